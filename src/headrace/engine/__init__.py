@@ -1,0 +1,1 @@
+"""The layer walk, and the sessions and requests that drive it."""

@@ -1,0 +1,1 @@
+"""Bytes to values and back: GGUF, Hugging Face checkpoints, KL base files."""

@@ -1,0 +1,1 @@
+"""The arithmetic: Triton kernels, and plain PyTorch references with the same signatures."""

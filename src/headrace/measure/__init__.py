@@ -1,0 +1,1 @@
+"""Benchmarks, perplexity, kernel checks and stand-in models."""

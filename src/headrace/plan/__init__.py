@@ -1,0 +1,1 @@
+"""What goes where on the card: pure arithmetic on sizes."""
