@@ -1,0 +1,138 @@
+"""A GGUF model, in one file or several shards, mapped into memory."""
+
+import mmap
+import os
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from headrace.errors import ModelError
+from headrace.formats.header import Header, read_header
+from headrace.formats.metadata import Metadata
+
+__all__ = ["SHARD_NAME", "GgufFile", "Metadata", "Shard", "StoredTensor", "shard_names"]
+
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    path: Path
+    descriptor: int  # open until the model is closed
+    bytes: np.ndarray = field(repr=False)  # uint8 [file size], a read-only shared mapping
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # numpy order: the last axis is the input dimension
+    shard: Shard
+    offset: int  # within the shard's file
+    nbytes: int
+
+    @property
+    def bytes(self) -> np.ndarray:
+        return self.shard.bytes[self.offset : self.offset + self.nbytes]
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the files in the set that `name` belongs to, in order."""
+    match = SHARD_NAME.fullmatch(name)
+    if not match or not 1 <= int(match["number"]) <= int(match["count"]):
+        return [name]
+    return [f"{match['stem']}-{n:05}-of-{match['count']}.gguf" for n in range(1, int(match["count"]) + 1)]
+
+
+class GgufFile:
+    """Any shard's path opens the whole model; `path` is then the first shard's."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        with ExitStack() as files:
+            shards = _open_shards(Path(path), files)
+            first, header = shards[0]
+            self.path = first.path
+            self.metadata = header.metadata
+            self.tensors = _gather_tensors(shards)
+            self._files = files.pop_all()
+
+    def close(self) -> None:
+        """Closes the descriptors. A mapping lasts as long as any view of it."""
+        self._files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _open_shard(path: Path, files: ExitStack) -> tuple[Shard, Header]:
+    try:
+        if path.stat().st_size == 0 and path.is_file():
+            raise ModelError(f"{path} is empty; download it again")
+        if not path.is_file():
+            raise ModelError(
+                f"{path} is {'a folder' if path.is_dir() else 'a device or pipe'}, not a GGUF file"
+            )
+        descriptor = os.open(path, os.O_RDONLY)
+        files.callback(os.close, descriptor)
+        contents = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    return Shard(path, descriptor, np.frombuffer(contents, np.uint8)), read_header(path, contents)
+
+
+def _open_shards(path: Path, files: ExitStack) -> list[tuple[Shard, Header]]:
+    given = _open_shard(path, files)
+    metadata = given[1].metadata
+    count = metadata.integer("split.count", 1)
+    if count <= 1:
+        return [given]
+    names = shard_names(path.name)
+    if len(names) != count:
+        raise ModelError(
+            f"{path} is one of {count} shards, so its name must end like -00001-of-{count:05}.gguf; "
+            "give the shards back their names"
+        )
+    if missing := [name for name in names if not path.with_name(name).exists()]:
+        raise ModelError(
+            f"{path} is one of {count} shards; download {', '.join(missing)} into the same folder"
+        )
+
+    shards = [given if name == path.name else _open_shard(path.with_name(name), files) for name in names]
+    tensor_count = metadata.integer("split.tensors.count")
+    for index, (shard, header) in enumerate(shards):
+        for key, right in (
+            ("split.no", index),
+            ("split.count", count),
+            ("split.tensors.count", tensor_count),
+        ):
+            if (found := header.metadata.integer(key)) != right:
+                raise ModelError(
+                    f"the shards of {path} do not belong together: {shard.path.name} has {key} {found}, "
+                    f"not {right}; download them all from one place"
+                )
+    if (found := sum(len(header.tensors) for _, header in shards)) != tensor_count:
+        raise ModelError(
+            f"the shards of {path} do not belong together: they hold {found} tensors, "
+            f"not {tensor_count}; download them all from one place"
+        )
+    return shards
+
+
+def _gather_tensors(shards: list[tuple[Shard, Header]]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for shard, header in shards:
+        for entry in header.tensors:
+            if entry.name in tensors:
+                raise ModelError(f"{shard.path} is damaged: tensor {entry.name} appears twice in the model")
+            tensors[entry.name] = StoredTensor(
+                entry.name, entry.type, entry.shape, shard, header.data_start + entry.offset, entry.nbytes
+            )
+    return tensors
