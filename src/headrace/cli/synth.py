@@ -1,0 +1,26 @@
+"""`headrace synth`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from headrace.cli.console import Display, say
+from headrace.sizes import format_size
+
+NAMES = "qwen3moe-30b, qwen35moe-35b, mixtral-8x7b, gpt-oss-20b or gpt-oss-120b."
+
+
+def synth(
+    name: Annotated[str, Argument(metavar="NAME", help=NAMES)],
+    out: Annotated[Path, Argument(metavar="OUT.gguf", help="The file to write.", dir_okay=False)],
+    layers: Annotated[int | None, Option(min=1, max=1024, help="In place of the real model's count.")] = None,
+    vocab: Annotated[int | None, Option(min=1, max=1 << 20, help="In place of the real size.")] = None,
+    seed: Annotated[int, Option("-s", "--seed", min=0, help="The same seed gives the same file.")] = 0,
+) -> None:
+    """Write a stand-in for timing: a real model's shapes and types, with random weights."""
+    from headrace.measure.standin import write_standin
+
+    with Display() as display:
+        write_standin(name, out, layers, vocab, seed, display)
+    say(f"Wrote {out} ({format_size(out.stat().st_size)})")

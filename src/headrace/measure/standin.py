@@ -1,0 +1,125 @@
+"""Writes stand-ins: GGUF files with a real model's shapes and quant mix, and seeded random weights.
+
+Speed depends on shapes, types and routing, not on what the weights mean, so a stand-in times like
+the real file, here and in llama.cpp. Its text is noise and its vocabulary is filler.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Q
+from gguf import TokenType
+
+from headrace.errors import HeadraceError
+from headrace.formats.writer import PlannedTensor, write_gguf
+from headrace.measure.standin_shapes import SHAPES, Tensor
+from headrace.progress import Progress, silent
+
+POOL_BYTES = 48 << 20
+ROUTER_SKEW = 0.25  # router rows get log-normal scales, so that load is uneven as in trained models
+FIXED_TOKENS = (
+    ("<unk>", TokenType.UNKNOWN),
+    ("<s>", TokenType.CONTROL),
+    ("</s>", TokenType.CONTROL),
+    *((f"<0x{byte:02X}>", TokenType.BYTE) for byte in range(256)),
+)
+
+
+def write_standin(
+    name: str,
+    path: Path,
+    layers: int | None = None,
+    vocabulary_size: int | None = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> None:
+    """Write the stand-in `name`, with the real model's layers and vocabulary size unless given."""
+    if name not in SHAPES:
+        raise HeadraceError(f"there is no stand-in named {name!r}; choose from {', '.join(SHAPES)}")
+    shape = SHAPES[name]
+    layers = layers or shape.layers
+    vocabulary_size = vocabulary_size or shape.vocabulary_size
+    keys = {**shape.keys, "block_count": layers, "vocab_size": vocabulary_size}
+    metadata = {
+        "general.name": f"{name} stand-in",
+        **_filler_vocabulary(vocabulary_size),
+        **{f"{shape.architecture}.{key}": value for key, value in keys.items()},
+    }
+    weights = _RandomWeights(seed)
+    tensors = [
+        PlannedTensor(tensor.name, tensor.shape, tensor.type, partial(weights.chunks, tensor))
+        for tensor in shape.tensors(layers, vocabulary_size)
+    ]
+    write_gguf(path, shape.architecture, metadata, tensors, progress)
+
+
+def _filler_vocabulary(size: int) -> dict[str, int | str | list[str] | list[int] | list[float]]:
+    if size < len(FIXED_TOKENS):
+        raise HeadraceError(f"a vocabulary of {size} is too small; a stand-in needs {len(FIXED_TOKENS)}")
+    filler = ((f"\u2581w{i}", TokenType.NORMAL) for i in range(size - len(FIXED_TOKENS)))
+    tokens = [*FIXED_TOKENS, *filler]
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": [text for text, _ in tokens],
+        "tokenizer.ggml.token_type": [int(kind) for _, kind in tokens],
+        "tokenizer.ggml.scores": [0.0] * size,
+        "tokenizer.ggml.unknown_token_id": 0,
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+    }
+
+
+class _RandomWeights:
+    """Cuts quantised tensors from one pool of blocks per type and spread, so the disk sets the pace."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+        self._pools: dict[tuple[Q, float], np.ndarray] = {}
+
+    def chunks(self, tensor: Tensor) -> Iterator[np.ndarray]:
+        if tensor.type == Q.F32:
+            yield self._floats(tensor)
+            return
+        key = tensor.type, tensor.std
+        if key not in self._pools:
+            self._pools[key] = self._blocks(*key)
+        pool = self._pools[key]
+        blocks_left = math.prod(tensor.shape) // gguf.GGML_QUANT_SIZES[tensor.type][0]
+        while blocks_left:
+            piece = pool[self._random.integers(len(pool) // 2) :][:blocks_left]
+            blocks_left -= len(piece)
+            yield piece
+
+    def _floats(self, tensor: Tensor) -> np.ndarray:
+        values = tensor.mean + tensor.std * self._random.standard_normal(tensor.shape)
+        if tensor.router:
+            values *= self._random.lognormal(0, ROUTER_SKEW, (tensor.shape[0], 1))
+        return values.astype(np.float32)
+
+    def _blocks(self, type: Q, std: float) -> np.ndarray:
+        """Valid blocks, [count, bytes], whose values have about zero mean and the given spread."""
+        size = gguf.GGML_QUANT_SIZES[type][1]
+        blocks = self._random.integers(0, 256, (POOL_BYTES // size, size), dtype=np.uint8)
+
+        def put_half(offset: int, value: float) -> None:
+            blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
+
+        # Each divisor is the spread of the type's values when its bytes are random and its scale is 1.
+        if type == Q.Q8_0:
+            put_half(0, std / 74)
+        elif type == Q.Q4_K:  # each minimum equals its scale, which centres the sixteen levels
+            blocks[:, 8:12] = blocks[:, 4:8]
+            blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
+            put_half(0, std / 168)
+            put_half(2, std / 168 * 7.5)
+        elif type == Q.Q6_K:
+            put_half(208, std / 1367)
+        elif type == Q.MXFP4:
+            blocks[:, 0] = 127 + round(math.log2(std / 2.9))
+        else:
+            raise ValueError(f"no random blocks for {type.name}")
+        return blocks
