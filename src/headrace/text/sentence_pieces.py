@@ -1,0 +1,64 @@
+"""SentencePiece's BPE, which a file calls `llama`: neighbours join in order of the score of their union."""
+
+import heapq
+import re
+from functools import cache
+
+from headrace.errors import HeadraceError
+from headrace.text.vocabulary import Vocabulary
+
+_SPACE = "▁"
+
+
+class SentencePieces:
+    adds_bos = True
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._ids = vocabulary.ids
+        self._scores: list[float] = vocabulary.column("scores", 0.0).tolist()
+        self._prefix = " " if vocabulary.metadata.flag("tokenizer.ggml.add_space_prefix", True) else ""
+        # Nothing joins across a space unless some token has the same character before one.
+        joined = {part[-1] for text in vocabulary.texts for part in text.split(_SPACE)[:-1] if part}
+        self._word_start = re.compile(f"(?<![{re.escape(''.join(joined))}{_SPACE}])(?={_SPACE})")
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        encode_word = cache(self._encode_word)
+        return [[token for word in self._words(text) for token in encode_word(word)] for text in texts]
+
+    @staticmethod
+    def unspell(text: str) -> bytes:
+        """The bytes that an ordinary token stands for."""
+        return text.replace(_SPACE, " ").encode()
+
+    def _words(self, text: str) -> list[str]:
+        return self._word_start.split((self._prefix + text).replace(" ", _SPACE))
+
+    def _encode_word(self, word: str) -> list[int]:
+        # A symbol is known by where it starts. `ends[start]` is 0 once it has joined the one before.
+        ends = list(range(1, len(word) + 1))
+        previous = list(range(-1, len(word)))
+        pairs: list[tuple[float, int, int, int]] = []  # a heap: the best score first, then the leftmost
+
+        def offer(start: int, middle: int) -> None:
+            if start >= 0 and middle < len(word):
+                token = self._ids.get(word[start : ends[middle]])
+                if token is not None:
+                    heapq.heappush(pairs, (-self._scores[token], start, middle, ends[middle]))
+
+        for start in range(len(word)):
+            offer(start, start + 1)
+        while pairs:
+            _, start, middle, end = heapq.heappop(pairs)
+            if ends[start] == middle and ends[middle] == end:
+                ends[start], ends[middle], previous[end] = end, 0, start
+                offer(previous[start], start)
+                offer(start, end)
+        return [token for start, end in enumerate(ends) if end for token in self._spell(word[start:end])]
+
+    def _spell(self, symbol: str) -> list[int]:
+        if symbol in self._ids:
+            return [self._ids[symbol]]
+        try:
+            return [self._ids[f"<0x{byte:02X}>"] for byte in symbol.encode()]
+        except KeyError:
+            raise HeadraceError(f"the model has no token for {symbol!r}, nor for its bytes") from None

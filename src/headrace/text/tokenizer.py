@@ -1,0 +1,137 @@
+"""Text to token ids and back, from a GGUF file's own vocabulary, with the ids that llama.cpp gives."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from gguf import TokenType
+
+from headrace.errors import HeadraceError, ModelError
+from headrace.formats.metadata import Metadata
+from headrace.text.byte_pairs import BytePairs
+from headrace.text.sentence_pieces import SentencePieces
+from headrace.text.vocabulary import Vocabulary
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class TextStream:
+    """Decodes a token at a time, and never splits a character."""
+
+    def __init__(self, piece: Callable[[int], bytes]) -> None:
+        self._piece = piece
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        return self._decoder.decode(self._piece(token))
+
+    def flush(self) -> str:
+        """U+FFFD if the last character was left unfinished."""
+        return self._decoder.decode(b"", final=True)
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._model: BytePairs | SentencePieces
+        match metadata.text("tokenizer.ggml.model"):
+            case "gpt2":
+                vocabulary = Vocabulary(metadata, default_roles={})
+                self._model = BytePairs(vocabulary)
+            case "llama":
+                vocabulary = Vocabulary(metadata, default_roles={"unknown": 0, "bos": 1, "eos": 2})
+                self._model = SentencePieces(vocabulary)
+            case other:
+                raise ModelError(
+                    f"{metadata.path}: the tokenizer {other!r} (tokenizer.ggml.model) is not implemented; "
+                    "these are: gpt2, llama"
+                )
+        self._vocabulary = vocabulary
+        self._pieces = list(map(self._read_piece, vocabulary.texts, vocabulary.types))
+        self.size = len(vocabulary.texts)
+        self.bos = vocabulary.roles.get("bos")
+        self.eos = vocabulary.roles.get("eos")
+        self.stop_tokens = vocabulary.stop_tokens
+        self._opening = self._added("bos", self._model.adds_bos)
+        self._closing = self._added("eos", False)
+        self.adds_bos = bool(self._opening)
+
+    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds the BOS and EOS that the file asks for. Without `parse_special`, the text of
+        a control token is ordinary text; a user-defined token, such as `<think>`, is one id either way.
+        """
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise HeadraceError(
+                f"the text is not valid Unicode: character {error.start} is a lone surrogate, "
+                f"U+{ord(text[error.start]):04X}"
+            ) from None
+        parts = list(self._partition(text, parse_special))
+        encoded = iter(self._model.encode([part for part in parts if isinstance(part, str)]))
+        ids: list[int] = []
+        for part in parts:
+            ids += next(encoded) if isinstance(part, str) else [part]
+        return self._opening + ids + self._closing if add_special else ids
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """The pieces joined, control tokens only if `special`. Bytes that are not UTF-8 become U+FFFD."""
+        self.check(ids)
+        shown = ids if special else [token for token in ids if token not in self._vocabulary.controls]
+        return b"".join(map(self._pieces.__getitem__, shown)).decode(errors="replace")
+
+    def piece(self, token: int, special: bool = True) -> bytes:
+        """One token's bytes, which may be part of a character."""
+        self.check([token])
+        return self._pieces[token] if special or token not in self._vocabulary.controls else b""
+
+    def stream(self, special: bool = False) -> TextStream:
+        return TextStream(lambda token: self.piece(token, special))
+
+    def check(self, ids: Sequence[int]) -> None:
+        """Refuses ids that name no token."""
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.size:
+                raise HeadraceError(f"token id {token} is outside the vocabulary (0 to {self.size - 1})")
+
+    def _partition(self, text: str, parse_special: bool) -> Iterator[str | int]:
+        """Special tokens' ids and the text between. Of two that overlap the longer wins, not the earlier."""
+        vocabulary = self._vocabulary
+        found = []
+        taken = bytearray(len(text))
+        for token in vocabulary.specials:
+            if not parse_special and token in vocabulary.controls:
+                continue
+            wanted, resume = vocabulary.texts[token], 0
+            while (start := text.find(wanted, resume)) >= 0:
+                end, resume = start + len(wanted), start + 1
+                if taken.find(1, start, end) < 0:
+                    taken[start:end] = b"\1" * len(wanted)
+                    found.append((start, end, token))
+                    resume = end
+        done = 0
+        for start, end, token in sorted(found):
+            if start > done:
+                yield text[done:start]
+            yield token
+            done = end
+        if done < len(text):
+            yield text[done:]
+
+    def _read_piece(self, text: str, kind: int) -> bytes:
+        if kind == TokenType.NORMAL:
+            return self._model.unspell(text)
+        if kind == TokenType.BYTE:
+            if match := _BYTE_TOKEN.fullmatch(text):
+                return bytes.fromhex(match[1])
+            raise self._vocabulary.damaged(f"the byte token {text!r} is not written like <0x0A>")
+        special = kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        return text.encode() if special else b""
+
+    def _added(self, role: str, default: bool) -> list[int]:
+        if not self._vocabulary.metadata.flag(f"tokenizer.ggml.add_{role}_token", default):
+            return []
+        if role not in self._vocabulary.roles:
+            raise self._vocabulary.damaged(f"it adds {role.upper()} but lacks tokenizer.ggml.{role}_token_id")
+        return [self._vocabulary.roles[role]]
