@@ -1,0 +1,123 @@
+"""From logits to a token, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature, a draw."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    import torch
+
+_RANDOM_SEEDS = (None, -1, 2**32 - 1)
+
+# Wide enough for any use, and narrow enough that a penalised logit stays finite.
+_RANGES = {
+    "temperature": (-1e6, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (1e-6, 1e6),
+    "presence_penalty": (-1e6, 1e6),
+    "frequency_penalty": (-1e6, 1e6),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """llama.cpp's settings, with its defaults."""
+
+    temperature: float = 0.8  # 0 or less: always the likeliest token
+    top_k: int = 40  # 0 or less: no limit
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # how far back the three penalties look; -1: all the way
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None  # None or -1: a fresh one
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value: object = getattr(self, name)
+            if not (isinstance(value, Real) and low <= float(value) <= high):
+                raise HeadraceError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+        for name in ("top_k", "repeat_last_n", "seed"):
+            value = getattr(self, name)
+            if not (isinstance(value, Integral) or (name == "seed" and value is None)):
+                raise HeadraceError(f"{name} must be a whole number, not {value!r}")
+        if self.repeat_last_n < -1:
+            raise HeadraceError(f"repeat_last_n must be -1 or more, not {self.repeat_last_n}")
+
+
+class Sampler:
+    """One sequence's source of tokens. With the same seed and logits it draws what llama.cpp draws."""
+
+    def __init__(self, sampling: Sampling, banned: Collection[int] = ()) -> None:
+        self._sampling = sampling
+        self._banned = list(banned)
+        seed = sampling.seed
+        # The legacy generator is seeded as C++'s mt19937 is.
+        self._random = np.random.RandomState(None if seed is None or seed in _RANDOM_SEEDS else seed % 2**32)
+
+    def pick(self, logits: "torch.Tensor", history: Sequence[int]) -> int:
+        """The next token, from float32 `logits` [vocabulary]. `history` includes the prompt."""
+        scores = logits.numpy().copy()
+        scores[self._banned] = -np.inf
+        self._penalise(scores, history)
+        if self._sampling.temperature <= 0:
+            return int(scores.argmax())
+
+        ids = self._candidates(scores)
+        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
+            mass = _weights(scores[ids], self._sampling.temperature).cumsum()
+        draw = int.from_bytes(self._random.bytes(8), "little") / 2**64
+        return int(ids[mass.searchsorted(draw * mass[-1])])
+
+    def _penalise(self, scores: np.ndarray, history: Sequence[int]) -> None:
+        s = self._sampling
+        if s.repeat_last_n == 0 or (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) == (1, 0, 0):
+            return
+        recent = history if s.repeat_last_n < 0 else history[-s.repeat_last_n :]
+        ids, counts = np.unique(np.array(recent, dtype=np.int64), return_counts=True)
+        seen = scores[ids]
+        scaled = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
+        scores[ids] = scaled - counts * s.frequency_penalty - s.presence_penalty
+
+    def _candidates(self, scores: np.ndarray) -> np.ndarray:
+        """The ids that pass top-k, top-p and min-p; never none."""
+        s = self._sampling
+        ids = likeliest(scores, s.top_k) if s.top_k > 0 else np.arange(len(scores))
+        if s.top_p < 1:
+            ids = ids[_nucleus(scores[ids], s.top_p)]
+        if s.min_p > 0:
+            kept = scores[ids]
+            ids = ids[kept >= kept.max() + math.log(s.min_p)]
+        return ids
+
+
+def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` highest scores, highest first; of equals, the earliest."""
+    count = min(count, len(scores))
+    places = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    return places[np.argsort(-scores[places], kind="stable")[:count]]
+
+
+def _weights(scores: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+    """Probabilities in float64, scaled so that the largest is 1."""
+    weights: np.ndarray = np.exp((scores - scores.max()).astype(np.float64) / temperature)
+    return weights
+
+
+def _nucleus(scores: np.ndarray, top_p: float) -> np.ndarray:
+    """The places of the fewest highest scores whose probabilities reach `top_p`, highest first."""
+    weights = _weights(scores)
+    total = weights.sum()
+    # Tokens under this weight cannot together fill what top-p leaves out, so they need no sorting.
+    floor = min(1.0, (1 - top_p) * total / len(scores))
+    places = np.flatnonzero(weights >= floor)
+    places = places[np.argsort(-scores[places])]
+    return places[: weights[places].cumsum().searchsorted(top_p * total) + 1]
