@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_STOPPING = "the server is stopping"
+
 Deliver = Callable[[Event | Exception], None]
 """Takes a request's events on the engine's thread, so it must neither block nor raise. The last is
 `Finished` or an exception, unless the request is cancelled."""
@@ -49,11 +51,15 @@ class Scheduler:
     @property
     def engine(self) -> "Engine":
         """Other threads may use its tokenizer, template and sizes, and nothing else."""
+        self.check_ready()
+        assert self._engine is not None
+        return self._engine
+
+    def check_ready(self) -> None:
         if self._stopped:
-            raise UnavailableError("the server is stopping")
+            raise UnavailableError(_STOPPING)
         if self._engine is None:
             raise UnavailableError("Loading model")  # llama-server's words, which clients look for
-        return self._engine
 
     def run(self, load: Callable[[], "Engine"]) -> None:
         """Makes the calling thread the engine's, until `stop` or an interrupt. A failed load raises."""
@@ -71,8 +77,7 @@ class Scheduler:
         request.check(self.engine)
         job = Job(request, deliver)
         with self._changed:
-            if self._stopped:
-                raise UnavailableError("the server is stopping")
+            self.check_ready()
             if len(self._waiting) >= self._queue_limit:
                 raise UnavailableError(f"{self._queue_limit} requests are waiting already; try again later")
             self._waiting.append(job)
@@ -92,7 +97,7 @@ class Scheduler:
             self._stopped = True
             for job in filter(None, [self._running, *self._waiting]):
                 if not job.cancelled:
-                    job.deliver(UnavailableError("the server is stopping"))
+                    job.deliver(UnavailableError(_STOPPING))
                     self.cancel(job)
             self._changed.notify()
 
@@ -125,4 +130,5 @@ class Scheduler:
             _log.info("A request was cancelled")
         except Exception as error:
             _log.error("A request failed: %s", error, exc_info=not isinstance(error, HeadraceError))
-            job.deliver(error)
+            if not job.cancelled:
+                job.deliver(error)

@@ -1,0 +1,116 @@
+"""The engine's events, in the shapes of llama-server's /completion."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from headrace.engine.request import Event, Finished, Reading, Request, Token
+from headrace.server.native_requests import CompletionBody
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
+
+Json = dict[str, Any]
+
+_STOP_TYPES = {"stop_token": "eos", "stop_string": "word", "max_tokens": "limit", "context": "limit"}
+
+
+class CompletionReply:
+    def __init__(self, engine: "Engine", body: CompletionBody, request: Request) -> None:
+        self._tokenizer = engine.tokenizer
+        self._model = engine.file.path.name
+        self._body = body
+        self._prompt = request.prompt
+        self._tokens: list[Token] = []
+
+    async def whole(self, events: AsyncIterable[Event]) -> Json:
+        async for event in events:
+            if isinstance(event, Token):
+                self._tokens.append(event)
+        assert isinstance(event, Finished)
+        return self._final(event, self._tokens)
+
+    async def pieces(self, events: AsyncIterable[Event]) -> AsyncIterator[Json]:
+        async for event in events:
+            match event:
+                case Reading(total, cached, done, seconds) if self._body.return_progress:
+                    progress = {
+                        "total": total,
+                        "cache": cached,
+                        "processed": done,
+                        "time_ms": int(seconds * 1e3),
+                    }
+                    yield self._piece([]) | {"prompt_progress": progress}
+                case Token():
+                    self._tokens.append(event)
+                    yield self._piece([event])
+                case Finished():
+                    yield self._final(event, [])
+
+    def _piece(self, unsent: list[Token]) -> Json:
+        piece = {
+            "index": 0,
+            "content": "".join(token.text for token in unsent),
+            "tokens": [token.id for token in unsent if self._body.stream or self._body.return_tokens],
+            "id_slot": 0,
+            "stop": False,
+            "tokens_predicted": len(self._tokens),
+            "tokens_evaluated": len(self._prompt),
+        }
+        if unsent and self._body.n_probs:
+            piece["completion_probabilities"] = list(map(self._probabilities, unsent))
+        return piece
+
+    def _final(self, end: Finished, unsent: list[Token]) -> Json:
+        reply = self._piece(unsent) | {
+            "stop": True,
+            "model": self._model,
+            "generation_settings": self._body.model_dump(exclude={"prompt", "response_fields"}),
+            "prompt": self._tokenizer.decode(self._prompt, special=True),
+            "has_new_line": any("\n" in token.text for token in self._tokens),
+            "truncated": end.reason == "context",
+            "stop_type": _STOP_TYPES[end.reason],
+            "stopping_word": end.stop_string or "",
+            "tokens_cached": end.held,
+            "timings": timings(end),
+        }
+        return _select(reply, self._body.response_fields) if self._body.response_fields else reply
+
+    def _probabilities(self, token: Token) -> Json:
+        def entry(id: int, logprob: float | None) -> Json:
+            piece = self._tokenizer.piece(id, special=False)
+            return {
+                "id": id,
+                "token": piece.decode(errors="replace"),
+                "bytes": list(piece),
+                "logprob": logprob,
+            }
+
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.likeliest]}
+
+
+def timings(end: Finished) -> Json:
+    def rates(name: str, count: int, steps: int, seconds: float) -> Json:
+        return {
+            f"{name}_n": count,
+            f"{name}_ms": 1e3 * seconds,
+            f"{name}_per_token_ms": 1e3 * seconds / steps if steps > 0 else 0.0,
+            f"{name}_per_second": steps / seconds if seconds > 0 else 0.0,
+        }
+
+    return {
+        "cache_n": end.cached,
+        **rates("prompt", end.read, end.read, end.read_seconds),
+        **rates("predicted", end.written, end.written - 1, end.write_seconds),
+    }
+
+
+def _select(reply: Json, paths: list[str]) -> Json:
+    """The fields at `paths`, such as `timings/prompt_n`. One that does not exist is left out."""
+    selected = {}
+    for path in paths:
+        value: object = reply
+        for key in path.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            selected[path] = value
+    return selected

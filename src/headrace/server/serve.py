@@ -1,0 +1,63 @@
+"""Runs the HTTP server beside the engine."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import uvicorn
+from fastapi import FastAPI
+
+from headrace.engine.scheduler import Scheduler
+from headrace.errors import HeadraceError
+from headrace.server import envelope, native
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
+
+_log = logging.getLogger(__name__)
+
+
+def serve(load: Callable[[], "Engine"], host: str, port: int) -> None:
+    """Serves until interrupted. The port opens first, and answers 503 until `load` returns.
+
+    The engine keeps the calling thread, so Ctrl-C and a failed load surface here as they would anywhere.
+    """
+    scheduler = Scheduler()
+    with listening(scheduler, host, port) as url:
+        _log.info("Listening on %s", url)
+        scheduler.run(load)
+
+
+@contextmanager
+def listening(scheduler: Scheduler, host: str, port: int) -> Iterator[str]:
+    """Answers HTTP on a thread of its own, and gives the URL. Port 0 is any free one."""
+    app = FastAPI(openapi_url=None)
+    app.include_router(native.routes(scheduler))
+    envelope.install(app)
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_config=None, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
+    )
+    with _listen(host, port) as listener:
+        port = listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+        thread.start()
+        try:
+            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError, TypeError) as error:
+        raise HeadraceError(f"cannot listen on {host} port {port}: {error}") from error
+    # Connections inherit this. Without it a reply's body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,45 @@
+"""JSON in and out, for every dialect."""
+
+import codecs
+import reprlib
+from typing import TypeVar
+
+import pydantic
+import pydantic_core
+from fastapi import HTTPException, Request, Response
+
+from headrace.errors import HeadraceError
+from headrace.sizes import MIB, format_size
+
+BODY_LIMIT = 16 * MIB
+
+_Body = TypeVar("_Body", bound=pydantic.BaseModel)
+
+
+async def read_body(http: Request, shape: type[_Body]) -> _Body:
+    """The body is JSON whatever its content type says. A field that is null counts as left out."""
+    body = bytearray()
+    async for chunk in http.stream():
+        body += chunk
+        if len(body) > BODY_LIMIT:
+            raise HTTPException(413, f"the request's body is larger than {format_size(BODY_LIMIT)}")
+    try:
+        fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise HeadraceError(f"the request's body is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise HeadraceError(f"the request's body must be a JSON object, not {reprlib.repr(fields)}")
+    try:
+        return shape.model_validate({name: value for name, value in fields.items() if value is not None})
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        given = "" if fault["type"] == "missing" else f", not {reprlib.repr(fault['input'])}"
+        raise HeadraceError(f"{fault['loc'][0]}: {fault['msg']}{given}") from error
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(pydantic_core.to_json(content), status, media_type="application/json; charset=utf-8")
+
+
+def server_sent_event(content: object) -> bytes:
+    return b"data: " + pydantic_core.to_json(content) + b"\n\n"
