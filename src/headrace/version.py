@@ -1,0 +1,21 @@
+"""Which Headrace this is. The build hook runs this file too, so it imports only the standard library."""
+
+import subprocess
+from pathlib import Path
+
+VERSION = "0.1.0"
+STAMP = "commit.txt"  # beside this file in a wheel or an sdist
+
+
+def commit() -> str:
+    """The short git commit, with `-dirty` after it if tracked files differed from it; or `unknown`."""
+    package = Path(__file__).resolve().parent
+    if (package / STAMP).exists():
+        return (package / STAMP).read_text().strip()
+    checkout = package.parent.parent
+    # Naming the folder stops git from answering for some other repository that encloses this one.
+    describe = ["git", "--git-dir=.git", "describe", "--always", "--dirty", "--abbrev=7", "--exclude=*"]
+    try:
+        return subprocess.check_output(describe, cwd=checkout, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
