@@ -1,0 +1,125 @@
+"""llama-perplexity's KL base file: a text's tokens, and a model's predictions for them.
+
+    "_logits_", u32 chunk length, i32 vocabulary size, i32 chunks
+    i32 tokens[chunks][chunk length]
+    for each scored token: f32 scale, f32 floor, u16 levels[vocabulary size, rounded up to even]
+
+A log-probability is `floor + scale * level`. The layout is llama.cpp's, and has no version.
+"""
+
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from headrace.errors import HeadraceError
+from headrace.formats.atomic import atomic_file
+
+MAGIC = b"_logits_"
+HEADER = struct.Struct("<8sIii")
+SHORTEST_CHUNK = 3  # the least that has a token to score
+DEPTH = 16.0  # log-probabilities further than this below the best are stored as the floor
+TOP_LEVEL = 65535
+
+
+def scored_per_chunk(length: int) -> int:
+    """The first half of a chunk is context only, and its last position has nothing to predict."""
+    return length - 1 - length // 2
+
+
+class KlBase:
+    """A base file to compare with. Its header and size are checked now, its predictions as they are read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        header = self._read(0, HEADER.size)
+        if len(header) < HEADER.size or not header.startswith(MAGIC):
+            raise HeadraceError(f"{path} is not a KL base file; write one with -f and --kl-divergence-base")
+        _, length, vocabulary_size, count = HEADER.unpack(header)
+        if length < SHORTEST_CHUNK or vocabulary_size < 1 or count < 1:
+            raise self._damaged(f"it claims {count} chunks of {length} and a vocabulary of {vocabulary_size}")
+        expected, size = _file_size(count, length, vocabulary_size), path.stat().st_size
+        if size != expected:
+            raise self._damaged(f"it has {size} bytes where its header calls for {expected}")
+        self.vocabulary_size: int = vocabulary_size
+        self.chunks = np.frombuffer(self._read(HEADER.size, 4 * count * length), "<i4").reshape(count, length)
+        if self.chunks.min() < 0 or self.chunks.max() >= vocabulary_size:
+            raise self._damaged(f"it holds tokens outside its vocabulary of {vocabulary_size}")
+
+    def log_probs(self, first: int, count: int) -> np.ndarray:
+        """[count, vocabulary]: the predictions for scored tokens, numbered through all the chunks."""
+        row = _row_type(self.vocabulary_size)
+        data = self._read(HEADER.size + self.chunks.nbytes + first * row.itemsize, count * row.itemsize)
+        if len(data) != count * row.itemsize:
+            raise self._damaged("it shrank while it was being read")
+        rows = np.frombuffer(data, row)
+        with np.errstate(all="ignore"):  # damage shows in the totals
+            log_probs: np.ndarray = rows["floor"] + rows["scale"] * rows["levels"][:, : self.vocabulary_size]
+            totals = np.exp(log_probs).sum(axis=1)
+        raised_to_floor = self.vocabulary_size * math.exp(-DEPTH)
+        sound = (totals > 0.99) & (totals < 1.01 + raised_to_floor)
+        if not sound.all():
+            raise self._damaged(f"the probabilities of prediction {first + sound.argmin()} do not sum to 1")
+        return log_probs
+
+    def _read(self, offset: int, size: int) -> bytes:
+        try:
+            with self.path.open("rb") as file:
+                return os.pread(file.fileno(), size, offset)
+        except OSError as error:
+            raise HeadraceError(f"cannot read {self.path}: {error.strerror}") from error
+
+    def _damaged(self, how: str) -> HeadraceError:
+        return HeadraceError(f"the KL base file {self.path} is damaged or incomplete: {how}; write it again")
+
+
+def check_destination(path: Path) -> None:
+    """One flag names the file both to read and to write, so a slip must not cost a model or a text."""
+    if not path.parent.is_dir():
+        raise HeadraceError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(MAGIC)) not in (MAGIC, b""):
+                raise HeadraceError(f"will not overwrite {path}: it is not a KL base file")
+
+
+@contextmanager
+def write_kl_base(
+    path: Path, chunks: np.ndarray, vocabulary_size: int
+) -> Iterator[Callable[[np.ndarray], object]]:
+    """Yields a function that appends log-probabilities, [rows, vocabulary]. The file appears at the end."""
+    count, length = chunks.shape
+    with atomic_file(path, _file_size(count, length, vocabulary_size)) as draft, draft.open("wb") as file:
+        file.write(HEADER.pack(MAGIC, length, vocabulary_size, count))
+        file.write(chunks.astype("<i4").tobytes())
+        yield lambda log_probs: file.write(_quantise(log_probs).tobytes())
+
+
+def _quantise(log_probs: np.ndarray) -> np.ndarray:
+    count, vocabulary_size = log_probs.shape
+    best = log_probs.max(axis=1, keepdims=True)
+    floor = np.maximum(log_probs.min(axis=1, keepdims=True), best - DEPTH)
+    scale = (best - floor) / TOP_LEVEL
+    levels = (log_probs - floor) / np.where(scale > 0, scale, 1)
+    rows = np.zeros(count, _row_type(vocabulary_size))
+    rows["scale"], rows["floor"] = scale, floor
+    rows["levels"][:, :vocabulary_size] = levels.round().clip(0, TOP_LEVEL)
+    return rows
+
+
+def _row_type(vocabulary_size: int) -> np.dtype[np.void]:
+    return np.dtype(
+        [("scale", "<f4", (1,)), ("floor", "<f4", (1,)), ("levels", "<u2", (_even(vocabulary_size),))]
+    )
+
+
+def _file_size(count: int, length: int, vocabulary_size: int) -> int:
+    return HEADER.size + count * (4 * length + scored_per_chunk(length) * (8 + 2 * _even(vocabulary_size)))
+
+
+def _even(number: int) -> int:
+    return number + number % 2
