@@ -1,0 +1,141 @@
+"""Times prefill and decode on random tokens, by llama-bench's method and with its field names."""
+
+import math
+import platform
+import random
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from gguf import LlamaFileType
+
+from headrace.engine.engine import Engine
+from headrace.engine.session import Session
+from headrace.formats.gguf import GgufFile
+from headrace.measure.workloads import Workload
+from headrace.progress import Progress, silent
+from headrace.version import commit
+
+
+@dataclass(frozen=True)
+class Method:
+    repetitions: int = 5
+    warm_up: bool = True
+    delay: float = 0.0  # seconds of rest before each test
+    threads: Sequence[int] = ()  # every test runs with each count; none leaves PyTorch's choice
+
+
+class Run(NamedTuple):
+    nanoseconds: int
+    expert_bytes: int
+
+
+def bench(
+    engine: Engine, workloads: Sequence[Workload], method: Method, progress: Progress = silent
+) -> Iterator[dict[str, Any]]:
+    """One record for each test, as it ends."""
+    setting = _describe(engine)
+    source = random.Random(0)
+    for threads in method.threads or [torch.get_num_threads()]:
+        torch.set_num_threads(threads)
+        for workload in workloads:
+            time.sleep(method.delay)
+            started = datetime.now(UTC)
+            runs = _repeat(engine, workload, method, source, progress)
+            yield {
+                **setting,
+                "n_threads": threads,
+                "n_prompt": workload.prompt,
+                "n_gen": workload.generated,
+                "n_depth": workload.depth,
+                "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+                **summarise(runs, workload.prompt + workload.generated),
+            }
+
+
+def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
+    def deviation(values: Sequence[float]) -> float:
+        return statistics.stdev(values) if len(values) > 1 else 0.0
+
+    times = [run.nanoseconds for run in runs]
+    rates = [1e9 * tokens / nanoseconds for nanoseconds in times]
+    moved = [run.expert_bytes for run in runs]
+    return {
+        "avg_ns": sum(times) // len(runs),
+        "stddev_ns": int(deviation(times)),
+        "avg_ts": round(statistics.mean(rates), 6),
+        "stddev_ts": round(deviation(rates), 6),
+        "avg_expert_bytes": sum(moved) // len(runs),
+        "samples_ns": times,
+        "samples_ts": [round(rate, 6) for rate in rates],
+        "samples_expert_bytes": moved,
+    }
+
+
+def _repeat(
+    engine: Engine, workload: Workload, method: Method, source: random.Random, progress: Progress
+) -> list[Run]:
+    warm_ups = [replace(workload, generated=min(workload.generated, 1))] if method.warm_up else []
+    schedule = warm_ups + [workload] * method.repetitions
+    runs: list[Run] = []
+    with engine.session() as session:
+        for step in schedule:
+            progress(f"Timing {workload.name}", len(runs), len(schedule))
+            runs.append(_run(session, step, source))
+    return runs[len(warm_ups) :]
+
+
+def _run(session: Session, workload: Workload, source: random.Random) -> Run:
+    """Each run draws new tokens: repeating the last run's would flatter the expert cache."""
+    engine = session.engine
+    ids = source.choices(range(engine.vocabulary_size), k=workload.context)
+    if engine.tokenizer.adds_bos and engine.tokenizer.bos is not None:
+        ids[0] = engine.tokenizer.bos
+    prompt_end = workload.depth + workload.prompt
+    kept = session.rewind(min(workload.depth, len(session.tokens)))
+    if kept < workload.depth:
+        session.prefill(ids[kept : workload.depth])
+
+    moved, start = engine.bytes_moved, time.perf_counter_ns()
+    if workload.prompt:
+        session.prefill(ids[workload.depth : prompt_end])
+    for token in ids[prompt_end:]:
+        session.prefill([token])
+    return Run(time.perf_counter_ns() - start, engine.bytes_moved - moved)
+
+
+def _describe(engine: Engine) -> dict[str, Any]:
+    tensors = engine.file.tensors.values()
+    return {
+        "build_commit": commit(),
+        "cpu_info": _processor(),
+        "gpu_info": "" if engine.device.type == "cpu" else engine.device_name,
+        "backends": engine.device.type.upper(),
+        "model_filename": str(engine.file.path),
+        "model_type": f"{engine.file.metadata.text('general.architecture')} {_quantisation(engine.file)}",
+        "model_size": sum(tensor.nbytes for tensor in tensors),
+        "model_n_params": sum(math.prod(tensor.shape) for tensor in tensors),
+        "n_ctx": engine.context,
+    }
+
+
+def _quantisation(file: GgufFile) -> str:
+    """The name of the file's mix of types, or else of the type that holds most of its bytes."""
+    mixes = {mix.value: mix.name.partition("_")[2] for mix in LlamaFileType}
+    sizes: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        sizes[tensor.type.name] += tensor.nbytes
+    return mixes.get(file.metadata.integer("general.file_type", -1)) or sizes.most_common(1)[0][0]
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    name = listing.exists() and re.search(r"^model name\s*: (.*)", listing.read_text(), re.MULTILINE)
+    return name[1] if name else platform.machine()

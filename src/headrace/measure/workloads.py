@@ -1,0 +1,81 @@
+"""What a benchmark times, and llama-bench's way of listing it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from headrace.errors import HeadraceError
+
+MAX_VALUES = 256  # of one option
+
+_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?:([+*])(\d{1,9}))?)?", re.ASCII)
+_PAIR = re.compile(r"(\d{1,9}),(\d{1,9})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """With `depth` tokens already in the context, read `prompt` tokens, then decode `generated`."""
+
+    prompt: int
+    generated: int
+    depth: int
+
+    @property
+    def context(self) -> int:
+        return self.depth + self.prompt + self.generated
+
+    @property
+    def name(self) -> str:
+        parts = [f"{kind}{count}" for kind, count in (("pp", self.prompt), ("tg", self.generated)) if count]
+        return "+".join(parts) + (f" @ d{self.depth}" if self.depth else "")
+
+
+def parse_workloads(
+    prompts: Sequence[str], generated: Sequence[str], pairs: Sequence[str], depths: Sequence[str]
+) -> list[Workload]:
+    """Every test that the values of -p, -n, -pg and -d call for, in llama-bench's order."""
+    tests = [
+        *((count, 0) for count in parse_counts("-p", prompts)),
+        *((0, count) for count in parse_counts("-n", generated)),
+        *map(_parse_pair, pairs),
+    ]
+    workloads = [
+        Workload(*test, depth) for depth in parse_counts("-d", depths) for test in tests if any(test)
+    ]
+    if not workloads:
+        raise HeadraceError("there is nothing to time: give -p, -n or -pg a count above 0")
+    return workloads
+
+
+def parse_counts(flag: str, values: Sequence[str]) -> list[int]:
+    """Each value is a comma-separated list of `N`, `FIRST-LAST`, `FIRST-LAST+STEP` or `FIRST-LAST*FACTOR`."""
+    items = (item.strip() for value in values for item in value.removesuffix(",").split(","))
+    counts = list(islice((count for item in items for count in _expand(flag, item)), MAX_VALUES + 1))
+    if len(counts) > MAX_VALUES:
+        raise HeadraceError(
+            f"{flag} lists more than {MAX_VALUES} values; give a range a step, as in 512-8192*2"
+        )
+    return counts
+
+
+def _expand(flag: str, item: str) -> Iterator[int]:
+    match = _RANGE.fullmatch(item)
+    if not match:
+        raise HeadraceError(f"{flag} {item!r} is not a count or a range like 512, 0-4096+1024 or 512-8192*2")
+    count, last, step = int(match[1]), int(match[2] or match[1]), int(match[4] or 1)
+    while True:
+        following = count * step if match[3] == "*" else count + step
+        if count > last or following <= count:
+            raise HeadraceError(f"{flag} {item!r} is a range that does not rise")
+        yield count
+        if following > last:
+            return
+        count = following
+
+
+def _parse_pair(pair: str) -> tuple[int, int]:
+    match = _PAIR.fullmatch(pair)
+    if not match:
+        raise HeadraceError(f"-pg {pair!r} is not a prompt length and a count to generate, like 512,128")
+    return int(match[1]), int(match[2])
