@@ -3,11 +3,13 @@
 import logging
 import sys
 import time
+from collections.abc import Iterable
 from typing import Self
 
 import rich.progress
 from rich.console import Console
 
+SECONDS_BETWEEN_FRAMES = 0.1
 SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -19,33 +21,53 @@ class LogHandler(logging.Handler):
     """Looks up standard error for each record: while a bar is drawn, Rich redirects it above the bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         say(prefix + self.format(record))
 
 
 class Display:
-    """A `Progress` that shows the current stage: as a bar on a terminal, otherwise as a few plain lines."""
+    """A `Progress` that shows the current stage: as a bar on a terminal, otherwise as a few plain lines.
+
+    It draws only when called. A thread that animated it would take time from whatever is being timed.
+    """
 
     def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._bar: rich.progress.Progress | None = None
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("")
         self._stage: str | None = None
-        self._last_line = 0.0
+        self._shown_at = 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if stage != self._stage:
-            self.clear()
-            self._begin(stage)
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total or None)
-        elif total and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
-            self._line(f"{stage}: {done / total:.0%}")
+        begins, self._stage = stage != self._stage, stage
+        if self._bar.console.is_interactive:
+            if begins:
+                self._bar.reset(self._task, description=stage)
+            self._bar.update(self._task, completed=done, total=max(total, 1))
+            self._bar.start()
+            if self._is_due(0 if begins else SECONDS_BETWEEN_FRAMES):
+                self._bar.refresh()
+        elif self._is_due(0 if begins else SECONDS_BETWEEN_LINES):
+            say(f"{stage}: {done / total:.0%}" if total and not begins else f"{stage}...")
 
     def clear(self) -> None:
-        """Take the bar away. Call this before printing results, which may share its terminal."""
-        if self._bar:
+        """Takes the bar away until the next call, so that results can share its terminal."""
+        if self._bar.live.is_started:
             self._bar.stop()
-        self._bar = self._stage = None
+
+    def print_results(self, lines: Iterable[str]) -> None:
+        """Prints each line on standard output as it comes."""
+        for line in lines:
+            self.clear()
+            print(line, flush=True)
 
     def __enter__(self) -> Self:
         return self
@@ -53,23 +75,9 @@ class Display:
     def __exit__(self, *_: object) -> None:
         self.clear()
 
-    def _begin(self, stage: str) -> None:
-        self._stage = stage
-        if not self._console.is_interactive:
-            self._line(f"{stage}...")
-            return
-        self._bar = rich.progress.Progress(
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(),
-            rich.progress.TaskProgressColumn(),
-            rich.progress.TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-        )
-        self._bar.add_task(stage, total=None)
-        self._bar.start()
-
-    def _line(self, text: str) -> None:
-        say(text)
-        self._last_line = time.monotonic()
+    def _is_due(self, seconds: float) -> bool:
+        now = time.monotonic()
+        if now - self._shown_at < seconds:
+            return False
+        self._shown_at = now
+        return True

@@ -1,24 +1,83 @@
-"""The `headrace` command. Each subcommand imports what it needs when it runs, so that help is instant."""
+"""The `headrace` command. Each subcommand imports what is slow when it runs, so that help is instant."""
 
+import io
+import logging
 import sys
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
-from headrace.cli.console import say
+from headrace.cli.bench import bench
+from headrace.cli.check import check
+from headrace.cli.console import LogHandler, say
+from headrace.cli.perplexity import perplexity
+from headrace.cli.run import run
+from headrace.cli.serve import serve
 from headrace.cli.synth import synth
 from headrace.errors import HeadraceError
+from headrace.version import VERSION, commit
 
 
 def main() -> None:
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(root)
-    app.command()(synth)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    logger = logging.getLogger("headrace")
+    logger.addHandler(LogHandler())
+    logger.setLevel(logging.INFO)
     try:
-        app(prog_name="headrace")
-    except HeadraceError as error:
+        build_app()(prog_name="headrace")  # Typer itself is quiet about Ctrl-C and a closed pipe
+    except (HeadraceError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(1)
 
 
-def root() -> None:
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    app.callback()(_root)
+    for command in (run, serve, bench, perplexity, synth, check):
+        app.command(cls=_Command)(command)
+    return app
+
+
+class _Command(TyperCommand):
+    """Takes a flag as a whole word, as llama.cpp does. Typer would read its `-ngl` as `-n gl`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+        takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
+        words = iter(args)
+        for word in words:
+            if word == "--":
+                break
+            flag = word.partition("=")[0]
+            if takes_value.get(word):
+                next(words, None)
+            elif flag not in takes_value and flag.startswith("-") and flag[1:].isalpha():
+                ctx.fail(f"No such option: {flag}")
+        return super().parse_args(ctx, args)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"headrace {VERSION} ({commit()})", flush=True)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and commit."
+        ),
+    ] = False,
+) -> None:
     """Run GGUF mixture-of-experts models that do not fit on the GPU."""

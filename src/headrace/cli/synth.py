@@ -18,7 +18,7 @@ def synth(
     vocab: Annotated[int | None, Option(min=1, max=1 << 20, help="In place of the real size.")] = None,
     seed: Annotated[int, Option("-s", "--seed", min=0, help="The same seed gives the same file.")] = 0,
 ) -> None:
-    """Write a stand-in for timing: a real model's shapes and types, with random weights."""
+    """Write a stand-in: a real model's shapes, with random weights."""
     from headrace.measure.standin import write_standin
 
     with Display() as display:

@@ -1,0 +1,74 @@
+"""A conversation on standard input and output."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from headrace.cli.console import say
+from headrace.cli.reply import print_reply
+from headrace.cli.text_file import MAX_CHARACTERS
+from headrace.engine.request import Request
+from headrace.engine.session import Session
+from headrace.errors import HeadraceError
+
+HINT = "Ctrl-C stops a reply, \\ continues a line, /clear starts over, and Ctrl-D or /exit leaves."
+
+
+def chat(session: Session, opening: list[dict[str, str]], request: Callable[[list[int]], Request]) -> None:
+    """Each turn sends the whole conversation, of which the session reads only what it does not hold."""
+    attended = sys.stdin.isatty()
+    if attended:
+        say(HINT)
+    messages = opening
+    while (text := _next_message(attended)) not in (None, "/exit"):
+        if text == "/clear":
+            messages = opening
+        elif text:
+            asked = [*messages, {"role": "user", "content": text}]
+            try:
+                with _noting_interrupts() as interrupted:
+                    reply = print_reply(session, request(session.engine.template.encode(asked)), interrupted)
+            except HeadraceError as error:
+                if not attended:
+                    raise
+                say(f"Error: {error}. That message was left out; /clear starts over.")
+            else:
+                if reply or not interrupted():
+                    messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _next_message(attended: bool) -> str | None:
+    """A line, and more while each ends in a backslash. None at the end of input."""
+    text = ""
+    while len(text) <= MAX_CHARACTERS:
+        if attended:
+            print("  " if text else "> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline(MAX_CHARACTERS + 1)
+        if not line:
+            if attended:
+                say("")
+            return text.strip() or None
+        text += line
+        if text.endswith("\\\n"):
+            text = text.removesuffix("\\\n") + "\n"
+        elif len(text) <= MAX_CHARACTERS:
+            return text.strip()
+    raise HeadraceError(f"a message is longer than the limit of {MAX_CHARACTERS:,} characters")
+
+
+@contextmanager
+def _noting_interrupts() -> Iterator[Callable[[], bool]]:
+    """Yields whether Ctrl-C was pressed. An exception could strike half-way through the engine's accounts."""
+    pressed = False
+
+    def note(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        signal.signal(signal.SIGINT, usual)  # so that a second Ctrl-C leaves at once
+
+    usual = signal.signal(signal.SIGINT, note)
+    try:
+        yield lambda: pressed
+    finally:
+        signal.signal(signal.SIGINT, usual)

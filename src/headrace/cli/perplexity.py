@@ -1,0 +1,84 @@
+"""`headrace perplexity`."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from headrace.cli.console import Display, say
+from headrace.cli.loading import CONTEXT_FLAGS, Device, Model, ModelFlag, Ram, Vram, loader
+from headrace.cli.text_file import read_text
+from headrace.errors import HeadraceError
+from headrace.formats.kl_base import SHORTEST_CHUNK, KlBase, check_destination
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
+
+DEFAULT_LENGTH = 512
+
+
+def perplexity(
+    model: Model = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="The UTF-8 text to score.")] = None,
+    length: Annotated[
+        int | None,
+        Option(*CONTEXT_FLAGS, min=SHORTEST_CHUNK, help=f"Tokens in a chunk. Default: {DEFAULT_LENGTH}."),
+    ] = None,
+    chunks: Annotated[int, Option(min=-1, help="Most chunks to score; -1: all.")] = -1,
+    base: Annotated[
+        Path | None,
+        Option("--kl-divergence-base", "--save-all-logits", help="Where the predictions are saved."),
+    ] = None,
+    divergence: Annotated[
+        bool, Option("--kl-divergence", help="Compare with the saved predictions, and write nothing.")
+    ] = False,
+    model_flag: ModelFlag = None,
+    device: Device = "auto",
+    vram: Vram = None,
+    ram: Ram = None,
+) -> None:
+    """Measure perplexity or KL divergence, as llama-perplexity does."""
+    load = loader(model, model_flag, device, vram, ram)
+    if chunks == 0:
+        raise HeadraceError("--chunks 0 leaves nothing to score")
+    max_chunks = chunks if chunks > 0 else None
+    if divergence and base:
+        _compare(load, KlBase(base), length, max_chunks)
+    elif divergence:
+        raise HeadraceError("--kl-divergence needs --kl-divergence-base, the file to compare with")
+    elif file:
+        _score(load, file, length or DEFAULT_LENGTH, max_chunks, base)
+    else:
+        raise HeadraceError("give a text to score with -f, or compare with a base file with --kl-divergence")
+
+
+def _score(
+    load: Callable[[int], "Engine"], file: Path, length: int, max_chunks: int | None, save_to: Path | None
+) -> None:
+    text = read_text(file)
+    if save_to:
+        check_destination(save_to)
+
+    from headrace.measure.perplexity import cut_into_chunks, score
+    from headrace.measure.perplexity_report import perplexity_lines
+
+    with load(length) as engine, Display() as display:
+        chunks = cut_into_chunks(engine.tokenizer.encode(text, parse_special=False), length, file)
+        with closing(score(engine, chunks[:max_chunks], save_to, display)) as scores:
+            display.print_results(perplexity_lines(scores))
+
+
+def _compare(
+    load: Callable[[int], "Engine"], base: KlBase, length: int | None, max_chunks: int | None
+) -> None:
+    stored_length = base.chunks.shape[1]
+    if length not in (None, stored_length):
+        say(f"Warning: -c {length} is ignored, because {base.path} has chunks of {stored_length} tokens")
+
+    from headrace.measure.perplexity import compare
+    from headrace.measure.perplexity_report import comparison_lines
+
+    with load(stored_length) as engine, Display() as display:
+        display.print_results(comparison_lines(compare(engine, base, max_chunks, display)))

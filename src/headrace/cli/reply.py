@@ -1,0 +1,51 @@
+"""Prints a model's reply as it is written."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from headrace.cli.console import Display, say
+from headrace.engine.request import Finished, Request, Token, answer
+from headrace.engine.session import Session
+
+
+class _Stopped(Exception):
+    pass
+
+
+def print_reply(session: Session, request: Request, stop: Callable[[], bool] = lambda: False) -> str:
+    """Returns the text printed. `stop` is asked between layers and tokens, where the session is whole."""
+    display = Display()
+    pieces = []
+
+    def progress(stage: str, done: int, total: int) -> None:
+        if stop():
+            raise _Stopped
+        display(stage, done, total)
+
+    with display, suppress(_Stopped), closing(answer(session, request, progress)) as events:
+        for event in events:
+            if isinstance(event, Token):
+                display.clear()
+                print(event.text, end="", flush=True)
+                pieces.append(event.text)
+            elif isinstance(event, Finished):
+                display.print_results([""])
+                if event.reason == "context":
+                    say(f"The reply was cut short: the context (-c {session.engine.context}) is full.")
+                say(_timing(event))
+                break
+            if stop():
+                display.print_results([""])
+                break
+    return "".join(pieces)
+
+
+def _timing(end: Finished) -> str:
+    def rate(tokens: int, seconds: float) -> str:
+        return f", {tokens / seconds:.1f} t/s" if tokens > 0 and seconds > 0 else ""
+
+    reused = f" after {end.cached} reused" if end.cached else ""
+    return (
+        f"[Prompt: {end.read} tokens{reused}{rate(end.read, end.read_seconds)}"
+        f" | Generation: {end.written} tokens{rate(end.written - 1, end.write_seconds)}]"
+    )

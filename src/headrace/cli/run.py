@@ -1,0 +1,101 @@
+"""`headrace run`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from headrace.cli.console import say
+from headrace.cli.loading import Context, Device, Model, ModelFlag, Ram, Vram, loader
+from headrace.cli.text_file import read_text
+from headrace.engine.sampling import Sampling
+from headrace.errors import HeadraceError
+
+
+def run(
+    model: Model = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", metavar="TEXT", help="The prompt.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="A UTF-8 file that holds the prompt.")] = None,
+    system: Annotated[
+        str | None, Option("-sys", "--system-prompt", metavar="TEXT", help="The system message.")
+    ] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False,
+    predict: Annotated[
+        int, Option("-n", "--predict", "--n-predict", min=-2, help="Most tokens to write; -1: no limit.")
+    ] = -1,
+    temperature: Annotated[
+        float, Option("--temp", "--temperature", help="0: always the likeliest token.")
+    ] = Sampling.temperature,
+    top_k: Annotated[int, Option(help="Draw from this many tokens; 0: all.")] = Sampling.top_k,
+    top_p: Annotated[float, Option(help="Draw from this much probability; 1: all.")] = Sampling.top_p,
+    min_p: Annotated[float, Option(help="Drop tokens under this share of the best.")] = Sampling.min_p,
+    repeat_penalty: Annotated[float, Option(help="Scales recent tokens; 1: off.")] = Sampling.repeat_penalty,
+    presence_penalty: Annotated[
+        float, Option(help="Taken once from recent tokens.")
+    ] = Sampling.presence_penalty,
+    frequency_penalty: Annotated[float, Option(help="Taken for each use.")] = Sampling.frequency_penalty,
+    repeat_last_n: Annotated[int, Option(help="Tokens that are recent; -1: all.")] = Sampling.repeat_last_n,
+    seed: Annotated[int, Option("-s", "--seed", help="-1: a fresh one.")] = -1,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Never choose a token that ends the reply.")
+    ] = False,
+    model_flag: ModelFlag = None,
+    device: Device = "auto",
+    context: Context = None,
+    vram: Vram = None,
+    ram: Ram = None,
+) -> None:
+    """Answer a prompt, or chat if none is given."""
+    load = loader(model, model_flag, device, vram, ram)
+    text = _prompt(prompt, file, raw)
+    if raw and system is not None:
+        raise HeadraceError("-sys needs the chat template, which --raw leaves out")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    sampling = Sampling(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repeat_penalty=repeat_penalty,
+        repeat_last_n=repeat_last_n,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+    )
+
+    from headrace.cli.chat import chat
+    from headrace.cli.reply import print_reply
+    from headrace.engine.request import Request
+
+    max_tokens = predict if predict >= 0 else None
+    request = partial(Request, max_tokens=max_tokens, sampling=sampling, ignore_eos=ignore_eos)
+    with load(context) as engine, engine.session() as session:
+        if not raw and not engine.template.present:
+            if text is None or opening:
+                raise HeadraceError(f"{engine.file.path} has no chat template; give -p or -f, and no -sys")
+            say("The model has no chat template, so it continues the prompt as it is.")
+            raw = True
+        if text is None:
+            chat(session, opening, request)
+        elif raw:
+            print_reply(session, request(engine.tokenizer.encode(text)))
+        else:
+            print_reply(
+                session, request(engine.template.encode([*opening, {"role": "user", "content": text}]))
+            )
+
+
+def _prompt(prompt: str | None, file: Path | None, raw: bool) -> str | None:
+    if file is None:
+        if raw and prompt is None:
+            raise HeadraceError("--raw needs a prompt; give -p or -f")
+        if prompt == "":
+            raise HeadraceError("the prompt (-p) is empty")
+        return prompt
+    if prompt is not None:
+        raise HeadraceError("give the prompt with -p or with -f, not both")
+    text = read_text(file)
+    return text if raw else text.strip("\n")
