@@ -1,0 +1,31 @@
+import io
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from headrace.cli.main import main
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, which spares each test the import of torch."""
+    logger = logging.getLogger("headrace")
+    level = logger.level
+
+    def run(*words, stdin=b"", terminal=False, status=0):
+        typed = io.TextIOWrapper(io.BytesIO(stdin))
+        typed.isatty = lambda: terminal
+        monkeypatch.setattr(sys, "stdin", typed)
+        monkeypatch.setattr(sys, "argv", ["headrace", *map(str, words)])
+        monkeypatch.setattr(logger, "handlers", [])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        out, err = capsys.readouterr()
+        assert ending.value.code == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    yield run
+    logger.setLevel(level)

@@ -1,0 +1,84 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from headrace.cli import text_file
+from headrace.cli.main import build_app
+
+
+def test_the_package_the_cli_and_synth_do_not_import_torch():
+    program = (
+        "import sys, headrace, headrace.cli.main, headrace.measure.standin\n"
+        "print(*{'torch', 'triton', 'fastapi'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+
+
+def test_version_names_the_release_and_the_commit(tmp_path):
+    out = subprocess.check_output([sys.executable, "-m", "headrace", "--version"], cwd=tmp_path, text=True)
+    assert re.fullmatch(r"headrace \d+\.\d+\.\d+ \(([0-9a-f]{7,}(-dirty)?|unknown)\)\n", out)
+
+
+def test_every_flag_is_in_the_help_and_the_manual(cli):
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    for name, command in typer.main.get_command(build_app()).commands.items():
+        help = cli(name, "-h").out
+        for flag in (flag for param in command.params for flag in param.opts if flag.startswith("-")):
+            assert flag in help
+            assert re.search(f"`{flag}[` ]", manual), flag
+
+
+# The model does not exist either, so each of these is found before it is looked for.
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run", "give a MODEL"),
+        ("run a.gguf -m b.gguf", "not both 'a.gguf' and -m 'b.gguf'"),
+        ("run a.gguf --vram [red]8[/red]", "--vram '[red]8[/red]' is not a size"),
+        ("serve a.gguf --ram lots", "--ram 'lots' is not a size"),
+        ("run a.gguf -f absent.txt", "cannot read absent.txt: No such file"),
+        ("run a.gguf -f .", "cannot read .: Is a directory"),
+        ("run a.gguf -f wide.txt", "wide.txt is not UTF-8"),
+        ("run a.gguf -f blank.txt", "blank.txt has no text"),
+        ("run a.gguf -f long.txt", "long.txt is longer than the limit of 100"),
+        ("run a.gguf -p hi -f text.txt", "not both"),
+        ("run a.gguf --prompt=", "is empty"),
+        ("run a.gguf --raw", "--raw needs a prompt"),
+        ("run a.gguf --raw -p hi -sys hello", "-sys needs the chat template"),
+        ("run a.gguf --top-p 7", "top_p must be"),
+        ("run a.gguf --temp nan", "temperature must be"),
+        ("bench -m a.gguf -p 8k", "-p '8k'"),
+        ("bench -m a.gguf -pg 512", "-pg '512'"),
+        ("bench -m a.gguf -p 0 -n 0", "nothing to time"),
+        ("bench -m a.gguf -t 0", "-t 0"),
+        ("bench -m a.gguf -d 100 -c 600", "pp512 @ d100 needs a context of 612"),
+        ("perplexity -m a.gguf", "give a text"),
+        ("perplexity -m a.gguf -f text.txt --chunks 0", "nothing to score"),
+        ("perplexity -m a.gguf --kl-divergence", "needs --kl-divergence-base"),
+        ("perplexity -m a.gguf --kl-divergence --kl-divergence-base text.txt", "text.txt is not a KL base"),
+        ("perplexity -m a.gguf --kl-divergence --kl-divergence-base b.kld", "cannot read b.kld"),
+        ("perplexity -m a.gguf -f text.txt --kl-divergence-base text.txt", "will not overwrite text.txt"),
+        ("perplexity -m a.gguf -f text.txt --kl-divergence-base no/b.kld", "there is no folder no"),
+        ("synth qwen out.gguf", "no stand-in named 'qwen'; choose from qwen3moe-30b"),
+        ("synth qwen3moe-30b no/out.gguf --vocab 300", "cannot write no/out.gguf"),
+    ],
+)
+def test_a_mistake_is_one_line(cli, tmp_path, monkeypatch, line, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(text_file, "MAX_CHARACTERS", 100)
+    files = {"text": b"words", "wide": "words".encode("utf-16"), "blank": b"\r\n", "long": b"x" * 101}
+    for name, content in files.items():
+        Path(f"{name}.txt").write_bytes(content)
+    result = cli(*line.split(), status=1)
+    assert result.out == ""
+    assert re.fullmatch(f"Error: .*{re.escape(message)}.*\n", result.err)
+
+
+@pytest.mark.parametrize("flags", ["-ngl 99", "-fa", "-ctk f16", "-sm=none"])
+def test_a_flag_of_llama_cpp_alone_is_named_not_split(cli, flags):
+    flag = re.split("[ =]", flags)[0]
+    assert f"No such option: {flag}\n" in cli("run", "a.gguf", *flags.split(), status=2).err
