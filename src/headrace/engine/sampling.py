@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,12 +41,12 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
-            value: object = getattr(self, name)
-            if not (isinstance(value, Real) and low <= float(value) <= high):
+            value = getattr(self, name)
+            if not (isinstance(value, int | float | np.number) and low <= value <= high):
                 raise HeadraceError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
         for name in ("top_k", "repeat_last_n", "seed"):
             value = getattr(self, name)
-            if not (isinstance(value, Integral) or (name == "seed" and value is None)):
+            if not (isinstance(value, int | np.integer) or (name == "seed" and value is None)):
                 raise HeadraceError(f"{name} must be a whole number, not {value!r}")
         if self.repeat_last_n < -1:
             raise HeadraceError(f"repeat_last_n must be -1 or more, not {self.repeat_last_n}")

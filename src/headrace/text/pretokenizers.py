@@ -57,7 +57,6 @@ RULES: dict[str, Rule] = {
     for names, rule in (
         ("llama-bpe llama3 llama-v3 falcon3 falcon-h1", Rule((_GPT4,), ignore_merges=True, adds_bos=True)),
         ("dbrx smaug-bpe", Rule((_GPT4,))),
-        ("glm4", Rule((_GPT4,), ignore_merges=True)),
         ("gpt-4o llama4 minimax-m2", Rule((_GPT4O,))),
         ("tekken pixtral", Rule((_TEKKEN,), ignore_merges=True, adds_bos=True)),
         ("qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan", Rule((_QWEN2,))),

@@ -1,0 +1,104 @@
+import math
+
+import pytest
+from server.scripted import ScriptedEngine
+
+from headrace.engine.request import Request, answer
+from headrace.errors import ContextError, HeadraceError
+
+
+def ask(engine, prompt="Q>", **fields):
+    """The texts of the tokens written, and the end."""
+    _, *tokens, end = answer(engine, Request(engine.tokenizer.encode(prompt), **fields))
+    assert (end.held, end.written) == (len(engine.tokens), len(tokens))
+    return [token.text for token in tokens], end
+
+
+@pytest.mark.parametrize(
+    ("fields", "texts", "reason"),
+    [
+        ({}, ["a", "", "é", "b", "c", ""], "stop_token"),
+        ({"max_tokens": 1}, ["a"], "max_tokens"),
+        ({"max_tokens": 2}, ["a", "\ufffd"], "max_tokens"),
+        ({"stop": ["éb"]}, ["a", "", "", ""], "stop_string"),
+        ({"stop": ["éb"], "max_tokens": 4}, ["a", "", "", ""], "stop_string"),
+        ({"stop": ["ébx"]}, ["a", "", "", "", "ébc", ""], "stop_token"),
+        ({"stop": ["ébx"], "max_tokens": 4}, ["a", "", "", "éb"], "max_tokens"),
+        ({"stop": ["cx", "Q"]}, ["a", "", "é", "b", "", "c"], "stop_token"),
+    ],
+)
+def test_where_a_reply_ends(fields, texts, reason):
+    engine = ScriptedEngine("aébc")
+    written, end = ask(engine, **fields)
+    assert (written, end.reason) == (texts, reason)
+    assert len(engine.passes) == len(texts)  # none for the last token
+
+
+def test_no_tokens_only_reads_the_prompt():
+    engine = ScriptedEngine()
+    texts, end = ask(engine, max_tokens=0)
+    assert (texts, end.reason, end.read, end.held) == ([], "max_tokens", 2, 2)
+
+
+def test_ignoring_stop_tokens_runs_to_the_end_of_the_context():
+    engine = ScriptedEngine("abcdef", context=8)
+    texts, end = ask(engine, ignore_eos=True)
+    assert ("".join(texts), end.reason) == ("abcdef", "context")
+
+    engine = ScriptedEngine("")
+    _, token, _ = answer(engine, Request(engine.tokenizer.encode(">"), 1, ignore_eos=True))
+    assert token.id not in engine.tokenizer.stop_tokens
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cache_prompt", "cached"),
+    [
+        ("abc>Hello d>", True, 9),
+        ("abx>", True, 2),
+        ("abc>", True, 3),
+        ("x>", True, 0),
+        ("abc>Hello d>", False, 0),
+    ],
+)
+def test_only_the_new_part_of_a_prompt_is_read(prompt, cache_prompt, cached):
+    engine = ScriptedEngine("Hello")
+    ask(engine, "abc>")
+    engine.passes.clear()
+    texts, end = ask(engine, prompt, cache_prompt=cache_prompt)
+    assert ("".join(texts), end.cached, end.read) == ("Hello", cached, len(prompt) - cached)
+    assert engine.passes[0] == engine.tokenizer.encode(prompt[cached:])
+
+
+def test_a_session_that_keeps_less_than_asked():
+    engine = ScriptedEngine()
+    ask(engine, "abc>")
+    engine.rewind = lambda length: ScriptedEngine.rewind(engine, min(length, 1))
+    assert ask(engine, "abcd>")[1].cached == 1
+    assert engine.tokenizer.decode(engine.tokens) == "abcd>Hello"
+
+
+def test_probabilities_are_the_models_own_even_for_a_banned_token():
+    engine = ScriptedEngine("")
+    _, token, _ = answer(engine, Request(engine.tokenizer.encode(">"), 1, ignore_eos=True, n_probs=1000))
+    assert token.logprob == pytest.approx(-50)
+    assert token.likeliest[0] == (engine.tokenizer.eos, pytest.approx(0))
+    assert len(token.likeliest) == engine.tokenizer.size
+    assert sum(math.exp(logprob) for _, logprob in token.likeliest) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "message"),
+    [
+        ({"prompt": []}, HeadraceError, "empty"),
+        ({"prompt": [1] * 64}, ContextError, r"64 tokens.*64 tokens"),
+        ({"prompt": [1, 258]}, HeadraceError, "token id 258"),
+        ({"prompt": [1], "max_tokens": -1}, HeadraceError, "max_tokens"),
+        ({"prompt": [1], "n_probs": -1}, HeadraceError, "n_probs"),
+    ],
+)
+def test_a_refused_request_leaves_the_session_alone(fields, kind, message):
+    engine = ScriptedEngine()
+    ask(engine)
+    with pytest.raises(kind, match=message):
+        list(answer(engine, Request(**fields)))
+    assert engine.tokenizer.decode(engine.tokens) == "Q>Hello"

@@ -1,0 +1,101 @@
+"""Each setting alone. tests/server compares whole seeded replies with llama-server's."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from headrace.engine.sampling import Sampler, Sampling
+from headrace.errors import HeadraceError
+
+OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0}
+LOGITS = torch.tensor([0.15, 0.4, 0.04, 0.3, 0.1, 0.01]).log()
+
+
+def draws(logits, count, banned=(), **settings):
+    sampler = Sampler(Sampling(**OFF | settings), banned)
+    return [sampler.pick(logits, []) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"temperature": 0.5}, [TemperatureLogitsWarper(0.5)]),
+        ({"top_k": 3}, [TopKLogitsWarper(3)]),
+        ({"top_k": 1000}, []),
+        ({"top_p": 0.8}, [TopPLogitsWarper(0.8)]),
+        ({"top_p": 0}, [TopKLogitsWarper(1)]),
+        ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
+        ({"min_p": 1}, [TopKLogitsWarper(1)]),
+        ({"top_k": 3, "top_p": 0.8}, [TopKLogitsWarper(3), TopPLogitsWarper(0.8)]),
+        ({"min_p": 0.5, "temperature": 5}, [MinPLogitsWarper(0.5), TemperatureLogitsWarper(5.0)]),
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_gives(settings, warpers):
+    expected = LogitsProcessorList(warpers)(None, LOGITS[None])[0].softmax(-1)
+    counts = Counter(draws(LOGITS, 3000, **settings))
+    assert set(counts) == set(expected.nonzero().flatten().tolist())
+    assert [counts[token] / 3000 for token in range(6)] == pytest.approx(expected.tolist(), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("logits", "history", "settings", "expected"),
+    [
+        ([4, 2.1], [0], {"repeat_penalty": 2}, 1),
+        ([4, 1.9], [0, 0], {"repeat_penalty": 2}, 0),  # once, however often it came
+        ([-1, -1.9], [0], {"repeat_penalty": 2}, 1),  # a negative logit is multiplied
+        ([4, 2.5], [0, 0], {"presence_penalty": 1}, 0),
+        ([4, 2.5], [0, 0], {"frequency_penalty": 1}, 1),
+        ([4, 3, 0], [0, 2, 2], {"presence_penalty": 2, "repeat_last_n": 2}, 0),
+        ([4, 3, 0], [0, 2, 2], {"presence_penalty": 2, "repeat_last_n": 3}, 1),
+        ([4, 3, 0], [0] + [2] * 99, {"presence_penalty": 2, "repeat_last_n": -1}, 1),
+        ([4, 3], [0], {"presence_penalty": 2, "repeat_last_n": 0}, 0),
+        ([4, 3], [], {"presence_penalty": 2}, 0),
+    ],
+)
+def test_penalties(logits, history, settings, expected):
+    tensor = torch.tensor(logits, dtype=torch.float32)
+    assert Sampler(Sampling(temperature=0, **settings)).pick(tensor, history) == expected
+    assert tensor.tolist() == pytest.approx(logits)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"temperature": 1e-320}, {"top_k": 1}, {"top_p": 0.1}]
+)
+def test_a_banned_token_gives_way_to_the_next_best(settings):
+    assert set(draws(LOGITS, 50, banned={1}, **settings)) == {3}
+
+
+def test_a_seed_repeats_and_no_seed_does_not():
+    flat = torch.zeros(1000)
+    assert draws(flat, 20, seed=7) == draws(flat, 20, seed=7) != draws(flat, 20, seed=8)
+    for seed in (None, -1):
+        assert draws(flat, 20, seed=seed) != draws(flat, 20, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[
+            ("temperature", math.nan),
+            ("temperature", math.inf),
+            ("temperature", "hot"),
+            ("temperature", 10**400),
+        ],
+        *[("top_p", 1.5), ("min_p", -0.1), ("repeat_penalty", 0), ("presence_penalty", 1e300)],
+        *[("top_k", 1.5), ("repeat_last_n", -2), ("seed", "x")],
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_setting_is_named(name, value):
+    with pytest.raises(HeadraceError, match=f"{name} must be"):
+        Sampling(**{name: value})

@@ -1,0 +1,126 @@
+from datetime import date
+
+import pytest
+from support import llama_cpp
+from text.vocabularies import byte_pairs, metadata
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from headrace.errors import HeadraceError
+from headrace.text.template import ChatTemplate
+from headrace.text.tokenizer import Tokenizer
+
+HELLO = [{"role": "user", "content": "a"}]
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Is 1 < 2 & é {{ text }}?\n"},
+    {"role": "assistant", "content": "<think>\nEasy.\n</think>\n\nYes."},
+    {"role": "user", "content": "  The weather in Zürich?"},
+]
+CALL = {"name": "weather", "arguments": {"town": "Zürich <CH>"}}
+CALLS = [
+    *CHAT,
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "abcdefghi", "type": "function", "function": CALL}],
+    },
+    {"role": "tool", "tool_call_id": "abcdefghi", "name": "weather", "content": "3 °C"},
+]
+TOWN = {
+    "type": "object",
+    "properties": {"town": {"type": "string", "description": "Où"}},
+    "required": ["town"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "It's <now>", "parameters": TOWN}}
+]
+
+
+def build(source, **keys):
+    file = metadata(byte_pairs(**keys), source)
+    return ChatTemplate(file, Tokenizer(file))
+
+
+def by_transformers(source, messages, **variables):
+    (text,), _ = render_jinja_template(
+        [messages],
+        chat_template=source,
+        add_generation_prompt=True,
+        bos_token="<s>",
+        eos_token="</s>",
+        **variables,
+    )
+    return text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Qwen-Qwen3-0.6B",
+        "Qwen3-Coder",
+        "Qwen3.5-4B",
+        "GLM-4.6",
+        "HuggingFaceTB-SmolLM3-3B",
+        "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+        "ibm-granite-granite-3.3-2B-Instruct",
+        "meta-llama-Llama-3.2-3B-Instruct",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "openai-gpt-oss-120b",
+    ],
+)
+def test_real_templates_render_as_in_transformers(name):
+    source = (llama_cpp.source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    template = build(source)
+    assert template.render(CHAT) == by_transformers(source, CHAT)
+    variables = {"tools": TOOLS, "enable_thinking": False}
+    assert template.render(CALLS, **variables) == by_transformers(source, CALLS, **variables)
+
+
+def test_the_extensions_of_transformers():
+    source = """
+        {% for message in messages %}
+            {% if loop.first %}{% continue %}{% elif loop.index > 3 %}{% break %}{% endif %}
+            {% generation %}{% set inner = 1 %}{{ message | tojson(indent=1) }}{% endgeneration %}{{ inner }}
+        {% endfor %}
+        {{ tools is none }}
+        {{ messages[1] | tojson(ensure_ascii=true, sort_keys=true, separators=(",", ":")) }}
+    """
+    assert build(source).render(CHAT) == by_transformers(source, CHAT)
+    assert build("{{ strftime_now('%Y') }}").render(HELLO) == str(date.today().year)
+
+
+@pytest.mark.parametrize(
+    ("source", "add_bos", "expected"),
+    [
+        ("{{ bos_token }}a", True, "<s>a"),
+        ("a", True, "<s>a"),
+        ("{{ bos_token }}a", False, "<s>a"),
+        ("a", False, "a"),
+    ],
+)
+def test_one_bos_at_most_and_no_eos(source, add_bos, expected):
+    keys = {"add_bos_token": add_bos, "add_eos_token": True}
+    tokenizer = Tokenizer(metadata(byte_pairs(**keys)))
+    assert build(source, **keys).encode(HELLO) == tokenizer.encode(expected, add_special=False)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "has no chat template"),
+        ("{% if %}", "is broken"),
+        ("{% break %}", "is broken"),
+        ("{{" + "(" * 5000 + "}}", "is broken"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages[0].content + 1 }}", "failed on these messages"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_template_fails_only_when_used(source, message):
+    template = build(source)
+    assert template.present == (source is not None)
+    with pytest.raises(HeadraceError, match=f"made-up.gguf.*{message}"):
+        template.encode(HELLO)
