@@ -1,0 +1,61 @@
+"""What the engine needs of a layer, and the pre-norm layer that most families use."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from headrace.blocks.basic import Norm
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.experts import Experts, Router, Routing, SharedExpert
+from headrace.blocks.ops import Batch, Ops
+
+Mixer = Callable[[Ops, Tensor, Batch], Tensor]
+
+
+class Layer(Protocol):
+    """Three steps on `x`, the float32 values carried between layers. The engine runs the experts."""
+
+    experts: Experts
+
+    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        """Let tokens see each other."""
+
+    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
+        """Say what each token asks of which experts."""
+
+    def finish(self, ops: Ops, x: Tensor, routing: Routing, answer: Tensor) -> None:
+        """Take in the weighted sum of the experts' answers."""
+
+
+class DecoderLayer:
+    """x += mixer(norm(x)), then x += experts(norm(x))."""
+
+    def __init__(
+        self,
+        source: Blueprint,
+        mixer: Mixer,
+        experts: Experts,
+        *,
+        shared: SharedExpert | None = None,
+        residual_scale: float = 1.0,
+    ) -> None:
+        self.mixer_norm = Norm(source, "attn_norm", experts.width)
+        self.mixer = mixer
+        self.expert_norm = Norm(source, "ffn_norm", experts.width)
+        self.router = Router(source, experts)
+        self.experts = experts
+        self.shared = shared
+        self.residual_scale = residual_scale
+
+    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        ops.kernels.add(x, self.mixer(ops, self.mixer_norm(ops, x), batch), self.residual_scale)
+
+    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
+        self.expert_norm(ops, x, out=out.inputs)
+        self.router(ops, out)
+
+    def finish(self, ops: Ops, x: Tensor, routing: Routing, answer: Tensor) -> None:
+        ops.kernels.add(x, answer, self.residual_scale)
+        if self.shared:
+            ops.kernels.add(x, self.shared(ops, routing.inputs), self.residual_scale)

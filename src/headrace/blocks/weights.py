@@ -1,0 +1,49 @@
+"""Handles for what a block needs in memory. A block holds the handle; the engine decides the place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from headrace.formats.gguf import StoredTensor
+from headrace.kernels.operands import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix: some rows of a tensor in the file, or the same rows of each expert in it."""
+
+    tensor: StoredTensor
+    rows: int
+    first_row: int = 0
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tensor.type, self.rows, self.tensor.shape[-1])
+
+    def split(self, *sizes: int) -> list["Weight"]:
+        """The parts of a fused matrix."""
+        return [Weight(self.tensor, size, self.first_row + sum(sizes[:i])) for i, size in enumerate(sizes)]
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """Float32 values, read or computed when the model loads."""
+
+    size: int
+    read: Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What a block remembers: an array for each token (a cell), or for each sequence (a carry).
+
+    Cells only ever grow. A carry is read from one slot and written to another, both named by the span,
+    which is all that a block must do for commits, snapshots and rollback to work.
+    """
+
+    per: Literal["token", "sequence"]
+    shape: tuple[int, ...]
+    dtype: torch.dtype

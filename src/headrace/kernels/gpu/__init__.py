@@ -1,0 +1,1 @@
+"""The Triton kernels. Only a machine with a card imports them."""

@@ -1,0 +1,38 @@
+"""Tile shapes, by kernel, shape and card.
+
+These are tables and not an autotuner, because tuning at first use is slow and changes results between
+runs. Everything but Hopper's rows fits the 99 KiB of shared memory that a GeForce block has.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+GEFORCE_SHARED_BYTES = 99 << 10
+
+
+@dataclass(frozen=True)
+class Card:
+    processors: int
+    hopper: bool
+
+
+class Tile(NamedTuple):
+    rows: int  # of the matrix, or of queries
+    step: int  # along the sum: columns, or keys
+    warps: int
+    stages: int
+
+
+# Products that decode their weights, by the tokens in a tile.
+DECODING = {16: Tile(64, 128, 4, 2), 32: Tile(64, 128, 4, 2), 64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 2)}
+
+# Products of 128 tokens with 16-bit weights, by whether the card is a Hopper.
+PLAIN = {True: Tile(256, 64, 8, 4), False: Tile(128, 64, 4, 3)}
+GATED = {True: Tile(128, 64, 8, 4), False: Tile(64, 64, 4, 3)}
+
+# Attention, by whether the card is a Hopper and then by the largest head that a row serves.
+ATTENTION = {
+    True: {64: Tile(128, 64, 4, 3), 128: Tile(128, 128, 8, 3), 256: Tile(128, 64, 8, 2)},
+    False: {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2)},
+}
+FEW_QUERIES = {64: Tile(16, 128, 4, 2), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)}

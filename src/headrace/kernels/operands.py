@@ -1,0 +1,101 @@
+"""What kernels are given besides plain tensors."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+WEIGHT_TYPES = frozenset(
+    {Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_K, Type.Q6_K}
+)
+FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a matrix lies in memory: row after row, each a whole number of blocks."""
+
+    type: Type
+    rows: int
+    width: int
+
+    @property
+    def row_bytes(self) -> int:
+        values, size = GGML_QUANT_SIZES[self.type]
+        return self.width // values * size
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Matrix:
+    layout: Layout
+    data: Tensor  # uint8 [layout.nbytes]
+
+    def slab(self, first: int, rows: int) -> "Matrix":
+        """Up to `rows` rows, from `first` on."""
+        layout = replace(self.layout, rows=min(rows, self.layout.rows - first))
+        start = first * layout.row_bytes
+        return Matrix(layout, self.data[start : start + layout.nbytes])
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The same matrix of each expert in a group, wherever each one lies."""
+
+    layout: Layout
+    store: Tensor  # uint8
+    addresses: Tensor  # int64 [experts in the group], offsets into `store`; any stride
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Every (token, expert) pair as a row, sorted by expert, each expert padded to whole tiles.
+
+    Tiles are numbered across experts, so a product launches no work for an expert that nobody chose.
+    """
+
+    tile_rows: int
+    first_tile: Tensor  # int32 [experts + 1]
+    counts: Tensor  # int32 [experts], pairs without the padding
+    expert_of_tile: Tensor  # int32 [tiles]
+    token_of_row: Tensor  # int32 [tiles * tile_rows], -1 in the padding
+    row_of_pair: Tensor  # int32 [tokens, chosen]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Up to `tiles` tiles of a group of experts, after its first `skip`.
+
+    The host does not know how many tiles a group has. It launches windows for the worst case, and
+    those past the end do nothing.
+    """
+
+    tiling: Tiling
+    experts: range
+    skip: int
+    tiles: int
+
+
+class Span(NamedTuple):
+    """A run of consecutive tokens from one sequence."""
+
+    row: int  # its first, in the batch
+    tokens: int
+    cell: int  # the sequence's first
+    past: int  # tokens before the span
+    source: int  # the slot that carried state is read from
+    target: int  # and the one it is written to
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A ragged batch."""
+
+    table: Tensor  # int32, a `Span` in each row
+    longest: int

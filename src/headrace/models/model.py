@@ -1,0 +1,48 @@
+"""A language model: embeddings, layers, and a head."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from headrace.blocks.basic import Linear, Norm
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.decoder import Layer
+from headrace.blocks.ops import Ops
+from headrace.blocks.weights import Weight
+from headrace.kernels.operands import Matrix
+
+
+class Model:
+    def __init__(
+        self,
+        source: Blueprint,
+        layers: Sequence[Layer],
+        *,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        width = source.count("embedding_length")
+        table = source.tensor("token_embd.weight", None, width)
+        head = "output.weight" if source.has("output.weight") else "token_embd.weight"
+        self.source = source
+        self.layers = layers
+        self.carried_shape: tuple[int, ...] = (width,)  # of one token, between layers
+        self.vocabulary_size = table.shape[0]
+        self.trained_context = source.count("context_length")
+        self.embeddings = Weight(table, self.vocabulary_size)  # these stay on the host
+        self._embedding_scale = embedding_scale
+        self._norm = Norm(source, "output_norm", width)
+        self._head = Linear(source.matrix(head, self.vocabulary_size, width))
+        self._logit_scale = logit_scale
+
+    def embed(self, ops: Ops, rows: Matrix, out: Tensor) -> None:
+        """`rows` are the tokens' rows of `embeddings`."""
+        ops.kernels.expand(rows, out)
+        if self._embedding_scale != 1:
+            ops.kernels.scale(out, self._embedding_scale)
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        logits = self._head(ops, self._norm(ops, x))
+        if self._logit_scale != 1:
+            ops.kernels.scale(logits, self._logit_scale)
+        return logits
