@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints to GGUF files that llama.cpp reads too."""

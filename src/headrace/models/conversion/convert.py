@@ -1,0 +1,68 @@
+"""One checkpoint to one GGUF file."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from headrace.formats.checkpoint import CONFIG, read_tensors
+from headrace.formats.writer import PlannedTensor, Value, write_gguf
+from headrace.models.conversion.config import Config
+from headrace.models.conversion.vocabulary import vocabulary_keys
+from headrace.models.conversion.weights import Weight, gather_weights
+from headrace.progress import Progress, silent
+
+VERSION = 1
+"""Raise it whenever the same checkpoint would give a different file: cached files are then made again."""
+
+TASK_VALUES = 1 << 18  # small enough to stay in a core's cache, and whole blocks of any type
+
+_FILE_TYPES = {Type.F32: gguf.LlamaFileType.ALL_F32, Type.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0}
+
+
+def convert(folder: Path, out: Path, name: str, type: Type = Type.Q8_0, progress: Progress = silent) -> None:
+    """`type`, F32 or Q8_0, is for the large matrices."""
+    progress("Converting", 0, 1)
+    config = Config(folder / CONFIG)
+    weights = gather_weights(config, read_tensors(folder))
+    metadata: dict[str, Value] = {
+        "general.type": "model",
+        "general.name": name,
+        "general.file_type": int(_FILE_TYPES[type]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **config.keys,
+        **vocabulary_keys(config),
+    }
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        tensors = [_plan(weight, _stored_type(weight, type), pool) for weight in weights]
+        if (divisors := config.rope_divisors) is not None:
+            tensors.append(PlannedTensor("rope_freqs.weight", divisors.shape, Type.F32, lambda: [divisors]))
+        write_gguf(
+            out,
+            config.recipe.architecture,
+            metadata,
+            tensors,
+            lambda _, done, total: progress("Converting", done, total),
+        )
+
+
+def _stored_type(weight: Weight, wanted: Type) -> Type:
+    """As in llama.cpp, norms, biases and routers stay exact, and rows of partial blocks are F16."""
+    if len(weight.shape) == 1 or ".ffn_gate_inp." in weight.name:
+        return Type.F32
+    block_values, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return Type.F16 if weight.shape[-1] % block_values else wanted
+
+
+def _plan(weight: Weight, type: Type, pool: Executor) -> PlannedTensor:
+    def chunks() -> Iterator[np.ndarray]:
+        for values in weight.pieces():
+            tasks = np.split(values, range(TASK_VALUES, len(values), TASK_VALUES))
+            yield from pool.map(partial(gguf.quantize, qtype=type), tasks)
+
+    return PlannedTensor(weight.name, weight.shape, type, chunks)
