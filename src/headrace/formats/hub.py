@@ -1,0 +1,113 @@
+"""Repositories on the Hugging Face hub, and what its client's cache already holds of them."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import httpx
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from headrace.errors import HeadraceError, ModelError
+from headrace.formats.gguf import shard_names
+from headrace.progress import Progress
+
+LISTING_TIMEOUT_SECONDS = 15
+
+# GGUF files that accompany a model: vision projectors, importance matrices and draft heads.
+_COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+
+
+class HubUnreachableError(ModelError):
+    """No answer from the hub, as opposed to a refusal."""
+
+
+def cached_folder(repository: str) -> Path | None:
+    """Where the files already downloaded are. Never uses the network."""
+    with _explained(repository):
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(repository, local_files_only=True, allow_patterns=[])
+            )
+        except errors.LocalEntryNotFoundError:
+            return None
+
+
+def remote_files(repository: str) -> list[str]:
+    with _explained(repository):
+        listing = huggingface_hub.model_info(repository, timeout=LISTING_TIMEOUT_SECONDS)
+    return [file.rfilename for file in listing.siblings or ()]
+
+
+def download(repository: str, name: str, progress: Progress) -> Path:
+    """The client shows a file under its name only once it is whole."""
+    with _explained(repository):
+        bar = _reporting_bar(f"Downloading {PurePosixPath(name).name}", progress)
+        return Path(huggingface_hub.hf_hub_download(repository, name, tqdm_class=bar))
+
+
+def gguf_models(files: Collection[str]) -> list[str]:
+    """The first shard of each model among a repository's files."""
+    models = (
+        name for name in files if name.endswith(".gguf") and not _COMPANION.search(PurePosixPath(name).name)
+    )
+    return sorted({shard_names(name)[0] for name in models})
+
+
+def find_quant(models: Collection[str], quant: str) -> str | None:
+    """The model with `quant` as a whole word of its name: F16 is not BF16, nor Q4_K Q4_K_M."""
+    word = re.compile(rf"(?<![^-./_]){re.escape(quant)}(?![^-.])", re.IGNORECASE)
+    # The shortest name is the plain one: Q8_0 before Q8_0-imat, IQ1_S before UD-IQ1_S.
+    return min(filter(word.search, models), key=len, default=None)
+
+
+def _reporting_bar(stage: str, progress: Progress) -> type[tqdm]:
+    """The client reports only by drawing bars: one for a file, or two that race each other."""
+    furthest = 0
+
+    class Bar(tqdm):
+        def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
+            super().__init__(total=total, initial=initial, disable=True)  # type: ignore[no-untyped-call]
+            self.file_size = total or 0
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
+            self.n += n or 0
+            furthest = max(furthest, int(self.n))
+            progress(stage, min(furthest, self.file_size), self.file_size)
+
+    return Bar
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{repository} is gated: accept its terms on the hub, then log in with `hf auth login`"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"{repository} is neither a local path nor a repository on the hub; "
+            "if it is private, log in with `hf auth login`"
+        ) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        failure = HubUnreachableError if status >= 500 or status == 429 else ModelError
+        raise failure(
+            f"{repository} is not a local path, and the hub answered HTTP {status} for it"
+        ) from error
+    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+        raise HubUnreachableError(
+            f"{repository} is not fully downloaded, and the hub cannot be reached: {_first_line(error)}"
+        ) from error
+    except (OSError, RuntimeError) as error:  # the Xet back end raises the latter
+        raise HeadraceError(f"cannot download {repository}: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
