@@ -1,0 +1,1 @@
+"""Models and oracles shared by the tests."""

@@ -1,0 +1,45 @@
+"""Copies of a GGUF file that differ from it in a chosen way."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from headrace.formats.gguf import GgufFile
+from headrace.formats.writer import PlannedTensor, write_gguf
+
+
+def keys_of(model):
+    with GgufFile(model) as file:
+        found = {key: file.metadata.raw(key) for key in file.metadata}
+    return {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in found.items()}
+
+
+def values_of(model):
+    """Every tensor as float32, by `gguf`'s decoders."""
+    with GgufFile(model) as file:
+        return {
+            name: np.array(gguf.dequantize(tensor.bytes, tensor.type)).reshape(tensor.shape)
+            for name, tensor in file.tensors.items()
+        }
+
+
+def planned(name, values, type=Type.F32):
+    return PlannedTensor(name, values.shape, type, lambda: [gguf.quantize(values, type)])
+
+
+def rewrite(model, out, keys=None, add=(), drop=()):
+    """A key set to None is removed. A tensor in `add` replaces any of the same name."""
+    metadata = {key: value for key, value in (keys_of(model) | (keys or {})).items() if value is not None}
+    with GgufFile(model) as file:
+        tensors = {
+            name: PlannedTensor(name, tensor.shape, tensor.type, lambda tensor=tensor: [tensor.bytes])
+            for name, tensor in file.tensors.items()
+            if name not in drop
+        }
+        tensors |= {tensor.name: tensor for tensor in add}
+        write_gguf(out, metadata.pop("general.architecture"), metadata, list(tensors.values()))
+    return out
+
+
+def dequantised(model, out):
+    return rewrite(model, out, add=[planned(name, values) for name, values in values_of(model).items()])
