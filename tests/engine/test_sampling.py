@@ -13,7 +13,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from headrace.engine.sampling import Sampler, Sampling
+from headrace.engine.sampling import Sampler, Sampling, likeliest
 from headrace.errors import HeadraceError
 
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0}
@@ -73,6 +73,15 @@ def test_penalties(logits, history, settings, expected):
 )
 def test_a_banned_token_gives_way_to_the_next_best(settings):
     assert set(draws(LOGITS, 50, banned={1}, **settings)) == {3}
+
+
+@pytest.mark.parametrize("count", [1, 40, 2500, 9999, 10_000, 20_000])
+def test_the_likeliest_are_the_start_of_a_full_sort(count):
+    scores = torch.randn(10_000, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    assert (
+        likeliest(scores.numpy(), count).tolist()
+        == scores.argsort(descending=True, stable=True)[:count].tolist()
+    )
 
 
 def test_a_seed_repeats_and_no_seed_does_not():

@@ -139,7 +139,7 @@ def test_the_size_limit_holds_with_or_without_a_stated_length(client):
     body = b'{"prompt": ">"}'.ljust(BODY_LIMIT)
     assert client.post("/completion", content=body).json()["content"] == "Hé\n"
     for content in (body + b" ", iter([body, b" "])):
-        assert "16MiB" in refusal(client.post("/completion", content=content), 413)
+        assert "8MiB" in refusal(client.post("/completion", content=content), 413)
 
 
 def test_an_unknown_route_or_method(client):

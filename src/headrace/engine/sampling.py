@@ -101,7 +101,9 @@ class Sampler:
 def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest scores, highest first; of equals, the earliest."""
     count = min(count, len(scores))
-    places = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    # A sample's `count` highest are a floor for the whole's, and far quicker to find.
+    sample = scores[:: math.isqrt(len(scores) // count)]
+    places = np.flatnonzero(scores >= np.partition(sample, -count)[-count])
     return places[np.argsort(-scores[places], kind="stable")[:count]]
 
 

@@ -11,7 +11,7 @@ from fastapi import HTTPException, Request, Response
 from headrace.errors import HeadraceError
 from headrace.sizes import MIB, format_size
 
-BODY_LIMIT = 16 * MIB
+BODY_LIMIT = 8 * MIB
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 

@@ -1,0 +1,199 @@
+"""The same requests, to llama-server and to Headrace, on the same tiny model."""
+
+import json
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+from gguf import TokenType
+from server.scripted import PATIENCE, running
+from support import llama_cpp
+from support.twins import planned, rewrite, values_of
+
+import headrace
+from headrace.engine.scheduler import Scheduler
+from headrace.formats.gguf import GgufFile
+from headrace.server.serve import listening
+from headrace.text.tokenizer import Tokenizer
+
+CONTEXT = 256
+PROMPT = list(range(40, 70))
+GREEDY = {"prompt": PROMPT, "n_predict": 12, "temperature": 0, "cache_prompt": False, "return_tokens": True}
+SAME = (
+    *(
+        "index",
+        "content",
+        "tokens",
+        "stop",
+        "tokens_predicted",
+        "tokens_evaluated",
+        "tokens_cached",
+        "prompt",
+    ),
+    *("truncated", "stop_type", "stopping_word", "has_new_line"),
+)
+
+
+@contextmanager
+def servers(model):
+    """Gives a function that posts a body to each server, and returns our reply and theirs."""
+    scheduler = Scheduler()
+    with ExitStack() as stack:
+        flags = ["-c", CONTEXT, "-np", 1, "-t", 1, "--cache-ram", 0]
+        theirs = stack.enter_context(llama_cpp.server(model, *flags))
+        ours = stack.enter_context(listening(scheduler, "127.0.0.1", 0))
+        stack.enter_context(running(scheduler, lambda: headrace.load(model, device="cpu", context=CONTEXT)))
+        client = stack.enter_context(httpx.Client(timeout=PATIENCE, trust_env=False))
+        yield lambda route, body: [client.post(url + route, json=body) for url in (ours, theirs)]
+
+
+@pytest.fixture(scope="module")
+def untouched(tiny_gguf):
+    with servers(tiny_gguf) as post:
+        yield post
+
+
+@pytest.fixture(scope="module")
+def both(tiny_gguf, tmp_path_factory):
+    """The two servers on a copy of the model whose whole replies can be compared.
+
+    llama-server fails on a reply that is not UTF-8, so tokens with high bytes are shown as they are spelled.
+    Attention adds nothing, since the rounding of keys and values would swap tokens that nearly tie.
+    """
+    key = "tokenizer.ggml.token_type"
+    with GgufFile(tiny_gguf) as file:
+        tokenizer, types = Tokenizer(file.metadata), file.metadata.numbers(key).tolist()
+    for token in range(tokenizer.size):
+        if not tokenizer.piece(token).isascii():
+            types[token] = int(TokenType.USER_DEFINED)
+    muted = [
+        planned(name, 0 * values) for name, values in values_of(tiny_gguf).items() if "attn_output" in name
+    ]
+    model = rewrite(tiny_gguf, tmp_path_factory.mktemp("server") / "model.gguf", keys={key: types}, add=muted)
+    with servers(model) as post:
+        yield post
+
+
+def essence(reply):
+    counts = {name: reply["timings"][name] for name in ("cache_n", "prompt_n", "predicted_n")}
+    return {name: reply[name] for name in SAME} | counts
+
+
+def complete(both, **fields):
+    ours, theirs = (reply.raise_for_status().json() for reply in both("/completion", GREEDY | fields))
+    assert essence(ours) == essence(theirs)
+    return ours, theirs
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/tokenize", {}),
+        ("/tokenize", {"content": "<|im_start|>Hello, wörld 🙂\r\n<think>"}),
+        ("/tokenize", {"content": "<|im_start|>the <think>", "parse_special": False, "add_special": True}),
+        ("/tokenize", {"content": ["the", 5, " end"], "add_special": True}),
+        ("/tokenize", {"content": "a é<|im_end|>", "with_pieces": True}),
+        ("/detokenize", {}),
+        ("/detokenize", {"tokens": PROMPT}),
+    ],
+)
+def test_tokenize_and_detokenize(untouched, route, body):
+    ours, theirs = (reply.raise_for_status().json() for reply in untouched(route, body))
+    assert ours == theirs
+
+
+def test_detokenize_shows_control_tokens(untouched):
+    text = "<|im_start|>é<think><|im_end|>"
+    tokens = untouched("/tokenize", {"content": text})[1].json()
+    assert [reply.json() for reply in untouched("/detokenize", tokens)] == [{"content": text}] * 2
+
+
+@pytest.mark.parametrize(
+    "prompt", [PROMPT, "<|im_start|>Hello there", ["Hello", 50, " there"], ["Hello"], [PROMPT]]
+)
+def test_kinds_of_prompt(both, prompt):
+    ours, theirs = complete(both, prompt=prompt)
+    assert set(ours) == set(theirs)
+    assert set(ours["timings"]) == set(theirs["timings"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.8},
+        {"temperature": 1.5, "top_k": 0, "top_p": 1, "min_p": 0},
+        {"temperature": 2, "top_k": 0, "top_p": 0.7, "min_p": 0},
+        {"temperature": 1, "top_k": 5, "top_p": 1, "min_p": 0},
+        {"temperature": 0.8, "repeat_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5},
+        {"temperature": 0, "repeat_penalty": 3, "repeat_last_n": 8},
+    ],
+)
+def test_a_seed_gives_the_same_tokens(both, settings):
+    ours, _ = complete(both, **settings, seed=42, n_predict=24, ignore_eos=True)
+    assert len(ours["tokens"]) == 24
+
+
+def test_a_stop_string_that_spans_tokens(both):
+    settings = {"temperature": 5, "seed": 1}
+    whole, _ = complete(both, **settings)
+    sixth_ends = len(complete(both, **settings, n_predict=6)[0]["content"])
+    stop = whole["content"][sixth_ends - 1 : sixth_ends + 1]
+    ours, _ = complete(both, **settings, stop=["never", stop])
+    assert (ours["content"], ours["stopping_word"]) == (whole["content"][: sixth_ends - 1], stop)
+
+
+def test_probabilities(both):
+    ours, theirs = (reply["completion_probabilities"] for reply in complete(both, n_predict=1, n_probs=5))
+    assert ours[0].keys() == theirs[0].keys()
+    for our, their in zip(ours[0]["top_logprobs"], theirs[0]["top_logprobs"], strict=True):
+        assert (our["id"], our["bytes"]) == (their["id"], their["bytes"])
+        assert our["logprob"] == pytest.approx(their["logprob"], abs=1e-4)
+
+
+def test_reuse_of_the_last_request(both):
+    first, _ = complete(both)
+    for prompt, cached in ((PROMPT + first["tokens"] + [9], 41), (PROMPT, 29), ([*PROMPT[:10], 9, 9], 10)):
+        assert complete(both, prompt=prompt, cache_prompt=True)[0]["timings"]["cache_n"] == cached
+
+
+def test_reuse_does_not_change_the_probabilities(untouched):
+    def ask(prompt, **fields):
+        reply = untouched("/completion", GREEDY | {"prompt": prompt, "n_probs": 1000} | fields)[0].json()
+        first = reply["completion_probabilities"][0]["top_logprobs"]
+        return reply["timings"]["cache_n"], {entry["id"]: entry["logprob"] for entry in first}
+
+    prompt = [*PROMPT[:20], 9, 8, 7]
+    _, fresh = ask(prompt, n_predict=1)
+    ask(PROMPT, n_predict=3)
+    assert ask(prompt, n_predict=1, cache_prompt=True) == (20, pytest.approx(fresh, abs=1e-3))
+
+
+def test_a_reply_that_fills_the_context(both):
+    ours, _ = complete(both, prompt=(PROMPT * 9)[: CONTEXT - 3], ignore_eos=True)
+    assert (ours["truncated"], ours["tokens_predicted"]) == (True, 3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_fills_the_context(both, stream):
+    ours, theirs = both("/completion", {"prompt": [50] * CONTEXT, "stream": stream})
+    assert ours.status_code == theirs.status_code == 400
+    assert ours.json()["error"] | {"message": ""} == theirs.json()["error"] | {"message": ""}
+    assert "exceeds the available context size" in ours.json()["error"]["message"]
+
+
+def test_response_fields(both):
+    fields = ["tokens", "timings/prompt_n", "generation_settings/n_predict", "absent", "tokens/absent"]
+    ours, theirs = both("/completion", GREEDY | {"response_fields": fields})
+    assert ours.json() == theirs.json()
+    assert list(ours.json()) == fields[:3]
+
+
+def test_a_stream(both):
+    replies = both("/completion", GREEDY | {"stream": True, "return_progress": True})
+    ours, theirs = (
+        [json.loads(line[6:]) for line in reply.content.splitlines() if line] for reply in replies
+    )
+    assert ours[0].keys() == theirs[0].keys()
+    assert ours[0]["prompt_progress"] | {"time_ms": 0} == theirs[0]["prompt_progress"] | {"time_ms": 0}
+    assert essence(ours[-1]) == essence(theirs[-1])
+    assert "".join(event["content"] for event in ours) == complete(both)[0]["content"]
