@@ -1,0 +1,293 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import huggingface_hub
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support.hub import REPOSITORY, serving
+
+from headrace.errors import HeadraceError, ModelError
+from headrace.formats.gguf import GgufFile
+from headrace.models.conversion import cache
+from headrace.models.source import resolve
+
+QUANTS = [
+    "m-BF16.gguf",
+    "m-F16.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q4_K_S.gguf",
+    "m-Q8_0.gguf",
+    "m.q5_k_m.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "Q6_K/m-Q6_K-00001-of-00002.gguf",
+    "Q6_K/m-Q6_K-00002-of-00002.gguf",
+    "mmproj-F16.gguf",
+    "mmproj-F32.gguf",
+    "README.md",
+]
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    with serving() as hub:
+        constants = huggingface_hub.constants
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        yield hub
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny.checkpoint("granitemoe"), tmp_path / "granite")
+
+
+def offer(hub, names):
+    hub.files = {name: name.encode() for name in names}
+
+
+def offer_checkpoint(hub, folder):
+    offer(hub, ["README.md", "pytorch_model.bin", "original/model.safetensors", "consolidated.safetensors"])
+    hub.files |= {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def no_work(stage, done, total):
+    pytest.fail(f"{stage} again")
+
+
+def cancel_at(wanted):
+    def progress(stage, done, total):
+        if stage == wanted and done:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def converted_files(home):
+    return list(home.rglob("*.gguf*"))
+
+
+def test_a_file_is_used_where_it_is(tiny_gguf):
+    assert resolve(str(tiny_gguf), no_work) == tiny_gguf
+
+
+@pytest.mark.parametrize(
+    "name", ["absent.gguf", "models/absent.gguf", "/a/b", "./a/b", "a/b/c", "a/b:", "x" * 300]
+)
+def test_a_missing_path_is_not_looked_for_on_the_hub(hub, name):
+    with pytest.raises(ModelError, match=re.escape(name)):
+        resolve(name)
+    assert hub.requests == 0
+
+
+def test_a_folder_that_is_no_checkpoint(tmp_path):
+    with pytest.raises(ModelError, match=r"has no config\.json"):
+        resolve(tmp_path)
+    for name in ("config.json", "m-00001-of-00002.gguf", "m-00002-of-00002.gguf"):
+        (tmp_path / name).touch()
+    with pytest.raises(ModelError, match=r"GGUF files: m-00001-of-00002\.gguf$"):
+        resolve(tmp_path)
+
+
+def test_a_checkpoint_is_converted_once(folder, home):
+    reports = []
+    path = resolve(folder, lambda *report: reports.append(report))
+    with GgufFile(path) as file:
+        assert file.tensors["blk.0.ffn_up_exps.weight"].type == Type.Q8_0
+        size = sum(tensor.nbytes for tensor in file.tensors.values())
+    assert reports[-1] == ("Converting", size, size)
+    assert converted_files(home) == [path] == [resolve(folder, no_work)]
+
+
+@pytest.mark.parametrize(
+    "changed", ["config.json", "model.safetensors", "tokenizer_config.json", "converter"]
+)
+def test_a_change_replaces_the_conversion(folder, home, monkeypatch, changed):
+    before = resolve(folder)
+    if changed == "converter":
+        monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
+    else:
+        os.utime(folder / changed, (0, 0))
+    after = resolve(folder)
+    assert after != before
+    assert converted_files(home) == [after]
+
+
+def test_checkpoints_of_one_name_are_kept_apart(folder, tmp_path):
+    paths = {resolve(folder), resolve(shutil.copytree(folder, tmp_path / "other" / folder.name))}
+    assert [path.exists() for path in paths] == [True, True]
+
+
+def test_a_cancelled_conversion_leaves_nothing(folder, home):
+    with pytest.raises(KeyboardInterrupt):
+        resolve(folder, cancel_at("Converting"))
+    assert converted_files(home) == []
+
+
+def test_a_killed_conversion_is_cleared_away(folder, home):
+    script = (
+        "import signal, sys; from headrace.models.source import resolve;"
+        "resolve(sys.argv[1], lambda stage, done, total: done and signal.raise_signal(signal.SIGKILL))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, folder], check=False).returncode == -signal.SIGKILL
+    assert [path.suffix for path in converted_files(home)] == [".partial"]
+    path = resolve(folder)
+    GgufFile(path).close()
+    assert converted_files(home) == [path]
+
+
+def test_a_second_run_waits_for_the_first(folder, home):
+    waiting, stages, second = threading.Event(), set(), []
+
+    def watch_second(stage, done, total):
+        stages.add(stage)
+        waiting.set()
+
+    def start_second(stage, done, total):
+        if done and not second:
+            second.append(pool.submit(resolve, folder, watch_second))
+            assert waiting.wait(60)
+
+    with ThreadPoolExecutor() as pool:
+        path = resolve(folder, start_second)
+    assert converted_files(home) == [path] == [second[0].result()]
+    assert stages == {"Waiting for another conversion"}
+
+
+def test_a_cache_that_cannot_be_written(folder, home):
+    home.touch()
+    with pytest.raises(HeadraceError, match=r"cannot write the conversion cache .*XDG_CACHE_HOME"):
+        resolve(folder)
+
+
+@pytest.mark.parametrize(
+    ("tag", "wanted"),
+    [
+        ("", ["m-Q4_K_M.gguf"]),
+        (":F16", ["m-F16.gguf"]),
+        (":q8_0", ["m-Q8_0.gguf"]),
+        (":Q5_K_M", ["m.q5_k_m.gguf"]),
+        (":Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        (":UD-Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        (":m-BF16.gguf", ["m-BF16.gguf"]),
+        (":Q6_K", ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"]),
+    ],
+)
+def test_the_quant_is_downloaded_once(hub, tag, wanted):
+    offer(hub, QUANTS)
+    reports = []
+    path = resolve(REPOSITORY + tag, lambda *report: reports.append(report))
+    assert path.read_text() == wanted[0]
+    assert hub.downloads == wanted
+    assert reports[-1] == (f"Downloading {wanted[-1].split('/')[-1]}", len(wanted[-1]), len(wanted[-1]))
+
+    hub.requests = 0
+    assert resolve(REPOSITORY + tag, no_work) == path
+    assert hub.requests == 0
+
+
+def test_another_cached_quant_is_not_the_default(hub):
+    offer(hub, QUANTS)
+    resolve(f"{REPOSITORY}:Q8_0")
+    assert resolve(REPOSITORY).name == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize("names", [["only.gguf", "mmproj-Q8_0.gguf"], ["m-Q8_0.gguf", "m-F16.gguf"]])
+def test_a_repository_without_the_default_quant_works_offline(hub, monkeypatch, names):
+    offer(hub, names)
+    path = resolve(REPOSITORY)
+    assert path.name == names[0]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert resolve(REPOSITORY, no_work) == path
+
+
+@pytest.mark.parametrize("quant", ["Q4_K", "F32", "Q2_K"])
+def test_an_absent_quant_lists_the_choices(hub, quant):
+    offer(hub, QUANTS)
+    with pytest.raises(ModelError, match=rf"no {quant} file.*m-Q8_0\.gguf") as caught:
+        resolve(f"{REPOSITORY}:{quant}")
+    assert "mmproj" not in str(caught.value)
+    assert hub.downloads == []
+
+
+def test_an_interrupted_download_is_finished_later(hub):
+    offer(hub, QUANTS)
+    last = "m-Q6_K-00002-of-00002.gguf"
+    with pytest.raises(KeyboardInterrupt):
+        resolve(f"{REPOSITORY}:Q6_K", cancel_at(f"Downloading {last}"))
+    assert resolve(f"{REPOSITORY}:Q6_K").with_name(last).read_text() == f"Q6_K/{last}"
+
+
+def test_a_sharded_checkpoint_on_the_hub(hub, tiny, folder):
+    (folder / "model.safetensors").unlink()
+    tiny.model("granitemoe").save_pretrained(folder, max_shard_size="600KB")
+    offer_checkpoint(hub, folder)
+    with pytest.raises(KeyboardInterrupt):
+        resolve(REPOSITORY, cancel_at(f"Downloading {max(folder.glob('*.safetensors')).name}"))
+    path = resolve(REPOSITORY)
+    assert set(hub.downloads) == {file.name for file in folder.iterdir()} - {"generation_config.json"}
+    with GgufFile(path) as ours, GgufFile(resolve(tiny.checkpoint("granitemoe"))) as unsharded:
+        assert ours.tensors.keys() == unsharded.tensors.keys()
+        assert all(
+            (tensor.bytes == unsharded.tensors[name].bytes).all() for name, tensor in ours.tensors.items()
+        )
+
+    hub.requests = 0
+    assert resolve(REPOSITORY, no_work) == path
+    assert hub.requests == 0
+    with pytest.raises(ModelError, match="leave out :Q4_K_M"):
+        resolve(f"{REPOSITORY}:Q4_K_M")
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("config.json", b'{"model_type": "bert"}', "'bert'"),
+        ("tokenizer.json", b"{}", "not a valid tokenizer"),
+    ],
+)
+def test_an_unsupported_checkpoint_is_refused_before_its_weights(hub, folder, name, contents, message):
+    offer_checkpoint(hub, folder)
+    hub.files[name] = contents
+    with pytest.raises(ModelError, match=message):
+        resolve(REPOSITORY)
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        (None, "holds neither GGUF files nor a safetensors checkpoint"),
+        ((404, "RepoNotFound"), "neither a local path nor a repository"),
+        ((403, "GatedRepo"), "is gated"),
+        ((503, ""), "HTTP 503"),
+    ],
+)
+def test_refusals_by_the_hub(hub, refusal, message):
+    offer(hub, ["config.json", "pytorch_model.bin"])
+    hub.refusal = refusal
+    with pytest.raises(ModelError, match=f"^{REPOSITORY} .*{message}"):
+        resolve(REPOSITORY)
+
+
+def test_a_hub_that_does_not_answer(hub):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(ModelError, match="hub cannot be reached"):
+        resolve(REPOSITORY)
