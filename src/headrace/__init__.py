@@ -1,1 +1,43 @@
 """Headrace runs GGUF mixture-of-experts models that do not fit on the card."""
+
+import os
+from typing import TYPE_CHECKING
+
+from headrace.errors import HeadraceError
+from headrace.progress import Progress, silent
+from headrace.sizes import parse_size
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
+
+__all__ = ["HeadraceError", "load"]
+
+LONGEST_CONTEXT = 1 << 30  # cells are numbered in 32 bits
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    context: int | None = None,
+    vram: str | int | None = None,
+    ram: str | int | None = None,
+    progress: Progress = silent,
+) -> "Engine":
+    """Load a GGUF file, a shard of one, a checkpoint folder, or `owner/repo[:quant]` from the hub.
+
+    `context` is in tokens: by default as many as fit, up to 32,768; 0 is what the model was trained on.
+    `vram` bounds all that the process takes on the card, and `ram` the host memory that holds weights.
+    Each is a count of bytes or a size like "8GiB", and by default what is free.
+    """
+    if context is not None and not (isinstance(context, int) and 0 <= context <= LONGEST_CONTEXT):
+        raise HeadraceError(f"the context must be from 0 to {LONGEST_CONTEXT} tokens, not {context!r}")
+    vram_bytes, ram_bytes = (None if size is None else parse_size(size) for size in (vram, ram))
+
+    # Imported here because they import torch, which takes seconds.
+    from headrace.engine.loading import load_engine
+    from headrace.kernels.backend import open_backend
+    from headrace.models.source import resolve
+
+    backend = open_backend(str(device))
+    return load_engine(resolve(model, progress), backend, context, vram_bytes, ram_bytes, progress)

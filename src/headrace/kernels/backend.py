@@ -24,6 +24,11 @@ class Backend:
     wide: torch.dtype
     decodes: bool  # whether kernels read quantised weights; if not, weights are expanded as they arrive
 
+    def activate(self) -> None:
+        """Triton launches on the calling thread's current card."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def held(self, layout: Layout) -> Layout:
         """How a matrix of the file lies in the arena."""
         return layout if self.decodes else replace(layout, type=Type.F32)

@@ -1,0 +1,71 @@
+"""A loaded model."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from headrace.engine.session import Session
+from headrace.engine.walk import Walker
+from headrace.errors import HeadraceError
+from headrace.progress import silent
+from headrace.text.template import ChatTemplate
+from headrace.text.tokenizer import Tokenizer
+
+
+class Engine:
+    """Made by `headrace.load`. Use it from one thread at a time, and close it to free its memory."""
+
+    def __init__(self, walker: Walker, tokenizer: Tokenizer) -> None:
+        self._open: Walker | None = walker
+        self.file = walker.model.source.file
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(self.file.metadata, tokenizer)
+        self.context = walker.store.plan.context
+        self.vocabulary_size = walker.model.vocabulary_size
+        self.device = walker.backend.device
+
+    @cached_property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+
+    @property
+    def bytes_moved(self) -> int:
+        """Bytes of experts that have crossed the link since loading."""
+        return self._walker.store.bytes_moved
+
+    @property
+    def closed(self) -> bool:
+        return self._open is None
+
+    def session(self) -> Session:
+        return Session(self)
+
+    def logits(self, ids: Iterable[int], first: int = 0) -> Tensor:
+        """float32 [len(ids) - first, vocabulary], on the host: what follows each token from `first` on."""
+        ids = list(ids)
+        if ids and not 0 <= first < len(ids):
+            raise HeadraceError(f"there is no position {first} in {len(ids)} tokens")
+        with self.session() as session:
+            return session._read(ids, len(ids) - first, silent)
+
+    def close(self) -> None:
+        if self._open:
+            self._open.store.link.close()
+            self._open = None
+            self.file.close()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _walker(self) -> Walker:
+        if self._open is None:
+            raise HeadraceError("the engine is closed")
+        return self._open

@@ -1,0 +1,81 @@
+"""From a file to an engine. Everything that can be refused is refused before memory is taken."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+from headrace.engine.engine import Engine
+from headrace.engine.walk import Walker
+from headrace.engine.warmup import warm_up
+from headrace.formats.gguf import GgufFile
+from headrace.kernels.backend import Backend
+from headrace.models.families import build
+from headrace.models.model import Model
+from headrace.plan.footprint import measure
+from headrace.plan.memory import MemoryPlan, plan_default_context, plan_memory
+from headrace.progress import Progress
+from headrace.sizes import format_size
+from headrace.text.tokenizer import Tokenizer
+from headrace.tiers.budgets import budgets, free_ram
+from headrace.tiers.store import Store
+
+log = logging.getLogger(__name__)
+
+NARROWEST_STEP = 16  # tensor cores sum over this many columns at a time
+
+
+def load_engine(
+    path: Path, backend: Backend, context: int | None, vram: int | None, ram: int | None, progress: Progress
+) -> Engine:
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(GgufFile(path))
+        model, tokenizer = build(file), Tokenizer(file.metadata)
+        _check_fit(model, tokenizer, backend)
+        backend.activate()
+        footprint, limits = measure(model, backend), budgets(backend.device, vram, ram)
+        if context is None:
+            plan = plan_default_context(footprint, model.trained_context, limits)
+        else:
+            plan = plan_memory(footprint, context or model.trained_context, limits)
+        _announce(model, backend, plan)
+
+        store = Store(model, backend, plan)
+        on_failure.callback(store.link.close)
+        store.load(free_ram() if ram is None else ram, progress)
+        walker = Walker(model, backend, store)
+        if backend.device.type == "cuda":
+            warm_up(walker, progress)
+            store.bytes_moved = 0
+        on_failure.pop_all()
+    return Engine(walker, tokenizer)
+
+
+def _check_fit(model: Model, tokenizer: Tokenizer, backend: Backend) -> None:
+    source = model.source
+    if tokenizer.size != model.vocabulary_size:
+        source.refuse(f"it has {tokenizer.size} tokens but embeddings for {model.vocabulary_size}")
+    for weight in (*source.matrices, *(w for layer in model.layers for w in layer.experts.matrices)):
+        if backend.decodes and weight.layout.width % NARROWEST_STEP:
+            source.refuse(
+                f"tensor {weight.tensor.name} has rows of {weight.layout.width}, and the GPU kernels need a "
+                f"multiple of {NARROWEST_STEP}; use --device cpu"
+            )
+
+
+def _announce(model: Model, backend: Backend, plan: MemoryPlan) -> None:
+    resident = min(1, plan.pool_bytes / plan.footprint.expert_bytes)
+    log.info(
+        "%s on %s: a context of %d in %s, with room for %d%% of the experts",
+        model.source.architecture,
+        backend.device,
+        plan.context,
+        format_size(plan.arena_bytes),
+        100 * resident,
+    )
+    if plan.context > model.trained_context:
+        log.warning("the model was trained on a context of only %d tokens", model.trained_context)
+    if plan.longest_pass < plan.context:
+        log.warning(
+            "memory is tight: prompts are read %d tokens at a time, and experts move again for each part",
+            plan.longest_pass,
+        )

@@ -1,0 +1,121 @@
+"""A growing sequence of tokens."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import count
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.engine.batching import Entry
+from headrace.engine.sampling import Sampler, Sampling
+from headrace.errors import ContextError, HeadraceError
+from headrace.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
+
+
+class Session:
+    """All of an engine's sessions share its context. One that is closed or dropped gives its part back."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+        self._sequence = engine._walker.pool.open()
+        self._logits: Tensor | None = None  # after the sequence's last token
+        self._drawn: list[int] = []  # generated, but not read until something follows
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._sequence.tokens + self._drawn
+
+    def prefill(self, ids: Iterable[int], progress: Progress = silent) -> Tensor:
+        """Append the tokens, and return the logits after the last. If it fails, nothing is appended."""
+        return self._read(ids, 1, progress)[0].clone()
+
+    def generate(
+        self, max_tokens: int | None = None, *, ignore_eos: bool = False, **sampling: Any
+    ) -> Iterator[int]:
+        """Append and yield tokens, up to a stop token (which is neither), `max_tokens` or a full context.
+
+        `sampling` takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n,
+        presence_penalty, frequency_penalty and seed, with llama.cpp's meanings and defaults.
+        """
+        if max_tokens is not None and max_tokens < 0:
+            raise HeadraceError(f"max_tokens is {max_tokens}; leave it out to have no limit")
+        stops = self.engine.tokenizer.stop_tokens
+        return self._generate(Sampler(Sampling(**sampling), banned=stops if ignore_eos else ()), max_tokens)
+
+    def rewind(self, length: int) -> int:
+        """Forget all after `length` tokens. Returns how many are kept: fewer if the state cannot go there."""
+        if length < 0:
+            raise HeadraceError(f"cannot rewind to {length} tokens")
+        if length >= len(self._sequence.tokens) + len(self._drawn):
+            return len(self.tokens)
+        self._drawn = []
+        if length < len(self._sequence.tokens):
+            self._logits = None
+        return self.engine._walker.pool.rewind(self._sequence, length)
+
+    def close(self) -> None:
+        if not self.engine.closed:
+            self.rewind(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _generate(self, sampler: Sampler, max_tokens: int | None) -> Iterator[int]:
+        for _ in count() if max_tokens is None else range(max_tokens):
+            try:
+                logits = self._next_logits()
+                self.engine._walker.pool.check_room({self._sequence: len(self._sequence.tokens) + 1})
+            except ContextError:
+                return
+            token = sampler.pick(logits, self._sequence.tokens)
+            if token in self.engine.tokenizer.stop_tokens:
+                return
+            self._drawn = [token]
+            yield token
+
+    def _next_logits(self) -> Tensor:
+        if self._drawn:
+            return self.prefill([])
+        if self._logits is not None:
+            return self._logits
+        if not (tokens := self.tokens):
+            raise HeadraceError("there is nothing to continue: prefill a prompt first")
+        return self.prefill(tokens[self.rewind(len(tokens) - 1) :])
+
+    def _read(self, ids: Iterable[int], outputs: int, progress: Progress) -> Tensor:
+        """Logits [outputs, vocabulary] of the last tokens, in the fewest passes that fit the memory."""
+        walker, sequence = self.engine._walker, self._sequence
+        tokens, start = self._drawn + checked_ids(ids, self.engine.vocabulary_size), len(sequence.tokens)
+        if not tokens:
+            raise HeadraceError("the prompt is empty")
+        walker.pool.check_room({sequence: start + len(tokens)})
+        size = -(-len(tokens) // walker.store.plan.passes(len(tokens)))
+        layers, silent_rows = len(walker.model.layers), len(tokens) - outputs
+        out = torch.empty(outputs, self.engine.vocabulary_size)
+        with walker.pool.all_or_nothing(sequence):
+            for first in range(0, len(tokens), size):
+                part = tokens[first : first + size]
+                rows = out[max(0, first - silent_rows) : max(0, first + size - silent_rows)]
+                with closing(walker.walk([Entry(sequence, part, len(rows))], rows)) as walk:
+                    for done in walk:
+                        progress("Reading the prompt", first + len(part) * done // layers, len(tokens))
+        self._drawn, self._logits = [], out[-1]
+        return out
+
+
+def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:
+    array = np.array(list(ids))
+    if array.size and (array.ndim != 1 or array.dtype.kind not in "iuO"):
+        raise HeadraceError("a prompt must be a list of token ids; use engine.tokenizer.encode for text")
+    if len(outside := array[(array < 0) | (array >= vocabulary_size)]):
+        raise HeadraceError(f"token id {outside[0]} is outside the vocabulary (0 to {vocabulary_size - 1})")
+    return list(array.tolist())

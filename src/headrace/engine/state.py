@@ -1,0 +1,161 @@
+"""Which cells and carry slots belong to which sequence.
+
+Ownership follows Python's: what nothing refers to any more is free.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from weakref import WeakSet
+
+from torch import Tensor
+
+from headrace.blocks.weights import State
+from headrace.errors import ContextError, HeadraceError
+from headrace.plan.footprint import CARRY_SLOTS
+
+CELLS_AT_ONCE = 512  # bounds the temporary that a move needs outside the arena
+
+
+@dataclass(frozen=True, eq=False)
+class Carry:
+    """A slot of recurrent state. Only the pass that takes it writes to it."""
+
+    slot: int
+
+
+class Sequence:
+    """Tokens, and their state: a contiguous range of cells, and the carries kept along the way."""
+
+    def __init__(self, empty: Carry) -> None:
+        self.tokens: list[int] = []
+        self.first_cell = 0
+        self.reserved = 0  # cells, with those that a pass under way will fill
+        self.carries = {0: empty}  # by the count of tokens taken in: the latest, and the snapshots
+        self.snapshots = {0}
+
+    @property
+    def in_pass(self) -> bool:
+        return self.reserved > len(self.tokens)
+
+
+class StatePool:
+    def __init__(self, context: int, arrays: Mapping[State, Tensor]) -> None:
+        self.context = context
+        self._cells = [array for state, array in arrays.items() if state.per == "token"]
+        self._recurrent = any(state.per == "sequence" for state in arrays)
+        self._empty = Carry(0)
+        self._carries = WeakSet([self._empty])
+        self._sequences: WeakSet[Sequence] = WeakSet()
+
+    def open(self) -> Sequence:
+        sequence = Sequence(self._empty)
+        self._sequences.add(sequence)
+        return sequence
+
+    def carry(self) -> Carry:
+        """A free slot. A model without recurrent state needs none, and shares the empty one."""
+        if not self._recurrent:
+            return self._empty
+        free = set(range(CARRY_SLOTS)) - {carry.slot for carry in self._carries}
+        if not free:
+            raise HeadraceError(f"all {CARRY_SLOTS} slots for recurrent state are in use; close a session")
+        carry = Carry(min(free))
+        self._carries.add(carry)
+        return carry
+
+    def commit(
+        self, sequence: Sequence, tokens: list[int], carries: Mapping[int, Carry], snapshots: set[int]
+    ) -> None:
+        sequence.tokens += tokens
+        sequence.snapshots |= snapshots
+        self._keep(sequence, {**sequence.carries, **carries})
+
+    def rewind(self, sequence: Sequence, length: int) -> int:
+        """Go back to `length` tokens or, where state is recurrent, to the last snapshot within them."""
+        length = min(length, len(sequence.tokens))
+        if self._recurrent:
+            length = max(position for position in sequence.carries if position <= length)
+        del sequence.tokens[length:]
+        sequence.snapshots = {position for position in sequence.snapshots if position <= length}
+        self._keep(sequence, {length: self._empty, **sequence.carries})
+        return length
+
+    @contextmanager
+    def all_or_nothing(self, sequence: Sequence) -> Iterator[None]:
+        """If the body fails, undo the passes that it did commit."""
+        length, carries = len(sequence.tokens), sequence.carries
+        try:
+            yield
+        except BaseException:
+            sequence.carries = carries
+            self.rewind(sequence, length)
+            raise
+
+    def check_room(self, lengths: Mapping[Sequence, int]) -> None:
+        """Raise unless the sequences can all grow to these lengths, beside the others."""
+        others = sum(sequence.reserved for sequence in self._sequences if sequence not in lengths)
+        if sum(lengths.values()) > self.context - others:
+            raise ContextError(sum(lengths.values()), self.context - others)
+
+    def reserve(self, lengths: Mapping[Sequence, int]) -> None:
+        """Make room for the sequences to grow, moving others if they are in the way."""
+        self.check_room(lengths)
+        sizes = {sequence: sequence.reserved for sequence in self._sequences if sequence.reserved} | dict(
+            lengths
+        )
+        placed = sorted((s for s in sizes if s.reserved), key=lambda sequence: sequence.first_cell)
+        newcomers = [sequence for sequence in lengths if not sequence.reserved]
+        starts = {sequence: sequence.first_cell for sequence in placed}
+        for sequence in newcomers:
+            starts[sequence] = self._widest_gap(starts, sizes, sizes[sequence])
+        if self._overlap(starts, sizes):
+            starts = self._spread([*placed, *newcomers], sizes)
+        self._move(
+            {sequence: starts[sequence] for sequence in placed if starts[sequence] != sequence.first_cell}
+        )
+        for sequence, length in lengths.items():
+            sequence.first_cell, sequence.reserved = starts[sequence], length
+
+    def _keep(self, sequence: Sequence, carries: Mapping[int, Carry]) -> None:
+        sequence.reserved = len(sequence.tokens)
+        sequence.carries = {
+            position: carries[position] for position in {*sequence.snapshots, sequence.reserved}
+        }
+
+    def _gaps(self, starts: Mapping[Sequence, int], sizes: Mapping[Sequence, int]) -> list[tuple[int, int]]:
+        """The start and stop of each stretch of free cells. An overlap stops before it starts."""
+        ordered = sorted(starts, key=starts.__getitem__)
+        ends = [0, *(starts[sequence] + sizes[sequence] for sequence in ordered)]
+        return list(zip(ends, [*(starts[sequence] for sequence in ordered), self.context], strict=True))
+
+    def _overlap(self, starts: Mapping[Sequence, int], sizes: Mapping[Sequence, int]) -> bool:
+        return any(stop < start for start, stop in self._gaps(starts, sizes))
+
+    def _widest_gap(self, starts: Mapping[Sequence, int], sizes: Mapping[Sequence, int], size: int) -> int:
+        """A start in the widest gap that leaves the sequence before it as much room to grow."""
+        start, stop = max(self._gaps(starts, sizes), key=lambda gap: gap[1] - gap[0])
+        return start + max(0, stop - start - size) // 2 if start else 0
+
+    def _spread(self, ordered: list[Sequence], sizes: Mapping[Sequence, int]) -> dict[Sequence, int]:
+        """Starts that give each sequence an equal share of the free cells to grow into."""
+        share = (self.context - sum(sizes.values())) // len(ordered)
+        starts, cell = {}, 0
+        for sequence in ordered:
+            starts[sequence] = cell
+            cell += sizes[sequence] + share
+        return starts
+
+    def _move(self, starts: Mapping[Sequence, int]) -> None:
+        """`starts` is in order of address and keeps that order, so no move overwrites another's cells."""
+        if any(sequence.in_pass for sequence in starts):
+            raise RuntimeError("there is no room until the pass under way has ended")
+        down = [sequence for sequence, start in starts.items() if start < sequence.first_cell]
+        up = [sequence for sequence, start in starts.items() if start > sequence.first_cell]
+        for sequence in [*down, *reversed(up)]:
+            steps = range(0, sequence.reserved, CELLS_AT_ONCE)
+            for at in steps if sequence in down else reversed(steps):
+                count = min(CELLS_AT_ONCE, sequence.reserved - at)
+                for cells in self._cells:
+                    cells[starts[sequence] + at :][:count] = cells[sequence.first_cell + at :][:count].clone()
+            sequence.first_cell = starts[sequence]

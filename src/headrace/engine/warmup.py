@@ -1,0 +1,45 @@
+"""Compiling every kernel at load, so that no request waits for one."""
+
+import torch
+
+from headrace.blocks.ops import EXPAND_FROM
+from headrace.engine.batching import Entry
+from headrace.engine.walk import Walker
+from headrace.plan.passes import HEAD_ROWS, expands, tile_rows
+from headrace.progress import Progress
+
+
+def warm_up(walker: Walker, progress: Progress) -> None:
+    """Take a prompt of each length that has kernels of its own through one layer of each kind."""
+    layers, lengths = _distinct_layers(walker), _distinct_lengths(walker)
+    for number, length in enumerate(lengths):
+        entry = Entry(walker.pool.open(), [0] * length, outputs=min(length, HEAD_ROWS))
+        with walker.begin([entry]) as current:
+            for done in current.layers(layers):
+                progress("Compiling kernels", number * len(layers) + done, len(lengths) * len(layers))
+            current.write_logits(torch.empty(entry.outputs, walker.model.vocabulary_size))
+
+
+def _distinct_layers(walker: Walker) -> list[int]:
+    tensors = walker.model.source.file.tensors
+    first_of_kind: dict[frozenset[object], int] = {}
+    for index in range(len(walker.model.layers)):
+        prefix = f"blk.{index}."
+        kind = {
+            (name.removeprefix(prefix), t.type, t.shape)
+            for name, t in tensors.items()
+            if name.startswith(prefix)
+        }
+        first_of_kind.setdefault(frozenset(kind), index)
+    return list(first_of_kind.values())
+
+
+def _distinct_lengths(walker: Walker) -> list[int]:
+    plan = walker.store.plan
+    banks, longest = set(plan.footprint.banks), min(plan.longest_pass, plan.context)
+    first_of_kind: dict[object, int] = {}
+    for tokens in range(1, min(longest, 1 << 14) + 1):
+        kind = tuple((tile_rows(bank, tokens), expands(bank, tokens)) for bank in banks)
+        first_of_kind.setdefault(kind, tokens)
+    # Dense products and attention switch by the tokens alone, the last time at EXPAND_FROM.
+    return sorted({*first_of_kind.values(), *(min(n, longest) for n in (EXPAND_FROM - 1, EXPAND_FROM))})

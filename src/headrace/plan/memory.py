@@ -1,0 +1,103 @@
+"""How the arena is divided.
+
+| weights | state | short passes | expert cache ...      <- a long pass borrows from this end |
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from headrace.blocks.ops import ALIGNMENT, aligned
+from headrace.errors import BudgetError
+from headrace.plan.footprint import Footprint
+from headrace.plan.passes import PassPlan, plan_pass
+from headrace.sizes import MIB, format_size
+
+SHORT_PASS = 32  # tokens; decode and short prompts have a workspace of their own, and borrow nothing
+LARGEST_UNIT = 320 * MIB  # larger groups of experts gain nothing
+SMALLEST_UNIT = 40 * MIB  # below this, small launches cost more than another pass would
+DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: str  # what to call it in an error
+    nbytes: int
+    overhead: int = 0  # spent outside the arena
+    counts_state: bool = True
+
+    def arena_bytes(self, state_bytes: int) -> int:
+        return self.nbytes - self.overhead + (0 if self.counts_state else state_bytes)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    footprint: Footprint
+    context: int
+    unit: int
+    short_bytes: int
+    pool_bytes: int  # the expert cache, and what long passes borrow
+    longest_pass: int
+
+    @property
+    def state_bytes(self) -> int:
+        return aligned(self.footprint.state(self.context))
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.footprint.weights + self.state_bytes + self.short_bytes + self.pool_bytes
+
+    @property
+    def streams(self) -> bool:
+        """Whether an expert can ever be absent."""
+        return self.pool_bytes < self.footprint.expert_bytes + self.for_pass(self.longest_pass).nbytes
+
+    def for_pass(self, tokens: int) -> PassPlan:
+        return plan_pass(self.footprint, tokens, self.unit)
+
+    def passes(self, tokens: int) -> int:
+        return -(-tokens // self.longest_pass)
+
+
+def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> MemoryPlan:
+    """The plan that reads a whole context in the fewest passes."""
+    state = aligned(footprint.state(context))
+    tightest = min(budgets, key=lambda budget: budget.arena_bytes(state))
+    room = tightest.arena_bytes(state) - footprint.weights - state
+    spare = room - plan_pass(footprint, SHORT_PASS, 0).nbytes
+    if spare < 0:
+        remedy = (
+            f", or a smaller context (-c), which takes {format_size(state)}" if tightest.counts_state else ""
+        )
+        raise BudgetError(
+            f"{tightest.name} ({format_size(tightest.nbytes)}) is too small for this model with a context of "
+            f"{context}: it needs at least {format_size(tightest.nbytes - spare)}{remedy}"
+        )
+    units = [min(LARGEST_UNIT, spare // 10) // ALIGNMENT * ALIGNMENT]
+    while units[-1] // 2 >= SMALLEST_UNIT:
+        units.append(units[-1] // 2)
+    return min(
+        (_divide(footprint, context, room, unit) for unit in units), key=lambda plan: plan.passes(context)
+    )
+
+
+def plan_default_context(footprint: Footprint, trained: int, budgets: list[Budget]) -> MemoryPlan:
+    """The longest usual context that is read in one pass, or else the shortest."""
+    *longer, shortest = (min(context, trained) for context in DEFAULT_CONTEXTS)
+    for context in longer:
+        try:
+            plan = plan_memory(footprint, context, budgets)
+        except BudgetError:
+            continue
+        if plan.passes(context) == 1:
+            return plan
+    return plan_memory(footprint, shortest, budgets)
+
+
+def _divide(footprint: Footprint, context: int, room: int, unit: int) -> MemoryPlan:
+    def workspace(tokens: int) -> int:
+        return plan_pass(footprint, tokens, unit).nbytes
+
+    short = workspace(SHORT_PASS)
+    pool = min((room - short) // ALIGNMENT * ALIGNMENT, footprint.expert_bytes + workspace(context))
+    longest = bisect_right(range(1, context + 1), pool, key=workspace)
+    return MemoryPlan(footprint, context, unit, short, pool, max(longest, SHORT_PASS))

@@ -1,0 +1,93 @@
+"""How one pass over the layers is cut up, and the workspace that it needs.
+
+Kernels are chosen by the count of tokens alone. The budget decides only sizes that cannot change a
+result: how many experts make a group, and how many rows a window.
+"""
+
+from dataclasses import dataclass
+
+from headrace.blocks.ops import ALIGNMENT, EXPAND_FROM, aligned
+from headrace.plan.footprint import Bank, Footprint
+
+PIECE_TOKENS = 4096  # enough to fill a card; a mixer's scratch does not grow beyond it
+HEAD_ROWS = 128  # rows of logits made at once
+TABLE_ENTRY_BYTES = 3 * 8  # an expert's gate, up and down addresses
+
+# Thresholds, in tokens per average expert.
+AHEAD_FROM = 32  # nearly every expert is chosen, so waiting for the router would save nothing
+EXPAND_EXPERTS_FROM = 96  # expanding once beats decoding in every tile
+
+
+def tile_rows(bank: Bank, tokens: int) -> int:
+    """Sized for the average expert: a busy one takes several tiles, and a quiet one wastes little."""
+    average = tokens * bank.chosen / bank.count
+    return 128 if average >= EXPAND_EXPERTS_FROM else 64 if average > 16 else 16
+
+
+def expands(bank: Bank, tokens: int) -> bool:
+    return bank.expanded_bytes > 0 and tokens * bank.chosen >= EXPAND_EXPERTS_FROM * bank.count
+
+
+def most_tiles(bank: Bank, tokens: int, experts: int) -> int:
+    """The most tiles that so many of the bank's experts can have, whatever the routing."""
+    pairs = tokens * min(bank.chosen, experts)
+    return min(pairs, pairs // tile_rows(bank, tokens) + experts)
+
+
+@dataclass(frozen=True)
+class PassPlan:
+    tokens: int
+    ahead: bool  # every absent expert is sent, before the router has spoken
+    ring_slots: int
+    slot_bytes: int
+    expansion_bytes: int
+    window_bytes: int
+    nbytes: int
+
+    def group_size(self, bank: Bank) -> int:
+        """The most experts to compute at once."""
+        return self.expansion_bytes // bank.expanded_bytes if expands(bank, self.tokens) else bank.count
+
+    def window_tiles(self, bank: Bank) -> int:
+        fitting = self.window_bytes // (bank.row_bytes * tile_rows(bank, self.tokens))
+        return min(fitting, most_tiles(bank, self.tokens, bank.count))
+
+
+def plan_pass(footprint: Footprint, tokens: int, unit: int) -> PassPlan:
+    """`unit` is the size of the expansion buffer; the ring and the windows are sized in proportion.
+
+    The result never shrinks as `tokens` or `unit` grows.
+    """
+    banks = set(footprint.banks)
+    ahead = all(b.chosen == b.count or tokens * b.chosen >= AHEAD_FROM * b.count for b in banks)
+
+    def between(least: int, share: int, most: int) -> int:
+        return aligned(max(least, min(share, most)))
+
+    # A quantised expert is about a third of an expanded one, so a slot holds about one group.
+    slot = max(
+        between(b.expert_bytes, unit // 3, min(b.count, tokens * b.chosen) * b.expert_bytes) for b in banks
+    )
+    # Running ahead, the link needs room for all it can deliver while the card does the mixer: a layer.
+    layer = max(b.count * b.expert_bytes for b in banks)
+    ring = between(2 * slot, 5 * unit // 3, layer + slot) if ahead else 2 * slot
+
+    expansion = 0
+    if tokens >= EXPAND_FROM or any(expands(b, tokens) for b in banks):
+        expansion = max(between(b.expanded_bytes, unit, unit * bool(b.expanded_bytes)) for b in banks)
+
+    def padded_rows(bank: Bank) -> int:
+        pairs = tokens * bank.chosen
+        return pairs + min(pairs, bank.count) * tile_rows(bank, tokens)
+
+    window = max(
+        between(tile_rows(b, tokens) * b.row_bytes, 2 * unit // 3, padded_rows(b) * b.row_bytes)
+        for b in banks
+    )
+    tiling = max(4 * (3 * padded_rows(b) + 2 * b.count) for b in banks)
+    step = max(
+        footprint.piece(min(tokens, PIECE_TOKENS)), footprint.head(min(tokens, HEAD_ROWS)), tiling + window
+    )
+    table = TABLE_ENTRY_BYTES * sum(b.count for b in footprint.banks)
+    nbytes = aligned(table + ring + expansion + footprint.carried(tokens) + step + 16 * ALIGNMENT)
+    return PassPlan(tokens, ahead, ring // slot, slot, expansion, window, nbytes)

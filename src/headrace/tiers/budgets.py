@@ -1,0 +1,55 @@
+"""How much memory there is to plan with."""
+
+import os
+
+import psutil
+import pynvml
+import torch
+
+from headrace.plan.memory import Budget
+from headrace.sizes import GIB, MIB
+
+DESKTOP_BYTES = 512 * MIB  # left free on the card when no budget is given
+SYSTEM_BYTES = 1 * GIB  # and in RAM
+
+# Outside the arena: kernels' code, and the little that PyTorch allocates by itself.
+LOOSE_BYTES = 128 * MIB
+
+
+def free_ram() -> int:
+    return max(0, int(psutil.virtual_memory().available) - SYSTEM_BYTES)
+
+
+def budgets(device: torch.device, vram: int | None, ram: int | None) -> list[Budget]:
+    """Every limit on the arena. On a CPU the arena is in RAM, and stands in for the card."""
+    if device.type == "cpu":
+        limits = (
+            [Budget("the free RAM", free_ram())]
+            if ram is None
+            else [Budget("--ram", ram, counts_state=False)]
+        )
+        return limits if vram is None else [*limits, Budget("--vram", vram)]
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    taken = _taken(device)
+    available = max(0, free + taken - (DESKTOP_BYTES if vram is None else 0))
+    limits = [Budget("the card's free memory", available, taken + LOOSE_BYTES)]
+    return limits if vram is None else [Budget("--vram", vram, taken + LOOSE_BYTES), *limits]
+
+
+def _taken(device: torch.device) -> int:
+    """What this process holds on the card already: mostly the CUDA context.
+
+    WSL2 and containers hide the driver's figure, so an estimate is the floor: a fixed part, and a
+    1 KiB stack for each thread that the card can run.
+    """
+    card = torch.cuda.get_device_properties(device)
+    stacks = card.multi_processor_count * card.max_threads_per_multi_processor * 1024
+    estimate = int(320 * MIB + stacks + torch.cuda.memory_reserved(device))
+    try:
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}")
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    except pynvml.NVMLError:
+        return estimate
+    return max([estimate, *(p.usedGpuMemory or 0 for p in processes if p.pid == os.getpid())])

@@ -1,0 +1,102 @@
+"""The link to a card: copies on a second stream, while the first computes."""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.formats.gguf import StoredTensor
+from headrace.progress import Progress
+from headrace.sizes import format_size
+from headrace.tiers.link import Arrival, Copy, Link, Marker, Note
+from headrace.tiers.pinning import Pins
+from headrace.tiers.staging import Staging
+
+log = logging.getLogger(__name__)
+
+
+class CardLink(Link):
+    def __init__(self, arena: Tensor) -> None:
+        self._arena = arena
+        self._threads = ThreadPoolExecutor(1, "headrace-link")  # one, so that sends stay in order
+        self._stream = torch.cuda.Stream(arena.device)
+        self._pins = Pins()
+        self._staging = Staging(arena, self._stream, self._pins)
+        self._pinned: dict[str, Tensor] = {}
+        self._latest: Arrival | None = None
+        self._unpin = weakref.finalize(self, _unpin, self._stream, self._pins)
+
+    def pin(self, tensors: Sequence[StoredTensor], limit: int, progress: Progress) -> None:
+        """Let the card read these straight from the file's pages, as far as `limit` and the system allow."""
+        names = self._pins.pin_tensors(tensors, limit, progress)
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of read-only arrays
+            self._pinned = {t.name: torch.from_numpy(t.bytes) for t in tensors if t.name in names}
+        total, pinned = sum(t.nbytes for t in tensors), sum(map(len, self._pinned.values()))
+        if pinned < total:
+            cause = "the RAM budget allows" if total > limit else "the system pins"
+            sizes = format_size(pinned), format_size(total)
+            log.warning(
+                "%s only %s of %s of experts; the rest go through a slower staging ring", cause, *sizes
+            )
+
+    def mark(self) -> Marker:
+        return torch.cuda.current_stream(self._arena.device).record_event()
+
+    def send(self, copies: Sequence[Copy], notes: Sequence[Note] = (), after: Sequence[Marker] = ()) -> None:
+        earlier = self._latest
+        if all(copy.tensor.name in self._pinned for copy in copies) and (not earlier or earlier.done()):
+            marker = self._send(copies, notes, after, earlier)
+            self._latest = Arrival()
+            self._latest.set_result(marker)
+        else:  # reading takes time, in which the caller has kernels to launch
+            self._latest = self._threads.submit(self._send, copies, notes, after, earlier)
+
+    def latest(self) -> Arrival | None:
+        return self._latest
+
+    def wait(self, arrival: Arrival | None) -> None:
+        if arrival is None:
+            return
+        if arrival.exception():
+            self._stream.synchronize()  # part of a failed send may have been queued
+        if arrival is self._latest:
+            self._latest = None
+        if marker := arrival.result():
+            torch.cuda.current_stream(self._arena.device).wait_event(marker)
+
+    def upload(self, blocks: np.ndarray, type: gguf.GGMLQuantizationType, out: Tensor) -> None:
+        out.copy_(torch.from_numpy(blocks).flatten(), non_blocking=True)
+
+    def close(self) -> None:
+        super().close()
+        self._staging.close()
+        self._unpin()
+
+    def _send(
+        self, copies: Sequence[Copy], notes: Sequence[Note], after: Sequence[Marker], earlier: Arrival | None
+    ) -> Marker:
+        if earlier:
+            earlier.result()  # a failure spoils all later arrivals, so that no waiter can miss it
+        for marker in filter(None, after):
+            self._stream.wait_event(marker)
+        with torch.cuda.stream(self._stream):
+            for values, target in notes:
+                target.copy_(torch.from_numpy(values), non_blocking=True)
+            for tensor, start, nbytes, address in copies:
+                if (pages := self._pinned.get(tensor.name)) is not None:
+                    self._arena[address : address + nbytes].copy_(
+                        pages[start : start + nbytes], non_blocking=True
+                    )
+        self._staging.send([copy for copy in copies if copy.tensor.name not in self._pinned])
+        return self._stream.record_event()
+
+
+def _unpin(stream: torch.cuda.Stream, pins: Pins) -> None:
+    stream.synchronize()
+    pins.release()

@@ -1,0 +1,124 @@
+"""One pass's supply of experts.
+
+An absent expert goes to a cache slot if one can be had, and otherwise through the ring, whose slots
+are refilled as soon as the card has finished with them. Either way it crosses the link once.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from headrace.kernels.operands import Stack
+from headrace.plan.passes import PassPlan
+from headrace.tiers.link import Arrival, Marker
+from headrace.tiers.store import Store
+from headrace.tiers.workspace import Workspace
+
+
+@dataclass
+class Group:
+    """Consecutive experts of a layer that arrive, and are computed, together."""
+
+    layer: int
+    experts: range
+    to_cache: dict[int, int]  # expert: its slot on the shelf
+    to_ring: np.ndarray
+    asked_at: Marker
+    ring_slot: int | None = None
+    arrival: Arrival | None = None
+
+
+class Feed:
+    """A `guest` runs inside a longer pass, and leaves the cache alone because that pass relies on it."""
+
+    def __init__(self, store: Store, plan: PassPlan, workspace: Workspace, *, guest: bool) -> None:
+        self._store = store
+        self._link = store.link
+        self._plan = plan
+        self._table = workspace.table
+        self._guest = guest
+        ring = workspace.scratch.take(torch.uint8, plan.ring_slots, plan.slot_bytes)
+        self._free: deque[tuple[int, Marker]] = deque((store.address(slot), None) for slot in ring)
+        self._waiting: deque[Group] = deque()
+        self._sent: deque[Group] = deque()
+
+    def is_resident(self, layer: int) -> bool:
+        return bool(self._store.shelves[layer].present.all())
+
+    def request(self, layer: int, routed: np.ndarray | None = None) -> None:
+        """Start fetching the experts of the mask `routed`, or all. Layers are asked for in order."""
+        shelf, bank = self._store.shelves[layer], self._store.plan.footprint.banks[layer]
+        wanted = np.ones(bank.count, bool) if routed is None else routed
+        if routed is not None:
+            shelf.touch(routed)
+        absent = np.flatnonzero(wanted & ~shelf.present)
+        slots = shelf.vacate(wanted).tolist() if len(absent) and not self._guest else []
+        to_cache, to_ring = dict(zip(absent.tolist(), slots, strict=False)), absent[len(slots) :]
+
+        capacity, asked_at = self._plan.slot_bytes // bank.expert_bytes, self._link.mark()
+        first = 0
+        while first < bank.count:
+            overflow = int(to_ring[capacity]) if len(to_ring) > capacity else bank.count
+            experts = range(first, min(first + self._plan.group_size(bank), overflow))
+            cached = {expert: slot for expert, slot in to_cache.items() if expert in experts}
+            self._waiting.append(Group(layer, experts, cached, to_ring[to_ring < experts.stop], asked_at))
+            first, to_ring = experts.stop, to_ring[to_ring >= experts.stop]
+        self._pump()
+
+    def take(self, layer: int) -> Iterator[tuple[range, list[Stack]]]:
+        """Each group with its gate, up and down matrices, valid for kernels launched before the next."""
+        while self._sent and self._sent[0].layer == layer:
+            group = self._sent.popleft()
+            with self._distrusting_on_failure():
+                self._link.wait(group.arrival)
+            addresses = self._table.layers[layer][group.experts.start : group.experts.stop]
+            layouts = self._store.packings[layer].layouts
+            yield group.experts, [Stack(layouts[i], self._store.arena, addresses[:, i]) for i in range(3)]
+            if group.ring_slot is not None:
+                self._free.append((group.ring_slot, self._link.mark()))
+                self._pump()
+
+    def close(self) -> None:
+        """Let copies under way land before their memory is used again."""
+        with self._distrusting_on_failure():
+            self._link.wait(self._link.latest())
+
+    @contextmanager
+    def _distrusting_on_failure(self) -> Iterator[None]:
+        """After a failed or interrupted copy, any slot that this pass could fill may be half filled."""
+        try:
+            yield
+        except BaseException:
+            self._table.forget()
+            for shelf in [] if self._guest else self._store.shelves:
+                shelf.clear()
+            raise
+
+    def _pump(self) -> None:
+        while self._waiting and (self._free or not len(self._waiting[0].to_ring)):
+            self._sent.append(self._waiting.popleft())
+            with self._distrusting_on_failure():
+                self._send(self._sent[-1])
+
+    def _send(self, group: Group) -> None:
+        shelf, packing = self._store.shelves[group.layer], self._store.packings[group.layer]
+        copies, after = [], [group.asked_at]
+        for expert, slot in group.to_cache.items():
+            copies += packing.copies(np.array([expert]), int(shelf.addresses[slot]))
+            shelf.slot_of[expert] = slot
+        addresses = packing.addresses(shelf.homes(group.experts))
+        if len(group.to_ring):
+            group.ring_slot, released = self._free.popleft()
+            after.append(released)
+            copies += packing.copies(group.to_ring, group.ring_slot)
+            in_ring = packing.addresses(np.array([group.ring_slot]), len(group.to_ring))
+            addresses[group.to_ring - group.experts.start] = in_ring
+        notes = self._table.update(group.layer, group.experts, addresses)
+        if copies or notes:
+            self._link.send(copies, notes, after)
+            self._store.bytes_moved += sum(copy.nbytes for copy in copies)
+        group.arrival = self._link.latest()

@@ -1,0 +1,67 @@
+"""A small ring of pinned buffers, for weights whose own pages are not pinned."""
+
+import mmap
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from queue import SimpleQueue
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.errors import ModelError
+from headrace.sizes import MIB
+from headrace.tiers.link import Copy
+from headrace.tiers.pinning import Pins
+
+BUFFERS, BUFFER_BYTES = 32, 4 * MIB
+READERS = 12  # one thread reads the page cache at a tenth of a fast link's rate
+
+
+class Staging:
+    def __init__(self, arena: Tensor, stream: torch.cuda.Stream, pins: Pins) -> None:
+        self._arena = arena
+        self._stream = stream
+        memory = np.frombuffer(mmap.mmap(-1, BUFFERS * BUFFER_BYTES), np.uint8)
+        pins.pin(memory)  # if even this is refused, copies are slower but still right
+        self._free: SimpleQueue[tuple[np.ndarray, torch.cuda.Event]] = SimpleQueue()
+        for buffer in memory.reshape(BUFFERS, -1):
+            self._free.put((buffer, torch.cuda.Event()))
+        self._readers = ThreadPoolExecutor(READERS, "headrace-reader")
+
+    def send(self, copies: Sequence[Copy]) -> None:
+        """Returns once every byte has been read, and its copy to the card queued."""
+        reads = [
+            self._readers.submit(self._stage, copy, at)
+            for copy in copies
+            for at in range(0, copy.nbytes, BUFFER_BYTES)
+        ]
+        wait(reads)
+        for read in reads:
+            read.result()
+
+    def close(self) -> None:
+        self._readers.shutdown()
+
+    def _stage(self, copy: Copy, at: int) -> None:
+        buffer, emptied = self._free.get()
+        try:
+            emptied.synchronize()
+            part = buffer[: copy.nbytes - at]
+            _read(copy, at, part)
+            with torch.cuda.stream(self._stream):
+                self._arena[copy.target + at :][: len(part)].copy_(torch.from_numpy(part), non_blocking=True)
+            emptied.record(self._stream)
+        finally:
+            self._free.put((buffer, emptied))
+
+
+def _read(copy: Copy, at: int, out: np.ndarray) -> None:
+    shard = copy.tensor.shard
+    try:
+        count = os.preadv(shard.descriptor, [out.data], copy.tensor.offset + copy.start + at)
+    except OSError as error:
+        raise ModelError(f"cannot read {copy.tensor.name} from {shard.path}: {error.strerror}") from error
+    if count != len(out):
+        raise ModelError(f"{shard.path} now ends inside {copy.tensor.name}: it was changed while in use")
