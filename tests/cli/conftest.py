@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from headrace.cli.main import main
 
@@ -12,7 +13,8 @@ from headrace.cli.main import main
 def cli(monkeypatch, capsys):
     """Runs the command in this process, which spares each test the import of torch."""
     logger = logging.getLogger("headrace")
-    level = logger.level
+    level, threads = logger.level, torch.get_num_threads()
+    torch.set_num_threads(1)  # more only wait for each other on a tiny model
 
     def run(*words, stdin=b"", terminal=False, status=0):
         typed = io.TextIOWrapper(io.BytesIO(stdin))
@@ -29,3 +31,4 @@ def cli(monkeypatch, capsys):
 
     yield run
     logger.setLevel(level)
+    torch.set_num_threads(threads)

@@ -46,11 +46,12 @@ def test_values_have_the_planned_statistics_and_llama_cpp_runs_them(name, tmp_pa
             continue
         rows = gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:128], plan.type)
         assert abs(rows.mean()) < 0.05 * plan.std
-        # MXFP4's scale is a power of two, so its spread can only be within a factor of the root of two.
-        slack = 0.5 if plan.type.name == "MXFP4" else 0.2
-        assert abs(math.log2(rows.std() / plan.std)) < slack
-        if plan.router:
-            assert np.log(rows.std(axis=1)).std() == pytest.approx(0.25, abs=0.08)
+        if plan.router:  # each row has a log-normal scale of its own; allow three standard errors
+            scales, error = np.log(rows.std(axis=1) / plan.std), 0.25 / math.sqrt(len(rows))
+            assert scales.mean() == pytest.approx(0, abs=3 * error)
+            assert scales.std() == pytest.approx(0.25, abs=3 * error / math.sqrt(2))
+        else:  # MXFP4's scale is a power of two, so its spread can be off by the root of two
+            assert abs(math.log2(rows.std() / plan.std)) < (0.5 if plan.type.name == "MXFP4" else 0.2)
     command = [llama_cpp.tool("llama-bench"), "-m", path, "-p", "1", "-n", "0", "-r", "1", "-t", "1"]
     assert "pp1" in llama_cpp.run(*command)
     path.unlink()

@@ -1,0 +1,159 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import llama_cpp
+from support.twins import rewrite
+
+from headrace.cli import chat
+from headrace.engine.session import Session
+from headrace.formats.gguf import GgufFile
+from headrace.text.tokenizer import Tokenizer
+
+GREEDY = ("--device", "cpu", "-c", 256, "--temp", 0, "--ignore-eos")
+PROMPT = "The wheel turns.\n\nWhy?"
+
+
+def turn(role, text):
+    return f"<|im_start|>{role}\n{text}<|im_end|>\n"
+
+
+def asking(*turns):
+    return "".join(turns) + "<|im_start|>assistant\n"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_gguf):
+    with GgufFile(tiny_gguf) as file:
+        return Tokenizer(file.metadata)
+
+
+@pytest.fixture
+def prompts(monkeypatch, tokenizer):
+    """The text of each prompt that a chat sends."""
+    sent, print_reply = [], chat.print_reply
+
+    def recording(session, request, stop):
+        sent.append(tokenizer.decode(request.prompt, special=True))
+        return print_reply(session, request, stop)
+
+    monkeypatch.setattr(chat, "print_reply", recording)
+    return sent
+
+
+def test_every_sampling_flag_means_what_it_does_to_llama_cpp(cli, tiny_gguf):
+    flags = "--temp 1.3 --top-k 30 --top-p 0.9 --min-p 0.1 --repeat-penalty 1.4 --repeat-last-n 9"
+    flags = [*flags.split(), "--presence-penalty", "-0.7", "--frequency-penalty", "-1.5", "-s", "7"]
+    exact = ["-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256"]
+    flags += ["-m", tiny_gguf, "-p", PROMPT, "-n", 24, "--ignore-eos"]
+    expected = llama_cpp.run(
+        llama_cpp.tool("llama-completion"), *exact, *flags, "-no-cnv", "--no-display-prompt"
+    )
+    result = cli("run", *flags, "--device", "cpu", "--raw")
+    assert result.out.rstrip("\n") == expected.rstrip("\n")
+    assert re.search(r"Prompt: \d+ tokens, [\d.]+ t/s \| Generation: 24 tokens, [\d.]+ t/s", result.err)
+
+
+def test_a_prompt_goes_through_the_chat_template(cli, tiny_gguf):
+    spelled = asking(turn("system", "-sys"), turn("user", PROMPT))
+    templated = cli("run", tiny_gguf, *GREEDY, "-n", 12, "-sys", "-sys", "-p", PROMPT)
+    assert templated.out == cli("run", "-m", tiny_gguf, *GREEDY, "-n", 12, "--raw", "-p", spelled).out
+
+
+def test_a_file_from_windows_reads_like_the_typed_prompt(cli, tiny_gguf, tmp_path):
+    file = tmp_path / "prompt.txt"
+    file.write_text(f"\n{PROMPT}\n\n\n", encoding="utf-8-sig", newline="\r\n")
+    typed = cli("run", tiny_gguf, *GREEDY, "-n", 12, "-p", PROMPT)
+    assert cli("run", tiny_gguf, *GREEDY, "-n", 12, "-f", file).out == typed.out
+
+
+def test_a_model_without_a_template_continues_the_prompt(cli, tiny_gguf, tmp_path):
+    plain = rewrite(tiny_gguf, tmp_path / "plain.gguf", keys={"tokenizer.chat_template": None})
+    result = cli("run", plain, *GREEDY, "-n", 8, "-p", PROMPT)
+    assert "no chat template" in result.err
+    assert result.out == cli("run", tiny_gguf, *GREEDY, "-n", 8, "--raw", "-p", PROMPT).out
+    assert "plain.gguf has no chat template" in cli("run", plain, *GREEDY, status=1).err
+
+
+def test_the_end_of_the_context_is_reported(cli, tiny_gguf, tokenizer):
+    length = len(tokenizer.encode(PROMPT))
+    run = ("run", tiny_gguf, *GREEDY, "--raw", "-p", PROMPT, "-c")
+    filled = cli(*run, length + 5).err
+    assert f"the context (-c {length + 5}) is full" in filled
+    assert "Generation: 5 tokens" in filled
+    refused = cli(*run, length - 1, status=1)
+    assert refused.out == ""
+    assert f"({length} tokens) exceeds the available context size ({length - 1} tokens)" in refused.err
+
+
+def test_a_chat_keeps_its_history_and_reads_only_what_is_new(cli, tiny_gguf, tokenizer, prompts):
+    first = asking(turn("system", "Be brief"), turn("user", "one\ntwo"))
+    reply = cli("run", tiny_gguf, *GREEDY, "-n", 4, "--raw", "-p", first).out.removesuffix("\n")
+    typed = b"\xef\xbb\xbfone\\\r\ntwo\r\n\r\nthree\r\n/clear\r\nfour"
+    result = cli("run", tiny_gguf, *GREEDY, "-n", 4, "-sys", "Be brief", stdin=typed)
+    assert prompts == [
+        first,
+        asking(first, reply, "<|im_end|>\n", turn("user", "three")),
+        asking(turn("system", "Be brief"), turn("user", "four")),
+    ]
+    assert int(re.search(r"after (\d+) reused", result.err)[1]) >= len(tokenizer.encode(first))
+
+
+def test_a_message_too_long_ends_a_script_but_not_a_persons_chat(cli, tiny_gguf, prompts):
+    typed = b"?" * 600 + b"\nhi\n/exit\nnever read\n"
+    assert "exceeds the available context" in cli("run", tiny_gguf, *GREEDY, stdin=typed, status=1).err
+    assert "was left out" in cli("run", tiny_gguf, *GREEDY, "-n", 2, stdin=typed, terminal=True).err
+    assert prompts[2:] == [asking(turn("user", "hi"))]
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monkeypatch, steps):
+    first = asking(turn("user", "one"))
+    partial = cli("run", tiny_gguf, *GREEDY, "-n", steps + 1, "--raw", "-p", first).out.removesuffix("\n")
+    calls, prefill = [], Session.prefill
+
+    def pressing(session, *arguments):
+        if len(calls) == steps:
+            signal.raise_signal(signal.SIGINT)
+        calls.append(arguments)
+        return prefill(session, *arguments)
+
+    monkeypatch.setattr(Session, "prefill", pressing)
+    result = cli("run", tiny_gguf, *GREEDY, "-n", 8, stdin=b"one\ntwo\n")
+    kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped while reading, a message is dropped
+    assert prompts[1] == asking(*kept, turn("user", "two"))
+    assert re.findall(r"Generation: (\d+)", result.err) == ["8"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pipe", 1), ("interrupt", 130)])
+def test_text_streams_and_an_early_end_is_quiet(tiny_gguf, ending, status):
+    command = [
+        sys.executable,
+        "-m",
+        "headrace",
+        "run",
+        tiny_gguf,
+        *map(str, GREEDY),
+        "-c",
+        "4096",
+        "-p",
+        "hi",
+    ]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as process:
+        assert os.read(process.stdout.fileno(), 1)
+        if ending == "pipe":
+            process.stdout.close()
+        else:
+            process.send_signal(signal.SIGINT)
+        err = process.stderr.read().decode()
+    assert process.returncode == status
+    assert not re.search("Traceback|Error|Exception|Generation", err)
