@@ -20,17 +20,18 @@ class CompletionReply:
         self._model = engine.file.path.name
         self._body = body
         self._prompt = request.prompt
+        self._prompt_text: str | None = None
         self._tokens: list[Token] = []
 
     async def whole(self, events: AsyncIterable[Event]) -> Json:
         async for event in events:
-            if isinstance(event, Token):
-                self._tokens.append(event)
+            self._note(event)
         assert isinstance(event, Finished)
         return self._final(event, self._tokens)
 
     async def pieces(self, events: AsyncIterable[Event]) -> AsyncIterator[Json]:
         async for event in events:
+            self._note(event)
             match event:
                 case Reading(total, cached, done, seconds) if self._body.return_progress:
                     progress = {
@@ -41,10 +42,17 @@ class CompletionReply:
                     }
                     yield self._piece([]) | {"prompt_progress": progress}
                 case Token():
-                    self._tokens.append(event)
                     yield self._piece([event])
                 case Finished():
                     yield self._final(event, [])
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Token):
+            self._tokens.append(event)
+        # Spelling out a long prompt takes milliseconds, so it is done as soon as the card has work in hand.
+        idle = isinstance(event, Reading) and event.done == event.cached
+        if self._prompt_text is None and not idle:
+            self._prompt_text = self._tokenizer.decode(self._prompt, special=True)
 
     def _piece(self, unsent: list[Token]) -> Json:
         piece = {
@@ -65,7 +73,7 @@ class CompletionReply:
             "stop": True,
             "model": self._model,
             "generation_settings": self._body.model_dump(exclude={"prompt", "response_fields"}),
-            "prompt": self._tokenizer.decode(self._prompt, special=True),
+            "prompt": self._prompt_text,
             "has_new_line": any("\n" in token.text for token in self._tokens),
             "truncated": end.reason == "context",
             "stop_type": _STOP_TYPES[end.reason],
