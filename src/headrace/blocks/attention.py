@@ -32,7 +32,7 @@ class Attention:
             source.refuse(f"{heads} query heads cannot share {kv_heads} KV heads")
         rows = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
         if source.has("attn_qkv.weight"):
-            self.qkv = [Linear(part) for part in source.fused("attn_qkv.weight", width, *rows.values())]
+            self.qkv = Linear.load_fused(source, "attn_qkv", width, *rows.values())
         else:
             self.qkv = [Linear.load(source, name, count, width) for name, count in rows.items()]
         self.output = Linear.load(source, "attn_output", width, heads * size)

@@ -35,6 +35,14 @@ class Linear:
         bias = source.vector(f"{name}.bias", rows) if source.has(f"{name}.bias") else None
         return cls(source.matrix(f"{name}.weight", rows, width), bias)
 
+    @classmethod
+    def load_fused(cls, source: Blueprint, name: str, width: int, *rows: int) -> list[Self]:
+        """Projections that are stored one below the other."""
+        weights = source.fused(f"{name}.weight", width, *rows)
+        if not source.has(f"{name}.bias"):
+            return [cls(weight) for weight in weights]
+        return list(map(cls, weights, source.fused_vectors(f"{name}.bias", *rows)))
+
     def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         out = ops.linear(x, self.weight, dtype)
         if self.bias:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from itertools import accumulate
 from typing import NoReturn
 
 import gguf
@@ -108,8 +109,16 @@ class Blueprint:
         return parts
 
     def vector(self, name: str, size: int) -> Vector:
-        tensor = self.tensor(name, size)
-        return self.computed(Vector(size, lambda: gguf.dequantize(tensor.bytes, tensor.type)))
+        return self.fused_vectors(name, size)[0]
+
+    def fused_vectors(self, name: str, *sizes: int) -> list[Vector]:
+        """Vectors that are stored end to end."""
+        tensor = self.tensor(name, sum(sizes))
+
+        def part(size: int, end: int) -> Vector:
+            return Vector(size, lambda: gguf.dequantize(tensor.bytes, tensor.type)[end - size : end])
+
+        return [self.computed(part(size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def computed(self, vector: Vector) -> Vector:
         self.vectors.append(vector)
