@@ -1,9 +1,37 @@
+import os
+
 import pytest
+import torch
+
+HAS_CARD = torch.cuda.is_available()
+
+if not HAS_CARD:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and idle OpenMP threads spin
+torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if HAS_CARD else ["cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def triton_backend():
+    """The card, or else its kernels in Triton's interpreter, whose bfloat16 arithmetic is silently wrong."""
+    from headrace.kernels.backend import Backend, open_backend
+    from headrace.kernels.gpu.launch import TritonKernels
+    from headrace.kernels.gpu.tiles import Card
+
+    if HAS_CARD:
+        return open_backend("cuda")
+    kernels = TritonKernels(Card(processors=1, hopper=False))
+    return Backend(torch.device("cpu"), kernels, torch.float16, torch.float32, decodes=True)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from support.tiny import TinyModels  # brings in torch
+    from support.tiny import TinyModels
 
     return TinyModels(tmp_path_factory.mktemp("tiny"))
 
@@ -12,3 +40,10 @@ def tiny(tmp_path_factory):
 def tiny_gguf(tiny):
     """A tiny random F32 qwen3moe model with a tokenizer and a chat template."""
     return tiny.gguf("qwen3moe")
+
+
+@pytest.fixture(scope="session")
+def heavy_gguf(tiny_gguf, tmp_path_factory):
+    from support.placement import write_heavy
+
+    return write_heavy(tiny_gguf, tmp_path_factory.mktemp("heavy") / "heavy.gguf")

@@ -1,11 +1,11 @@
 """A growing sequence of tokens."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -113,9 +113,13 @@ class Session:
 
 
 def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:
-    array = np.array(list(ids))
-    if array.size and (array.ndim != 1 or array.dtype.kind not in "iuO"):
-        raise HeadraceError("a prompt must be a list of token ids; use engine.tokenizer.encode for text")
-    if len(outside := array[(array < 0) | (array >= vocabulary_size)]):
-        raise HeadraceError(f"token id {outside[0]} is outside the vocabulary (0 to {vocabulary_size - 1})")
-    return list(array.tolist())
+    try:
+        tokens = list(map(operator.index, ids))
+    except TypeError:
+        raise HeadraceError(
+            "a prompt must be a list of token ids; use engine.tokenizer.encode for text"
+        ) from None
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocabulary_size:
+            raise HeadraceError(f"token id {token} is outside the vocabulary (0 to {vocabulary_size - 1})")
+    return tokens

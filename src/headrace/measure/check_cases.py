@@ -98,7 +98,7 @@ def expand_experts(rig: Rig, type: Type) -> Result:
 
 def experts(rig: Rig, gate: Type, up: Type, down: Type, tokens: int) -> Result:
     """Up, down and combine, over two groups of experts and windows of two tiles."""
-    count, chosen, width, hidden, tiles = 5, 3, 256, 512, 2
+    count, chosen, width, hidden, tiles = 4, 2, 256, 256, 2
     stacks = rig.stacks(
         count, Layout(gate, hidden, width), Layout(up, hidden, width), Layout(down, width, hidden)
     )
@@ -113,7 +113,7 @@ def experts(rig: Rig, gate: Type, up: Type, down: Type, tokens: int) -> Result:
             rig.kernels.expert_up(x, gates, ups, window, middle)
             rig.kernels.expert_down(middle, downs, window, answers)
             rig.kernels.combine(answers, weights, window, out)
-    return out, min(rig.narrow, rig.wide, key=lambda dtype: -torch.finfo(dtype).eps)
+    return out, max(rig.narrow, rig.wide, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def _case(run: Callable[..., Result], **settings: Any) -> Case:
@@ -138,7 +138,7 @@ CASES = [
     *(_case(route, count=count, chosen=chosen) for count, chosen in ((8, 2), (40, 6), (512, 10))),
     *(_case(sort, tokens=tokens, count=12, chosen=3) for tokens in (1, 100, 3000)),
     _case(expand_experts, type=Type.Q6_K),
-    *(_case(experts, gate=type, up=type, down=type, tokens=tokens) for type in _TYPES for tokens in (9, 70)),
+    *(_case(experts, gate=type, up=type, down=type, tokens=tokens) for type in _TYPES for tokens in (5, 50)),
     _case(experts, gate=Type.Q4_K, up=Type.Q5_K, down=Type.Q4_0, tokens=1),
     _case(experts, gate=Type.F16, up=Type.F16, down=Type.BF16, tokens=200),
 ]

@@ -55,7 +55,7 @@ class Rig:
         return self.given(np.sort(scores.argsort()[:, :chosen]), torch.int32)
 
     def tiling(self, experts: Tensor, count: int) -> Tiling:
-        memory = torch.full((4 * MIB,), 0x7F, dtype=torch.uint8, device=self.device)
+        memory = torch.full((8 * MIB,), 0x7F, dtype=torch.uint8, device=self.device)
         tiling = empty_tiling(Scratch(memory), Bank(count, experts.shape[1], 0, 0, 0), len(experts))
         self.kernels.sort(experts, tiling)
         return tiling

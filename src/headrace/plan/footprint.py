@@ -84,11 +84,12 @@ def measure(model: Model, backend: Backend) -> Footprint:
 
 
 def _bank(experts: Experts, backend: Backend) -> Bank:
+    expanded = (2 * backend.narrow.itemsize + backend.wide.itemsize) * experts.width * experts.hidden
     return Bank(
         experts.count,
         experts.chosen,
         expert_bytes=sum(aligned(backend.held(part).nbytes) for part in stored_layouts(experts).values()),
-        expanded_bytes=3 * 2 * experts.width * experts.hidden if backend.decodes else 0,
+        expanded_bytes=expanded if backend.decodes else 0,
         row_bytes=(experts.hidden + experts.width) * backend.wide.itemsize,
     )
 

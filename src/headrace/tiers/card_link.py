@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class CardLink(Link):
     def __init__(self, arena: Tensor) -> None:
-        self._arena = arena
+        super().__init__(arena, expands=False)
         self._threads = ThreadPoolExecutor(1, "headrace-link")  # one, so that sends stay in order
         self._stream = torch.cuda.Stream(arena.device)
         self._pins = Pins()
@@ -69,9 +67,6 @@ class CardLink(Link):
             self._latest = None
         if marker := arrival.result():
             torch.cuda.current_stream(self._arena.device).wait_event(marker)
-
-    def upload(self, blocks: np.ndarray, type: gguf.GGMLQuantizationType, out: Tensor) -> None:
-        out.copy_(torch.from_numpy(blocks).flatten(), non_blocking=True)
 
     def close(self) -> None:
         super().close()

@@ -36,8 +36,9 @@ class Note(NamedTuple):
 class Link:
     """Sends arrive in the order in which they were made."""
 
-    def __init__(self, arena: Tensor) -> None:
+    def __init__(self, arena: Tensor, *, expands: bool) -> None:
         self._arena = arena
+        self._expands = expands
         self._threads = ThreadPoolExecutor(torch.get_num_threads(), "headrace-link")
 
     def mark(self) -> Marker:
@@ -46,7 +47,8 @@ class Link:
 
     def send(self, copies: Sequence[Copy], notes: Sequence[Note] = (), after: Sequence[Marker] = ()) -> None:
         """Start copying, once the computation has passed the markers."""
-        list(self._threads.map(self._expand, (part for copy in copies for part in _parts(copy))))
+        parts = [part for copy in copies for part in _parts(copy)] if self._expands else copies
+        list(self._threads.map(self._copy, parts))
         for values, target in notes:
             target.copy_(torch.from_numpy(values))
 
@@ -59,14 +61,17 @@ class Link:
 
     def upload(self, blocks: np.ndarray, type: gguf.GGMLQuantizationType, out: Tensor) -> None:
         """Bring rows of weights that the host has gathered, in line with the computation."""
-        out.view(torch.float32).copy_(torch.from_numpy(gguf.dequantize(blocks, type)).flatten())
+        out.copy_(torch.from_numpy(self._held(blocks, type)).flatten(), non_blocking=True)
 
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _expand(self, copy: Copy) -> None:
-        values = gguf.dequantize(copy.tensor.bytes[copy.start : copy.start + copy.nbytes], copy.tensor.type)
-        self._arena.numpy()[copy.target : copy.target + values.nbytes] = values.view(np.uint8)
+    def _held(self, blocks: np.ndarray, type: gguf.GGMLQuantizationType) -> np.ndarray:
+        return gguf.dequantize(blocks, type).view(np.uint8) if self._expands else blocks
+
+    def _copy(self, copy: Copy) -> None:
+        held = self._held(copy.tensor.bytes[copy.start : copy.start + copy.nbytes], copy.tensor.type)
+        self._arena.numpy()[copy.target : copy.target + len(held)] = held
 
 
 def _parts(copy: Copy) -> list[Copy]:

@@ -24,7 +24,9 @@ class Store:
     def __init__(self, model: Model, backend: Backend, plan: MemoryPlan) -> None:
         self.plan = plan
         self.arena = _allocate(plan.arena_bytes, backend.device)
-        self.link = CardLink(self.arena) if self.arena.is_cuda else Link(self.arena)
+        self.link = (
+            CardLink(self.arena) if self.arena.is_cuda else Link(self.arena, expands=not backend.decodes)
+        )
         self.packings = [Packing(layer.experts, backend) for layer in model.layers]
         self.pool = range(plan.arena_bytes - plan.pool_bytes, plan.arena_bytes)
         self.shelves = shelve(plan.footprint.banks, self.pool)

@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+import torch
+from support.logits import error, tolerance
+from support.placement import load_with, random_ids
+from support.twins import planned, rewrite, values_of
+
+import headrace
+from headrace.errors import ContextError, HeadraceError
+
+
+@pytest.fixture
+def engine(tiny_gguf, device):
+    with headrace.load(tiny_gguf, device=device, context=64) as engine:
+        yield engine
+
+
+def reply(engine, ids, count, **sampling):
+    with engine.session() as session:
+        session.prefill(ids)
+        return list(session.generate(count, ignore_eos=True, **sampling))
+
+
+def test_greedy_generation_is_what_transformers_gives(tiny, tiny_gguf):
+    ids = random_ids(10)
+    with headrace.load(tiny_gguf, device="cpu") as engine:
+        tokens = reply(engine, ids, 12, temperature=0)
+        right = tiny.logits("qwen3moe", ids + tokens)[9:-1]
+        right[:, list(engine.tokenizer.stop_tokens)] = -torch.inf
+    assert tokens == right.argmax(1).tolist()
+
+
+def test_a_seed_repeats_and_another_differs(engine):
+    first, again, other = (reply(engine, [1, 2, 3], 20, temperature=1.5, seed=seed) for seed in (5, 5, 6))
+    assert first == again != other
+
+
+def test_generation_goes_on_after_a_break_a_prefill_and_a_rewind(engine):
+    right = reply(engine, [1, 2, 3], 9, temperature=0)
+    with engine.session() as session:
+        session.prefill([1, 2, 3])
+        assert [next(session.generate(temperature=0, ignore_eos=True)) for _ in range(3)] == right[:3]
+        session.prefill(right[3:4])
+        assert list(session.generate(5, temperature=0, ignore_eos=True)) == right[4:]
+        assert session.tokens == [1, 2, 3, *right]
+        assert session.rewind(5) == 5
+        assert list(session.generate(7, temperature=0, ignore_eos=True)) == right[2:]
+
+
+def test_generation_ends_before_a_stop_token_and_at_a_full_context(engine):
+    assert len(reply(engine, random_ids(60), None)) == 4
+    right = reply(engine, [1, 2, 3], 5, temperature=0)
+    engine.tokenizer.stop_tokens = frozenset({right[-1], *engine.tokenizer.stop_tokens})
+    with engine.session() as session:
+        session.prefill([1, 2, 3])
+        assert list(session.generate(temperature=0)) == right[: right.index(right[-1])]
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([], "empty"),
+        ([3, 451], "token id 451"),
+        ([-1], "token id -1"),
+        ([1 << 70], f"token id {1 << 70}"),
+        ("text", "list of token ids"),
+        ([1.5], "list of token ids"),
+        ([1, None], "list of token ids"),
+        ([[1], 2], "list of token ids"),
+        ([0] * 63, r"\(65 tokens\) exceeds the available context size \(64 tokens\)"),
+    ],
+)
+def test_a_bad_prompt_is_named_and_changes_nothing(engine, ids, message):
+    with engine.session() as session:
+        session.prefill([1, 2])
+        with pytest.raises(HeadraceError, match=message):
+            session.prefill(ids)
+        assert session.tokens == [1, 2]
+
+
+def test_sessions_share_the_context_and_give_it_back(engine):
+    first = engine.session()
+    first.prefill(random_ids(40))
+    with pytest.raises(ContextError, match=r"\(24 tokens\)"):
+        engine.logits(random_ids(25))
+    del first
+    assert len(engine.logits(random_ids(64))) == 64
+
+
+def test_a_closed_engine_says_so(engine):
+    with engine.session() as session:
+        engine.close()
+        with pytest.raises(HeadraceError, match="closed"):
+            session.prefill([1])
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_cancelled_prefill_leaves_the_session_as_it_began(heavy_gguf, device, share):
+    def cancel(stage, done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    with load_with(heavy_gguf, device, share) as engine, engine.session() as session:
+        session.prefill([1, 2, 3])
+        right = session.prefill([4])
+        session.rewind(3)
+        with pytest.raises(KeyboardInterrupt):
+            session.prefill(random_ids(400), cancel)
+        assert session.tokens == [1, 2, 3]
+        assert torch.equal(session.prefill([4]), right)
+
+
+@pytest.mark.parametrize("length", [2, 300])
+def test_logits_that_are_not_finite_fail_and_are_not_kept(tiny_gguf, tmp_path, device, length):
+    table = values_of(tiny_gguf)["token_embd.weight"]
+    table[400] = np.nan
+    damaged = rewrite(tiny_gguf, tmp_path / "nan.gguf", add=[planned("token_embd.weight", table)])
+    with headrace.load(damaged, device=device, context=512) as engine, engine.session() as session:
+        session.prefill([1])
+        with pytest.raises(HeadraceError, match=r"nan\.gguf gave logits that are not finite"):
+            session.prefill([400, *random_ids(length)])
+        assert session.tokens == [1]
+        assert error(session.prefill([2]), engine.logits([1, 2])[1]) < tolerance(device)
+
+
+@pytest.mark.parametrize("length", [1, 70, 300])
+def test_an_expert_may_answer_beyond_the_range_of_float16(tiny_gguf, tmp_path, device, length):
+    name = "blk.2.ffn_up_exps.weight"  # the last layer's, so that the answer is nearly all of the residual
+    up = values_of(tiny_gguf)[name]
+    logits = []
+    for gain in (2.0**11, 2.0**16):
+        loud = rewrite(tiny_gguf, tmp_path / f"{gain}.gguf", add=[planned(name, up * gain)])
+        with headrace.load(loud, device=device, context=512) as engine:
+            logits.append(engine.logits(random_ids(length)))
+    assert error(*logits) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"device": "tpu"}, "unknown device 'tpu'"),
+        ({"device": "cuda:99"}, "cuda:99 does not exist"),
+        ({"context": -1}, "context must be"),
+        ({"vram": "lots"}, "'lots' is not a size"),
+        ({"context": 1 << 30}, "smaller context"),
+    ],
+)
+def test_a_bad_argument_to_load_is_named(tiny_gguf, arguments, message):
+    with pytest.raises(HeadraceError, match=message):
+        headrace.load(tiny_gguf, **arguments)

@@ -1,0 +1,89 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.kernels.backend import open_backend
+from headrace.kernels.gpu.decoders import DECODERS
+from headrace.kernels.gpu.launch import TritonKernels
+from headrace.kernels.operands import WEIGHT_TYPES, Layout, Stack, Type, Window
+from headrace.kernels.reference import Kernels
+from headrace.measure.check import check, check_kernels
+from headrace.measure.check_cases import CASES
+from headrace.measure.check_rig import Rig
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.kernel} {case.name}")
+
+
+@every_case
+def test_triton_matches_float64(case, triton_backend):
+    outcome = check(case, triton_backend)
+    assert outcome.error <= outcome.tolerance
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="without a card, the test above runs these tiles")
+@every_case
+def test_geforce_tiles_match_float64(case, triton_backend):
+    geforce = TritonKernels(replace(triton_backend.kernels.card, hopper=False))
+    assert check(case, replace(triton_backend, kernels=geforce)).passed
+
+
+def test_the_cpu_matches_float64():
+    outcomes = list(check_kernels("cpu"))
+    assert len(outcomes) == len(CASES)
+    assert [outcome for outcome in outcomes if not outcome.passed] == []
+
+
+@pytest.mark.parametrize("fault", [lambda out: out.mul_(1.001), lambda out: out[-1].fill_(torch.nan)])
+def test_the_check_catches_a_wrong_kernel(fault):
+    class Wrong(Kernels):
+        def rms_norm(self, x, weight, epsilon, out):
+            super().rms_norm(x, weight, epsilon, out)
+            fault(out)
+
+    assert not check(CASES[0], replace(open_backend("cpu"), kernels=Wrong())).passed
+
+
+def test_every_type_has_a_decoder():
+    assert set(DECODERS) == WEIGHT_TYPES
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
+def test_broken_logits_still_choose_distinct_real_experts(value, triton_backend):
+    for backend in (triton_backend, open_backend("cpu")):
+        rig = Rig(backend)
+        experts, weights = rig.given(np.full((1, 3), -7), torch.int32), rig.normal(torch.float32, 1, 3)
+        with np.errstate(invalid="ignore"):
+            rig.kernels.route(rig.given(np.full((1, 6), value), torch.float32), experts, weights)
+        assert experts.tolist() == [[0, 1, 2]]
+        assert weights.isnan().all()  # so that the logits are not finite either
+
+
+def test_an_expert_beyond_4_gib_is_found(triton_backend):
+    rig, layout, address = Rig(triton_backend), Layout(Type.Q4_K, 64, 256), (1 << 32) + 256
+    matrix = rig.matrix(layout)
+    store = torch.empty(address + layout.nbytes, dtype=torch.uint8, device=rig.device)
+    store[address:] = matrix.data
+    tiling = rig.tiling(rig.given(np.zeros((1, 1)), torch.int32), 1)
+    x, out, right = rig.normal(rig.narrow, 16, 256), *rig.poisoned(torch.float32, 2, 16, 64)
+    stack = Stack(layout, store, rig.given(np.array([address]), torch.int64))
+    rig.kernels.expert_down(x, stack, Window(tiling, range(1), 0, 1), out)
+    Kernels().linear(x, matrix, right)
+    assert (out - right).abs().max() < 4 * 2**-11 * right.abs().max()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
+def test_the_last_rows_are_right_past_2_to_the_31_values(triton_backend):
+    rig, tokens, width = Rig(triton_backend), (1 << 19) + 3, 4096
+    tiling = rig.tiling(torch.zeros(tokens, 1, dtype=torch.int32, device=rig.device), 1)
+    window = Window(tiling, range(1), 0, len(tiling.expert_of_tile))
+    (stack,) = rig.stacks(1, Layout(Type.Q8_0, width, 32))
+    x = torch.randn(len(tiling.token_of_row), 32, device=rig.device).to(rig.wide)
+    answers, out = x.new_empty(len(x), width), torch.zeros(tokens, width, device=rig.device)
+    rig.kernels.expert_down(x, stack, window, answers)
+    rig.kernels.combine(answers, torch.ones(tokens, 1, device=rig.device), window, out)
+    weights = rig.poisoned(torch.float32, 1, width, 32)
+    Kernels().expand_experts(stack, tiling.counts, weights)
+    right = x[tokens - 4 : tokens].float() @ weights[0].T
+    assert (out[-4:] - right).abs().max() < 4 * 2**-8 * right.abs().max()

@@ -1,0 +1,48 @@
+"""Compile every configuration of every kernel for a card that is not here: `cross_compile.py 86`.
+
+The check's cases are launched as usual, so the compiler gets the alignment hints of a real launch, on
+which the use of shared memory depends. Prints a JSON line for each binary.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from headrace.kernels.backend import Backend
+from headrace.kernels.gpu.launch import TritonKernels
+from headrace.kernels.gpu.tiles import Card
+from headrace.measure.check_cases import CASES
+from headrace.measure.check_rig import Rig
+
+
+def compile_instead_of_launching(capability):
+    """Returns the backend to use, and the binaries by their hash, which fill as kernels are called."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    binaries, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **settings):
+        binary = run(self, *arguments, grid=grid, warmup=True, **settings)
+        binaries[binary.hash] = binary
+
+    triton.JITFunction.run = compile_only
+    kernels = TritonKernels(Card(processors=100, hopper=capability == 90))
+    return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, decodes=True), binaries
+
+
+if __name__ == "__main__":
+    backend, binaries = compile_instead_of_launching(int(sys.argv[1]))
+    for case in CASES:
+        binaries.clear()
+        case.run(Rig(backend))
+        for binary in binaries.values():
+            print(json.dumps({"kernel": binary.name, "case": case.name, "shared": binary.metadata.shared}))

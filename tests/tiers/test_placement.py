@@ -1,0 +1,146 @@
+import logging
+import os
+import shutil
+
+import pytest
+import torch
+from support.logits import error, tolerance
+from support.placement import (
+    CHOSEN,
+    EXPERTS,
+    LAYERS,
+    STORED_BYTES,
+    load_with,
+    present,
+    random_ids,
+    watch_link,
+)
+
+from headrace.errors import ModelError
+from headrace.tiers.pinning import Pins
+
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
+RESIDENT, STREAMED = 9, 0.5
+EVERY_EXPERT = {(layer, expert) for layer in range(LAYERS) for expert in range(EXPERTS)}
+
+
+def conversation(engine, lengths=(400, 1, 1, 5, 40, 1)):
+    with engine.session() as session:
+        return torch.stack([session.prefill(random_ids(length, seed)) for seed, length in enumerate(lengths)])
+
+
+@pytest.mark.parametrize("share", [0.4, 0.8])
+def test_every_placement_gives_the_same_bits(heavy_gguf, device, share):
+    lengths = (1100, 1, 1, 5, 400, 40, 1)  # experts expanded, decoded in the product, ahead and on demand
+    with load_with(heavy_gguf, device, RESIDENT, 2048) as engine:
+        right = conversation(engine, lengths)
+        assert engine.bytes_moved == 0
+    with load_with(heavy_gguf, device, share, 2048) as engine:
+        assert engine._walker.store.plan.longest_pass >= max(lengths)
+        for _ in range(2):  # the second time, the cache holds other experts
+            assert torch.equal(conversation(engine, lengths), right)
+        assert engine.bytes_moved > 0
+
+
+def test_the_smallest_budget_reads_a_full_context_in_several_passes(heavy_gguf, device):
+    ids = random_ids(512)
+    with load_with(heavy_gguf, device, RESIDENT) as engine:
+        right = engine.logits(ids, first=200)
+    with load_with(heavy_gguf, device, 0) as engine:
+        assert engine._walker.store.plan.passes(512) > 1
+        assert not present(engine)
+        ours = engine.logits(ids, first=200)
+    # Other kernels round otherwise, and that can tip a router's near-tie at a few positions.
+    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).quantile(0.95) < tolerance(device)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3"])
+def test_a_dense_model_streams(tiny, name, device):
+    with load_with(tiny.gguf(name), device, 99) as engine:
+        right = conversation(engine, (20, 1, 1))
+    with load_with(tiny.gguf(name), device, 0) as engine:
+        assert torch.equal(conversation(engine, (20, 1, 1)), right)
+        assert engine.bytes_moved > 0
+
+
+def test_a_long_prompt_moves_each_absent_expert_once(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        before, crossings = present(engine), watch_link(engine)
+        engine.session().prefill(random_ids(500))
+        kept = before & present(engine)
+        assert set(crossings.values()) == {1}
+        assert set(crossings) == EVERY_EXPERT - kept
+        assert engine.bytes_moved == len(crossings) * STORED_BYTES
+        assert len(before) / 4 < len(kept) < len(before)  # the pass borrowed some of the cache, not all
+
+
+def test_borrowed_cache_is_given_back(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine, engine.session() as session:
+        slots = len(present(engine))
+        session.prefill(random_ids(400))
+        for token in random_ids(60):
+            session.prefill([token])
+        assert len(present(engine)) == slots
+
+
+def test_a_token_moves_only_its_absent_experts_and_then_none(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        before, crossings = present(engine), watch_link(engine)
+        engine.logits([7])
+        moved = engine.bytes_moved
+        assert 0 < len(crossings) <= LAYERS * CHOSEN
+        assert not set(crossings) & before
+        engine.logits([7])
+        assert engine.bytes_moved == moved
+
+
+def test_triton_kernels_run_a_streamed_model(tiny, triton_backend):
+    ids = tiny.prompt("qwen3moe")[:20]
+    with load_with(tiny.gguf("qwen3moe"), triton_backend, 0.3) as engine, engine.session() as session:
+        ours = torch.stack([session.prefill(ids[:19]), session.prefill(ids[19:])])
+        assert engine.bytes_moved > 0
+    assert error(ours, tiny.logits("qwen3moe", ids)[18:]) < tolerance("cuda")
+
+
+def test_a_failed_copy_fails_the_pass_and_leaves_no_slot_trusted(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        right, link = conversation(engine), engine._walker.store.link
+        send = link.send
+
+        def broken(copies, notes=(), after=()):
+            raise ModelError("the disk is gone")
+
+        link.send = broken
+        with pytest.raises(ModelError, match="the disk is gone"):
+            engine.logits(random_ids(9))
+        link.send = send
+        assert torch.equal(conversation(engine), right)
+
+
+@needs_card
+@pytest.mark.parametrize("granted", [0, 2])
+def test_a_staging_ring_takes_over_when_pinning_is_refused(heavy_gguf, monkeypatch, caplog, granted):
+    with load_with(heavy_gguf, "cuda", STREAMED) as engine:
+        right = conversation(engine)
+    pin = Pins.pin
+
+    def refusing(self, memory, flags=0):
+        """The driver itself refuses unknown flags."""
+        return pin(self, memory, flags if len(self._pinned) < granted else 1 << 20)
+
+    monkeypatch.setattr(Pins, "pin", refusing)
+    with caplog.at_level(logging.WARNING), load_with(heavy_gguf, "cuda", STREAMED) as engine:
+        assert torch.equal(conversation(engine), right)
+    assert "staging ring" in caplog.text
+
+
+@needs_card
+def test_a_file_cut_short_under_the_staging_ring_fails_only_that_request(heavy_gguf, tmp_path):
+    copy = shutil.copy(heavy_gguf, tmp_path)
+    with load_with(copy, "cuda", STREAMED, ram=0) as engine:
+        right = conversation(engine)
+        os.truncate(copy, heavy_gguf.stat().st_size // 2)
+        with pytest.raises(ModelError, match="changed while in use"):
+            conversation(engine)
+        shutil.copy(heavy_gguf, copy)
+        assert torch.equal(conversation(engine), right)
