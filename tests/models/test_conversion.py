@@ -258,7 +258,7 @@ def test_the_default_of_several_chat_templates(editable):
         ({"hidden_size": "96"}, "hidden_size should be an integer"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"vocab_size": 10**12}, "vocab_size is 1000000000000"),
-        ({"vocab_size": 300}, "400 tokens, but vocab_size is 300"),
+        ({"vocab_size": 10**7}, "vocab_size 10000000, but the embeddings have 451 rows"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
     ],
 )
@@ -320,6 +320,9 @@ DAMAGE = {
     "not a file in its folder": index_naming("../model.safetensors"),
     "neither tokenizer.json nor tokenizer.model": lambda folder: (folder / "tokenizer.json").unlink(),
     "not a valid tokenizer": tokenizer_with(model=5),
+    "501 tokens, but vocab_size is 451": tokenizer_with(
+        model={"type": "BPE", "vocab": {"a": 500}, "merges": []}
+    ),
     "Unigram tokenizer": tokenizer_with(model={"type": "Unigram", "vocab": [["a", 0]]}),
     "Lowercase normalizer": tokenizer_with(normalizer={"type": "Lowercase"}),
     "pre_tokenizer that matches none": tokenizer_with(pre_tokenizer=PREFIXING),

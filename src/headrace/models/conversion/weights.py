@@ -120,6 +120,8 @@ def _assemble(config: Config, name: str, numbered: list[tuple[int | None, Share]
                 f"numbered from 0, but has {len(shares)}"
             )
         shape = (count, *shape)
+    if name == "token_embd.weight" and shape[0] != (size := config.count("vocab_size")):
+        raise ModelError(f"{config.path} has vocab_size {size}, but the embeddings have {shape[0]} rows")
     interleaved = config.recipe.adjacent_rope and _ROTATED.search(name)
     if interleaved and (len(shape) > 2 or shape[0] % config.head_size or config.head_size % 2):
         raise _misshapen(shares[0].tensor)
