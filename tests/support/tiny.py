@@ -14,6 +14,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from headrace.models.conversion.convert import convert
 
 VOCABULARY_SIZE = 451  # more than any tokenizer here has, as in real checkpoints
+PROMPT_LENGTH = 70
+ROUTING_MARGIN = 0.15  # many times what 16-bit activations add to a router's logit
 
 CORPUS = [
     "A headrace is the channel that carries water to a turbine. The tailrace carries it away again.",
@@ -193,6 +195,32 @@ def random_model(name, **changes):
     return model.eval()
 
 
+def clearly_routed_prompt(model):
+    """Random ids for which no router comes near a tie, where rounding could rightly choose another expert."""
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    margins = []
+
+    def record_margins(router, inputs):
+        best = (inputs[0].reshape(PROMPT_LENGTH, -1) @ router.weight.T).topk(
+            model.config.num_experts_per_tok + 1
+        )
+        margins.append(best.values[:, -2] - best.values[:, -1])
+
+    hooks = [router.register_forward_pre_hook(record_margins) for router in routers]
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.zeros(PROMPT_LENGTH, dtype=torch.long)
+    unclear = torch.ones(PROMPT_LENGTH, dtype=torch.bool)
+    while unclear.any():
+        ids[unclear] = torch.randint(VOCABULARY_SIZE, (int(unclear.sum()),), generator=generator)
+        margins[:] = [torch.full((PROMPT_LENGTH,), torch.inf)]
+        with torch.no_grad():
+            model(ids[None])
+        unclear = torch.stack(margins).amin(0) < ROUTING_MARGIN
+    for hook in hooks:
+        hook.remove()
+    return ids.tolist()
+
+
 def save_tokenizer(folder, tokenizer, roles):
     tokenizer.save(str(folder / "tokenizer.json"))
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHAT_TEMPLATE, **roles}
@@ -205,6 +233,7 @@ class TinyModels:
     def __init__(self, folder):
         self.folder = folder
         self.model = cache(random_model)
+        self.prompt = cache(lambda name: clearly_routed_prompt(self.model(name)))
 
     def checkpoint(self, name):
         folder = self.folder / name

@@ -1,0 +1,106 @@
+"""Files that store one model in different ways give its logits."""
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from support import llama_cpp
+from support.logits import error, logits_of, tolerance
+from support.twins import dequantised, planned, rewrite, values_of
+
+import headrace
+from headrace.errors import ModelError
+from headrace.formats.gguf import GgufFile
+
+IDS = list(range(3, 450, 11))
+
+
+@pytest.fixture(scope="module")
+def wide(tiny, tmp_path_factory):
+    """Every token uses every expert, so no rounding can change the routing."""
+    out = tmp_path_factory.mktemp("twins") / "wide.gguf"
+    return rewrite(tiny.gguf("qwen3moe-wide"), out, keys={"qwen3moe.expert_used_count": 8})
+
+
+def types_in(model):
+    with GgufFile(model) as file:
+        return {name: tensor.type for name, tensor in file.tensors.items()}
+
+
+def assert_matches_dequantised(model, device):
+    right = logits_of(dequantised(model, model.with_name("dequantised.gguf")), "cpu", IDS)
+    with headrace.load(model, device=device, context=256) as engine:
+        assert error(engine.logits(IDS), right) < tolerance(device)
+        with engine.session() as session:
+            steps = torch.stack([session.prefill([id]) for id in IDS[:3]])
+        assert error(steps, right[:3]) < tolerance(device)
+
+
+@pytest.mark.parametrize("type", [Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0], ids=lambda type: type.name)
+def test_types_that_gguf_makes(wide, tmp_path, device, type):
+    matrices = [planned(name, values, type) for name, values in values_of(wide).items() if values.ndim > 1]
+    assert_matches_dequantised(rewrite(wide, tmp_path / "twin.gguf", add=matrices), device)
+
+
+@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q5_K, Type.Q6_K], ids=lambda type: type.name)
+def test_types_that_llama_cpp_makes(wide, tmp_path, device, type):
+    model = llama_cpp.quantize(wide, tmp_path / "twin.gguf", type.name, "--pure")
+    assert set(types_in(model).values()) == {Type.F32, type}
+    assert_matches_dequantised(model, device)
+
+
+def test_each_expert_matrix_of_each_layer_in_its_own_type(wide, tmp_path, device):
+    wanted = {
+        "blk.0.ffn_gate_exps.weight": Type.Q4_0,
+        "blk.0.ffn_up_exps.weight": Type.BF16,
+        "blk.0.ffn_down_exps.weight": Type.Q8_0,
+        "blk.1.ffn_gate_exps.weight": Type.F16,
+        "blk.1.ffn_up_exps.weight": Type.Q8_0,
+        "blk.1.ffn_down_exps.weight": Type.Q4_0,
+    }
+    values = values_of(wide)
+    matrices = [planned(name, values[name], type) for name, type in wanted.items()]
+    assert_matches_dequantised(rewrite(wide, tmp_path / "twin.gguf", add=matrices), device)
+
+
+def test_k_types_mixed_with_a_type_of_smaller_blocks(wide, tmp_path, device):
+    flags = ["--tensor-type", "ffn_up_exps=q5_k", "--tensor-type", "ffn_down_exps=q8_0"]
+    model = llama_cpp.quantize(wide, tmp_path / "twin.gguf", "Q4_K_M", *flags)
+    types = [types_in(model)[f"blk.0.ffn_{role}_exps.weight"] for role in ("gate", "up", "down")]
+    assert types == [Type.Q4_K, Type.Q5_K, Type.Q8_0]
+    assert_matches_dequantised(model, device)
+
+
+def test_three_shards_with_no_tensors_in_the_first(tiny_gguf, tmp_path, device):
+    split = [llama_cpp.tool("llama-gguf-split"), "--no-tensor-first-split", "--split-max-tensors", 20]
+    llama_cpp.run(*split, tiny_gguf, tmp_path / "model")
+    shards = sorted(tmp_path.iterdir())
+    with GgufFile(shards[0]) as file:
+        assert {tensor.shard.path for tensor in file.tensors.values()} == {shards[1], shards[2]}
+    whole = logits_of(tiny_gguf, device, IDS)
+    for shard in shards:
+        assert torch.equal(logits_of(shard, device, IDS), whole)
+
+    shards[1].unlink()
+    with pytest.raises(ModelError, match=f"download {shards[1].name}"):
+        headrace.load(shards[0], device=device)
+
+
+@pytest.mark.parametrize(
+    ("name", "fused", "parts"),
+    [
+        ("qwen3moe", "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]),
+        ("qwen3moe", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+        ("llama-biased", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+    ],
+)
+def test_fused_tensors(tiny, tmp_path, device, name, fused, parts):
+    values, add, drop = values_of(tiny.gguf(name)), [], []
+    for first in (tensor for tensor in values if f".{parts[0]}." in tensor):
+        names = [first.replace(parts[0], part) for part in parts]
+        joined = np.concatenate([values[part] for part in names], axis=-2 if first.endswith("weight") else 0)
+        add.append(planned(first.replace(parts[0], fused), joined))
+        drop += names
+    assert add
+    model, ids = rewrite(tiny.gguf(name), tmp_path / "twin.gguf", add=add, drop=drop), tiny.prompt(name)
+    assert error(logits_of(model, device, ids), tiny.logits(name, ids)) < tolerance(device)
