@@ -1,5 +1,7 @@
 """`headrace check`."""
 
+import sys
+
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Column, Table
@@ -21,7 +23,8 @@ def check(device: Device = "auto") -> None:
         numbers = f"{outcome.error:.1e}", f"{outcome.tolerance:.1e}"
         verdict, style = ("ok", None) if outcome.passed else ("FAILED", "red")
         table.add_row(outcome.kernel, outcome.case, *numbers, verdict, style=style)
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    width = None if sys.stdout.isatty() else 1000  # in a file, each check stays on one line
+    Console(width=width, markup=False, emoji=False, highlight=False).print(table)
     if failed := sum(not outcome.passed for outcome in outcomes):
         raise HeadraceError(f"{failed} of {len(outcomes)} checks failed")
     print(f"All {len(outcomes)} checks passed.", flush=True)
