@@ -93,7 +93,7 @@ def test_chunks_limits_both_scoring_and_comparing(cli, tiny_gguf, text, tmp_path
 
 def test_a_file_from_windows_scores_like_a_clean_one(cli, tiny_gguf, text, tmp_path):
     windows = tmp_path / "windows.txt"
-    windows.write_text(text.read_text(), encoding="utf-8-sig", newline="\r\n")
+    windows.write_text(text.read_text() + " \n" * LENGTH, encoding="utf-8-sig", newline="\r\n")
     run = ("perplexity", tiny_gguf, "--device", "cpu", "-c", LENGTH, "-f")
     assert cli(*run, windows).out == cli(*run, text).out
 

@@ -65,7 +65,7 @@ def test_a_prompt_goes_through_the_chat_template(cli, tiny_gguf):
 
 def test_a_file_from_windows_reads_like_the_typed_prompt(cli, tiny_gguf, tmp_path):
     file = tmp_path / "prompt.txt"
-    file.write_text(f"\n{PROMPT}\n\n\n", encoding="utf-8-sig", newline="\r\n")
+    file.write_text(f"\n{PROMPT}\n  \n\n", encoding="utf-8-sig", newline="\r\n")
     typed = cli("run", tiny_gguf, *GREEDY, "-n", 12, "-p", PROMPT)
     assert cli("run", tiny_gguf, *GREEDY, "-n", 12, "-f", file).out == typed.out
 

@@ -57,7 +57,7 @@ def perplexity(
 def _score(
     load: Callable[[int], "Engine"], file: Path, length: int, max_chunks: int | None, save_to: Path | None
 ) -> None:
-    text = read_text(file)
+    text = read_text(file).rstrip()  # blank lines at the end could make up one more chunk
     if save_to:
         check_destination(save_to)
 

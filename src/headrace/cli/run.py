@@ -98,4 +98,4 @@ def _prompt(prompt: str | None, file: Path | None, raw: bool) -> str | None:
     if prompt is not None:
         raise HeadraceError("give the prompt with -p or with -f, not both")
     text = read_text(file)
-    return text if raw else text.strip("\n")
+    return text if raw else text.lstrip("\n").rstrip()
