@@ -26,7 +26,7 @@ def triton_backend():
     if HAS_CARD:
         return open_backend("cuda")
     kernels = TritonKernels(Card(processors=1, hopper=False))
-    return Backend(torch.device("cpu"), kernels, torch.float16, torch.float32, decodes=True)
+    return Backend(torch.device("cpu"), kernels, torch.float16, torch.float32, tensor_cores=True)
 
 
 @pytest.fixture(scope="session")

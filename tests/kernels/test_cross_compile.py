@@ -9,7 +9,7 @@ import pytest
 from headrace.kernels.gpu.tiles import GEFORCE_SHARED_BYTES
 
 SCRIPT = Path(__file__).parents[1] / "support" / "cross_compile.py"
-KERNELS = {"rms_norm", "rotate", "attend", "expand", "linear", "route", "count", "place"}
+KERNELS = {"rms_norm", "rotate", "attend", "merge", "expand", "linear", "route", "count", "place"}
 KERNELS |= {"expert_up", "expert_down", "combine"}
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10} | dict.fromkeys((86, 89, 120), GEFORCE_SHARED_BYTES)
 

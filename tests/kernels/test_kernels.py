@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from headrace.kernels.backend import open_backend
-from headrace.kernels.gpu.decoders import DECODERS
+from headrace.kernels.gpu import prefix
 from headrace.kernels.gpu.launch import TritonKernels
-from headrace.kernels.operands import WEIGHT_TYPES, Layout, Stack, Type, Window
+from headrace.kernels.operands import Layout, Stack, Type, Window
 from headrace.kernels.reference import Kernels
 from headrace.measure.check import check, check_kernels
-from headrace.measure.check_cases import CASES
+from headrace.measure.check_cases import CASES, Case, attend_after_prefix
 from headrace.measure.check_rig import Rig
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.kernel} {case.name}")
@@ -18,6 +18,8 @@ every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.ker
 
 @every_case
 def test_triton_matches_float64(case, triton_backend):
+    if case.kernel == "attend_after_prefix" and not torch.cuda.is_available():
+        pytest.skip("too long for the interpreter, which gets the smaller twin below")
     outcome = check(case, triton_backend)
     assert outcome.error <= outcome.tolerance
 
@@ -27,6 +29,13 @@ def test_triton_matches_float64(case, triton_backend):
 def test_geforce_tiles_match_float64(case, triton_backend):
     geforce = TritonKernels(replace(triton_backend.kernels.card, hopper=False))
     assert check(case, replace(triton_backend, kernels=geforce)).passed
+
+
+def test_blocks_of_a_prefix_merge_into_the_whole(triton_backend, monkeypatch):
+    monkeypatch.setattr(prefix, "QUERIES", 32)
+    monkeypatch.setattr(prefix, "KEY_BLOCKS", (128, 64))
+    case = Case("attend", "", lambda rig: attend_after_prefix(rig, size=64, tokens=75, past=333))
+    assert check(case, triton_backend).passed
 
 
 def test_the_cpu_matches_float64():
@@ -43,10 +52,6 @@ def test_the_check_catches_a_wrong_kernel(fault):
             fault(out)
 
     assert not check(CASES[0], replace(open_backend("cpu"), kernels=Wrong())).passed
-
-
-def test_every_type_has_a_decoder():
-    assert set(DECODERS) == WEIGHT_TYPES
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])

@@ -36,7 +36,7 @@ def compile_instead_of_launching(capability):
 
     triton.JITFunction.run = compile_only
     kernels = TritonKernels(Card(processors=100, hopper=capability == 90))
-    return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, decodes=True), binaries
+    return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, tensor_cores=True), binaries
 
 
 if __name__ == "__main__":

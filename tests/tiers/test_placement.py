@@ -134,10 +134,9 @@ def test_a_staging_ring_takes_over_when_pinning_is_refused(heavy_gguf, monkeypat
     assert "staging ring" in caplog.text
 
 
-@needs_card
-def test_a_file_cut_short_under_the_staging_ring_fails_only_that_request(heavy_gguf, tmp_path):
+def test_a_file_cut_short_fails_only_that_request(heavy_gguf, tmp_path, device):
     copy = shutil.copy(heavy_gguf, tmp_path)
-    with load_with(copy, "cuda", STREAMED, ram=0) as engine:
+    with load_with(copy, device, STREAMED, ram=0) as engine:
         right = conversation(engine)
         os.truncate(copy, heavy_gguf.stat().st_size // 2)
         with pytest.raises(ModelError, match="changed while in use"):

@@ -10,7 +10,7 @@ import gguf
 from headrace.blocks.weights import State, Vector, Weight
 from headrace.errors import ModelError
 from headrace.formats.gguf import GgufFile, StoredTensor
-from headrace.kernels.operands import WEIGHT_TYPES
+from headrace.kernels.decoders import WEIGHT_TYPES
 
 # Settings that change the maths, with the values at which they do not. A family that reads one handles it.
 NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {

@@ -56,7 +56,10 @@ def cut(entries: Sequence[Entry], size: int, pool: StatePool, scratch: Scratch) 
         own = [index for index, span in enumerate(spans) if first <= span.row < first + size]
         rows, longest = slice(first, min(first + size, row)), max(spans[index].tokens for index in own)
         ids, places, targets = tokens[:, rows]
-        pieces.append(Piece(rows, Batch(ids, places, targets, Spans(table[own[0] : own[-1] + 1], longest))))
+        sole = spans[own[0]]._replace(row=0) if len(own) == 1 else None
+        pieces.append(
+            Piece(rows, Batch(ids, places, targets, Spans(table[own[0] : own[-1] + 1], longest, sole)))
+        )
     return pieces
 
 

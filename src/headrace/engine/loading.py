@@ -39,13 +39,13 @@ def load_engine(
             plan = plan_memory(footprint, context or model.trained_context, limits)
         _announce(model, backend, plan)
 
-        store = Store(model, backend, plan)
+        store = Store(model, backend.device, plan)
         on_failure.callback(store.link.close)
         store.load(free_ram() if ram is None else ram, progress)
         walker = Walker(model, backend, store)
         if backend.device.type == "cuda":
             warm_up(walker, progress)
-            store.bytes_moved = 0
+        store.fill_cache(progress)
         on_failure.pop_all()
     return Engine(walker, tokenizer)
 
@@ -55,7 +55,7 @@ def _check_fit(model: Model, tokenizer: Tokenizer, backend: Backend) -> None:
     if tokenizer.size != model.vocabulary_size:
         source.refuse(f"it has {tokenizer.size} tokens but embeddings for {model.vocabulary_size}")
     for weight in (*source.matrices, *(w for layer in model.layers for w in layer.experts.matrices)):
-        if backend.decodes and weight.layout.width % NARROWEST_STEP:
+        if backend.tensor_cores and weight.layout.width % NARROWEST_STEP:
             source.refuse(
                 f"tensor {weight.tensor.name} has rows of {weight.layout.width}, and the GPU kernels need a "
                 f"multiple of {NARROWEST_STEP}; use --device cpu"

@@ -83,7 +83,7 @@ class Pass:
         self._ops = Ops(walker.backend, walker.store.places, scratch, expansion)
         self.pieces = cut(entries, PIECE_TOKENS, walker.pool, scratch)
         self.x = scratch.take(torch.float32, plan.tokens, *self._model.carried_shape)
-        self._embed(walker.backend)
+        self._embed()
 
     def layers(self, indices: Iterable[int]) -> Iterator[int]:
         indices = list(indices)
@@ -107,15 +107,15 @@ class Pass:
                 torch.index_select(self.x, 0, chosen, out=x)
                 out[first : first + HEAD_ROWS] = self._model.logits(self._ops, x)
 
-    def _embed(self, backend: Backend) -> None:
+    def _embed(self) -> None:
         table = self._model.embeddings
         rows = table.tensor.bytes.reshape(table.rows, -1)
         ids = np.concatenate([entry.tokens for entry in self._entries])
         for piece in self.pieces:
-            layout = replace(backend.held(table.layout), rows=len(ids[piece.rows]))
+            layout = replace(table.layout, rows=len(ids[piece.rows]))
             with self._scratch.scope():
                 gathered = Matrix(layout, self._scratch.take(torch.uint8, layout.nbytes))
-                self._store.link.upload(rows[ids[piece.rows]], table.tensor.type, gathered.data)
+                gathered.data.copy_(torch.from_numpy(rows[ids[piece.rows]]).flatten(), non_blocking=True)
                 self._model.embed(self._ops, gathered, self.x[piece.rows])
 
     def _layer(self, index: int) -> None:

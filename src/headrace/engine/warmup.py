@@ -5,19 +5,26 @@ import torch
 from headrace.blocks.ops import EXPAND_FROM
 from headrace.engine.batching import Entry
 from headrace.engine.walk import Walker
+from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
 from headrace.plan.passes import HEAD_ROWS, expands, tile_rows
 from headrace.progress import Progress
 
 
 def warm_up(walker: Walker, progress: Progress) -> None:
     """Take a prompt of each length that has kernels of its own through one layer of each kind."""
-    layers, lengths = _distinct_layers(walker), _distinct_lengths(walker)
-    for number, length in enumerate(lengths):
-        entry = Entry(walker.pool.open(), [0] * length, outputs=min(length, HEAD_ROWS))
+    layers, pool, plan = _distinct_layers(walker), walker.pool, walker.store.plan
+    shapes = [(0, length) for length in _distinct_lengths(walker)]
+    if plan.longest_pass >= QUERIES:
+        shapes += [(past, QUERIES) for past in KEY_BLOCKS if past + QUERIES <= plan.context]
+    for number, (past, length) in enumerate(shapes):
+        entry = Entry(pool.open(), [0] * length, outputs=min(length, HEAD_ROWS))
+        pool.reserve({entry.sequence: past})
+        pool.commit(entry.sequence, [0] * past, {past: pool.carry()}, set())  # with whatever the cells hold
         with walker.begin([entry]) as current:
             for done in current.layers(layers):
-                progress("Compiling kernels", number * len(layers) + done, len(lengths) * len(layers))
+                progress("Compiling kernels", number * len(layers) + done, len(shapes) * len(layers))
             current.write_logits(torch.empty(entry.outputs, walker.model.vocabulary_size))
+        pool.rewind(entry.sequence, 0)
 
 
 def _distinct_layers(walker: Walker) -> list[int]:

@@ -3,14 +3,14 @@
 import re
 import shutil
 import sysconfig
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.kernels.operands import Layout, Type
+from headrace.kernels.cpu.launch import CpuKernels
 from headrace.kernels.reference import Kernels
 
 
@@ -22,16 +22,12 @@ class Backend:
     # What a feed-forward network makes of them is not: real experts pass float16's 65,504.
     narrow: torch.dtype
     wide: torch.dtype
-    decodes: bool  # whether kernels read quantised weights; if not, weights are expanded as they arrive
+    tensor_cores: bool  # products need whole tiles, and gain by weights expanded to 16 bits
 
     def activate(self) -> None:
         """Triton launches on the calling thread's current card."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-
-    def held(self, layout: Layout) -> Layout:
-        """How a matrix of the file lies in the arena."""
-        return layout if self.decodes else replace(layout, type=Type.F32)
 
 
 def open_backend(name: str) -> Backend:
@@ -39,7 +35,7 @@ def open_backend(name: str) -> Backend:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
-        return Backend(torch.device("cpu"), Kernels(), torch.float32, torch.float32, decodes=False)
+        return Backend(torch.device("cpu"), CpuKernels(), torch.float32, torch.float32, tensor_cores=False)
     match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
     if not match:
         raise HeadraceError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
@@ -62,7 +58,7 @@ def _card_backend(device: torch.device) -> Backend:
     from headrace.kernels.gpu.tiles import Card
 
     kernels = TritonKernels(Card(card.multi_processor_count, hopper=card.major == 9))
-    return Backend(device, kernels, torch.float16, torch.bfloat16, decodes=True)
+    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True)
 
 
 def _check_toolchain() -> None:

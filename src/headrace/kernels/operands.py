@@ -1,17 +1,17 @@
 """What kernels are given besides plain tensors."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-WEIGHT_TYPES = frozenset(
-    {Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_K, Type.Q6_K}
-)
+Type = GGMLQuantizationType
+
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Layout:
     rows: int
     width: int
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         values, size = GGML_QUANT_SIZES[self.type]
         return self.width // values * size
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
@@ -51,6 +51,9 @@ class Stack:
     layout: Layout
     store: Tensor  # uint8
     addresses: Tensor  # int64 [experts in the group], offsets into `store`; any stride
+
+    def at(self, address: int) -> Matrix:
+        return Matrix(self.layout, self.store[address : address + self.layout.nbytes])
 
 
 @dataclass(frozen=True)
@@ -99,3 +102,4 @@ class Spans:
 
     table: Tensor  # int32, a `Span` in each row
     longest: int
+    sole: Span | None = None  # the only row, for kernels that need a long span's lengths on the host

@@ -1,4 +1,4 @@
-"""Every kernel in plain PyTorch: the definition of right, and what runs on a CPU.
+"""Every kernel in plain PyTorch: the definition of right, and most of what runs on a CPU.
 
 Arithmetic is float32, or float64 when the output is. Results go into `out`, which the caller owns.
 """
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import Layout, Matrix, Spans, Stack, Tiling, Type, Window
+from headrace.kernels.operands import FLOAT_DTYPES, Matrix, Spans, Stack, Tiling, Window
 
 QUERIES_AT_ONCE = 256  # bounds the size of the attention mask
 
@@ -72,11 +72,11 @@ class Kernels:
 
     def expand(self, matrix: Matrix, out: Tensor) -> None:
         """The matrix's values, [rows, width]."""
-        out.copy_(_values(matrix.layout, matrix.data))
+        out.copy_(_values(matrix))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """x @ matrix.T. `out` may be some columns of a wider tensor."""
-        out.copy_(_precise(x, out) @ _precise(_values(matrix.layout, matrix.data), out).T)
+        out.copy_(self._multiply(_precise(x, out), matrix))
 
     def route(self, logits: Tensor, experts: Tensor, weights: Tensor) -> None:
         """Each token's best experts in ascending order, and a softmax over their logits.
@@ -104,19 +104,21 @@ class Kernels:
     def expand_experts(self, stack: Stack, counts: Tensor, out: Tensor) -> None:
         """Values [experts, rows, width] of the experts with a count. The others need not be present."""
         for index in counts.nonzero().flatten().tolist():
-            out[index] = _expert(stack, index)
+            self.expand(stack.at(int(stack.addresses[index])), out[index])
 
     def expert_up(self, x: Tensor, gate: Stack, up: Stack, window: Window, out: Tensor) -> None:
         """SiLU(gate x) * (up x) for each row of the window, gathered from x [tokens, width]."""
-        for index, rows, tokens in _tiles(window):
-            inputs = _precise(x[tokens], out)
-            g, u = (inputs @ _precise(_expert(stack, index), out).T for stack in (gate, up))
-            out[rows] = F.silu(g) * u
+        gates, ups = gate.addresses.tolist(), up.addresses.tolist()
+        for index, rows, tokens in tiles_of(window):
+            inputs = _precise(x if len(tokens) == len(x) else x[tokens], out)
+            gated = F.silu(self._multiply(inputs, gate.at(gates[index])))
+            out[rows] = gated * self._multiply(inputs, up.at(ups[index]))
 
     def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
         """down x for each row of the window."""
-        for index, rows, _ in _tiles(window):
-            out[rows] = _precise(x[rows], out) @ _precise(_expert(down, index), out).T
+        downs = down.addresses.tolist()
+        for index, rows, _ in tiles_of(window):
+            out[rows] = self._multiply(_precise(x[rows], out), down.at(downs[index]))
 
     def combine(self, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> None:
         """Add each row of the window, weighted, to its token in `out`.
@@ -127,25 +129,23 @@ class Kernels:
         tiles = _tile_range(window)
         rows = window.tiling.row_of_pair - tiles.start * window.tiling.tile_rows
         inside = (rows >= 0) & (rows < len(tiles) * window.tiling.tile_rows)
-        for choice in range(weights.shape[1]):
-            tokens = inside[:, choice].nonzero().flatten()
-            out.index_add_(0, tokens, _precise(x[rows[tokens, choice]], out) * weights[tokens, choice, None])
+        tokens, choices = inside.nonzero(as_tuple=True)
+        out.index_add_(0, tokens, _precise(x[rows[tokens, choices]], out) * weights[tokens, choices, None])
+
+    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return x @ _values(matrix).to(x.dtype).T
 
 
 def _precise(x: Tensor, out: Tensor) -> Tensor:
-    return x.to(torch.float64 if out.dtype == torch.float64 else torch.float32)
+    return x.double() if out.dtype == torch.float64 else x.float()
 
 
-def _values(layout: Layout, data: Tensor) -> Tensor:
-    if layout.type == Type.F32:
-        return data.view(torch.float32).view(layout.rows, layout.width)
+def _values(matrix: Matrix) -> Tensor:
+    layout, data = matrix.layout, matrix.data
+    if layout.type in FLOAT_DTYPES:
+        return data.view(FLOAT_DTYPES[layout.type]).view(layout.rows, layout.width)
     blocks = data.cpu().numpy().reshape(layout.rows, layout.row_bytes)
     return torch.from_numpy(gguf.dequantize(blocks, layout.type)).to(data.device)
-
-
-def _expert(stack: Stack, index: int) -> Tensor:
-    address = int(stack.addresses[index])
-    return _values(stack.layout, stack.store[address : address + stack.layout.nbytes])
 
 
 def _tile_range(window: Window) -> range:
@@ -154,7 +154,7 @@ def _tile_range(window: Window) -> range:
     return range(start, min(start + window.tiles, int(first_tile[window.experts.stop])))
 
 
-def _tiles(window: Window) -> Iterator[tuple[int, slice, list[int]]]:
+def tiles_of(window: Window) -> Iterator[tuple[int, slice, list[int]]]:
     """For each tile: its expert's place in the group, its real rows in the window, and their tokens."""
     tiles, size = _tile_range(window), window.tiling.tile_rows
     experts = window.tiling.expert_of_tile[tiles.start : tiles.stop].tolist()

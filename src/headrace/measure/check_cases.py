@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import WEIGHT_TYPES, Layout, Span, Spans, Type, Window
+from headrace.kernels.decoders import WEIGHT_TYPES
+from headrace.kernels.operands import Layout, Span, Spans, Type, Window
 from headrace.measure.check_rig import Rig
 
 Result = tuple[Tensor, torch.dtype | None]
@@ -52,6 +53,15 @@ def attend(rig: Rig, size: int, group: int, tokens: int) -> Result:
     rig.kernels.attend(
         q, keys, values, Spans(rig.given(np.array(spans), torch.int32), tokens), 2 / size**0.5, out
     )
+    return out, rig.narrow
+
+
+def attend_after_prefix(rig: Rig, size: int, tokens: int, past: int) -> Result:
+    span = Span(0, tokens, 5, past, 0, 0)
+    keys, values = rig.normal(torch.float16, 2, 5 + past + tokens, 1, size)
+    q, out = rig.normal(rig.narrow, tokens, 2, size), rig.poisoned(rig.narrow, tokens, 2, size)
+    spans = Spans(rig.given(np.array([span]), torch.int32), tokens, span)
+    rig.kernels.attend(q, keys, values, spans, 2 / size**0.5, out)
     return out, rig.narrow
 
 
@@ -131,8 +141,10 @@ CASES = [
         for size, group in ((24, 1), (64, 3), (128, 8), (256, 2))
         for tokens in (5, 170)
     ),
+    *(_case(attend_after_prefix, size=size, tokens=2100, past=12300) for size in (64, 128, 256)),
     *(_case(expand, type=type) for type in _TYPES),
-    *(_case(linear, type=type, tokens=tokens) for type in _TYPES for tokens in (19, 150)),
+    *(_case(linear, type=type, tokens=tokens) for type in _TYPES for tokens in (11, 70)),
+    _case(linear, type=Type.F16, tokens=150),
     _case(linear, type=Type.Q8_0, tokens=1, width=96),
     _case(linear, type=Type.F16, tokens=150, width=48),
     *(_case(route, count=count, chosen=chosen) for count, chosen in ((8, 2), (40, 6), (512, 10))),

@@ -62,7 +62,7 @@ def stored_layouts(experts: Experts) -> dict[str, Layout]:
 
 def measure(model: Model, backend: Backend) -> Footprint:
     source = model.source
-    weights = sum(aligned(backend.held(matrix.layout).nbytes) for matrix in source.matrices)
+    weights = sum(aligned(matrix.layout.nbytes) for matrix in source.matrices)
     weights += sum(aligned(4 * vector.size) for vector in source.vectors)
     size = {"token": 0, "sequence": 0}
     for state in source.states:
@@ -88,8 +88,8 @@ def _bank(experts: Experts, backend: Backend) -> Bank:
     return Bank(
         experts.count,
         experts.chosen,
-        expert_bytes=sum(aligned(backend.held(part).nbytes) for part in stored_layouts(experts).values()),
-        expanded_bytes=expanded if backend.decodes else 0,
+        expert_bytes=sum(aligned(part.nbytes) for part in stored_layouts(experts).values()),
+        expanded_bytes=expanded if backend.tensor_cores else 0,
         row_bytes=(experts.hidden + experts.width) * backend.wide.itemsize,
     )
 
@@ -130,7 +130,7 @@ class _Rehearsal:
         x, index = _shape_only(tokens, *self._model.carried_shape), _shape_only(tokens, dtype=torch.int64)
         batch = Batch(index, index, index, Spans(_shape_only(1, len(Span._fields)), tokens))
         with ops.scratch.scope():
-            layout = replace(self._backend.held(self._model.embeddings.layout), rows=tokens)
+            layout = replace(self._model.embeddings.layout, rows=tokens)
             self._model.embed(ops, Matrix(layout, ops.scratch.take(torch.uint8, layout.nbytes)), x)
         for layer in self._model.layers:
             answer, choices = (

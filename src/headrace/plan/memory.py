@@ -65,9 +65,7 @@ def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> Me
     room = tightest.arena_bytes(state) - footprint.weights - state
     spare = room - plan_pass(footprint, SHORT_PASS, 0).nbytes
     if spare < 0:
-        remedy = (
-            f", or a smaller context (-c), which takes {format_size(state)}" if tightest.counts_state else ""
-        )
+        remedy = ", or a smaller context (-c)" if tightest.counts_state else ""
         raise BudgetError(
             f"{tightest.name} ({format_size(tightest.nbytes)}) is too small for this model with a context of "
             f"{context}: it needs at least {format_size(tightest.nbytes - spare)}{remedy}"

@@ -15,13 +15,13 @@ TABLE_ENTRY_BYTES = 3 * 8  # an expert's gate, up and down addresses
 
 # Thresholds, in tokens per average expert.
 AHEAD_FROM = 32  # nearly every expert is chosen, so waiting for the router would save nothing
-EXPAND_EXPERTS_FROM = 96  # expanding once beats decoding in every tile
+EXPAND_EXPERTS_FROM = 64  # expanding once beats decoding in every tile
 
 
 def tile_rows(bank: Bank, tokens: int) -> int:
     """Sized for the average expert: a busy one takes several tiles, and a quiet one wastes little."""
     average = tokens * bank.chosen / bank.count
-    return 128 if average >= EXPAND_EXPERTS_FROM else 64 if average > 16 else 16
+    return 128 if average >= EXPAND_EXPERTS_FROM else 64 if average > 8 else 16
 
 
 def expands(bank: Bank, tokens: int) -> bool:

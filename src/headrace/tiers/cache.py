@@ -39,7 +39,7 @@ class Shelf:
         empty = np.setdiff1d(np.arange(self._usable), self.slot_of)[:needed]
         idle = np.flatnonzero(self.present & ~wanted)
         victims = idle[np.argsort(self._last_used[idle], kind="stable")][: needed - len(empty)]
-        slots = np.concatenate([empty, self.slot_of[victims]])
+        slots: np.ndarray = np.concatenate([empty, self.slot_of[victims]])
         self.slot_of[victims] = ABSENT
         return slots
 

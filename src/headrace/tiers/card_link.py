@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class CardLink(Link):
     def __init__(self, arena: Tensor) -> None:
-        super().__init__(arena, expands=False)
+        super().__init__(arena)
         self._threads = ThreadPoolExecutor(1, "headrace-link")  # one, so that sends stay in order
         self._stream = torch.cuda.Stream(arena.device)
         self._pins = Pins()
@@ -44,7 +44,7 @@ class CardLink(Link):
             )
 
     def mark(self) -> Marker:
-        return torch.cuda.current_stream(self._arena.device).record_event()
+        return _mark(torch.cuda.current_stream(self._arena.device))
 
     def send(self, copies: Sequence[Copy], notes: Sequence[Note] = (), after: Sequence[Marker] = ()) -> None:
         earlier = self._latest
@@ -69,7 +69,7 @@ class CardLink(Link):
             torch.cuda.current_stream(self._arena.device).wait_event(marker)
 
     def close(self) -> None:
-        super().close()
+        self._threads.shutdown()
         self._staging.close()
         self._unpin()
 
@@ -89,7 +89,13 @@ class CardLink(Link):
                         pages[start : start + nbytes], non_blocking=True
                     )
         self._staging.send([copy for copy in copies if copy.tensor.name not in self._pinned])
-        return self._stream.record_event()
+        return _mark(self._stream)
+
+
+def _mark(stream: torch.cuda.Stream) -> Marker:
+    event = torch.cuda.Event()
+    event.record(stream)
+    return event
 
 
 def _unpin(stream: torch.cuda.Stream, pins: Pins) -> None:

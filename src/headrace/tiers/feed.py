@@ -25,7 +25,8 @@ class Group:
 
     layer: int
     experts: range
-    to_cache: dict[int, int]  # expert: its slot on the shelf
+    to_cache: np.ndarray
+    cache_slots: np.ndarray
     to_ring: np.ndarray
     asked_at: Marker
     ring_slot: int | None = None
@@ -56,17 +57,21 @@ class Feed:
         if routed is not None:
             shelf.touch(routed)
         absent = np.flatnonzero(wanted & ~shelf.present)
-        slots = shelf.vacate(wanted).tolist() if len(absent) and not self._guest else []
-        to_cache, to_ring = dict(zip(absent.tolist(), slots, strict=False)), absent[len(slots) :]
+        slots = shelf.vacate(wanted) if len(absent) and not self._guest else absent[:0]
+        to_cache, to_ring = absent[: len(slots)], absent[len(slots) :]
 
         capacity, asked_at = self._plan.slot_bytes // bank.expert_bytes, self._link.mark()
         first = 0
         while first < bank.count:
             overflow = int(to_ring[capacity]) if len(to_ring) > capacity else bank.count
-            experts = range(first, min(first + self._plan.group_size(bank), overflow))
-            cached = {expert: slot for expert, slot in to_cache.items() if expert in experts}
-            self._waiting.append(Group(layer, experts, cached, to_ring[to_ring < experts.stop], asked_at))
-            first, to_ring = experts.stop, to_ring[to_ring >= experts.stop]
+            last = min(first + self._plan.group_size(bank), overflow)
+            cached, ringed = to_cache.searchsorted(last), to_ring.searchsorted(last)
+            self._waiting.append(
+                Group(
+                    layer, range(first, last), to_cache[:cached], slots[:cached], to_ring[:ringed], asked_at
+                )
+            )
+            first, to_cache, slots, to_ring = last, to_cache[cached:], slots[cached:], to_ring[ringed:]
         self._pump()
 
     def take(self, layer: int) -> Iterator[tuple[range, list[Stack]]]:
@@ -106,15 +111,16 @@ class Feed:
 
     def _send(self, group: Group) -> None:
         shelf, packing = self._store.shelves[group.layer], self._store.packings[group.layer]
-        copies, after = [], [group.asked_at]
-        for expert, slot in group.to_cache.items():
-            copies += packing.copies(np.array([expert]), int(shelf.addresses[slot]))
-            shelf.slot_of[expert] = slot
+        copies, after = (
+            packing.copies_to_cache(group.to_cache, shelf.addresses[group.cache_slots]),
+            [group.asked_at],
+        )
+        shelf.slot_of[group.to_cache] = group.cache_slots
         addresses = packing.addresses(shelf.homes(group.experts))
         if len(group.to_ring):
             group.ring_slot, released = self._free.popleft()
             after.append(released)
-            copies += packing.copies(group.to_ring, group.ring_slot)
+            copies += packing.copies_to_ring(group.to_ring, group.ring_slot)
             in_ring = packing.addresses(np.array([group.ring_slot]), len(group.to_ring))
             addresses[group.to_ring - group.experts.start] = in_ring
         notes = self._table.update(group.layer, group.experts, addresses)

@@ -7,7 +7,6 @@ import numpy as np
 from headrace.blocks.experts import Experts
 from headrace.blocks.ops import aligned
 from headrace.formats.gguf import StoredTensor
-from headrace.kernels.backend import Backend
 from headrace.plan.footprint import stored_layouts
 from headrace.tiers.link import Copy
 
@@ -16,8 +15,7 @@ class Part(NamedTuple):
     """One expert's share of a tensor."""
 
     tensor: StoredTensor
-    stored_bytes: int
-    held_bytes: int
+    nbytes: int
     offset: int  # in a slot for one expert
 
 
@@ -27,36 +25,41 @@ class Packing:
     Neighbouring experts then travel in one copy. A cache slot is the case n = 1.
     """
 
-    def __init__(self, experts: Experts, backend: Backend) -> None:
+    def __init__(self, experts: Experts) -> None:
         tensors = {weight.tensor.name: weight.tensor for weight in experts.matrices}
         self._parts: dict[str, Part] = {}
         offset = 0
         for name, layout in stored_layouts(experts).items():
-            self._parts[name] = Part(tensors[name], layout.nbytes, backend.held(layout).nbytes, offset)
-            offset += aligned(backend.held(layout).nbytes)
+            self._parts[name] = Part(tensors[name], layout.nbytes, offset)
+            offset += aligned(layout.nbytes)
         self.tensors = list(tensors.values())
-        self.layouts = [backend.held(weight.layout) for weight in experts.matrices]
+        self.layouts = [weight.layout for weight in experts.matrices]
         owners = [self._parts[weight.tensor.name] for weight in experts.matrices]
         self._offsets = np.array([part.offset for part in owners])
-        self._strides = np.array([part.held_bytes for part in owners])
-        self._shifts = np.array(
-            [w.first_row * h.row_bytes for w, h in zip(experts.matrices, self.layouts, strict=True)]
-        )
+        self._strides = np.array([part.nbytes for part in owners])
+        self._shifts = np.array([weight.first_row * weight.layout.row_bytes for weight in experts.matrices])
 
     def addresses(self, slots: np.ndarray, count: int = 1) -> np.ndarray:
         """[slots * count, 3]: gate, up and down of each expert in slots that hold `count` each."""
         within = count * self._offsets + np.arange(count)[:, None] * self._strides + self._shifts
         return np.asarray(slots[:, None, None] + within).reshape(-1, 3)
 
-    def copies(self, experts: np.ndarray, slot: int) -> list[Copy]:
-        """Fill a slot with the experts, which are in ascending order."""
+    def copies_to_cache(self, experts: np.ndarray, slots: np.ndarray) -> list[Copy]:
+        return [
+            Copy(part.tensor, expert * part.nbytes, part.nbytes, slot + part.offset)
+            for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True)
+            for part in self._parts.values()
+        ]
+
+    def copies_to_ring(self, experts: np.ndarray, slot: int) -> list[Copy]:
+        """Fill one slot with the experts, which are in ascending order."""
         starts = [0, *(np.flatnonzero(np.diff(experts) != 1) + 1).tolist()]
         return [
             Copy(
                 part.tensor,
-                int(experts[start]) * part.stored_bytes,
-                (stop - start) * part.stored_bytes,
-                slot + len(experts) * part.offset + start * part.held_bytes,
+                int(experts[start]) * part.nbytes,
+                (stop - start) * part.nbytes,
+                slot + len(experts) * part.offset + start * part.nbytes,
             )
             for start, stop in zip(starts, [*starts[1:], len(experts)], strict=True)
             for part in self._parts.values()

@@ -49,7 +49,8 @@ def _runs(tensors: Iterable[StoredTensor], limit: int) -> list[tuple[np.ndarray,
         limit -= tensor.nbytes
         if limit < 0:
             break
-        start, names = tensor.offset // mmap.PAGESIZE * mmap.PAGESIZE, []
+        start = tensor.offset // mmap.PAGESIZE * mmap.PAGESIZE
+        names: list[str] = []
         if runs and runs[-1][0] is tensor.shard and start < runs[-1][2]:
             _, start, _, names = runs.pop()
         runs.append((tensor.shard, start, tensor.offset + tensor.nbytes, [*names, tensor.name]))

@@ -1,7 +1,6 @@
 """A small ring of pinned buffers, for weights whose own pages are not pinned."""
 
 import mmap
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from queue import SimpleQueue
@@ -10,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.errors import ModelError
 from headrace.sizes import MIB
-from headrace.tiers.link import Copy
+from headrace.tiers.link import Copy, read
 from headrace.tiers.pinning import Pins
 
 BUFFERS, BUFFER_BYTES = 32, 4 * MIB
@@ -38,8 +36,8 @@ class Staging:
             for at in range(0, copy.nbytes, BUFFER_BYTES)
         ]
         wait(reads)
-        for read in reads:
-            read.result()
+        for finished in reads:
+            finished.result()
 
     def close(self) -> None:
         self._readers.shutdown()
@@ -49,19 +47,9 @@ class Staging:
         try:
             emptied.synchronize()
             part = buffer[: copy.nbytes - at]
-            _read(copy, at, part)
+            read(copy.tensor, copy.start + at, part)
             with torch.cuda.stream(self._stream):
                 self._arena[copy.target + at :][: len(part)].copy_(torch.from_numpy(part), non_blocking=True)
             emptied.record(self._stream)
         finally:
             self._free.put((buffer, emptied))
-
-
-def _read(copy: Copy, at: int, out: np.ndarray) -> None:
-    shard = copy.tensor.shard
-    try:
-        count = os.preadv(shard.descriptor, [out.data], copy.tensor.offset + copy.start + at)
-    except OSError as error:
-        raise ModelError(f"cannot read {copy.tensor.name} from {shard.path}: {error.strerror}") from error
-    if count != len(out):
-        raise ModelError(f"{shard.path} now ends inside {copy.tensor.name}: it was changed while in use")

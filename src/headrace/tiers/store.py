@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 
 from headrace.blocks.ops import Places, Scratch
-from headrace.blocks.weights import State, Vector, Weight
+from headrace.blocks.weights import State, Vector
 from headrace.errors import BudgetError
-from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Matrix
 from headrace.models.model import Model
 from headrace.plan.footprint import CARRY_SLOTS
@@ -21,22 +20,17 @@ from headrace.tiers.packing import Packing
 
 
 class Store:
-    def __init__(self, model: Model, backend: Backend, plan: MemoryPlan) -> None:
+    def __init__(self, model: Model, device: torch.device, plan: MemoryPlan) -> None:
         self.plan = plan
-        self.arena = _allocate(plan.arena_bytes, backend.device)
-        self.link = (
-            CardLink(self.arena) if self.arena.is_cuda else Link(self.arena, expands=not backend.decodes)
-        )
-        self.packings = [Packing(layer.experts, backend) for layer in model.layers]
+        self.arena = _allocate(plan.arena_bytes, device)
+        self.link = CardLink(self.arena) if self.arena.is_cuda else Link(self.arena)
+        self.packings = [Packing(layer.experts) for layer in model.layers]
         self.pool = range(plan.arena_bytes - plan.pool_bytes, plan.arena_bytes)
         self.shelves = shelve(plan.footprint.banks, self.pool)
         self.bytes_moved = 0  # of experts, since loading ended
 
         source, fixed = model.source, Scratch(self.arena[: self.pool.start - plan.short_bytes])
-        matrices: dict[Weight, Matrix] = {}
-        for weight in source.matrices:
-            layout = backend.held(weight.layout)
-            matrices[weight] = Matrix(layout, fixed.take(torch.uint8, layout.nbytes))
+        matrices = {w: Matrix(w.layout, fixed.take(torch.uint8, w.layout.nbytes)) for w in source.matrices}
         arrays: dict[Vector | State, Tensor] = {v: fixed.take(torch.float32, v.size) for v in source.vectors}
         for state in source.states:
             count = plan.context if state.per == "token" else CARRY_SLOTS
@@ -44,7 +38,7 @@ class Store:
         self.places = Places(matrices, arrays)
 
     def load(self, pin_limit: int, progress: Progress) -> None:
-        """Bring in all that stays, and as many experts as the cache holds."""
+        """Bring in all that stays on the card."""
         if isinstance(self.link, CardLink) and self.plan.streams:
             self.link.pin([t for packing in self.packings for t in packing.tensors], pin_limit, progress)
         for handle, array in self.places.arrays.items():
@@ -52,20 +46,27 @@ class Store:
                 array.copy_(torch.tensor(handle.read()))
             elif handle.per == "sequence":
                 array.zero_()
-        copies = [
-            Copy(w.tensor, w.first_row * w.layout.row_bytes, w.layout.nbytes, self.address(matrix.data))
-            for w, matrix in self.places.matrices.items()
-        ]
-        for shelf, packing in zip(self.shelves, self.packings, strict=True):
-            for slot, address in enumerate(shelf.addresses.tolist()):
-                copies += packing.copies(np.array([slot]), address)
-                shelf.slot_of[slot] = slot
-        done, total, step = 0, sum(copy.nbytes for copy in copies), 96
-        for start in range(0, len(copies), step):
-            self.link.send(copies[start : start + step], after=[self.link.mark()])
-            self.link.wait(self.link.latest())
-            done += sum(copy.nbytes for copy in copies[start : start + step])
-            progress("Loading", done, total)
+        self._bring(
+            [
+                Copy(w.tensor, w.first_row * w.layout.row_bytes, w.layout.nbytes, self.address(matrix.data))
+                for w, matrix in self.places.matrices.items()
+            ]
+        )
+
+    def fill_cache(self, progress: Progress) -> None:
+        """Put an expert in every empty slot."""
+        shelves = list(zip(self.shelves, self.packings, strict=True))
+        for done, (shelf, packing) in enumerate(shelves, 1):
+            slots = shelf.vacate(np.ones_like(shelf.present))
+            experts = np.flatnonzero(~shelf.present)[: len(slots)]
+            self._bring(packing.copies_to_cache(experts, shelf.addresses[slots]))
+            shelf.slot_of[experts] = slots
+            progress("Loading", done, len(shelves))
+        self.bytes_moved = 0
+
+    def _bring(self, copies: list[Copy]) -> None:
+        self.link.send(copies, after=[self.link.mark()])
+        self.link.wait(self.link.latest())
 
     def address(self, view: Tensor) -> int:
         return view.data_ptr() - self.arena.data_ptr()

@@ -4,6 +4,8 @@ A tile's rows are (token, query head) pairs of one KV head, so a single decoded 
 tile and its keys are read once. Lengths come from a table on the card: a graph can replay this.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
@@ -11,6 +13,7 @@ from triton.language import constexpr, tensor
 from headrace.kernels.operands import Span
 
 SPAN_FIELDS = tl.constexpr(len(Span._fields))
+LN2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -42,13 +45,17 @@ def absorb(
     return total, peak, mass
 
 
-@triton.jit(do_not_specialize_on_alignment=["spans"])
+@triton.jit(do_not_specialize=["skip"], do_not_specialize_on_alignment=["spans"])
 def attend(
-    queries: tensor, keys: tensor, values: tensor, out: tensor, spans: tensor, scale: tensor,
+    queries: tensor, keys: tensor, values: tensor, out: tensor,
+    spans: tensor, scale: tensor, skip: tensor, log_mass: tensor,
     KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr, LANES: constexpr,
     ROWS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tiles of the longest span x KV heads, spans. `scale` includes log2(e)."""
+    """Grid: tiles of the longest span x KV heads, spans. `scale` includes log2(e).
+
+    The first `skip` keys are left out, to be merged in later by way of `log_mass`.
+    """
     span = spans + tl.program_id(1) * SPAN_FIELDS
     first_row, count, cell, past = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     work = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles see the most keys, so they start first
@@ -60,6 +67,7 @@ def attend(
     head = ((first_row + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
     inside = (token[:, None] < count) & (lane < SIZE)
     q = tl.load(queries + head[:, None] * SIZE + lane, inside, 0.0)
+    cell, past = cell + skip, past - skip
     keys += (cell.to(tl.int64) * KV_HEADS + kv_head) * SIZE
     values += (cell.to(tl.int64) * KV_HEADS + kv_head) * SIZE
 
@@ -77,3 +85,23 @@ def attend(
         KV_HEADS * SIZE, SIZE, KEYS, CAUSAL=True,
     )  # fmt: skip
     tl.store(out + head[:, None] * SIZE + lane, total / mass[:, None], inside)
+    if log_mass is not None:
+        tl.store(log_mass + head, peak * LN2 + tl.log(mass), token < count)
+
+
+@triton.jit
+def merge(
+    out: tensor, log_mass: tensor, part: tensor, part_log_mass: tensor, head_stride: tensor,
+    HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    """Fold attention over other keys into `out`, each side weighted by its softmax's mass. Grid: tokens."""
+    token, head, lane = tl.program_id(0), tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)[None, :]
+    ours = tl.load(log_mass + token * HEADS + head, head < HEADS, 0.0)
+    theirs = tl.load(part_log_mass + head * head_stride + token, head < HEADS, 0.0)
+    offsets, inside = (token * HEADS + head) * SIZE + lane, (head < HEADS) & (lane < SIZE)
+    values = tl.load(out + offsets, inside).to(tl.float32)
+    values += (tl.load(part + offsets, inside).to(tl.float32) - values) * tl.sigmoid(theirs - ours)
+    tl.store(out + offsets, values, inside)
+    both = tl.maximum(ours, theirs) + tl.log(1 + tl.exp(-tl.abs(ours - theirs)))
+    tl.debug_barrier()  # several warps read each entry of `log_mass`
+    tl.store(log_mass + token * HEADS + head, both, head < HEADS)

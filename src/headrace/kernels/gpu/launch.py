@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import torch
+from gguf import GGML_QUANT_SIZES
 from torch import Tensor
 
-from headrace.kernels.gpu import attention, products, routing, rows, tiles
-from headrace.kernels.gpu.decoders import DECODERS
+from headrace.kernels.gpu import attention, prefix, products, routing, rows, tiles
+from headrace.kernels.gpu.decoding import DECODERS
 from headrace.kernels.gpu.tiles import Card, Tile
 from headrace.kernels.operands import FLOAT_TYPES, Layout, Matrix, Spans, Stack, Tiling, Window
 from headrace.kernels.reference import Kernels
@@ -32,14 +34,23 @@ class TritonKernels(Kernels):
     def attend(
         self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float, out: Tensor
     ) -> None:
-        _, kv_heads, size = keys.shape
-        group, lanes = q.shape[1] // kv_heads, max(16, _lanes(size))
+        (tokens, heads, size), kv_heads, sole = q.shape, keys.shape[1], spans.sole
+        blocks = list(prefix.key_blocks(sole, size)) if sole else []
+        log_mass = q.new_empty(tokens, heads, dtype=torch.float32) if blocks else None
+        group, lanes = heads // kv_heads, max(16, _lanes(size))
         table = tiles.FEW_QUERIES if spans.longest * group <= 64 else tiles.ATTENTION[self.card.hopper]
         tile = table[max(64, lanes)]
         attention.attend[(_blocks(spans.longest * group, tile.rows) * kv_heads, len(spans.table))](
-            q, keys, values, out, spans.table, scale * math.log2(math.e),
+            q, keys, values, out, spans.table, scale * math.log2(math.e), sum(map(len, blocks)), log_mass,
             kv_heads, group, size, lanes, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+        if log_mass is None:
+            return
+        for first, part, part_mass in prefix.attend(q, keys, values, blocks, scale, cudnn=self.card.hopper):
+            attention.merge[(len(part),)](
+                out[first:], log_mass[first:], part, part_mass, part_mass.stride(0),
+                heads, size, _lanes(heads), lanes,
+            )  # fmt: skip
 
     def expand(self, matrix: Matrix, out: Tensor) -> None:
         self._expand(matrix.layout, 1, matrix.data, None, 0, None, out)
@@ -58,8 +69,9 @@ class TritonKernels(Kernels):
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         layout = matrix.layout
-        tokens = 16 if len(x) <= 32 else 128
-        tile = self._tile(tiles.PLAIN, x, tokens, layout)
+        plain = layout.type == FLOAT_TYPES[x.dtype] and len(x) > 64
+        tokens = 128 if plain else 64 if len(x) > 16 else 16
+        tile = self._tile(tiles.PLAIN, tokens)
         products.linear[(_blocks(len(x), tokens) * _blocks(layout.rows, tile.rows),)](
             x, matrix.data, out, out.stride(0), len(x), layout.rows, *_decoding(layout),
             **_settings(tile, layout, tokens),
@@ -82,7 +94,7 @@ class TritonKernels(Kernels):
 
     def expert_up(self, x: Tensor, gate: Stack, up: Stack, window: Window, out: Tensor) -> None:
         tiling = window.tiling
-        tile = self._tile(tiles.GATED, x, tiling.tile_rows, gate.layout, up.layout)
+        tile = self._tile(tiles.GATED, tiling.tile_rows)
         products.expert_up[self._share_out(window, up.layout, tile)](
             x, up.store, gate.addresses, up.addresses, up.addresses.stride(0), out, up.layout.rows,
             tiling.token_of_row, tiling.expert_of_tile, *_bounds(window),
@@ -91,7 +103,7 @@ class TritonKernels(Kernels):
 
     def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
         tiling = window.tiling
-        tile = self._tile(tiles.PLAIN, x, tiling.tile_rows, down.layout)
+        tile = self._tile(tiles.PLAIN, tiling.tile_rows)
         products.expert_down[self._share_out(window, down.layout, tile)](
             x, down.store, down.addresses, down.addresses.stride(0), out, down.layout.rows,
             tiling.expert_of_tile, *_bounds(window),
@@ -105,10 +117,8 @@ class TritonKernels(Kernels):
             width, chosen, _lanes(chosen), step,
         )  # fmt: skip
 
-    def _tile(self, expanded: dict[bool, Tile], x: Tensor, tokens: int, *layouts: Layout) -> Tile:
-        if tokens == 128 and all(layout.type == FLOAT_TYPES[x.dtype] for layout in layouts):
-            return expanded[self.card.hopper]
-        return tiles.DECODING[tokens]
+    def _tile(self, expanded: dict[bool, Tile], tokens: int) -> Tile:
+        return expanded[self.card.hopper] if tokens == 128 else tiles.DECODING
 
     def _share_out(self, window: Window, layout: Layout, tile: Tile) -> tuple[int]:
         """A few programs for each processor: a worst-case grid would be slow to find a window empty."""
@@ -124,8 +134,8 @@ def _lanes(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _decoding(layout: Layout) -> tuple[Any, int]:
-    return DECODERS[layout.type], layout.row_bytes
+def _decoding(layout: Layout) -> tuple[Any, int, int]:
+    return DECODERS[layout.type], *GGML_QUANT_SIZES[layout.type]
 
 
 def _bounds(window: Window) -> tuple[Tensor, int, int, int, int]:

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from headrace.kernels.gpu.decoding import decode
+
 SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights through the L2 cache
 
 
@@ -24,17 +26,15 @@ def find(store: tensor, entry: tensor, ROW_BYTES: constexpr) -> tensor:
 
 
 @triton.jit
-def decode(starts: tensor, start: tensor, DECODE: constexpr, STEP: constexpr, DTYPE: constexpr) -> tensor:
-    return tl.reshape(DECODE(starts, start, STEP).to(DTYPE), (starts.shape[0], STEP))
-
-
-@triton.jit
-def product(starts: tensor, inputs: tensor, DECODE: constexpr, WIDTH: constexpr, STEP: constexpr) -> tensor:
+def product(
+    starts: tensor, inputs: tensor,
+    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+) -> tensor:  # fmt: skip
     """The rows at `starts` times the tokens at `inputs`."""
     total = tl.zeros((starts.shape[0], inputs.shape[0]), tl.float32)
     for start in range(0, WIDTH, STEP):
         x = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
-        total = tl.dot(decode(starts, start, DECODE, STEP, x.dtype), x, total)
+        total = tl.dot(decode(starts, start, DECODER, VALUES, BYTES, STEP).to(x.dtype), x, total)
     return total
 
 
@@ -52,9 +52,11 @@ def window_tiles(
 )
 def expand(
     store: tensor, addresses: tensor, address_stride: tensor, counts: tensor, out: tensor, rows: tensor,
-    DECODE: constexpr, ROW_BYTES: constexpr, WIDTH: constexpr, ROWS: constexpr, STEP: constexpr,
+    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
+    WIDTH: constexpr, ROWS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles, experts. Without `addresses`, `store` is the one matrix."""
+    ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
     expert = tl.program_id(1)
     if addresses is not None:
         if tl.load(counts + expert) == 0:
@@ -62,7 +64,7 @@ def expand(
         store = find(store, addresses + expert * address_stride, ROW_BYTES)
     row = tl.program_id(0) // (WIDTH // STEP) * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % (WIDTH // STEP) * STEP
-    values = decode(row_starts(store, row, rows, ROW_BYTES), start, DECODE, STEP, out.dtype.element_ty)
+    values = decode(row_starts(store, row, rows, ROW_BYTES), start, DECODER, VALUES, BYTES, STEP)
     out += (expert.to(tl.int64) * rows + row)[:, None] * WIDTH + start + tl.arange(0, STEP)[None, :]
     tl.store(out, values, row[:, None] < rows)
 
@@ -70,17 +72,18 @@ def expand(
 @triton.jit(do_not_specialize=["tokens"])
 def linear(
     x: tensor, matrix: tensor, out: tensor, out_stride: tensor, tokens: tensor, rows: tensor,
-    DECODE: constexpr, ROW_BYTES: constexpr,
+    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles."""
+    ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
     blocks = tl.cdiv(rows, ROWS)
     work = tl.program_id(0)
     tile, block = tl.swizzle2d(work // blocks, work % blocks, tl.cdiv(tokens, TOKENS), blocks, SWIZZLE)
     row = block * ROWS + tl.arange(0, ROWS)
     token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     inputs = x + tl.minimum(token, tokens - 1) * WIDTH
-    total = product(row_starts(matrix, row, rows, ROW_BYTES), inputs, DECODE, WIDTH, STEP)
+    total = product(row_starts(matrix, row, rows, ROW_BYTES), inputs, DECODER, VALUES, BYTES, WIDTH, STEP)
     inside = (row[:, None] < rows) & (token[None, :] < tokens)
     tl.store(out + token[None, :] * out_stride + row[:, None], total, inside)
 
@@ -93,18 +96,21 @@ def expert_up(
     x: tensor, store: tensor, gates: tensor, ups: tensor, address_stride: tensor, out: tensor, rows: tensor,
     token_of_row: tensor, expert_of_tile: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
-    GATE: constexpr, GATE_BYTES: constexpr, UP: constexpr, UP_BYTES: constexpr,
+    GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
+    UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size. Programs share out the work that the window turns out to have."""
+    GATE_ROW: constexpr = WIDTH // GATE_VALUES * GATE_BYTES
+    UP_ROW: constexpr = WIDTH // UP_VALUES * UP_BYTES
     base, tiles = window_tiles(first_tile, first, last, skip, tiles)
     blocks = tl.cdiv(rows, ROWS)
     for work in range(tl.program_id(0), tiles * blocks, tl.num_programs(0)):
         tile, block = tl.swizzle2d(work // blocks, work % blocks, tiles, blocks, SWIZZLE)
         entry = (tl.load(expert_of_tile + base + tile) - first) * address_stride
         row = block * ROWS + tl.arange(0, ROWS)
-        gate_starts = row_starts(find(store, gates + entry, GATE_BYTES), row, rows, GATE_BYTES)
-        up_starts = row_starts(find(store, ups + entry, UP_BYTES), row, rows, UP_BYTES)
+        gate_starts = row_starts(find(store, gates + entry, GATE_ROW), row, rows, GATE_ROW)
+        up_starts = row_starts(find(store, ups + entry, UP_ROW), row, rows, UP_ROW)
         place = tile * TOKENS + tl.arange(0, TOKENS)
         token = tl.maximum(tl.load(token_of_row + base * TOKENS + place), 0)  # padding repeats token 0
         inputs = x + token.to(tl.int64) * WIDTH
@@ -112,8 +118,14 @@ def expert_up(
         up = tl.zeros((ROWS, TOKENS), tl.float32)
         for start in range(0, WIDTH, STEP):
             gathered = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
-            gate = tl.dot(decode(gate_starts, start, GATE, STEP, gathered.dtype), gathered, gate)
-            up = tl.dot(decode(up_starts, start, UP, STEP, gathered.dtype), gathered, up)
+            gate = tl.dot(
+                decode(gate_starts, start, GATE, GATE_VALUES, GATE_BYTES, STEP).to(gathered.dtype),
+                gathered,
+                gate,
+            )
+            up = tl.dot(
+                decode(up_starts, start, UP, UP_VALUES, UP_BYTES, STEP).to(gathered.dtype), gathered, up
+            )
         hidden = gate * tl.sigmoid(gate) * up
         tl.store(out + place.to(tl.int64)[None, :] * rows + row[:, None], hidden, row[:, None] < rows)
 
@@ -125,10 +137,11 @@ def expert_up(
 def expert_down(
     x: tensor, store: tensor, downs: tensor, address_stride: tensor, out: tensor, rows: tensor,
     expert_of_tile: tensor, first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
-    DECODE: constexpr, ROW_BYTES: constexpr,
+    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size."""
+    ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
     base, tiles = window_tiles(first_tile, first, last, skip, tiles)
     blocks = tl.cdiv(rows, ROWS)
     for work in range(tl.program_id(0), tiles * blocks, tl.num_programs(0)):
@@ -137,5 +150,5 @@ def expert_down(
         row = block * ROWS + tl.arange(0, ROWS)
         starts = row_starts(find(store, downs + entry, ROW_BYTES), row, rows, ROW_BYTES)
         place = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-        total = product(starts, x + place * WIDTH, DECODE, WIDTH, STEP)
+        total = product(starts, x + place * WIDTH, DECODER, VALUES, BYTES, WIDTH, STEP)
         tl.store(out + place[None, :] * rows + row[:, None], total, row[:, None] < rows)

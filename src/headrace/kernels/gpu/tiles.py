@@ -23,16 +23,16 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Products that decode their weights, by the tokens in a tile.
-DECODING = {16: Tile(64, 128, 4, 2), 32: Tile(64, 128, 4, 2), 64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 2)}
+# Products of 16 or 64 tokens, which decode their weights.
+DECODING = Tile(64, 256, 4, 1)
 
 # Products of 128 tokens with 16-bit weights, by whether the card is a Hopper.
-PLAIN = {True: Tile(256, 64, 8, 4), False: Tile(128, 64, 4, 3)}
+PLAIN = {True: Tile(128, 64, 8, 3), False: Tile(128, 64, 4, 3)}
 GATED = {True: Tile(128, 64, 8, 4), False: Tile(64, 64, 4, 3)}
 
 # Attention, by whether the card is a Hopper and then by the largest head that a row serves.
 ATTENTION = {
-    True: {64: Tile(128, 64, 4, 3), 128: Tile(128, 128, 8, 3), 256: Tile(128, 64, 8, 2)},
+    True: {64: Tile(128, 64, 8, 3), 128: Tile(128, 128, 8, 3), 256: Tile(128, 64, 8, 2)},
     False: {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2)},
 }
 FEW_QUERIES = {64: Tile(16, 128, 4, 2), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)}

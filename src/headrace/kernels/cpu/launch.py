@@ -1,0 +1,77 @@
+"""The reference, with quantised weights read by native code."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from gguf import GGML_QUANT_SIZES
+from torch import Tensor
+
+from headrace.kernels.cpu.native import NativeCode
+from headrace.kernels.decoders import DECODERS
+from headrace.kernels.operands import Layout, Matrix, Stack, Type, Window
+from headrace.kernels.reference import Kernels, tiles_of
+
+FEW_TOKENS = 4  # up to here, reading the quantised bytes once for each token beats expanding them
+SLAB_VALUES = 1 << 20  # expanded at a time, so that they stay in the processor's cache
+
+
+class CpuKernels(Kernels):
+    """A lone token meets all its experts in one go: PyTorch's calls would cost as much as the products."""
+
+    def __init__(self) -> None:
+        self._native = cache(NativeCode)
+
+    def expand(self, matrix: Matrix, out: Tensor) -> None:
+        layout = matrix.layout
+        if layout.type in DECODERS:
+            assert out.is_contiguous() and out.nbytes == 4 * layout.rows * layout.width
+            blocks = layout.rows * _blocks(layout)
+            self._native(layout.type).expand(matrix.data.data_ptr(), out.data_ptr(), blocks)
+        else:
+            super().expand(matrix, out)
+
+    def expert_up(self, x: Tensor, gate: Stack, up: Stack, window: Window, out: Tensor) -> None:
+        if len(x) > 1 or not {gate.layout.type, up.layout.type} <= DECODERS.keys():
+            super().expert_up(x, gate, up, window, out)
+        elif experts := [index for index, _, _ in tiles_of(window)]:
+            gated, linear = (self._each(x.expand(len(experts), -1), stack, experts) for stack in (gate, up))
+            out[:: window.tiling.tile_rows][: len(experts)] = F.silu(gated) * linear
+
+    def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
+        if len(window.tiling.row_of_pair) > 1 or down.layout.type not in DECODERS:
+            super().expert_down(x, down, window, out)
+        elif experts := [index for index, _, _ in tiles_of(window)]:
+            rows = slice(0, len(experts) * window.tiling.tile_rows, window.tiling.tile_rows)
+            out[rows] = self._each(x[rows], down, experts)
+
+    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        layout = matrix.layout
+        if layout.type == Type.F32:
+            return super()._multiply(x, matrix)
+        if len(x) <= FEW_TOKENS and layout.type in DECODERS:
+            return self._products(x, layout, [matrix.data.data_ptr()] * len(x))
+        rows = min(layout.rows, max(1, SLAB_VALUES // layout.width))
+        values, out = torch.empty(rows, layout.width), torch.empty(len(x), layout.rows)
+        for first in range(0, layout.rows, rows):
+            slab = matrix.slab(first, rows)
+            self.expand(slab, values[: slab.layout.rows])
+            out[:, first : first + rows] = x @ values[: slab.layout.rows].T
+        return out
+
+    def _each(self, x: Tensor, stack: Stack, experts: list[int]) -> Tensor:
+        store, addresses = stack.store.data_ptr(), stack.addresses.tolist()
+        return self._products(x, stack.layout, [store + addresses[index] for index in experts])
+
+    def _products(self, x: Tensor, layout: Layout, matrices: list[int]) -> Tensor:
+        """Each row of `x` times the matrix at its own address."""
+        assert (x.dtype, x.shape, x.stride(1)) == (torch.float32, (len(matrices), layout.width), 1)
+        out, multiply = torch.empty(len(matrices), layout.rows), self._native(layout.type).multiply
+        for row, matrix in enumerate(matrices):
+            inputs, outputs = x.data_ptr() + 4 * row * x.stride(0), out.data_ptr() + 4 * row * layout.rows
+            multiply(matrix, inputs, outputs, layout.rows, _blocks(layout))
+        return out
+
+
+def _blocks(layout: Layout) -> int:
+    return layout.width // GGML_QUANT_SIZES[layout.type][0]
