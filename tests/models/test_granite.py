@@ -1,0 +1,92 @@
+"""A trained model, as llama.cpp's own tools convert and quantise it. Run with `pytest -m granite -s`."""
+
+import re
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from support import llama_cpp
+from support.twins import keys_of, rewrite
+
+import headrace
+from headrace.formats.gguf import GgufFile
+from headrace.formats.writer import PlannedTensor
+
+pytestmark = pytest.mark.granite
+
+REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = "\n".join(topics[name] for name in ("execmodel", "exceptions", "compound"))  # Python's own manual
+TRIMMED_VOCABULARY = 2048
+
+
+def cached(name, make):
+    path = llama_cpp.CACHE / name
+    if not path.exists():
+        llama_cpp.CACHE.mkdir(parents=True, exist_ok=True)
+        make(path.with_suffix(".part")).rename(path)
+    return path
+
+
+def quantised(out):
+    halves = llama_cpp.convert(snapshot_download(REPOSITORY), out.with_suffix(".f16"), "f16")
+    llama_cpp.quantize(halves, out, "Q4_K_M")
+    halves.unlink()
+    return out
+
+
+def first_layer(out):
+    """Small enough to carry to a machine that has a card but no network."""
+    whole = cached("granite-q4_k_m.gguf", quantised)
+    keys = keys_of(whole)
+    tokens = keys["tokenizer.ggml.tokens"][:TRIMMED_VOCABULARY]
+    known = set(tokens)
+    merges = [merge for merge in keys["tokenizer.ggml.merges"] if merge.replace(" ", "") in known]
+    changes = {
+        "granitemoe.block_count": 1,
+        "granitemoe.vocab_size": TRIMMED_VOCABULARY,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": keys["tokenizer.ggml.token_type"][:TRIMMED_VOCABULARY],
+        "tokenizer.ggml.merges": merges,
+    }
+    with GgufFile(whole) as file:
+        table = file.tensors["token_embd.weight"]
+        rows = table.bytes.reshape(table.shape[0], -1)[:TRIMMED_VOCABULARY]
+        trimmed = PlannedTensor(table.name, (len(rows), table.shape[1]), table.type, lambda: [rows])
+        later = [name for name in file.tensors if re.match(r"blk\.[1-9]", name)]
+        return rewrite(whole, out, changes, add=[trimmed], drop=later)
+
+
+def test_it_answers_from_the_hub():
+    command = ["run", REPOSITORY, "-p", "What is the capital of France?", "--temp", 0, "-n", 16]
+    assert "Paris" in llama_cpp.run(sys.executable, "-m", "headrace", *command)
+
+
+def test_q4_k_m_agrees_with_llama_cpp(tmp_path):
+    model, text, base = cached("granite-q4_k_m.gguf", quantised), tmp_path / "text", tmp_path / "base"
+    text.write_text(TEXT)
+    flags = ["-m", model, "-c", 512, "--kl-divergence-base", base]
+    llama_cpp.run(llama_cpp.tool("llama-perplexity"), *flags, "-f", text, "--chunks", 8)
+    report = llama_cpp.run(sys.executable, "-m", "headrace", "perplexity", *flags, "--kl-divergence")
+    print(report)
+    assert float(re.search(r"Mean KLD:\s+([\d.]+)", report)[1]) <= 0.02
+    assert float(re.search(r"Same top p:\s+([\d.]+)", report)[1]) >= 92
+
+
+def test_one_layer_on_the_card_agrees_with_the_cpu():
+    model = cached("granite-q4_k_m-layer.gguf", first_layer)
+    if not torch.cuda.is_available():
+        pytest.skip(f"needs a card; copy {model} to the same place on a machine with one")
+    with (
+        headrace.load(model, device="cpu", context=4096) as cpu,
+        headrace.load(model, device="cuda", context=4096) as card,
+    ):
+        ids = cpu.tokenizer.encode(TEXT)
+        for length in (20, 100, 4096):  # each kind of tile
+            right, ours = (engine.logits(ids[:length]).double().log_softmax(1) for engine in (cpu, card))
+            divergence = (right.exp() * (right - ours)).sum(1).mean().item()
+            same_top = (right.argmax(1) == ours.argmax(1)).double().mean().item()
+            print(f"{length} tokens: mean KLD {divergence:.1e}, same top token {same_top:.1%}")
+            assert divergence <= 0.02 / 24  # one layer's share
+            assert same_top >= 0.95
