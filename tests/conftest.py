@@ -25,7 +25,7 @@ def triton_backend():
 
     if HAS_CARD:
         return open_backend("cuda")
-    kernels = TritonKernels(Card(processors=1, hopper=False))
+    kernels = TritonKernels(Card(processors=1, hopper=False), torch.device("cpu"))
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.float32, tensor_cores=True)
 
 

@@ -5,13 +5,13 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.errors import ModelError
 from headrace.formats.gguf import GgufFile
+from headrace.formats.types import Type
 
 SCALARS = {
     Value.UINT8: 255,

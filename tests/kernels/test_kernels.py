@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
 from headrace.kernels.gpu import prefix
 from headrace.kernels.gpu.launch import TritonKernels
-from headrace.kernels.operands import Layout, Stack, Type, Window
+from headrace.kernels.operands import Layout, Stack, Window
 from headrace.kernels.reference import Kernels
 from headrace.measure.check import check, check_kernels
 from headrace.measure.check_cases import CASES, Case, attend_after_prefix
@@ -27,7 +28,7 @@ def test_triton_matches_float64(case, triton_backend):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="without a card, the test above runs these tiles")
 @every_case
 def test_geforce_tiles_match_float64(case, triton_backend):
-    geforce = TritonKernels(replace(triton_backend.kernels.card, hopper=False))
+    geforce = TritonKernels(replace(triton_backend.kernels.card, hopper=False), triton_backend.device)
     assert check(case, replace(triton_backend, kernels=geforce)).passed
 
 

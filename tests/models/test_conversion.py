@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 from support import llama_cpp
 from support.tiny import (
@@ -28,6 +27,7 @@ from tokenizers import pre_tokenizers
 from headrace.errors import ModelError
 from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES
 from headrace.formats.gguf import GgufFile
+from headrace.formats.types import Type
 from headrace.models.conversion import convert as converter
 from headrace.models.conversion import weights
 from headrace.models.conversion.config import Config

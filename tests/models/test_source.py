@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import pytest
-from gguf import GGMLQuantizationType as Type
 from support.hub import REPOSITORY, serving
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.gguf import GgufFile
+from headrace.formats.types import Type
 from headrace.models.conversion import cache
 from headrace.models.source import resolve
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 from support.logits import logits_of
 from support.twins import planned, rewrite
 
 import headrace
 from headrace.errors import ModelError
+from headrace.formats.types import Type
 
 
 def ones(name, *shape, type=Type.F32):

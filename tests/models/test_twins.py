@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 from support import llama_cpp
 from support.logits import error, logits_of, tolerance
 from support.twins import dequantised, planned, rewrite, values_of
@@ -11,6 +10,7 @@ from support.twins import dequantised, planned, rewrite, values_of
 import headrace
 from headrace.errors import ModelError
 from headrace.formats.gguf import GgufFile
+from headrace.formats.types import Type
 
 IDS = list(range(3, 450, 11))
 

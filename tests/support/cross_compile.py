@@ -35,7 +35,7 @@ def compile_instead_of_launching(capability):
         binaries[binary.hash] = binary
 
     triton.JITFunction.run = compile_only
-    kernels = TritonKernels(Card(processors=100, hopper=capability == 90))
+    kernels = TritonKernels(Card(processors=100, hopper=capability == 90), torch.device("cpu"))
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, tensor_cores=True), binaries
 
 

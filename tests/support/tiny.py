@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from gguf import GGMLQuantizationType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from headrace.formats.types import Type
 from headrace.models.conversion.convert import convert
 
 VOCABULARY_SIZE = 451  # more than any tokenizer here has, as in real checkpoints
@@ -245,7 +245,7 @@ class TinyModels:
     def gguf(self, name):
         path = self.folder / f"{name}.gguf"
         if not path.exists():
-            convert(self.checkpoint(name), path, name, GGMLQuantizationType.F32)
+            convert(self.checkpoint(name), path, name, Type.F32)
         return path
 
     def logits(self, name, ids):

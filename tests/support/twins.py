@@ -2,9 +2,9 @@
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 
 from headrace.formats.gguf import GgufFile
+from headrace.formats.types import Type
 from headrace.formats.writer import PlannedTensor, write_gguf
 
 

@@ -5,11 +5,10 @@ import math
 from itertools import accumulate
 from typing import NoReturn
 
-import gguf
-
 from headrace.blocks.weights import State, Vector, Weight
 from headrace.errors import ModelError
 from headrace.formats.gguf import GgufFile, StoredTensor
+from headrace.formats.types import dequantize
 from headrace.kernels.decoders import WEIGHT_TYPES
 
 # Settings that change the maths, with the values at which they do not. A family that reads one handles it.
@@ -116,7 +115,7 @@ class Blueprint:
         tensor = self.tensor(name, sum(sizes))
 
         def part(size: int, end: int) -> Vector:
-            return Vector(size, lambda: gguf.dequantize(tensor.bytes, tensor.type)[end - size : end])
+            return Vector(size, lambda: dequantize(tensor.bytes, tensor.type)[end - size : end])
 
         return [self.computed(part(size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 

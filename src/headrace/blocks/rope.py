@@ -2,13 +2,13 @@
 
 import math
 
-import gguf
 import numpy as np
 from torch import Tensor
 
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Batch, Ops
 from headrace.blocks.weights import Vector
+from headrace.formats.types import dequantize
 
 
 class Rope:
@@ -39,7 +39,7 @@ class Rope:
             pair = np.arange(size // 2)
             stretched = np.interp(pair, (start, end), (0, 1)) * (scaling != "none")
             values = base ** (-2 * pair / size) * (1 - stretched + stretched / stretch)
-            return np.asarray(values / (gguf.dequantize(divisors.bytes, divisors.type) if divisors else 1))
+            return np.asarray(values / (dequantize(divisors.bytes, divisors.type) if divisors else 1))
 
         self.frequencies = source.computed(Vector(size // 2, frequencies))
 

@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from headrace.blocks.ops import Batch, Scratch
+from headrace.blocks.ops import Batch
+from headrace.blocks.scratch import Scratch
 from headrace.engine import state
 from headrace.engine.state import Carry, StatePool
 from headrace.kernels.operands import Span, Spans

@@ -3,14 +3,13 @@
 The host is needed only between the two, and only when it must see the routing to know what to fetch.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from headrace.blocks.experts import Routing
-from headrace.blocks.ops import Ops, Scratch
-from headrace.kernels.operands import FLOAT_TYPES, Stack, Tiling, Window
+from headrace.blocks.ops import Ops
+from headrace.blocks.scratch import Scratch
+from headrace.kernels.operands import Stack, Tiling, Window
 from headrace.plan.footprint import Bank
 from headrace.plan.passes import PassPlan, expands, most_tiles, tile_rows
 from headrace.tiers.feed import Feed
@@ -51,18 +50,9 @@ class ExpertCall:
 
     def _expand(self, experts: range, stacks: list[Stack]) -> list[Stack]:
         """The group as 16-bit values, each matrix in the format of the activations that it meets."""
-        ops, count = self._ops, len(experts)
+        ops, counts = self._ops, self._tiling.counts[experts.start : experts.stop]
         assert ops.expansion is not None
-        counts, expanded, start = self._tiling.counts[experts.start : experts.stop], [], 0
-        for stack, dtype in zip(stacks, (ops.narrow, ops.narrow, ops.wide), strict=True):
-            layout = replace(stack.layout, type=FLOAT_TYPES[dtype])
-            stop = start + count * layout.nbytes
-            values = ops.expansion[start:stop].view(dtype).view(count, layout.rows, layout.width)
-            ops.kernels.expand_experts(stack, counts, values)
-            addresses = torch.arange(start, stop, layout.nbytes, device=values.device)
-            expanded.append(Stack(layout, ops.expansion, addresses))
-            start = stop
-        return expanded
+        return ops.expansion.experts(stacks, [ops.narrow, ops.narrow, ops.wide], counts)
 
 
 def empty_tiling(scratch: Scratch, bank: Bank, tokens: int) -> Tiling:

@@ -3,9 +3,9 @@
 Prefill, decode and the checking of drafts differ only in their entries.
 """
 
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,8 +23,11 @@ from headrace.kernels.operands import Matrix
 from headrace.models.model import Model
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, PassPlan
 from headrace.tiers.feed import Feed
+from headrace.tiers.link import Marker
 from headrace.tiers.store import Store
 from headrace.tiers.workspace import Workspace, Workspaces
+
+LAYERS_AHEAD = 3  # of the card: enough to hide the host's hiccups, and few enough for a prompt cancel
 
 
 class Walker:
@@ -42,12 +45,11 @@ class Walker:
         Closed early or failing, it leaves every sequence as it was.
         """
         with self.begin(entries) as current:
-            previous = None
+            marks: deque[Marker] = deque()
             for done in current.layers(range(len(self.model.layers))):
-                # The host stays one layer ahead of the card, so that progress is true and a cancel prompt.
-                if previous:
-                    previous.synchronize()
-                previous = self.store.link.mark()
+                marks.append(self.store.link.mark())
+                if len(marks) > LAYERS_AHEAD and (mark := marks.popleft()):
+                    mark.synchronize()
                 yield done
             current.write_logits(out)
             if not out.sum().isfinite():
@@ -112,7 +114,7 @@ class Pass:
         rows = table.tensor.bytes.reshape(table.rows, -1)
         ids = np.concatenate([entry.tokens for entry in self._entries])
         for piece in self.pieces:
-            layout = replace(table.layout, rows=len(ids[piece.rows]))
+            layout = table.layout._replace(rows=len(ids[piece.rows]))
             with self._scratch.scope():
                 gathered = Matrix(layout, self._scratch.take(torch.uint8, layout.nbytes))
                 gathered.data.copy_(torch.from_numpy(rows[ids[piece.rows]]).flatten(), non_blocking=True)

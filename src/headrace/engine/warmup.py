@@ -2,7 +2,7 @@
 
 import torch
 
-from headrace.blocks.ops import EXPAND_FROM
+from headrace.blocks.expansion import EXPAND_FROM
 from headrace.engine.batching import Entry
 from headrace.engine.walk import Walker
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES

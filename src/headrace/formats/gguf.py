@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from gguf import GGMLQuantizationType
 
 from headrace.errors import ModelError
 from headrace.formats.header import Header, read_header
 from headrace.formats.metadata import Metadata
+from headrace.formats.types import Type
 
 __all__ = ["SHARD_NAME", "GgufFile", "Metadata", "Shard", "StoredTensor", "shard_names"]
 
@@ -30,7 +30,7 @@ class Shard:
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
-    type: GGMLQuantizationType
+    type: Type
     shape: tuple[int, ...]  # numpy order: the last axis is the input dimension
     shard: Shard
     offset: int  # within the shard's file

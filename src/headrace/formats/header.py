@@ -8,10 +8,11 @@ from mmap import mmap
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from headrace.errors import ModelError
 from headrace.formats.metadata import Metadata
+from headrace.formats.types import Type
 from headrace.sizes import MIB, format_size
 
 MAGIC = b"GGUF"
@@ -23,6 +24,7 @@ MAX_NESTING = 4
 MAX_DIMENSIONS = 4
 
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
+_TYPES = {type.value: type for type in Type}
 _NUMBER_TYPES: dict[int, np.dtype] = {
     GGUFValueType.UINT8: np.dtype("u1"),
     GGUFValueType.INT8: np.dtype("i1"),
@@ -41,7 +43,7 @@ _NUMBER_TYPES: dict[int, np.dtype] = {
 @dataclass(frozen=True)
 class TensorEntry:
     name: str
-    type: GGMLQuantizationType
+    type: Type
     shape: tuple[int, ...]
     offset: int  # from the start of the data
 
@@ -57,9 +59,8 @@ class Header:
     data_start: int
 
 
-def stored_size(shape: tuple[int, ...], type: GGMLQuantizationType) -> int:
-    block_values, block_bytes = GGML_QUANT_SIZES[type]
-    return math.prod(shape) // block_values * block_bytes
+def stored_size(shape: tuple[int, ...], type: Type) -> int:
+    return math.prod(shape) // type.block_values * type.block_bytes
 
 
 def read_header(path: Path, contents: mmap) -> Header:
@@ -150,20 +151,19 @@ class _Parser:
             raise _damaged(self.path, f"tensor {name} has {dimensions} dimensions")
         shape = tuple(reversed([self.integer(_U64) for _ in range(dimensions)]))
         type_id, offset = self.integer(_U32), self.integer(_U64)
-        if type_id not in GGML_QUANT_SIZES:
+        if type_id not in _TYPES:
             raise ModelError(
                 f"{self.path}: tensor {name} has the unknown type id {type_id}; "
                 "the file may be for a fork of llama.cpp, so try another quantisation"
             )
-        stored_type = GGMLQuantizationType(type_id)
-        block_values, _ = GGML_QUANT_SIZES[stored_type]
+        stored_type = _TYPES[type_id]
         if 0 in shape:
             raise _damaged(self.path, f"tensor {name} is empty, with shape {shape}")
-        if shape[-1] % block_values:
+        if shape[-1] % stored_type.block_values:
             raise _damaged(
                 self.path,
                 f"tensor {name} has rows of {shape[-1]} values, "
-                f"but a {stored_type.name} block holds {block_values}",
+                f"but a {stored_type.name} block holds {stored_type.block_values}",
             )
         return TensorEntry(name, stored_type, shape, offset)
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
+from gguf import GGUFValueType, GGUFWriter
 
 from headrace.formats.atomic import atomic_file
 from headrace.formats.header import stored_size
+from headrace.formats.types import Type
 from headrace.progress import Progress, silent
 
 Value = int | float | bool | str | list[Any]
@@ -21,7 +22,7 @@ Value = int | float | bool | str | list[Any]
 class PlannedTensor:
     name: str
     shape: tuple[int, ...]  # numpy order, in values
-    type: GGMLQuantizationType
+    type: Type
     chunks: Callable[[], Iterable[np.ndarray]]  # the stored bytes in order, as arrays of any dtype
 
     @property
@@ -63,8 +64,9 @@ def _write_header(
         elif value:  # `gguf` cannot write an empty list
             writer.add_key_value(key, value, GGUFValueType.ARRAY, GGUFValueType.get_type(value[0]))
     for tensor in tensors:
+        type_id: Any = tensor.type  # `gguf` only writes it down, and need not know it
         # Any dtype but uint8 tells `gguf` that the shape counts values, not bytes.
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.type)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, type_id)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -57,7 +57,7 @@ def _card_backend(device: torch.device) -> Backend:
     from headrace.kernels.gpu.launch import TritonKernels
     from headrace.kernels.gpu.tiles import Card
 
-    kernels = TritonKernels(Card(card.multi_processor_count, hopper=card.major == 9))
+    kernels = TritonKernels(Card(card.multi_processor_count, hopper=card.major == 9), device)
     return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True)
 
 

@@ -1,45 +1,40 @@
 """What kernels are given besides plain tensors."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-Type = GGMLQuantizationType
+from headrace.formats.types import Type
 
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a matrix lies in memory: row after row, each a whole number of blocks."""
 
     type: Type
     rows: int
     width: int
 
-    @cached_property
+    @property
     def row_bytes(self) -> int:
-        values, size = GGML_QUANT_SIZES[self.type]
-        return self.width // values * size
+        return self.width // self.type.block_values * self.type.block_bytes
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     layout: Layout
     data: Tensor  # uint8 [layout.nbytes]
 
     def slab(self, first: int, rows: int) -> "Matrix":
         """Up to `rows` rows, from `first` on."""
-        layout = replace(self.layout, rows=min(rows, self.layout.rows - first))
+        layout = self.layout._replace(rows=min(rows, self.layout.rows - first))
         start = first * layout.row_bytes
         return Matrix(layout, self.data[start : start + layout.nbytes])
 

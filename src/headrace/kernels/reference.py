@@ -5,11 +5,11 @@ Arithmetic is float32, or float64 when the output is. Results go into `out`, whi
 
 from collections.abc import Iterator
 
-import gguf
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from headrace.formats.types import dequantize
 from headrace.kernels.operands import FLOAT_DTYPES, Matrix, Spans, Stack, Tiling, Window
 
 QUERIES_AT_ONCE = 256  # bounds the size of the attention mask
@@ -145,7 +145,7 @@ def _values(matrix: Matrix) -> Tensor:
     if layout.type in FLOAT_DTYPES:
         return data.view(FLOAT_DTYPES[layout.type]).view(layout.rows, layout.width)
     blocks = data.cpu().numpy().reshape(layout.rows, layout.row_bytes)
-    return torch.from_numpy(gguf.dequantize(blocks, layout.type)).to(data.device)
+    return torch.from_numpy(dequantize(blocks, layout.type)).to(data.device)
 
 
 def _tile_range(window: Window) -> range:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.formats.types import Type
 from headrace.kernels.decoders import WEIGHT_TYPES
-from headrace.kernels.operands import Layout, Span, Spans, Type, Window
+from headrace.kernels.operands import Layout, Span, Spans, Window
 from headrace.measure.check_rig import Rig
 
 Result = tuple[Tensor, torch.dtype | None]

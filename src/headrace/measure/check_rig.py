@@ -1,12 +1,14 @@
 """Seeded operands for a kernel, on a device or as float64 for the reference."""
 
-import gguf
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.blocks.ops import Scratch, aligned
+from headrace.blocks.scratch import Scratch, aligned
 from headrace.engine.expert_call import empty_tiling
+from headrace.formats.types import Type, dequantize, quantize
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import FLOAT_TYPES, Layout, Matrix, Stack, Tiling
 from headrace.kernels.reference import Kernels
@@ -61,13 +63,18 @@ class Rig:
         return tiling
 
     def _weights(self, layout: Layout) -> np.ndarray:
-        """Random bytes, keeping the blocks whose values are of a size that models have."""
-        values, size = gguf.GGML_QUANT_SIZES[layout.type]
-        count = layout.rows * layout.width // values
+        count = layout.rows * layout.width // layout.type.block_values
         if layout.type in FLOAT_TYPES.values():
             normal = self.random.standard_normal(count, np.float32) / 16
-            return gguf.quantize(normal, layout.type).view(np.uint8)
-        blocks = self.random.integers(0, 256, (1 << 13, size), np.uint8)
-        with np.errstate(all="ignore"):
-            peak = np.abs(gguf.dequantize(blocks, layout.type)).max(axis=1)
-        return self.random.choice(blocks[(peak > 1 / 32) & (peak < 1 / 2)], count).flatten()
+            return quantize(normal, layout.type).view(np.uint8)
+        return self.random.choice(_likely_blocks(layout.type), count).flatten()
+
+
+@cache
+def _likely_blocks(type: Type) -> np.ndarray:
+    """Random bytes, keeping the blocks whose values are of a size that models have."""
+    shape = (1 << 21) // type.block_values, type.block_bytes
+    blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    with np.errstate(all="ignore"):
+        peak = np.abs(dequantize(blocks, type)).max(axis=1)
+    return np.compress((peak > 1 / 32) & (peak < 1 / 2), blocks, axis=0)

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Q
 from gguf import TokenType
 
 from headrace.errors import HeadraceError
+from headrace.formats.types import Type as Q
 from headrace.formats.writer import PlannedTensor, write_gguf
 from headrace.measure.standin_shapes import SHAPES, Tensor
 from headrace.progress import Progress, silent
@@ -88,7 +87,7 @@ class _RandomWeights:
         if key not in self._pools:
             self._pools[key] = self._blocks(*key)
         pool = self._pools[key]
-        blocks_left = math.prod(tensor.shape) // gguf.GGML_QUANT_SIZES[tensor.type][0]
+        blocks_left = math.prod(tensor.shape) // tensor.type.block_values
         while blocks_left:
             piece = pool[self._random.integers(len(pool) // 2) :][:blocks_left]
             blocks_left -= len(piece)
@@ -102,7 +101,7 @@ class _RandomWeights:
 
     def _blocks(self, type: Q, std: float) -> np.ndarray:
         """Valid blocks, [count, bytes], whose values have about zero mean and the given spread."""
-        size = gguf.GGML_QUANT_SIZES[type][1]
+        size = type.block_bytes
         blocks = self._random.integers(0, 256, (POOL_BYTES // size, size), dtype=np.uint8)
 
         def put_half(offset: int, value: float) -> None:

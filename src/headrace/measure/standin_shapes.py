@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from gguf import GGMLQuantizationType as Q
+from headrace.formats.types import Type as Q
 
 Keys = Mapping[str, int | float | str | list[int]]
 """Metadata, without the architecture's prefix."""

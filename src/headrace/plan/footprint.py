@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from headrace.blocks.experts import Experts, Routing
-from headrace.blocks.ops import ALIGNMENT, Batch, Ops, Places, Scratch, aligned
+from headrace.blocks.ops import Batch, Ops, Places
+from headrace.blocks.scratch import ALIGNMENT, Scratch, aligned
 from headrace.blocks.weights import State, Vector
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, Matrix, Span, Spans
@@ -57,7 +58,7 @@ class Footprint:
 
 def stored_layouts(experts: Experts) -> dict[str, Layout]:
     """One expert's share of each tensor that holds experts: two if gate and up are fused, else three."""
-    return {w.tensor.name: replace(w.layout, rows=w.tensor.shape[-2]) for w in experts.matrices}
+    return {w.tensor.name: w.layout._replace(rows=w.tensor.shape[-2]) for w in experts.matrices}
 
 
 def measure(model: Model, backend: Backend) -> Footprint:
@@ -130,7 +131,7 @@ class _Rehearsal:
         x, index = _shape_only(tokens, *self._model.carried_shape), _shape_only(tokens, dtype=torch.int64)
         batch = Batch(index, index, index, Spans(_shape_only(1, len(Span._fields)), tokens))
         with ops.scratch.scope():
-            layout = replace(self._model.embeddings.layout, rows=tokens)
+            layout = self._model.embeddings.layout._replace(rows=tokens)
             self._model.embed(ops, Matrix(layout, ops.scratch.take(torch.uint8, layout.nbytes)), x)
         for layer in self._model.layers:
             answer, choices = (

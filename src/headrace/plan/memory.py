@@ -6,7 +6,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from headrace.blocks.ops import ALIGNMENT, aligned
+from headrace.blocks.scratch import ALIGNMENT, aligned
 from headrace.errors import BudgetError
 from headrace.plan.footprint import Footprint
 from headrace.plan.passes import PassPlan, plan_pass

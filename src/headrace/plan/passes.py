@@ -6,7 +6,8 @@ result: how many experts make a group, and how many rows a window.
 
 from dataclasses import dataclass
 
-from headrace.blocks.ops import ALIGNMENT, EXPAND_FROM, aligned
+from headrace.blocks.expansion import EXPAND_FROM
+from headrace.blocks.scratch import ALIGNMENT, aligned
 from headrace.plan.footprint import Bank, Footprint
 
 PIECE_TOKENS = 4096  # enough to fill a card; a mixer's scratch does not grow beyond it

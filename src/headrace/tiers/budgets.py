@@ -12,8 +12,8 @@ from headrace.sizes import GIB, MIB
 DESKTOP_BYTES = 512 * MIB  # left free on the card when no budget is given
 SYSTEM_BYTES = 1 * GIB  # and in RAM
 
-# Outside the arena: kernels' code, and the little that PyTorch allocates by itself.
-LOOSE_BYTES = 128 * MIB
+# Outside the arena: the code of our kernels and cuDNN's, and the little that PyTorch allocates by itself.
+LOOSE_BYTES = 256 * MIB
 
 
 def free_ram() -> int:

@@ -1,7 +1,6 @@
 """The link to a card: copies on a second stream, while the first computes."""
 
 import logging
-import warnings
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,20 +21,20 @@ log = logging.getLogger(__name__)
 class CardLink(Link):
     def __init__(self, arena: Tensor) -> None:
         super().__init__(arena)
-        self._threads = ThreadPoolExecutor(1, "headrace-link")  # one, so that sends stay in order
         self._stream = torch.cuda.Stream(arena.device)
+        # One thread, so that sends stay in order.
+        self._threads = ThreadPoolExecutor(1, "headrace-link", _enter_context, (self._stream,))
         self._pins = Pins()
         self._staging = Staging(arena, self._stream, self._pins)
-        self._pinned: dict[str, Tensor] = {}
+        self._pinned: dict[str, int] = {}  # each tensor's address
         self._latest: Arrival | None = None
         self._unpin = weakref.finalize(self, _unpin, self._stream, self._pins)
 
     def pin(self, tensors: Sequence[StoredTensor], limit: int, progress: Progress) -> None:
         """Let the card read these straight from the file's pages, as far as `limit` and the system allow."""
         names = self._pins.pin_tensors(tensors, limit, progress)
-        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of read-only arrays
-            self._pinned = {t.name: torch.from_numpy(t.bytes) for t in tensors if t.name in names}
-        total, pinned = sum(t.nbytes for t in tensors), sum(map(len, self._pinned.values()))
+        self._pinned = {t.name: t.bytes.ctypes.data for t in tensors if t.name in names}
+        total, pinned = sum(t.nbytes for t in tensors), sum(t.nbytes for t in tensors if t.name in names)
         if pinned < total:
             cause = "the RAM budget allows" if total > limit else "the system pins"
             sizes = format_size(pinned), format_size(total)
@@ -80,16 +79,19 @@ class CardLink(Link):
             earlier.result()  # a failure spoils all later arrivals, so that no waiter can miss it
         for marker in filter(None, after):
             self._stream.wait_event(marker)
-        with torch.cuda.stream(self._stream):
-            for values, target in notes:
-                target.copy_(torch.from_numpy(values), non_blocking=True)
-            for tensor, start, nbytes, address in copies:
-                if (pages := self._pinned.get(tensor.name)) is not None:
-                    self._arena[address : address + nbytes].copy_(
-                        pages[start : start + nbytes], non_blocking=True
-                    )
+        for values, target in notes:  # the driver reads unpinned memory before it returns
+            self._pins.upload(values.ctypes.data, target.data_ptr(), values.nbytes, self._stream)
+        for tensor, start, nbytes, address in copies:
+            if pages := self._pinned.get(tensor.name):
+                self._pins.upload(pages + start, self._arena.data_ptr() + address, nbytes, self._stream)
         self._staging.send([copy for copy in copies if copy.tensor.name not in self._pinned])
         return _mark(self._stream)
+
+
+def _enter_context(stream: torch.cuda.Stream) -> None:
+    """The driver needs the card's context to be the thread's own, which any call of the runtime sees to."""
+    torch.cuda.set_device(stream.device)
+    stream.query()
 
 
 def _mark(stream: torch.cuda.Stream) -> Marker:

@@ -28,7 +28,7 @@ class Copy(NamedTuple):
 class Note(NamedTuple):
     """A few host bytes that travel with copies, such as their addresses."""
 
-    values: np.ndarray
+    values: np.ndarray  # contiguous, and of the target's type
     target: Tensor
 
 

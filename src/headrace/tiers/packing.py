@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.blocks.experts import Experts
-from headrace.blocks.ops import aligned
+from headrace.blocks.scratch import aligned
 from headrace.formats.gguf import StoredTensor
 from headrace.plan.footprint import stored_layouts
 from headrace.tiers.link import Copy

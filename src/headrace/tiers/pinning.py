@@ -5,6 +5,7 @@ import mmap
 from collections.abc import Iterable
 
 import numpy as np
+import torch
 
 from headrace.formats.gguf import Shard, StoredTensor
 from headrace.progress import Progress
@@ -36,6 +37,12 @@ class Pins:
             names.update(members)
             progress("Pinning experts", done, len(runs))
         return names
+
+    def upload(self, source: int, target: int, nbytes: int, stream: torch.cuda.Stream) -> None:
+        """Queue a copy to the card, at a fraction of what PyTorch's would cost the host."""
+        words = map(ctypes.c_uint64, (target, source, nbytes, stream.cuda_stream))
+        if status := self._driver.cuMemcpyHtoDAsync_v2(*words):
+            raise RuntimeError(f"a copy to the card failed with CUDA error {status}")
 
     def release(self) -> None:
         while self._pinned:

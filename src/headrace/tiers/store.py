@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.blocks.ops import Places, Scratch
+from headrace.blocks.ops import Places
+from headrace.blocks.scratch import Scratch
 from headrace.blocks.weights import State, Vector
 from headrace.errors import BudgetError
 from headrace.kernels.operands import Matrix

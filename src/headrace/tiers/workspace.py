@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from headrace.blocks.ops import Scratch
+from headrace.blocks.scratch import Scratch
 from headrace.plan.memory import SHORT_PASS
 from headrace.plan.passes import PassPlan
 from headrace.tiers.link import Note

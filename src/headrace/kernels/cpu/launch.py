@@ -4,12 +4,12 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
-from gguf import GGML_QUANT_SIZES
 from torch import Tensor
 
+from headrace.formats.types import Type
 from headrace.kernels.cpu.native import NativeCode
 from headrace.kernels.decoders import DECODERS
-from headrace.kernels.operands import Layout, Matrix, Stack, Type, Window
+from headrace.kernels.operands import Layout, Matrix, Stack, Window
 from headrace.kernels.reference import Kernels, tiles_of
 
 FEW_TOKENS = 4  # up to here, reading the quantised bytes once for each token beats expanding them
@@ -74,4 +74,4 @@ class CpuKernels(Kernels):
 
 
 def _blocks(layout: Layout) -> int:
-    return layout.width // GGML_QUANT_SIZES[layout.type][0]
+    return layout.width // layout.type.block_values

@@ -4,14 +4,14 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gguf import GGML_QUANT_SIZES
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numpy import arange
 
-from headrace.kernels.cpu.tracing import BYTE, FLOAT, INT, LANES, SIZE, Address, lanes_of
+from headrace.formats.types import Type
+from headrace.kernels.cpu.tracing import BYTE, FLOAT, INT, LANES, SIZE, Address, lanes_of, place_of
 from headrace.kernels.decoders import DECODERS
-from headrace.kernels.operands import Type
+from headrace.kernels.decoders.codebooks import GRIDS
 
 RUN = lanes_of(FLOAT)
 READ_AHEAD = 2048  # bytes; a processor's own prefetcher stops at the end of each page
@@ -71,13 +71,14 @@ class NativeCode:
         self, code: ir.IRBuilder, weights: ir.Value, block: ir.Value, floats: ir.Value, column: ir.Value
     ) -> Iterator[tuple[ir.Value, ir.Value]]:
         """Each run of a block: its values, and its place among `floats` if the block is the `column`th."""
-        values, size = GGML_QUANT_SIZES[self._type]
+        values, size = self._type.block_values, self._type.block_bytes
         at = Address(code, code.gep(weights, [code.mul(block, SIZE(size))]))
         for ahead in range(READ_AHEAD, READ_AHEAD + size, 64):
             code.call(self._prefetch, [code.gep(at.base, [SIZE(ahead)]), INT(0), INT(3), INT(1)])
         first = code.gep(floats, [code.mul(column, SIZE(values // LANES))])
+        grid = [place_of(code, GRIDS[self._type])] if self._type in GRIDS else []
         for run in range(values // LANES):
-            yield DECODERS[self._type](at, run, arange(LANES)).value, code.gep(first, [SIZE(run)])
+            yield DECODERS[self._type](at, run, arange(LANES), *grid).value, code.gep(first, [SIZE(run)])
 
     @contextmanager
     def _function(self, name: str, *parameters: ir.Type) -> Iterator[ir.IRBuilder]:

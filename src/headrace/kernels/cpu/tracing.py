@@ -6,12 +6,13 @@ is then known here, and a load is one contiguous read and a shuffle.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import overload
 
 import numpy as np
 from llvmlite import ir
 
 LANES = 32
-BYTE, INT, SIZE, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BYTE, WORD, INT, SIZE, FLOAT = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
 # Every float16 as a float32. Unlike the instruction for it, a table works on any processor.
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
@@ -48,8 +49,12 @@ class Values:
     value: ir.Value
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
-    __and__, __or__ = _operator("and_"), _operator("or_")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+
+    def __lt__(self, bound: int) -> "Values":
+        """A condition for `where`."""
+        return Values(self.code, self.code.icmp_signed("<", *(side.value for side in _alike(self, bound))))
 
     @property
     def per_lane(self) -> bool:
@@ -70,44 +75,99 @@ class Values:
         return Values(self.code, self.code.shuffle_vector(one, one, lanes_of(INT)(None)))
 
 
+Condition = bool | np.ndarray | Values
+
+
 def lanes_of(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, LANES)
 
 
+def place_of(code: ir.IRBuilder, table: np.ndarray) -> Address:
+    """The table must outlive the code."""
+    return Address(code, SIZE(table.ctypes.data).inttoptr(BYTE.as_pointer()))
+
+
 def bits(at: Address, shift: int | np.ndarray, count: int) -> Values:
     """`count` bits of a byte, from bit `shift` up."""
-    return (_bytes(at).converted("zext", INT) >> shift) & ((1 << count) - 1)
+    return (_read(at, BYTE).converted("zext", INT) >> shift) & ((1 << count) - 1)
 
 
 def signed(at: Address) -> Values:
-    return _bytes(at).converted("sext", INT)
+    return _read(at, BYTE).converted("sext", INT)
+
+
+def word(at: Address) -> Values:
+    """16 bits, at an even address."""
+    return _read(at, WORD).converted("zext", INT)
 
 
 def half(at: Address) -> Values:
-    """One float16."""
-    code = at.code
-    index = code.zext(_load(at, ir.IntType(16)), SIZE)
-    return Values(code, code.load(code.gep(SIZE(HALVES.ctypes.data).inttoptr(FLOAT.as_pointer()), [index])))
+    """One float16, at an even address."""
+    return as_half(word(at))
 
 
-def where(condition: bool | np.ndarray, chosen: Values, other: Values) -> Values:
-    if not isinstance(condition, np.ndarray):
+def as_half(pattern: Values) -> Values:
+    """The one float16 that has these bits."""
+    return Values(pattern.code, _element(place_of(pattern.code, HALVES), FLOAT, pattern.value))
+
+
+def as_float(pattern: Values) -> Values:
+    """The float32 that has these bits."""
+    return pattern.converted("bitcast", FLOAT)
+
+
+def level(levels: int, index: Values) -> Values:
+    """For each lane, one of the 16 signed bytes of `levels`. LLVM makes this a byte shuffle."""
+    code, indices = index.code, index.converted("trunc", BYTE).value
+    table, chosen = ir.VectorType(BYTE, 16)(list(levels.to_bytes(16, "little"))), lanes_of(BYTE)(None)
+    for lane in map(INT, range(LANES)):
+        byte = code.extract_element(table, code.extract_element(indices, lane))
+        chosen = code.insert_element(chosen, byte, lane)
+    return Values(code, chosen).converted("sext", INT)
+
+
+def point(grid: Address, index: Values, lane: Lane, size: int) -> Values:
+    """Each lane's byte of a point of `size` signed bytes. Lanes that share a point share its index."""
+    code, whole = grid.code, ir.IntType(8 * size)
+    points = ir.VectorType(whole, LANES // size)(None)
+    for number, first in enumerate(lane[::size].tolist()):
+        found = _element(grid, whole, code.extract_element(index.value, INT(first)))
+        points = code.insert_element(points, found, INT(number))
+    return Values(code, code.bitcast(points, lanes_of(BYTE))).converted("sext", INT)
+
+
+@overload
+def where(condition: Condition, chosen: Values | Known, other: Values) -> Values: ...
+@overload
+def where(condition: np.ndarray, chosen: Known, other: Known) -> np.ndarray: ...
+def where(condition: Condition, chosen: Values | Known, other: Values | Known) -> Values | Known:
+    if isinstance(condition, bool):
         return chosen if condition else other
-    mask = lanes_of(ir.IntType(1))(condition.tolist())
-    return Values(chosen.code, chosen.code.select(mask, chosen.spread().value, other.spread().value))
+    if not isinstance(other, Values):
+        return np.where(condition, chosen, other)  # type: ignore[arg-type]  # all known, by the overloads
+    other, chosen = _alike(other, chosen)
+    if isinstance(condition, np.ndarray):
+        condition = Values(other.code, lanes_of(ir.IntType(1))(condition.tolist()))
+        chosen, other = chosen.spread(), other.spread()
+    return Values(other.code, other.code.select(condition.value, chosen.value, other.value))
 
 
-def _load(at: Address, type: ir.Type) -> ir.Value:
-    pointer = at.code.gep(at.base, [SIZE(int(np.min(at.offset)))])
-    return at.code.load(at.code.bitcast(pointer, type.as_pointer()), align=1)
+def _element(table: Address, type: ir.Type, index: ir.Value) -> ir.Value:
+    code = table.code
+    return code.load(code.gep(code.bitcast(table.base, type.as_pointer()), [index]), align=1)
 
 
-def _bytes(at: Address) -> Values:
+def _read(at: Address, type: ir.IntType) -> Values:
+    code, first = at.code, int(np.min(at.offset))
+
+    def load(type: ir.Type) -> ir.Value:
+        return code.load(code.bitcast(code.gep(at.base, [SIZE(first)]), type.as_pointer()), align=1)
+
     if not isinstance(at.offset, np.ndarray):
-        return Values(at.code, _load(at, BYTE))
-    order = (at.offset - at.offset.min()).tolist()
-    stretch = _load(at, ir.VectorType(BYTE, max(order) + 1))
-    return Values(at.code, at.code.shuffle_vector(stretch, stretch, lanes_of(INT)(order)))
+        return Values(code, load(type))
+    order = ((at.offset - first) * 8 // type.width).tolist()
+    stretch = load(ir.VectorType(type, max(order) + 1))
+    return Values(code, code.shuffle_vector(stretch, stretch, lanes_of(INT)(order)))
 
 
 def _alike(left: Values, right: Values | Known) -> list[Values]:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from headrace.kernels.gpu.kernel import kernel
 from headrace.kernels.operands import Span
 
 SPAN_FIELDS = tl.constexpr(len(Span._fields))
@@ -45,7 +46,7 @@ def absorb(
     return total, peak, mass
 
 
-@triton.jit(do_not_specialize=["skip"], do_not_specialize_on_alignment=["spans"])
+@kernel(varying=["skip"], unaligned=["spans"])
 def attend(
     queries: tensor, keys: tensor, values: tensor, out: tensor,
     spans: tensor, scale: tensor, skip: tensor, log_mass: tensor,
@@ -89,7 +90,7 @@ def attend(
         tl.store(log_mass + head, peak * LN2 + tl.log(mass), token < count)
 
 
-@triton.jit
+@kernel()
 def merge(
     out: tensor, log_mass: tensor, part: tensor, part_log_mass: tensor, head_stride: tensor,
     HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,

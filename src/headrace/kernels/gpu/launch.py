@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import torch
-from gguf import GGML_QUANT_SIZES
 from torch import Tensor
 
+from headrace.kernels.decoders.codebooks import GRIDS
 from headrace.kernels.gpu import attention, prefix, products, routing, rows, tiles
 from headrace.kernels.gpu.decoding import DECODERS
 from headrace.kernels.gpu.tiles import Card, Tile
@@ -17,8 +17,11 @@ from headrace.kernels.reference import Kernels
 class TritonKernels(Kernels):
     """Elementwise work is inherited: PyTorch does it in place at memory speed."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, device: torch.device) -> None:
         self.card = card
+        grids = [torch.from_numpy(grid) for grid in GRIDS.values()]
+        parts = torch.split(torch.cat(grids).to(device), [len(grid) for grid in grids])
+        self._grids = dict(zip(GRIDS, parts, strict=True))
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         width = x.shape[-1]
@@ -42,7 +45,7 @@ class TritonKernels(Kernels):
         tile = table[max(64, lanes)]
         attention.attend[(_blocks(spans.longest * group, tile.rows) * kv_heads, len(spans.table))](
             q, keys, values, out, spans.table, scale * math.log2(math.e), sum(map(len, blocks)), log_mass,
-            kv_heads, group, size, lanes, tile.rows, tile.step, num_warps=tile.warps, num_stages=tile.stages,
+            kv_heads, group, size, lanes, tile.rows, tile.step, warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
         if log_mass is None:
             return
@@ -64,32 +67,30 @@ class TritonKernels(Kernels):
         step = math.gcd(layout.width, 256)
         block = 4096 // step
         products.expand[(_blocks(layout.rows, block) * (layout.width // step), count)](
-            *arguments, layout.rows, *_decoding(layout), layout.width, block, step
+            *arguments, layout.rows, *self._decoding(layout), layout.width, block, step
         )
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        layout = matrix.layout
-        plain = layout.type == FLOAT_TYPES[x.dtype] and len(x) > 64
-        tokens = 128 if plain else 64 if len(x) > 16 else 16
+        layout, count = matrix.layout, len(x)
+        plain = layout.type == FLOAT_TYPES[x.dtype] and count > 64
+        tokens = 128 if plain else 64 if count > 16 else 16
         tile = self._tile(tiles.PLAIN, tokens)
-        products.linear[(_blocks(len(x), tokens) * _blocks(layout.rows, tile.rows),)](
-            x, matrix.data, out, out.stride(0), len(x), layout.rows, *_decoding(layout),
-            **_settings(tile, layout, tokens),
+        products.linear[(_blocks(count, tokens) * _blocks(layout.rows, tile.rows),)](
+            x, matrix.data, out, out.stride(0), count, layout.rows, *self._decoding(layout),
+            *_shape(tile, layout, tokens), warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
 
     def route(self, logits: Tensor, experts: Tensor, weights: Tensor) -> None:
         tokens, count = logits.shape
-        routing.route[(tokens,)](
-            logits, experts, weights, count, experts.shape[1], _lanes(count), num_warps=1
-        )
+        routing.route[(tokens,)](logits, experts, weights, count, experts.shape[1], _lanes(count), warps=1)
 
     def sort(self, experts: Tensor, out: Tiling) -> None:
         count, step = len(out.counts), 4096
-        routing.count[(count,)](experts, experts.numel(), out.counts, step, num_warps=8)
+        routing.count[(count,)](experts, experts.numel(), out.counts, step, warps=8)
         routing.place[(count,)](
             experts, experts.numel(), out.counts, out.tile_rows,
             out.first_tile, out.expert_of_tile, out.token_of_row, out.row_of_pair,
-            experts.shape[1], _lanes(count), step, num_warps=8,
+            experts.shape[1], _lanes(count), step, warps=8,
         )  # fmt: skip
 
     def expert_up(self, x: Tensor, gate: Stack, up: Stack, window: Window, out: Tensor) -> None:
@@ -98,7 +99,8 @@ class TritonKernels(Kernels):
         products.expert_up[self._share_out(window, up.layout, tile)](
             x, up.store, gate.addresses, up.addresses, up.addresses.stride(0), out, up.layout.rows,
             tiling.token_of_row, tiling.expert_of_tile, *_bounds(window),
-            *_decoding(gate.layout), *_decoding(up.layout), **_settings(tile, up.layout, tiling.tile_rows),
+            *self._decoding(gate.layout), *self._decoding(up.layout),
+            *_shape(tile, up.layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
 
     def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
@@ -107,7 +109,8 @@ class TritonKernels(Kernels):
         products.expert_down[self._share_out(window, down.layout, tile)](
             x, down.store, down.addresses, down.addresses.stride(0), out, down.layout.rows,
             tiling.expert_of_tile, *_bounds(window),
-            *_decoding(down.layout), **_settings(tile, down.layout, tiling.tile_rows),
+            *self._decoding(down.layout),
+            *_shape(tile, down.layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
 
     def combine(self, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> None:
@@ -116,6 +119,10 @@ class TritonKernels(Kernels):
             x, weights, out, tokens, window.tiling.row_of_pair, window.tiling.tile_rows, *_bounds(window),
             width, chosen, _lanes(chosen), step,
         )  # fmt: skip
+
+    def _decoding(self, layout: Layout) -> tuple[Tensor | None, Any, int, int]:
+        type = layout.type
+        return self._grids.get(type), DECODERS[type], type.block_values, type.block_bytes
 
     def _tile(self, expanded: dict[bool, Tile], tokens: int) -> Tile:
         return expanded[self.card.hopper] if tokens == 128 else tiles.DECODING
@@ -134,15 +141,9 @@ def _lanes(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _decoding(layout: Layout) -> tuple[Any, int, int]:
-    return DECODERS[layout.type], *GGML_QUANT_SIZES[layout.type]
-
-
 def _bounds(window: Window) -> tuple[Tensor, int, int, int, int]:
     return window.tiling.first_tile, window.experts.start, window.experts.stop, window.skip, window.tiles
 
 
-def _settings(tile: Tile, layout: Layout, tokens: int) -> dict[str, int]:
-    step = math.gcd(layout.width, tile.step)
-    shape = {"WIDTH": layout.width, "ROWS": tile.rows, "TOKENS": tokens, "STEP": step}
-    return shape | {"num_warps": tile.warps, "num_stages": tile.stages}
+def _shape(tile: Tile, layout: Layout, tokens: int) -> tuple[int, int, int, int]:
+    return layout.width, tile.rows, tokens, math.gcd(layout.width, tile.step)

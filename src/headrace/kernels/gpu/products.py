@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu.decoding import decode
+from headrace.kernels.gpu.kernel import kernel
 
 SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights through the L2 cache
 
@@ -28,13 +29,13 @@ def find(store: tensor, entry: tensor, ROW_BYTES: constexpr) -> tensor:
 @triton.jit
 def product(
     starts: tensor, inputs: tensor,
-    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
     """The rows at `starts` times the tokens at `inputs`."""
     total = tl.zeros((starts.shape[0], inputs.shape[0]), tl.float32)
     for start in range(0, WIDTH, STEP):
         x = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
-        total = tl.dot(decode(starts, start, DECODER, VALUES, BYTES, STEP).to(x.dtype), x, total)
+        total = tl.dot(decode(starts, start, grid, DECODER, VALUES, BYTES, STEP).to(x.dtype), x, total)
     return total
 
 
@@ -47,12 +48,10 @@ def window_tiles(
     return start, tl.minimum(tiles, tl.load(first_tile + last) - start)
 
 
-@triton.jit(
-    do_not_specialize=["rows", "address_stride"], do_not_specialize_on_alignment=["addresses", "counts"]
-)
+@kernel(varying=["rows", "address_stride"], unaligned=["addresses", "counts"])
 def expand(
     store: tensor, addresses: tensor, address_stride: tensor, counts: tensor, out: tensor, rows: tensor,
-    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
+    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles, experts. Without `addresses`, `store` is the one matrix."""
@@ -64,15 +63,15 @@ def expand(
         store = find(store, addresses + expert * address_stride, ROW_BYTES)
     row = tl.program_id(0) // (WIDTH // STEP) * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % (WIDTH // STEP) * STEP
-    values = decode(row_starts(store, row, rows, ROW_BYTES), start, DECODER, VALUES, BYTES, STEP)
+    values = decode(row_starts(store, row, rows, ROW_BYTES), start, grid, DECODER, VALUES, BYTES, STEP)
     out += (expert.to(tl.int64) * rows + row)[:, None] * WIDTH + start + tl.arange(0, STEP)[None, :]
     tl.store(out, values, row[:, None] < rows)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@kernel(varying=["tokens"])
 def linear(
     x: tensor, matrix: tensor, out: tensor, out_stride: tensor, tokens: tensor, rows: tensor,
-    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
+    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles."""
@@ -83,21 +82,19 @@ def linear(
     row = block * ROWS + tl.arange(0, ROWS)
     token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     inputs = x + tl.minimum(token, tokens - 1) * WIDTH
-    total = product(row_starts(matrix, row, rows, ROW_BYTES), inputs, DECODER, VALUES, BYTES, WIDTH, STEP)
+    starts = row_starts(matrix, row, rows, ROW_BYTES)
+    total = product(starts, inputs, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
     inside = (row[:, None] < rows) & (token[None, :] < tokens)
     tl.store(out + token[None, :] * out_stride + row[:, None], total, inside)
 
 
-@triton.jit(
-    do_not_specialize=["address_stride", "first", "last", "skip", "tiles"],
-    do_not_specialize_on_alignment=["gates", "ups"],
-)
+@kernel(varying=["address_stride", "first", "last", "skip", "tiles"], unaligned=["gates", "ups"])
 def expert_up(
     x: tensor, store: tensor, gates: tensor, ups: tensor, address_stride: tensor, out: tensor, rows: tensor,
     token_of_row: tensor, expert_of_tile: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
-    GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
-    UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
+    gate_grid: tensor, GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
+    up_grid: tensor, UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size. Programs share out the work that the window turns out to have."""
@@ -118,26 +115,19 @@ def expert_up(
         up = tl.zeros((ROWS, TOKENS), tl.float32)
         for start in range(0, WIDTH, STEP):
             gathered = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
-            gate = tl.dot(
-                decode(gate_starts, start, GATE, GATE_VALUES, GATE_BYTES, STEP).to(gathered.dtype),
-                gathered,
-                gate,
-            )
-            up = tl.dot(
-                decode(up_starts, start, UP, UP_VALUES, UP_BYTES, STEP).to(gathered.dtype), gathered, up
-            )
+            gate_tile = decode(gate_starts, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, STEP)
+            gate = tl.dot(gate_tile.to(gathered.dtype), gathered, gate)
+            up_tile = decode(up_starts, start, up_grid, UP, UP_VALUES, UP_BYTES, STEP)
+            up = tl.dot(up_tile.to(gathered.dtype), gathered, up)
         hidden = gate * tl.sigmoid(gate) * up
         tl.store(out + place.to(tl.int64)[None, :] * rows + row[:, None], hidden, row[:, None] < rows)
 
 
-@triton.jit(
-    do_not_specialize=["address_stride", "first", "last", "skip", "tiles"],
-    do_not_specialize_on_alignment=["downs"],
-)
+@kernel(varying=["address_stride", "first", "last", "skip", "tiles"], unaligned=["downs"])
 def expert_down(
     x: tensor, store: tensor, downs: tensor, address_stride: tensor, out: tensor, rows: tensor,
     expert_of_tile: tensor, first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
-    DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
+    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size."""
@@ -150,5 +140,5 @@ def expert_down(
         row = block * ROWS + tl.arange(0, ROWS)
         starts = row_starts(find(store, downs + entry, ROW_BYTES), row, rows, ROW_BYTES)
         place = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-        total = product(starts, x + place * WIDTH, DECODER, VALUES, BYTES, WIDTH, STEP)
+        total = product(starts, x + place * WIDTH, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
         tl.store(out + place[None, :] * rows + row[:, None], total, row[:, None] < rows)

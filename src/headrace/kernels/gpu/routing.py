@@ -1,13 +1,13 @@
 """Choosing experts, sorting tokens by expert, and adding up the answers. No atomics, no host."""
 
-import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from headrace.kernels.gpu.kernel import kernel
 from headrace.kernels.gpu.products import window_tiles
 
 
-@triton.jit(do_not_specialize_on_alignment=["experts", "weights"])
+@kernel(unaligned=["experts", "weights"])
 def route(
     logits: tensor, experts: tensor, weights: tensor, COUNT: constexpr, CHOSEN: constexpr, LANES: constexpr
 ) -> None:
@@ -27,7 +27,7 @@ def route(
     tl.store(weights + place, share / tl.sum(share, 0), chosen)
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@kernel(varying=["pairs"])
 def count(experts: tensor, pairs: tensor, counts: tensor, STEP: constexpr) -> None:
     """Grid: experts."""
     found = tl.zeros((STEP,), tl.int32)
@@ -37,7 +37,7 @@ def count(experts: tensor, pairs: tensor, counts: tensor, STEP: constexpr) -> No
     tl.store(counts + tl.program_id(0), tl.sum(found, 0))
 
 
-@triton.jit(do_not_specialize=["pairs", "tile_rows"])
+@kernel(varying=["pairs", "tile_rows"])
 def place(
     experts: tensor, pairs: tensor, counts: tensor, tile_rows: tensor,
     first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
@@ -64,7 +64,7 @@ def place(
     tl.store(token_of_row + next_row + step, -1, next_row + step < last * tile_rows)
 
 
-@triton.jit(do_not_specialize=["tokens", "tile_rows", "first", "last", "skip", "tiles"])
+@kernel(varying=["tokens", "tile_rows", "first", "last", "skip", "tiles"])
 def combine(
     x: tensor, weights: tensor, out: tensor, tokens: tensor, row_of_pair: tensor, tile_rows: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,

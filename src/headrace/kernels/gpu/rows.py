@@ -1,11 +1,12 @@
 """Kernels that treat each token alone."""
 
-import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from headrace.kernels.gpu.kernel import kernel
 
-@triton.jit(do_not_specialize=["rows"])
+
+@kernel(varying=["rows"])
 def rms_norm(
     x: tensor, weight: tensor, out: tensor, rows: tensor, epsilon: tensor,
     WIDTH: constexpr, ROWS: constexpr, LANES: constexpr,
@@ -19,7 +20,7 @@ def rms_norm(
     tl.store(out + row * WIDTH + column, values * tl.load(weight + column, column < WIDTH), inside)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions"])
+@kernel(unaligned=["positions"])
 def rotate(
     x: tensor, positions: tensor, frequencies: tensor, gain: tensor,
     HEADS: constexpr, SIZE: constexpr, PAIRS: constexpr, ADJACENT: constexpr,

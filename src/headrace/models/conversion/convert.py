@@ -8,9 +8,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 
 from headrace.formats.checkpoint import CONFIG, read_tensors
+from headrace.formats.types import Type, quantize
 from headrace.formats.writer import PlannedTensor, Value, write_gguf
 from headrace.models.conversion.config import Config
 from headrace.models.conversion.vocabulary import vocabulary_keys
@@ -55,14 +55,13 @@ def _stored_type(weight: Weight, wanted: Type) -> Type:
     """As in llama.cpp, norms, biases and routers stay exact, and rows of partial blocks are F16."""
     if len(weight.shape) == 1 or ".ffn_gate_inp." in weight.name:
         return Type.F32
-    block_values, _ = gguf.GGML_QUANT_SIZES[wanted]
-    return Type.F16 if weight.shape[-1] % block_values else wanted
+    return Type.F16 if weight.shape[-1] % wanted.block_values else wanted
 
 
 def _plan(weight: Weight, type: Type, pool: Executor) -> PlannedTensor:
     def chunks() -> Iterator[np.ndarray]:
         for values in weight.pieces():
             tasks = np.split(values, range(TASK_VALUES, len(values), TASK_VALUES))
-            yield from pool.map(partial(gguf.quantize, qtype=type), tasks)
+            yield from pool.map(partial(quantize, type=type), tasks)
 
     return PlannedTensor(weight.name, weight.shape, type, chunks)

@@ -1,0 +1,48 @@
+"""Room for weights as 16-bit values, in a pass long enough to gain by expanding them."""
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.operands import FLOAT_TYPES, Layout, Matrix, Stack
+from headrace.kernels.reference import Kernels
+
+# From this many tokens on, expanding a matrix once beats decoding it inside every tile of the product.
+EXPAND_FROM = 128
+
+
+class Expansion:
+    """Each result is good until the next is asked for."""
+
+    def __init__(self, kernels: Kernels, memory: Tensor) -> None:
+        self._kernels = kernels
+        self._memory = memory  # uint8
+        self._places: dict[tuple[object, ...], tuple[Stack, Tensor]] = {}
+
+    def most_rows(self, width: int, dtype: torch.dtype) -> int:
+        """A multiple of 16, so that the slabs of a product start at aligned columns."""
+        return self._memory.nbytes // (width * dtype.itemsize) // 16 * 16
+
+    def matrix(self, matrix: Matrix, dtype: torch.dtype) -> Matrix:
+        place, values = self._place(matrix.layout, dtype, 1, 0)
+        self._kernels.expand(matrix, values[0])
+        return place.at(0)
+
+    def experts(self, stacks: list[Stack], dtypes: list[torch.dtype], counts: Tensor) -> list[Stack]:
+        """Those of a group that have a count."""
+        places, start, count = [], 0, len(counts)
+        for stack, dtype in zip(stacks, dtypes, strict=True):
+            place, values = self._place(stack.layout, dtype, count, start)
+            self._kernels.expand_experts(stack, counts, values)
+            places.append(place)
+            start += values.nbytes
+        return places
+
+    def _place(self, stored: Layout, dtype: torch.dtype, count: int, start: int) -> tuple[Stack, Tensor]:
+        """Matrices from byte `start` on, and their values [count, rows, width]."""
+        layout = Layout(FLOAT_TYPES[dtype], stored.rows, stored.width)
+        if (key := (layout, count, start)) not in self._places:
+            stop = start + count * layout.nbytes
+            addresses = torch.arange(start, stop, layout.nbytes, device=self._memory.device)
+            values = self._memory[start:stop].view(dtype).view(count, layout.rows, layout.width)
+            self._places[key] = Stack(layout, self._memory, addresses), values
+        return self._places[key]

@@ -1,0 +1,50 @@
+"""Both compilations of every decoder, bit for bit against `gguf`."""
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.formats.types import dequantize
+from headrace.kernels.backend import open_backend
+from headrace.kernels.decoders import DECODERS
+from headrace.kernels.operands import Layout, Matrix
+
+# Alone and in pairs: zeros of both signs, subnormals, the largest numbers, infinities and NaN.
+EXTREME_BYTES = [0x00, 0x01, 0x02, 0x7B, 0x7C, 0x7E, 0x7F, 0x80, 0xFC, 0xFE, 0xFF]
+
+
+def blocks_of(type, count):
+    """Random bytes, then extreme ones, then blocks of one byte repeated, for every byte."""
+    random = np.random.default_rng(type)
+    blocks = random.integers(0, 256, (count, type.block_bytes), np.uint8)
+    blocks[: count // 4] = random.choice(EXTREME_BYTES, (count // 4, type.block_bytes))
+    blocks[-256:] = np.arange(256)[:, None]
+    return blocks
+
+
+def patterns(values):
+    """The bits, with every NaN alike."""
+    return np.where(np.isnan(values), np.float32(np.nan), values).view(np.uint32)
+
+
+def assert_exact(backend, type, rows, width):
+    layout = Layout(type, rows, width)
+    data = blocks_of(type, rows * width // type.block_values).reshape(rows, -1)
+    out = torch.full((rows, width), 7.0, device=backend.device)
+    matrix = Matrix(layout, torch.from_numpy(data).flatten().to(backend.device))
+    with np.errstate(all="ignore"):
+        backend.kernels.expand(matrix, out)
+        np.testing.assert_array_equal(patterns(out.cpu().numpy()), patterns(dequantize(data, type)))
+
+
+every_type = pytest.mark.parametrize("type", DECODERS, ids=lambda type: type.name)
+
+
+@every_type
+def test_llvm_decodes_exactly(type):
+    assert_exact(open_backend("cpu"), type, 1024, 768)
+
+
+@every_type
+def test_triton_decodes_exactly(type, triton_backend):
+    assert_exact(triton_backend, type, 208 if type.block_values == 256 else 96, 768)
