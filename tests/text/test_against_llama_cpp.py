@@ -5,6 +5,7 @@ import json
 import random
 import re
 import subprocess
+import unicodedata
 
 import pytest
 from gguf import TokenType
@@ -58,7 +59,7 @@ def run_llama_cpp(path, text, *flags):
     "name",
     [
         *["llama-spm", "phi-3", "llama-bpe", "qwen2", "qwen35", "refact", "starcoder"],
-        *["gpt-2", "mpt", "falcon", "deepseek-coder"],
+        *["gpt-2", "mpt", "falcon", "deepseek-coder", "deepseek-llm"],
     ],
 )
 def test_real_vocabulary(name):
@@ -86,6 +87,20 @@ def test_rule(name, tmp_path):
     unreachable = {"the": TokenType.NORMAL, spell(" the"): TokenType.NORMAL}
     path = write(tmp_path, byte_pairs(merges, unreachable, pre=name))
     text = random_text(atoms)
+    ids = load(path).encode(text)
+    if name == "glm4":  # llama.cpp's source gives it Llama 3's rule with no BOS; build 9222 always merges
+        path = write(tmp_path, byte_pairs(merges, unreachable, pre="llama-bpe", add_bos_token=False))
+    assert ids == run_llama_cpp(path, text)[0]
+
+
+@pytest.mark.parametrize("name", ["deepseek-llm", "kimi-k2"])
+def test_rules_that_list_their_letters(name, tmp_path):
+    """An "a" merges with whatever byte follows it, unless a word ends there."""
+    cased = [code for code in range(0x20000) if unicodedata.category(chr(code)) in ("Lu", "Ll", "Lt")]
+    others = [*range(0x2000, 0x2070), *range(0x3000, 0x3010), *range(0xFF00, 0xFF70)]
+    edges = [code - step for code in range(0x3400, 0x30100, 0x10) for step in (0, 1)]
+    text = "".join(f"a{chr(code)}\n" for code in cased + others + edges if chr(code).isprintable())
+    path = write(tmp_path, byte_pairs([("a", letter) for letter in sorted(set(spell(text)))], pre=name))
     assert load(path).encode(text) == run_llama_cpp(path, text)[0]
 
 
@@ -136,6 +151,7 @@ def test_a_merge_listed_twice_and_a_byte_with_no_token(tmp_path):
     ("texts", "stops"),
     [
         (["<|end|>", "<|call|>", "<|return|>", "<|start|>"], ["<|call|>", "<|return|>"]),  # gpt-oss
+        (["[EOS]", "[EOT]", "[PAD]", "[BOS]", "<|im_middle|>"], ["[EOS]", "[EOT]", "[PAD]"]),  # Kimi-K2
         (["<|end|>", "<|user|>"], ["<|end|>"]),
         (["<|eot_id|>", "<|eom_id|>", "<|python_tag|>"], ["<|eot_id|>", "<|eom_id|>"]),
         (["<|fim_prefix|>", "<|fim_pad|>", "<|file_sep|>"], ["<|fim_pad|>", "<|file_sep|>"]),
@@ -146,3 +162,13 @@ def test_stop_tokens(texts, stops, tmp_path):
     path = write(tmp_path, keys)
     expected = {keys["tokens"].index(text) for text in ["</s>", *stops]}
     assert load(path).stop_tokens == expected == run_llama_cpp(path, "a")[1]
+
+
+def test_glm_stops_where_the_user_or_a_tool_would_speak(tmp_path):
+    texts = ["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]", "<|assistant|>"]
+    keys = byte_pairs(added=dict.fromkeys(texts, TokenType.CONTROL), pre="glm4")
+    ids = map(keys["tokens"].index, texts[:4])
+    keys |= {f"{role}_token_id": id for role, id in zip(["eos", "eot", "eom", "bos"], ids, strict=True)}
+    path = write(tmp_path, keys)
+    tokenizer = load(path)
+    assert (tokenizer.encode("[gMASK]a"), tokenizer.stop_tokens) == run_llama_cpp(path, "[gMASK]a")

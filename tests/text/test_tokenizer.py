@@ -63,6 +63,13 @@ def test_a_long_run_of_one_character(name, character):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+@pytest.mark.parametrize("name", ["deepseek-llm", "kimi-k2"])
+def test_a_long_run_of_spaces_inside_a_word(name):
+    text = " " * 200_000 + "1"
+    tokenizer = build(BPE, pre=name)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
 def test_a_long_sentence_piece_word_and_many_special_tokens():
     tokenizer = build(sentence_pieces({"▁": 0, "a": 0, "aa": 0}))
     assert tokenizer.encode("a" * 100_000) == [1, 259] + [261] * 50_000

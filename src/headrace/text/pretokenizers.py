@@ -38,13 +38,31 @@ _GPT4O = rf"{_CASED_WORD}(?:{_CONTRACTION})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_DEEPSEEK_CODER = (
-    r"[\r\n]",
-    r"\s?\p{L}+",
-    r"\s?\p{P}+",
-    r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}&&\S]+",
-    r"\p{N}",
+
+# Moonshot's own tokenizer also cuts where case changes, and keeps marks in a word. llama.cpp does neither.
+_HAN = (
+    r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
+    r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2EBEF}\x{2F800}-\x{2FA1F}"
 )
+_KIMI_K2 = (
+    rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+(?:{_CONTRACTION})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+)
+
+_DEEPSEEK_ASIAN = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}&&\S]+"
+# DeepSeek lists its letters one by one: they are those of these ranges that have a case.
+_DEEPSEEK_ALPHABETS = (
+    r"A-\x{0556}\x{10A0}-\x{10C5}\x{13A0}-\x{13FD}\x{1C90}-\x{2CF3}\x{A640}-\x{A78E}\x{AB70}-\x{FF5A}"
+    r"\x{10400}-\x{104FB}\x{10C80}-\x{10CF2}\x{118A0}-\x{118DF}\x{1E900}-\x{1E943}"
+)
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[{_DEEPSEEK_ALPHABETS}]]+",
+    r"\s?[!-/:-~\x{2018}-\x{201F}\x{3001}\x{3002}\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}]+",
+    r"(?<!\s)\s++\z",  # tried once for a run of spaces, not once for each
+    _DEEPSEEK_ASIAN,
+    r"\p{N}+",
+)
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, r"\p{N}")
 _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
     r"[\x{3040}-\x{30FF}\x{4E00}-\x{9FA5}]+",
@@ -56,13 +74,16 @@ RULES: dict[str, Rule] = {
     name: rule
     for names, rule in (
         ("llama-bpe llama3 llama-v3 falcon3 falcon-h1", Rule((_GPT4,), ignore_merges=True, adds_bos=True)),
-        ("dbrx smaug-bpe", Rule((_GPT4,))),
+        ("glm4", Rule((_GPT4,), ignore_merges=True)),
+        ("dbrx smaug-bpe chatglm-bpe", Rule((_GPT4,))),
         ("gpt-4o llama4 minimax-m2", Rule((_GPT4O,))),
         ("tekken pixtral", Rule((_TEKKEN,), ignore_merges=True, adds_bos=True)),
         ("qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan", Rule((_QWEN2,))),
         ("qwen35", Rule((_QWEN35,))),
         ("refact starcoder smollm command-r", Rule((r"\p{N}", _GPT2))),
         ("gpt-2 phi-2 mpt olmo", Rule((_GPT2,))),
+        ("kimi-k2", Rule((_KIMI_K2,))),
+        ("deepseek-llm", Rule(_DEEPSEEK_LLM)),
         ("deepseek-coder", Rule(_DEEPSEEK_CODER)),
         ("deepseek-v3", Rule(_DEEPSEEK_V3)),
         ("falcon", Rule(_FALCON)),
