@@ -10,7 +10,7 @@ import unicodedata
 import pytest
 from gguf import TokenType
 from support import llama_cpp
-from text.vocabularies import byte_pairs, prefixed, sentence_pieces, spell
+from text.vocabularies import byte_pairs, character_pairs, prefixed, sentence_pieces, spell
 
 from headrace.formats.gguf import GgufFile
 from headrace.formats.writer import write_gguf
@@ -27,6 +27,8 @@ ATOMS = [
     *"。€©🙂\u200d\u200b\ufeff▁\x01\x1c\x7f",
     *["  ", "    ", "\n\n", "\r\n", *"   \t\n\r\x0b\x85\xa0\u2028\u3000"],
 ]
+TAGS = ["<s>", "<|endoftext|>", "<|im_end|>", "<fim_prefix>"]
+GEMMA_TAGS = ["</s>", "> </", "<turn|>", "<|tool_response>", "<|channel>", "\n" * 40]
 CODE = "int *p = node->next->value; // 12345678901234567890 x->y 0.000001 cafe\u0301 Vie\u0323\u0302t\r\n"
 
 
@@ -59,21 +61,22 @@ def run_llama_cpp(path, text, *flags):
     "name",
     [
         *["llama-spm", "phi-3", "llama-bpe", "qwen2", "qwen35", "refact", "starcoder"],
-        *["gpt-2", "mpt", "falcon", "deepseek-coder", "deepseek-llm"],
+        *["gpt-2", "mpt", "falcon", "deepseek-coder", "deepseek-llm", "gemma-4"],
     ],
 )
 def test_real_vocabulary(name):
     path = vocabulary_file(name)
     tokenizer = load(path)
 
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     vectors = [
         list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
     ]
     assert len(texts) > 40
     assert [tokenizer.encode(text, add_special=False, parse_special=False) for text in texts] == vectors
 
-    text = CODE + random_text([*ATOMS, *MARKS, "<s>", "<|endoftext|>", "<|im_end|>", "<fim_prefix>"])
+    text = CODE + random_text([*ATOMS, *MARKS, *(GEMMA_TAGS if name == "gemma-4" else TAGS)])
     assert (tokenizer.encode(text), tokenizer.stop_tokens) == run_llama_cpp(path, text)
 
 
@@ -136,6 +139,13 @@ def test_sentence_pieces_with_tied_scores_and_tokens_that_span_words(add_space_p
     scores = {piece: -chance.randrange(5) for piece in chance.sample(pieces, 400) if "a▁" not in piece}
     path = write(tmp_path, sentence_pieces(scores, add_space_prefix=add_space_prefix))
     text = random_text([*"aabb]  é🙂\n", "<s>", "<unk>"])
+    assert load(path).encode(text) == run_llama_cpp(path, text)[0]
+
+
+def test_gemma_4_merges_within_lines_and_always_adds_bos(tmp_path):
+    merges = [("a", "\n"), ("a", "▁"), ("▁", "b"), ("\n", "\n"), ("a▁", "é"), ("b", "b")]
+    path = write(tmp_path, character_pairs(merges, unmerged=["\n\n\n", "ab"], add_bos_token=False))
+    text = random_text([*"aabb  é🙂\n\n\n", "<s>"])
     assert load(path).encode(text) == run_llama_cpp(path, text)[0]
 
 

@@ -2,7 +2,7 @@ import pytest
 from gguf import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text.vocabularies import byte_pairs, metadata, sentence_pieces
+from text.vocabularies import byte_pairs, character_pairs, metadata, sentence_pieces
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.text.pretokenizers import RULES
@@ -11,14 +11,17 @@ from headrace.text.tokenizer import Tokenizer
 ADDED = {"<think>": TokenType.USER_DEFINED, "<tool_call>": TokenType.USER_DEFINED, "<pad>": TokenType.UNUSED}
 BPE = byte_pairs(added=ADDED)
 SPM = sentence_pieces({"▁": -3, "a": -2, "b": -2, "▁a": -1})
-BOTH = pytest.mark.parametrize("keys", [BPE, SPM | {"add_space_prefix": False}], ids=["bpe", "spm"])
+GEMMA = character_pairs()
+EACH_MODEL = pytest.mark.parametrize(
+    "keys", [BPE, SPM | {"add_space_prefix": False}, GEMMA], ids=["bpe", "spm", "gemma"]
+)
 
 
 def build(keys, **changes):
     return Tokenizer(metadata(keys | changes))
 
 
-@BOTH
+@EACH_MODEL
 @settings(derandomize=True, deadline=None, database=None)
 @given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁")))
 def test_text_survives_whole_and_streamed(keys, text):
@@ -29,7 +32,7 @@ def test_text_survives_whole_and_streamed(keys, text):
     assert "".join(map(stream.push, ids)) + stream.flush() == text
 
 
-@BOTH
+@EACH_MODEL
 def test_a_stream_holds_a_character_until_it_is_whole(keys):
     tokenizer = build(keys)
     ids = tokenizer.encode("🙂", add_special=False)
@@ -82,7 +85,7 @@ def test_a_run_too_long_for_the_regex_engine_is_refused(character):
         build(BPE, pre="tekken").encode("12 " + character * 12_000_000)
 
 
-@BOTH
+@EACH_MODEL
 def test_bad_ids_and_lone_surrogates_are_named(keys):
     tokenizer = build(keys)
     for token in (-1, tokenizer.size):
@@ -105,6 +108,7 @@ def test_a_character_that_no_token_can_spell_is_named():
         (BPE | {"pre": "qwen99"}, f"'qwen99'.*not implemented.*{min(RULES)}"),
         (BPE | {"pre": None}, "lacks the key tokenizer.ggml.pre"),
         (BPE | {"model": "bert"}, "'bert'.*not implemented"),
+        (GEMMA | {"metaspace.prepend_scheme": "first"}, "prepend_scheme = 'first' is not implemented"),
         (BPE | {"tokens": None}, "lacks the key tokenizer.ggml.tokens"),
         (BPE | {"tokens": []}, "no tokens"),
         (BPE | {"tokens": ["a", *BPE["tokens"][1:]]}, "'a' appears twice"),

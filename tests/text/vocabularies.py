@@ -40,6 +40,16 @@ def sentence_pieces(scores, **keys):
     } | keys
 
 
+def character_pairs(merges=(("▁", "a"),), unmerged=(), **keys):
+    """Those of `sentence_pieces`, with the parts and results of `merges`, and `unmerged`."""
+    texts = [text for left, right in merges for text in (left, right, left + right)]
+    return (
+        sentence_pieces(dict.fromkeys([*texts, *unmerged], 0))
+        | {"model": "gemma4", "merges": [f"{left} {right}" for left, right in merges], "bos_token_id": 1}
+        | keys
+    )
+
+
 def prefixed(keys):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
 

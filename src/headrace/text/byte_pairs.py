@@ -34,7 +34,7 @@ class BytePairs:
         # A byte with no token is dropped, but only after it has kept its neighbours from merging.
         absent = [letter for letter in _BYTE_OF if letter not in vocabulary.ids]
         ids = vocabulary.ids | {letter: self._size + n for n, letter in enumerate(absent)}
-        model = tokenizers.models.BPE(ids, _read_merges(vocabulary), ignore_merges=rule.ignore_merges)
+        model = tokenizers.models.BPE(ids, vocabulary.read_merges(), ignore_merges=rule.ignore_merges)
         self._tokenizer = tokenizers.Tokenizer(model)
         self._tokenizer.pre_tokenizer = rule.splitter()
 
@@ -53,14 +53,3 @@ class BytePairs:
             return bytes(map(_BYTE_OF.__getitem__, text))
         except KeyError:  # an added token that the converter typed as ordinary
             return text.encode()
-
-
-def _read_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """In order of rank. A merge that is listed twice keeps its first."""
-    merges, ids = [], vocabulary.ids
-    for merge in dict.fromkeys(vocabulary.metadata.texts("tokenizer.ggml.merges")):
-        left, _, right = merge.partition(" ")
-        if not (left in ids and right in ids and left + right in ids):
-            raise vocabulary.damaged(f"the merge {merge!r} does not join two tokens into a third")
-        merges.append((left, right))
-    return merges

@@ -11,8 +11,6 @@ _SPACE = "▁"
 
 
 class SentencePieces:
-    adds_bos = True
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._ids = vocabulary.ids
         self._scores: list[float] = vocabulary.column("scores", 0.0).tolist()

@@ -9,9 +9,12 @@ from gguf import TokenType
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
 from headrace.text.byte_pairs import BytePairs
+from headrace.text.character_pairs import CharacterPairs
 from headrace.text.sentence_pieces import SentencePieces
 from headrace.text.vocabulary import Vocabulary
 
+_ADD_BOS = "tokenizer.ggml.add_bos_token"
+_ADD_EOS = "tokenizer.ggml.add_eos_token"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -34,18 +37,24 @@ class Tokenizer:
     """Safe to share between threads."""
 
     def __init__(self, metadata: Metadata) -> None:
-        self._model: BytePairs | SentencePieces
+        self._model: BytePairs | CharacterPairs | SentencePieces
         match metadata.text("tokenizer.ggml.model"):
             case "gpt2":
                 vocabulary = Vocabulary(metadata, default_roles={})
                 self._model = BytePairs(vocabulary)
+                adds_bos = metadata.flag(_ADD_BOS, self._model.adds_bos)
+            case "gemma4":
+                vocabulary = Vocabulary(metadata, default_roles={})
+                self._model = CharacterPairs(vocabulary)
+                adds_bos = True  # early files say otherwise, and llama.cpp overrules them
             case "llama":
                 vocabulary = Vocabulary(metadata, default_roles={"unknown": 0, "bos": 1, "eos": 2})
                 self._model = SentencePieces(vocabulary)
+                adds_bos = metadata.flag(_ADD_BOS, True)
             case other:
                 raise ModelError(
                     f"{metadata.path}: the tokenizer {other!r} (tokenizer.ggml.model) is not implemented; "
-                    "these are: gpt2, llama"
+                    "these are: gemma4, gpt2, llama"
                 )
         self._vocabulary = vocabulary
         self._pieces = list(map(self._read_piece, vocabulary.texts, vocabulary.types))
@@ -53,8 +62,8 @@ class Tokenizer:
         self.bos = vocabulary.roles.get("bos")
         self.eos = vocabulary.roles.get("eos")
         self.stop_tokens = vocabulary.stop_tokens
-        self._opening = self._added("bos", self._model.adds_bos)
-        self._closing = self._added("eos", False)
+        self._opening = self._added("bos") if adds_bos else []
+        self._closing = self._added("eos") if metadata.flag(_ADD_EOS, False) else []
         self.adds_bos = bool(self._opening)
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
@@ -129,9 +138,7 @@ class Tokenizer:
         special = kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         return text.encode() if special else b""
 
-    def _added(self, role: str, default: bool) -> list[int]:
-        if not self._vocabulary.metadata.flag(f"tokenizer.ggml.add_{role}_token", default):
-            return []
+    def _added(self, role: str) -> list[int]:
         if role not in self._vocabulary.roles:
             raise self._vocabulary.damaged(f"it adds {role.upper()} but lacks tokenizer.ggml.{role}_token_id")
         return [self._vocabulary.roles[role]]

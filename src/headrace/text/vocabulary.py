@@ -15,6 +15,7 @@ _STOPS = (
     *("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOS]", "[EOT]", "[e~[", "<end_of_turn>", "<end_of_utterance>"),
     *("<|call|>", "<|calls|>", "<|flush|>", "<|return|>", "<|eom_id|>", "<|eot|>", "<|eot_id|>"),
     *("<|end|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<｜end▁of▁sentence｜>"),
+    *("<turn|>", "<|tool_response>"),
 )
 _INFILL = {
     "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|>",
@@ -57,6 +58,16 @@ class Vocabulary:
             raise self.damaged(f"{key} has {len(values)} entries for {len(self.texts)} tokens")
         return values
 
+    def read_merges(self) -> list[tuple[str, str]]:
+        """In order of rank. A merge that is listed twice keeps its first."""
+        merges, ids = [], self.ids
+        for merge in dict.fromkeys(self.metadata.texts("tokenizer.ggml.merges")):
+            left, _, right = merge.partition(" ")
+            if not (left in ids and right in ids and left + right in ids):
+                raise self.damaged(f"the merge {merge!r} does not join two tokens into a third")
+            merges.append((left, right))
+        return merges
+
     @cached_property
     def controls(self) -> frozenset[int]:
         """Tokens that are found in text, and shown in it, only on request."""
@@ -88,12 +99,15 @@ class Vocabulary:
         named, frame = self._find(*_STOPS), self._find(*_FRAME)
         if len(self._find("<|call|>", "<|return|>")) == 2 or len(self._find("<|calls|>", "<|flush|>")) == 2:
             frame += self._find("<|end|>")  # here it ends one message of a reply, not the reply
+        markup = self._find("</s>") if "<|tool_response>" in self.ids else []  # to Gemma 4, an HTML tag
         for token in named:
             self.types[token] = TokenType.CONTROL
         for token in frame:
             self.types[token] = TokenType.USER_DEFINED
+        for token in markup:
+            self.types[token] = TokenType.NORMAL
         declared = [self.roles[role] for role in _STOPPING_ROLES if role in self.roles]
-        return frozenset(named + declared).difference(frame)
+        return frozenset(named + declared).difference(frame, markup)
 
     def _find(self, *texts: str) -> list[int]:
         return [self.ids[text] for text in texts if text in self.ids]
