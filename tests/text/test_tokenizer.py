@@ -51,6 +51,11 @@ def test_user_defined_tokens_are_always_whole_and_shown_and_control_tokens_on_re
     assert tokenizer.decode([think, pad, tokenizer.eos], special=True) == "<think></s>"
 
 
+def test_suppressed_tokens_are_those_listed_that_exist():
+    assert build(GEMMA).suppressed_tokens == set()
+    assert build(GEMMA, suppress_tokens=[-1, 0, 261, 262]).suppressed_tokens == {0, 261}
+
+
 def test_empty_text_is_only_what_the_file_adds():
     assert build(BPE).encode("") == []
     assert build(SPM).encode("") == [1]

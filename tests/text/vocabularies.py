@@ -57,7 +57,7 @@ def prefixed(keys):
 def metadata(keys, template=None):
     """What reading a file with these keys would give. A key that is None is left out."""
     values = {
-        key: np.array(value) if key.endswith(("token_type", "scores")) else value
+        key: np.array(value) if key.endswith(("token_type", "scores", "suppress_tokens")) else value
         for key, value in prefixed(keys).items()
     }
     return Metadata(

@@ -62,6 +62,7 @@ class Tokenizer:
         self.bos = vocabulary.roles.get("bos")
         self.eos = vocabulary.roles.get("eos")
         self.stop_tokens = vocabulary.stop_tokens
+        self.suppressed_tokens = vocabulary.read_suppressed()
         self._opening = self._added("bos") if adds_bos else []
         self._closing = self._added("eos") if metadata.flag(_ADD_EOS, False) else []
         self.adds_bos = bool(self._opening)

@@ -68,6 +68,11 @@ class Vocabulary:
             merges.append((left, right))
         return merges
 
+    def read_suppressed(self) -> frozenset[int]:
+        """Tokens that must never be sampled. As in llama.cpp, an id that names no token is ignored."""
+        listed = self.metadata.numbers("tokenizer.ggml.suppress_tokens", np.empty(0))
+        return frozenset(int(token) for token in listed if 0 <= token < len(self.texts))
+
     @cached_property
     def controls(self) -> frozenset[int]:
         """Tokens that are found in text, and shown in it, only on request."""
