@@ -27,8 +27,15 @@ START_SECONDS = 300
 # The converter takes seconds to import, so one process runs it on every job.
 _CONVERT = """
 import json, runpy, sys
-tree, jobs = sys.argv[1], json.loads(sys.argv[2])
+tree, (jobs, tokenizer) = sys.argv[1], json.loads(sys.argv[2])
 sys.path.insert(0, tree)
+if not tokenizer:
+    from conversion.base import TextModel
+    prepare_metadata = TextModel.prepare_metadata
+    def prepare_all_but_tokenizer(self, vocab_only):
+        self.set_vocab = lambda: None
+        prepare_metadata(self, vocab_only)
+    TextModel.prepare_metadata = prepare_all_but_tokenizer
 for job in jobs:
     sys.argv = ["convert_hf_to_gguf.py", *job]
     runpy.run_path(tree + "/convert_hf_to_gguf.py", run_name="__main__")
@@ -84,10 +91,10 @@ def convert(folder, out, outtype, *flags):
     return out
 
 
-def convert_all(jobs):
-    """Each job is the arguments of `convert`."""
+def convert_all(jobs, tokenizer=True):
+    """Each job is the arguments of `convert`. Most families accept no tokenizer but the published one."""
     lines = [[str(folder), "--outfile", str(out), "--outtype", *rest] for folder, out, *rest in jobs]
-    run(sys.executable, "-c", _CONVERT, source(), json.dumps(lines))
+    run(sys.executable, "-c", _CONVERT, source(), json.dumps([lines, tokenizer]))
 
 
 def quantize(src, out, type, *flags):
