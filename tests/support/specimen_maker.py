@@ -1,0 +1,94 @@
+"""Makes specimens: a random transformers model, llama.cpp's conversion of it, and the logits of both."""
+
+import copy
+import json
+
+import numpy as np
+import torch
+from gguf import TokenType
+
+from support import llama_cpp
+from support.routing import clearing_ties
+from support.specimen_variants import VARIANTS, VOCABULARY_SIZE
+from support.specimen_weights import randomise
+from support.twins import keys_of, planned, rewrite, values_of
+
+SCORED_POSITIONS = 200  # at the end of a prompt
+
+
+def make_specimens(names, scratch):
+    """A new folder in `scratch`, with a .gguf and a .npz for each name."""
+    llama_cpp.tool("llama-results")  # without it, skip before the work
+    folder = scratch / "specimens"
+    folder.mkdir()
+    results = {name: _run_and_save(VARIANTS[name], scratch / name) for name in names}
+    jobs = [(scratch / name, scratch / f"{name}.gguf", "f32", *VARIANTS[name].flags) for name in names]
+    llama_cpp.convert_all(jobs, tokenizer=False)
+    for name, result in results.items():
+        path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", keys=_byte_tokenizer())
+        logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "twin.gguf"), result["prompt"])
+        np.savez(folder / f"{name}.npz", by_llama_cpp=logits[-SCORED_POSITIONS:], **result)
+    return folder
+
+
+def random_model(variant):
+    import transformers  # takes seconds, and reading specimens must not need it
+
+    config = transformers.AutoConfig.for_model(variant.model_type, **copy.deepcopy(variant.settings))
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=variant.attention, experts_implementation="eager"
+    )
+    randomise(model, variant.gains)
+    return model.eval()
+
+
+def _run_and_save(variant, checkpoint):
+    model = random_model(variant)
+    ids = torch.randint(VOCABULARY_SIZE, (variant.prompt_length,), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad(), clearing_ties(model, SCORED_POSITIONS):
+        logits = model(ids[None], use_cache=False).logits[0, -SCORED_POSITIONS:]
+    model.save_pretrained(checkpoint)
+    # Given a model type, the converter would have transformers fill in again what is left out here.
+    settings = json.loads((checkpoint / "config.json").read_text()) | variant.settings
+    stated = {key: value for key, value in settings.items() if key not in ("model_type", *variant.unstated)}
+    (checkpoint / "config.json").write_text(json.dumps(stated))
+    # Gemma's converter cuts the embeddings to the tokenizer's size.
+    tokenizer = {"model": {"vocab": {str(id): id for id in range(VOCABULARY_SIZE)}}, "added_tokens": []}
+    (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer))
+    layers = model.config.num_hidden_layers
+    return {"prompt": ids.tolist(), "by_transformers": logits.numpy(), "layers": layers}
+
+
+def _byte_tokenizer():
+    kinds = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
+    kinds |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    kinds |= dict.fromkeys("▁etaoinshrdlu"[: VOCABULARY_SIZE - len(kinds)], TokenType.NORMAL)
+    keys = {
+        "model": "llama",
+        "tokens": list(kinds),
+        "token_type": [int(kind) for kind in kinds.values()],
+        "scores": [0.0] * len(kinds),
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _for_llama_cpp(model, out):
+    """The same numbers, in a form that llama.cpp's build 9222 loads."""
+    keys, values = keys_of(model), values_of(model)
+    architecture = keys["general.architecture"]
+    if architecture == "deepseek2":  # it lets only models of certain depths leave this key out
+        rank = "deepseek2.attention.q_lora_rank"
+        return rewrite(model, out, keys={rank: keys.get(rank, 0)})
+    if architecture != "qwen35":
+        return model
+    merges = {  # these are newer than the build
+        "attn_qkv_gate": ("attn_qkv", "attn_gate", keys["qwen35.ssm.inner_size"]),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", keys["qwen35.ssm.time_step_rank"]),
+    }
+    parts, merged = [], []
+    for whole, (first, second, rows) in merges.items():
+        for name in (name for name in values if f".{whole}." in name):
+            merged.append(name)
+            parts.append(planned(name.replace(whole, first), values[name][:-rows]))
+            parts.append(planned(name.replace(whole, second), values[name][-rows:]))
+    return rewrite(model, out, add=parts, drop=merged)

@@ -1,0 +1,55 @@
+"""Tiny models of the families that only llama.cpp converts, each with a prompt and both oracles' logits.
+
+They are made together, once, and kept. Reading them needs neither transformers nor llama.cpp.
+"""
+
+import fcntl
+import hashlib
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from support import llama_cpp
+from support.specimen_maker import make_specimens
+from support.specimen_variants import VARIANTS
+
+NAMES = list(VARIANTS)
+_DEFINED_BY = ["specimen_variants.py", "specimen_maker.py", "specimen_weights.py", "routing.py"]
+
+
+@dataclass(frozen=True)
+class Specimen:
+    path: Path
+    prompt: list[int]
+    by_transformers: np.ndarray  # float32 [positions, vocabulary]; of a long prompt, the last positions
+    by_llama_cpp: np.ndarray
+    layers: int
+
+
+def specimen(name):
+    with np.load(_folder() / f"{name}.npz") as saved:
+        return Specimen(
+            _folder() / f"{name}.gguf",
+            saved["prompt"].tolist(),
+            saved["by_transformers"],
+            saved["by_llama_cpp"],
+            int(saved["layers"]),
+        )
+
+
+@cache
+def _folder():
+    definition = b"".join(Path(__file__).with_name(name).read_bytes() for name in _DEFINED_BY)
+    folder = llama_cpp.CACHE / "specimens" / hashlib.sha256(definition).hexdigest()[:16]
+    if folder.exists():  # a copied cache may be read-only
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                make_specimens(NAMES, Path(scratch)).rename(folder)
+    return folder
