@@ -1,4 +1,6 @@
+import os
 import resource
+import threading
 
 import gguf
 import numpy as np
@@ -26,6 +28,7 @@ def test_gguf_reads_it_back(tmp_path, alignment):
         "flag": (False, [Value.BOOL]),
         "text": ("水", [Value.STRING]),
         "texts": (["a", "é"], [Value.ARRAY, Value.STRING]),
+        "flags": ([True, False], [Value.ARRAY, Value.BOOL]),
         "integers": ([1, -2], [Value.ARRAY, Value.INT32]),
         "reals": ([0.25, -8.0], [Value.ARRAY, Value.FLOAT32]),
     }
@@ -39,6 +42,21 @@ def test_gguf_reads_it_back(tmp_path, alignment):
     np.testing.assert_array_equal(reader.tensors[0].data, gguf.quantize(ROWS, Type.Q8_0))
     np.testing.assert_array_equal(reader.tensors[1].data, ROWS.T)
     assert reports == [("Writing", done, 1620) for done in (68, 136, 204, 272, 340, 1620)]
+
+
+def test_writes_may_be_short_and_end_out_of_order(tmp_path, monkeypatch):
+    write_gguf(tmp_path / "plain.gguf", "test", {}, TENSORS)
+    pwrite, last_began = os.pwrite, threading.Event()
+
+    def awkward_pwrite(descriptor, data, offset):
+        if len(data) == ROWS.nbytes:
+            last_began.set()
+        assert last_began.wait(10)
+        return pwrite(descriptor, data[:50], offset)
+
+    monkeypatch.setattr(os, "pwrite", awkward_pwrite)
+    write_gguf(tmp_path / "awkward.gguf", "test", {}, TENSORS, threads=6)
+    assert (tmp_path / "awkward.gguf").read_bytes() == (tmp_path / "plain.gguf").read_bytes()
 
 
 @pytest.fixture

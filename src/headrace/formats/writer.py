@@ -1,9 +1,13 @@
-"""Writes a GGUF file without holding more than one chunk of it in memory."""
+"""Writes a GGUF file without holding more than a few chunks of it in memory."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -36,21 +40,77 @@ def write_gguf(
     metadata: Mapping[str, Value],
     tensors: Sequence[PlannedTensor],
     progress: Progress = silent,
+    threads: int = 1,
 ) -> None:
-    """Leaves `path` as it was unless the whole file is written. Progress counts bytes."""
+    """Leaves `path` as it was unless the whole file is written. Progress counts bytes.
+
+    The caller's thread makes the chunks, in order, while `threads` others write them: a chunk must not
+    change once it is given.
+    """
     done, total = 0, sum(tensor.nbytes for tensor in tensors)
-    with atomic_file(Path(path), total) as draft, closing(GGUFWriter(draft, architecture)) as writer:
+    with (
+        atomic_file(Path(path), total) as draft,
+        closing(_HeaderWriter(draft, architecture)) as writer,
+        ThreadPoolExecutor(threads) as pool,
+    ):
         _write_header(writer, metadata, tensors)
         assert writer.fout is not None
         (file,) = writer.fout
-        for tensor in tensors:
-            start = done
-            for chunk in tensor.chunks():
-                done += file.write(np.ascontiguousarray(chunk).data)
-                progress("Writing", done, total)
-            if done - start != tensor.nbytes:
-                raise ValueError(f"{tensor.name} gave {done - start} bytes, not {tensor.nbytes}")
-            writer.write_padding(file, tensor.nbytes)
+        sizes = (writer.ggml_pad(tensor.nbytes, writer.data_alignment) for tensor in tensors)
+        *starts, end = accumulate(sizes, initial=file.tell())
+        file.truncate(end)  # the padding is never written, and reads as zeros
+        writes = (
+            pool.submit(_write_at, file.fileno(), data, offset)
+            for tensor, start in zip(tensors, starts, strict=True)
+            for data, offset in _placed_chunks(tensor, start)
+        )
+        for written in _results(writes, ahead=2 * threads):
+            done += written
+            progress("Writing", done, total)
+
+
+def _placed_chunks(tensor: PlannedTensor, start: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Each chunk's bytes, and their offset in the file."""
+    given = 0
+    for chunk in tensor.chunks():
+        yield np.ascontiguousarray(chunk).reshape(-1).view(np.uint8), start + given
+        given += chunk.nbytes
+    if given != tensor.nbytes:
+        raise ValueError(f"{tensor.name} gave {given} bytes, not {tensor.nbytes}")
+
+
+def _write_at(descriptor: int, data: np.ndarray, offset: int) -> int:
+    done = 0
+    while done < len(data):  # one call writes 2 GiB at most
+        done += os.pwrite(descriptor, data[done:].data, offset + done)
+    return done
+
+
+def _results(writes: Iterable[Future[int]], ahead: int) -> Iterator[int]:
+    pending: deque[Future[int]] = deque()
+    for write in writes:
+        pending.append(write)
+        if len(pending) >= ahead:
+            yield pending.popleft().result()
+    yield from (write.result() for write in pending)
+
+
+class _HeaderWriter(GGUFWriter):
+    """Packs a list at once. `gguf` goes item by item, which takes seconds for a vocabulary."""
+
+    def _pack_val(
+        self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
+    ) -> bytes:
+        if sub_type == GGUFValueType.STRING:
+            texts = (text.encode() if isinstance(text, str) else text for text in val)
+            items = b"".join(struct.pack("<Q", len(text)) + text for text in texts)
+        elif sub_type in self._simple_value_packing:
+            items = struct.pack(f"<{len(val)}{self._simple_value_packing[sub_type]}", *val)
+        else:
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        return (
+            (struct.pack("<I", vtype) if add_vtype else b"") + struct.pack("<IQ", sub_type, len(val)) + items
+        )
 
 
 def _write_header(
