@@ -5,7 +5,9 @@ the real file, here and in llama.cpp. Its text is noise and its vocabulary is fi
 """
 
 import math
+import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,11 +17,13 @@ from gguf import TokenType
 from headrace.errors import HeadraceError
 from headrace.formats.types import Type as Q
 from headrace.formats.writer import PlannedTensor, write_gguf
-from headrace.measure.standin_shapes import SHAPES, Tensor
+from headrace.measure.standin_parts import Tensor
+from headrace.measure.standin_shapes import SHAPES
 from headrace.progress import Progress, silent
 
 POOL_BYTES = 48 << 20
 ROUTER_SKEW = 0.25  # router rows get log-normal scales, so that load is uneven as in trained models
+LEAST_ROUTER_SCALE = 0.7  # below it, one of 512 experts may get no token of a long prompt
 FIXED_TOKENS = (
     ("<unk>", TokenType.UNKNOWN),
     ("<s>", TokenType.CONTROL),
@@ -39,32 +43,32 @@ def write_standin(
     """Write the stand-in `name`, with the real model's layers and vocabulary size unless given."""
     if name not in SHAPES:
         raise HeadraceError(f"there is no stand-in named {name!r}; choose from {', '.join(SHAPES)}")
-    shape = SHAPES[name]
-    layers = layers or shape.layers
-    vocabulary_size = vocabulary_size or shape.vocabulary_size
-    keys = {**shape.keys, "block_count": layers, "vocab_size": vocabulary_size}
+    real = SHAPES[name]
+    shape = replace(
+        real, layers=layers or real.layers, vocabulary_size=vocabulary_size or real.vocabulary_size
+    )
     metadata = {
         "general.name": f"{name} stand-in",
-        **_filler_vocabulary(vocabulary_size),
-        **{f"{shape.architecture}.{key}": value for key, value in keys.items()},
+        **_filler_vocabulary(shape.vocabulary_size),
+        **{f"{shape.architecture}.{key}": value for key, value in shape.keys().items()},
     }
     weights = _RandomWeights(seed)
     tensors = [
         PlannedTensor(tensor.name, tensor.shape, tensor.type, partial(weights.chunks, tensor))
-        for tensor in shape.tensors(layers, vocabulary_size)
+        for tensor in shape.tensors()
     ]
-    write_gguf(path, shape.architecture, metadata, tensors, progress)
+    write_gguf(path, shape.architecture, metadata, tensors, progress, threads=os.cpu_count() or 1)
 
 
 def _filler_vocabulary(size: int) -> dict[str, int | str | list[str] | list[int] | list[float]]:
     if size < len(FIXED_TOKENS):
         raise HeadraceError(f"a vocabulary of {size} is too small; a stand-in needs {len(FIXED_TOKENS)}")
-    filler = ((f"\u2581w{i}", TokenType.NORMAL) for i in range(size - len(FIXED_TOKENS)))
-    tokens = [*FIXED_TOKENS, *filler]
+    filler = size - len(FIXED_TOKENS)
     return {
         "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": [text for text, _ in tokens],
-        "tokenizer.ggml.token_type": [int(kind) for _, kind in tokens],
+        "tokenizer.ggml.tokens": [text for text, _ in FIXED_TOKENS] + [f"\u2581w{i}" for i in range(filler)],
+        "tokenizer.ggml.token_type": [int(kind) for _, kind in FIXED_TOKENS]
+        + [int(TokenType.NORMAL)] * filler,
         "tokenizer.ggml.scores": [0.0] * size,
         "tokenizer.ggml.unknown_token_id": 0,
         "tokenizer.ggml.bos_token_id": 1,
@@ -94,22 +98,28 @@ class _RandomWeights:
             yield piece
 
     def _floats(self, tensor: Tensor) -> np.ndarray:
-        values = tensor.mean + tensor.std * self._random.standard_normal(tensor.shape)
+        values = self._random.standard_normal(tensor.shape, np.float32)
+        values *= tensor.std
+        values += tensor.mean
         if tensor.router:
-            values *= self._random.lognormal(0, ROUTER_SKEW, (tensor.shape[0], 1))
-        return values.astype(np.float32)
+            scales = self._random.lognormal(0, ROUTER_SKEW, (tensor.shape[0], 1))
+            values *= scales.clip(LEAST_ROUTER_SCALE).astype(np.float32)
+        return values
 
     def _blocks(self, type: Q, std: float) -> np.ndarray:
         """Valid blocks, [count, bytes], whose values have about zero mean and the given spread."""
-        size = type.block_bytes
-        blocks = self._random.integers(0, 256, (POOL_BYTES // size, size), dtype=np.uint8)
+        count = POOL_BYTES // type.block_bytes // 8 * 8  # whole 64-bit draws, which are the fastest
+        noise = self._random.integers(0, 1 << 64, count * type.block_bytes // 8, np.uint64)
+        blocks = noise.view(np.uint8).reshape(count, -1)
 
         def put_half(offset: int, value: float) -> None:
             blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
 
         # Each divisor is the spread of the type's values when its bytes are random and its scale is 1.
-        if type == Q.Q8_0:
-            put_half(0, std / 74)
+        if type in (Q.Q5_0, Q.Q8_0):  # the levels average -0.5, so each scale keeps a random sign
+            signs = blocks[:, 1] & 0x80
+            put_half(0, std / (9.25 if type == Q.Q5_0 else 74))
+            blocks[:, 1] |= signs
         elif type == Q.Q4_K:  # each minimum equals its scale, which centres the sixteen levels
             blocks[:, 8:12] = blocks[:, 4:8]
             blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
