@@ -78,7 +78,7 @@ _GPT_OSS = {
     "num_local_experts": 7,
     "num_experts_per_tok": 3,
     "sliding_window": 21,
-    "rope_parameters": {**_YARN, "truncate": True},  # llama.cpp always rounds the ramp's ends
+    "rope_parameters": {**_YARN, "truncate": True},  # build 9222 always rounds the ramp's ends
 }
 _GPT_OSS_GAINS = {"gate_up_proj": 4, "down_proj": 0.06, "q_proj.weight": 0.7, "embed_tokens.weight": 6}
 
