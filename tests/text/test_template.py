@@ -41,6 +41,10 @@ def build(source, **keys):
     return ChatTemplate(file, Tokenizer(file))
 
 
+def real_source(name):
+    return (llama_cpp.source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
 def by_transformers(source, messages, **variables):
     (text,), _ = render_jinja_template(
         [messages],
@@ -60,6 +64,12 @@ def by_transformers(source, messages, **variables):
         "Qwen3-Coder",
         "Qwen3.5-4B",
         "GLM-4.6",
+        "GLM-4.7-Flash",
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        "NVIDIA-Nemotron-Nano-v2",
+        "deepseek-ai-DeepSeek-V3.1",
+        "google-gemma-4-31B-it",
+        "moonshotai-Kimi-K2",
         "HuggingFaceTB-SmolLM3-3B",
         "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
         "ibm-granite-granite-3.3-2B-Instruct",
@@ -69,11 +79,29 @@ def by_transformers(source, messages, **variables):
     ],
 )
 def test_real_templates_render_as_in_transformers(name):
-    source = (llama_cpp.source() / "models" / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    source = real_source(name)
     template = build(source)
     assert template.render(CHAT) == by_transformers(source, CHAT)
     variables = {"tools": TOOLS, "enable_thinking": False}
     assert template.render(CALLS, **variables) == by_transformers(source, CALLS, **variables)
+
+
+@pytest.mark.parametrize("name", ["Kimi-K2-Instruct", "Kimi-K2-Thinking"])
+def test_kimi_pairs_each_result_with_its_call(name):
+    """These keep the calls' ids in a list, which `transformers` forbids them to change."""
+    source = real_source(name)
+    template = build(source)
+    assert template.render(CHAT) == by_transformers(source, CHAT)
+    text = template.render(CALLS, tools=TOOLS)
+    assert "<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>" in text
+    assert "## Return of functions.weather:0" in text
+
+
+def test_a_template_cannot_change_what_it_is_given():
+    messages, tools = [{"role": "user", "content": "a"}], [{"name": "b"}]
+    template = build("{{ messages[0].pop('content') }}{{ tools[0].pop('name') }}")
+    assert template.render(messages, tools=tools) == "ab"
+    assert (messages, tools) == ([{"role": "user", "content": "a"}], [{"name": "b"}])
 
 
 def test_the_extensions_of_transformers():
@@ -115,9 +143,8 @@ def test_one_bos_at_most_and_no_eos(source, add_bos, expected):
         ("{{ messages[0].content + 1 }}", "failed on these messages"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.pop() }}", "unsafe"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_bad_template_fails_only_when_used(source, message):
     template = build(source)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -35,8 +36,8 @@ class ChatTemplate:
         }
         try:
             return template.render(
-                {"tools": None, "documents": None, **defaults, **variables},
-                messages=messages,
+                {"tools": None, "documents": None, **defaults, **deepcopy(variables)},
+                messages=deepcopy(messages),
                 add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # a template is a program from the file, and can fail in any way
@@ -60,7 +61,8 @@ class ChatTemplate:
         if not self.present:
             raise ModelError(f"{path} has no chat template, so it can only continue plain text")
         source = self._metadata.text(_KEY)
-        environment = sandbox.ImmutableSandboxedEnvironment(
+        # Kimi-K2's templates change lists, as llama.cpp lets them. So a template is given only copies.
+        environment = sandbox.SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
