@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["HeadraceError", "load"]
 
 LONGEST_CONTEXT = 1 << 30  # cells are numbered in 32 bits
+CACHE_TYPES = ("f16", "q8_0")
 
 
 def load(
@@ -22,6 +23,8 @@ def load(
     context: int | None = None,
     vram: str | int | None = None,
     ram: str | int | None = None,
+    cache_type_k: str = "f16",
+    cache_type_v: str = "f16",
     progress: Progress = silent,
 ) -> "Engine":
     """Load a GGUF file, a shard of one, a checkpoint folder, or `owner/repo[:quant]` from the hub.
@@ -29,15 +32,21 @@ def load(
     `context` is in tokens: by default as many as fit, up to 32,768; 0 is what the model was trained on.
     `vram` bounds all that the process takes on the card, and `ram` the host memory that holds weights.
     Each is a count of bytes or a size like "8GiB", and by default what is free.
+    The cache types of keys and values are "f16", or "q8_0" for about half the memory.
     """
     if context is not None and not (isinstance(context, int) and 0 <= context <= LONGEST_CONTEXT):
         raise HeadraceError(f"the context must be from 0 to {LONGEST_CONTEXT} tokens, not {context!r}")
+    for cache_type in (cache_type_k, cache_type_v):
+        if cache_type not in CACHE_TYPES:
+            raise HeadraceError(f"the cache type {cache_type!r} is not implemented; use f16 or q8_0")
     vram_bytes, ram_bytes = (None if size is None else parse_size(size) for size in (vram, ram))
 
     # Imported here because they import torch, which takes seconds.
+    from headrace.blocks.blueprint import CacheOptions
     from headrace.engine.loading import load_engine
     from headrace.kernels.backend import open_backend
     from headrace.models.source import resolve
 
     backend = open_backend(str(device))
-    return load_engine(resolve(model, progress), backend, context, vram_bytes, ram_bytes, progress)
+    cache = CacheOptions(context, cache_type_k == "q8_0", cache_type_v == "q8_0")
+    return load_engine(resolve(model, progress), backend, cache, vram_bytes, ram_bytes, progress)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.blocks.weights import State
+from headrace.engine.carries import Carry
 from headrace.engine.state import StatePool
 from headrace.errors import ContextError
 
@@ -29,6 +30,6 @@ def test_sequences_keep_their_cells_and_can_fill_the_whole_pool(changes):
             pool.reserve({sequence: length + change})
             tokens, serial = list(range(serial, serial + change)), serial + change
             cells[sequence.first_cell + length :][:change] = torch.tensor(tokens)
-            pool.commit(sequence, tokens, {length + change: pool.carry()}, set())
+            pool.commit(sequence, tokens, {length + change: Carry()}, set())
         for each in sequences:
             assert cells[each.first_cell :][: len(each.tokens)].tolist() == each.tokens

@@ -1,24 +1,13 @@
 import pytest
 import torch
 from support.logits import error, tolerance
-from support.placement import load_with, present, random_ids
+from support.placement import load_with, present, random_ids, run
 
 import headrace
-from headrace.blocks.decoder import DecoderLayer
-from headrace.blocks.weights import State
 from headrace.engine import walk
 from headrace.engine.batching import Entry
-from headrace.models import families
-from headrace.models.qwen3 import qwen3moe
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
-
-
-def run(engine, *entries):
-    out = torch.empty(sum(entry.outputs for entry in entries), engine.vocabulary_size)
-    for _ in engine._walker.walk(entries, out):
-        pass
-    return out
 
 
 def test_a_ragged_batch_cut_into_pieces_matches_transformers(tiny, tiny_gguf, device, monkeypatch):
@@ -78,59 +67,3 @@ def test_prompts_around_65536_pairs_agree(tiny_gguf, tmp_path):
     with headrace.load(model, device="cpu", context=8193) as engine:
         right = engine.logits(ids, first=8180)
     assert max(error(logits, right[: len(logits)]) for logits in ours) < tolerance("cuda")
-
-
-class RunningMean:
-    """The simplest mixer with recurrent state."""
-
-    def __init__(self, source):
-        self.total = source.state(State("sequence", (96,), torch.float32))
-
-    def __call__(self, ops, x, batch):
-        out, totals = ops.scratch.take(torch.float32, *x.shape), ops[self.total]
-        for row, count, _, past, source, target in [] if x.is_meta else batch.spans.table.tolist():
-            sums = totals[source] + x[row : row + count].cumsum(0)
-            out[row : row + count] = sums / torch.arange(past + 1, past + count + 1)[:, None]
-            totals[target] = sums[-1]
-        return out
-
-
-@pytest.fixture
-def recurrent(tiny_gguf, monkeypatch):
-    def family(source):
-        model = qwen3moe(source)
-        assert isinstance(model.layers[1], DecoderLayer)
-        model.layers[1].mixer = RunningMean(source)
-        return model
-
-    monkeypatch.setitem(families.FAMILIES, "qwen3moe", family)
-    monkeypatch.setattr(walk, "PIECE_TOKENS", 8)
-    with load_with(tiny_gguf, "cpu", 0, context=128) as engine:
-        yield engine
-
-
-def test_recurrent_state_rolls_back_to_a_named_snapshot(recurrent):
-    ids = random_ids(30)
-    right, pool = recurrent.logits(ids), recurrent._walker.pool
-    sequence = pool.open()
-    run(recurrent, Entry(sequence, ids[:11] + [0] * 12, snapshots={5, 11, 16}))
-    assert pool.rewind(sequence, 14) == 11
-    assert error(run(recurrent, Entry(sequence, ids[11:], 19)), right[11:]) < tolerance("cpu")
-    assert pool.rewind(sequence, 10) == 5
-    assert error(run(recurrent, Entry(sequence, ids[5:6])), right[5:6]) < tolerance("cpu")
-
-
-def test_recurrent_state_survives_a_cancel_and_slots_are_reused(recurrent):
-    def cancel(stage, done, total):
-        if done > 50:
-            raise KeyboardInterrupt
-
-    ids = random_ids(40)
-    right = recurrent.logits(ids)
-    with recurrent.session() as session:
-        session.prefill(ids[:9])
-        with pytest.raises(KeyboardInterrupt):
-            session.prefill([0] * 80, cancel)  # three passes, of which one had committed
-        assert error(torch.stack([session.prefill([token]) for token in ids[9:]]), right[9:]) < tolerance(
-            "cpu"
-        )

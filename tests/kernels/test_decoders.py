@@ -1,10 +1,14 @@
 """Both compilations of every decoder, bit for bit against `gguf`."""
 
+import ast
+import sys
+
 import numpy as np
 import pytest
 import torch
+from support import llama_cpp
 
-from headrace.formats.types import dequantize
+from headrace.formats.types import Type, dequantize
 from headrace.kernels.backend import open_backend
 from headrace.kernels.decoders import DECODERS
 from headrace.kernels.operands import Layout, Matrix
@@ -48,3 +52,30 @@ def test_llvm_decodes_exactly(type):
 @every_type
 def test_triton_decodes_exactly(type, triton_backend):
     assert_exact(triton_backend, type, 208 if type.block_values == 256 else 96, 768)
+
+
+_BY_LLAMA_CPP = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import gguf, numpy as np
+blocks = np.load(sys.argv[2])
+np.savez(sys.argv[3], **{name: gguf.dequantize(blocks[name], gguf.GGMLQuantizationType[name]) for name in blocks})
+print({type.name: (type.value, *gguf.GGML_QUANT_SIZES[type]) for type in gguf.GGMLQuantizationType})
+"""
+
+
+def test_the_types_and_their_slow_decoders_are_those_of_current_llama_cpp(tmp_path):
+    """Its own copy of `gguf` is newer than the released one, which lacks Q1_0 and Q2_0."""
+    blocks, files = (
+        {type.name: blocks_of(type, 512) for type in DECODERS},
+        [tmp_path / "in.npz", tmp_path / "out.npz"],
+    )
+    np.savez(files[0], **blocks)
+    table = llama_cpp.run(sys.executable, "-c", _BY_LLAMA_CPP, llama_cpp.source() / "gguf-py", *files)
+    ours = {type.name: (type.value, type.block_values, type.block_bytes) for type in Type}
+    assert ast.literal_eval(table) | {"Q8_1": ours["Q8_1"]} == ours  # it keeps an old size for that one
+    with np.errstate(all="ignore"), np.load(files[1]) as right:
+        for type in DECODERS:
+            np.testing.assert_array_equal(
+                patterns(dequantize(blocks[type.name], type)), patterns(right[type.name])
+            )

@@ -8,18 +8,19 @@ from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
 from headrace.kernels.gpu import prefix
 from headrace.kernels.gpu.launch import TritonKernels
-from headrace.kernels.operands import Layout, Stack, Window
+from headrace.kernels.operands import Gating, Layout, Stack, Window
 from headrace.kernels.reference import Kernels
-from headrace.measure.check import check, check_kernels
-from headrace.measure.check_cases import CASES, Case, attend_after_prefix
-from headrace.measure.check_rig import Rig
+from headrace.measure.checks.attention import attend_after_prefix
+from headrace.measure.checks.cases import CASES, Case
+from headrace.measure.checks.compare import check, check_kernels
+from headrace.measure.checks.rig import Rig
 
-every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.kernel} {case.name}")
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.problem.__name__} {case.name}")
 
 
 @every_case
 def test_triton_matches_float64(case, triton_backend):
-    if case.kernel == "attend_after_prefix" and not torch.cuda.is_available():
+    if case.problem is attend_after_prefix and not torch.cuda.is_available():
         pytest.skip("too long for the interpreter, which gets the smaller twin below")
     outcome = check(case, triton_backend)
     assert outcome.error <= outcome.tolerance
@@ -35,7 +36,7 @@ def test_geforce_tiles_match_float64(case, triton_backend):
 def test_blocks_of_a_prefix_merge_into_the_whole(triton_backend, monkeypatch):
     monkeypatch.setattr(prefix, "QUERIES", 32)
     monkeypatch.setattr(prefix, "KEY_BLOCKS", (128, 64))
-    case = Case("attend", "", lambda rig: attend_after_prefix(rig, size=64, tokens=75, past=333))
+    case = Case(attend_after_prefix, {"size": 64, "tokens": 75, "past": 333})
     assert check(case, triton_backend).passed
 
 
@@ -61,7 +62,9 @@ def test_broken_logits_still_choose_distinct_real_experts(value, triton_backend)
         rig = Rig(backend)
         experts, weights = rig.given(np.full((1, 3), -7), torch.int32), rig.normal(torch.float32, 1, 3)
         with np.errstate(invalid="ignore"):
-            rig.kernels.route(rig.given(np.full((1, 6), value), torch.float32), experts, weights)
+            rig.kernels.route(
+                rig.given(np.full((1, 6), value), torch.float32), Gating(), None, experts, weights
+            )
         assert experts.tolist() == [[0, 1, 2]]
         assert weights.isnan().all()  # so that the logits are not finite either
 

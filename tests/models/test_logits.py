@@ -1,9 +1,6 @@
-from itertools import accumulate
-
 import pytest
-import torch
 from support import llama_cpp
-from support.logits import error, logits_of, tolerance
+from support.logits import error, error_in_pieces, logits_of, tolerance
 from support.tiny import VARIANTS
 
 import headrace
@@ -18,10 +15,7 @@ def test_prefill_decode_and_pieces_match_transformers(tiny, name, device):
     with headrace.load(tiny.gguf(name), device=device, context=256) as engine:
         assert error(engine.logits(ids), right) < tolerance(device)
         for sizes in ([1] * len(ids), PIECES):
-            ends = list(accumulate(sizes))
-            with engine.session() as session:
-                last = [session.prefill(ids[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
-            assert error(torch.stack(last), right[torch.tensor(ends) - 1]) < tolerance(device)
+            assert error_in_pieces(engine, ids, sizes, right) < tolerance(device)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -7,6 +7,7 @@ from support.twins import planned, rewrite
 import headrace
 from headrace.errors import ModelError
 from headrace.formats.types import Type
+from headrace.formats.writer import PlannedTensor
 
 
 def ones(name, *shape, type=Type.F32):
@@ -19,17 +20,21 @@ def setting(key, value):
 
 FAULTS = {
     "architecture 'rwkv7' is not supported": {"keys": {"general.architecture": "rwkv7"}},
-    "blk.0.ffn_down_exps.scale": ones("blk.0.ffn_down_exps.scale", 8),
+    "blk.0.ffn_down_exps.lora_a": ones("blk.0.ffn_down_exps.lora_a", 8),
     "blk.3.attn_norm.weight": ones("blk.3.attn_norm.weight", 96),
     "blk.1.attn_(qkv|q|k|v).weight": ones("blk.1.attn_qkv.weight", 320, 96),
     "blk.2.ffn_up_exps.weight is missing": {"drop": ["blk.2.ffn_up_exps.weight"]},
     "output_norm.weight is missing": {"drop": ["output_norm.weight"]},
     r"blk.1.attn_k.weight has shape \[96, 64\]": ones("blk.1.attn_k.weight", 96, 64),
     r"blk.0.ffn_gate_exps.weight has shape \[7, 64, 96\]": ones("blk.0.ffn_gate_exps.weight", 7, 64, 96),
-    "blk.0.attn_q.weight has type Q5_1": ones("blk.0.attn_q.weight", 192, 96, type=Type.Q5_1),
+    "blk.0.attn_q.weight has type I8": {
+        "add": [
+            PlannedTensor("blk.0.attn_q.weight", (192, 96), Type.I8, lambda: [np.ones((192, 96), np.int8)])
+        ]
+    },
     "prism.hadamard.block_size": {"keys": {"prism.hadamard.block_size": 32}},
     "lacks the key qwen3moe.embedding_length": setting("embedding_length", None),
-    "head_count_kv should be an integer": setting("attention.head_count_kv", [2, 2, 2]),
+    "head_count_kv has no whole number for layer 2": setting("attention.head_count_kv", [2, 2]),
     "head_count is 0": setting("attention.head_count", 0),
     "4000000000 layers": setting("block_count", 4_000_000_000),
     "9 of 8 experts": setting("expert_used_count", 9),

@@ -42,7 +42,9 @@ def test_types_that_gguf_makes(wide, tmp_path, device, type):
     assert_matches_dequantised(rewrite(wide, tmp_path / "twin.gguf", add=matrices), device)
 
 
-@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q5_K, Type.Q6_K], ids=lambda type: type.name)
+@pytest.mark.parametrize(
+    "type", [Type.Q2_K, Type.Q4_K, Type.Q6_K, Type.IQ3_S, Type.IQ4_XS], ids=lambda type: type.name
+)
 def test_types_that_llama_cpp_makes(wide, tmp_path, device, type):
     model = llama_cpp.quantize(wide, tmp_path / "twin.gguf", type.name, "--pure")
     assert set(types_in(model).values()) == {Type.F32, type}

@@ -15,8 +15,8 @@ from triton.backends.compiler import GPUTarget
 from headrace.kernels.backend import Backend
 from headrace.kernels.gpu.launch import TritonKernels
 from headrace.kernels.gpu.tiles import Card
-from headrace.measure.check_cases import CASES
-from headrace.measure.check_rig import Rig
+from headrace.measure.checks.cases import CASES
+from headrace.measure.checks.rig import Rig
 
 
 def compile_instead_of_launching(capability):

@@ -3,6 +3,8 @@
 Independent roundings add in quadrature, and a tiny model's layers enlarge them by less than `GAIN`.
 """
 
+from itertools import accumulate
+
 import torch
 
 import headrace
@@ -27,6 +29,14 @@ def error(ours, right):
     return ((ours - right).norm(dim=-1) / right.norm(dim=-1)).max().item()
 
 
-def logits_of(model, device, ids):
-    with headrace.load(model, device=device, context=256) as engine:
+def logits_of(model, device, ids, **options):
+    with headrace.load(model, device=device, context=256, **options) as engine:
         return engine.logits(ids)
+
+
+def error_in_pieces(engine, ids, sizes, right):
+    """Of the logits after each piece, against those of the whole prompt."""
+    ends = list(accumulate(sizes))
+    with engine.session() as session:
+        last = [session.prefill(ids[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+    return error(torch.stack(last), right[[end - 1 for end in ends]])

@@ -4,7 +4,9 @@ from collections import Counter
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
+from headrace.blocks.blueprint import CacheOptions
 from headrace.engine import loading
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
@@ -38,11 +40,11 @@ def load_with(model, device, share, context=512, ram=None):
     """With the least arena that works, plus room for a `share` of the experts. `device` may be a backend."""
     backend = open_backend(device) if isinstance(device, str) else device
     with GgufFile(model) as file:
-        needs = measure(build(file), backend)
+        needs = measure(build(file, CacheOptions(context)), backend)
     least = needs.weights + needs.state(context) + plan_pass(needs, SHORT_PASS, 0).nbytes + 256
     budget = Budget("the test's arena", least + int(share * needs.expert_bytes))
     with patch.object(loading, "budgets", lambda *_: [budget]):
-        return loading.load_engine(model, backend, context, None, ram, silent)
+        return loading.load_engine(model, backend, CacheOptions(context), None, ram, silent)
 
 
 def present(engine):
@@ -65,6 +67,13 @@ def watch_link(engine):
 
     link.send = spy
     return crossings
+
+
+def run(engine, *entries):
+    out = torch.empty(sum(entry.outputs for entry in entries), engine.vocabulary_size)
+    for _ in engine._walker.walk(entries, out):
+        pass
+    return out
 
 
 def random_ids(count, seed=0):

@@ -1,56 +1,73 @@
-"""Grouped-query attention and its KV cache."""
+"""Grouped-query attention."""
 
-import torch
 from torch import Tensor
 
-from headrace.blocks.basic import Linear, Norm
+from headrace.blocks.basic import Linear, Norm, projections
 from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.kv_cache import smallest_cache
 from headrace.blocks.ops import Batch, Ops
 from headrace.blocks.rope import Rope
-from headrace.blocks.weights import State
+from headrace.kernels.operands import Sight
 
-LARGEST_HEAD = 256
+HEAD_SIZES = (*range(1, 257), 512)
 
 
-def head_size(source: Blueprint) -> int:
-    size = source.count(
-        "attention.key_length", source.count("embedding_length") // source.count("attention.head_count")
-    )
-    if not 0 < size <= LARGEST_HEAD or source.count("attention.value_length", size) != size:
-        source.refuse(
-            f"keys and values must have one head size of at most {LARGEST_HEAD}; the keys have {size}"
-        )
+def head_size(source: Blueprint, suffix: str = "") -> int:
+    key, value = f"attention.key_length{suffix}", f"attention.value_length{suffix}"
+    size = source.count(key, 0) or source.count("embedding_length") // source.count("attention.head_count")
+    if size not in HEAD_SIZES or source.count(value, size) != size:
+        source.refuse(f"keys and values must have one head size, of 512 or up to 256; the keys have {size}")
     return size
 
 
+def head_counts(source: Blueprint) -> tuple[int, int]:
+    heads = source.count("attention.head_count")
+    kv_heads = source.count("attention.head_count_kv", heads)
+    if heads % kv_heads:
+        source.refuse(f"{heads} query heads cannot share {kv_heads} KV heads")
+    return heads, kv_heads
+
+
 class Attention:
-    def __init__(self, source: Blueprint, rope: Rope, *, head_norms: bool = False, scale: float = 0) -> None:
-        width, size = source.count("embedding_length"), head_size(source)
-        heads = source.count("attention.head_count")
-        kv_heads = source.count("attention.head_count_kv", heads)
-        if heads % kv_heads:
-            source.refuse(f"{heads} query heads cannot share {kv_heads} KV heads")
-        rows = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
-        if source.has("attn_qkv.weight"):
-            self.qkv = Linear.load_fused(source, "attn_qkv", width, *rows.values())
-        else:
-            self.qkv = [Linear.load(source, name, count, width) for name, count in rows.items()]
-        self.output = Linear.load(source, "attn_output", width, heads * size)
-        self.norms = [Norm(source, name, size) for name in ("attn_q_norm", "attn_k_norm") if head_norms]
-        self.rope = rope
-        self.size = size
-        self.scale = scale or size**-0.5
-        self.keys = source.state(State("token", (kv_heads, size), torch.float16))
-        self.values = source.state(State("token", (kv_heads, size), torch.float16))
+    """With `gated`, each query head is followed by a gate for its output."""
+
+    def __init__(
+        self,
+        source: Blueprint,
+        rope: Rope | None,
+        *,
+        head_norms: bool = False,
+        gated: bool = False,
+        sinks: bool = False,
+        scale: float = 0,
+        window: int = 0,
+        chunked: bool = False,
+    ) -> None:
+        (heads, kv_heads), size = head_counts(source), head_size(source)
+        q_rows, kv_rows = heads * size * (1 + gated), kv_heads * size
+        self.qkv = projections(source, "attn_qkv", attn_q=q_rows, attn_k=kv_rows, attn_v=kv_rows)
+        self.norms = [Norm.load(source, name, size) for name in ("attn_q_norm", "attn_k_norm") if head_norms]
+        self.rope, self.size, self.gated = rope, size, gated
+        self.sinks = source.vector("attn_sinks.weight", heads) if sinks else None
+        self.sight = Sight(scale or size**-0.5, window, chunked)
+        self.cache = smallest_cache(source, kv_heads, size, window)
+        self.output = Linear.load(source, "attn_output", source.count("embedding_length"), heads * size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = (project(ops, x, ops.narrow).view(len(x), -1, self.size) for project in self.qkv)
-        for norm, heads in zip(self.norms, (q, k), strict=False):
-            norm(ops, heads, out=heads)
-        self.rope(ops, q, batch)
-        self.rope(ops, k, batch)
-        ops.kernels.store(k, batch.cells, ops[self.keys])
-        ops.kernels.store(v, batch.cells, ops[self.values])
-        mixed = ops.scratch.take(ops.narrow, *q.shape)
-        ops.kernels.attend(q, ops[self.keys], ops[self.values], batch.spans, self.scale, mixed)
+        q, k, v = (project(ops, x, ops.narrow).view(x.shape[0], -1, self.size) for project in self.qkv)
+        q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
+        q, k = self.position(ops, q, k, batch)
+        sight = self.sight._replace(sinks=ops[self.sinks]) if self.sinks else self.sight
+        mixed = self.cache.attend(ops, q, k, v, batch, sight)
+        if gate is not None:
+            ops.kernels.gate(mixed, gate)
         return self.output(ops, mixed.flatten(1))
+
+    def position(self, ops: Ops, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Queries and keys as they are compared."""
+        if self.norms:
+            q, k = self.norms[0](ops, q, out=None if self.gated else q), self.norms[1](ops, k, out=k)
+        if self.rope:
+            self.rope(ops, q, batch)
+            self.rope(ops, k, batch)
+        return q, k

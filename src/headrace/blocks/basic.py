@@ -1,7 +1,8 @@
 """Norms and projections."""
 
-from dataclasses import dataclass
-from typing import Self
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -9,42 +10,83 @@ from torch import Tensor
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Ops
 from headrace.blocks.weights import Vector, Weight
+from headrace.kernels.operands import Affine
 
 
+@dataclass(frozen=True)
 class Norm:
     """RMS norm over the last axis."""
 
-    def __init__(self, source: Blueprint, name: str, size: int) -> None:
-        self.weight = source.vector(f"{name}.weight", size)
-        self.epsilon = source.real("attention.layer_norm_rms_epsilon")
+    epsilon: float
+    weight: Vector | None = None
 
-    def __call__(self, ops: Ops, x: Tensor, out: Tensor | None = None) -> Tensor:
+    @staticmethod
+    def load(source: Blueprint, name: str, *shape: int) -> "Norm":
+        return replace(Norm.bare(source), weight=source.vector(f"{name}.weight", *shape))
+
+    @staticmethod
+    def bare(source: Blueprint) -> "Norm":
+        fallback = source.real("attention.layer_norm_epsilon", 0.0) or None  # Nemotron's only one, at times
+        return Norm(source.real("attention.layer_norm_rms_epsilon", fallback))
+
+    def __call__(self, ops: Ops, x: Tensor, out: Tensor | None = None, **gates: Tensor) -> Tensor:
         out = ops.scratch.take(ops.narrow, *x.shape) if out is None else out
-        ops.kernels.rms_norm(x, ops[self.weight], self.epsilon, out)
+        ops.kernels.rms_norm(x, ops.optional(self.weight), self.epsilon, out, **gates)
         return out
 
 
 @dataclass(frozen=True)
 class Linear:
+    """A matrix, with the scale and the bias that the file may have for it."""
+
     weight: Weight
+    scale: Vector | None = None
     bias: Vector | None = None
 
-    @classmethod
-    def load(cls, source: Blueprint, name: str, rows: int, width: int) -> Self:
-        """With its bias, if the file has one."""
-        bias = source.vector(f"{name}.bias", rows) if source.has(f"{name}.bias") else None
-        return cls(source.matrix(f"{name}.weight", rows, width), bias)
+    @staticmethod
+    def load(source: Blueprint, name: str, *shape: int) -> "Linear":
+        """A `shape` of [heads, rows, width] gives each head a matrix of its own."""
+        return Linear.load_fused(source, name, [math.prod(shape[:-1])], *shape)[0]
 
-    @classmethod
-    def load_fused(cls, source: Blueprint, name: str, width: int, *rows: int) -> list[Self]:
+    @staticmethod
+    def load_fused(source: Blueprint, name: str, rows: list[int], *shape: int) -> list["Linear"]:
         """Projections that are stored one below the other."""
-        weights = source.fused(f"{name}.weight", width, *rows)
-        if not source.has(f"{name}.bias"):
-            return [cls(weight) for weight in weights]
-        return list(map(cls, weights, source.fused_vectors(f"{name}.bias", *rows)))
+        parts = _parts(source, name, 1, rows, shape)
+        return [replace(part, weight=source.kept(part.weight)) for part in parts]
+
+    @staticmethod
+    def of_experts(source: Blueprint, name: str, count: int, rows: list[int], width: int) -> list["Linear"]:
+        """The same for each expert. The engine decides where these weights live."""
+        return _parts(source, name, count, rows, (count, sum(rows), width))
+
+    def affine(self, ops: Ops) -> Affine:
+        return Affine(ops.optional(self.scale), ops.optional(self.bias))
 
     def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        out = ops.linear(x, self.weight, dtype)
-        if self.bias:
-            ops.kernels.add(out, ops[self.bias])
+        return self.into(ops, x, ops.scratch.take(dtype, x.shape[0], self.weight.rows))
+
+    def into(self, ops: Ops, x: Tensor, out: Tensor) -> Tensor:
+        ops.linear(x, self.weight, self.affine(ops), out)
         return out
+
+
+def projections(source: Blueprint, fused: str, **rows: int) -> list[Linear]:
+    """Several of the residual stream, stored apart under their own names or together as `fused`."""
+    width = source.count("embedding_length")
+    if source.has(f"{fused}.weight"):
+        return Linear.load_fused(source, fused, list(rows.values()), sum(rows.values()), width)
+    return [Linear.load(source, name, count, width) for name, count in rows.items()]
+
+
+def _parts(source: Blueprint, name: str, count: int, rows: list[int], shape: tuple[int, ...]) -> list[Linear]:
+    whole = Weight(source.tensor(f"{name}.weight", *shape), sum(rows))
+    scale = source.vector(f"{name}.scale", count) if source.has(f"{name}.scale") else None
+    bias = source.stored_vector(f"{name}.bias", *shape[:-1]) if source.has(f"{name}.bias") else None
+
+    def part(own: range) -> Linear:
+        if bias is None:
+            return Linear(whole.part(own), scale)
+        own_bias = bias.mapped(lambda values: values.reshape(count, -1)[:, own].ravel(), count * len(own))
+        return Linear(whole.part(own), scale, source.computed(own_bias))
+
+    return [part(range(*ends)) for ends in pairwise(accumulate(rows, initial=0))]

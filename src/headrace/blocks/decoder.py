@@ -7,8 +7,10 @@ from torch import Tensor
 
 from headrace.blocks.basic import Norm
 from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.experts import Experts, Router, Routing, SharedExpert
+from headrace.blocks.experts import Experts, SharedExpert
 from headrace.blocks.ops import Batch, Ops
+from headrace.blocks.router import RENORMALISED_SOFTMAX, Router, Routing
+from headrace.kernels.operands import Gating
 
 Mixer = Callable[[Ops, Tensor, Batch], Tensor]
 
@@ -22,9 +24,9 @@ class Layer(Protocol):
         """Let tokens see each other."""
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        """Say what each token asks of which experts."""
+        """Say what each token asks of which experts, and do what needs no answer from them."""
 
-    def finish(self, ops: Ops, x: Tensor, routing: Routing, answer: Tensor) -> None:
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
         """Take in the weighted sum of the experts' answers."""
 
 
@@ -37,13 +39,15 @@ class DecoderLayer:
         mixer: Mixer,
         experts: Experts,
         *,
+        gating: Gating = RENORMALISED_SOFTMAX,
         shared: SharedExpert | None = None,
+        second_norm: str = "ffn_norm",
         residual_scale: float = 1.0,
     ) -> None:
-        self.mixer_norm = Norm(source, "attn_norm", experts.width)
+        self.mixer_norm = Norm.load(source, "attn_norm", experts.width)
         self.mixer = mixer
-        self.expert_norm = Norm(source, "ffn_norm", experts.width)
-        self.router = Router(source, experts)
+        self.expert_norm = Norm.load(source, second_norm, experts.width)
+        self.router = Router(source, experts, gating)
         self.experts = experts
         self.shared = shared
         self.residual_scale = residual_scale
@@ -52,10 +56,9 @@ class DecoderLayer:
         ops.kernels.add(x, self.mixer(ops, self.mixer_norm(ops, x), batch), self.residual_scale)
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        self.expert_norm(ops, x, out=out.inputs)
-        self.router(ops, out)
-
-    def finish(self, ops: Ops, x: Tensor, routing: Routing, answer: Tensor) -> None:
-        ops.kernels.add(x, answer, self.residual_scale)
+        self.router(ops, self.expert_norm(ops, x, out=out.inputs), out)
         if self.shared:
-            ops.kernels.add(x, self.shared(ops, routing.inputs), self.residual_scale)
+            ops.kernels.add(x, self.shared(ops, out.inputs), self.residual_scale)
+
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
+        ops.kernels.add(x, answer, self.residual_scale)

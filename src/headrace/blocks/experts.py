@@ -1,7 +1,6 @@
-"""Routers and the feed-forward networks that they choose between."""
+"""Feed-forward networks: the experts that a router chooses between, and those that every token uses."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,93 +9,91 @@ from headrace.blocks.basic import Linear
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Ops
 from headrace.blocks.weights import Weight
-
-
-@dataclass(frozen=True)
-class Routing:
-    """What a layer asks of its experts."""
-
-    inputs: Tensor  # [tokens, width]
-    experts: Tensor  # int32 [tokens, chosen], ascending
-    weights: Tensor  # float32 [tokens, chosen]
-
-    def __getitem__(self, rows: slice) -> "Routing":
-        return Routing(self.inputs[rows], self.experts[rows], self.weights[rows])
+from headrace.kernels.operands import GATELESS, Activation
 
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """A layer's SwiGLU networks: the weights that may be absent from the card."""
+    """A layer's weights that may be absent from the card."""
 
     count: int
     chosen: int
-    gate: Weight
-    up: Weight
-    down: Weight
+    activation: Activation
+    projections: list[Linear]  # gate unless the activation has none, up, down
 
-    @classmethod
-    def routed(cls, source: Blueprint, hidden: int) -> Self:
-        width = source.count("embedding_length")
-        count, chosen = source.count("expert_count"), source.count("expert_used_count")
+    @staticmethod
+    def routed(
+        source: Blueprint,
+        hidden: int = 0,
+        activation: Activation = "swiglu",
+        *,
+        width: int = 0,
+        count: int = 0,
+    ) -> "Experts":
+        """A size of 0 is the one that files usually state."""
+        hidden, width = (
+            hidden or source.count("expert_feed_forward_length"),
+            width or source.count("embedding_length"),
+        )
+        count, chosen = count or source.count("expert_count"), source.count("expert_used_count")
         if chosen > count:
             source.refuse(f"a token cannot use {chosen} of {count} experts")
+        return Experts(count, chosen, activation, _stacks(source, "_exps", count, activation, width, hidden))
 
-        def stack(name: str, rows: int, width: int) -> Weight:
-            return Weight(source.tensor(f"ffn_{name}_exps.weight", count, rows, width), rows)
-
-        if source.has("ffn_gate_up_exps.weight"):
-            gate, up = stack("gate_up", 2 * hidden, width).split(hidden, hidden)
-        else:
-            gate, up = stack("gate", hidden, width), stack("up", hidden, width)
-        return cls(count, chosen, gate, up, stack("down", width, hidden))
-
-    @classmethod
-    def dense(cls, source: Blueprint) -> Self:
+    @staticmethod
+    def dense(source: Blueprint, activation: Activation = "swiglu") -> "Experts":
         """One expert that every token chooses, so that it streams like any other."""
         width, hidden = source.count("embedding_length"), source.count("feed_forward_length")
-        shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-        return cls(1, 1, *(Weight(source.tensor(f"ffn_{n}.weight", *s), s[0]) for n, s in shapes.items()))
+        return Experts(1, 1, activation, _stacks(source, "", 1, activation, width, hidden))
 
     @property
-    def matrices(self) -> tuple[Weight, Weight, Weight]:
-        return self.gate, self.up, self.down
+    def matrices(self) -> list[Weight]:
+        return [projection.weight for projection in self.projections]
 
     @property
     def width(self) -> int:
-        return self.down.rows
+        return self.projections[-1].weight.rows
 
     @property
     def hidden(self) -> int:
-        return self.up.rows
-
-
-class Router:
-    """Top-k of a softmax, renormalised."""
-
-    def __init__(self, source: Blueprint, experts: Experts) -> None:
-        self.logits = (
-            Linear.load(source, "ffn_gate_inp", experts.count, experts.width) if experts.count > 1 else None
-        )
-
-    def __call__(self, ops: Ops, out: Routing) -> None:
-        if self.logits:
-            ops.kernels.route(self.logits(ops, out.inputs), out.experts, out.weights)
-        else:
-            out.experts.zero_()
-            out.weights.fill_(1)
+        return self.projections[0].weight.rows
 
 
 class SharedExpert:
-    """A SwiGLU network beside the routed ones. Every token uses it, so it stays on the card."""
+    """A network beside the routed ones, which stays on the card. It may have a gate for its whole answer."""
 
-    def __init__(self, source: Blueprint, hidden: int) -> None:
-        width = source.count("embedding_length")
-        self.gate = Linear.load(source, "ffn_gate_shexp", hidden, width)
-        self.up = Linear.load(source, "ffn_up_shexp", hidden, width)
-        self.down = Linear.load(source, "ffn_down_shexp", width, hidden)
+    def __init__(
+        self, source: Blueprint, hidden: int, activation: Activation = "swiglu", suffix: str = "_shexp"
+    ) -> None:
+        width, gated = source.count("embedding_length"), source.has("ffn_gate_inp_shexp.weight")
+        self.activation = activation
+        *gates, self.up, self.down = _stacks(source, suffix, 1, activation, width, hidden)
+        self.gate = gates[0] if gates else None
+        self.say = Linear.load(source, "ffn_gate_inp_shexp", 1, width) if gated else None
+        for projection in (*gates, self.up, self.down):
+            source.kept(projection.weight)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        gate, up = self.gate(ops, x, torch.float32), self.up(ops, x, torch.float32)
-        hidden = ops.scratch.take(ops.wide, *up.shape)
-        ops.kernels.swiglu(gate, up, hidden)
-        return self.down(ops, hidden)
+        hidden = ops.scratch.take(ops.wide, x.shape[0], self.up.weight.rows)
+        with ops.scratch.scope():
+            gate = self.gate(ops, x, torch.float32) if self.gate else None
+            ops.kernels.activate(self.activation, gate, self.up(ops, x, torch.float32), hidden)
+        answer = self.down(ops, hidden)
+        if self.say:
+            ops.kernels.gate(answer, self.say(ops, x))
+        return answer
+
+
+def _stacks(
+    source: Blueprint, suffix: str, count: int, activation: Activation, width: int, hidden: int
+) -> list[Linear]:
+    def stack(name: str, rows: list[int], width: int) -> list[Linear]:
+        return Linear.of_experts(source, f"ffn_{name}{suffix}", count, rows, width)
+
+    if activation == GATELESS:
+        inward = stack("up", [hidden], width)
+    elif source.has(f"ffn_gate_up{suffix}.weight"):
+        inward = stack("gate_up", [hidden, hidden], width)
+    else:
+        inward = stack("gate", [hidden], width) + stack("up", [hidden], width)
+    return inward + stack("down", [width], hidden)

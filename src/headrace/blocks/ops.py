@@ -10,7 +10,7 @@ from headrace.blocks.expansion import EXPAND_FROM, Expansion
 from headrace.blocks.scratch import Scratch
 from headrace.blocks.weights import State, Vector, Weight
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import FLOAT_TYPES, Matrix, Spans
+from headrace.kernels.operands import FLOAT_TYPES, Affine, Matrix, Spans
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Batch:
     ids: Tensor  # int64 [tokens]
     positions: Tensor  # int64 [tokens], within each token's sequence
     cells: Tensor  # int64 [tokens], where each token's state goes
-    spans: Spans
+    spans: Spans  # one for each sequence
+    legs: Spans  # the same, cut at snapshots: what a block that writes a carry must follow
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,28 @@ class Ops:
     def __getitem__(self, handle: Vector | State) -> Tensor:
         return self._places.arrays[handle]
 
-    def linear(self, x: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-        matrix, (tokens, width) = self._places.matrices[weight], x.shape
-        out = self.scratch.take(dtype, tokens, weight.rows)
-        if self.expansion is None or tokens < EXPAND_FROM or matrix.layout.type == FLOAT_TYPES[x.dtype]:
-            self.kernels.linear(x, matrix, out)
-        elif (rows := self.expansion.most_rows(width, x.dtype)) >= weight.rows:
-            self.kernels.linear(x, self.expansion.matrix(matrix, x.dtype), out)
-        else:
-            for first in range(0, weight.rows, rows):
-                slab = self.expansion.matrix(matrix.slab(first, rows), x.dtype)
-                self.kernels.linear(x, slab, out[:, first : first + rows])
+    def optional(self, handle: Vector | State | None) -> Tensor | None:
+        return None if handle is None else self._places.arrays[handle]
+
+    def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """A contiguous copy in that format."""
+        out = self.scratch.take(dtype, *x.shape)
+        self.kernels.copy(x, out)
         return out
+
+    def linear(self, x: Tensor, weight: Weight, affine: Affine, out: Tensor) -> None:
+        matrix, expansion = self._places.matrices[weight], self.expansion
+        if expansion is None or x.shape[0] < EXPAND_FROM or matrix.layout.type == FLOAT_TYPES[x.dtype]:
+            self.kernels.linear(x, matrix, out, affine)
+        elif (rows := expansion.most_rows(x.shape[-1], x.dtype)) >= weight.rows:
+            self.kernels.linear(x, expansion.matrix(matrix, x.dtype), out, affine)
+        else:  # in slabs of whole heads, or of columns
+            share = out.shape[2] if x.dim() == 3 else 1
+            step = max(1, rows // share)
+            for first in range(0, out.shape[1], step):
+                part, own = slice(first, first + step), slice(first * share, (first + step) * share)
+                slab = expansion.matrix(matrix.slab(own.start, step * share), x.dtype)
+                bias = None if affine.bias is None else affine.bias[own]
+                self.kernels.linear(
+                    x[:, part] if share > 1 else x, slab, out[:, part], Affine(affine.scale, bias)
+                )

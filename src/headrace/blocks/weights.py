@@ -1,5 +1,6 @@
 """Handles for what a block needs in memory. A block holds the handle; the engine decides the place."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -23,9 +24,8 @@ class Weight:
     def layout(self) -> Layout:
         return Layout(self.tensor.type, self.rows, self.tensor.shape[-1])
 
-    def split(self, *sizes: int) -> list["Weight"]:
-        """The parts of a fused matrix."""
-        return [Weight(self.tensor, size, self.first_row + sum(sizes[:i])) for i, size in enumerate(sizes)]
+    def part(self, rows: range) -> "Weight":
+        return Weight(self.tensor, len(rows), self.first_row + rows.start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,9 @@ class Vector:
 
     size: int
     read: Callable[[], np.ndarray]
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray], size: int | None = None) -> "Vector":
+        return Vector(size or self.size, lambda: function(self.read()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,3 +50,8 @@ class State:
     per: Literal["token", "sequence"]
     shape: tuple[int, ...]
     dtype: torch.dtype
+    slack: int = 0  # if a carry is a ring of tokens: how many it holds beyond those needed to go on
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize

@@ -5,7 +5,17 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.console import Display
-from headrace.cli.loading import CONTEXT_FLAGS, Device, Model, ModelFlag, Ram, Vram, loader
+from headrace.cli.loading import (
+    CONTEXT_FLAGS,
+    CacheTypeK,
+    CacheTypeV,
+    Device,
+    Model,
+    ModelFlag,
+    Ram,
+    Vram,
+    loader,
+)
 from headrace.errors import HeadraceError
 from headrace.measure.bench_report import Format, report
 from headrace.measure.workloads import Workload, parse_counts, parse_workloads
@@ -44,12 +54,14 @@ def bench(
     ] = None,
     vram: Vram = None,
     ram: Ram = None,
+    cache_type_k: CacheTypeK = "f16",
+    cache_type_v: CacheTypeV = "f16",
 ) -> None:
     """Time prefill and decode, as llama-bench does.
 
     A LIST is like 512,2048 or 0-4096+1024 or 512-8192*2, and its option may be repeated.
     """
-    load = loader(model, model_flag, device, vram, ram)
+    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v)
     workloads = parse_workloads(prompts or ["512"], generated or ["128"], pairs or [], depths or ["0"])
     largest = max(workloads, key=lambda workload: workload.context)
     if context:

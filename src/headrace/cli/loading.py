@@ -31,10 +31,22 @@ Vram = Annotated[
 Ram = Annotated[
     str | None, Option(metavar="SIZE", help="Most host memory to hold weights in. Default: what is free.")
 ]
+CacheTypeK = Annotated[
+    str, Option("-ctk", "--cache-type-k", metavar="TYPE", help="Of cached keys: f16 or q8_0.")
+]
+CacheTypeV = Annotated[
+    str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of cached values: f16 or q8_0.")
+]
 
 
 def loader(
-    model: str | None, model_flag: str | None, device: str, vram: str | None, ram: str | None
+    model: str | None,
+    model_flag: str | None,
+    device: str,
+    vram: str | None,
+    ram: str | None,
+    cache_type_k: str,
+    cache_type_v: str,
 ) -> Callable[[int | None], "Engine"]:
     """Checks the options now, and returns the slow part: a function from the context to the engine."""
     name = model or model_flag
@@ -47,7 +59,14 @@ def loader(
     def load(context: int | None) -> "Engine":
         with Display() as display:
             return headrace.load(
-                name, device=device, context=context, vram=vram_bytes, ram=ram_bytes, progress=display
+                name,
+                device=device,
+                context=context,
+                vram=vram_bytes,
+                ram=ram_bytes,
+                cache_type_k=cache_type_k,
+                cache_type_v=cache_type_v,
+                progress=display,
             )
 
     return load

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from headrace.cli.console import Display, say
-from headrace.cli.loading import CONTEXT_FLAGS, Device, Model, ModelFlag, Ram, Vram, loader
+from headrace.cli.loading import (
+    CONTEXT_FLAGS,
+    CacheTypeK,
+    CacheTypeV,
+    Device,
+    Model,
+    ModelFlag,
+    Ram,
+    Vram,
+    loader,
+)
 from headrace.cli.text_file import read_text
 from headrace.errors import HeadraceError
 from headrace.formats.kl_base import SHORTEST_CHUNK, KlBase, check_destination
@@ -38,9 +48,11 @@ def perplexity(
     device: Device = "auto",
     vram: Vram = None,
     ram: Ram = None,
+    cache_type_k: CacheTypeK = "f16",
+    cache_type_v: CacheTypeV = "f16",
 ) -> None:
     """Measure perplexity or KL divergence, as llama-perplexity does."""
-    load = loader(model, model_flag, device, vram, ram)
+    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v)
     if chunks == 0:
         raise HeadraceError("--chunks 0 leaves nothing to score")
     max_chunks = chunks if chunks > 0 else None

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from headrace.cli.loading import Context, Device, Model, ModelFlag, Ram, Vram, loader
+from headrace.cli.loading import CacheTypeK, CacheTypeV, Context, Device, Model, ModelFlag, Ram, Vram, loader
 
 
 def serve(
@@ -16,9 +16,11 @@ def serve(
     context: Context = None,
     vram: Vram = None,
     ram: Ram = None,
+    cache_type_k: CacheTypeK = "f16",
+    cache_type_v: CacheTypeV = "f16",
 ) -> None:
     """Answer llama-server's requests over HTTP."""
-    load = loader(model, model_flag, device, vram, ram)
+    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v)
 
     from headrace.server.serve import serve
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ import torch
 from headrace.blocks.ops import Batch
 from headrace.blocks.scratch import Scratch
 from headrace.engine import state
-from headrace.engine.state import Carry, StatePool
+from headrace.engine.carries import Carry
 from headrace.kernels.operands import Span, Spans
 
 
@@ -39,40 +39,52 @@ class Piece:
     batch: Batch
 
 
-def cut(entries: Sequence[Entry], size: int, pool: StatePool, scratch: Scratch) -> list[Piece]:
-    """Pieces of `size` tokens, described on the device. Their cells must have been reserved."""
-    spans, row = [], 0
+def cut(entries: Sequence[Entry], size: int, scratch: Scratch) -> list[Piece]:
+    """Pieces of `size` tokens, described on the device. Their cells and carries must have places."""
+    legs, row = [], 0
     for entry in entries:
-        spans += _spans(entry, row, size, pool)
+        legs += _legs(entry, row, size)
         row += len(entry.tokens)
     positions = [np.arange(entry.positions.start, entry.positions.stop) for entry in entries]
     cells = [entry.sequence.first_cell + own for entry, own in zip(entries, positions, strict=True)]
     columns = np.stack([np.concatenate(part) for part in ([e.tokens for e in entries], positions, cells)])
     tokens = scratch.take(torch.int64, 3, row).copy_(torch.from_numpy(columns))
-    table = scratch.take(torch.int32, len(spans), len(Span._fields))
-    table.copy_(torch.tensor([span._replace(row=span.row % size) for span in spans], dtype=torch.int32))
 
+    spans = [_joined(list(own)) for _, own in groupby(legs, key=lambda leg: (leg.row // size, leg.cell))]
+    span_tables = _tables(spans, size, scratch)
+    leg_tables = span_tables if legs == spans else _tables(legs, size, scratch)
     pieces = []
-    for first in range(0, row, size):
-        own = [index for index, span in enumerate(spans) if first <= span.row < first + size]
-        rows, longest = slice(first, min(first + size, row)), max(spans[index].tokens for index in own)
+    for first, own_spans, own_legs in zip(range(0, row, size), span_tables, leg_tables, strict=True):
+        rows = slice(first, min(first + size, row))
         ids, places, targets = tokens[:, rows]
-        sole = spans[own[0]]._replace(row=0) if len(own) == 1 else None
-        pieces.append(
-            Piece(rows, Batch(ids, places, targets, Spans(table[own[0] : own[-1] + 1], longest, sole)))
-        )
+        pieces.append(Piece(rows, Batch(ids, places, targets, own_spans, own_legs)))
     return pieces
 
 
-def _spans(entry: Entry, row: int, size: int, pool: StatePool) -> list[Span]:
-    """A span ends where a piece does and at each snapshot, since blocks emit their state at a span's end."""
+def _legs(entry: Entry, row: int, size: int) -> list[Span]:
+    """A leg ends where a piece does and at each snapshot, since blocks emit their state at a leg's end."""
     start, stop = entry.positions.start, entry.positions.stop
-    entry.carries.update({length: pool.carry() for length in sorted({*entry.own_snapshots, stop})})
     edges = sorted({start, *entry.carries, *range(start + -row % size, stop, size)})
-    spans, source = [], entry.sequence.carries[start]
+    legs, source = [], entry.sequence.carries[start]
     for first, last in pairwise(edges):
         target = entry.carries.get(last, entry.carries[stop])
-        cell = entry.sequence.first_cell
-        spans.append(Span(row + first - start, last - first, cell, first, source.slot, target.slot))
+        slots = source.slot or 0, target.slot or 0
+        legs.append(Span(row + first - start, last - first, entry.sequence.first_cell, first, *slots))
         source = target
-    return spans
+    return legs
+
+
+def _joined(legs: list[Span]) -> Span:
+    return legs[0]._replace(tokens=sum(leg.tokens for leg in legs), target=legs[-1].target)
+
+
+def _tables(spans: list[Span], size: int, scratch: Scratch) -> list[Spans]:
+    """One for each piece, whose rows count from the piece's first."""
+    by_piece = groupby(spans, key=lambda span: span.row // size)
+    pieces = [[span._replace(row=span.row % size) for span in own] for _, own in by_piece]
+    table = scratch.take(torch.int32, len(spans), len(Span._fields))
+    table.copy_(torch.tensor([span for own in pieces for span in own], dtype=torch.int32))
+    return [
+        Spans(part, max(span.tokens for span in own), own[0] if len(own) == 1 else None)
+        for part, own in zip(table.split(list(map(len, pieces))), pieces, strict=True)
+    ]

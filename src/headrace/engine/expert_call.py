@@ -6,8 +6,9 @@ The host is needed only between the two, and only when it must see the routing t
 import torch
 from torch import Tensor
 
-from headrace.blocks.experts import Routing
+from headrace.blocks.experts import Experts
 from headrace.blocks.ops import Ops
+from headrace.blocks.router import Routing
 from headrace.blocks.scratch import Scratch
 from headrace.kernels.operands import Stack, Tiling, Window
 from headrace.plan.footprint import Bank
@@ -19,10 +20,10 @@ class ExpertCall:
     def __init__(self, ops: Ops, feed: Feed, plan: PassPlan, layer: int, bank: Bank) -> None:
         self._ops, self._feed, self._plan, self._layer, self._bank = ops, feed, plan, layer, bank
 
-    def submit(self, routing: Routing) -> None:
+    def submit(self, experts: Experts, routing: Routing) -> None:
         """Sort the tokens by expert, and send for the experts unless they are on their way."""
         bank, tokens = self._bank, self._plan.tokens
-        self._routing = routing
+        self._experts, self._routing = experts, routing
         self._tiling = empty_tiling(self._ops.scratch, bank, tokens)
         self._ops.kernels.sort(routing.experts, self._tiling)
         if self._plan.ahead:
@@ -35,24 +36,27 @@ class ExpertCall:
     def collect(self, out: Tensor) -> None:
         """Each token's weighted sum of its experts' answers, as the groups arrive."""
         ops, kernels, tiling, routing = self._ops, self._ops.kernels, self._tiling, self._routing
-        tiles = self._plan.window_tiles(self._bank)
+        tiles, activation = self._plan.window_tiles(self._bank), self._experts.activation
+        hidden = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, self._experts.hidden)
+        answers = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, self._experts.width)
         out.zero_()
         for experts, stacks in self._feed.take(self._layer):
-            gate, up, down = self._expand(experts, stacks) if expands(self._bank, len(out)) else stacks
-            with ops.scratch.scope():
-                hidden = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, up.layout.rows)
-                answers = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, down.layout.rows)
-                for skip in range(0, most_tiles(self._bank, len(out), len(experts)), tiles):
-                    window = Window(tiling, experts, skip, tiles)
-                    kernels.expert_up(routing.inputs, gate, up, window, hidden)
-                    kernels.expert_down(hidden, down, window, answers)
-                    kernels.combine(answers, routing.weights, window, out)
+            *gate, up, down = self._ready(experts, stacks)
+            for skip in range(0, most_tiles(self._bank, self._plan.tokens, len(experts)), tiles):
+                window = Window(tiling, experts, skip, tiles)
+                kernels.expert_up(routing.inputs, activation, gate[0] if gate else None, up, window, hidden)
+                kernels.expert_down(hidden, down, window, answers)
+                kernels.combine(answers, routing.weights, window, out)
 
-    def _expand(self, experts: range, stacks: list[Stack]) -> list[Stack]:
-        """The group as 16-bit values, each matrix in the format of the activations that it meets."""
-        ops, counts = self._ops, self._tiling.counts[experts.start : experts.stop]
-        assert ops.expansion is not None
-        return ops.expansion.experts(stacks, [ops.narrow, ops.narrow, ops.wide], counts)
+    def _ready(self, experts: range, stacks: list[Stack]) -> list[Stack]:
+        """With their scales and biases and, in a long pass, in the format of the activations they meet."""
+        ops = self._ops
+        if expands(self._bank, self._plan.tokens):
+            assert ops.expansion is not None
+            dtypes = [ops.narrow] * (len(stacks) - 1) + [ops.wide]
+            stacks = ops.expansion.experts(stacks, dtypes, self._tiling.counts[experts.start : experts.stop])
+        parts = zip(stacks, self._experts.projections, strict=True)
+        return [stack._replace(affine=projection.affine(ops)) for stack, projection in parts]
 
 
 def empty_tiling(scratch: Scratch, bank: Bank, tokens: int) -> Tiling:

@@ -4,6 +4,7 @@ import logging
 from contextlib import ExitStack
 from pathlib import Path
 
+from headrace.blocks.blueprint import CacheOptions
 from headrace.engine.engine import Engine
 from headrace.engine.walk import Walker
 from headrace.engine.warmup import warm_up
@@ -25,18 +26,19 @@ NARROWEST_STEP = 16  # tensor cores sum over this many columns at a time
 
 
 def load_engine(
-    path: Path, backend: Backend, context: int | None, vram: int | None, ram: int | None, progress: Progress
+    path: Path, backend: Backend, cache: CacheOptions, vram: int | None, ram: int | None, progress: Progress
 ) -> Engine:
     with ExitStack() as on_failure:
         file = on_failure.enter_context(GgufFile(path))
-        model, tokenizer = build(file), Tokenizer(file.metadata)
+        model, tokenizer = build(file, cache), Tokenizer(file.metadata)
         _check_fit(model, tokenizer, backend)
         backend.activate()
-        footprint, limits = measure(model, backend), budgets(backend.device, vram, ram)
-        if context is None:
+        footprint = measure(model, backend)
+        limits = budgets(backend.device, vram, ram, footprint.loose)
+        if cache.context is None:
             plan = plan_default_context(footprint, model.trained_context, limits)
         else:
-            plan = plan_memory(footprint, context or model.trained_context, limits)
+            plan = plan_memory(footprint, cache.context or model.trained_context, limits)
         _announce(model, backend, plan)
 
         store = Store(model, backend.device, plan)

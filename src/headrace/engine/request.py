@@ -98,7 +98,7 @@ def answer(session: "Session", request: Request, progress: Progress = silent) ->
     logits = session.prefill(history[cached:], progress)
     first = last = time.perf_counter()
 
-    sampler = Sampler(request.sampling, banned=tokenizer.stop_tokens if request.ignore_eos else ())
+    sampler = Sampler(request.sampling, tokenizer.banned(request.ignore_eos))
     characters, stops = tokenizer.stream(), StopStrings(request.stop)
     reason: Reason | None = "max_tokens" if request.max_tokens == 0 else None
     while reason is None:

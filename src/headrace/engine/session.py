@@ -45,8 +45,8 @@ class Session:
         """
         if max_tokens is not None and max_tokens < 0:
             raise HeadraceError(f"max_tokens is {max_tokens}; leave it out to have no limit")
-        stops = self.engine.tokenizer.stop_tokens
-        return self._generate(Sampler(Sampling(**sampling), banned=stops if ignore_eos else ()), max_tokens)
+        banned = self.engine.tokenizer.banned(ignore_eos)
+        return self._generate(Sampler(Sampling(**sampling), banned), max_tokens)
 
     def rewind(self, length: int) -> int:
         """Forget all after `length` tokens. Returns how many are kept: fewer if the state cannot go there."""

@@ -1,37 +1,34 @@
-"""Which cells and carry slots belong to which sequence.
+"""Which cells and carries belong to which sequence.
 
 Ownership follows Python's: what nothing refers to any more is free.
 """
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from weakref import WeakSet
 
 from torch import Tensor
 
 from headrace.blocks.weights import State
-from headrace.errors import ContextError, HeadraceError
-from headrace.plan.footprint import CARRY_SLOTS
+from headrace.engine.carries import Carry, CarrySlots
+from headrace.errors import ContextError
+from headrace.plan.memory import SHORT_PASS
 
 CELLS_AT_ONCE = 512  # bounds the temporary that a move needs outside the arena
 
-
-@dataclass(frozen=True, eq=False)
-class Carry:
-    """A slot of recurrent state. Only the pass that takes it writes to it."""
-
-    slot: int
+# The most tokens that go into a ring in place. The first pass of a prompt that takes several has more, so
+# it leaves the old ring for a cancel to return to.
+IN_PLACE = SHORT_PASS // 2
 
 
 class Sequence:
     """Tokens, and their state: a contiguous range of cells, and the carries kept along the way."""
 
-    def __init__(self, empty: Carry) -> None:
+    def __init__(self) -> None:
         self.tokens: list[int] = []
         self.first_cell = 0
         self.reserved = 0  # cells, with those that a pass under way will fill
-        self.carries = {0: empty}  # by the count of tokens taken in: the latest, and the snapshots
+        self.carries = {0: Carry()}  # by the count of tokens taken in: the latest, and the snapshots
         self.snapshots = {0}
 
     @property
@@ -43,26 +40,22 @@ class StatePool:
     def __init__(self, context: int, arrays: Mapping[State, Tensor]) -> None:
         self.context = context
         self._cells = [array for state, array in arrays.items() if state.per == "token"]
-        self._recurrent = any(state.per == "sequence" for state in arrays)
-        self._empty = Carry(0)
-        self._carries = WeakSet([self._empty])
+        self.slots = CarrySlots({state: array for state, array in arrays.items() if state.per == "sequence"})
         self._sequences: WeakSet[Sequence] = WeakSet()
 
     def open(self) -> Sequence:
-        sequence = Sequence(self._empty)
+        sequence = Sequence()
         self._sequences.add(sequence)
         return sequence
 
-    def carry(self) -> Carry:
-        """A free slot. A model without recurrent state needs none, and shares the empty one."""
-        if not self._recurrent:
-            return self._empty
-        free = set(range(CARRY_SLOTS)) - {carry.slot for carry in self._carries}
-        if not free:
-            raise HeadraceError(f"all {CARRY_SLOTS} slots for recurrent state are in use; close a session")
-        carry = Carry(min(free))
-        self._carries.add(carry)
-        return carry
+    def carries_for(self, sequence: Sequence, lengths: set[int]) -> dict[int, Carry]:
+        """What a pass writes to, as the sequence reaches each of these lengths."""
+        start, source = len(sequence.tokens), sequence.carries[len(sequence.tokens)]
+        (stop, *others), spare = sorted(lengths), min(IN_PLACE, self.slots.slack)
+        if not others and stop - start <= spare and start not in sequence.snapshots:
+            source.earliest = self.slots.earliest(source, stop)
+            return {stop: source}
+        return {length: Carry(self.slots.earliest(source, length)) for length in lengths}
 
     def commit(
         self, sequence: Sequence, tokens: list[int], carries: Mapping[int, Carry], snapshots: set[int]
@@ -72,13 +65,13 @@ class StatePool:
         self._keep(sequence, {**sequence.carries, **carries})
 
     def rewind(self, sequence: Sequence, length: int) -> int:
-        """Go back to `length` tokens or, where state is recurrent, to the last snapshot within them."""
-        length = min(length, len(sequence.tokens))
-        if self._recurrent:
-            length = max(position for position in sequence.carries if position <= length)
+        """Go back to `length` tokens or, if no carry reaches there, to the last snapshot before."""
+        carries = sequence.carries.items()
+        reachable = {min(position, length): carry for position, carry in carries if carry.earliest <= length}
+        length = max(reachable)
         del sequence.tokens[length:]
         sequence.snapshots = {position for position in sequence.snapshots if position <= length}
-        self._keep(sequence, {length: self._empty, **sequence.carries})
+        self._keep(sequence, {length: reachable[length], **sequence.carries})
         return length
 
     @contextmanager

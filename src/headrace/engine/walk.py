@@ -5,15 +5,15 @@ Prefill, decode and the checking of drafts differ only in their entries.
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.blocks.experts import Routing
 from headrace.blocks.ops import Ops
-from headrace.blocks.weights import State
+from headrace.blocks.router import Routing
+from headrace.blocks.weights import State, Weight
 from headrace.engine.batching import Entry, cut
 from headrace.engine.expert_call import ExpertCall
 from headrace.engine.state import StatePool
@@ -67,11 +67,23 @@ class Walker:
         with self._workspaces.occupy(plan) as workspace:
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
             try:
-                with closing(Feed(self.store, plan, workspace, guest=guest)) as feed:
+                with self._carrying(entries), closing(Feed(self.store, plan, workspace, guest=guest)) as feed:
                     yield Pass(self, entries, plan, workspace, feed)
             finally:
                 for entry in entries:
                     entry.sequence.reserved = len(entry.sequence.tokens)
+
+    def _carrying(self, entries: Sequence[Entry]) -> AbstractContextManager[None]:
+        """Slots for the carries that the entries read and write. A new sequence reads none."""
+        carries = [
+            entry.sequence.carries[entry.positions.start] for entry in entries if entry.sequence.tokens
+        ]
+        for entry in entries:
+            entry.carries.update(
+                self.pool.carries_for(entry.sequence, {*entry.own_snapshots, entry.positions.stop})
+            )
+            carries += entry.carries.values()
+        return self.pool.slots.seated(carries)
 
 
 class Pass:
@@ -83,7 +95,7 @@ class Pass:
         scratch = self._scratch = workspace.scratch
         expansion = scratch.take(torch.uint8, plan.expansion_bytes) if plan.expansion_bytes else None
         self._ops = Ops(walker.backend, walker.store.places, scratch, expansion)
-        self.pieces = cut(entries, PIECE_TOKENS, walker.pool, scratch)
+        self.pieces = cut(entries, PIECE_TOKENS, scratch)
         self.x = scratch.take(torch.float32, plan.tokens, *self._model.carried_shape)
         self._embed()
 
@@ -110,15 +122,16 @@ class Pass:
                 out[first : first + HEAD_ROWS] = self._model.logits(self._ops, x)
 
     def _embed(self) -> None:
-        table = self._model.embeddings
-        rows = table.tensor.bytes.reshape(table.rows, -1)
         ids = np.concatenate([entry.tokens for entry in self._entries])
         for piece in self.pieces:
-            layout = table.layout._replace(rows=len(ids[piece.rows]))
             with self._scratch.scope():
-                gathered = Matrix(layout, self._scratch.take(torch.uint8, layout.nbytes))
-                gathered.data.copy_(torch.from_numpy(rows[ids[piece.rows]]).flatten(), non_blocking=True)
-                self._model.embed(self._ops, gathered, self.x[piece.rows])
+                rows = [self._look_up(table, ids[piece.rows]) for table in self._model.tables]
+                self._model.embed(self._ops, rows, self.x[piece.rows])
+
+    def _look_up(self, table: Weight, ids: np.ndarray) -> Matrix:
+        layout, rows = table.layout._replace(rows=len(ids)), table.tensor.bytes.reshape(table.rows, -1)[ids]
+        data = self._scratch.take(torch.uint8, layout.nbytes)
+        return Matrix(layout, data.copy_(torch.from_numpy(rows).flatten(), non_blocking=True))
 
     def _layer(self, index: int) -> None:
         ops, scratch, x, layer = self._ops, self._scratch, self.x, self._model.layers[index]
@@ -136,8 +149,8 @@ class Pass:
                 layer.route(ops, x[piece.rows], piece.batch, routing[piece.rows])
         with scratch.scope():
             call = ExpertCall(ops, self._feed, self._plan, index, self._store.plan.footprint.banks[index])
-            call.submit(routing)
+            call.submit(layer.experts, routing)
             call.collect(answer)
         for piece in self.pieces:
             with scratch.scope():
-                layer.finish(ops, x[piece.rows], routing[piece.rows], answer[piece.rows])
+                layer.finish(ops, x[piece.rows], piece.batch, answer[piece.rows])

@@ -4,6 +4,7 @@ import torch
 
 from headrace.blocks.expansion import EXPAND_FROM
 from headrace.engine.batching import Entry
+from headrace.engine.carries import Carry
 from headrace.engine.walk import Walker
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
 from headrace.plan.passes import HEAD_ROWS, expands, tile_rows
@@ -12,33 +13,20 @@ from headrace.progress import Progress
 
 def warm_up(walker: Walker, progress: Progress) -> None:
     """Take a prompt of each length that has kernels of its own through one layer of each kind."""
-    layers, pool, plan = _distinct_layers(walker), walker.pool, walker.store.plan
+    pool, plan = walker.pool, walker.store.plan
+    layers = plan.footprint.distinct_layers
     shapes = [(0, length) for length in _distinct_lengths(walker)]
     if plan.longest_pass >= QUERIES:
         shapes += [(past, QUERIES) for past in KEY_BLOCKS if past + QUERIES <= plan.context]
     for number, (past, length) in enumerate(shapes):
         entry = Entry(pool.open(), [0] * length, outputs=min(length, HEAD_ROWS))
         pool.reserve({entry.sequence: past})
-        pool.commit(entry.sequence, [0] * past, {past: pool.carry()}, set())  # with whatever the cells hold
+        pool.commit(entry.sequence, [0] * past, {past: Carry()}, set())  # with whatever the cells hold
         with walker.begin([entry]) as current:
             for done in current.layers(layers):
                 progress("Compiling kernels", number * len(layers) + done, len(shapes) * len(layers))
             current.write_logits(torch.empty(entry.outputs, walker.model.vocabulary_size))
         pool.rewind(entry.sequence, 0)
-
-
-def _distinct_layers(walker: Walker) -> list[int]:
-    tensors = walker.model.source.file.tensors
-    first_of_kind: dict[frozenset[object], int] = {}
-    for index in range(len(walker.model.layers)):
-        prefix = f"blk.{index}."
-        kind = {
-            (name.removeprefix(prefix), t.type, t.shape)
-            for name, t in tensors.items()
-            if name.startswith(prefix)
-        }
-        first_of_kind.setdefault(frozenset(kind), index)
-    return list(first_of_kind.values())
 
 
 def _distinct_lengths(walker: Walker) -> list[int]:

@@ -1,7 +1,7 @@
 """What kernels are given besides plain tensors."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ from headrace.formats.types import Type
 
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
+
+CHUNK = 64  # tokens that a recurrent rule takes at once
+UNIT_EPSILON = 1e-6  # added to a squared length before dividing by its root
+CELL_RUN = 32  # values of a quantised cell that share a scale
+LEAST_WEIGHT_SUM = 2.0**-14  # a floor under what a token's routing weights are divided by
+
+Activation = Literal["swiglu", "geglu", "clamped_swiglu", "squared_relu"]
+GATELESS: Activation = "squared_relu"
 
 
 class Layout(NamedTuple):
@@ -39,16 +47,36 @@ class Matrix(NamedTuple):
         return Matrix(layout, self.data[start : start + layout.nbytes])
 
 
-@dataclass(frozen=True)
-class Stack:
+class Affine(NamedTuple):
+    """What follows a product: times `scale`, plus `bias`. A lone matrix counts as one expert."""
+
+    scale: Tensor | None = None  # float32 [experts]
+    bias: Tensor | None = None  # float32 [experts * rows]
+
+
+AS_IT_IS = Affine()
+
+
+class Stack(NamedTuple):
     """The same matrix of each expert in a group, wherever each one lies."""
 
     layout: Layout
     store: Tensor  # uint8
     addresses: Tensor  # int64 [experts in the group], offsets into `store`; any stride
+    affine: Affine = AS_IT_IS  # of all the layer's experts
 
     def at(self, address: int) -> Matrix:
         return Matrix(self.layout, self.store[address : address + self.layout.nbytes])
+
+
+class Gating(NamedTuple):
+    """How a router's logits become weights."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalised: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1.0
+    groups: int = 1  # of neighbouring experts; a group scores the sum of its two best
+    kept_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -80,6 +108,35 @@ class Window:
     tiles: int
 
 
+class Cells(NamedTuple):
+    """Keys or values: float16, or int8 with a scale for each `CELL_RUN`."""
+
+    values: Tensor  # [context, heads, size]
+    scales: Tensor | None = None  # float16 [context, heads, size / CELL_RUN]
+
+    def narrowed(self, size: int) -> "Cells":
+        """The start of each head."""
+        scales = None if self.scales is None else self.scales[..., : size // CELL_RUN]
+        return Cells(self.values[..., :size], scales)
+
+
+class Sight(NamedTuple):
+    """Which earlier keys a query sees, and how it weighs them."""
+
+    scale: float
+    window: int = 0  # if not 0, it sees at most this many, its own included
+    chunked: bool = False  # the window does not slide, but starts anew at each multiple of its length
+    sinks: Tensor | None = None  # float32 [heads]: one more logit, which has no value
+
+
+class Decay(NamedTuple):
+    """Before each token a head's state shrinks by exp(rate * step), with step = softplus(logit + bias)."""
+
+    logits: Tensor  # float32 [tokens, heads]
+    bias: Tensor  # float32 [heads]
+    rate: Tensor  # float32 [heads], negative
+
+
 class Span(NamedTuple):
     """A run of consecutive tokens from one sequence."""
 
@@ -87,7 +144,7 @@ class Span(NamedTuple):
     tokens: int
     cell: int  # the sequence's first
     past: int  # tokens before the span
-    source: int  # the slot that carried state is read from
+    source: int  # the slot that carried state is read from, unless there is no past
     target: int  # and the one it is written to
 
 

@@ -2,25 +2,42 @@
 
 from collections.abc import Callable
 
-from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.blueprint import Blueprint, CacheOptions
 from headrace.formats.gguf import GgufFile
+from headrace.models.deepseek2 import deepseek2
+from headrace.models.gemma4 import gemma4
+from headrace.models.glm4moe import glm4moe
+from headrace.models.gpt_oss import gpt_oss
 from headrace.models.granite import GRANITE_MOE, granitemoe
 from headrace.models.llama import LLAMA, MIXTRAL, llama
+from headrace.models.llama4 import llama4
 from headrace.models.model import Model
+from headrace.models.nemotron_h import nemotron_h
 from headrace.models.qwen3 import QWEN3, QWEN3_MOE, qwen3, qwen3moe
+from headrace.models.qwen35 import qwen3next, qwen35
 
 FAMILIES: dict[str, Callable[[Blueprint], Model]] = {
+    "deepseek2": deepseek2,
+    "gemma4": gemma4,
+    "glm4moe": glm4moe,
+    "gpt-oss": gpt_oss,
     "granitemoe": granitemoe,
     "llama": llama,
+    "llama4": llama4,
+    "nemotron_h": nemotron_h,
+    "nemotron_h_moe": nemotron_h,
     "qwen3": qwen3,
+    "qwen35": qwen35,
+    "qwen35moe": qwen35,
     "qwen3moe": qwen3moe,
+    "qwen3next": qwen3next,
 }
 RECIPES = (GRANITE_MOE, LLAMA, MIXTRAL, QWEN3, QWEN3_MOE)
 
 
-def build(file: GgufFile) -> Model:
+def build(file: GgufFile, cache: CacheOptions) -> Model:
     """The model that the file describes. Only its header is read."""
-    source = Blueprint(file)
+    source = Blueprint(file, cache)
     if source.architecture not in FAMILIES:
         source.refuse(f"architecture {source.architecture!r} is not supported ({', '.join(FAMILIES)} are)")
     model = FAMILIES[source.architecture](source)

@@ -20,24 +20,25 @@ class Model:
         *,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
+        logit_cap: float = 0.0,
     ) -> None:
         width = source.count("embedding_length")
         table = source.tensor("token_embd.weight", None, width)
-        head = "output.weight" if source.has("output.weight") else "token_embd.weight"
+        head = "output" if source.has("output.weight") else "token_embd"
         self.source = source
         self.layers = layers
         self.carried_shape: tuple[int, ...] = (width,)  # of one token, between layers
         self.vocabulary_size = table.shape[0]
         self.trained_context = source.count("context_length")
-        self.embeddings = Weight(table, self.vocabulary_size)  # these stay on the host
+        self.tables = [Weight(table, self.vocabulary_size)]  # of embeddings, which stay on the host
         self._embedding_scale = embedding_scale
-        self._norm = Norm(source, "output_norm", width)
-        self._head = Linear(source.matrix(head, self.vocabulary_size, width))
-        self._logit_scale = logit_scale
+        self._norm = Norm.load(source, "output_norm", width)
+        self._head = Linear.load(source, head, self.vocabulary_size, width)
+        self._logit_scale, self._logit_cap = logit_scale, logit_cap
 
-    def embed(self, ops: Ops, rows: Matrix, out: Tensor) -> None:
-        """`rows` are the tokens' rows of `embeddings`."""
-        ops.kernels.expand(rows, out)
+    def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
+        """`rows` are the tokens' rows of each table."""
+        ops.kernels.expand(rows[0], out)
         if self._embedding_scale != 1:
             ops.kernels.scale(out, self._embedding_scale)
 
@@ -45,4 +46,6 @@ class Model:
         logits = self._head(ops, self._norm(ops, x))
         if self._logit_scale != 1:
             ops.kernels.scale(logits, self._logit_scale)
+        if self._logit_cap:
+            ops.kernels.soft_cap(logits, self._logit_cap)
         return logits

@@ -21,7 +21,7 @@ def qwen3(source: Blueprint, experts: Callable[[Blueprint], Experts] = Experts.d
 
 
 def qwen3moe(source: Blueprint) -> Model:
-    return qwen3(source, lambda block: Experts.routed(block, source.count("expert_feed_forward_length")))
+    return qwen3(source, Experts.routed)
 
 
 _ATTENTION = {**ATTENTION, "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}

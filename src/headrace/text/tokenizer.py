@@ -99,6 +99,10 @@ class Tokenizer:
     def stream(self, special: bool = False) -> TextStream:
         return TextStream(lambda token: self.piece(token, special))
 
+    def banned(self, ignore_eos: bool) -> frozenset[int]:
+        """What a sampler must never choose."""
+        return self.suppressed_tokens | self.stop_tokens if ignore_eos else self.suppressed_tokens
+
     def check(self, ids: Sequence[int]) -> None:
         """Refuses ids that name no token."""
         for token in (min(ids, default=0), max(ids, default=0)):

@@ -13,14 +13,14 @@ DESKTOP_BYTES = 512 * MIB  # left free on the card when no budget is given
 SYSTEM_BYTES = 1 * GIB  # and in RAM
 
 # Outside the arena: the code of our kernels and cuDNN's, and the little that PyTorch allocates by itself.
-LOOSE_BYTES = 256 * MIB
+LOOSE_BYTES = 224 * MIB
 
 
 def free_ram() -> int:
     return max(0, int(psutil.virtual_memory().available) - SYSTEM_BYTES)
 
 
-def budgets(device: torch.device, vram: int | None, ram: int | None) -> list[Budget]:
+def budgets(device: torch.device, vram: int | None, ram: int | None, loose: int) -> list[Budget]:
     """Every limit on the arena. On a CPU the arena is in RAM, and stands in for the card."""
     if device.type == "cpu":
         limits = (
@@ -33,8 +33,9 @@ def budgets(device: torch.device, vram: int | None, ram: int | None) -> list[Bud
     free, _ = torch.cuda.mem_get_info(device)
     taken = _taken(device)
     available = max(0, free + taken - (DESKTOP_BYTES if vram is None else 0))
-    limits = [Budget("the card's free memory", available, taken + LOOSE_BYTES)]
-    return limits if vram is None else [Budget("--vram", vram, taken + LOOSE_BYTES), *limits]
+    overhead = taken + LOOSE_BYTES + loose
+    limits = [Budget("the card's free memory", available, overhead)]
+    return limits if vram is None else [Budget("--vram", vram, overhead), *limits]
 
 
 def _taken(device: torch.device) -> int:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -75,14 +76,14 @@ class Feed:
         self._pump()
 
     def take(self, layer: int) -> Iterator[tuple[range, list[Stack]]]:
-        """Each group with its gate, up and down matrices, valid for kernels launched before the next."""
+        """Each group with its experts' matrices, valid for kernels launched before the next."""
         while self._sent and self._sent[0].layer == layer:
             group = self._sent.popleft()
             with self._distrusting_on_failure():
                 self._link.wait(group.arrival)
             addresses = self._table.layers[layer][group.experts.start : group.experts.stop]
             layouts = self._store.packings[layer].layouts
-            yield group.experts, [Stack(layouts[i], self._store.arena, addresses[:, i]) for i in range(3)]
+            yield group.experts, list(map(Stack, layouts, repeat(self._store.arena), addresses.unbind(1)))
             if group.ring_slot is not None:
                 self._free.append((group.ring_slot, self._link.mark()))
                 self._pump()

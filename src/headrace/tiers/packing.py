@@ -40,9 +40,9 @@ class Packing:
         self._shifts = np.array([weight.first_row * weight.layout.row_bytes for weight in experts.matrices])
 
     def addresses(self, slots: np.ndarray, count: int = 1) -> np.ndarray:
-        """[slots * count, 3]: gate, up and down of each expert in slots that hold `count` each."""
+        """[slots * count, matrices]: those of each expert in slots that hold `count` each."""
         within = count * self._offsets + np.arange(count)[:, None] * self._strides + self._shifts
-        return np.asarray(slots[:, None, None] + within).reshape(-1, 3)
+        return np.asarray(slots[:, None, None] + within).reshape(-1, len(self.layouts))
 
     def copies_to_cache(self, experts: np.ndarray, slots: np.ndarray) -> list[Copy]:
         return [

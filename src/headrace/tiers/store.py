@@ -10,7 +10,6 @@ from headrace.blocks.weights import State, Vector
 from headrace.errors import BudgetError
 from headrace.kernels.operands import Matrix
 from headrace.models.model import Model
-from headrace.plan.footprint import CARRY_SLOTS
 from headrace.plan.memory import MemoryPlan
 from headrace.progress import Progress
 from headrace.sizes import format_size
@@ -34,7 +33,7 @@ class Store:
         matrices = {w: Matrix(w.layout, fixed.take(torch.uint8, w.layout.nbytes)) for w in source.matrices}
         arrays: dict[Vector | State, Tensor] = {v: fixed.take(torch.float32, v.size) for v in source.vectors}
         for state in source.states:
-            count = plan.context if state.per == "token" else CARRY_SLOTS
+            count = plan.context if state.per == "token" else plan.footprint.carry_slots
             arrays[state] = fixed.take(state.dtype, count, *state.shape)
         self.places = Places(matrices, arrays)
 
@@ -45,8 +44,6 @@ class Store:
         for handle, array in self.places.arrays.items():
             if isinstance(handle, Vector):
                 array.copy_(torch.tensor(handle.read()))
-            elif handle.per == "sequence":
-                array.zero_()
         self._bring(
             [
                 Copy(w.tensor, w.first_row * w.layout.row_bytes, w.layout.nbytes, self.address(matrix.data))

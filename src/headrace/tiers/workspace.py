@@ -1,5 +1,6 @@
 """The memory that a pass works in: its own for a short pass, borrowed from the cache for a long one."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,9 +19,12 @@ UNKNOWN = -1
 class AddressTable:
     """Where kernels find each expert. A copy on the host spares the link entries that have not changed."""
 
-    def __init__(self, counts: list[int], scratch: Scratch) -> None:
-        self.layers = scratch.take(torch.int64, sum(counts), 3).split(counts)  # each [experts, 3]
-        self._known = [np.full((count, 3), UNKNOWN) for count in counts]
+    def __init__(self, shapes: list[tuple[int, int]], scratch: Scratch) -> None:
+        """For each layer: its experts, and the matrices of each."""
+        sizes = list(map(math.prod, shapes))
+        parts = scratch.take(torch.int64, sum(sizes)).split(sizes)
+        self.layers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._known = [np.full(shape, UNKNOWN) for shape in shapes]
 
     def update(self, layer: int, experts: range, addresses: np.ndarray) -> list[Note]:
         """What must be sent for the entries of `experts` to be `addresses`."""
@@ -38,7 +42,8 @@ class AddressTable:
 class Workspace:
     def __init__(self, store: Store, addresses: range) -> None:
         self.scratch = Scratch(store.arena[addresses.start : addresses.stop])
-        self.table = AddressTable([bank.count for bank in store.plan.footprint.banks], self.scratch)
+        layers = zip(store.plan.footprint.banks, store.packings, strict=True)
+        self.table = AddressTable([(bank.count, len(each.layouts)) for bank, each in layers], self.scratch)
         self.busy = False
 
 

@@ -3,14 +3,15 @@
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.formats.types import Type
 from headrace.kernels.cpu.native import NativeCode
 from headrace.kernels.decoders import DECODERS
-from headrace.kernels.operands import Layout, Matrix, Stack, Window
-from headrace.kernels.reference import Kernels, tiles_of
+from headrace.kernels.operands import Activation, Layout, Matrix, Stack, Window
+from headrace.kernels.reference import Kernels
+from headrace.kernels.reference.products import finished, tiles_of
+from headrace.kernels.reference.rows import activated
 
 FEW_TOKENS = 4  # up to here, reading the quantised bytes once for each token beats expanding them
 SLAB_VALUES = 1 << 20  # expanded at a time, so that they stay in the processor's cache
@@ -31,19 +32,23 @@ class CpuKernels(Kernels):
         else:
             super().expand(matrix, out)
 
-    def expert_up(self, x: Tensor, gate: Stack, up: Stack, window: Window, out: Tensor) -> None:
-        if len(x) > 1 or not {gate.layout.type, up.layout.type} <= DECODERS.keys():
-            super().expert_up(x, gate, up, window, out)
-        elif experts := [index for index, _, _ in tiles_of(window)]:
-            gated, linear = (self._each(x.expand(len(experts), -1), stack, experts) for stack in (gate, up))
-            out[:: window.tiling.tile_rows][: len(experts)] = F.silu(gated) * linear
+    def expert_up(
+        self, x: Tensor, activation: Activation, gate: Stack | None, up: Stack, window: Window, out: Tensor
+    ) -> None:
+        if len(x) > 1 or any(stack and stack.layout.type not in DECODERS for stack in (gate, up)):
+            super().expert_up(x, activation, gate, up, window, out)
+        elif experts := [expert for expert, _, _ in tiles_of(window)]:
+            x = x.expand(len(experts), -1)
+            gates = self._ask_each(experts, x, gate, window) if gate else None
+            hidden = activated(activation, gates, self._ask_each(experts, x, up, window))
+            out[:: window.tiling.tile_rows][: len(experts)] = hidden
 
     def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
         if len(window.tiling.row_of_pair) > 1 or down.layout.type not in DECODERS:
             super().expert_down(x, down, window, out)
-        elif experts := [index for index, _, _ in tiles_of(window)]:
+        elif experts := [expert for expert, _, _ in tiles_of(window)]:
             rows = slice(0, len(experts) * window.tiling.tile_rows, window.tiling.tile_rows)
-            out[rows] = self._each(x[rows], down, experts)
+            out[rows] = self._ask_each(experts, x[rows], down, window)
 
     def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
         layout = matrix.layout
@@ -59,9 +64,10 @@ class CpuKernels(Kernels):
             out[:, first : first + rows] = x @ values[: slab.layout.rows].T
         return out
 
-    def _each(self, x: Tensor, stack: Stack, experts: list[int]) -> Tensor:
+    def _ask_each(self, experts: list[int], x: Tensor, stack: Stack, window: Window) -> Tensor:
         store, addresses = stack.store.data_ptr(), stack.addresses.tolist()
-        return self._products(x, stack.layout, [store + addresses[index] for index in experts])
+        matrices = [store + addresses[expert - window.experts.start] for expert in experts]
+        return finished(self._products(x, stack.layout, matrices), stack.affine, experts)
 
     def _products(self, x: Tensor, layout: Layout, matrices: list[int]) -> Tensor:
         """Each row of `x` times the matrix at its own address."""

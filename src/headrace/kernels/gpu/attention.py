@@ -6,88 +6,209 @@ tile and its keys are read once. Lengths come from a table on the card: a graph 
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.kernel import kernel
-from headrace.kernels.operands import Span
+from headrace.kernels.gpu import prefix, tiles
+from headrace.kernels.gpu.caches import RUN
+from headrace.kernels.gpu.kernel import blocks, kernel, lanes
+from headrace.kernels.gpu.spans import read_span
+from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.operands import CELL_RUN, Cells, Sight, Spans
+from headrace.kernels.reference import AttentionKernels
 
-SPAN_FIELDS = tl.constexpr(len(Span._fields))
-LN2 = tl.constexpr(math.log(2))
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class CardAttention(AttentionKernels):
+    card: Card
+
+    def attend(self, q: Tensor, keys: Cells, values: Cells, spans: Spans, sight: Sight, out: Tensor) -> None:
+        known = (
+            list(prefix.key_blocks(spans.sole)) if spans.sole and prefix.serves(keys, values, sight) else []
+        )
+        if not known:
+            self._attend(q, keys, values, spans, sight, out)
+            return
+        tokens, heads, size = q.shape
+        log_mass = q.new_empty(tokens, heads, dtype=torch.float32)
+        self._attend(q, keys, values, spans, sight, out, skip=sum(map(len, known)), log_mass=log_mass)
+        parts = prefix.attend(q, keys.values, values.values, known, sight.scale, cudnn=self.card.hopper)
+        for first, part, part_mass in parts:
+            merge[(len(part),)](
+                out[first:], log_mass[first:], part, part_mass, part_mass.stride(0),
+                heads, size, lanes(heads), lanes(size),
+            )  # fmt: skip
+
+    def attend_ring(
+        self,
+        q: Tensor,
+        fresh: tuple[Tensor, Tensor],
+        rings: tuple[Tensor, Tensor],
+        spans: Spans,
+        sight: Sight,
+        out: Tensor,
+    ) -> None:
+        self._attend(q, Cells(fresh[0]), Cells(fresh[1]), spans, sight, out, rings=rings)
+
+    def _attend(
+        self,
+        q: Tensor,
+        keys: Cells,
+        values: Cells,
+        spans: Spans,
+        sight: Sight,
+        out: Tensor,
+        *,
+        rings: tuple[Tensor, Tensor] | None = None,
+        skip: int = 0,
+        log_mass: Tensor | None = None,
+    ) -> None:
+        (_, heads, size), (_, kv_heads, value_size) = q.shape, values.values.shape
+        group, head_lanes = heads // kv_heads, max(CELL_RUN, lanes(size + 1) // 2)
+        rest_lanes = max(CELL_RUN, lanes(size - head_lanes)) if size > head_lanes else 0
+        table = tiles.FEW_QUERIES if spans.longest * group <= 64 else tiles.ATTENTION[self.card.hopper]
+        tile = table[min(max(64, lanes(size)), 512)]
+        # A tile's answers must fit in registers, so wide values are shared out between programs.
+        value_lanes = max(CELL_RUN, lanes(value_size)) if value_size <= 256 else math.gcd(value_size, 256)
+        grid = blocks(spans.longest * group, tile.rows) * kv_heads, spans.table.shape[0]
+        attend[*grid, blocks(value_size, value_lanes)](
+            q, *keys, *values, *(rings or (None, None)), out, spans.table, *sight, skip, log_mass,
+            rings[0].shape[1] if rings else 0, kv_heads, group, size, head_lanes, rest_lanes,
+            value_size, values.values.stride(0), value_lanes, tile.rows, tile.step,
+            warps=tile.warps, stages=tile.stages,
+        )  # fmt: skip
+
+
+@triton.jit
+def read(
+    cells: tensor, scales: tensor, at: tensor, present: tensor,
+    STRIDE: constexpr, SIZE: constexpr, KEYS: constexpr, LANES: constexpr,
+) -> tensor:  # fmt: skip
+    """[KEYS, LANES] from element `at` on, with zeros past `SIZE`, and for keys that are not `present`."""
+    key, lane = tl.arange(0, KEYS)[:, None], tl.arange(0, LANES)[None, :]
+    tile = tl.load(cells + at + (key * STRIDE + lane), present & (lane < SIZE), 0)
+    if scales is not None:
+        run = tl.arange(0, LANES // RUN)[None, :]
+        scale = tl.load(scales + at // RUN + (key * (STRIDE // RUN) + run), present & (run < SIZE // RUN), 0)
+        runs = tl.reshape(tile.to(tl.float16), (KEYS, LANES // RUN, RUN))
+        tile = tl.reshape(runs * scale[:, :, None], (KEYS, LANES))
+    return tile
 
 
 @triton.jit
 def absorb(
-    q: tensor, keys: tensor, values: tensor, total: tensor, peak: tensor, mass: tensor,
-    first: tensor, last: tensor, position: tensor, scale: tensor,
-    STRIDE: constexpr, SIZE: constexpr, KEYS: constexpr, CAUSAL: constexpr,
+    softmax: tl.tuple, query: tl.tuple, first: tensor, last: tensor,
+    keys: tensor, key_scales: tensor, key_at: tensor, values: tensor, value_scales: tensor, value_at: tensor,
+    KV_HEADS: constexpr, SIZE: constexpr, VALUE_STRIDE: constexpr, VALUE_SIZE: constexpr, KEYS: constexpr,
+    RING: constexpr, CAUSAL: constexpr, WINDOW: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """Fold keys first..last into the running softmax. Without `CAUSAL`, all rows see all of them."""
-    lane = tl.arange(0, q.shape[1])[None, :]
-    offsets = tl.arange(0, KEYS)[:, None] * STRIDE + lane
-    for start in range(first, last, KEYS):
-        key = start + tl.arange(0, KEYS)
-        block = tl.cast(start, tl.int64) * STRIDE
-        present = lane < SIZE
+    """Fold the keys of positions first..last into a running softmax. Position 0 would be at `key_at`.
+
+    Without `CAUSAL`, all rows see all of them. In a `RING`, steps are aligned so that none wraps around.
+    """
+    total, peak, mass = softmax
+    q, q_rest, position, first_seen, scale = query
+    LANES: constexpr = q.shape[1]
+    for start in range(first // KEYS * KEYS if RING else first, last, KEYS):
+        key, place = start + tl.arange(0, KEYS), tl.cast(start % RING if RING else start, tl.int64)
+        # Cells outside the range may hold anything, NaN included.
+        present = ((key >= first) & (key < last))[:, None] if CAUSAL else tl.full((KEYS, 1), True, tl.int1)
+        at = key_at + place * KV_HEADS * SIZE
+        score = tl.dot(q, tl.trans(read(keys, key_scales, at, present, KV_HEADS * SIZE, SIZE, KEYS, LANES)))
+        if SIZE > LANES:
+            rest = read(
+                keys, key_scales, at + LANES, present, KV_HEADS * SIZE, SIZE - LANES, KEYS, q_rest.shape[1]
+            )
+            score = tl.dot(q_rest, tl.trans(rest), score)
         if CAUSAL:
-            present &= key[:, None] < last  # cells past the end may hold anything, NaN included
-        score = tl.dot(q, tl.trans(tl.load(keys + block + offsets, present, 0.0)))
-        if CAUSAL:
-            score = tl.where(key[None, :] <= position[:, None], score, float("-inf"))
+            seen = key[None, :] <= tl.minimum(position, last - 1)[:, None]
+            if WINDOW:
+                seen &= key[None, :] >= first_seen[:, None]
+            score = tl.where(seen, score, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
         share = tl.exp2(score * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(share, 1)
-        total = tl.dot(
-            share.to(q.dtype), tl.load(values + block + offsets, present, 0.0), total * decay[:, None]
-        )
+        at = value_at + place * VALUE_STRIDE
+        tile = read(values, value_scales, at, present, VALUE_STRIDE, VALUE_SIZE, KEYS, total.shape[1])
+        total = tl.dot(share.to(q.dtype), tile, total * decay[:, None])
         peak = new_peak
     return total, peak, mass
 
 
 @kernel(varying=["skip"], unaligned=["spans"])
 def attend(
-    queries: tensor, keys: tensor, values: tensor, out: tensor,
-    spans: tensor, scale: tensor, skip: tensor, log_mass: tensor,
-    KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr, LANES: constexpr,
+    queries: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
+    key_ring: tensor, value_ring: tensor, out: tensor, spans: tensor,
+    scale: tensor, WINDOW: constexpr, CHUNKED: constexpr, sinks: tensor, skip: tensor, log_mass: tensor,
+    RING: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr, LANES: constexpr,
+    REST: constexpr, VALUE_SIZE: constexpr, VALUE_STRIDE: constexpr, VALUE_LANES: constexpr,
     ROWS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tiles of the longest span x KV heads, spans. `scale` includes log2(e).
+    """Grid: tiles of the longest span x KV heads, spans, blocks of a value.
 
-    The first `skip` keys are left out, to be merged in later by way of `log_mass`.
+    With a `RING`, `keys` and `values` are the batch's rows. A head is `LANES` and the `REST`, so that 576 is
+    not padded to 1024. The first `skip` keys are left out, to be merged in later by way of `log_mass`.
     """
-    span = spans + tl.program_id(1) * SPAN_FIELDS
-    first_row, count, cell, past = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    first_row, count, cell, past, source, _ = read_span(spans, tl.program_id(1))
     work = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles see the most keys, so they start first
     tile, kv_head = work // KV_HEADS, work % KV_HEADS
     if tile * ROWS >= count * GROUP:
         return
     row = tile * ROWS + tl.arange(0, ROWS)
-    token, lane = row // GROUP, tl.arange(0, LANES)[None, :]
-    head = ((first_row + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
-    inside = (token[:, None] < count) & (lane < SIZE)
-    q = tl.load(queries + head[:, None] * SIZE + lane, inside, 0.0)
-    cell, past = cell + skip, past - skip
-    keys += (cell.to(tl.int64) * KV_HEADS + kv_head) * SIZE
-    values += (cell.to(tl.int64) * KV_HEADS + kv_head) * SIZE
+    token, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
+    own = (first_row + token) * KV_HEADS * GROUP + head
+    q = tl.load(queries + own[:, None] * SIZE + tl.arange(0, LANES), tl.arange(0, LANES)[None, :] < SIZE, 0.0)
+    q_rest = q
+    if REST:
+        lane = LANES + tl.arange(0, REST)[None, :]
+        q_rest = tl.load(queries + own[:, None] * SIZE + lane, lane < SIZE, 0.0)
+    position, first_seen = past + token, tl.zeros_like(token)
+    if WINDOW:
+        first_seen = position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
+    query = q, q_rest, position, first_seen, scale * LOG2_E
 
-    seen_by_all = (past + tile * ROWS // GROUP + 1) // KEYS * KEYS
-    seen_by_any = past + tl.minimum(count, tl.cdiv((tile + 1) * ROWS, GROUP))
-    total = tl.zeros((ROWS, LANES), tl.float32)
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
-    mass = tl.zeros((ROWS,), tl.float32)
+    # The peak starts finite, because a window may hide a whole step from a row.
+    peak = tl.full((ROWS,), -1e30, tl.float32) if sinks is None else tl.load(sinks + head) * LOG2_E
+    softmax = tl.zeros((ROWS, VALUE_LANES), tl.float32), peak, tl.full((ROWS,), sinks is not None, tl.float32)
+    if RING:
+        cell = first_row - past
+    key_column, column = kv_head * SIZE, tl.program_id(2) * VALUE_LANES
+    key_at = cell * KV_HEADS * SIZE + key_column
+    value_at = cell * VALUE_STRIDE + kv_head * VALUE_SIZE + column
+    if WINDOW:
+        first = tl.min(first_seen, 0)
+        if RING:
+            ring_at = source * RING * KV_HEADS * SIZE + key_column
+            softmax = absorb(
+                softmax, query, first, past, key_ring, None, ring_at, value_ring, None, ring_at + column,
+                KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, RING, True, WINDOW,
+            )  # fmt: skip
+            first = tl.maximum(first, past)
+    else:
+        first = skip + (past - skip + tile * ROWS // GROUP + 1) // KEYS * KEYS  # all rows see the keys before
+        softmax = absorb(
+            softmax, query, skip, first, keys, key_scales, key_at, values, value_scales, value_at,
+            KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, 0, False, 0,
+        )  # fmt: skip
+    last = past + tl.minimum(count, tl.cdiv((tile + 1) * ROWS, GROUP))
     total, peak, mass = absorb(
-        q, keys, values, total, peak, mass, 0, seen_by_all, past + token, scale,
-        KV_HEADS * SIZE, SIZE, KEYS, CAUSAL=False,
+        softmax, query, first, last, keys, key_scales, key_at, values, value_scales, value_at,
+        KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, 0, True, WINDOW,
     )  # fmt: skip
-    total, peak, mass = absorb(
-        q, keys, values, total, peak, mass, seen_by_all, seen_by_any, past + token, scale,
-        KV_HEADS * SIZE, SIZE, KEYS, CAUSAL=True,
-    )  # fmt: skip
-    tl.store(out + head[:, None] * SIZE + lane, total / mass[:, None], inside)
+
+    real, columns = row < count * GROUP, column + tl.arange(0, VALUE_LANES)[None, :]
+    tl.store(
+        out + own[:, None] * VALUE_SIZE + columns,
+        total / mass[:, None],
+        real[:, None] & (columns < VALUE_SIZE),
+    )
     if log_mass is not None:
-        tl.store(log_mass + head, peak * LN2 + tl.log(mass), token < count)
+        tl.store(log_mass + own, peak / LOG2_E + tl.log(mass), real)
 
 
 @kernel()

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from headrace.formats.types import Type
 from headrace.kernels import decoders
+from headrace.kernels.decoders.codebooks import GRIDS
 
 
 @triton.jit
@@ -102,6 +104,15 @@ def _for_triton(*primitives: Callable[..., tensor]) -> dict[str, Any]:
 
 
 _COMPILED = _for_triton(half, signed, bits, word, as_half, as_float, level, point, where)
-DECODERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16} | {
+_DECODERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16} | {
     type: _COMPILED[decoder.__name__] for type, decoder in decoders.DECODERS.items()
 }
+
+
+class Decodings(dict[Type, tuple[object, ...]]):
+    """For each type, the four arguments that `decode` needs."""
+
+    def __init__(self, device: torch.device) -> None:
+        for type, decoder in _DECODERS.items():
+            grid = torch.from_numpy(GRIDS[type]).to(device) if type in GRIDS else None
+            self[type] = grid, decoder, type.block_values, type.block_bytes

@@ -47,3 +47,12 @@ class Kernel:
 def kernel(*, varying: Sequence[str] = (), unaligned: Sequence[str] = ()) -> Callable[..., Kernel]:
     """No binary is compiled specially for the values of `varying` integers or `unaligned` pointers."""
     return partial(Kernel, do_not_specialize=varying, do_not_specialize_on_alignment=unaligned)
+
+
+def blocks(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def lanes(count: int) -> int:
+    """Triton's ranges are powers of two."""
+    return 1 << (count - 1).bit_length()

@@ -9,16 +9,26 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import Span
+from headrace.kernels.operands import Cells, Sight, Span
 
 QUERIES = 2048
 KEY_BLOCKS = (32768, 16384, 8192, 4096)
 HEAD_SIZES = (64, 128, 256)
 
 
-def key_blocks(span: Span, head_size: int) -> Iterator[range]:
+def serves(keys: Cells, values: Cells, sight: Sight) -> bool:
+    plain = keys.scales is None and values.scales is None and keys.values.shape == values.values.shape
+    return plain and not sight.window and keys.values.shape[-1] in HEAD_SIZES
+
+
+def loose_bytes(q: Tensor) -> int:
+    """The back ends allocate their own outputs, and one is made while the last is still held."""
+    return 2 * QUERIES * q[0].nbytes
+
+
+def key_blocks(span: Span) -> Iterator[range]:
     """The cells that the back end takes, from the sequence's first on."""
-    if span.tokens < QUERIES or head_size not in HEAD_SIZES:
+    if span.tokens < QUERIES:
         return
     cell = span.cell
     for size in KEY_BLOCKS:

@@ -4,14 +4,56 @@ A product's tile is [ROWS of the matrix, TOKENS]. Weights are the left operand: 
 one from registers, where a decoder leaves it, and the right one may be as narrow as 16 tokens.
 """
 
+import math
+
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.decoding import decode
-from headrace.kernels.gpu.kernel import kernel
+from headrace.kernels.gpu import tiles
+from headrace.kernels.gpu.decoding import Decodings, decode
+from headrace.kernels.gpu.kernel import blocks, kernel
+from headrace.kernels.gpu.tiles import Card, Tile
+from headrace.kernels.operands import AS_IT_IS, FLOAT_TYPES, Affine, Layout, Matrix, Stack
+from headrace.kernels.reference import ProductKernels
 
 SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights through the L2 cache
+
+
+class CardProducts(ProductKernels):
+    card: Card
+    decodings: Decodings
+
+    def expand(self, matrix: Matrix, out: Tensor) -> None:
+        self._expand(matrix.layout, 1, matrix.data, None, 0, None, out)
+
+    def expand_experts(self, stack: Stack, counts: Tensor, out: Tensor) -> None:
+        addresses = stack.addresses
+        self._expand(stack.layout, counts.numel(), stack.store, addresses, addresses.stride(0), counts, out)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = AS_IT_IS) -> None:
+        layout, count, rows = matrix.layout, x.shape[0], out.shape[-1]
+        plain = layout.type == FLOAT_TYPES[x.dtype] and count > 64
+        tokens = 128 if plain else 64 if count > 16 else 16
+        tile = tiles.PLAIN[self.card.hopper] if plain else tiles.DECODING
+        linear[blocks(count, tokens) * blocks(rows, tile.rows), layout.rows // rows](
+            x, x.stride(0), x.stride(-2), matrix.data, *affine, out, out.stride(0), out.stride(-2),
+            count, rows, *self.decodings[layout.type], *shape_of(tile, layout, tokens),
+            warps=tile.warps, stages=tile.stages,
+        )  # fmt: skip
+
+    def _expand(self, layout: Layout, count: int, *arguments: object) -> None:
+        step = math.gcd(layout.width, 256)
+        block = 4096 // step
+        expand[blocks(layout.rows, block) * (layout.width // step), count](
+            *arguments, layout.rows, *self.decodings[layout.type], layout.width, block, step
+        )
+
+
+def shape_of(tile: Tile, layout: Layout, tokens: int) -> tuple[int, int, int, int]:
+    """A product's WIDTH, ROWS, TOKENS and STEP."""
+    return layout.width, tile.rows, tokens, math.gcd(layout.width, tile.step)
 
 
 @triton.jit
@@ -40,12 +82,12 @@ def product(
 
 
 @triton.jit
-def window_tiles(
-    first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor
-) -> tuple[tensor, tensor]:
-    """A window's first tile, and how many it really has."""
-    start = tl.load(first_tile + first) + skip
-    return start, tl.minimum(tiles, tl.load(first_tile + last) - start)
+def finished(total: tensor, scale: tensor, bias: tensor, expert: tensor, row: tensor, rows: tensor) -> tensor:
+    if scale is not None:
+        total *= tl.load(scale + expert)
+    if bias is not None:
+        total += tl.load(bias + expert * rows + row, row < rows, 0.0)[:, None]
+    return total
 
 
 @kernel(varying=["rows", "address_stride"], unaligned=["addresses", "counts"])
@@ -68,77 +110,23 @@ def expand(
     tl.store(out, values, row[:, None] < rows)
 
 
-@kernel(varying=["tokens"])
+@kernel(varying=["tokens"], unaligned=["scale", "bias"])
 def linear(
-    x: tensor, matrix: tensor, out: tensor, out_stride: tensor, tokens: tensor, rows: tensor,
+    x: tensor, token_stride: tensor, head_stride: tensor, matrix: tensor, scale: tensor, bias: tensor,
+    out: tensor, out_token_stride: tensor, out_head_stride: tensor, tokens: tensor, rows: tensor,
     grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tiles."""
+    """Grid: tiles, heads. `rows` are those of one head."""
     ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
-    blocks = tl.cdiv(rows, ROWS)
-    work = tl.program_id(0)
-    tile, block = tl.swizzle2d(work // blocks, work % blocks, tl.cdiv(tokens, TOKENS), blocks, SWIZZLE)
+    across, work, head = tl.cdiv(rows, ROWS), tl.program_id(0), tl.program_id(1)
+    tile, block = tl.swizzle2d(work // across, work % across, tl.cdiv(tokens, TOKENS), across, SWIZZLE)
     row = block * ROWS + tl.arange(0, ROWS)
     token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    inputs = x + tl.minimum(token, tokens - 1) * WIDTH
-    starts = row_starts(matrix, row, rows, ROW_BYTES)
+    inputs = x + head * head_stride + tl.minimum(token, tokens - 1) * token_stride
+    first = head * rows
+    starts = row_starts(matrix, first + row, first + rows, ROW_BYTES)
     total = product(starts, inputs, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
+    out += head * out_head_stride + token[None, :] * out_token_stride + row[:, None]
     inside = (row[:, None] < rows) & (token[None, :] < tokens)
-    tl.store(out + token[None, :] * out_stride + row[:, None], total, inside)
-
-
-@kernel(varying=["address_stride", "first", "last", "skip", "tiles"], unaligned=["gates", "ups"])
-def expert_up(
-    x: tensor, store: tensor, gates: tensor, ups: tensor, address_stride: tensor, out: tensor, rows: tensor,
-    token_of_row: tensor, expert_of_tile: tensor,
-    first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
-    gate_grid: tensor, GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
-    up_grid: tensor, UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
-    WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
-) -> None:  # fmt: skip
-    """Grid: any size. Programs share out the work that the window turns out to have."""
-    GATE_ROW: constexpr = WIDTH // GATE_VALUES * GATE_BYTES
-    UP_ROW: constexpr = WIDTH // UP_VALUES * UP_BYTES
-    base, tiles = window_tiles(first_tile, first, last, skip, tiles)
-    blocks = tl.cdiv(rows, ROWS)
-    for work in range(tl.program_id(0), tiles * blocks, tl.num_programs(0)):
-        tile, block = tl.swizzle2d(work // blocks, work % blocks, tiles, blocks, SWIZZLE)
-        entry = (tl.load(expert_of_tile + base + tile) - first) * address_stride
-        row = block * ROWS + tl.arange(0, ROWS)
-        gate_starts = row_starts(find(store, gates + entry, GATE_ROW), row, rows, GATE_ROW)
-        up_starts = row_starts(find(store, ups + entry, UP_ROW), row, rows, UP_ROW)
-        place = tile * TOKENS + tl.arange(0, TOKENS)
-        token = tl.maximum(tl.load(token_of_row + base * TOKENS + place), 0)  # padding repeats token 0
-        inputs = x + token.to(tl.int64) * WIDTH
-        gate = tl.zeros((ROWS, TOKENS), tl.float32)
-        up = tl.zeros((ROWS, TOKENS), tl.float32)
-        for start in range(0, WIDTH, STEP):
-            gathered = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
-            gate_tile = decode(gate_starts, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, STEP)
-            gate = tl.dot(gate_tile.to(gathered.dtype), gathered, gate)
-            up_tile = decode(up_starts, start, up_grid, UP, UP_VALUES, UP_BYTES, STEP)
-            up = tl.dot(up_tile.to(gathered.dtype), gathered, up)
-        hidden = gate * tl.sigmoid(gate) * up
-        tl.store(out + place.to(tl.int64)[None, :] * rows + row[:, None], hidden, row[:, None] < rows)
-
-
-@kernel(varying=["address_stride", "first", "last", "skip", "tiles"], unaligned=["downs"])
-def expert_down(
-    x: tensor, store: tensor, downs: tensor, address_stride: tensor, out: tensor, rows: tensor,
-    expert_of_tile: tensor, first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
-    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
-    WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
-) -> None:  # fmt: skip
-    """Grid: any size."""
-    ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
-    base, tiles = window_tiles(first_tile, first, last, skip, tiles)
-    blocks = tl.cdiv(rows, ROWS)
-    for work in range(tl.program_id(0), tiles * blocks, tl.num_programs(0)):
-        tile, block = tl.swizzle2d(work // blocks, work % blocks, tiles, blocks, SWIZZLE)
-        entry = (tl.load(expert_of_tile + base + tile) - first) * address_stride
-        row = block * ROWS + tl.arange(0, ROWS)
-        starts = row_starts(find(store, downs + entry, ROW_BYTES), row, rows, ROW_BYTES)
-        place = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-        total = product(starts, x + place * WIDTH, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
-        tl.store(out + place[None, :] * rows + row[:, None], total, row[:, None] < rows)
+    tl.store(out, finished(total, scale, bias, 0, first + row, first + rows), inside)

@@ -1,30 +1,103 @@
 """Choosing experts, sorting tokens by expert, and adding up the answers. No atomics, no host."""
 
+import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.kernel import kernel
-from headrace.kernels.gpu.products import window_tiles
+from headrace.kernels import operands
+from headrace.kernels.gpu.kernel import blocks, kernel, lanes
+from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.operands import Gating, Tiling, Window
+from headrace.kernels.reference import RoutingKernels
+
+LEAST_WEIGHT_SUM = tl.constexpr(operands.LEAST_WEIGHT_SUM)
+OUT = tl.constexpr(float("-inf"))  # the rank of an expert that is taken or barred
+LOWEST = tl.constexpr(-1e38)  # and the least of any other, so that even a row of NaN picks distinct ones
+
+
+class CardRouting(RoutingKernels):
+    card: Card
+
+    def route(
+        self, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
+    ) -> None:
+        tokens, size = logits.shape[0], logits.shape[1] // gating.groups
+        route[(tokens,)](
+            logits, bias, experts, weights, *gating, experts.shape[1],
+            size, lanes(gating.groups), lanes(size), warps=1,
+        )  # fmt: skip
+
+    def sort(self, experts: Tensor, out: Tiling) -> None:
+        bank, step = out.counts.numel(), 4096
+        count[(bank,)](experts, experts.numel(), out.counts, step, warps=8)
+        place[(bank,)](
+            experts, experts.numel(), out.counts, out.tile_rows,
+            out.first_tile, out.expert_of_tile, out.token_of_row, out.row_of_pair,
+            experts.shape[1], lanes(bank), step, warps=8,
+        )  # fmt: skip
+
+    def combine(self, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> None:
+        (tokens, chosen), width, step = weights.shape, out.shape[1], 1024
+        combine[min(tokens, 16 * self.card.processors), blocks(width, step)](
+            x, weights, out, tokens, window.tiling.row_of_pair, window.tiling.tile_rows, *bounds_of(window),
+            width, chosen, lanes(chosen), step,
+        )  # fmt: skip
+
+
+def bounds_of(window: Window) -> tuple[Tensor, int, int, int, int]:
+    """The arguments of `window_tiles`."""
+    return window.tiling.first_tile, window.experts.start, window.experts.stop, window.skip, window.tiles
+
+
+@triton.jit
+def window_tiles(
+    first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor
+) -> tuple[tensor, tensor]:
+    """A window's first tile, and how many it really has."""
+    start = tl.load(first_tile + first) + skip
+    return start, tl.minimum(tiles, tl.load(first_tile + last) - start)
+
+
+@triton.jit
+def best(rank: tensor, COUNT: constexpr) -> tensor:
+    """A mask of the highest. Ties go to the earlier."""
+    index, left = tl.arange(0, rank.shape[0]), rank
+    for _ in tl.static_range(COUNT):
+        left = tl.where(index == tl.argmax(left, 0, tie_break_left=True), OUT, left)
+    return left != rank
 
 
 @kernel(unaligned=["experts", "weights"])
 def route(
-    logits: tensor, experts: tensor, weights: tensor, COUNT: constexpr, CHOSEN: constexpr, LANES: constexpr
-) -> None:
-    """Grid: tokens."""
-    token = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, LANES)
-    logit = tl.load(logits + token * COUNT + expert, expert < COUNT, float("-inf"))
-    # Lifted above the -inf that marks a taken expert, so that even a row of NaN picks distinct ones.
-    rank = tl.where(expert < COUNT, tl.where(logit > -3e38, logit, -3e38), float("-inf"))
-    for _ in tl.static_range(CHOSEN):
-        rank = tl.where(expert == tl.argmax(rank, 0, tie_break_left=True), float("-inf"), rank)
-    chosen = (rank == float("-inf")) & (expert < COUNT)
-    logit = tl.where(chosen, logit, float("-inf"))
-    share = tl.exp(logit - tl.max(logit, 0))
-    place = token * CHOSEN + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    tl.store(experts + place, expert, chosen)
-    tl.store(weights + place, share / tl.sum(share, 0), chosen)
+    logits: tensor, bias: tensor, experts: tensor, weights: tensor,
+    SCORING: constexpr, NORMALISED: constexpr, scale: tensor, GROUPS: constexpr, KEPT_GROUPS: constexpr,
+    CHOSEN: constexpr, SIZE: constexpr, GROUP_LANES: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens. Each group of `SIZE` experts has `LANES`."""
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_LANES * LANES)
+    expert, real = lane // LANES * SIZE + lane % LANES, (lane // LANES < GROUPS) & (lane % LANES < SIZE)
+    logit = tl.load(logits + token * GROUPS * SIZE + expert, real, OUT)
+    if SCORING == "softmax":
+        score = tl.exp(logit - tl.max(logit, 0))
+        score /= tl.sum(score, 0)
+    else:
+        score = tl.sigmoid(logit)
+    rank = logit if bias is None and GROUPS == 1 else score
+    if bias is not None:
+        rank += tl.load(bias + expert, real, 0.0)
+    rank = tl.where(real, tl.where(rank > LOWEST, rank, LOWEST), OUT)
+    if GROUPS > 1:
+        table = tl.reshape(rank, (GROUP_LANES, LANES))
+        runners_up = tl.where(tl.arange(0, LANES)[None, :] == tl.argmax(table, 1)[:, None], OUT, table)
+        kept = best(tl.max(table, 1) + tl.max(runners_up, 1), KEPT_GROUPS)
+        rank = tl.reshape(tl.where(kept[:, None], table, OUT), (GROUP_LANES * LANES,))
+    chosen = best(rank, CHOSEN)
+    if NORMALISED:
+        score /= tl.maximum(tl.sum(tl.where(chosen, score, 0.0), 0), LEAST_WEIGHT_SUM)
+    choice = token * CHOSEN + tl.cumsum(chosen.to(tl.int32), 0) - 1
+    tl.store(experts + choice, expert, chosen)
+    tl.store(weights + choice, score * scale, chosen)
 
 
 @kernel(varying=["pairs"])

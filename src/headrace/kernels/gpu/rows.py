@@ -1,29 +1,109 @@
 """Kernels that treat each token alone."""
 
+import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.kernel import kernel
+from headrace.kernels.gpu.kernel import blocks, kernel, lanes
+from headrace.kernels.operands import Activation
+from headrace.kernels.reference import RowKernels
+
+
+class CardRows(RowKernels):
+    def activate(self, activation: Activation, gate: Tensor | None, up: Tensor, out: Tensor) -> None:
+        activate[(blocks(up.numel(), 1024),)](gate, up, out, up.numel(), activation, 1024)
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        epsilon: float,
+        out: Tensor,
+        before: Tensor | None = None,
+        after: Tensor | None = None,
+    ) -> None:
+        width = x.shape[-1]
+        rows, block = x.numel() // width, max(1, 2048 // lanes(width))
+        period = 1 if weight is None else weight.numel() // width
+        rms_norm[(blocks(rows, block),)](
+            x, weight, before, after, out, rows, epsilon,
+            x.stride(-2), out.stride(-2), period, width, block, lanes(width),
+        )  # fmt: skip
+
+    def rotate(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
+        (tokens, heads, _), pairs = x.shape, frequencies.numel()
+        rotate[(tokens,)](
+            x,
+            positions,
+            frequencies,
+            gain,
+            *x.stride()[:2],
+            heads,
+            pairs,
+            adjacent,
+            lanes(heads),
+            lanes(pairs),
+        )
+
+
+@triton.jit
+def silu(x: tensor) -> tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def activated(gate: tensor, up: tensor, ACTIVATION: constexpr) -> tensor:
+    if ACTIVATION == "swiglu":
+        hidden = silu(gate) * up
+    elif ACTIVATION == "geglu":  # 1 + tanh(y) = 2 sigmoid(2 y)
+        hidden = gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate)) * up
+    elif ACTIVATION == "clamped_swiglu":
+        capped = tl.where(gate > 7, 7.0, gate)  # unlike a minimum, this lets NaN through
+        hidden = (
+            capped * tl.sigmoid(1.702 * capped) * (tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up)) + 1)
+        )
+    else:
+        hidden = tl.where(up < 0, 0.0, up * up)
+    return hidden
+
+
+@kernel(varying=["count"])
+def activate(
+    gate: tensor, up: tensor, out: tensor, count: tensor, ACTIVATION: constexpr, STEP: constexpr
+) -> None:
+    """Grid: steps."""
+    at = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
+    ups = tl.load(up + at, at < count, 0.0)
+    gates = ups if gate is None else tl.load(gate + at, at < count, 0.0)
+    tl.store(out + at, activated(gates, ups, ACTIVATION), at < count)
 
 
 @kernel(varying=["rows"])
 def rms_norm(
-    x: tensor, weight: tensor, out: tensor, rows: tensor, epsilon: tensor,
+    x: tensor, weight: tensor, before: tensor, after: tensor, out: tensor, rows: tensor, epsilon: tensor,
+    STRIDE: constexpr, OUT_STRIDE: constexpr, PERIOD: constexpr,
     WIDTH: constexpr, ROWS: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: blocks of rows."""
+    """Grid: blocks of rows. `weight` covers `PERIOD` rows."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, LANES)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
+    values = tl.load(x + row * STRIDE + column, inside, 0.0).to(tl.float32)
+    if before is not None:
+        values *= silu(tl.load(before + row * WIDTH + column, inside, 0.0).to(tl.float32))
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + epsilon)
-    tl.store(out + row * WIDTH + column, values * tl.load(weight + column, column < WIDTH), inside)
+    if weight is not None:
+        values *= tl.load(weight + row % PERIOD * WIDTH + column, column < WIDTH)
+    if after is not None:
+        values *= silu(tl.load(after + row * WIDTH + column, inside, 0.0).to(tl.float32))
+    tl.store(out + row * OUT_STRIDE + column, values, inside)
 
 
 @kernel(unaligned=["positions"])
 def rotate(
     x: tensor, positions: tensor, frequencies: tensor, gain: tensor,
-    HEADS: constexpr, SIZE: constexpr, PAIRS: constexpr, ADJACENT: constexpr,
+    TOKEN_STRIDE: constexpr, HEAD_STRIDE: constexpr, HEADS: constexpr, PAIRS: constexpr, ADJACENT: constexpr,
     HEAD_LANES: constexpr, PAIR_LANES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens."""
@@ -32,7 +112,7 @@ def rotate(
     pair = tl.arange(0, PAIR_LANES)[None, :]
     angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
     cos, sin = tl.cos(angle) * gain, tl.sin(angle) * gain
-    x += (token * HEADS + head) * SIZE
+    x += token * TOKEN_STRIDE + head * HEAD_STRIDE
     if ADJACENT:
         column = tl.arange(0, 2 * PAIR_LANES)[None, :]
         inside = (head < HEADS) & (column < 2 * PAIRS)

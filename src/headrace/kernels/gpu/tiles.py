@@ -7,6 +7,8 @@ runs. Everything but Hopper's rows fits the 99 KiB of shared memory that a GeFor
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from headrace.kernels.operands import CHUNK
+
 GEFORCE_SHARED_BYTES = 99 << 10
 
 
@@ -30,9 +32,33 @@ DECODING = Tile(64, 256, 4, 1)
 PLAIN = {True: Tile(128, 64, 8, 3), False: Tile(128, 64, 4, 3)}
 GATED = {True: Tile(128, 64, 8, 4), False: Tile(64, 64, 4, 3)}
 
-# Attention, by whether the card is a Hopper and then by the largest head that a row serves.
+# Attention, by whether the card is a Hopper and then by the head size. 512 serves the latent's 576 too.
 ATTENTION = {
-    True: {64: Tile(128, 64, 8, 3), 128: Tile(128, 128, 8, 3), 256: Tile(128, 64, 8, 2)},
-    False: {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 2), 256: Tile(64, 32, 4, 2)},
+    True: {
+        64: Tile(128, 64, 8, 3),
+        128: Tile(128, 128, 8, 3),
+        256: Tile(128, 64, 8, 2),
+        512: Tile(64, 32, 4, 2),
+    },
+    False: {
+        64: Tile(128, 64, 4, 3),
+        128: Tile(128, 64, 8, 2),
+        256: Tile(64, 32, 4, 2),
+        512: Tile(32, 16, 4, 2),
+    },
 }
-FEW_QUERIES = {64: Tile(16, 128, 4, 2), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)}
+FEW_QUERIES = {
+    64: Tile(16, 128, 4, 2),
+    128: Tile(16, 64, 4, 3),
+    256: Tile(16, 32, 4, 3),
+    512: Tile(16, 32, 4, 1),
+}
+
+# Rows are tokens, and no fewer than the taps.
+CONVOLUTION = Tile(32, 1, 4, 1)
+
+# Rows are the values of a head's state that one program keeps: 32 heads of 128 make 128 programs.
+DELTA_CHUNKS = {True: Tile(32, CHUNK, 4, 3), False: Tile(32, CHUNK, 4, 2)}
+DELTA_STEPS = Tile(16, 1, 4, 1)
+MOST_DELTA_STEPS = 8  # longer spans go in chunks
+SCAN = Tile(32, CHUNK, 4, 1)

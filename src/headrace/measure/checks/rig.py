@@ -10,10 +10,13 @@ from headrace.blocks.scratch import Scratch, aligned
 from headrace.engine.expert_call import empty_tiling
 from headrace.formats.types import Type, dequantize, quantize
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import FLOAT_TYPES, Layout, Matrix, Stack, Tiling
+from headrace.kernels.operands import FLOAT_TYPES, Layout, Matrix, Span, Spans, Stack, Tiling
 from headrace.kernels.reference import Kernels
 from headrace.plan.footprint import Bank
 from headrace.sizes import MIB
+
+Result = tuple[Tensor, torch.dtype | None]
+"""A kernel's output, and the coarsest format on the way to it; `None` if it must be exact."""
 
 
 class Rig:
@@ -21,6 +24,7 @@ class Rig:
 
     def __init__(self, backend: Backend, *, reference: bool = False) -> None:
         self.narrow, self.wide = backend.narrow, backend.wide
+        self.coarsest = max(self.narrow, self.wide, key=lambda dtype: torch.finfo(dtype).eps)
         self.kernels = Kernels() if reference else backend.kernels
         self.device = torch.device("cpu") if reference else backend.device
         self.random = np.random.default_rng(0)
@@ -36,6 +40,10 @@ class Rig:
     def poisoned(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """An output, in which anything left unwritten shows."""
         return self.given(np.full(shape, np.nan), dtype)
+
+    def spans(self, *spans: Span) -> Spans:
+        table = self.given(np.array(spans), torch.int32)
+        return Spans(table, max(span.tokens for span in spans), spans[0] if len(spans) == 1 else None)
 
     def matrix(self, layout: Layout) -> Matrix:
         return Matrix(layout, self.given(self._weights(layout), torch.uint8))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.backend import Backend, open_backend
-from headrace.measure.check_cases import CASES, Case
-from headrace.measure.check_rig import Rig
+from headrace.measure.checks.cases import CASES, Case
+from headrace.measure.checks.rig import Rig
 from headrace.progress import Progress, silent
 
 # Of the largest value, by the coarsest format that a case computes in: four roundings of a 16-bit one,
@@ -40,7 +40,9 @@ def check(case: Case, backend: Backend) -> Outcome:
     """Run the case twice on the same seeded inputs: once on the device, and once as the reference."""
     got, precision = case.run(Rig(backend))
     right, _ = case.run(Rig(backend, reference=True))
-    return Outcome(case.kernel, case.name, _error(got.cpu().double(), right.double()), TOLERANCES[precision])
+    return Outcome(
+        case.problem.__name__, case.name, _error(got.cpu().double(), right.double()), TOLERANCES[precision]
+    )
 
 
 def _error(got: Tensor, right: Tensor) -> float:

@@ -1,0 +1,88 @@
+"""Multi-head latent attention: one short cached vector a token stands for every head's key and value.
+
+Queries are taken into the latent's space and answers out of it, so the cache is never expanded.
+"""
+
+import torch
+from torch import Tensor
+
+from headrace.blocks.basic import Linear, Norm
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.kv_cache import CellStore
+from headrace.blocks.ops import Batch, Ops
+from headrace.blocks.rope import Rope
+from headrace.kernels.operands import CELL_RUN, Sight
+
+RANKS = (*range(CELL_RUN, 257, CELL_RUN), 512)
+MOST_ROTATED = 64
+
+
+class LatentAttention:
+    """A head's query and key have a plain part, then a rotated one. All heads share the rotated key."""
+
+    def __init__(self, source: Blueprint, rope: Rope, gain: float) -> None:
+        if source.has("attn_kv_b.weight"):
+            source.refuse(
+                "its attn_kv_b is in one piece, an old layout that is not implemented; get a newer file"
+            )
+        width, heads = source.count("embedding_length"), source.count("attention.head_count")
+        rank, query_rank = source.count("attention.kv_lora_rank"), source.count("attention.q_lora_rank", 0)
+        size, value_size = (
+            source.count("attention.key_length_mla"),
+            source.count("attention.value_length_mla"),
+        )
+        if rank not in RANKS or not rope.size <= min(size - 1, MOST_ROTATED):
+            source.refuse(f"a latent of {rank} with {rope.size} of {size} rotated is not implemented")
+        self.rope, self.heads, self.rank, self.plain, self.value_size = (
+            rope,
+            heads,
+            rank,
+            size - rope.size,
+            value_size,
+        )
+
+        self.query_bottleneck = None
+        if query_rank and source.has("attn_q_a.weight"):
+            down, norm = (
+                Linear.load(source, "attn_q_a", query_rank, width),
+                Norm.load(source, "attn_q_a_norm", query_rank),
+            )
+            self.query_bottleneck = down, norm
+            self.query = Linear.load(source, "attn_q_b", heads * size, query_rank)
+        else:
+            self.query = Linear.load(source, "attn_q", heads * size, width)
+        self.latent = Linear.load(source, "attn_kv_a_mqa", rank + rope.size, width)
+        self.latent_norm = Norm.load(source, "attn_kv_a_norm", rank)
+        self.into_latent = Linear.load(source, "attn_k_b", heads, rank, self.plain)
+        self.out_of_latent = Linear.load(source, "attn_v_b", heads, value_size, rank)
+        self.output = Linear.load(source, "attn_output", width, heads * value_size)
+        self.cache = CellStore(source, 1, rank + rope.size, source.cache.quantised_keys)
+        self.sight = Sight(gain / size**0.5)
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        tokens, take = x.shape[0], ops.scratch.take
+        latent = self.latent(ops, x, ops.narrow)[:, None]
+        self.latent_norm(ops, latent[:, 0, : self.rank], out=latent[:, 0, : self.rank])
+        self.rope(ops, latent[..., self.rank :], batch)
+        self.cache.write(ops, latent, batch)
+
+        values = take(ops.narrow, tokens, self.heads, self.value_size)
+        with ops.scratch.scope():
+            q, cells = self._queries(ops, x, batch), self.cache.cells(ops)
+            mixed = take(ops.narrow, tokens, self.heads, self.rank)
+            ops.kernels.attend(q, cells, cells.narrowed(self.rank), batch.spans, self.sight, mixed)
+            self.out_of_latent.into(ops, mixed, values)
+        return self.output(ops, values.flatten(1))
+
+    def _queries(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        """[tokens, heads, rank + rotated]"""
+        out = ops.scratch.take(ops.narrow, x.shape[0], self.heads, self.rank + self.rope.size)
+        with ops.scratch.scope():
+            if self.query_bottleneck:
+                down, norm = self.query_bottleneck
+                x = norm(ops, down(ops, x, torch.float32))
+            q = self.query(ops, x, ops.narrow).view(x.shape[0], self.heads, -1)
+            self.into_latent.into(ops, q[..., : self.plain], out[..., : self.rank])
+            ops.kernels.copy(q[..., self.plain :], out[..., self.rank :])
+        self.rope(ops, out[..., self.rank :], batch)
+        return out

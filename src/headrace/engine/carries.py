@@ -1,0 +1,74 @@
+"""Where carries live: a few in slots on the card, and the rest on the host until a pass needs them."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from headrace.blocks.weights import State
+from headrace.errors import HeadraceError
+
+
+@dataclass(eq=False)
+class Carry:
+    """All that the blocks keep for one sequence besides its cells."""
+
+    earliest: int = 0  # the shortest length of the sequence that it still serves
+    slot: int | None = None
+    parked: list[Tensor] = field(default_factory=list)
+
+
+class CarrySlots:
+    def __init__(self, arrays: Mapping[State, Tensor]) -> None:
+        self._arrays = list(arrays.values())
+        self._owners: WeakValueDictionary[int, Carry] = WeakValueDictionary()  # least recently used first
+        self._busy: Counter[int] = Counter()
+        self.slack = min((state.slack for state in arrays), default=math.inf)
+        self._held_whole = min((state.shape[0] if state.slack else 0 for state in arrays), default=math.inf)
+
+    def earliest(self, source: Carry, length: int) -> int:
+        """How far back a carry can go, once it has grown from `source` to `length` tokens."""
+        return (
+            source.earliest if length <= self._held_whole else max(source.earliest, int(length - self.slack))
+        )
+
+    @contextmanager
+    def seated(self, carries: Collection[Carry]) -> Iterator[None]:
+        """Give each one a slot, which it keeps until the end."""
+        slots: list[int] = []
+        try:
+            for carry in sorted(carries, key=lambda carry: carry.slot is None):
+                slots.append(self._seat(carry))
+                self._busy[slots[-1]] += 1
+            yield
+        finally:
+            self._busy.subtract(slots)
+
+    def _seat(self, carry: Carry) -> int:
+        if carry.slot is None:
+            slot = self._vacate() if self._arrays else 0
+            for array, values in zip(self._arrays, carry.parked, strict=False):
+                array[slot] = values
+            carry.slot, carry.parked = slot, []
+        self._owners.pop(carry.slot, None)
+        self._owners[carry.slot] = carry
+        return carry.slot
+
+    def _vacate(self) -> int:
+        count, owners = len(self._arrays[0]), dict(self._owners)
+        slot = next(
+            (slot for slot in [*(set(range(count)) - set(owners)), *owners] if not self._busy[slot]), None
+        )
+        if slot is None:
+            raise HeadraceError(
+                f"a pass needs more than the {count} slots that there are for recurrent state"
+            )
+        if owner := owners.get(slot):
+            owner.parked = [array[slot].to("cpu", copy=True) for array in self._arrays]
+            owner.slot = None
+            del self._owners[slot]
+        return slot

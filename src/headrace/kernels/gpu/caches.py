@@ -1,0 +1,59 @@
+"""Writing keys and values where attention will find them."""
+
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from headrace.kernels import operands
+from headrace.kernels.gpu.kernel import blocks, kernel
+from headrace.kernels.gpu.spans import read_span
+from headrace.kernels.operands import Cells, Spans
+from headrace.kernels.reference import AttentionKernels
+
+RUN = tl.constexpr(operands.CELL_RUN)
+
+
+class CardCaches(AttentionKernels):
+    def store(self, x: Tensor, cells: Tensor, out: Cells) -> None:
+        tokens, heads, size = x.shape
+        store[tokens, blocks(heads * size, 1024)](x, cells, *out, heads * size, 1024 // operands.CELL_RUN)
+
+    def remember(self, x: Tensor, ring: Tensor, spans: Spans) -> None:
+        _, length, heads, size = ring.shape
+        remember[blocks(length, 32), blocks(heads * size, 128)](
+            x, ring, spans.table, spans.table.shape[0], length, heads * size, 32, 128
+        )
+
+
+@kernel(unaligned=["cells"])
+def store(x: tensor, cells: tensor, out: tensor, scales: tensor, WIDTH: constexpr, RUNS: constexpr) -> None:
+    """Grid: tokens, blocks of runs."""
+    token, run = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]
+    cell, column = tl.load(cells + token), run * RUN + tl.arange(0, RUN)[None, :]
+    values = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    if scales is not None:
+        scale = tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0)
+        tl.store(scales + cell * (WIDTH // RUN) + run, scale, run < WIDTH // RUN)
+        values *= tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
+        values += tl.where(values < 0, -0.5, 0.5)  # the store cuts the fraction off
+    tl.store(out + cell * WIDTH + column, values, column < WIDTH)
+
+
+@kernel(varying=["span_count"], unaligned=["spans"])
+def remember(
+    x: tensor, ring: tensor, spans: tensor, span_count: tensor,
+    LENGTH: constexpr, WIDTH: constexpr, PLACES: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """Grid: blocks of places, blocks of columns."""
+    place = tl.program_id(0) * PLACES + tl.arange(0, PLACES)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (place < LENGTH) & (column < WIDTH)
+    ring += place * WIDTH + column
+    for index in range(span_count):
+        row, count, _, past, source, target = read_span(spans, index)
+        age = (past + count - 1 + LENGTH - place) % LENGTH  # of the latest token whose place this is
+        new, moved = inside & (age < count), inside & (age >= count) & ((source != target) & (past > 0))
+        values = tl.load(x + (row + count - 1 - age) * WIDTH + column, new)
+        values = tl.where(new, values, tl.load(ring + source * LENGTH * WIDTH, moved))
+        tl.store(ring + target * LENGTH * WIDTH, values, new | moved)
+        tl.debug_barrier()

@@ -1,0 +1,116 @@
+"""The grouped products: every tile of a window times its own expert's matrices."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from headrace.kernels.gpu import tiles
+from headrace.kernels.gpu.decoding import Decodings, decode
+from headrace.kernels.gpu.kernel import blocks, kernel
+from headrace.kernels.gpu.products import SWIZZLE, find, finished, product, row_starts, shape_of
+from headrace.kernels.gpu.routing import bounds_of, window_tiles
+from headrace.kernels.gpu.rows import activated
+from headrace.kernels.gpu.tiles import Card, Tile
+from headrace.kernels.operands import Activation, Layout, Stack, Window
+from headrace.kernels.reference import ProductKernels
+
+
+class CardExperts(ProductKernels):
+    card: Card
+    decodings: Decodings
+
+    def expert_up(
+        self, x: Tensor, activation: Activation, gate: Stack | None, up: Stack, window: Window, out: Tensor
+    ) -> None:
+        tiling, layout = window.tiling, up.layout
+        tile = self._tile(tiles.GATED if gate else tiles.PLAIN, window)
+        expert_up[self._share_out(window, layout, tile)](
+            x, up.store, up.addresses.stride(0), out, layout.rows,
+            tiling.token_of_row, tiling.expert_of_tile, *bounds_of(window),
+            *self._operand(gate), *self._operand(up), activation,
+            *shape_of(tile, layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
+        )  # fmt: skip
+
+    def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
+        tiling, layout, tile = window.tiling, down.layout, self._tile(tiles.PLAIN, window)
+        expert_down[self._share_out(window, layout, tile)](
+            x, down.store, down.addresses.stride(0), out, layout.rows,
+            tiling.expert_of_tile, *bounds_of(window), *self._operand(down),
+            *shape_of(tile, layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
+        )  # fmt: skip
+
+    def _operand(self, stack: Stack | None) -> tuple[object, ...]:
+        return (stack.addresses, *stack.affine, *self.decodings[stack.layout.type]) if stack else (None,) * 7
+
+    def _tile(self, expanded: dict[bool, Tile], window: Window) -> Tile:
+        return expanded[self.card.hopper] if window.tiling.tile_rows == 128 else tiles.DECODING
+
+    def _share_out(self, window: Window, layout: Layout, tile: Tile) -> tuple[int]:
+        """A few programs for each processor: a worst-case grid would be slow to find a window empty."""
+        return (min(window.tiles * blocks(layout.rows, tile.rows), self.card.processors * 32 // tile.warps),)
+
+
+@triton.jit
+def rows_of(store: tensor, entry: tensor, row: tensor, rows: tensor, ROW_BYTES: constexpr) -> tensor:
+    return row_starts(find(store, entry, ROW_BYTES), row, rows, ROW_BYTES)
+
+
+@kernel(varying=["address_stride", "first", "last", "skip", "count"], unaligned=["gates", "ups"])
+def expert_up(
+    x: tensor, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
+    token_of_row: tensor, expert_of_tile: tensor,
+    first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor,
+    gates: tensor, gate_scale: tensor, gate_bias: tensor,
+    gate_grid: tensor, GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
+    ups: tensor, up_scale: tensor, up_bias: tensor,
+    up_grid: tensor, UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
+    ACTIVATION: constexpr, WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    """Grid: any size. Programs share out the work that the window turns out to have."""
+    base, count = window_tiles(first_tile, first, last, skip, count)
+    across = tl.cdiv(rows, ROWS)
+    for work in range(tl.program_id(0), count * across, tl.num_programs(0)):
+        tile, block = tl.swizzle2d(work // across, work % across, count, across, SWIZZLE)
+        expert = tl.load(expert_of_tile + base + tile)
+        entry, row = (expert - first) * address_stride, block * ROWS + tl.arange(0, ROWS)
+        if gates is not None:
+            gate_rows = rows_of(store, gates + entry, row, rows, WIDTH // GATE_VALUES * GATE_BYTES)
+        up_rows = rows_of(store, ups + entry, row, rows, WIDTH // UP_VALUES * UP_BYTES)
+        place = tile * TOKENS + tl.arange(0, TOKENS)
+        token = tl.maximum(tl.load(token_of_row + base * TOKENS + place), 0)  # padding repeats token 0
+        inputs = x + token.to(tl.int64) * WIDTH
+        gate = tl.zeros((ROWS, TOKENS), tl.float32)
+        up = tl.zeros((ROWS, TOKENS), tl.float32)
+        for start in range(0, WIDTH, STEP):
+            gathered = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
+            if gates is not None:
+                gate_tile = decode(gate_rows, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, STEP)
+                gate = tl.dot(gate_tile.to(gathered.dtype), gathered, gate)
+            up_tile = decode(up_rows, start, up_grid, UP, UP_VALUES, UP_BYTES, STEP)
+            up = tl.dot(up_tile.to(gathered.dtype), gathered, up)
+        gate = finished(gate, gate_scale, gate_bias, expert, row, rows)
+        hidden = activated(gate, finished(up, up_scale, up_bias, expert, row, rows), ACTIVATION)
+        tl.store(out + place.to(tl.int64)[None, :] * rows + row[:, None], hidden, row[:, None] < rows)
+
+
+@kernel(varying=["address_stride", "first", "last", "skip", "count"], unaligned=["downs"])
+def expert_down(
+    x: tensor, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
+    expert_of_tile: tensor, first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor,
+    downs: tensor, scale: tensor, bias: tensor,
+    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
+    WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    """Grid: any size."""
+    base, count = window_tiles(first_tile, first, last, skip, count)
+    across = tl.cdiv(rows, ROWS)
+    for work in range(tl.program_id(0), count * across, tl.num_programs(0)):
+        tile, block = tl.swizzle2d(work // across, work % across, count, across, SWIZZLE)
+        expert = tl.load(expert_of_tile + base + tile)
+        row = block * ROWS + tl.arange(0, ROWS)
+        starts = rows_of(store, downs + (expert - first) * address_stride, row, rows, WIDTH // VALUES * BYTES)
+        place = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+        total = product(starts, x + place * WIDTH, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
+        total = finished(total, scale, bias, expert, row, rows)
+        tl.store(out + place[None, :] * rows + row[:, None], total, row[:, None] < rows)

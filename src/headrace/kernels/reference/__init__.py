@@ -1,0 +1,23 @@
+"""Every kernel in plain PyTorch: the definition of right, and most of what runs on a CPU.
+
+Arithmetic is float32, or float64 when the output is. Results go into `out`, which the caller owns.
+"""
+
+from headrace.kernels.reference.attention import AttentionKernels
+from headrace.kernels.reference.products import ProductKernels
+from headrace.kernels.reference.recurrent import RecurrentKernels
+from headrace.kernels.reference.routing import RoutingKernels
+from headrace.kernels.reference.rows import RowKernels
+
+__all__ = [
+    "AttentionKernels",
+    "Kernels",
+    "ProductKernels",
+    "RecurrentKernels",
+    "RoutingKernels",
+    "RowKernels",
+]
+
+
+class Kernels(RowKernels, AttentionKernels, RecurrentKernels, ProductKernels, RoutingKernels):
+    """All that a block can ask of a device."""

@@ -1,0 +1,68 @@
+"""Choosing experts, sorting tokens by expert, and adding up the answers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headrace.kernels.operands import LEAST_WEIGHT_SUM, Gating, Tiling, Window
+from headrace.kernels.reference.rows import precise
+
+
+class RoutingKernels:
+    def route(
+        self, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
+    ) -> None:
+        """Each token's best experts in ascending order, and their weights. `bias` sways only the choice.
+
+        Ties go to the lower expert. NaN logits still choose real experts, and leave NaN weights.
+        """
+        logits = precise(logits, weights)
+        scores = logits.softmax(-1) if gating.scoring == "softmax" else logits.sigmoid()
+        # Logits tell apart what a saturated score cannot.
+        ranks = scores + bias if bias is not None else scores if gating.groups > 1 else logits
+        ranks = ranks.nan_to_num(torch.finfo(ranks.dtype).min)
+        if gating.groups > 1:
+            by_group = ranks.view(len(ranks), gating.groups, -1)
+            losers = _ranked(by_group.topk(2).values.sum(-1))[:, gating.kept_groups :]
+            by_group[torch.arange(len(ranks))[:, None], losers] = -torch.inf
+        best = _ranked(ranks)[:, : experts.shape[1]].sort().values
+        shares = scores.gather(1, best)
+        if gating.normalised:
+            shares /= shares.sum(-1, keepdim=True).clamp(min=LEAST_WEIGHT_SUM)
+        experts.copy_(best)
+        weights.copy_(shares * gating.scale)
+
+    def sort(self, experts: Tensor, out: Tiling) -> None:
+        """Tile the pairs of experts [tokens, chosen]. Within an expert, tokens keep their order."""
+        ordered, pairs = experts.flatten().sort(stable=True)
+        counts = ordered.bincount(minlength=len(out.counts))
+        tiles = -(-counts // out.tile_rows)
+        out.counts.copy_(counts)
+        out.first_tile.copy_(F.pad(tiles.cumsum(0), (1, 0)))
+        out.expert_of_tile[: int(tiles.sum())] = torch.repeat_interleave(tiles)
+        rank = torch.arange(len(pairs), device=pairs.device) - (counts.cumsum(0) - counts)[ordered]
+        rows = out.first_tile[ordered] * out.tile_rows + rank
+        out.token_of_row.fill_(-1)[rows] = (pairs // experts.shape[1]).int()
+        out.row_of_pair.view(-1)[pairs] = rows.int()
+
+    def combine(self, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> None:
+        """Add each row of the window, weighted, to its token in `out`.
+
+        A token's experts are added one by one in ascending order, so the sum is the same however the
+        experts were cut into groups and windows.
+        """
+        tiles = tile_range(window)
+        rows = window.tiling.row_of_pair - tiles.start * window.tiling.tile_rows
+        inside = (rows >= 0) & (rows < len(tiles) * window.tiling.tile_rows)
+        tokens, choices = inside.nonzero(as_tuple=True)
+        out.index_add_(0, tokens, precise(x[rows[tokens, choices]], out) * weights[tokens, choices, None])
+
+
+def tile_range(window: Window) -> range:
+    first_tile = window.tiling.first_tile
+    start = int(first_tile[window.experts.start]) + window.skip
+    return range(start, min(start + window.tiles, int(first_tile[window.experts.stop])))
+
+
+def _ranked(ranks: Tensor) -> Tensor:
+    return ranks.argsort(dim=-1, descending=True, stable=True)

@@ -1,0 +1,82 @@
+"""Kernels that treat each token alone."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from headrace.kernels.operands import Activation
+
+
+class RowKernels:
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        """out = x, whatever their strides and formats"""
+        out.copy_(x)
+
+    def fill(self, x: Tensor, value: int) -> None:
+        x.fill_(value)
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> None:
+        """x += scale * y"""
+        x.add_(y, alpha=scale)
+
+    def scale(self, x: Tensor, factor: float | Tensor) -> None:
+        """x *= factor"""
+        x.mul_(factor)
+
+    def gate(self, x: Tensor, gate: Tensor) -> None:
+        """x *= sigmoid(gate). Overwrites `gate`."""
+        x.mul_(gate.sigmoid_())
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap)"""
+        x.div_(cap).tanh_().mul_(cap)
+
+    def sharpen(self, x: Tensor, positions: Tensor, period: int, gain: float) -> None:
+        """x [tokens, heads, size] *= 1 + gain * ln(1 + whole periods so far)"""
+        periods = precise((positions + 1) // period, x)
+        x.mul_(periods.log1p_().mul_(gain).add_(1)[:, None, None])
+
+    def activate(self, activation: Activation, gate: Tensor | None, up: Tensor, out: Tensor) -> None:
+        out.copy_(activated(activation, gate, up))
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        epsilon: float,
+        out: Tensor,
+        before: Tensor | None = None,
+        after: Tensor | None = None,
+    ) -> None:
+        """Normalise the last axis, times SiLU(`before`) before that and SiLU(`after`) after.
+
+        `weight` covers one row or several. The rows of `x` and of `out` may each be evenly spaced.
+        """
+        x = precise(x, out) if before is None else x * F.silu(precise(before, out))
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+        if weight is not None:
+            x = (x.reshape(-1, len(weight)) * weight).view(x.shape)
+        out.copy_(x if after is None else x * F.silu(precise(after, out)))
+
+    def rotate(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
+        """RoPE in place on x [tokens, heads, size]: pairs are (2i, 2i + 1) or (i, i + pairs)."""
+        pairs = len(frequencies)
+        # The angle is a float32 product in llama.cpp and transformers too.
+        angles = precise(positions[:, None, None] * frequencies, x)
+        cos, sin = angles.cos() * gain, angles.sin() * gain
+        turned = x[..., : 2 * pairs]
+        a, b = (turned[..., 0::2], turned[..., 1::2]) if adjacent else turned.chunk(2, -1)
+        a[:], b[:] = a * cos - b * sin, a * sin + b * cos
+
+
+def precise(x: Tensor, out: Tensor) -> Tensor:
+    return x.double() if out.dtype == torch.float64 else x.float()
+
+
+def activated(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
+    if gate is None:
+        return up.relu().square()
+    if activation == "clamped_swiglu":
+        gate = gate.clamp(max=7)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+    return (F.gelu(gate, approximate="tanh") if activation == "geglu" else F.silu(gate)) * up

@@ -1,0 +1,1 @@
+"""`headrace check`: small problems for each kernel, solved on the device and in float64."""

@@ -1,0 +1,88 @@
+"""What `check` runs. Sizes are ragged on purpose, and between them reach every tile shape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from headrace.formats.types import Type
+from headrace.kernels.decoders import WEIGHT_TYPES
+from headrace.kernels.operands import Activation
+from headrace.measure.checks import attention, products, recurrent, rows
+from headrace.measure.checks.rig import Result, Rig
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: Callable[..., Result]
+    settings: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{key}={getattr(value, 'name', value)}" for key, value in self.settings.items())
+
+    def run(self, rig: Rig) -> Result:
+        return self.problem(rig, **self.settings)
+
+
+def _case(problem: Callable[..., Result], **settings: Any) -> Case:
+    return Case(problem, settings)
+
+
+_TYPES = sorted(WEIGHT_TYPES)
+
+CASES = [
+    *(_case(rows.rms_norm, rows=count, width=width) for count, width in ((3, 2880), (50, 96))),
+    *(_case(rows.gated_norm, gate=gate) for gate in ("before", "after")),
+    *(_case(rows.activate, activation=activation) for activation in get_args(Activation)),
+    *(
+        _case(rows.rotate, size=128, pairs=n, adjacent=adjacent)
+        for n in (64, 24)
+        for adjacent in (False, True)
+    ),
+    *(
+        _case(attention.attend, size=size, group=group, tokens=tokens)
+        for size, group in ((64, 3), (128, 8), (256, 2), (512, 1))
+        for tokens in (5, 70)
+    ),
+    _case(attention.attend, size=24, group=1, tokens=170),
+    _case(attention.attend, size=80, group=2, tokens=70, window=37),
+    *(_case(attention.attend, size=576, group=5, tokens=tokens, latent=512) for tokens in (1, 20)),
+    *(
+        _case(attention.attend, size=size, group=4, tokens=n, quantised=True)
+        for size, n in ((128, 40), (256, 1), (256, 40))
+    ),
+    *(_case(attention.attend_after_prefix, size=size, tokens=2100, past=12300) for size in (64, 128, 256)),
+    _case(attention.attend_ring, size=64, tokens=170, chunked=False),
+    _case(attention.attend_ring, size=128, tokens=170, chunked=True),
+    *(_case(attention.attend_ring, size=256, tokens=tokens, chunked=False) for tokens in (1, 70)),
+    _case(attention.attend, size=576, group=5, tokens=20, latent=512, quantised=True),
+    *(_case(attention.store, quantised=quantised) for quantised in (False, True)),
+    _case(attention.remember),
+    *(_case(recurrent.convolve, tokens=tokens) for tokens in (2, 70)),
+    _case(recurrent.delta_rule, tokens=3, grouped=True),
+    _case(recurrent.delta_rule, tokens=150, grouped=False),
+    *(_case(recurrent.scan, tokens=tokens, size=80) for tokens in (1, 150)),
+    *(_case(products.route, count=count, chosen=chosen) for count, chosen in ((8, 2), (512, 10))),
+    _case(products.route, count=40, chosen=6, normalised=False),
+    _case(
+        products.route,
+        count=120,
+        chosen=8,
+        biased=True,
+        scoring="sigmoid",
+        scale=2.5,
+        groups=6,
+        kept_groups=2,
+    ),
+    *(_case(products.sort, tokens=tokens, count=12, chosen=3) for tokens in (1, 100, 3000)),
+    _case(products.expand_experts, type=Type.Q6_K),
+    _case(products.linear, type=Type.F16, tokens=150),
+    _case(products.linear, type=Type.Q8_0, tokens=1, width=96),
+    _case(products.linear, type=Type.F16, tokens=150, width=48),
+    *(_case(products.linear_by_head, type=type, tokens=n) for type, n in ((Type.Q8_0, 3), (Type.F16, 150))),
+    *(_case(products.unusual_experts, activation=a, tokens=200) for a in ("clamped_swiglu", "squared_relu")),
+    *(_case(products.unusual_experts, activation=a, tokens=1) for a in ("geglu", "squared_relu")),
+    *(_case(products.expand, type=type) for type in _TYPES),
+    *(_case(products.linear, type=type, tokens=tokens) for type in _TYPES for tokens in (11, 70)),
+    *(_case(products.experts, type=type, tokens=tokens) for type in _TYPES for tokens in (5, 50)),
+]

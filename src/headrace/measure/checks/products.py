@@ -1,0 +1,106 @@
+"""Problems for products with weights, and for routing tokens to them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from headrace.formats.types import Type
+from headrace.kernels.operands import (
+    AS_IT_IS,
+    GATELESS,
+    Activation,
+    Affine,
+    Gating,
+    Layout,
+    Window,
+)
+from headrace.measure.checks.rig import Result, Rig
+
+
+def expand(rig: Rig, type: Type) -> Result:
+    out = rig.poisoned(torch.float32, 37, 768)
+    rig.kernels.expand(rig.matrix(Layout(type, 37, 768)), out)
+    return out, None
+
+
+def linear(rig: Rig, type: Type, tokens: int, width: int = 512) -> Result:
+    out = rig.poisoned(torch.float32, tokens, 304)[:, 16:-16]
+    rig.kernels.linear(rig.normal(rig.narrow, tokens, width), rig.matrix(Layout(type, 272, width)), out)
+    return out, rig.narrow
+
+
+def linear_by_head(rig: Rig, type: Type, tokens: int) -> Result:
+    x, out = (
+        rig.normal(rig.narrow, tokens, 3, 96)[..., :64],
+        rig.poisoned(rig.narrow, tokens, 3, 96)[..., 16:],
+    )
+    rig.kernels.linear(x, rig.matrix(Layout(type, 3 * 80, 64)), out, _affine(rig, 1, 3 * 80))
+    return out, rig.narrow
+
+
+def route(rig: Rig, count: int, chosen: int, biased: bool = False, **gating: Any) -> Result:
+    logits, bias = 2 * rig.normal(torch.float32, 9, count), rig.normal(torch.float32, count) / 8
+    experts, weights = rig.given(np.zeros((9, chosen)), torch.int32), rig.poisoned(torch.float32, 9, chosen)
+    if biased:
+        rig.kernels.route(logits, Gating(**gating), bias, experts, weights)
+    else:  # with many ties
+        rig.kernels.route(logits.round(), Gating(**gating), None, experts, weights)
+    return torch.cat([experts / count, weights]), torch.float32
+
+
+def sort(rig: Rig, tokens: int, count: int, chosen: int) -> Result:
+    tiling = rig.tiling(rig.choices(tokens, count, chosen), count)
+    tiles = int(tiling.first_tile[-1])
+    rows = tiling.token_of_row[: tiles * tiling.tile_rows]
+    parts = (
+        tiling.first_tile,
+        tiling.counts,
+        tiling.expert_of_tile[:tiles],
+        rows,
+        tiling.row_of_pair.flatten(),
+    )
+    return torch.cat(parts), None
+
+
+def expand_experts(rig: Rig, type: Type) -> Result:
+    stack, _ = rig.stacks(3, Layout(type, 21, 256), Layout(type, 21, 256))
+    stack.addresses[1] = -1 << 40  # absent, and not to be touched
+    out = rig.normal(torch.float32, 3, 21, 256)
+    rig.kernels.expand_experts(stack, rig.given(np.array([2, 0, 1]), torch.int32), out)
+    return out, None
+
+
+def experts(rig: Rig, type: Type, tokens: int) -> Result:
+    return _experts(rig, "swiglu", tokens, (type, type, type), affine=False)
+
+
+def unusual_experts(rig: Rig, activation: Activation, tokens: int) -> Result:
+    """With scales and biases, and a type of its own for each matrix."""
+    types = (Type.F16, Type.F16, Type.BF16) if tokens >= 128 else (Type.Q8_0, Type.Q5_0, Type.Q4_0)
+    return _experts(rig, activation, tokens, types, affine=True)
+
+
+def _experts(rig: Rig, activation: Activation, tokens: int, types: tuple[Type, ...], affine: bool) -> Result:
+    """Up, down and combine, over two groups of experts and windows of two tiles."""
+    count, chosen, width, tiles = 4, 2, 256, 2
+    stacks = rig.stacks(count, *(Layout(type, width, width) for type in types))
+    stacks = [stack._replace(affine=_affine(rig, count, width) if affine else AS_IT_IS) for stack in stacks]
+    tiling = rig.tiling(rig.choices(tokens, count, chosen), count)
+    x, weights = rig.normal(rig.narrow, tokens, width), rig.normal(torch.float32, tokens, chosen)
+    out = rig.normal(torch.float32, tokens, width)
+    for group in (range(3), range(3, count)):
+        gate, up, down = (
+            stack._replace(addresses=stack.addresses[group.start : group.stop]) for stack in stacks
+        )
+        for skip in range(0, len(tiling.expert_of_tile), tiles):
+            window = Window(tiling, group, skip, tiles)
+            hidden, answers = rig.poisoned(rig.wide, 2, tiles * tiling.tile_rows, width)
+            rig.kernels.expert_up(x, activation, None if activation == GATELESS else gate, up, window, hidden)
+            rig.kernels.expert_down(hidden, down, window, answers)
+            rig.kernels.combine(answers, weights, window, out)
+    return out, rig.coarsest
+
+
+def _affine(rig: Rig, experts: int, rows: int) -> Affine:
+    return Affine(3 + rig.normal(torch.float32, experts) / 2, 3 * rig.normal(torch.float32, experts * rows))

@@ -1,0 +1,38 @@
+"""Problems for the kernels that treat each token alone."""
+
+import numpy as np
+import torch
+
+from headrace.kernels.operands import (
+    GATELESS,
+    Activation,
+)
+from headrace.measure.checks.rig import Result, Rig
+
+
+def rms_norm(rig: Rig, rows: int, width: int) -> Result:
+    out = rig.poisoned(rig.narrow, rows, width)
+    rig.kernels.rms_norm(rig.normal(torch.float32, rows, width), rig.normal(torch.float32, width), 0.1, out)
+    return out, rig.narrow
+
+
+def gated_norm(rig: Rig, gate: str) -> Result:
+    """Evenly spaced rows, a weight that covers three of them, and a gate before or after."""
+    x, gates = rig.normal(rig.narrow, 8, 3, 160)[..., :96], {gate: rig.normal(rig.narrow, 8, 3, 96)}
+    out = rig.poisoned(rig.narrow, 8, 3, 112)[..., 16:]
+    rig.kernels.rms_norm(x, rig.normal(torch.float32, 3 * 96), 0.1, out, **gates)
+    return out, rig.narrow
+
+
+def activate(rig: Rig, activation: Activation) -> Result:
+    (gate, up), out = 4 * rig.normal(torch.float32, 2, 9, 130), rig.poisoned(rig.wide, 9, 130)
+    rig.kernels.activate(activation, None if activation == GATELESS else gate, up, out)
+    return out, rig.wide
+
+
+def rotate(rig: Rig, size: int, pairs: int, adjacent: bool) -> Result:
+    x = rig.normal(rig.narrow, 5, 3, 32 + size)
+    positions = rig.given(np.array([0, 1, 77, 4096, 131071]), torch.int64)
+    frequencies = rig.given(1e6 ** -np.linspace(0, 1, pairs), torch.float32).float()
+    rig.kernels.rotate(x[..., 32:], positions, frequencies, 1.25, adjacent)
+    return x, rig.narrow

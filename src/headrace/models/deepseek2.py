@@ -1,0 +1,38 @@
+"""DeepSeek-V2 and V3, Kimi-K2 and GLM-4.7-Flash: latent attention, and dense layers before the experts."""
+
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.decoder import DecoderLayer, Mixer
+from headrace.blocks.experts import Experts, SharedExpert
+from headrace.blocks.latent_attention import LatentAttention
+from headrace.blocks.rope import Rope
+from headrace.blocks.router import SIGMOID, SOFTMAX, stated_gating
+from headrace.kernels.operands import Gating
+from headrace.models.model import Model
+
+GLM_FLASH_VOCABULARY = 154880
+
+
+def deepseek2(source: Blueprint) -> Model:
+    # With a multiplier, YaRN's larger magnitude applies to the whole head, and not only the rotated part.
+    multiplier = source.real("rope.scaling.yarn_log_multiplier", 0.0)
+    rope = Rope(source, source.count("rope.dimension_count"), adjacent=True, yarn_gain=not multiplier)
+    gain = (rope.gain * (1 + multiplier * rope.log_stretch)) ** 2 if multiplier else 1.0
+    blocks = source.layers()
+    # Early GLM-4.7-Flash files do not say how they route. This is how llama.cpp tells them.
+    words = source.tensor("token_embd.weight", None, None).shape[0]
+    is_glm = len(blocks) in (47, 48) and words == GLM_FLASH_VOCABULARY
+    gating = stated_gating(source, SIGMOID if is_glm else SOFTMAX)
+    return Model(
+        source, [deepseek_layer(block, LatentAttention(block, rope, gain), gating) for block in blocks]
+    )
+
+
+def deepseek_layer(
+    block: Blueprint, mixer: Mixer, gating: Gating, second_norm: str = "ffn_norm"
+) -> DecoderLayer:
+    assert block.index is not None
+    if block.index < block.count("leading_dense_block_count", 0):
+        return DecoderLayer(block, mixer, Experts.dense(block), second_norm=second_norm)
+    experts, shared_count = Experts.routed(block), block.count("expert_shared_count", 0)
+    shared = SharedExpert(block, shared_count * experts.hidden) if shared_count else None
+    return DecoderLayer(block, mixer, experts, gating=gating, shared=shared, second_norm=second_norm)

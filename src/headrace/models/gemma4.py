@@ -1,0 +1,195 @@
+"""Gemma 4: window and global layers with heads of different sizes, and a norm on both ends of every branch.
+
+The small models' last layers reuse earlier keys and values, and each token brings an embedding for every
+layer. Those ride along behind the residual stream.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from headrace.blocks.attention import head_counts, head_size
+from headrace.blocks.basic import Linear, Norm, projections
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.experts import Experts, SharedExpert
+from headrace.blocks.kv_cache import FullCache, smallest_cache
+from headrace.blocks.ops import Batch, Ops
+from headrace.blocks.rope import Rope
+from headrace.blocks.router import Router, Routing
+from headrace.blocks.weights import Weight
+from headrace.kernels.operands import Matrix, Sight
+from headrace.models.model import Model
+
+
+def gemma4(source: Blueprint) -> Model:
+    blocks = source.layers()
+    local = [block.follows("attention.sliding_window_pattern", 6) for block in blocks]
+    ropes = {
+        False: Rope(source, head_size(source), adjacent=False),
+        True: Rope(source, head_size(source, "_swa"), adjacent=False, local=True),
+    }
+    owners = len(blocks) - source.count("attention.shared_kv_layers", 0)
+    lenders = {kind: index for index, kind in enumerate(local[: max(owners, 0)]) if kind in local[owners:]}
+    if set(lenders) != set(local[max(owners, 0) :]):
+        source.refuse("some layers share keys and values that no earlier layer of their kind makes")
+    attentions: list[GemmaAttention] = []
+    for index, (block, kind) in enumerate(zip(blocks, local, strict=True)):
+        lender = attentions[lenders[kind]] if index >= owners else None
+        attentions.append(GemmaAttention(block, ropes[kind], kind, lender, lends=index in lenders.values()))
+    return Gemma(source, list(map(GemmaLayer, blocks, attentions)))
+
+
+class GemmaAttention:
+    """Values are normalised too. A layer with no projection for them takes its raw keys."""
+
+    def __init__(
+        self, block: Blueprint, rope: Rope, local: bool, lender: "GemmaAttention | None", *, lends: bool
+    ) -> None:
+        (heads, kv_heads), size = head_counts(block), head_size(block, "_swa" if local else "")
+        rows = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
+        if not block.has("attn_qkv.weight"):
+            rows = {
+                name: rows[name] for name in list(rows)[: 1 if lender else 2 + block.has("attn_v.weight")]
+            }
+        self.qkv = projections(block, "attn_qkv", **rows)
+        self.q_norm, self.v_norm = Norm.load(block, "attn_q_norm", size), Norm.bare(block)
+        self.k_norm = None if lender else Norm.load(block, "attn_k_norm", size)
+        self.rope, self.size = rope, size
+        self.sight = Sight(1.0, block.count("attention.sliding_window") if local else 0)
+        # A borrower comes to the prompt after the lender has seen all of it, so a ring would not do.
+        self.cache = (
+            lender.cache
+            if lender
+            else smallest_cache(block, kv_heads, size, 0 if lends else self.sight.window)
+        )
+        self.output = Linear.load(block, "attn_output", block.count("embedding_length"), heads * size)
+        for name in ("attn_k", "attn_v", "attn_k_norm") if lender else ():
+            block.ignore(f"{name}.weight")
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        q, *kv = (project(ops, x, ops.narrow).view(x.shape[0], -1, self.size) for project in self.qkv)
+        self.rope(ops, self.q_norm(ops, q, out=q), batch)
+        if self.k_norm:
+            k, v = self.k_norm(ops, kv[0]), self.v_norm(ops, kv[-1])
+            self.rope(ops, k, batch)
+            mixed = self.cache.attend(ops, q, k, v, batch, self.sight)
+        else:
+            assert isinstance(self.cache, FullCache)
+            mixed = self.cache.recall(ops, q, batch, self.sight)
+        return self.output(ops, mixed.flatten(1))
+
+
+class GemmaLayer:
+    def __init__(self, block: Blueprint, attention: GemmaAttention) -> None:
+        width = self.width = block.count("embedding_length")
+        self.attention = attention
+        self.norm_in, self.norm_out, self.expert_norm_out = (
+            Norm.load(block, name, width) for name in ("attn_norm", "post_attention_norm", "post_ffw_norm")
+        )
+        self.mixture = Mixture(block) if block.has("ffn_gate_inp.weight") else None
+        self.experts = (
+            Experts.routed(block, activation="geglu") if self.mixture else Experts.dense(block, "geglu")
+        )
+        self.expert_norm = Norm.load(block, "pre_ffw_norm_2" if self.mixture else "ffn_norm", width)
+        self.router = Router(block, self.experts, logits=self.mixture.logits if self.mixture else None)
+        self.embedding = LayerEmbedding(block) if block.count("embedding_length_per_layer_input", 0) else None
+        self.scale = (
+            block.vector("layer_output_scale.weight", 1) if block.has("layer_output_scale.weight") else None
+        )
+
+    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        x = x[:, : self.width]
+        mixed = self.attention(ops, self.norm_in(ops, x), batch)
+        ops.kernels.add(x, self.norm_out(ops, mixed, out=mixed))
+
+    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
+        x = x[:, : self.width]
+        self.expert_norm(ops, x, out=out.inputs)
+        self.router(ops, self.mixture.router_norm(ops, x) if self.mixture else out.inputs, out)
+
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
+        x, embeddings = x[:, : self.width], x[:, self.width :]
+        if self.mixture:
+            self.mixture.add_dense(ops, x, answer)
+        ops.kernels.add(x, self.expert_norm_out(ops, answer, out=answer))
+        if self.embedding:
+            ops.kernels.add(x, self.embedding(ops, x, embeddings))
+        if self.scale:
+            ops.kernels.scale(x, ops[self.scale])
+
+
+class Mixture:
+    """What a layer with experts has besides: a router that reads the stream itself, and a dense network."""
+
+    def __init__(self, block: Blueprint) -> None:
+        width, count = block.count("embedding_length"), block.count("expert_count")
+        # This "scale" weighs the router's input, unlike that of any other matrix.
+        weight = block.stored_vector("ffn_gate_inp.scale", width).mapped(lambda values: values / width**0.5)
+        self.router_norm = replace(Norm.bare(block), weight=block.computed(weight))
+        self.logits = Linear(block.kept(Weight(block.tensor("ffn_gate_inp.weight", count, width), count)))
+        self.dense = SharedExpert(block, block.count("feed_forward_length"), "geglu", suffix="")
+        self.norm_in, self.norm_out, self.routed_norm = (
+            Norm.load(block, name, width) for name in ("ffn_norm", "post_ffw_norm_1", "post_ffw_norm_2")
+        )
+
+    def add_dense(self, ops: Ops, x: Tensor, answer: Tensor) -> None:
+        dense = self.dense(ops, self.norm_in(ops, x))
+        ops.kernels.add(self.routed_norm(ops, answer, out=answer), self.norm_out(ops, dense, out=dense))
+
+
+class LayerEmbedding:
+    """The token's embedding for this layer, gated by the stream."""
+
+    def __init__(self, block: Blueprint) -> None:
+        width, size = block.count("embedding_length"), block.count("embedding_length_per_layer_input")
+        assert block.index is not None
+        self.columns = slice(block.index * size, (block.index + 1) * size)
+        self.gate, self.output = (
+            Linear.load(block, "inp_gate", size, width),
+            Linear.load(block, "proj", width, size),
+        )
+        self.norm = Norm.load(block, "post_norm", width)
+
+    def __call__(self, ops: Ops, x: Tensor, embeddings: Tensor) -> Tensor:
+        gate = self.gate(ops, ops.rounded(x, ops.wide))
+        hidden = ops.scratch.take(ops.wide, *gate.shape)
+        ops.kernels.activate("geglu", gate, ops.rounded(embeddings[:, self.columns], torch.float32), hidden)
+        out = self.output(ops, hidden)
+        return self.norm(ops, out, out=out)
+
+
+class Gemma(Model):
+    def __init__(self, source: Blueprint, layers: list[GemmaLayer]) -> None:
+        width, size = source.count("embedding_length"), source.count("embedding_length_per_layer_input", 0)
+        super().__init__(
+            source, layers, embedding_scale=width**0.5, logit_cap=source.real("final_logit_softcapping", 0.0)
+        )
+        self._width, self._size = width, size
+        if size:
+            extra, words = size * len(layers), self.vocabulary_size
+            self.carried_shape = (width + extra,)
+            self.tables.append(Weight(source.tensor("per_layer_token_embd.weight", words, extra), words))
+            self._projection = Linear.load(source, "per_layer_model_proj", extra, width)
+            norm = Norm.load(source, "per_layer_proj_norm", size)
+            self._projection_norm = replace(
+                norm, epsilon=norm.epsilon * width
+            )  # as if divided by its root first
+
+    def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
+        if not self._size:
+            super().embed(ops, rows, out)
+            return
+        x, own = (ops.scratch.take(torch.float32, table.layout.rows, table.layout.width) for table in rows)
+        super().embed(ops, rows, x)
+        ops.kernels.expand(rows[1], own)
+        projected = self._projection(ops, ops.rounded(x, ops.narrow))
+        self._projection_norm(ops, projected.view(-1, self._size), out=projected.view(-1, self._size))
+        ops.kernels.add(projected, own, self._size**0.5)
+        ops.kernels.scale(projected, 0.5**0.5)
+        ops.kernels.copy(x, out[:, : self._width])
+        ops.kernels.copy(projected, out[:, self._width :])
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        return super().logits(ops, x[:, : self._width])

@@ -1,0 +1,37 @@
+"""Qwen3-Next, Qwen3.5 and its successors: three gated delta nets for each gated attention."""
+
+from headrace.blocks.attention import Attention, head_size
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.decoder import DecoderLayer, Mixer
+from headrace.blocks.delta_net import DeltaNet
+from headrace.blocks.experts import Experts, SharedExpert
+from headrace.blocks.rope import Rope
+from headrace.models.model import Model
+
+
+def qwen35(source: Blueprint, *, grouped: bool = False) -> Model:
+    rope = Rope(source, head_size(source), adjacent=False)  # for text, M-RoPE's positions are all the same
+    routed, scale = source.count("expert_count", 0), source.real("attention.scale", 0.0)
+
+    def mixer(block: Blueprint) -> Mixer:
+        if block.flag("attention.recurrent_layers", block.follows("full_attention_interval", 4)):
+            return DeltaNet(block, grouped=grouped)
+        return Attention(block, rope, head_norms=True, gated=True, scale=scale)
+
+    def layer(block: Blueprint) -> DecoderLayer:
+        return DecoderLayer(
+            block,
+            mixer(block),
+            Experts.routed(block) if routed else Experts.dense(block),
+            shared=SharedExpert(block, block.count("expert_shared_feed_forward_length")) if routed else None,
+            second_norm="post_attention_norm",
+        )
+
+    return Model(source, [layer(block) for block in source.layers()])
+
+
+def qwen3next(source: Blueprint) -> Model:
+    """Its files keep the checkpoint's order of value heads."""
+    if source.flag("ssm.v_head_reordered", False):
+        source.refuse("its value heads are reordered, a dialect of Ollama's that is not implemented")
+    return qwen35(source, grouped=True)

@@ -1,0 +1,110 @@
+"""Running the blocks on tensors without memory, to see what they take and which kernels they call.
+
+No block has to state its needs, and so none can state them wrongly.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.blocks.decoder import Layer
+from headrace.blocks.ops import Batch, Ops, Places
+from headrace.blocks.router import Routing
+from headrace.blocks.scratch import Scratch
+from headrace.blocks.weights import State, Vector
+from headrace.kernels.backend import Backend
+from headrace.kernels.gpu import prefix
+from headrace.kernels.operands import Matrix, Span, Spans
+from headrace.kernels.reference import Kernels
+from headrace.models.model import Model
+
+
+class Rehearsal:
+    def __init__(self, model: Model, backend: Backend) -> None:
+        source = model.source
+        arrays: dict[Vector | State, Tensor] = {vector: _shape_only(vector.size) for vector in source.vectors}
+        arrays |= {state: _shape_only(1, *state.shape, dtype=state.dtype) for state in source.states}
+        self._model, self._calls = model, _Calls()
+        self._backend = replace(backend, kernels=_Recorder(self._calls))
+        self._places = Places({w: Matrix(w.layout, _shape_only(0)) for w in source.matrices}, arrays)
+        first_of_kind: dict[object, int] = {}
+        for index, layer in enumerate(model.layers):
+            first_of_kind.setdefault(self._kind(layer), index)
+        self.distinct_layers = tuple(first_of_kind.values())  # each other one is just like one of these
+
+    def piece_bytes(self, tokens: int) -> int:
+        layers = [self._model.layers[index] for index in self.distinct_layers]
+        peaks = [self._peak(lambda ops, layer=layer: self._layer(ops, layer, tokens)) for layer in layers]
+        return max(self._peak(lambda ops: self._embed(ops, tokens)), *peaks)
+
+    def head_bytes(self, rows: int) -> int:
+        model = self._model
+        return self._peak(
+            lambda ops: model.logits(ops, ops.scratch.take(torch.float32, rows, *model.carried_shape))
+        )
+
+    def loose_bytes(self) -> int:
+        """What kernels allocate for themselves, outside the arena."""
+        self._calls.clear()
+        self.piece_bytes(1)
+        attentions = [arguments for name, arguments in self._calls if name == "attend"]
+        return max(
+            [0, *(prefix.loose_bytes(q) for q, k, v, _, sight, _ in attentions if prefix.serves(k, v, sight))]
+        )
+
+    def _kind(self, layer: Layer) -> object:
+        self._calls.clear()
+        self._peak(lambda ops: self._layer(ops, layer, 1))
+        experts = layer.experts
+        stacks = [(part.weight.layout, bool(part.scale), bool(part.bias)) for part in experts.projections]
+        return _outline((*self._calls, *stacks, experts.count, experts.chosen, experts.activation))
+
+    def _peak(self, step: Callable[..., object]) -> int:
+        scratch = Scratch(_shape_only(1 << 50, dtype=torch.uint8))
+        step(Ops(self._backend, self._places, scratch, None))
+        return scratch.peak
+
+    def _embed(self, ops: Ops, tokens: int) -> None:
+        layouts = [table.layout._replace(rows=tokens) for table in self._model.tables]
+        rows = [Matrix(layout, ops.scratch.take(torch.uint8, layout.nbytes)) for layout in layouts]
+        self._model.embed(ops, rows, _shape_only(tokens, *self._model.carried_shape))
+
+    def _layer(self, ops: Ops, layer: Layer, tokens: int) -> None:
+        x, index = _shape_only(tokens, *self._model.carried_shape), _shape_only(tokens, dtype=torch.int64)
+        spans = Spans(_shape_only(1, len(Span._fields)), tokens)
+        batch, choices = Batch(index, index, index, spans, spans), _shape_only(tokens, layer.experts.chosen)
+        routing = Routing(_shape_only(tokens, layer.experts.width, dtype=ops.narrow), choices, choices)
+        with ops.scratch.scope():
+            layer.mix(ops, x, batch)
+        with ops.scratch.scope():
+            layer.route(ops, x, batch, routing)
+        with ops.scratch.scope():
+            layer.finish(ops, x, batch, _shape_only(tokens, layer.experts.width))
+
+
+_Calls = list[tuple[str, tuple[Any, ...]]]
+
+
+class _Recorder(Kernels):
+    def __init__(self, calls: _Calls) -> None:
+        self._calls = calls
+
+    def __getattribute__(self, name: str) -> Any:
+        calls = object.__getattribute__(self, "_calls")
+        return lambda *arguments, **keywords: calls.append((name, (*arguments, *keywords.items())))
+
+
+def _outline(value: object) -> object:
+    """All that the choice of a kernel's binary depends on."""
+    if isinstance(value, tuple):
+        return tuple(map(_outline, value))
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape
+    return None if isinstance(value, float | Spans) else value
+
+
+def _shape_only(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
