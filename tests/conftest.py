@@ -11,6 +11,19 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and idle OpenMP t
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-llama-cpp", action="store_true", help="fail tests that would be skipped without it"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-llama-cpp"):
+        from support import llama_cpp
+
+        llama_cpp.give_up = pytest.fail
+
+
 @pytest.fixture(params=["cpu", "cuda"] if HAS_CARD else ["cpu"])
 def device(request):
     return request.param

@@ -1,3 +1,9 @@
+"""Kernels for cards that are not here: they compile, and fit in shared memory.
+
+Every tile shape is compiled for each GeForce target. Every quant type has the same tiles, so for time's sake
+the types take turns among the targets. `pytest -m thorough` compiles everything for every card.
+"""
+
 import json
 import os
 import subprocess
@@ -6,21 +12,44 @@ from pathlib import Path
 
 import pytest
 
+from headrace.kernels.gpu import launch
+from headrace.kernels.gpu.kernel import Kernel
 from headrace.kernels.gpu.tiles import GEFORCE_SHARED_BYTES
+from headrace.measure.checks.cases import BY_TYPE, CASES
 
 SCRIPT = Path(__file__).parents[1] / "support" / "cross_compile.py"
-KERNELS = {"rms_norm", "rotate", "attend", "merge", "expand", "linear", "route", "count", "place"}
-KERNELS |= {"expert_up", "expert_down", "combine"}
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10} | dict.fromkeys((86, 89, 120), GEFORCE_SHARED_BYTES)
+GEFORCE = (86, 89, 120)
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10} | dict.fromkeys(GEFORCE, GEFORCE_SHARED_BYTES)
+KERNELS = {
+    name
+    for part in launch.TritonKernels.__mro__
+    for name, value in vars(sys.modules[part.__module__]).items()
+    if isinstance(value, Kernel)
+}
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_configuration_compiles_and_fits_in_shared_memory(capability):
+def assert_all_fit(capability, cases):
     compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, SCRIPT, str(capability)], env=compiling, capture_output=True, text=True
-    )
+    command = [sys.executable, SCRIPT, str(capability), *(str(CASES.index(case)) for case in cases)]
+    done = subprocess.run(command, env=compiling, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     binaries = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {binary["kernel"] for binary in binaries} == KERNELS
     assert [binary for binary in binaries if binary["shared"] > SHARED_BYTES[capability]] == []
+    return {binary["kernel"] for binary in binaries}
+
+
+@pytest.mark.parametrize("capability", GEFORCE)
+def test_every_tile_shape(capability):
+    assert assert_all_fit(capability, [case for case in CASES if case not in BY_TYPE]) == KERNELS
+
+
+@pytest.mark.parametrize("turn", range(len(GEFORCE)))
+def test_every_type(turn):
+    types = sorted({case.settings["type"] for case in BY_TYPE})[turn :: len(GEFORCE)]
+    assert assert_all_fit(GEFORCE[turn], [case for case in BY_TYPE if case.settings["type"] in types])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_everything(capability):
+    assert assert_all_fit(capability, CASES) == KERNELS

@@ -59,7 +59,8 @@ import sys
 sys.path.insert(0, sys.argv[1])
 import gguf, numpy as np
 blocks = np.load(sys.argv[2])
-np.savez(sys.argv[3], **{name: gguf.dequantize(blocks[name], gguf.GGMLQuantizationType[name]) for name in blocks})
+values = {name: gguf.dequantize(blocks[name], gguf.GGMLQuantizationType[name]) for name in blocks}
+np.savez(sys.argv[3], **values)
 print({type.name: (type.value, *gguf.GGML_QUANT_SIZES[type]) for type in gguf.GGMLQuantizationType})
 """
 

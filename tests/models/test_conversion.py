@@ -236,7 +236,7 @@ def test_the_default_of_several_chat_templates(editable):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2', which is not supported; these are: .*qwen3_moe"),
+        ({"model_type": "gpt2"}, "'gpt2', which is not supported as a checkpoint; .*qwen3_moe"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"use_sliding_window": True, "sliding_window": 128}, "sliding_window to 128"),
         (

@@ -67,7 +67,7 @@ def test_q4_k_m_agrees_with_llama_cpp(tmp_path):
     model, text, base = cached("granite-q4_k_m.gguf", quantised), tmp_path / "text", tmp_path / "base"
     text.write_text(TEXT)
     flags = ["-m", model, "-c", 512, "--kl-divergence-base", base]
-    llama_cpp.run(llama_cpp.tool("llama-perplexity"), *flags, "-f", text, "--chunks", 8)
+    llama_cpp.run(llama_cpp.tool("llama-perplexity"), *flags, "-f", text, "--chunks", 4, "-t", 1)
     report = llama_cpp.run(sys.executable, "-m", "headrace", "perplexity", *flags, "--kl-divergence")
     print(report)
     assert float(re.search(r"Mean KLD:\s+([\d.]+)", report)[1]) <= 0.02

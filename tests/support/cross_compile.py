@@ -1,7 +1,7 @@
-"""Compile every configuration of every kernel for a card that is not here: `cross_compile.py 86`.
+"""Compile every configuration of every kernel for a card that is not here: `cross_compile.py 86 0 1 2`.
 
-The check's cases are launched as usual, so the compiler gets the alignment hints of a real launch, on
-which the use of shared memory depends. Prints a JSON line for each binary.
+The check's cases of those numbers are launched as usual, so the compiler gets the alignment hints of a real
+launch, on which the use of shared memory depends. Prints a JSON line for each binary.
 """
 
 import json
@@ -41,7 +41,7 @@ def compile_instead_of_launching(capability):
 
 if __name__ == "__main__":
     backend, binaries = compile_instead_of_launching(int(sys.argv[1]))
-    for case in CASES:
+    for case in (CASES[int(number)] for number in sys.argv[2:]):
         binaries.clear()
         case.run(Rig(backend))
         for binary in binaries.values():

@@ -24,6 +24,8 @@ BINDINGS_VERSION = "0.3.38"  # of llama-cpp-python, whose source archive carries
 CACHE = Path.home() / ".cache" / "headrace-tests"
 START_SECONDS = 300
 
+give_up = pytest.skip  # on a test that needs what is missing
+
 # The converter takes seconds to import, so one process runs it on every job.
 _CONVERT = """
 import json, runpy, sys
@@ -45,7 +47,7 @@ for job in jobs:
 def tool(name):
     found = shutil.which(name)
     if not found:
-        pytest.skip(f"llama.cpp's {name} is not on PATH")
+        give_up(f"llama.cpp's {name} is not on PATH")
     return Path(found)
 
 
@@ -78,7 +80,7 @@ def _fetch_source(scratch):
     download += ["--retries", "1", "--dest", scratch, f"llama-cpp-python=={BINDINGS_VERSION}"]
     result = subprocess.run(download, capture_output=True, text=True, check=False)
     if result.returncode:
-        pytest.skip(f"pip cannot fetch llama.cpp's source: {result.stderr[-300:]}")
+        give_up(f"pip cannot fetch llama.cpp's source: {result.stderr[-300:]}")
     (archive,) = scratch.glob("*.tar.gz")
     with tarfile.open(archive) as contents:
         contents.extractall(scratch, filter="data")

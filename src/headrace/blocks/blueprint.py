@@ -59,7 +59,7 @@ class Blueprint(Settings):
         tensor = self.file.tensors[name]
         if tensor.type not in WEIGHT_TYPES:
             self.refuse(f"tensor {name} has type {tensor.type.name}, which is not supported for weights")
-        got, wanted = ([size for size in sizes if size != 1] for sizes in (tensor.shape, shape))
+        got, wanted = [size for size in tensor.shape if size != 1], [size for size in shape if size != 1]
         if len(got) != len(wanted) or any(
             not a or b not in (None, a) for a, b in zip(got, wanted, strict=True)
         ):

@@ -14,7 +14,7 @@ from headrace.blocks.attention import head_counts, head_size
 from headrace.blocks.basic import Linear, Norm, projections
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.kv_cache import FullCache, smallest_cache
+from headrace.blocks.kv_cache import FullCache, RingCache, smallest_cache
 from headrace.blocks.ops import Batch, Ops
 from headrace.blocks.rope import Rope
 from headrace.blocks.router import Router, Routing
@@ -59,7 +59,7 @@ class GemmaAttention:
         self.rope, self.size = rope, size
         self.sight = Sight(1.0, block.count("attention.sliding_window") if local else 0)
         # A borrower comes to the prompt after the lender has seen all of it, so a ring would not do.
-        self.cache = (
+        self.cache: FullCache | RingCache = (
             lender.cache
             if lender
             else smallest_cache(block, kv_heads, size, 0 if lends else self.sight.window)

@@ -30,6 +30,11 @@ def _case(problem: Callable[..., Result], **settings: Any) -> Case:
 
 _TYPES = sorted(WEIGHT_TYPES)
 
+BY_TYPE = [
+    *(_case(products.expand, type=type) for type in _TYPES),
+    *(_case(products.linear, type=type, tokens=tokens) for type in _TYPES for tokens in (11, 70)),
+    *(_case(products.experts, type=type, tokens=tokens) for type in _TYPES for tokens in (5, 50)),
+]
 CASES = [
     *(_case(rows.rms_norm, rows=count, width=width) for count, width in ((3, 2880), (50, 96))),
     *(_case(rows.gated_norm, gate=gate) for gate in ("before", "after")),
@@ -82,7 +87,6 @@ CASES = [
     *(_case(products.linear_by_head, type=type, tokens=n) for type, n in ((Type.Q8_0, 3), (Type.F16, 150))),
     *(_case(products.unusual_experts, activation=a, tokens=200) for a in ("clamped_swiglu", "squared_relu")),
     *(_case(products.unusual_experts, activation=a, tokens=1) for a in ("geglu", "squared_relu")),
-    *(_case(products.expand, type=type) for type in _TYPES),
-    *(_case(products.linear, type=type, tokens=tokens) for type in _TYPES for tokens in (11, 70)),
-    *(_case(products.experts, type=type, tokens=tokens) for type in _TYPES for tokens in (5, 50)),
+    _case(products.unusual_experts, activation="swiglu", tokens=50),
+    *BY_TYPE,
 ]

@@ -147,7 +147,7 @@ def _find_recipe(settings: Metadata) -> Recipe:
     model_type = settings.text("model_type")
     if model_type not in recipes:
         raise ModelError(
-            f"{settings.path} is for the model type {model_type!r}, which is not supported; "
-            f"these are: {', '.join(sorted(recipes))}"
+            f"{settings.path} is for the model type {model_type!r}, which is not supported as a checkpoint; "
+            f"use a GGUF of it. Checkpoints may be {', '.join(sorted(recipes))}"
         )
     return recipes[model_type]
