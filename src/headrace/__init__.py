@@ -25,6 +25,7 @@ def load(
     ram: str | int | None = None,
     cache_type_k: str = "f16",
     cache_type_v: str = "f16",
+    products: str = "auto",
     progress: Progress = silent,
 ) -> "Engine":
     """Load a GGUF file, a shard of one, a checkpoint folder, or `owner/repo[:quant]` from the hub.
@@ -33,6 +34,7 @@ def load(
     `vram` bounds all that the process takes on the card, and `ram` the host memory that holds weights.
     Each is a count of bytes or a size like "8GiB", and by default what is free.
     The cache types of keys and values are "f16", or "q8_0" for about half the memory.
+    The `products` of long prompts are in "fp16", in "int8", or in whichever the card is much faster at.
     """
     if context is not None and not (isinstance(context, int) and 0 <= context <= LONGEST_CONTEXT):
         raise HeadraceError(f"the context must be from 0 to {LONGEST_CONTEXT} tokens, not {context!r}")
@@ -47,6 +49,6 @@ def load(
     from headrace.kernels.backend import open_backend
     from headrace.models.source import resolve
 
-    backend = open_backend(str(device))
+    backend = open_backend(str(device), products)
     cache = CacheOptions(context, cache_type_k == "q8_0", cache_type_v == "q8_0")
     return load_engine(resolve(model, progress), backend, cache, vram_bytes, ram_bytes, progress)

@@ -78,7 +78,7 @@ def test_a_mistake_is_one_line(cli, tmp_path, monkeypatch, line, message):
     assert re.fullmatch(f"Error: .*{re.escape(message)}.*\n", result.err)
 
 
-@pytest.mark.parametrize("flags", ["-ngl 99", "-fa", "-ctk f16", "-sm=none"])
+@pytest.mark.parametrize("flags", ["-ngl 99", "-fa", "-ub 512", "-sm=none"])
 def test_a_flag_of_llama_cpp_alone_is_named_not_split(cli, flags):
     flag = re.split("[ =]", flags)[0]
     assert f"No such option: {flag}\n" in cli("run", "a.gguf", *flags.split(), status=2).err

@@ -8,7 +8,7 @@ from support.specimens import specimen
 
 import headrace
 from headrace.blocks import kv_cache
-from headrace.engine import walk
+from headrace.engine import batching
 from headrace.engine.batching import Entry
 from headrace.plan import footprint
 
@@ -20,7 +20,7 @@ every_kind = pytest.mark.parametrize("name", ["qwen35moe", "nemotron_h", "gpt-os
 def small(monkeypatch):
     """Rings of 128, and pieces that cut across spans."""
     monkeypatch.setattr(kv_cache, "RING_SLACK", SLACK)
-    monkeypatch.setattr(walk, "PIECE_TOKENS", 48)
+    monkeypatch.setattr(batching, "PIECE_TOKENS", 48)
 
 
 @every_kind
@@ -83,6 +83,12 @@ def test_a_ring_rewinds_as_far_as_its_slack(device):
         assert error(session.prefill(ids[140:]), right[-1]) < tolerance(device)
         assert session.rewind(139) == 0
         assert error(session.prefill(ids), right[-1]) < tolerance(device)
+
+
+def test_a_short_default_context_gets_cells_and_not_rings():
+    with headrace.load(specimen("llama4").path, device="cpu") as engine:
+        assert engine.context == 4096
+        assert {state.per for state in engine._walker.model.source.states} == {"token"}
 
 
 def test_window_layers_take_no_memory_for_a_longer_context():

@@ -1,17 +1,20 @@
 import pytest
 import torch
-from support.logits import error, tolerance
-from support.placement import load_with, present, random_ids, run
+from support.logits import error, logits_of, tolerance
+from support.placement import CHOSEN, load_with, present, random_ids, run, watch_link
+from support.specimens import specimen
 
 import headrace
-from headrace.engine import walk
+from headrace.engine import batching
 from headrace.engine.batching import Entry
+from headrace.engine.graphs import Graphs
+from headrace.engine.one_pass import Pass
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
 
 
 def test_a_ragged_batch_cut_into_pieces_matches_transformers(tiny, tiny_gguf, device, monkeypatch):
-    monkeypatch.setattr(walk, "PIECE_TOKENS", 16)
+    monkeypatch.setattr(batching, "PIECE_TOKENS", 16)
     ids = tiny.prompt("qwen3moe")
     right = tiny.logits("qwen3moe", ids)
     with headrace.load(tiny_gguf, device=device, context=128) as engine:
@@ -39,21 +42,29 @@ def test_decode_goes_on_between_the_layers_of_a_long_prompt(heavy_gguf, device):
 
 
 @needs_card
-def test_one_captured_step_replays_at_other_positions(tiny_gguf):
-    ids = random_ids(40)
-    with headrace.load(tiny_gguf, device="cuda", context=64) as engine, engine.session() as session:
-        session.prefill(ids[:39])
-        right = session.prefill(ids[39:])
-        session.rewind(3)
-        walker, graph, out = engine._walker, torch.cuda.CUDAGraph(), torch.empty(1, engine.vocabulary_size)
-        with walker.begin([Entry(session._sequence, ids[39:])]) as step:
-            with torch.cuda.graph(graph):
-                list(step.layers(range(len(walker.model.layers))))
-            batch = step.pieces[0].batch
-            batch.positions[0] = batch.cells[0] = batch.spans.table[0, 3] = 39
-            graph.replay()
-            step.write_logits(out)
-    assert torch.equal(out[0], right)
+@pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "nemotron_h", "deepseek-v3"])
+def test_graphs_give_the_bits_of_the_launches_that_they_replace(name, monkeypatch):
+    def conversation():
+        with engine.session() as other, engine.session() as session:
+            other.prefill([1] * 77)  # so that the cells and slots differ from those recorded
+            return torch.stack(
+                [session.prefill(random_ids(n, n, 264)) for n in (700, 1, 1, 3, 17, 40, 2100, 1)]
+            )
+
+    with headrace.load(specimen(name).path, device="cuda", context=4096) as engine:
+        with monkeypatch.context() as patched:
+            patched.setattr(Pass, "layers", None)
+            replayed = conversation()
+        engine._walker.graphs = Graphs()
+        assert torch.equal(conversation(), replayed)
+
+
+def test_padding_reaches_no_cell_and_no_expert(heavy_gguf, triton_backend):
+    with load_with(heavy_gguf, triton_backend, 0, context=3) as engine:
+        assert engine._walker.store.plan.for_pass(3).tokens == 4
+        crossings, right = watch_link(engine), logits_of(heavy_gguf, "cpu", [7, 7, 7])
+        assert error(engine.logits([7, 7, 7]), right) < tolerance("cuda")
+        assert len([layer for layer, _ in crossings if layer == 0]) == CHOSEN  # equal tokens route alike
 
 
 @needs_card

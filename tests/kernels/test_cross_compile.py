@@ -15,12 +15,12 @@ import pytest
 from headrace.kernels.gpu import launch
 from headrace.kernels.gpu.kernel import Kernel
 from headrace.kernels.gpu.tiles import GEFORCE_SHARED_BYTES
-from headrace.measure.checks.cases import BY_TYPE, CASES
+from headrace.measure.checks.cases import BY_TYPE, CASES, OTHER_TILE
 
 SCRIPT = Path(__file__).parents[1] / "support" / "cross_compile.py"
 GEFORCE = (86, 89, 120)
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10} | dict.fromkeys(GEFORCE, GEFORCE_SHARED_BYTES)
-KERNELS = {
+KERNELS = {"spin"} | {
     name
     for part in launch.TritonKernels.__mro__
     for name, value in vars(sys.modules[part.__module__]).items()
@@ -40,13 +40,15 @@ def assert_all_fit(capability, cases):
 
 @pytest.mark.parametrize("capability", GEFORCE)
 def test_every_tile_shape(capability):
-    assert assert_all_fit(capability, [case for case in CASES if case not in BY_TYPE]) == KERNELS
+    assert assert_all_fit(capability, [case for case in CASES if case not in BY_TYPE + OTHER_TILE]) == KERNELS
 
 
 @pytest.mark.parametrize("turn", range(len(GEFORCE)))
 def test_every_type(turn):
     types = sorted({case.settings["type"] for case in BY_TYPE})[turn :: len(GEFORCE)]
-    assert assert_all_fit(GEFORCE[turn], [case for case in BY_TYPE if case.settings["type"] in types])
+    assert "expert_up" in assert_all_fit(
+        GEFORCE[turn], [case for case in BY_TYPE if case.settings["type"] in types]
+    )
 
 
 @pytest.mark.thorough

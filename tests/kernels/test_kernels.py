@@ -11,11 +11,13 @@ from headrace.kernels.gpu.launch import TritonKernels
 from headrace.kernels.operands import Gating, Layout, Stack, Window
 from headrace.kernels.reference import Kernels
 from headrace.measure.checks.attention import attend_after_prefix
-from headrace.measure.checks.cases import CASES, Case
+from headrace.measure.checks.cases import CASES, OTHER_TILE, Case
 from headrace.measure.checks.compare import check, check_kernels
 from headrace.measure.checks.rig import Rig
 
-every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.problem.__name__} {case.name}")
+SLOW = [] if torch.cuda.is_available() else OTHER_TILE
+MARKED = [pytest.param(case, marks=[pytest.mark.thorough] * (case in SLOW)) for case in CASES]
+every_case = pytest.mark.parametrize("case", MARKED, ids=lambda case: f"{case.problem.__name__} {case.name}")
 
 
 @every_case

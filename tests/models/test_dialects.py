@@ -94,7 +94,9 @@ def test_scales_beside_the_matrices_as_in_nvfp4_files(same):
         if name.endswith(".weight") and values.ndim > 1 and "token_embd" not in name:
             scale = 2 ** random.uniform(-6, 0, len(values) if values.ndim == 3 else 1).astype("f")
             add += [planned(name, values / scale.reshape(-1, *[1] * (values.ndim - 1)))]
-            add += [planned(name.replace("weight", part), scale) for part in ("scale", "input_scale")]
+            add += [
+                planned(name.replace("weight", part), scale) for part in ("scale", "input_scale", "k_scale")
+            ]
     same("gpt-oss", add=add)
 
 

@@ -68,10 +68,15 @@ def test_q4_k_m_agrees_with_llama_cpp(tmp_path):
     text.write_text(TEXT)
     flags = ["-m", model, "-c", 512, "--kl-divergence-base", base]
     llama_cpp.run(llama_cpp.tool("llama-perplexity"), *flags, "-f", text, "--chunks", 4, "-t", 1)
-    report = llama_cpp.run(sys.executable, "-m", "headrace", "perplexity", *flags, "--kl-divergence")
-    print(report)
-    assert float(re.search(r"Mean KLD:\s+([\d.]+)", report)[1]) <= 0.02
-    assert float(re.search(r"Same top p:\s+([\d.]+)", report)[1]) >= 92
+    for products in ("fp16", "int8"):
+        command = ["perplexity", *flags, "--kl-divergence", "--products", products]
+        report = llama_cpp.run(sys.executable, "-m", "headrace", *command)
+        divergence, same_top = (
+            re.search(rf"{name}:\s+([\d.]+)", report)[1] for name in ("Mean KLD", "Same top p")
+        )
+        print(f"--products {products}: mean KLD {divergence}, same top token {same_top}%")
+        assert float(divergence) <= 0.02
+        assert float(same_top) >= 92
 
 
 def test_one_layer_on_the_card_agrees_with_the_cpu():

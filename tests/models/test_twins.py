@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from support import llama_cpp
-from support.logits import error, logits_of, tolerance
+from support.logits import GAIN, LAYERS, error, logits_of, tolerance
+from support.placement import random_ids
 from support.twins import dequantised, planned, rewrite, values_of
 
 import headrace
@@ -49,6 +50,19 @@ def test_types_that_llama_cpp_makes(wide, tmp_path, device, type):
     model = llama_cpp.quantize(wide, tmp_path / "twin.gguf", type.name, "--pure")
     assert set(types_in(model).values()) == {Type.F32, type}
     assert_matches_dequantised(model, device)
+
+
+def test_products_in_int8(wide, tmp_path, device):
+    """Each product rounds both operands to 127 steps of a group's largest, about 2.8 times their spread."""
+    matrices = [
+        planned(name, values, Type.Q4_0)
+        for name, values in values_of(wide).items()
+        if "_inp" not in name and values.ndim > 1
+    ]
+    model, ids = rewrite(wide, tmp_path / "twin.gguf", add=matrices), random_ids(130)
+    right = logits_of(dequantised(model, tmp_path / "dequantised.gguf"), "cpu", ids)
+    ours = error(logits_of(model, device, ids, products="int8"), right)
+    assert tolerance("cpu") < ours < GAIN * (LAYERS * 14) ** 0.5 * 2.8 / 127 / 12**0.5
 
 
 def test_each_expert_matrix_of_each_layer_in_its_own_type(wide, tmp_path, device):

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -28,7 +29,13 @@ def footprints(draw):
         return Line(draw(st.integers(0, MIB)), draw(st.integers(1, 100_000)))
 
     return Footprint(
-        256 * draw(st.integers(0, 4_000_000)), line(), line(), line(), line(), (bank(), bank()) * 8
+        256 * draw(st.integers(0, 4_000_000)),
+        line(),
+        line(),
+        line(),
+        line(),
+        (bank(), bank()) * 8,
+        pads=draw(st.booleans()),
     )
 
 
@@ -57,9 +64,8 @@ def test_a_shorter_pass_never_needs_more_and_every_pass_can_work(footprint, toke
 
 def test_the_default_context_is_the_longest_that_fits():
     footprint = Footprint(GIB, Line(0, GIB // 8192), *[Line(0, 1024)] * 3, (Bank(8, 2, MIB, 0, 1024),))
-    contexts = [
-        plan_default_context(footprint, 20_000, [Budget("", int(n * GIB))]).context for n in (9, 3.2, 1.6)
-    ]
+    planners = [partial(plan_memory, footprint, budgets=[Budget("", int(n * GIB))]) for n in (9, 3.2, 1.6)]
+    contexts = [plan_default_context(planner, 20_000).context for planner in planners]
     assert contexts == [20_000, 16384, 4096]
 
 

@@ -13,9 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headrace.kernels.backend import Backend
+from headrace.kernels.gpu.integers import spin
 from headrace.kernels.gpu.launch import TritonKernels
 from headrace.kernels.gpu.tiles import Card
-from headrace.measure.checks.cases import CASES
+from headrace.measure.checks.cases import CASES, Case
 from headrace.measure.checks.rig import Rig
 
 
@@ -39,9 +40,14 @@ def compile_instead_of_launching(capability):
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, tensor_cores=True), binaries
 
 
+def probe(rig):
+    for dtype in (torch.float16, torch.int8):
+        spin[(1,)](torch.ones(128, 128, dtype=dtype), torch.empty(128, 128), 1, warps=8)
+
+
 if __name__ == "__main__":
     backend, binaries = compile_instead_of_launching(int(sys.argv[1]))
-    for case in (CASES[int(number)] for number in sys.argv[2:]):
+    for case in [Case(probe, {}), *(CASES[int(number)] for number in sys.argv[2:])]:
         binaries.clear()
         case.run(Rig(backend))
         for binary in binaries.values():

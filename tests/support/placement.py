@@ -76,5 +76,5 @@ def run(engine, *entries):
     return out
 
 
-def random_ids(count, seed=0):
-    return np.random.default_rng(seed).integers(0, 400, count).tolist()
+def random_ids(count, seed=0, vocabulary=400):
+    return np.random.default_rng(seed).integers(0, vocabulary, count).tolist()

@@ -17,6 +17,7 @@ from support.placement import (
 )
 
 from headrace.errors import ModelError
+from headrace.kernels.backend import open_backend
 from headrace.tiers.pinning import Pins
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
@@ -29,8 +30,9 @@ def conversation(engine, lengths=(400, 1, 1, 5, 40, 1)):
         return torch.stack([session.prefill(random_ids(length, seed)) for seed, length in enumerate(lengths)])
 
 
-@pytest.mark.parametrize("share", [0.4, 0.8])
-def test_every_placement_gives_the_same_bits(heavy_gguf, device, share):
+@pytest.mark.parametrize(("share", "products"), [(0.4, "fp16"), (0.8, "fp16"), (0.8, "int8")])
+def test_every_placement_gives_the_same_bits(heavy_gguf, device, share, products):
+    device = open_backend(device, products)
     lengths = (1100, 1, 1, 5, 400, 40, 1)  # experts expanded, decoded in the product, ahead and on demand
     with load_with(heavy_gguf, device, RESIDENT, 2048) as engine:
         right = conversation(engine, lengths)

@@ -13,7 +13,7 @@ from headrace.formats.types import dequantize
 from headrace.kernels.decoders import WEIGHT_TYPES
 
 OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")  # vision, audio and drafting, which some files bundle
-INPUT_SCALE = ".input_scale"  # for engines that quantise activations
+FP8_SCALES = (".input_scale", ".k_scale", ".v_scale")  # for engines that keep activations in 8 bits
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,7 @@ class Blueprint(Settings):
         """A tensor or setting that nothing asked for would silently change the answer."""
         self.check_all_heeded()
         for name in self.file.tensors:
-            if (
-                name not in self._used
-                and not name.startswith(OTHER_MODELS)
-                and not name.endswith(INPUT_SCALE)
-            ):
+            if name not in self._used and not name.startswith(OTHER_MODELS) and not name.endswith(FP8_SCALES):
                 self.refuse(f"tensor {name} belongs to a feature not implemented for {self.architecture}")
 
     def _full_name(self, name: str) -> str:

@@ -1,9 +1,9 @@
-"""Room for weights as 16-bit values, in a pass long enough to gain by expanding them."""
+"""Room for weights as 16-bit floats or in the I8 layout, in a pass long enough to gain by expanding them."""
 
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import FLOAT_TYPES, Layout, Matrix, Stack
+from headrace.kernels.operands import EXPANDED_TYPES, Layout, Matrix, Stack
 from headrace.kernels.reference import Kernels
 
 # From this many tokens on, expanding a matrix once beats decoding it inside every tile of the product.
@@ -20,7 +20,7 @@ class Expansion:
 
     def most_rows(self, width: int, dtype: torch.dtype) -> int:
         """A multiple of 16, so that the slabs of a product start at aligned columns."""
-        return self._memory.nbytes // (width * dtype.itemsize) // 16 * 16
+        return self._memory.nbytes // Layout(EXPANDED_TYPES[dtype], 1, width).row_bytes // 16 * 16
 
     def matrix(self, matrix: Matrix, dtype: torch.dtype) -> Matrix:
         place, values = self._place(matrix.layout, dtype, 1, 0)
@@ -39,10 +39,10 @@ class Expansion:
 
     def _place(self, stored: Layout, dtype: torch.dtype, count: int, start: int) -> tuple[Stack, Tensor]:
         """Matrices from byte `start` on, and their values [count, rows, width]."""
-        layout = Layout(FLOAT_TYPES[dtype], stored.rows, stored.width)
+        layout = Layout(EXPANDED_TYPES[dtype], stored.rows, stored.width)
         if (key := (layout, count, start)) not in self._places:
             stop = start + count * layout.nbytes
             addresses = torch.arange(start, stop, layout.nbytes, device=self._memory.device)
-            values = self._memory[start:stop].view(dtype).view(count, layout.rows, layout.width)
+            values = self._memory[start:stop].view(dtype).view(count, layout.rows, -1)
             self._places[key] = Stack(layout, self._memory, addresses), values
         return self._places[key]

@@ -62,8 +62,9 @@ class FullCache:
         options, rotates = source.cache, size % SMALLEST_ROTATION == 0
         self.keys = CellStore(source, heads, size, options.quantised_keys)
         self.values = CellStore(source, heads, size, options.quantised_values)
-        self.turn_keys = Rotation(source, math.gcd(size, 1 << 30) * (rotates and options.quantised_keys))
-        self.turn_values = Rotation(source, SMALLEST_ROTATION * (rotates and options.quantised_values))
+        largest_rotation = size & -size  # the power of two in it
+        self.turn_keys = Rotation(source, largest_rotation if rotates and options.quantised_keys else 0)
+        self.turn_values = Rotation(source, SMALLEST_ROTATION if rotates and options.quantised_values else 0)
 
     def attend(self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: Sight) -> Tensor:
         self.keys.write(ops, self.turn_keys(ops, k), batch)

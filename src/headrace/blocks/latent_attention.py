@@ -21,10 +21,9 @@ class LatentAttention:
     """A head's query and key have a plain part, then a rotated one. All heads share the rotated key."""
 
     def __init__(self, source: Blueprint, rope: Rope, gain: float) -> None:
-        if source.has("attn_kv_b.weight"):
-            source.refuse(
-                "its attn_kv_b is in one piece, an old layout that is not implemented; get a newer file"
-            )
+        if source.has("attn_kv_b.weight") and not source.has("attn_k_b.weight"):
+            source.refuse("attn_kv_b in one piece is an old layout that is not implemented; get a newer file")
+        source.ignore("attn_kv_b.weight")
         width, heads = source.count("embedding_length"), source.count("attention.head_count")
         rank, query_rank = source.count("attention.kv_lora_rank"), source.count("attention.q_lora_rank", 0)
         size, value_size = (

@@ -9,8 +9,9 @@ from torch import Tensor
 from headrace.blocks.expansion import EXPAND_FROM, Expansion
 from headrace.blocks.scratch import Scratch
 from headrace.blocks.weights import State, Vector, Weight
+from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import FLOAT_TYPES, Affine, Matrix, Spans
+from headrace.kernels.operands import FLOAT_TYPES, Affine, Layout, Matrix, Spans
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Places:
 
 class Ops:
     def __init__(self, backend: Backend, places: Places, scratch: Scratch, expansion: Tensor | None) -> None:
-        self.kernels = backend.kernels
+        self.kernels, self.rounds = backend.kernels, backend.rounds
         self.narrow, self.wide = backend.narrow, backend.wide
         self.scratch = scratch
         self.expansion = None if expansion is None else Expansion(self.kernels, expansion)
@@ -44,17 +45,31 @@ class Ops:
     def optional(self, handle: Vector | State | None) -> Tensor | None:
         return None if handle is None else self._places.arrays[handle]
 
-    def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+    def converted(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """A contiguous copy in that format."""
         out = self.scratch.take(dtype, *x.shape)
         self.kernels.copy(x, out)
         return out
 
+    def room_for_integers(self, x: Tensor) -> Tensor:
+        """For its rows in the I8 layout."""
+        return self.scratch.take(torch.int8, x.shape[0], Layout(Type.I8, *x.shape).row_bytes)
+
     def linear(self, x: Tensor, weight: Weight, affine: Affine, out: Tensor) -> None:
-        matrix, expansion = self._places.matrices[weight], self.expansion
-        if expansion is None or x.shape[0] < EXPAND_FROM or matrix.layout.type == FLOAT_TYPES[x.dtype]:
+        matrix = self._places.matrices[weight]
+        if x.shape[0] < EXPAND_FROM or matrix.layout.type == FLOAT_TYPES[x.dtype]:
             self.kernels.linear(x, matrix, out, affine)
-        elif (rows := expansion.most_rows(x.shape[-1], x.dtype)) >= weight.rows:
+        elif x.dim() == 2 and self.rounds(matrix.layout):
+            with self.scratch.scope():
+                self.kernels.round_rows(x, integers := self.room_for_integers(x))
+                self._expanded_linear(integers, matrix, affine, out)
+        else:
+            self._expanded_linear(x, matrix, affine, out)
+
+    def _expanded_linear(self, x: Tensor, matrix: Matrix, affine: Affine, out: Tensor) -> None:
+        if (expansion := self.expansion) is None:
+            self.kernels.linear(x, matrix, out, affine)
+        elif (rows := expansion.most_rows(matrix.layout.width, x.dtype)) >= matrix.layout.rows:
             self.kernels.linear(x, expansion.matrix(matrix, x.dtype), out, affine)
         else:  # in slabs of whole heads, or of columns
             share = out.shape[2] if x.dim() == 3 else 1

@@ -40,6 +40,7 @@ NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
     "swiglu_clamp_shexp": (0,),
 }
 ROTATED_WEIGHTS = "prism.hadamard."
+LARGEST_COUNT = 1 << 30
 
 
 class Settings:
@@ -58,8 +59,8 @@ class Settings:
             value = self._of_layer(key)
         else:
             value = metadata.integer(key) if default is None else metadata.integer(key, 0)
-        if value < 0 or (value == 0 and default is None):
-            self.refuse(f"{key} is {value}, and must be positive")
+        if not 0 <= value <= LARGEST_COUNT or (value == 0 and default is None):
+            self.refuse(f"{key} is {value}, and must be from 1 to {LARGEST_COUNT}")
         return value or default or 0
 
     def real(self, key: str, default: float | None = None) -> float:

@@ -12,6 +12,7 @@ from headrace.cli.loading import (
     Device,
     Model,
     ModelFlag,
+    Products,
     Ram,
     Vram,
     loader,
@@ -56,12 +57,13 @@ def bench(
     ram: Ram = None,
     cache_type_k: CacheTypeK = "f16",
     cache_type_v: CacheTypeV = "f16",
+    products: Products = "auto",
 ) -> None:
     """Time prefill and decode, as llama-bench does.
 
     A LIST is like 512,2048 or 0-4096+1024 or 512-8192*2, and its option may be repeated.
     """
-    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v)
+    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v, products)
     workloads = parse_workloads(prompts or ["512"], generated or ["128"], pairs or [], depths or ["0"])
     largest = max(workloads, key=lambda workload: workload.context)
     if context:
@@ -72,11 +74,12 @@ def bench(
             raise HeadraceError(f"-t {count} is not a thread count from 1 to {MAX_THREADS}")
 
     from headrace.measure.bench import Method, bench
+    from headrace.measure.gauges import Gauges
 
-    method = Method(repetitions, not no_warmup, delay, thread_counts)
+    method, gauges = Method(repetitions, not no_warmup, delay, thread_counts), Gauges(device)
     with load(largest.context if context is None else context) as engine, Display() as display:
         _check_fits(largest, engine.context)
-        display.print_results(report(bench(engine, workloads, method, display), output))
+        display.print_results(report(bench(engine, workloads, method, gauges, display), output))
 
 
 def _check_fits(workload: Workload, context: int) -> None:

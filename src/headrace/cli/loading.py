@@ -37,6 +37,9 @@ CacheTypeK = Annotated[
 CacheTypeV = Annotated[
     str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of cached values: f16 or q8_0.")
 ]
+Products = Annotated[
+    str, Option(metavar="TYPE", help="Multiply long prompts in fp16 or int8. auto measures the card.")
+]
 
 
 def loader(
@@ -47,6 +50,7 @@ def loader(
     ram: str | None,
     cache_type_k: str,
     cache_type_v: str,
+    products: str,
 ) -> Callable[[int | None], "Engine"]:
     """Checks the options now, and returns the slow part: a function from the context to the engine."""
     name = model or model_flag
@@ -66,6 +70,7 @@ def loader(
                 ram=ram_bytes,
                 cache_type_k=cache_type_k,
                 cache_type_v=cache_type_v,
+                products=products,
                 progress=display,
             )
 

@@ -15,6 +15,7 @@ from headrace.cli.loading import (
     Device,
     Model,
     ModelFlag,
+    Products,
     Ram,
     Vram,
     loader,
@@ -50,9 +51,10 @@ def perplexity(
     ram: Ram = None,
     cache_type_k: CacheTypeK = "f16",
     cache_type_v: CacheTypeV = "f16",
+    products: Products = "auto",
 ) -> None:
     """Measure perplexity or KL divergence, as llama-perplexity does."""
-    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v)
+    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v, products)
     if chunks == 0:
         raise HeadraceError("--chunks 0 leaves nothing to score")
     max_chunks = chunks if chunks > 0 else None

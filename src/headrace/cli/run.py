@@ -7,7 +7,18 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.console import say
-from headrace.cli.loading import CacheTypeK, CacheTypeV, Context, Device, Model, ModelFlag, Ram, Vram, loader
+from headrace.cli.loading import (
+    CacheTypeK,
+    CacheTypeV,
+    Context,
+    Device,
+    Model,
+    ModelFlag,
+    Products,
+    Ram,
+    Vram,
+    loader,
+)
 from headrace.cli.text_file import read_text
 from headrace.engine.sampling import Sampling
 from headrace.errors import HeadraceError
@@ -49,9 +60,10 @@ def run(
     ram: Ram = None,
     cache_type_k: CacheTypeK = "f16",
     cache_type_v: CacheTypeV = "f16",
+    products: Products = "auto",
 ) -> None:
     """Answer a prompt, or chat if none is given."""
-    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v)
+    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v, products)
     text = _prompt(prompt, file, raw)
     if raw and system is not None:
         raise HeadraceError("-sys needs the chat template, which --raw leaves out")

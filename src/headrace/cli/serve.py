@@ -4,7 +4,18 @@ from typing import Annotated
 
 from typer import Option
 
-from headrace.cli.loading import CacheTypeK, CacheTypeV, Context, Device, Model, ModelFlag, Ram, Vram, loader
+from headrace.cli.loading import (
+    CacheTypeK,
+    CacheTypeV,
+    Context,
+    Device,
+    Model,
+    ModelFlag,
+    Products,
+    Ram,
+    Vram,
+    loader,
+)
 
 
 def serve(
@@ -18,9 +29,10 @@ def serve(
     ram: Ram = None,
     cache_type_k: CacheTypeK = "f16",
     cache_type_v: CacheTypeV = "f16",
+    products: Products = "auto",
 ) -> None:
     """Answer llama-server's requests over HTTP."""
-    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v)
+    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v, products)
 
     from headrace.server.serve import serve
 

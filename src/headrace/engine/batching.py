@@ -11,7 +11,8 @@ from headrace.blocks.ops import Batch
 from headrace.blocks.scratch import Scratch
 from headrace.engine import state
 from headrace.engine.carries import Carry
-from headrace.kernels.operands import Span, Spans
+from headrace.kernels.operands import NOWHERE, Span, Spans
+from headrace.plan.passes import PIECE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -39,25 +40,29 @@ class Piece:
     batch: Batch
 
 
-def cut(entries: Sequence[Entry], size: int, scratch: Scratch) -> list[Piece]:
-    """Pieces of `size` tokens, described on the device. Their cells and carries must have places."""
-    legs, row = [], 0
+def cut(entries: Sequence[Entry], rows: int, scratch: Scratch) -> list[Piece]:
+    """Pieces, described on the device. The entries' cells and carries must have places.
+
+    Rows beyond the entries' tokens are padding: they are in no span, and have no cell.
+    """
+    legs, real, size = [], 0, PIECE_TOKENS
     for entry in entries:
-        legs += _legs(entry, row, size)
-        row += len(entry.tokens)
+        legs += _legs(entry, real, size)
+        real += len(entry.tokens)
     positions = [np.arange(entry.positions.start, entry.positions.stop) for entry in entries]
     cells = [entry.sequence.first_cell + own for entry, own in zip(entries, positions, strict=True)]
-    columns = np.stack([np.concatenate(part) for part in ([e.tokens for e in entries], positions, cells)])
-    tokens = scratch.take(torch.int64, 3, row).copy_(torch.from_numpy(columns))
+    columns = np.repeat([[0], [0], [NOWHERE]], rows, 1)
+    columns[:, :real] = [np.concatenate(part) for part in ([e.tokens for e in entries], positions, cells)]
+    tokens = scratch.take(torch.int64, 3, rows).copy_(torch.from_numpy(columns))
 
     spans = [_joined(list(own)) for _, own in groupby(legs, key=lambda leg: (leg.row // size, leg.cell))]
-    span_tables = _tables(spans, size, scratch)
-    leg_tables = span_tables if legs == spans else _tables(legs, size, scratch)
+    span_tables = _tables(spans, rows, size, scratch)
+    leg_tables = span_tables if legs == spans else _tables(legs, rows, size, scratch)
     pieces = []
-    for first, own_spans, own_legs in zip(range(0, row, size), span_tables, leg_tables, strict=True):
-        rows = slice(first, min(first + size, row))
-        ids, places, targets = tokens[:, rows]
-        pieces.append(Piece(rows, Batch(ids, places, targets, own_spans, own_legs)))
+    for first, own_spans, own_legs in zip(range(0, real, size), span_tables, leg_tables, strict=True):
+        own = slice(first, min(first + size, rows))
+        ids, places, targets = tokens[:, own]
+        pieces.append(Piece(own, Batch(ids, places, targets, own_spans, own_legs)))
     return pieces
 
 
@@ -78,13 +83,16 @@ def _joined(legs: list[Span]) -> Span:
     return legs[0]._replace(tokens=sum(leg.tokens for leg in legs), target=legs[-1].target)
 
 
-def _tables(spans: list[Span], size: int, scratch: Scratch) -> list[Spans]:
+def _tables(spans: list[Span], rows: int, size: int, scratch: Scratch) -> list[Spans]:
     """One for each piece, whose rows count from the piece's first."""
-    by_piece = groupby(spans, key=lambda span: span.row // size)
-    pieces = [[span._replace(row=span.row % size) for span in own] for _, own in by_piece]
     table = scratch.take(torch.int32, len(spans), len(Span._fields))
-    table.copy_(torch.tensor([span for own in pieces for span in own], dtype=torch.int32))
-    return [
-        Spans(part, max(span.tokens for span in own), own[0] if len(own) == 1 else None)
-        for part, own in zip(table.split(list(map(len, pieces))), pieces, strict=True)
-    ]
+    table.copy_(torch.tensor([span._replace(row=span.row % size) for span in spans], dtype=torch.int32))
+    tables = []
+    for piece, group in groupby(spans, key=lambda span: span.row // size):
+        own = list(group)
+        part, table = table[: len(own)], table[len(own) :]
+        if len(own) == 1:  # it may be as long as the piece, when a graph is replayed
+            tables.append(Spans(part, min(size, rows - piece * size), own[0]._replace(row=0)))
+        else:
+            tables.append(Spans(part, max(span.tokens for span in own)))
+    return tables

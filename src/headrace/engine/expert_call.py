@@ -19,6 +19,7 @@ from headrace.tiers.feed import Feed
 class ExpertCall:
     def __init__(self, ops: Ops, feed: Feed, plan: PassPlan, layer: int, bank: Bank) -> None:
         self._ops, self._feed, self._plan, self._layer, self._bank = ops, feed, plan, layer, bank
+        self._rounds = bank.rounded_bytes > 0 and expands(bank, plan.tokens)
 
     def submit(self, experts: Experts, routing: Routing) -> None:
         """Sort the tokens by expert, and send for the experts unless they are on their way."""
@@ -39,13 +40,19 @@ class ExpertCall:
         tiles, activation = self._plan.window_tiles(self._bank), self._experts.activation
         hidden = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, self._experts.hidden)
         answers = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, self._experts.width)
+        inputs, rounded = routing.inputs, None
+        if self._rounds:
+            kernels.round_rows(routing.inputs, inputs := ops.room_for_integers(routing.inputs))
+            rounded = ops.room_for_integers(hidden)
         out.zero_()
         for experts, stacks in self._feed.take(self._layer):
             *gate, up, down = self._ready(experts, stacks)
             for skip in range(0, most_tiles(self._bank, self._plan.tokens, len(experts)), tiles):
                 window = Window(tiling, experts, skip, tiles)
-                kernels.expert_up(routing.inputs, activation, gate[0] if gate else None, up, window, hidden)
-                kernels.expert_down(hidden, down, window, answers)
+                kernels.expert_up(inputs, activation, gate[0] if gate else None, up, window, hidden)
+                if rounded is not None:
+                    kernels.round_rows(hidden, rounded, window)
+                kernels.expert_down(hidden if rounded is None else rounded, down, window, answers)
                 kernels.combine(answers, routing.weights, window, out)
 
     def _ready(self, experts: range, stacks: list[Stack]) -> list[Stack]:
@@ -53,7 +60,9 @@ class ExpertCall:
         ops = self._ops
         if expands(self._bank, self._plan.tokens):
             assert ops.expansion is not None
-            dtypes = [ops.narrow] * (len(stacks) - 1) + [ops.wide]
+            dtypes = (
+                [torch.int8] * len(stacks) if self._rounds else [ops.narrow] * (len(stacks) - 1) + [ops.wide]
+            )
             stacks = ops.expansion.experts(stacks, dtypes, self._tiling.counts[experts.start : experts.stop])
         parts = zip(stacks, self._experts.projections, strict=True)
         return [stack._replace(affine=projection.affine(ops)) for stack, projection in parts]

@@ -2,12 +2,13 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.blocks.blueprint import CacheOptions
 from headrace.engine.engine import Engine
 from headrace.engine.walk import Walker
-from headrace.engine.warmup import warm_up
+from headrace.engine.warmup import compile_kernels, record_graphs
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend
 from headrace.models.families import build
@@ -33,12 +34,7 @@ def load_engine(
         model, tokenizer = build(file, cache), Tokenizer(file.metadata)
         _check_fit(model, tokenizer, backend)
         backend.activate()
-        footprint = measure(model, backend)
-        limits = budgets(backend.device, vram, ram, footprint.loose)
-        if cache.context is None:
-            plan = plan_default_context(footprint, model.trained_context, limits)
-        else:
-            plan = plan_memory(footprint, cache.context or model.trained_context, limits)
+        model, plan = _plan(model, backend, vram, ram)
         _announce(model, backend, plan)
 
         store = Store(model, backend.device, plan)
@@ -46,10 +42,28 @@ def load_engine(
         store.load(free_ram() if ram is None else ram, progress)
         walker = Walker(model, backend, store)
         if backend.device.type == "cuda":
-            warm_up(walker, progress)
+            compile_kernels(walker, progress)
         store.fill_cache(progress)
+        if backend.device.type == "cuda" and not plan.streams:
+            record_graphs(walker, progress)
         on_failure.pop_all()
     return Engine(walker, tokenizer)
+
+
+def _plan(draft: Model, backend: Backend, vram: int | None, ram: int | None) -> tuple[Model, MemoryPlan]:
+    """A window layer chooses its kind of cache by the context, so the model is built anew for each."""
+    file, cache, models = draft.source.file, draft.source.cache, {}
+
+    def plan_for(context: int) -> MemoryPlan:
+        models[context] = build(file, replace(cache, context=context))
+        footprint = measure(models[context], backend)
+        return plan_memory(footprint, context, budgets(backend.device, vram, ram, footprint.loose))
+
+    if cache.context is None:
+        plan = plan_default_context(plan_for, draft.trained_context)
+    else:
+        plan = plan_for(cache.context or draft.trained_context)
+    return models[plan.context], plan
 
 
 def _check_fit(model: Model, tokenizer: Tokenizer, backend: Backend) -> None:
@@ -67,9 +81,10 @@ def _check_fit(model: Model, tokenizer: Tokenizer, backend: Backend) -> None:
 def _announce(model: Model, backend: Backend, plan: MemoryPlan) -> None:
     resident = min(1, plan.pool_bytes / plan.footprint.expert_bytes)
     log.info(
-        "%s on %s: a context of %d in %s, with room for %d%% of the experts",
+        "%s on %s%s: a context of %d in %s, with room for %d%% of the experts",
         model.source.architecture,
         backend.device,
+        " with int8 products" if backend.integers else "",
         plan.context,
         format_size(plan.arena_bytes),
         100 * resident,

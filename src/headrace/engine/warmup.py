@@ -1,40 +1,72 @@
-"""Compiling every kernel at load, so that no request waits for one."""
+"""Compiling every kernel and recording every graph at load, so that no request waits for one."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from headrace.blocks.expansion import EXPAND_FROM
 from headrace.engine.batching import Entry
 from headrace.engine.carries import Carry
+from headrace.engine.one_pass import Pass
 from headrace.engine.walk import Walker
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
-from headrace.plan.passes import HEAD_ROWS, expands, tile_rows
+from headrace.plan.memory import SHORT_PASS, MemoryPlan
+from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, expands, padded, tile_rows
 from headrace.progress import Progress
+from headrace.sizes import MIB
+
+GRAPH_BYTES = MIB // 2  # that the driver takes on the card, for each layer of each graph
 
 
-def warm_up(walker: Walker, progress: Progress) -> None:
+def compile_kernels(walker: Walker, progress: Progress) -> None:
     """Take a prompt of each length that has kernels of its own through one layer of each kind."""
-    pool, plan = walker.pool, walker.store.plan
-    layers = plan.footprint.distinct_layers
-    shapes = [(0, length) for length in _distinct_lengths(walker)]
+    plan = walker.store.plan
+    layers, shapes = plan.footprint.distinct_layers, [(0, length) for length in _distinct_lengths(plan)]
     if plan.longest_pass >= QUERIES:
         shapes += [(past, QUERIES) for past in KEY_BLOCKS if past + QUERIES <= plan.context]
     for number, (past, length) in enumerate(shapes):
-        entry = Entry(pool.open(), [0] * length, outputs=min(length, HEAD_ROWS))
-        pool.reserve({entry.sequence: past})
-        pool.commit(entry.sequence, [0] * past, {past: Carry()}, set())  # with whatever the cells hold
-        with walker.begin([entry]) as current:
+        with _dummy_pass(walker, past, length) as current:
+            current.send_ahead(layers)
+            current.embed()
             for done in current.layers(layers):
                 progress("Compiling kernels", number * len(layers) + done, len(shapes) * len(layers))
-            current.write_logits(torch.empty(entry.outputs, walker.model.vocabulary_size))
-        pool.rewind(entry.sequence, 0)
+            current.write_logits(torch.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
 
 
-def _distinct_lengths(walker: Walker) -> list[int]:
-    plan = walker.store.plan
-    banks, longest = set(plan.footprint.banks), min(plan.longest_pass, plan.context)
-    first_of_kind: dict[object, int] = {}
-    for tokens in range(1, min(longest, 1 << 14) + 1):
-        kind = tuple((tile_rows(bank, tokens), expands(bank, tokens)) for bank in banks)
-        first_of_kind.setdefault(kind, tokens)
-    # Dense products and attention switch by the tokens alone, the last time at EXPAND_FROM.
-    return sorted({*first_of_kind.values(), *(min(n, longest) for n in (EXPAND_FROM - 1, EXPAND_FROM))})
+def record_graphs(walker: Walker, progress: Progress) -> None:
+    """The shortest passes first, as far as the memory goes. Every expert must be in the cache for good."""
+    plan, layers = walker.store.plan, range(len(walker.model.layers))
+    lengths = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 0, -1)}
+    chosen = sorted(lengths.values())[: plan.spare_bytes // (GRAPH_BYTES * len(layers))]
+    gc.collect()  # an old engine's finalisers call the driver, which would spoil a recording
+    for done, length in enumerate(chosen, 1):
+        if length in (1, SHORT_PASS + 1):  # the first to use each table of addresses fills it
+            with _dummy_pass(walker, 0, length) as current:
+                current.send_ahead(layers)
+                list(current.layers(layers))
+        with _dummy_pass(walker, 0, length) as current:
+            walker.graphs.record(current, layers)
+        progress("Recording graphs", done, len(chosen))
+
+
+@contextmanager
+def _dummy_pass(walker: Walker, past: int, length: int) -> Iterator[Pass]:
+    pool = walker.pool
+    entry = Entry(pool.open(), [0] * length, outputs=min(length, HEAD_ROWS))
+    pool.reserve({entry.sequence: past})
+    pool.commit(entry.sequence, [0] * past, {past: Carry()}, set())  # with whatever the cells hold
+    with walker.begin([entry]) as current:
+        yield current
+    pool.rewind(entry.sequence, 0)
+
+
+def _distinct_lengths(plan: MemoryPlan) -> list[int]:
+    banks, first_of_kind = set(plan.footprint.banks), dict[object, int]()
+    for length in range(1, min(plan.longest_pass, plan.context, 1 << 14) + 1):
+        tokens = padded(length)
+        experts = tuple((tile_rows(bank, tokens), expands(bank, tokens)) for bank in banks)
+        # Dense products, attention and the recurrent rules switch by the tokens alone, at these.
+        first_of_kind.setdefault((experts, tokens > 16, tokens > 64, tokens >= EXPAND_FROM), length)
+    return list(first_of_kind.values())

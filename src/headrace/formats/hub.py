@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import httpx
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # of whichever client it uses
 from huggingface_hub.utils.tqdm import tqdm
 
 from headrace.errors import HeadraceError, ModelError
@@ -101,7 +101,7 @@ def _explained(repository: str) -> Iterator[None]:
         raise failure(
             f"{repository} is not a local path, and the hub answered HTTP {status} for it"
         ) from error
-    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+    except (HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
         raise HubUnreachableError(
             f"{repository} is not fully downloaded, and the hub cannot be reached: {_first_line(error)}"
         ) from error

@@ -11,6 +11,7 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.kernels.cpu.launch import CpuKernels
+from headrace.kernels.operands import FLOAT_DTYPES, Layout
 from headrace.kernels.reference import Kernels
 
 
@@ -23,6 +24,11 @@ class Backend:
     narrow: torch.dtype
     wide: torch.dtype
     tensor_cores: bool  # products need whole tiles, and gain by weights expanded to 16 bits
+    integers: bool = False  # long passes multiply quantised weights in int8; on a CPU, only to mirror a card
+
+    def rounds(self, *layouts: Layout) -> bool:
+        """Whether a long pass multiplies by these in int8. Floats, as routers are, keep their digits."""
+        return self.integers and not any(layout.type in FLOAT_DTYPES for layout in layouts)
 
     def activate(self) -> None:
         """Triton launches on the calling thread's current card."""
@@ -30,12 +36,12 @@ class Backend:
             torch.cuda.set_device(self.device)
 
 
-def open_backend(name: str) -> Backend:
+def find_device(name: str) -> torch.device:
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
-        return Backend(torch.device("cpu"), CpuKernels(), torch.float32, torch.float32, tensor_cores=False)
+        return torch.device("cpu")
     match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
     if not match:
         raise HeadraceError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
@@ -43,10 +49,20 @@ def open_backend(name: str) -> Backend:
     if index >= cards:
         build = "" if torch.version.cuda else f", and PyTorch {torch.__version__} is built without CUDA"
         raise HeadraceError(f"device {name} does not exist: {cards} NVIDIA cards were found{build}")
-    return _card_backend(torch.device("cuda", index))
+    return torch.device("cuda", index)
 
 
-def _card_backend(device: torch.device) -> Backend:
+def open_backend(name: str, products: str = "fp16") -> Backend:
+    """`products` is `fp16`, `int8`, or `auto` for what the card is measured to favour."""
+    if products not in ("auto", "fp16", "int8"):
+        raise HeadraceError(f"unknown products {products!r}; use auto, fp16 or int8")
+    if (device := find_device(name)).type == "cuda":
+        return _card_backend(device, products)
+    floats = torch.float32, torch.float32
+    return Backend(device, CpuKernels(), *floats, tensor_cores=False, integers=products == "int8")
+
+
+def _card_backend(device: torch.device, products: str) -> Backend:
     card = torch.cuda.get_device_properties(device)
     if card.major < 8:
         raise HeadraceError(
@@ -54,11 +70,16 @@ def _card_backend(device: torch.device) -> Backend:
             "--device cpu works without a card"
         )
     _check_toolchain()
+    from headrace.kernels.gpu.integers import WORTHWHILE_GAIN, integer_gain
     from headrace.kernels.gpu.launch import TritonKernels
     from headrace.kernels.gpu.tiles import Card
 
     kernels = TritonKernels(Card(card.multi_processor_count, hopper=card.major == 9), device)
-    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True)
+    torch.cuda.set_device(device)
+    integers = (
+        integer_gain(kernels.card, device) > WORTHWHILE_GAIN if products == "auto" else products == "int8"
+    )
+    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True, integers=integers)
 
 
 def _check_toolchain() -> None:

@@ -1,5 +1,6 @@
 """What kernels are given besides plain tensors."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,25 +11,36 @@ from headrace.formats.types import Type
 
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
+EXPANDED_TYPES = FLOAT_TYPES | {torch.int8: Type.I8}
 
 CHUNK = 64  # tokens that a recurrent rule takes at once
 UNIT_EPSILON = 1e-6  # added to a squared length before dividing by its root
 CELL_RUN = 32  # values of a quantised cell that share a scale
 LEAST_WEIGHT_SUM = 2.0**-14  # a floor under what a token's routing weights are divided by
+NOWHERE = NOBODY = -1  # the cell and the experts of a row that is padding
 
 Activation = Literal["swiglu", "geglu", "clamped_swiglu", "squared_relu"]
 GATELESS: Activation = "squared_relu"
 
 
 class Layout(NamedTuple):
-    """How a matrix lies in memory: row after row, each a whole number of blocks."""
+    """How a matrix lies in memory: row after row, each a whole number of blocks.
+
+    I8 is for integer tensor cores: a row's signed bytes, then a float32 scale for each `group` of them.
+    """
 
     type: Type
     rows: int
     width: int
 
     @property
+    def group(self) -> int:
+        return math.gcd(self.width, 128)
+
+    @property
     def row_bytes(self) -> int:
+        if self.type is Type.I8:
+            return self.width + -(-self.width // self.group // 4) * 16
         return self.width // self.type.block_values * self.type.block_bytes
 
     @property
@@ -153,5 +165,5 @@ class Spans:
     """A ragged batch."""
 
     table: Tensor  # int32, a `Span` in each row
-    longest: int
+    longest: int  # or more
     sole: Span | None = None  # the only row, for kernels that need a long span's lengths on the host

@@ -19,6 +19,7 @@ from gguf import LlamaFileType
 from headrace.engine.engine import Engine
 from headrace.engine.session import Session
 from headrace.formats.gguf import GgufFile
+from headrace.measure.gauges import Gauges
 from headrace.measure.workloads import Workload
 from headrace.progress import Progress, silent
 from headrace.version import commit
@@ -35,10 +36,11 @@ class Method:
 class Run(NamedTuple):
     nanoseconds: int
     expert_bytes: int
+    waited: float  # seconds
 
 
 def bench(
-    engine: Engine, workloads: Sequence[Workload], method: Method, progress: Progress = silent
+    engine: Engine, workloads: Sequence[Workload], method: Method, gauges: Gauges, progress: Progress = silent
 ) -> Iterator[dict[str, Any]]:
     """One record for each test, as it ends."""
     setting = _describe(engine)
@@ -49,6 +51,7 @@ def bench(
             time.sleep(method.delay)
             started = datetime.now(UTC)
             runs = _repeat(engine, workload, method, source, progress)
+            summary = summarise(runs, workload.prompt + workload.generated)
             yield {
                 **setting,
                 "n_threads": threads,
@@ -56,7 +59,11 @@ def bench(
                 "n_gen": workload.generated,
                 "n_depth": workload.depth,
                 "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
-                **summarise(runs, workload.prompt + workload.generated),
+                **summary,
+                "floor_ns": round(1e9 * gauges.floor(engine, workload, summary["avg_expert_bytes"])),
+                "link_bytes_per_s": round(gauges.rates.link),
+                "flops": round(gauges.rates.floats),
+                "peak_bytes": gauges.memory(),  # nothing is given back while a model is loaded
             }
 
 
@@ -73,6 +80,7 @@ def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
         "avg_ts": round(statistics.mean(rates), 6),
         "stddev_ts": round(deviation(rates), 6),
         "avg_expert_bytes": sum(moved) // len(runs),
+        "avg_waited_ns": round(1e9 * statistics.mean(run.waited for run in runs)),
         "samples_ns": times,
         "samples_ts": [round(rate, 6) for rate in rates],
         "samples_expert_bytes": moved,
@@ -103,12 +111,14 @@ def _run(session: Session, workload: Workload, source: random.Random) -> Run:
     if kept < workload.depth:
         session.prefill(ids[kept : workload.depth])
 
+    link = engine._walker.store.link
+    link.waited()
     moved, start = engine.bytes_moved, time.perf_counter_ns()
     if workload.prompt:
         session.prefill(ids[workload.depth : prompt_end])
     for token in ids[prompt_end:]:
         session.prefill([token])
-    return Run(time.perf_counter_ns() - start, engine.bytes_moved - moved)
+    return Run(time.perf_counter_ns() - start, engine.bytes_moved - moved, link.waited())
 
 
 def _describe(engine: Engine) -> dict[str, Any]:

@@ -20,6 +20,9 @@ _COLUMNS = {
     "backend": -10,
     "threads": 7,
     "experts moved": 13,
+    "waited": 9,
+    "peak memory": 11,
+    "floor t/s": 10,
     "test": 15,
     "t/s": 20,
 }
@@ -61,6 +64,9 @@ def _markdown(records: Iterable[Record]) -> Iterator[str]:
             record["backends"],
             str(record["n_threads"]),
             _size(record["avg_expert_bytes"]),
+            f"{record['avg_waited_ns'] / 1e6:.0f} ms",
+            _size(record["peak_bytes"]),
+            f"{1e9 * (record['n_prompt'] + record['n_gen']) / record['floor_ns']:.0f}",
             Workload(record["n_prompt"], record["n_gen"], record["n_depth"]).name,
             f"{record['avg_ts']:.2f} ± {record['stddev_ts']:.2f}",
         ]

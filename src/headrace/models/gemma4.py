@@ -30,9 +30,9 @@ def gemma4(source: Blueprint) -> Model:
         False: Rope(source, head_size(source), adjacent=False),
         True: Rope(source, head_size(source, "_swa"), adjacent=False, local=True),
     }
-    owners = len(blocks) - source.count("attention.shared_kv_layers", 0)
-    lenders = {kind: index for index, kind in enumerate(local[: max(owners, 0)]) if kind in local[owners:]}
-    if set(lenders) != set(local[max(owners, 0) :]):
+    owners = max(0, len(blocks) - source.count("attention.shared_kv_layers", 0))
+    lenders = {kind: index for index, kind in enumerate(local[:owners]) if kind in local[owners:]}
+    if set(lenders) != set(local[owners:]):
         source.refuse("some layers share keys and values that no earlier layer of their kind makes")
     attentions: list[GemmaAttention] = []
     for index, (block, kind) in enumerate(zip(blocks, local, strict=True)):
@@ -50,9 +50,10 @@ class GemmaAttention:
         (heads, kv_heads), size = head_counts(block), head_size(block, "_swa" if local else "")
         rows = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
         if not block.has("attn_qkv.weight"):
-            rows = {
-                name: rows[name] for name in list(rows)[: 1 if lender else 2 + block.has("attn_v.weight")]
-            }
+            if lender or not block.has("attn_v.weight"):
+                del rows["attn_v"]
+            if lender:
+                del rows["attn_k"]
         self.qkv = projections(block, "attn_qkv", **rows)
         self.q_norm, self.v_norm = Norm.load(block, "attn_q_norm", size), Norm.bare(block)
         self.k_norm = None if lender else Norm.load(block, "attn_k_norm", size)
@@ -153,9 +154,9 @@ class LayerEmbedding:
         self.norm = Norm.load(block, "post_norm", width)
 
     def __call__(self, ops: Ops, x: Tensor, embeddings: Tensor) -> Tensor:
-        gate = self.gate(ops, ops.rounded(x, ops.wide))
+        gate = self.gate(ops, ops.converted(x, ops.wide))
         hidden = ops.scratch.take(ops.wide, *gate.shape)
-        ops.kernels.activate("geglu", gate, ops.rounded(embeddings[:, self.columns], torch.float32), hidden)
+        ops.kernels.activate("geglu", gate, ops.converted(embeddings[:, self.columns], torch.float32), hidden)
         out = self.output(ops, hidden)
         return self.norm(ops, out, out=out)
 
@@ -184,7 +185,7 @@ class Gemma(Model):
         x, own = (ops.scratch.take(torch.float32, table.layout.rows, table.layout.width) for table in rows)
         super().embed(ops, rows, x)
         ops.kernels.expand(rows[1], own)
-        projected = self._projection(ops, ops.rounded(x, ops.narrow))
+        projected = self._projection(ops, ops.converted(x, ops.narrow))
         self._projection_norm(ops, projected.view(-1, self._size), out=projected.view(-1, self._size))
         ops.kernels.add(projected, own, self._size**0.5)
         ops.kernels.scale(projected, 0.5**0.5)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from headrace.blocks.experts import Experts
 from headrace.blocks.scratch import ALIGNMENT, aligned
+from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, Span
 from headrace.models.model import Model
@@ -23,8 +24,9 @@ class Bank:
     count: int
     chosen: int
     expert_bytes: int  # in the cache or the ring
-    expanded_bytes: int  # as 16-bit values; 0 where kernels never expand
+    expanded_bytes: int  # 0 where kernels never expand
     row_bytes: int  # of one (token, expert) pair's hidden values and answer
+    rounded_bytes: int = 0  # of one token's input, if a long pass multiplies in int8
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Footprint:
     head: Line  # by the rows of logits
     banks: tuple[Bank, ...]
     carry_slots: int = MOST_CARRIES
+    pads: bool = False  # whether passes are padded, to sizes that graphs can be recorded for
     loose: int = 0  # outside the arena
     distinct_layers: tuple[int, ...] = ()  # between them, these call every kernel that any layer does
 
@@ -74,17 +77,18 @@ def measure(model: Model, backend: Backend) -> Footprint:
     width = max(layer.experts.width for layer in model.layers)
     residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.narrow.itemsize * width, 4 * width
     choices = 8 * max(bank.chosen for bank in banks)
-    indices = 3 * 8 + 2 * 4 * len(Span._fields)  # at worst each token is a span, and a leg
+    indices = 1 + 3 * 8 + 2 * 4 * len(Span._fields)  # at worst each token is a span, and a leg
     slots = min(max(FEWEST_CARRIES, CARRIES_BYTES // max(1, size["sequence"])), MOST_CARRIES)
     rehearsal = Rehearsal(model, backend)
     return Footprint(
         weights,
         state=Line(slots * size["sequence"] + len(source.states) * ALIGNMENT, size["token"]),
-        carried=Line(8 * ALIGNMENT, residual + inputs + answer + choices + indices),
+        carried=Line(10 * ALIGNMENT, residual + inputs + answer + choices + indices),
         piece=_line(rehearsal.piece_bytes),
         head=_line(rehearsal.head_bytes),
         banks=banks,
         carry_slots=slots,
+        pads=backend.tensor_cores,
         loose=rehearsal.loose_bytes(),
         distinct_layers=rehearsal.distinct_layers,
     )
@@ -96,11 +100,13 @@ def _line(nbytes: Callable[[int], int]) -> Line:
 
 
 def _bank(experts: Experts, backend: Backend) -> Bank:
-    sizes = backend.narrow.itemsize * (len(experts.projections) - 1) + backend.wide.itemsize
-    return Bank(
-        experts.count,
-        experts.chosen,
-        expert_bytes=sum(aligned(part.nbytes) for part in stored_layouts(experts).values()),
-        expanded_bytes=sizes * experts.width * experts.hidden if backend.tensor_cores else 0,
-        row_bytes=(experts.hidden + experts.width) * backend.wide.itemsize,
-    )
+    layouts = [weight.layout for weight in experts.matrices]
+    stored = sum(aligned(part.nbytes) for part in stored_layouts(experts).values())
+    row_bytes = (experts.hidden + experts.width) * backend.wide.itemsize
+    if backend.rounds(*layouts):
+        *_, up, down = rounded = [layout._replace(type=Type.I8) for layout in layouts]
+        expanded = sum(layout.nbytes for layout in rounded)
+        return Bank(experts.count, experts.chosen, stored, expanded, row_bytes + down.row_bytes, up.row_bytes)
+    sizes = backend.narrow.itemsize * (len(layouts) - 1) + backend.wide.itemsize
+    expanded = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.integers else 0
+    return Bank(experts.count, experts.chosen, stored, expanded, row_bytes)

@@ -4,6 +4,7 @@
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from headrace.blocks.scratch import ALIGNMENT, aligned
@@ -37,6 +38,7 @@ class MemoryPlan:
     short_bytes: int
     pool_bytes: int  # the expert cache, and what long passes borrow
     longest_pass: int
+    spare_bytes: int  # of the budget, beyond the arena
 
     @property
     def state_bytes(self) -> int:
@@ -78,17 +80,17 @@ def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> Me
     )
 
 
-def plan_default_context(footprint: Footprint, trained: int, budgets: list[Budget]) -> MemoryPlan:
+def plan_default_context(plan_for: Callable[[int], MemoryPlan], trained: int) -> MemoryPlan:
     """The longest usual context that is read in one pass, or else the shortest."""
     *longer, shortest = (min(context, trained) for context in DEFAULT_CONTEXTS)
     for context in longer:
         try:
-            plan = plan_memory(footprint, context, budgets)
+            plan = plan_for(context)
         except BudgetError:
             continue
         if plan.passes(context) == 1:
             return plan
-    return plan_memory(footprint, shortest, budgets)
+    return plan_for(shortest)
 
 
 def _divide(footprint: Footprint, context: int, room: int, unit: int) -> MemoryPlan:
@@ -98,4 +100,4 @@ def _divide(footprint: Footprint, context: int, room: int, unit: int) -> MemoryP
     short = workspace(SHORT_PASS)
     pool = min((room - short) // ALIGNMENT * ALIGNMENT, footprint.expert_bytes + workspace(context))
     longest = bisect_right(range(1, context + 1), pool, key=workspace)
-    return MemoryPlan(footprint, context, unit, short, pool, max(longest, SHORT_PASS))
+    return MemoryPlan(footprint, context, unit, short, pool, max(longest, SHORT_PASS), room - short - pool)

@@ -19,6 +19,15 @@ AHEAD_FROM = 32  # nearly every expert is chosen, so waiting for the router woul
 EXPAND_EXPERTS_FROM = 64  # expanding once beats decoding in every tile
 
 
+def padded(tokens: int) -> int:
+    """Up to a piece, a pass has one of a few sizes: four to each doubling, so that padding costs little."""
+    if tokens > PIECE_TOKENS:
+        return tokens
+    doubled = 1 << (tokens - 1).bit_length()
+    step = min(doubled, max(16, doubled // 8))
+    return -(-tokens // step) * step
+
+
 def tile_rows(bank: Bank, tokens: int) -> int:
     """Sized for the average expert: a busy one takes several tiles, and a quiet one wastes little."""
     average = tokens * bank.chosen / bank.count
@@ -37,7 +46,7 @@ def most_tiles(bank: Bank, tokens: int, experts: int) -> int:
 
 @dataclass(frozen=True)
 class PassPlan:
-    tokens: int
+    tokens: int  # padding included
     ahead: bool  # every absent expert is sent, before the router has spoken
     ring_slots: int
     slot_bytes: int
@@ -59,7 +68,7 @@ def plan_pass(footprint: Footprint, tokens: int, unit: int) -> PassPlan:
 
     The result never shrinks as `tokens` or `unit` grows.
     """
-    banks = set(footprint.banks)
+    banks, tokens = set(footprint.banks), padded(tokens) if footprint.pads else tokens
     ahead = all(b.chosen == b.count or tokens * b.chosen >= AHEAD_FROM * b.count for b in banks)
 
     def between(least: int, share: int, most: int) -> int:
@@ -85,10 +94,10 @@ def plan_pass(footprint: Footprint, tokens: int, unit: int) -> PassPlan:
         between(tile_rows(b, tokens) * b.row_bytes, 2 * unit // 3, padded_rows(b) * b.row_bytes)
         for b in banks
     )
-    tiling = max(4 * (3 * padded_rows(b) + 2 * b.count) for b in banks)
+    tiling = max(4 * (3 * padded_rows(b) + 2 * b.count) + tokens * b.rounded_bytes for b in banks)
     step = max(
         footprint.piece(min(tokens, PIECE_TOKENS)), footprint.head(min(tokens, HEAD_ROWS)), tiling + window
     )
-    table = TABLE_ENTRY_BYTES * sum(b.count for b in footprint.banks)
-    nbytes = aligned(table + ring + expansion + footprint.carried(tokens) + step + 16 * ALIGNMENT)
+    tables = 2 * TABLE_ENTRY_BYTES * sum(b.count for b in footprint.banks)
+    nbytes = aligned(tables + ring + expansion + footprint.carried(tokens) + step + 16 * ALIGNMENT)
     return PassPlan(tokens, ahead, ring // slot, slot, expansion, window, nbytes)

@@ -21,13 +21,15 @@ from headrace.kernels.operands import Matrix, Span, Spans
 from headrace.kernels.reference import Kernels
 from headrace.models.model import Model
 
+Calls = list[tuple[str, tuple[Any, ...]]]  # kernels' names and arguments
+
 
 class Rehearsal:
     def __init__(self, model: Model, backend: Backend) -> None:
         source = model.source
         arrays: dict[Vector | State, Tensor] = {vector: _shape_only(vector.size) for vector in source.vectors}
         arrays |= {state: _shape_only(1, *state.shape, dtype=state.dtype) for state in source.states}
-        self._model, self._calls = model, _Calls()
+        self._model, self._calls = model, Calls()
         self._backend = replace(backend, kernels=_Recorder(self._calls))
         self._places = Places({w: Matrix(w.layout, _shape_only(0)) for w in source.matrices}, arrays)
         first_of_kind: dict[object, int] = {}
@@ -46,21 +48,26 @@ class Rehearsal:
             lambda ops: model.logits(ops, ops.scratch.take(torch.float32, rows, *model.carried_shape))
         )
 
+    def calls(self, layer: Layer | None) -> Calls:
+        """The kernels that one token takes through a layer, its experts apart, or else through the head."""
+        self._calls.clear()
+        if layer:
+            self._peak(lambda ops: self._layer(ops, layer, 1))
+        else:
+            self.head_bytes(1)
+        return list(self._calls)
+
     def loose_bytes(self) -> int:
         """What kernels allocate for themselves, outside the arena."""
-        self._calls.clear()
-        self.piece_bytes(1)
-        attentions = [arguments for name, arguments in self._calls if name == "attend"]
-        return max(
-            [0, *(prefix.loose_bytes(q) for q, k, v, _, sight, _ in attentions if prefix.serves(k, v, sight))]
-        )
+        calls = [call for index in self.distinct_layers for call in self.calls(self._model.layers[index])]
+        attentions = [arguments for name, arguments in calls if name == "attend"]
+        sizes = [prefix.loose_bytes(q) for q, k, v, _, sight, _ in attentions if prefix.serves(k, v, sight)]
+        return max(sizes, default=0)
 
     def _kind(self, layer: Layer) -> object:
-        self._calls.clear()
-        self._peak(lambda ops: self._layer(ops, layer, 1))
         experts = layer.experts
         stacks = [(part.weight.layout, bool(part.scale), bool(part.bias)) for part in experts.projections]
-        return _outline((*self._calls, *stacks, experts.count, experts.chosen, experts.activation))
+        return _outline((*self.calls(layer), *stacks, experts.count, experts.chosen, experts.activation))
 
     def _peak(self, step: Callable[..., object]) -> int:
         scratch = Scratch(_shape_only(1 << 50, dtype=torch.uint8))
@@ -85,11 +92,8 @@ class Rehearsal:
             layer.finish(ops, x, batch, _shape_only(tokens, layer.experts.width))
 
 
-_Calls = list[tuple[str, tuple[Any, ...]]]
-
-
 class _Recorder(Kernels):
-    def __init__(self, calls: _Calls) -> None:
+    def __init__(self, calls: Calls) -> None:
         self._calls = calls
 
     def __getattribute__(self, name: str) -> Any:

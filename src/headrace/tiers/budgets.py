@@ -38,6 +38,11 @@ def budgets(device: torch.device, vram: int | None, ram: int | None, loose: int)
     return limits if vram is None else [Budget("--vram", vram, overhead), *limits]
 
 
+def nvml_handle(device: torch.device) -> object:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+
+
 def _taken(device: torch.device) -> int:
     """What this process holds on the card already: mostly the CUDA context.
 
@@ -48,9 +53,7 @@ def _taken(device: torch.device) -> int:
     stacks = card.multi_processor_count * card.max_threads_per_multi_processor * 1024
     estimate = int(320 * MIB + stacks + torch.cuda.memory_reserved(device))
     try:
-        pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}")
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(nvml_handle(device))
     except pynvml.NVMLError:
         return estimate
     return max([estimate, *(p.usedGpuMemory or 0 for p in processes if p.pid == os.getpid())])

@@ -28,6 +28,7 @@ class CardLink(Link):
         self._staging = Staging(arena, self._stream, self._pins)
         self._pinned: dict[str, int] = {}  # each tensor's address
         self._latest: Arrival | None = None
+        self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = None
         self._unpin = weakref.finalize(self, _unpin, self._stream, self._pins)
 
     def pin(self, tensors: Sequence[StoredTensor], limit: int, progress: Progress) -> None:
@@ -65,7 +66,18 @@ class CardLink(Link):
         if arrival is self._latest:
             self._latest = None
         if marker := arrival.result():
-            torch.cuda.current_stream(self._arena.device).wait_event(marker)
+            computing = torch.cuda.current_stream(self._arena.device)
+            if self._stalls is None:
+                computing.wait_event(marker)
+            else:
+                before = _mark(computing, timed=True)
+                computing.wait_event(marker)
+                self._stalls.append((before, _mark(computing, timed=True)))
+
+    def waited(self) -> float:
+        torch.cuda.synchronize(self._arena.device)
+        stalls, self._stalls = self._stalls or [], []
+        return float(sum(before.elapsed_time(after) for before, after in stalls)) / 1000
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -94,8 +106,8 @@ def _enter_context(stream: torch.cuda.Stream) -> None:
     stream.query()
 
 
-def _mark(stream: torch.cuda.Stream) -> Marker:
-    event = torch.cuda.Event()
+def _mark(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=timed)
     event.record(stream)
     return event
 

@@ -100,8 +100,9 @@ class Feed:
             yield
         except BaseException:
             self._table.forget()
-            for shelf in [] if self._guest else self._store.shelves:
-                shelf.clear()
+            if self._store.plan.streams and not self._guest:  # otherwise nothing was on its way to a slot
+                for shelf in self._store.shelves:
+                    shelf.clear()
             raise
 
     def _pump(self) -> None:

@@ -1,6 +1,7 @@
 """The way from the file into the arena. On a CPU it is a plain copy."""
 
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -37,6 +38,7 @@ class Link:
 
     def __init__(self, arena: Tensor) -> None:
         self._arena = arena
+        self._waited = 0.0
 
     def mark(self) -> Marker:
         """The point that the computation will reach once all launched so far is done."""
@@ -44,11 +46,12 @@ class Link:
 
     def send(self, copies: Sequence[Copy], notes: Sequence[Note] = (), after: Sequence[Marker] = ()) -> None:
         """Start copying, once the computation has passed the markers."""
-        arena = self._arena.numpy()
+        arena, start = self._arena.numpy(), time.perf_counter()
         for copy in copies:
             read(copy.tensor, copy.start, arena[copy.target : copy.target + copy.nbytes])
         for values, target in notes:
             target.copy_(torch.from_numpy(values))
+        self._waited += time.perf_counter() - start
 
     def latest(self) -> Arrival | None:
         """The arrival of all that has been sent, unless the computation already waits for it."""
@@ -56,6 +59,11 @@ class Link:
 
     def wait(self, arrival: Arrival | None) -> None:
         """Hold back the computation, but not the host, until then. Raises if a copy failed."""
+
+    def waited(self) -> float:
+        """Seconds that the computation has stood still for copies since the last call. Ignore the first."""
+        seconds, self._waited = self._waited, 0.0
+        return seconds
 
     def close(self) -> None:
         pass

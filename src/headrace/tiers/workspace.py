@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -39,20 +40,23 @@ class AddressTable:
             known.fill(UNKNOWN)
 
 
+@dataclass
 class Workspace:
-    def __init__(self, store: Store, addresses: range) -> None:
-        self.scratch = Scratch(store.arena[addresses.start : addresses.stop])
-        layers = zip(store.plan.footprint.banks, store.packings, strict=True)
-        self.table = AddressTable([(bank.count, len(each.layouts)) for bank, each in layers], self.scratch)
-        self.busy = False
+    scratch: Scratch
+    table: AddressTable
+    busy: bool = False
 
 
 class Workspaces:
-    """A short pass may run between the layers of a long one. Nothing else overlaps."""
+    """A short pass may run between the layers of a long one, so each has a table. Nothing else overlaps."""
 
     def __init__(self, store: Store) -> None:
+        scratch = Scratch(store.arena[store.pool.start - store.plan.short_bytes : store.pool.start])
+        layers = zip(store.plan.footprint.banks, store.packings, strict=True)
+        shapes = [(bank.count, len(packing.layouts)) for bank, packing in layers]
         self._store = store
-        self._short = Workspace(store, range(store.pool.start - store.plan.short_bytes, store.pool.start))
+        self._short = Workspace(scratch, AddressTable(shapes, scratch))
+        self._long_table = AddressTable(shapes, scratch)
         self.on_loan = False
 
     @contextmanager
@@ -63,7 +67,7 @@ class Workspaces:
         workspace = self._short
         if borrows:
             store.end_cache_at(store.pool.stop - plan.nbytes)
-            workspace = Workspace(store, store.pool[-plan.nbytes :])
+            workspace = Workspace(Scratch(store.arena[-plan.nbytes :]), self._long_table)
             self.on_loan = True
         workspace.busy = True
         try:

@@ -25,7 +25,7 @@ class CpuKernels(Kernels):
 
     def expand(self, matrix: Matrix, out: Tensor) -> None:
         layout = matrix.layout
-        if layout.type in DECODERS:
+        if layout.type in DECODERS and out.dtype == torch.float32:
             assert out.is_contiguous() and out.nbytes == 4 * layout.rows * layout.width
             blocks = layout.rows * _blocks(layout)
             self._native(layout.type).expand(matrix.data.data_ptr(), out.data_ptr(), blocks)

@@ -36,7 +36,10 @@ class CardAttention(AttentionKernels):
         tokens, heads, size = q.shape
         log_mass = q.new_empty(tokens, heads, dtype=torch.float32)
         self._attend(q, keys, values, spans, sight, out, skip=sum(map(len, known)), log_mass=log_mass)
-        parts = prefix.attend(q, keys.values, values.values, known, sight.scale, cudnn=self.card.hopper)
+        assert spans.sole
+        parts = prefix.attend(
+            q[: spans.sole.tokens], keys.values, values.values, known, sight.scale, cudnn=self.card.hopper
+        )
         for first, part, part_mass in parts:
             merge[(len(part),)](
                 out[first:], log_mass[first:], part, part_mass, part_mass.stride(0),

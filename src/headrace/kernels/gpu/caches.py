@@ -30,6 +30,8 @@ def store(x: tensor, cells: tensor, out: tensor, scales: tensor, WIDTH: constexp
     """Grid: tokens, blocks of runs."""
     token, run = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]
     cell, column = tl.load(cells + token), run * RUN + tl.arange(0, RUN)[None, :]
+    if cell < 0:  # padding
+        return
     values = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     if scales is not None:
         scale = tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0)

@@ -12,6 +12,7 @@ from triton.language import constexpr, tensor
 from headrace.formats.types import Type
 from headrace.kernels import decoders
 from headrace.kernels.decoders.codebooks import GRIDS
+from headrace.kernels.operands import Layout
 
 
 @triton.jit
@@ -109,10 +110,12 @@ _DECODERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16}
 }
 
 
-class Decodings(dict[Type, tuple[object, ...]]):
-    """For each type, the four arguments that `decode` needs."""
-
+class Decodings:
     def __init__(self, device: torch.device) -> None:
-        for type, decoder in _DECODERS.items():
-            grid = torch.from_numpy(GRIDS[type]).to(device) if type in GRIDS else None
-            self[type] = grid, decoder, type.block_values, type.block_bytes
+        self._grids = {type: torch.from_numpy(grid).to(device) for type, grid in GRIDS.items()}
+
+    def of(self, layout: Layout) -> tuple[object, ...]:
+        """The four arguments that `decode` needs. An I8 row is one block, which is never decoded."""
+        if (type := layout.type) is Type.I8:
+            return None, None, layout.width, layout.row_bytes
+        return self._grids.get(type), _DECODERS[type], type.block_values, type.block_bytes

@@ -6,9 +6,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
-from headrace.kernels.gpu.decoding import Decodings, decode
+from headrace.kernels.gpu.decoding import Decodings
 from headrace.kernels.gpu.kernel import blocks, kernel
-from headrace.kernels.gpu.products import SWIZZLE, find, finished, product, row_starts, shape_of
+from headrace.kernels.gpu.products import SWIZZLE, add_step, find, finished, product, row_starts, shape_of
 from headrace.kernels.gpu.routing import bounds_of, window_tiles
 from headrace.kernels.gpu.rows import activated
 from headrace.kernels.gpu.tiles import Card, Tile
@@ -24,27 +24,25 @@ class CardExperts(ProductKernels):
         self, x: Tensor, activation: Activation, gate: Stack | None, up: Stack, window: Window, out: Tensor
     ) -> None:
         tiling, layout = window.tiling, up.layout
-        tile = self._tile(tiles.GATED if gate else tiles.PLAIN, window)
+        tile = tiles.of_product(self.card, layout.type, tiling.tile_rows, gated=bool(gate))
         expert_up[self._share_out(window, layout, tile)](
-            x, up.store, up.addresses.stride(0), out, layout.rows,
+            x, x.shape[1], up.store, up.addresses.stride(0), out, layout.rows,
             tiling.token_of_row, tiling.expert_of_tile, *bounds_of(window),
             *self._operand(gate), *self._operand(up), activation,
             *shape_of(tile, layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
 
     def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
-        tiling, layout, tile = window.tiling, down.layout, self._tile(tiles.PLAIN, window)
+        tiling, layout = window.tiling, down.layout
+        tile = tiles.of_product(self.card, layout.type, tiling.tile_rows, gated=False)
         expert_down[self._share_out(window, layout, tile)](
-            x, down.store, down.addresses.stride(0), out, layout.rows,
+            x, x.shape[1], down.store, down.addresses.stride(0), out, layout.rows,
             tiling.expert_of_tile, *bounds_of(window), *self._operand(down),
             *shape_of(tile, layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
 
     def _operand(self, stack: Stack | None) -> tuple[object, ...]:
-        return (stack.addresses, *stack.affine, *self.decodings[stack.layout.type]) if stack else (None,) * 7
-
-    def _tile(self, expanded: dict[bool, Tile], window: Window) -> Tile:
-        return expanded[self.card.hopper] if window.tiling.tile_rows == 128 else tiles.DECODING
+        return (stack.addresses, *stack.affine, *self.decodings.of(stack.layout)) if stack else (None,) * 7
 
     def _share_out(self, window: Window, layout: Layout, tile: Tile) -> tuple[int]:
         """A few programs for each processor: a worst-case grid would be slow to find a window empty."""
@@ -58,7 +56,7 @@ def rows_of(store: tensor, entry: tensor, row: tensor, rows: tensor, ROW_BYTES: 
 
 @kernel(varying=["address_stride", "first", "last", "skip", "count"], unaligned=["gates", "ups"])
 def expert_up(
-    x: tensor, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
+    x: tensor, X_WIDTH: constexpr, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
     token_of_row: tensor, expert_of_tile: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor,
     gates: tensor, gate_scale: tensor, gate_bias: tensor,
@@ -79,16 +77,15 @@ def expert_up(
         up_rows = rows_of(store, ups + entry, row, rows, WIDTH // UP_VALUES * UP_BYTES)
         place = tile * TOKENS + tl.arange(0, TOKENS)
         token = tl.maximum(tl.load(token_of_row + base * TOKENS + place), 0)  # padding repeats token 0
-        inputs = x + token.to(tl.int64) * WIDTH
+        inputs = x + token.to(tl.int64) * X_WIDTH
         gate = tl.zeros((ROWS, TOKENS), tl.float32)
         up = tl.zeros((ROWS, TOKENS), tl.float32)
         for start in range(0, WIDTH, STEP):
-            gathered = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
             if gates is not None:
-                gate_tile = decode(gate_rows, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, STEP)
-                gate = tl.dot(gate_tile.to(gathered.dtype), gathered, gate)
-            up_tile = decode(up_rows, start, up_grid, UP, UP_VALUES, UP_BYTES, STEP)
-            up = tl.dot(up_tile.to(gathered.dtype), gathered, up)
+                gate = add_step(
+                    gate, gate_rows, inputs, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, WIDTH, STEP
+                )
+            up = add_step(up, up_rows, inputs, start, up_grid, UP, UP_VALUES, UP_BYTES, WIDTH, STEP)
         gate = finished(gate, gate_scale, gate_bias, expert, row, rows)
         hidden = activated(gate, finished(up, up_scale, up_bias, expert, row, rows), ACTIVATION)
         tl.store(out + place.to(tl.int64)[None, :] * rows + row[:, None], hidden, row[:, None] < rows)
@@ -96,7 +93,7 @@ def expert_up(
 
 @kernel(varying=["address_stride", "first", "last", "skip", "count"], unaligned=["downs"])
 def expert_down(
-    x: tensor, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
+    x: tensor, X_WIDTH: constexpr, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
     expert_of_tile: tensor, first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor,
     downs: tensor, scale: tensor, bias: tensor,
     grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
@@ -111,6 +108,6 @@ def expert_down(
         row = block * ROWS + tl.arange(0, ROWS)
         starts = rows_of(store, downs + (expert - first) * address_stride, row, rows, WIDTH // VALUES * BYTES)
         place = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-        total = product(starts, x + place * WIDTH, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
+        total = product(starts, x + place * X_WIDTH, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
         total = finished(total, scale, bias, expert, row, rows)
         tl.store(out + place[None, :] * rows + row[:, None], total, row[:, None] < rows)

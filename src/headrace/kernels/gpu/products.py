@@ -6,16 +6,20 @@ one from registers, where a decoder leaves it, and the right one may be as narro
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from headrace.formats.types import Type
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.decoding import Decodings, decode
+from headrace.kernels.gpu.integers import scales_of, store_rounded
 from headrace.kernels.gpu.kernel import blocks, kernel
+from headrace.kernels.gpu.routing import bounds_of, window_tiles
 from headrace.kernels.gpu.tiles import Card, Tile
-from headrace.kernels.operands import AS_IT_IS, FLOAT_TYPES, Affine, Layout, Matrix, Stack
+from headrace.kernels.operands import AS_IT_IS, FLOAT_TYPES, Affine, Layout, Matrix, Stack, Window
 from headrace.kernels.reference import ProductKernels
 
 SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights through the L2 cache
@@ -26,28 +30,34 @@ class CardProducts(ProductKernels):
     decodings: Decodings
 
     def expand(self, matrix: Matrix, out: Tensor) -> None:
-        self._expand(matrix.layout, 1, matrix.data, None, 0, None, out)
+        self._expand(matrix.layout, 1, (matrix.data, None, 0, None), out)
 
     def expand_experts(self, stack: Stack, counts: Tensor, out: Tensor) -> None:
-        addresses = stack.addresses
-        self._expand(stack.layout, counts.numel(), stack.store, addresses, addresses.stride(0), counts, out)
+        source = stack.store, stack.addresses, stack.addresses.stride(0), counts
+        self._expand(stack.layout, counts.numel(), source, out)
+
+    def round_rows(self, x: Tensor, out: Tensor, window: Window | None = None) -> None:
+        (rows, width), block = x.shape, 32
+        group = Layout(Type.I8, rows, width).group
+        bounds = (*bounds_of(window), window.tiling.tile_rows) if window else (None, 0, 0, 0, 0, 0)
+        round_rows[(blocks(rows, block),)](x, out, rows, *bounds, width, out.shape[1], block, group)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = AS_IT_IS) -> None:
         layout, count, rows = matrix.layout, x.shape[0], out.shape[-1]
-        plain = layout.type == FLOAT_TYPES[x.dtype] and count > 64
-        tokens = 128 if plain else 64 if count > 16 else 16
-        tile = tiles.PLAIN[self.card.hopper] if plain else tiles.DECODING
+        expanded = layout.type is Type.I8 or (layout.type == FLOAT_TYPES[x.dtype] and count > 64)
+        tokens = 128 if expanded else 64 if count > 16 else 16
+        tile = tiles.of_product(self.card, layout.type, tokens, gated=False)
         linear[blocks(count, tokens) * blocks(rows, tile.rows), layout.rows // rows](
             x, x.stride(0), x.stride(-2), matrix.data, *affine, out, out.stride(0), out.stride(-2),
-            count, rows, *self.decodings[layout.type], *shape_of(tile, layout, tokens),
+            count, rows, *self.decodings.of(layout), *shape_of(tile, layout, tokens),
             warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
 
-    def _expand(self, layout: Layout, count: int, *arguments: object) -> None:
-        step = math.gcd(layout.width, 256)
+    def _expand(self, layout: Layout, count: int, source: tuple[object, ...], out: Tensor) -> None:
+        step = layout.group if out.dtype == torch.int8 else math.gcd(layout.width, 256)
         block = 4096 // step
         expand[blocks(layout.rows, block) * (layout.width // step), count](
-            *arguments, layout.rows, *self.decodings[layout.type], layout.width, block, step
+            *source, out, layout.rows, *self.decodings.of(layout), layout.width, out.shape[-1], block, step
         )
 
 
@@ -69,15 +79,33 @@ def find(store: tensor, entry: tensor, ROW_BYTES: constexpr) -> tensor:
 
 
 @triton.jit
+def add_step(
+    total: tensor, starts: tensor, inputs: tensor, start: tensor,
+    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+) -> tensor:  # fmt: skip
+    """`total` plus the rows at `starts` times the tokens at `inputs`, over the columns from `start` on."""
+    column = start + tl.arange(0, STEP)
+    x = tl.load(inputs[None, :] + column[:, None])
+    if x.dtype == tl.int8:
+        steps = tl.dot(tl.load(starts[:, None] + column[None, :]).to(tl.int8, bitcast=True), x)
+        row_scales, token_scales = (
+            scales_of(starts, start, WIDTH, STEP),
+            scales_of(inputs, start, WIDTH, STEP),
+        )
+        total += steps.to(tl.float32) * row_scales[:, None] * token_scales[None, :]
+    else:
+        total = tl.dot(decode(starts, start, grid, DECODER, VALUES, BYTES, STEP).to(x.dtype), x, total)
+    return total
+
+
+@triton.jit
 def product(
     starts: tensor, inputs: tensor,
     grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
-    """The rows at `starts` times the tokens at `inputs`."""
     total = tl.zeros((starts.shape[0], inputs.shape[0]), tl.float32)
     for start in range(0, WIDTH, STEP):
-        x = tl.load(inputs[None, :] + (start + tl.arange(0, STEP))[:, None])
-        total = tl.dot(decode(starts, start, grid, DECODER, VALUES, BYTES, STEP).to(x.dtype), x, total)
+        total = add_step(total, starts, inputs, start, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
     return total
 
 
@@ -94,7 +122,7 @@ def finished(total: tensor, scale: tensor, bias: tensor, expert: tensor, row: te
 def expand(
     store: tensor, addresses: tensor, address_stride: tensor, counts: tensor, out: tensor, rows: tensor,
     grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
-    WIDTH: constexpr, ROWS: constexpr, STEP: constexpr,
+    WIDTH: constexpr, OUT_WIDTH: constexpr, ROWS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles, experts. Without `addresses`, `store` is the one matrix."""
     ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
@@ -106,8 +134,29 @@ def expand(
     row = tl.program_id(0) // (WIDTH // STEP) * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % (WIDTH // STEP) * STEP
     values = decode(row_starts(store, row, rows, ROW_BYTES), start, grid, DECODER, VALUES, BYTES, STEP)
-    out += (expert.to(tl.int64) * rows + row)[:, None] * WIDTH + start + tl.arange(0, STEP)[None, :]
-    tl.store(out, values, row[:, None] < rows)
+    out += (expert.to(tl.int64) * rows + row)[:, None] * OUT_WIDTH
+    if out.dtype.element_ty == tl.int8:
+        store_rounded(out, start, values.to(tl.float32), row[:, None] < rows, WIDTH)
+    else:
+        tl.store(out + start + tl.arange(0, STEP)[None, :], values, row[:, None] < rows)
+
+
+@kernel(varying=["rows", "first", "last", "skip", "count", "tile_rows"])
+def round_rows(
+    x: tensor, out: tensor, rows: tensor,
+    first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor, tile_rows: tensor,
+    WIDTH: constexpr, OUT_WIDTH: constexpr, ROWS: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    """Grid: blocks of rows."""
+    if first_tile is not None:
+        _, count = window_tiles(first_tile, first, last, skip, count)
+        rows = count * tile_rows
+    if tl.program_id(0) * ROWS >= rows:
+        return
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    for start in range(0, WIDTH, STEP):
+        values = tl.load(x + row * WIDTH + start + tl.arange(0, STEP)[None, :], row < rows, 0.0)
+        store_rounded(out + row * OUT_WIDTH, start, values.to(tl.float32), row < rows, WIDTH)
 
 
 @kernel(varying=["tokens"], unaligned=["scale", "bias"])

@@ -129,7 +129,9 @@ def place(
     next_row = first * tile_rows
     for start in range(0, pairs, STEP):
         pair = start + step
-        mine = (tl.load(experts + pair, pair < pairs, -1) == expert).to(tl.int32)
+        chosen = tl.load(experts + pair, pair < pairs, -1)
+        tl.store(row_of_pair + pair, -1, (chosen < 0) & (pair < pairs) & (expert == 0))  # padding
+        mine = (chosen == expert).to(tl.int32)
         row = next_row + tl.cumsum(mine, 0) - 1
         tl.store(row_of_pair + pair, row, mine == 1)
         tl.store(token_of_row + row, pair // CHOSEN, mine == 1)

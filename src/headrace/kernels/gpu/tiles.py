@@ -7,6 +7,7 @@ runs. Everything but Hopper's rows fits the 99 KiB of shared memory that a GeFor
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from headrace.formats.types import Type
 from headrace.kernels.operands import CHUNK
 
 GEFORCE_SHARED_BYTES = 99 << 10
@@ -31,6 +32,16 @@ DECODING = Tile(64, 256, 4, 1)
 # Products of 128 tokens with 16-bit weights, by whether the card is a Hopper.
 PLAIN = {True: Tile(128, 64, 8, 3), False: Tile(128, 64, 4, 3)}
 GATED = {True: Tile(128, 64, 8, 4), False: Tile(64, 64, 4, 3)}
+
+# The same in int8, by whether there is a gate. A step is a group, and its sums need registers of their own.
+INTEGER = {False: Tile(128, 128, 8, 3), True: Tile(64, 128, 8, 3)}
+
+
+def of_product(card: Card, type: Type, tokens: int, *, gated: bool) -> Tile:
+    if type is Type.I8:
+        return INTEGER[gated]
+    return (GATED if gated else PLAIN)[card.hopper] if tokens == 128 else DECODING
+
 
 # Attention, by whether the card is a Hopper and then by the head size. 512 serves the latent's 576 too.
 ATTENTION = {

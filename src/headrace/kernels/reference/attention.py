@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import CELL_RUN, Cells, Sight, Span, Spans
+from headrace.kernels.operands import CELL_RUN, NOWHERE, Cells, Sight, Span, Spans
 from headrace.kernels.reference.rows import precise
 
 QUERIES_AT_ONCE = 256  # bounds the size of the mask
@@ -13,6 +13,7 @@ QUERIES_AT_ONCE = 256  # bounds the size of the mask
 class AttentionKernels:
     def store(self, x: Tensor, cells: Tensor, out: Cells) -> None:
         """out[cells] = x. Quantising rounds halves away from zero, as Q8_0 does."""
+        x, cells = x[cells != NOWHERE], cells[cells != NOWHERE]
         if out.scales is not None:
             runs = x.float().unflatten(-1, (-1, CELL_RUN))
             scales = runs.abs().amax(-1) / 127

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import LEAST_WEIGHT_SUM, Gating, Tiling, Window
+from headrace.kernels.operands import LEAST_WEIGHT_SUM, NOBODY, NOWHERE, Gating, Tiling, Window
 from headrace.kernels.reference.rows import precise
 
 
@@ -35,6 +35,7 @@ class RoutingKernels:
     def sort(self, experts: Tensor, out: Tiling) -> None:
         """Tile the pairs of experts [tokens, chosen]. Within an expert, tokens keep their order."""
         ordered, pairs = experts.flatten().sort(stable=True)
+        ordered, pairs = ordered[ordered != NOBODY], pairs[ordered != NOBODY]
         counts = ordered.bincount(minlength=len(out.counts))
         tiles = -(-counts // out.tile_rows)
         out.counts.copy_(counts)
@@ -43,7 +44,7 @@ class RoutingKernels:
         rank = torch.arange(len(pairs), device=pairs.device) - (counts.cumsum(0) - counts)[ordered]
         rows = out.first_tile[ordered] * out.tile_rows + rank
         out.token_of_row.fill_(-1)[rows] = (pairs // experts.shape[1]).int()
-        out.row_of_pair.view(-1)[pairs] = rows.int()
+        out.row_of_pair.fill_(NOWHERE).view(-1)[pairs] = rows.int()
 
     def combine(self, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> None:
         """Add each row of the window, weighted, to its token in `out`.

@@ -5,6 +5,7 @@ import torch
 
 from headrace.kernels.operands import (
     CELL_RUN,
+    NOWHERE,
     Cells,
     Sight,
     Span,
@@ -60,7 +61,7 @@ def remember(rig: Rig) -> Result:
 def store(rig: Rig, quantised: bool) -> Result:
     x, cells = rig.normal(torch.float16, 4, 9, 160), _filled_cells(rig, np.arange(710), 9, 160, quantised)
     x[1, 2] = 0
-    rig.kernels.store(x, rig.given(np.array([7, 0, 709, 8]), torch.int64), cells)
+    rig.kernels.store(x, rig.given(np.array([7, 0, 708, NOWHERE]), torch.int64), cells)
     return torch.cat([part.flatten().float() for part in cells if part is not None]), None
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from headrace.formats.types import Type
-from headrace.kernels.decoders import WEIGHT_TYPES
+from headrace.kernels.decoders import DECODERS, WEIGHT_TYPES
 from headrace.kernels.operands import Activation
-from headrace.measure.checks import attention, products, recurrent, rows
+from headrace.measure.checks import attention, integers, products, recurrent, rows
 from headrace.measure.checks.rig import Result, Rig
 
 
@@ -30,10 +30,16 @@ def _case(problem: Callable[..., Result], **settings: Any) -> Case:
 
 _TYPES = sorted(WEIGHT_TYPES)
 
+# Each kernel on each type, in one of the two tiles that decode; and then in the other.
 BY_TYPE = [
     *(_case(products.expand, type=type) for type in _TYPES),
-    *(_case(products.linear, type=type, tokens=tokens) for type in _TYPES for tokens in (11, 70)),
-    *(_case(products.experts, type=type, tokens=tokens) for type in _TYPES for tokens in (5, 50)),
+    *(_case(integers.expand_to_integers, type=type) for type in sorted(DECODERS)),
+    *(_case(products.linear, type=type, tokens=11) for type in _TYPES),
+    *(_case(products.experts, type=type, tokens=50) for type in _TYPES),
+]
+OTHER_TILE = [
+    *(_case(products.linear, type=type, tokens=70) for type in _TYPES),
+    *(_case(products.experts, type=type, tokens=5) for type in _TYPES),
 ]
 CASES = [
     *(_case(rows.rms_norm, rows=count, width=width) for count, width in ((3, 2880), (50, 96))),
@@ -88,5 +94,13 @@ CASES = [
     *(_case(products.unusual_experts, activation=a, tokens=200) for a in ("clamped_swiglu", "squared_relu")),
     *(_case(products.unusual_experts, activation=a, tokens=1) for a in ("geglu", "squared_relu")),
     _case(products.unusual_experts, activation="swiglu", tokens=50),
+    *(
+        _case(problem, width=width)
+        for problem in (integers.round_rows, integers.integer_linear)
+        for width in (512, 160)
+    ),
+    *(_case(integers.integer_experts, gated=gated) for gated in (False, True)),
+    _case(products.linear, type=Type.F32, tokens=40),
     *BY_TYPE,
+    *OTHER_TILE,
 ]

@@ -9,6 +9,7 @@ from headrace.formats.types import Type
 from headrace.kernels.operands import (
     AS_IT_IS,
     GATELESS,
+    NOBODY,
     Activation,
     Affine,
     Gating,
@@ -50,7 +51,9 @@ def route(rig: Rig, count: int, chosen: int, biased: bool = False, **gating: Any
 
 
 def sort(rig: Rig, tokens: int, count: int, chosen: int) -> Result:
-    tiling = rig.tiling(rig.choices(tokens, count, chosen), count)
+    choices = rig.choices(tokens, count, chosen)
+    choices[tokens - tokens // 5 :] = NOBODY
+    tiling = rig.tiling(choices, count)
     tiles = int(tiling.first_tile[-1])
     rows = tiling.token_of_row[: tiles * tiling.tile_rows]
     parts = (

@@ -1,0 +1,105 @@
+"""The work of one pass, in the memory that it has been given."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.blocks.ops import Ops
+from headrace.blocks.router import Routing
+from headrace.blocks.scratch import Scratch
+from headrace.blocks.weights import Weight
+from headrace.engine.batching import Entry, cut
+from headrace.engine.expert_call import ExpertCall
+from headrace.kernels.backend import Backend
+from headrace.kernels.operands import NOBODY, Matrix
+from headrace.models.model import Model
+from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, PassPlan
+from headrace.tiers.feed import Feed
+from headrace.tiers.store import Store
+
+
+class Pass:
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        store: Store,
+        entries: Sequence[Entry],
+        plan: PassPlan,
+        scratch: Scratch,
+        feed: Feed,
+    ) -> None:
+        self._model, self._store, self._entries, self._feed = model, store, entries, feed
+        self.plan, self._scratch = plan, scratch
+        expansion = scratch.take(torch.uint8, plan.expansion_bytes) if plan.expansion_bytes else None
+        self._ops = Ops(backend, store.places, scratch, expansion)
+        self.x = scratch.take(torch.float32, plan.tokens, *model.carried_shape)
+        self._padding = None
+        if store.plan.footprint.pads and plan.tokens <= PIECE_TOKENS:
+            real = sum(len(entry.tokens) for entry in entries)
+            self._padding = scratch.take(torch.bool, plan.tokens, 1).copy_(
+                torch.arange(plan.tokens)[:, None] >= real
+            )
+        self.pieces = cut(entries, plan.tokens, scratch)
+
+    def embed(self) -> None:
+        ids = np.concatenate([entry.tokens for entry in self._entries])
+        ids = np.pad(ids, (0, self.plan.tokens - len(ids)))
+        for piece in self.pieces:
+            with self._scratch.scope():
+                rows = [self._look_up(table, ids[piece.rows]) for table in self._model.tables]
+                self._model.embed(self._ops, rows, self.x[piece.rows])
+
+    def send_ahead(self, indices: Iterable[int]) -> None:
+        """Set the link to work, if these layers' experts need not wait for their routers."""
+        for index in indices if self.plan.ahead else ():
+            self._feed.request(index)
+
+    def layers(self, indices: Iterable[int]) -> Iterator[int]:
+        for done, index in enumerate(indices, 1):
+            with self._scratch.scope():
+                self._layer(index)
+            yield done
+
+    def write_logits(self, out: Tensor) -> None:
+        ends = np.cumsum([len(entry.tokens) for entry in self._entries])
+        rows = np.concatenate(
+            [np.arange(end - e.outputs, end) for e, end in zip(self._entries, ends, strict=True)]
+        )
+        for first in range(0, len(rows), HEAD_ROWS):
+            chosen = torch.from_numpy(rows[first : first + HEAD_ROWS]).to(self.x.device)
+            with self._scratch.scope():
+                x = self._scratch.take(torch.float32, len(chosen), *self.x.shape[1:])
+                torch.index_select(self.x, 0, chosen, out=x)
+                out[first : first + HEAD_ROWS] = self._model.logits(self._ops, x)
+
+    def _look_up(self, table: Weight, ids: np.ndarray) -> Matrix:
+        layout, rows = table.layout._replace(rows=len(ids)), table.tensor.bytes.reshape(table.rows, -1)[ids]
+        data = self._scratch.take(torch.uint8, layout.nbytes)
+        return Matrix(layout, data.copy_(torch.from_numpy(rows).flatten(), non_blocking=True))
+
+    def _layer(self, index: int) -> None:
+        ops, scratch, x, layer = self._ops, self._scratch, self.x, self._model.layers[index]
+        tokens, width, chosen = len(x), layer.experts.width, layer.experts.chosen
+        routing = Routing(
+            scratch.take(ops.narrow, tokens, width),
+            scratch.take(torch.int32, tokens, chosen),
+            scratch.take(torch.float32, tokens, chosen),
+        )
+        answer = scratch.take(torch.float32, tokens, width)
+        for piece in self.pieces:
+            with scratch.scope():
+                layer.mix(ops, x[piece.rows], piece.batch)
+            with scratch.scope():
+                layer.route(ops, x[piece.rows], piece.batch, routing[piece.rows])
+        if self._padding is not None:
+            routing.experts.masked_fill_(self._padding, NOBODY)
+        with scratch.scope():
+            call = ExpertCall(ops, self._feed, self.plan, index, self._store.plan.footprint.banks[index])
+            call.submit(layer.experts, routing)
+            call.collect(answer)
+        for piece in self.pieces:
+            with scratch.scope():
+                layer.finish(ops, x[piece.rows], piece.batch, answer[piece.rows])

@@ -1,0 +1,45 @@
+"""What a benchmark reads besides the clock: the least time possible, and the memory in use."""
+
+import psutil
+import pynvml
+import torch
+
+from headrace.engine.engine import Engine
+from headrace.kernels.backend import find_device
+from headrace.measure.workloads import Workload
+from headrace.plan.arithmetic import Arithmetic
+from headrace.tiers.budgets import nvml_handle
+from headrace.tiers.rates import measure_rates
+
+
+class Gauges:
+    """Made before the model loads, while the card is idle and empty."""
+
+    def __init__(self, device: str) -> None:
+        self._device = find_device(device)
+        self._others = self._card_bytes() if self._device.type == "cuda" else 0
+        self.rates = measure_rates(self._device)
+
+    def memory(self) -> int:
+        """What the card's use has grown by, as the driver counts; on a CPU, the resident memory."""
+        if self._device.type == "cpu":
+            return int(psutil.Process().memory_info().rss)
+        return self._card_bytes() - self._others
+
+    def floor(self, engine: Engine, workload: Workload, expert_bytes: int) -> float:
+        """Seconds: the link's time or the arithmetic's, whichever is longer."""
+        walker, rates = engine._walker, self.rates
+        arithmetic, positions = (
+            Arithmetic(walker.model, walker.backend),
+            range(workload.depth, workload.context),
+        )
+        products = arithmetic.products(len(positions), outputs=bool(workload.prompt) + workload.generated)
+        computing = products / (rates.integers if walker.backend.integers else rates.floats)
+        return max(expert_bytes / rates.link, computing + arithmetic.mixing(positions) / rates.floats)
+
+    def _card_bytes(self) -> int:
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(nvml_handle(self._device)).used)
+        except pynvml.NVMLError:  # then the context itself goes uncounted
+            free, total = torch.cuda.mem_get_info(self._device)
+            return total - free

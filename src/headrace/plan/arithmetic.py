@@ -1,0 +1,48 @@
+"""The operations that a model cannot do without, a multiplication and an addition counting as two."""
+
+from collections import Counter
+
+import numpy as np
+
+from headrace.kernels.backend import Backend
+from headrace.models.model import Model
+from headrace.plan.rehearsal import Calls, Rehearsal
+
+
+class Arithmetic:
+    def __init__(self, model: Model, backend: Backend) -> None:
+        rehearsal = Rehearsal(model, backend)
+        calls = [call for layer in model.layers for call in rehearsal.calls(layer)]
+        experts = [layer.experts for layer in model.layers]
+        self._per_token = _products(calls) + sum(
+            2 * e.chosen * len(e.matrices) * e.width * e.hidden for e in experts
+        )
+        self._per_output = _products(rehearsal.calls(None))
+        self._per_step = 0
+        self._per_key: Counter[tuple[int, bool]] = Counter()  # by the window, and whether it is chunked
+        for name, arguments in calls:
+            if name in ("attend", "attend_ring"):
+                q, *_, sight, out = arguments
+                self._per_key[sight.window, sight.chunked] += 2 * (q.numel() + out.numel())
+            elif name == "delta_rule":  # the state is read twice and written once
+                self._per_step += 6 * arguments[4].numel()
+            elif name == "scan":
+                self._per_step += 4 * arguments[3].numel()
+
+    def products(self, tokens: int, outputs: int) -> int:
+        """With weights."""
+        return tokens * self._per_token + outputs * self._per_output
+
+    def mixing(self, positions: range) -> int:
+        """With the state that earlier tokens left."""
+        total, earlier = len(positions) * self._per_step, np.arange(positions.start, positions.stop)
+        for (window, chunked), per_key in self._per_key.items():
+            seen = earlier if not window else earlier % window if chunked else np.minimum(earlier, window - 1)
+            total += per_key * int(np.sum(seen + 1))
+        return total
+
+
+def _products(calls: Calls) -> int:
+    return sum(
+        2 * arguments[0].shape[-1] * arguments[2].numel() for name, arguments in calls if name == "linear"
+    )
