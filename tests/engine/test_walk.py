@@ -1,7 +1,7 @@
 import pytest
 import torch
-from support.logits import error, logits_of, tolerance
-from support.placement import CHOSEN, load_with, present, random_ids, run, watch_link
+from support.logits import error, tolerance
+from support.placement import load_with, present, random_ids, run
 from support.specimens import specimen
 
 import headrace
@@ -59,12 +59,13 @@ def test_graphs_give_the_bits_of_the_launches_that_they_replace(name, monkeypatc
         assert torch.equal(conversation(), replayed)
 
 
-def test_padding_reaches_no_cell_and_no_expert(heavy_gguf, triton_backend):
-    with load_with(heavy_gguf, triton_backend, 0, context=3) as engine:
-        assert engine._walker.store.plan.for_pass(3).tokens == 4
-        crossings, right = watch_link(engine), logits_of(heavy_gguf, "cpu", [7, 7, 7])
-        assert error(engine.logits([7, 7, 7]), right) < tolerance("cuda")
-        assert len([layer for layer, _ in crossings if layer == 0]) == CHOSEN  # equal tokens route alike
+def test_padding_reaches_no_cell_and_no_expert(tiny, tiny_gguf, triton_backend):
+    ids, moved = tiny.prompt("qwen3moe")[:3], {}
+    for backend in ("cpu", triton_backend):
+        with load_with(tiny_gguf, backend, 0, context=3) as engine:
+            assert error(engine.logits(ids), tiny.logits("qwen3moe", ids)) < tolerance("cuda")
+            moved[engine._walker.store.plan.for_pass(3).tokens] = engine.bytes_moved
+    assert moved[4] == moved[3] > 0
 
 
 @needs_card

@@ -120,7 +120,7 @@ def test_a_failed_copy_fails_the_pass_and_leaves_no_slot_trusted(heavy_gguf, dev
 
 
 @needs_card
-@pytest.mark.parametrize("granted", [0, 2])
+@pytest.mark.parametrize("granted", [0, 1])
 def test_a_staging_ring_takes_over_when_pinning_is_refused(heavy_gguf, monkeypatch, caplog, granted):
     with load_with(heavy_gguf, "cuda", STREAMED) as engine:
         right = conversation(engine)

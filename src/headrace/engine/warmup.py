@@ -12,6 +12,7 @@ from headrace.engine.carries import Carry
 from headrace.engine.one_pass import Pass
 from headrace.engine.walk import Walker
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
+from headrace.kernels.gpu.tiles import MANY_TOKENS
 from headrace.plan.memory import SHORT_PASS, MemoryPlan
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, expands, padded, tile_rows
 from headrace.progress import Progress
@@ -68,5 +69,6 @@ def _distinct_lengths(plan: MemoryPlan) -> list[int]:
         tokens = padded(length)
         experts = tuple((tile_rows(bank, tokens), expands(bank, tokens)) for bank in banks)
         # Dense products, attention and the recurrent rules switch by the tokens alone, at these.
-        first_of_kind.setdefault((experts, tokens > 16, tokens > 64, tokens >= EXPAND_FROM), length)
+        switches = tokens > 16, tokens > 64, tokens >= EXPAND_FROM, tokens > MANY_TOKENS
+        first_of_kind.setdefault((experts, switches), length)
     return list(first_of_kind.values())

@@ -16,7 +16,7 @@ TABLE_ENTRY_BYTES = 3 * 8  # an expert's gate, up and down addresses
 
 # Thresholds, in tokens per average expert.
 AHEAD_FROM = 32  # nearly every expert is chosen, so waiting for the router would save nothing
-EXPAND_EXPERTS_FROM = 64  # expanding once beats decoding in every tile
+EXPAND_EXPERTS_FROM = 96  # expanding once beats decoding in every tile
 
 
 def padded(tokens: int) -> int:

@@ -1,6 +1,5 @@
 """The link to a card: copies on a second stream, while the first computes."""
 
-import logging
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +9,9 @@ from torch import Tensor
 
 from headrace.formats.gguf import StoredTensor
 from headrace.progress import Progress
-from headrace.sizes import format_size
 from headrace.tiers.link import Arrival, Copy, Link, Marker, Note
 from headrace.tiers.pinning import Pins
 from headrace.tiers.staging import Staging
-
-log = logging.getLogger(__name__)
 
 
 class CardLink(Link):
@@ -24,24 +20,25 @@ class CardLink(Link):
         self._stream = torch.cuda.Stream(arena.device)
         # One thread, so that sends stay in order.
         self._threads = ThreadPoolExecutor(1, "headrace-link", _enter_context, (self._stream,))
-        self._pins = Pins()
-        self._staging = Staging(arena, self._stream, self._pins)
+        self._pins, staging_pins = Pins(), Pins()
+        self._staging = Staging(arena, self._stream, staging_pins)
         self._pinned: dict[str, int] = {}  # each tensor's address
         self._latest: Arrival | None = None
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = None
-        self._unpin = weakref.finalize(self, _unpin, self._stream, self._pins)
+        self._unpin_all = weakref.finalize(self, _unpin, self._stream, self._pins, staging_pins)
 
-    def pin(self, tensors: Sequence[StoredTensor], limit: int, progress: Progress) -> None:
-        """Let the card read these straight from the file's pages, as far as `limit` and the system allow."""
+    def pin(self, tensors: Sequence[StoredTensor], limit: int, progress: Progress) -> int:
+        """Let the card read these straight from the file's pages, as far as `limit` and the system allow.
+
+        Returns how many bytes that is.
+        """
         names = self._pins.pin_tensors(tensors, limit, progress)
         self._pinned = {t.name: t.bytes.ctypes.data for t in tensors if t.name in names}
-        total, pinned = sum(t.nbytes for t in tensors), sum(t.nbytes for t in tensors if t.name in names)
-        if pinned < total:
-            cause = "the RAM budget allows" if total > limit else "the system pins"
-            sizes = format_size(pinned), format_size(total)
-            log.warning(
-                "%s only %s of %s of experts; the rest go through a slower staging ring", cause, *sizes
-            )
+        return sum(t.nbytes for t in tensors if t.name in names)
+
+    def unpin(self) -> None:
+        self._pinned = {}
+        _unpin(self._stream, self._pins)
 
     def mark(self) -> Marker:
         return _mark(torch.cuda.current_stream(self._arena.device))
@@ -82,7 +79,7 @@ class CardLink(Link):
     def close(self) -> None:
         self._threads.shutdown()
         self._staging.close()
-        self._unpin()
+        self._unpin_all()
 
     def _send(
         self, copies: Sequence[Copy], notes: Sequence[Note], after: Sequence[Marker], earlier: Arrival | None
@@ -112,6 +109,7 @@ def _mark(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event
     return event
 
 
-def _unpin(stream: torch.cuda.Stream, pins: Pins) -> None:
+def _unpin(stream: torch.cuda.Stream, *pins: Pins) -> None:
     stream.synchronize()
-    pins.release()
+    for some in pins:
+        some.release()

@@ -1,5 +1,7 @@
 """The arena, and every weight in it."""
 
+import logging
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from headrace.tiers.cache import shelve
 from headrace.tiers.card_link import CardLink
 from headrace.tiers.link import Copy, Link
 from headrace.tiers.packing import Packing
+
+log = logging.getLogger(__name__)
 
 
 class Store:
@@ -39,8 +43,8 @@ class Store:
 
     def load(self, pin_limit: int, progress: Progress) -> None:
         """Bring in all that stays on the card."""
-        if isinstance(self.link, CardLink) and self.plan.streams:
-            self.link.pin([t for packing in self.packings for t in packing.tensors], pin_limit, progress)
+        if isinstance(self.link, CardLink):
+            self._pin_experts(self.link, pin_limit, progress)
         for handle, array in self.places.arrays.items():
             if isinstance(handle, Vector):
                 array.copy_(torch.tensor(handle.read()))
@@ -61,6 +65,18 @@ class Store:
             shelf.slot_of[experts] = slots
             progress("Loading", done, len(shelves))
         self.bytes_moved = 0
+        if isinstance(self.link, CardLink) and not self.plan.streams:
+            self.link.unpin()  # they were pinned only to load faster
+
+    def _pin_experts(self, link: CardLink, limit: int, progress: Progress) -> None:
+        tensors = [tensor for packing in self.packings for tensor in packing.tensors]
+        total, pinned = sum(tensor.nbytes for tensor in tensors), link.pin(tensors, limit, progress)
+        if pinned < total and self.plan.streams:
+            cause = "the RAM budget allows" if total > limit else "the system pins"
+            sizes = format_size(pinned), format_size(total)
+            log.warning(
+                "%s only %s of %s of experts; the rest go through a slower staging ring", cause, *sizes
+            )
 
     def _bring(self, copies: list[Copy]) -> None:
         self.link.send(copies, after=[self.link.mark()])

@@ -74,7 +74,7 @@ class CardAttention(AttentionKernels):
         group, head_lanes = heads // kv_heads, max(CELL_RUN, lanes(size + 1) // 2)
         rest_lanes = max(CELL_RUN, lanes(size - head_lanes)) if size > head_lanes else 0
         table = tiles.FEW_QUERIES if spans.longest * group <= 64 else tiles.ATTENTION[self.card.hopper]
-        tile = table[min(max(64, lanes(size)), 512)]
+        tile = table[min(most for most in table if most >= size)]
         # A tile's answers must fit in registers, so wide values are shared out between programs.
         value_lanes = max(CELL_RUN, lanes(value_size)) if value_size <= 256 else math.gcd(value_size, 256)
         grid = blocks(spans.longest * group, tile.rows) * kv_heads, spans.table.shape[0]
@@ -214,7 +214,7 @@ def attend(
         tl.store(log_mass + own, peak / LOG2_E + tl.log(mass), real)
 
 
-@kernel()
+@kernel(unaligned=["part_log_mass"])
 def merge(
     out: tensor, log_mass: tensor, part: tensor, part_log_mass: tensor, head_stride: tensor,
     HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,

@@ -24,7 +24,7 @@ class CardExperts(ProductKernels):
         self, x: Tensor, activation: Activation, gate: Stack | None, up: Stack, window: Window, out: Tensor
     ) -> None:
         tiling, layout = window.tiling, up.layout
-        tile = tiles.of_product(self.card, layout.type, tiling.tile_rows, gated=bool(gate))
+        tile = tiles.of_experts(self.card, layout.type, tiling.tile_rows, gated=bool(gate))
         expert_up[self._share_out(window, layout, tile)](
             x, x.shape[1], up.store, up.addresses.stride(0), out, layout.rows,
             tiling.token_of_row, tiling.expert_of_tile, *bounds_of(window),
@@ -34,7 +34,7 @@ class CardExperts(ProductKernels):
 
     def expert_down(self, x: Tensor, down: Stack, window: Window, out: Tensor) -> None:
         tiling, layout = window.tiling, down.layout
-        tile = tiles.of_product(self.card, layout.type, tiling.tile_rows, gated=False)
+        tile = tiles.of_experts(self.card, layout.type, tiling.tile_rows, gated=False)
         expert_down[self._share_out(window, layout, tile)](
             x, x.shape[1], down.store, down.addresses.stride(0), out, layout.rows,
             tiling.expert_of_tile, *bounds_of(window), *self._operand(down),

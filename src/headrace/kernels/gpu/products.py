@@ -19,7 +19,7 @@ from headrace.kernels.gpu.integers import scales_of, store_rounded
 from headrace.kernels.gpu.kernel import blocks, kernel
 from headrace.kernels.gpu.routing import bounds_of, window_tiles
 from headrace.kernels.gpu.tiles import Card, Tile
-from headrace.kernels.operands import AS_IT_IS, FLOAT_TYPES, Affine, Layout, Matrix, Stack, Window
+from headrace.kernels.operands import AS_IT_IS, EXPANDED_TYPES, Affine, Layout, Matrix, Stack, Window
 from headrace.kernels.reference import ProductKernels
 
 SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights through the L2 cache
@@ -44,9 +44,8 @@ class CardProducts(ProductKernels):
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = AS_IT_IS) -> None:
         layout, count, rows = matrix.layout, x.shape[0], out.shape[-1]
-        expanded = layout.type is Type.I8 or (layout.type == FLOAT_TYPES[x.dtype] and count > 64)
-        tokens = 128 if expanded else 64 if count > 16 else 16
-        tile = tiles.of_product(self.card, layout.type, tokens, gated=False)
+        plain = layout.type == EXPANDED_TYPES[x.dtype]
+        tile, tokens = tiles.of_linear(self.card, layout.type, plain, count, rows)
         linear[blocks(count, tokens) * blocks(rows, tile.rows), layout.rows // rows](
             x, x.stride(0), x.stride(-2), matrix.data, *affine, out, out.stride(0), out.stride(-2),
             count, rows, *self.decodings.of(layout), *shape_of(tile, layout, tokens),

@@ -37,32 +37,43 @@ GATED = {True: Tile(128, 64, 8, 4), False: Tile(64, 64, 4, 3)}
 INTEGER = {False: Tile(128, 128, 8, 3), True: Tile(64, 128, 8, 3)}
 
 
-def of_product(card: Card, type: Type, tokens: int, *, gated: bool) -> Tile:
+# A matrix with few rows needs small tiles to reach every processor.
+NARROW, NARROW_ROWS, MANY_TOKENS = Tile(64, 128, 4, 3), 512, 1024
+
+
+def of_linear(card: Card, type: Type, plain: bool, tokens: int, rows: int) -> tuple[Tile, int]:
+    """A tile, and the tokens in it. `plain` weights are in the activations' format."""
+    if type is Type.I8:
+        return INTEGER[False], 128
+    if not plain or tokens <= 64:
+        return DECODING, 64 if tokens > 16 else 16
+    if rows <= (NARROW.rows if tokens > MANY_TOKENS else NARROW_ROWS):
+        return NARROW, 64
+    return PLAIN[card.hopper], 256 if card.hopper and tokens > MANY_TOKENS and rows > 4 * NARROW_ROWS else 128
+
+
+def of_experts(card: Card, type: Type, tokens: int, *, gated: bool) -> Tile:
     if type is Type.I8:
         return INTEGER[gated]
     return (GATED if gated else PLAIN)[card.hopper] if tokens == 128 else DECODING
 
 
-# Attention, by whether the card is a Hopper and then by the head size. 512 serves the latent's 576 too.
+# Attention, by whether the card is a Hopper and then by the largest head that a tile serves.
 ATTENTION = {
-    True: {
-        64: Tile(128, 64, 8, 3),
-        128: Tile(128, 128, 8, 3),
-        256: Tile(128, 64, 8, 2),
-        512: Tile(64, 32, 4, 2),
-    },
+    True: {64: Tile(128, 64, 8, 3), 128: Tile(128, 128, 8, 3), 256: Tile(128, 64, 8, 2)}
+    | {512: Tile(64, 32, 4, 3), 576: Tile(128, 32, 8, 1)},
     False: {
         64: Tile(128, 64, 4, 3),
         128: Tile(128, 64, 8, 2),
         256: Tile(64, 32, 4, 2),
-        512: Tile(32, 16, 4, 2),
+        576: Tile(32, 16, 4, 2),
     },
 }
 FEW_QUERIES = {
     64: Tile(16, 128, 4, 2),
     128: Tile(16, 64, 4, 3),
     256: Tile(16, 32, 4, 3),
-    512: Tile(16, 32, 4, 1),
+    576: Tile(16, 32, 4, 1),
 }
 
 # Rows are tokens, and no fewer than the taps.
@@ -72,4 +83,4 @@ CONVOLUTION = Tile(32, 1, 4, 1)
 DELTA_CHUNKS = {True: Tile(32, CHUNK, 4, 3), False: Tile(32, CHUNK, 4, 2)}
 DELTA_STEPS = Tile(16, 1, 4, 1)
 MOST_DELTA_STEPS = 8  # longer spans go in chunks
-SCAN = Tile(32, CHUNK, 4, 1)
+SCAN = Tile(32, CHUNK, 4, 2)

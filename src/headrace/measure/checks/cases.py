@@ -88,6 +88,8 @@ CASES = [
     *(_case(products.sort, tokens=tokens, count=12, chosen=3) for tokens in (1, 100, 3000)),
     _case(products.expand_experts, type=Type.Q6_K),
     _case(products.linear, type=Type.F16, tokens=150),
+    _case(products.linear, type=Type.F16, tokens=150, rows=528),
+    _case(products.linear, type=Type.F16, tokens=1030, rows=2064, width=256),
     _case(products.linear, type=Type.Q8_0, tokens=1, width=96),
     _case(products.linear, type=Type.F16, tokens=150, width=48),
     *(_case(products.linear_by_head, type=type, tokens=n) for type, n in ((Type.Q8_0, 3), (Type.F16, 150))),

@@ -25,9 +25,9 @@ def expand(rig: Rig, type: Type) -> Result:
     return out, None
 
 
-def linear(rig: Rig, type: Type, tokens: int, width: int = 512) -> Result:
-    out = rig.poisoned(torch.float32, tokens, 304)[:, 16:-16]
-    rig.kernels.linear(rig.normal(rig.narrow, tokens, width), rig.matrix(Layout(type, 272, width)), out)
+def linear(rig: Rig, type: Type, tokens: int, width: int = 512, rows: int = 272) -> Result:
+    out = rig.poisoned(torch.float32, tokens, rows + 32)[:, 16:-16]
+    rig.kernels.linear(rig.normal(rig.narrow, tokens, width), rig.matrix(Layout(type, rows, width)), out)
     return out, rig.narrow
 
 
