@@ -28,6 +28,7 @@ class Request:
     ignore_eos: bool = False  # stop tokens are never chosen
     n_probs: int = 0  # how many of the likeliest tokens to report at each step
     cache_prompt: bool = True  # reuse what the prompt shares with the session's tokens
+    special: bool = False  # control tokens are spelled out in the text, stop tokens apart
 
     def __post_init__(self) -> None:
         if len(self.prompt) == 0:
@@ -99,7 +100,7 @@ def answer(session: "Session", request: Request, progress: Progress = silent) ->
     first = last = time.perf_counter()
 
     sampler = Sampler(request.sampling, tokenizer.banned(request.ignore_eos))
-    characters, stops = tokenizer.stream(), StopStrings(request.stop)
+    characters, stops = tokenizer.stream(request.special), StopStrings(request.stop)
     reason: Reason | None = "max_tokens" if request.max_tokens == 0 else None
     while reason is None:
         token = sampler.pick(logits, history)
@@ -114,7 +115,8 @@ def answer(session: "Session", request: Request, progress: Progress = silent) ->
             reason = "context"
         elif len(history) - total == request.max_tokens:
             reason = "max_tokens"
-        text = stops.push(characters.push(token) + (characters.flush() if reason else ""))
+        hidden = request.special and reason == "stop_token"
+        text = stops.push(("" if hidden else characters.push(token)) + (characters.flush() if reason else ""))
         if stops.found:
             reason = "stop_string"
         elif reason:
