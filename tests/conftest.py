@@ -29,6 +29,20 @@ def device(request):
     return request.param
 
 
+def keep_conditions_boolean():
+    """The interpreter broadcasts a comparison of integer scalars as integers, which 3.9 refuses as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    splat = InterpreterBuilder.create_splat
+
+    def create_splat(self, type, scalar):
+        block = splat(self, type, scalar)
+        block.data = block.data.astype(bool) if scalar.data.dtype == bool else block.data
+        return block
+
+    InterpreterBuilder.create_splat = create_splat
+
+
 @pytest.fixture(scope="session")
 def triton_backend():
     """The card, or else its kernels in Triton's interpreter, whose bfloat16 arithmetic is silently wrong."""
@@ -38,6 +52,7 @@ def triton_backend():
 
     if HAS_CARD:
         return open_backend("cuda")
+    keep_conditions_boolean()
     kernels = TritonKernels(Card(processors=1, hopper=False), torch.device("cpu"))
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.float32, tensor_cores=True)
 

@@ -5,18 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.console import Display
-from headrace.cli.loading import (
-    CONTEXT_FLAGS,
-    CacheTypeK,
-    CacheTypeV,
-    Device,
-    Model,
-    ModelFlag,
-    Products,
-    Ram,
-    Vram,
-    loader,
-)
+from headrace.cli.loading import CONTEXT_FLAGS, Loader, loads_a_model
 from headrace.errors import HeadraceError
 from headrace.measure.bench_report import Format, report
 from headrace.measure.workloads import Workload, parse_counts, parse_workloads
@@ -26,8 +15,9 @@ MAX_THREADS = 1024
 Values = list[str] | None
 
 
+@loads_a_model
 def bench(
-    model: Model = None,
+    load: Loader,
     prompts: Annotated[
         Values, Option("-p", "--n-prompt", metavar="LIST", help="Prompt lengths. Default: 512.")
     ] = None,
@@ -47,23 +37,15 @@ def bench(
     output: Annotated[Format, Option("-o", "--output", help="The format of the results.")] = Format.MD,
     no_warmup: Annotated[bool, Option("--no-warmup", help="Skip the untimed run before each test.")] = False,
     delay: Annotated[int, Option(min=0, max=86400, help="Seconds of rest before each test.")] = 0,
-    model_flag: ModelFlag = None,
-    device: Device = "auto",
     context: Annotated[
         int | None,
         Option(*CONTEXT_FLAGS, min=0, metavar="N", help="Context in tokens. Default: the largest test's."),
     ] = None,
-    vram: Vram = None,
-    ram: Ram = None,
-    cache_type_k: CacheTypeK = "f16",
-    cache_type_v: CacheTypeV = "f16",
-    products: Products = "auto",
 ) -> None:
     """Time prefill and decode, as llama-bench does.
 
     A LIST is like 512,2048 or 0-4096+1024 or 512-8192*2, and its option may be repeated.
     """
-    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v, products)
     workloads = parse_workloads(prompts or ["512"], generated or ["128"], pairs or [], depths or ["0"])
     largest = max(workloads, key=lambda workload: workload.context)
     if context:
@@ -76,7 +58,7 @@ def bench(
     from headrace.measure.bench import Method, bench
     from headrace.measure.gauges import Gauges
 
-    method, gauges = Method(repetitions, not no_warmup, delay, thread_counts), Gauges(device)
+    method, gauges = Method(repetitions, not no_warmup, delay, thread_counts), Gauges(load.device)
     with load(largest.context if context is None else context) as engine, Display() as display:
         _check_fits(largest, engine.context)
         display.print_results(report(bench(engine, workloads, method, gauges, display), output))

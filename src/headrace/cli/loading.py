@@ -1,7 +1,10 @@
 """The options of every command that loads a model."""
 
+import functools
+import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,70 +18,69 @@ if TYPE_CHECKING:
 
 CONTEXT_FLAGS = ("-c", "--ctx-size")
 
-Model = Annotated[
-    str | None,
-    Argument(metavar="MODEL", help="A GGUF file or shard, a Hugging Face folder, or owner/repo[:quant]."),
-]
-ModelFlag = Annotated[str | None, Option("-m", "--model", metavar="MODEL", help="Another way to give MODEL.")]
 Device = Annotated[str, Option("-dev", "--device", metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 Context = Annotated[
     int | None,
     Option(*CONTEXT_FLAGS, min=0, metavar="N", help="Context in tokens; 0: as trained. Default: what fits."),
 ]
-Vram = Annotated[
-    str | None, Option(metavar="SIZE", help="Most GPU memory to take, as in 8GiB. Default: what is free.")
-]
-Ram = Annotated[
-    str | None, Option(metavar="SIZE", help="Most host memory to hold weights in. Default: what is free.")
-]
-CacheTypeK = Annotated[
-    str, Option("-ctk", "--cache-type-k", metavar="TYPE", help="Of cached keys: f16 or q8_0.")
-]
-CacheTypeV = Annotated[
-    str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of cached values: f16 or q8_0.")
-]
-Products = Annotated[
-    str, Option(metavar="TYPE", help="Multiply long prompts in fp16 or int8. auto measures the card.")
-]
 
 
-def loader(
-    model: str | None,
-    model_flag: str | None,
-    device: str,
-    vram: str | None,
-    ram: str | None,
-    cache_type_k: str,
-    cache_type_v: str,
-    products: str,
-) -> Callable[[int | None], "Engine"]:
-    """Checks the options now, and returns the slow part: a function from the context to the engine."""
-    name = model or model_flag
-    if not name:
-        raise HeadraceError("give a MODEL: a GGUF file, a Hugging Face folder, or owner/repo[:quant]")
-    if model and model_flag:
-        raise HeadraceError(f"give one MODEL, not both {model!r} and -m {model_flag!r}")
-    vram_bytes, ram_bytes = _size("--vram", vram), _size("--ram", ram)
+@dataclass(frozen=True)
+class Loader:
+    """Checks its options at once. Calling it with a context is the slow part."""
 
-    def load(context: int | None) -> "Engine":
+    model: Annotated[
+        str | None,
+        Argument(metavar="MODEL", help="A GGUF file or shard, a Hugging Face folder, or owner/repo[:quant]."),
+    ] = None
+    model_flag: Annotated[
+        str | None, Option("-m", "--model", metavar="MODEL", help="Another way to give MODEL.")
+    ] = None
+    device: Device = "auto"
+    vram: Annotated[
+        str | None, Option(metavar="SIZE", help="Most GPU memory to take, as in 8GiB. Default: what is free.")
+    ] = None
+    ram: Annotated[
+        str | None, Option(metavar="SIZE", help="Most host memory to hold weights in. Default: what is free.")
+    ] = None
+    cache_type_k: Annotated[
+        str, Option("-ctk", "--cache-type-k", metavar="TYPE", help="Of cached keys: f16 or q8_0.")
+    ] = "f16"
+    cache_type_v: Annotated[
+        str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of cached values: f16 or q8_0.")
+    ] = "f16"
+    products: Annotated[
+        str, Option(metavar="TYPE", help="Multiply long prompts in fp16 or int8. auto measures the card.")
+    ] = "auto"
+
+    def __post_init__(self) -> None:
+        if not (self.model or self.model_flag):
+            raise HeadraceError("give a MODEL: a GGUF file, a Hugging Face folder, or owner/repo[:quant]")
+        if self.model and self.model_flag:
+            raise HeadraceError(f"give one MODEL, not both {self.model!r} and -m {self.model_flag!r}")
+        for flag, size in (("--vram", self.vram), ("--ram", self.ram)):
+            try:
+                parse_size(0 if size is None else size)
+            except HeadraceError as error:
+                raise HeadraceError(f"{flag} {error}") from None
+
+    def __call__(self, context: int | None) -> "Engine":
+        options = dict(vars(self))
+        names = options.pop("model"), options.pop("model_flag")
         with Display() as display:
-            return headrace.load(
-                name,
-                device=device,
-                context=context,
-                vram=vram_bytes,
-                ram=ram_bytes,
-                cache_type_k=cache_type_k,
-                cache_type_v=cache_type_v,
-                products=products,
-                progress=display,
-            )
-
-    return load
+            return headrace.load(names[0] or names[1], context=context, progress=display, **options)
 
 
-def _size(flag: str, size: str | None) -> int | None:
-    try:
-        return None if size is None else parse_size(size)
-    except HeadraceError as error:
-        raise HeadraceError(f"{flag} {error}") from None
+def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of a `Loader` in place of the command's first parameter."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(Loader).parameters
+
+    @functools.wraps(command)
+    def with_loader(**options: Any) -> None:
+        command(Loader(**{name: options.pop(name) for name in shared}), **options)
+
+    parameters = [*own, *shared.values()]
+    with_loader.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_loader.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_loader

@@ -1,6 +1,5 @@
 """`headrace perplexity`."""
 
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,30 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from headrace.cli.console import Display, say
-from headrace.cli.loading import (
-    CONTEXT_FLAGS,
-    CacheTypeK,
-    CacheTypeV,
-    Device,
-    Model,
-    ModelFlag,
-    Products,
-    Ram,
-    Vram,
-    loader,
-)
+from headrace.cli.loading import CONTEXT_FLAGS, Loader, loads_a_model
 from headrace.cli.text_file import read_text
 from headrace.errors import HeadraceError
 from headrace.formats.kl_base import SHORTEST_CHUNK, KlBase, check_destination
 
 if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+    pass
 
 DEFAULT_LENGTH = 512
 
 
+@loads_a_model
 def perplexity(
-    model: Model = None,
+    load: Loader,
     file: Annotated[Path | None, Option("-f", "--file", help="The UTF-8 text to score.")] = None,
     length: Annotated[
         int | None,
@@ -45,16 +34,8 @@ def perplexity(
     divergence: Annotated[
         bool, Option("--kl-divergence", help="Compare with the saved predictions, and write nothing.")
     ] = False,
-    model_flag: ModelFlag = None,
-    device: Device = "auto",
-    vram: Vram = None,
-    ram: Ram = None,
-    cache_type_k: CacheTypeK = "f16",
-    cache_type_v: CacheTypeV = "f16",
-    products: Products = "auto",
 ) -> None:
     """Measure perplexity or KL divergence, as llama-perplexity does."""
-    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v, products)
     if chunks == 0:
         raise HeadraceError("--chunks 0 leaves nothing to score")
     max_chunks = chunks if chunks > 0 else None
@@ -68,9 +49,7 @@ def perplexity(
         raise HeadraceError("give a text to score with -f, or compare with a base file with --kl-divergence")
 
 
-def _score(
-    load: Callable[[int], "Engine"], file: Path, length: int, max_chunks: int | None, save_to: Path | None
-) -> None:
+def _score(load: Loader, file: Path, length: int, max_chunks: int | None, save_to: Path | None) -> None:
     text = read_text(file).rstrip()  # blank lines at the end could make up one more chunk
     if save_to:
         check_destination(save_to)
@@ -84,9 +63,7 @@ def _score(
             display.print_results(perplexity_lines(scores))
 
 
-def _compare(
-    load: Callable[[int], "Engine"], base: KlBase, length: int | None, max_chunks: int | None
-) -> None:
+def _compare(load: Loader, base: KlBase, length: int | None, max_chunks: int | None) -> None:
     stored_length = base.chunks.shape[1]
     if length not in (None, stored_length):
         say(f"Warning: -c {length} is ignored, because {base.path} has chunks of {stored_length} tokens")

@@ -7,25 +7,15 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.console import say
-from headrace.cli.loading import (
-    CacheTypeK,
-    CacheTypeV,
-    Context,
-    Device,
-    Model,
-    ModelFlag,
-    Products,
-    Ram,
-    Vram,
-    loader,
-)
+from headrace.cli.loading import Context, Loader, loads_a_model
 from headrace.cli.text_file import read_text
 from headrace.engine.sampling import Sampling
 from headrace.errors import HeadraceError
 
 
+@loads_a_model
 def run(
-    model: Model = None,
+    load: Loader,
     prompt: Annotated[str | None, Option("-p", "--prompt", metavar="TEXT", help="The prompt.")] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="A UTF-8 file that holds the prompt.")] = None,
     system: Annotated[
@@ -53,17 +43,9 @@ def run(
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Never choose a token that ends the reply.")
     ] = False,
-    model_flag: ModelFlag = None,
-    device: Device = "auto",
     context: Context = None,
-    vram: Vram = None,
-    ram: Ram = None,
-    cache_type_k: CacheTypeK = "f16",
-    cache_type_v: CacheTypeV = "f16",
-    products: Products = "auto",
 ) -> None:
     """Answer a prompt, or chat if none is given."""
-    load = loader(model, model_flag, device, vram, ram, cache_type_k, cache_type_v, products)
     text = _prompt(prompt, file, raw)
     if raw and system is not None:
         raise HeadraceError("-sys needs the chat template, which --raw leaves out")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from headrace.engine.request import Event, Reading, Request, answer
+from headrace.engine.request import Event, Finished, Reading, Request, answer
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
@@ -39,8 +39,24 @@ class Job:
     cancelled: bool = False
 
 
+@dataclass
+class Totals:
+    """Of the requests that have finished."""
+
+    cached: int = 0
+    read: int = 0
+    written: int = 0
+    read_seconds: float = 0.0
+    write_seconds: float = 0.0
+
+    def add(self, end: Finished) -> None:
+        for name, total in list(vars(self).items()):
+            setattr(self, name, total + getattr(end, name))
+
+
 class Scheduler:
     def __init__(self, queue_limit: int = 64) -> None:
+        self.totals = Totals()
         self._queue_limit = queue_limit
         self._engine: Engine | None = None
         self._waiting: deque[Job] = deque()
@@ -54,6 +70,14 @@ class Scheduler:
         self.check_ready()
         assert self._engine is not None
         return self._engine
+
+    @property
+    def busy(self) -> bool:
+        return self._running is not None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def check_ready(self) -> None:
         if self._stopped:
@@ -125,6 +149,8 @@ class Scheduler:
             for event in answer(session, job.request, progress):
                 if isinstance(event, Reading):
                     opening = event
+                elif isinstance(event, Finished):
+                    self.totals.add(event)
                 send(event)
         except _Cancelled:
             _log.info("A request was cancelled")

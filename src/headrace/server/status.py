@@ -1,0 +1,79 @@
+"""What the server holds and what it has done, under llama-server's names."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from fastapi import APIRouter, Response
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from headrace.engine.sampling import Sampling
+from headrace.engine.scheduler import Scheduler
+from headrace.server.wire import json_response
+from headrace.version import VERSION, commit
+
+
+def routes(scheduler: Scheduler) -> APIRouter:
+    router, registry, build = APIRouter(), CollectorRegistry(), f"headrace {VERSION} ({commit()})"
+    registry.register(_Metrics(scheduler))
+
+    @router.get("/props")
+    async def props() -> Response:
+        engine = scheduler.engine
+        tokenizer, ends = (
+            engine.tokenizer,
+            {"bos_token": engine.tokenizer.bos, "eos_token": engine.tokenizer.eos},
+        )
+        return json_response(
+            {
+                "default_generation_settings": {"n_ctx": engine.context, "params": asdict(Sampling(seed=-1))},
+                "total_slots": 1,
+                "model_path": str(engine.file.path),
+                "model_alias": engine.file.path.name,
+                "chat_template": engine.file.metadata.text("tokenizer.chat_template", ""),
+                **{
+                    name: "" if id is None else tokenizer.decode([id], special=True)
+                    for name, id in ends.items()
+                },
+                "modalities": {"vision": False, "audio": False},
+                "build_info": build,
+                "is_sleeping": False,
+            }
+        )
+
+    @router.get("/slots")
+    async def slots() -> Response:
+        slot = {
+            "id": 0,
+            "n_ctx": scheduler.engine.context,
+            "speculative": False,
+            "is_processing": scheduler.busy,
+        }
+        return json_response([slot])
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        scheduler.check_ready()
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    return router
+
+
+class _Metrics(Collector):
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler, totals = self._scheduler, self._scheduler.totals
+        for name, meaning, value in (
+            ("llamacpp:prompt_tokens", "Prompt tokens read", totals.read),
+            ("llamacpp:prompt_seconds", "Time spent reading them", totals.read_seconds),
+            ("llamacpp:tokens_predicted", "Tokens written", totals.written),
+            ("llamacpp:tokens_predicted_seconds", "Time spent writing them", totals.write_seconds),
+            ("headrace:cached_tokens", "Prompt tokens reused", totals.cached),
+            ("headrace:expert_bytes", "Bytes of experts sent to the device", scheduler.engine.bytes_moved),
+        ):
+            yield CounterMetricFamily(name, meaning, value)
+        yield GaugeMetricFamily("llamacpp:requests_processing", "Requests being answered", scheduler.busy)
+        yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests waiting", scheduler.waiting)
