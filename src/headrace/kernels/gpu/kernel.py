@@ -41,7 +41,8 @@ class Kernel:
         if binary := self._binaries.get(kind := tuple(traits)):
             binary[grid](*values)
         else:  # the interpreter has no binaries, and always comes here
-            self._binaries[kind] = self._compiler[grid](*arguments, num_warps=warps, num_stages=stages)
+            options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+            self._binaries[kind] = self._compiler[grid](*arguments, **options)
 
 
 def kernel(*, varying: Sequence[str] = (), unaligned: Sequence[str] = ()) -> Callable[..., Kernel]:
