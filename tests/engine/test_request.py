@@ -34,6 +34,31 @@ def test_where_a_reply_ends(fields, texts, reason):
     assert len(engine.passes) == len(texts)  # none for the last token
 
 
+@pytest.mark.parametrize(
+    ("grammar", "fields", "texts", "reason"),
+    [
+        ('"abxy"', {}, ["a", "b", "x", "y"], "stop_token"),  # the model wants to stop after "ab"
+        ('"abx"', {"ignore_eos": True}, ["a", "b", "x"], "stop_token"),
+        ('"abx"', {"max_tokens": 3}, ["a", "b", "x"], "stop_token"),
+        ('"abx"', {"max_tokens": 2}, ["a", "b"], "max_tokens"),
+        ("/abx*/", {}, ["a", "b", ""], "stop_token"),
+        ("/abx*/", {"ignore_eos": True, "max_tokens": 3}, ["a", "b", "x"], "max_tokens"),
+        ('<s> "x"', {"special": True}, ["<s>", "x"], "stop_token"),
+        ('"a" </s>', {"special": True}, ["a", ""], "stop_token"),
+        ('"ab" (</s> "y" | "x")', {}, ["a", "b", "x"], "stop_token"),
+        ('""', {}, [], "stop_token"),
+    ],
+)
+def test_where_a_reply_with_a_grammar_ends(grammar, fields, texts, reason):
+    written, end = ask(ScriptedEngine("ab"), grammar=f"start: {grammar}", **fields)
+    assert (written, end.reason) == (texts, reason)
+
+
+def test_a_grammar_that_needs_a_banned_token_fails():
+    with pytest.raises(HeadraceError, match="no token that may be drawn"):
+        ask(ScriptedEngine(), grammar='start: "a" </s>', ignore_eos=True)
+
+
 def test_no_tokens_only_reads_the_prompt():
     engine = ScriptedEngine()
     texts, end = ask(engine, max_tokens=0)
@@ -94,6 +119,7 @@ def test_probabilities_are_the_models_own_even_for_a_banned_token():
         ({"prompt": [1, 258]}, HeadraceError, "token id 258"),
         ({"prompt": [1], "max_tokens": -1}, HeadraceError, "max_tokens"),
         ({"prompt": [1], "n_probs": -1}, HeadraceError, "n_probs"),
+        ({"prompt": [1], "grammar": "start: missing"}, HeadraceError, 'unknown name: "missing"'),
     ],
 )
 def test_a_refused_request_leaves_the_session_alone(fields, kind, message):

@@ -29,6 +29,7 @@ class Request:
     n_probs: int = 0  # how many of the likeliest tokens to report at each step
     cache_prompt: bool = True  # reuse what the prompt shares with the session's tokens
     special: bool = False  # control tokens are spelled out in the text, stop tokens apart
+    grammar: str | None = None  # what the reply must match, in llguidance's Lark syntax
 
     def __post_init__(self) -> None:
         if len(self.prompt) == 0:
@@ -38,10 +39,12 @@ class Request:
                 raise HeadraceError(f"{name} must be 0 or more, not {count}")
 
     def check(self, engine: "Engine") -> None:
-        """Refuses a prompt that `engine` cannot read, or that leaves no room for a reply."""
+        """Refuses a prompt that `engine` cannot read or has no room to answer, and a bad grammar."""
         if len(self.prompt) >= engine.context:
             raise ContextError(len(self.prompt), engine.context)
         engine.tokenizer.check(self.prompt)
+        if self.grammar is not None:
+            engine.tokenizer.grammars.check(self.grammar)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ Reason = Literal["stop_token", "stop_string", "max_tokens", "context"]
 
 @dataclass(frozen=True)
 class Finished:
-    reason: Reason
+    reason: Reason  # "stop_token" also when the grammar lets nothing more follow
     stop_string: str | None
     cached: int  # prompt tokens reused
     read: int  # prompt tokens evaluated
@@ -91,6 +94,8 @@ def answer(session: "Session", request: Request, progress: Progress = silent) ->
     tokenizer = session.engine.tokenizer
     history = list(request.prompt)
     total = len(history)
+    banned = tokenizer.banned(request.ignore_eos)
+    constraint = None if request.grammar is None else tokenizer.grammars.start(request.grammar, banned)
 
     # The last token is read again even if it is held, because its logits were not kept.
     shared = min(_shared_length(session.tokens, history), total - 1) if request.cache_prompt else 0
@@ -99,23 +104,28 @@ def answer(session: "Session", request: Request, progress: Progress = silent) ->
     logits = session.prefill(history[cached:], progress)
     first = last = time.perf_counter()
 
-    sampler = Sampler(request.sampling, tokenizer.banned(request.ignore_eos))
+    sampler = Sampler(request.sampling, banned)
     characters, stops = tokenizer.stream(request.special), StopStrings(request.stop)
     reason: Reason | None = "max_tokens" if request.max_tokens == 0 else None
+    if constraint and constraint.complete:
+        reason = "stop_token"
     while reason is None:
-        token = sampler.pick(logits, history)
+        token = sampler.pick(logits, history, constraint.allowed if constraint else None)
         history.append(token)
         last = time.perf_counter()
         if len(history) == total + 1:
             first = last
 
-        if token in tokenizer.stop_tokens:
+        stopped = token in tokenizer.stop_tokens
+        if constraint and not stopped:
+            constraint.advance(token)
+        if stopped or (constraint and constraint.complete):
             reason = "stop_token"
         elif len(history) == session.engine.context:
             reason = "context"
         elif len(history) - total == request.max_tokens:
             reason = "max_tokens"
-        hidden = request.special and reason == "stop_token"
+        hidden = request.special and stopped
         text = stops.push(("" if hidden else characters.push(token)) + (characters.flush() if reason else ""))
         if stops.found:
             reason = "stop_string"

@@ -62,11 +62,17 @@ class Sampler:
         # The legacy generator is seeded as C++'s mt19937 is.
         self._random = np.random.RandomState(None if seed is None or seed in _RANDOM_SEEDS else seed % 2**32)
 
-    def pick(self, logits: "torch.Tensor", history: Sequence[int]) -> int:
-        """The next token, from float32 `logits` [vocabulary]. `history` includes the prompt."""
+    def pick(self, logits: "torch.Tensor", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
+        """The next token, from float32 `logits` [vocabulary]. `history` includes the prompt.
+
+        With `allowed`, the settings apply as if those ids were the whole vocabulary.
+        """
         scores = logits.numpy().copy()
         scores[self._banned] = -np.inf
         self._penalise(scores, history)
+        return self._draw(scores) if allowed is None else int(allowed[self._draw(scores[allowed])])
+
+    def _draw(self, scores: np.ndarray) -> int:
         if self._sampling.temperature <= 0:
             return int(scores.argmax())
 

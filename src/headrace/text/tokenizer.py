@@ -2,7 +2,9 @@
 
 import codecs
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from gguf import TokenType
 
@@ -12,6 +14,9 @@ from headrace.text.byte_pairs import BytePairs
 from headrace.text.character_pairs import CharacterPairs
 from headrace.text.sentence_pieces import SentencePieces
 from headrace.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from headrace.text.constraint import Grammars
 
 _ADD_BOS = "tokenizer.ggml.add_bos_token"
 _ADD_EOS = "tokenizer.ggml.add_eos_token"
@@ -62,10 +67,23 @@ class Tokenizer:
         self.bos = vocabulary.roles.get("bos")
         self.eos = vocabulary.roles.get("eos")
         self.stop_tokens = vocabulary.stop_tokens
+        self.control_texts = frozenset(vocabulary.texts[token] for token in vocabulary.controls)
         self.suppressed_tokens = vocabulary.read_suppressed()
         self._opening = self._added("bos") if adds_bos else []
         self._closing = self._added("eos") if metadata.flag(_ADD_EOS, False) else []
         self.adds_bos = bool(self._opening)
+        self._grammars: Grammars | None = None
+        self._building = threading.Lock()
+
+    @property
+    def grammars(self) -> "Grammars":
+        """Built on first use, because it indexes the whole vocabulary."""
+        from headrace.text.constraint import Grammars
+
+        with self._building:
+            if self._grammars is None:
+                self._grammars = Grammars(self._pieces, self._vocabulary.controls, self.stop_tokens)
+            return self._grammars
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds the BOS and EOS that the file asks for. Without `parse_special`, the text of

@@ -1,0 +1,97 @@
+"""Which tokens a grammar allows next, as llguidance works it out."""
+
+import functools
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from headrace.text.grammar import GrammarError, bounded
+
+# With forcing, llguidance would tokenize a grammar's fixed text itself. Without, the model chooses how.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
+_QUOTATION = re.compile(r"\n *\d+ \| |\n<non-verbose/>")  # of the grammar, after the reason for an error
+_REASON_LENGTH = 400
+_KEPT_GRAMMARS = 8  # an agent sends the same one at every turn
+
+
+class Constraint:
+    """One reply's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, stops: Collection[int], banned: Collection[int]) -> None:
+        self._matcher = matcher
+        self._stops = list(stops)
+        self._banned = list(banned)
+        self._look_ahead()
+
+    def advance(self, token: int) -> None:
+        """`token` is one of `allowed`, and not a stop token."""
+        self._matcher.consume_token(token)
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[:-1] != 0
+        if self._matcher.is_error():
+            raise GrammarError(f"the grammar failed during the reply: {_reason(self._matcher)}")
+        accepting = self._matcher.is_accepting()
+        stops = [token for token in self._stops if accepting or (mask[token] and self._completes(token))]
+        mask[self._stops + self._banned] = False
+        self.complete = accepting and not mask.any()  # nothing more may follow
+        mask[stops] = True
+        mask[self._banned] = False
+        self.allowed = np.flatnonzero(mask)
+        if not (self.complete or self.allowed.size):
+            raise GrammarError("the grammar failed during the reply: it allows no token that may be drawn")
+
+    def _completes(self, token: int) -> bool:
+        """A grammar may itself end with a stop token."""
+        trial = self._matcher.deep_copy()
+        return trial.consume_token(token) and trial.is_accepting()
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary. Safe to share between threads."""
+
+    def __init__(self, pieces: Sequence[bytes], controls: Collection[int], stops: Collection[int]) -> None:
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(pieces, controls)))
+        self._stops = stops
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def check(self, grammar: str) -> None:
+        self._compiled(grammar)
+
+    def start(self, grammar: str, banned: Collection[int] = ()) -> Constraint:
+        return Constraint(self._compiled(grammar).deep_copy(), self._stops, banned)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        try:
+            source = LLMatcher.grammar_from_lark(bounded(grammar) + _NO_FORCING)
+        except UnicodeEncodeError:
+            raise GrammarError("the grammar is not valid Unicode: it has a lone surrogate") from None
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise GrammarError(f"the grammar does not compile: {_reason(matcher)}")
+        return matcher
+
+
+class _Vocabulary:
+    """What `TokenizerWrapper` reads. Its end token is an extra one, since a model has none or several."""
+
+    bos_token_id = None
+
+    def __init__(self, pieces: Sequence[bytes], controls: Collection[int]) -> None:
+        # llguidance takes a leading 0xFF to mark a special token. No UTF-8 text has that byte.
+        self.tokens = [b"" if piece.startswith(b"\xff") else piece for piece in pieces] + [b"<the end>"]
+        self.eos_token_id = len(pieces)
+        self.special_token_ids = [*controls, self.eos_token_id]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Only forcing would use the ids."""
+        return []
+
+
+def _reason(matcher: LLMatcher) -> str:
+    reason = _QUOTATION.split(matcher.get_error())[0].replace("NoExtensionBias", "no token can follow")
+    half = _REASON_LENGTH // 2
+    return reason if len(reason) <= _REASON_LENGTH else f"{reason[:half]} ... {reason[-half:]}"

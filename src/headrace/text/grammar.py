@@ -1,0 +1,189 @@
+"""Grammars as text, in llguidance's Lark syntax: made from JSON schemas or GBNF, and kept within limits.
+
+llguidance compiles by recursion, and a long chain of rules or of `$ref`s overflows its stack, which ends the
+process. So a grammar is measured before llguidance sees it.
+"""
+
+import contextlib
+import graphlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from headrace.errors import HeadraceError
+
+LENGTH_LIMIT = 2**20
+SYMBOL_LIMIT = 50_000
+DEPTH_LIMIT = 1000  # about a third of what overflows a stack of 8 MiB
+SCHEMA_NESTING_LIMIT = 100
+# The time to compile or convert grows with the square of these.
+RULE_SYMBOL_LIMIT = 5000
+MEMBER_LIMIT = 1000
+GBNF_RULE_LIMIT = 1000
+GBNF_LENGTH_LIMIT = 2**17
+
+# By default llguidance allows any amount of white space, and a model can get lost in it.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_SPACING_OPTIONS = {*_ONE_LINE, "whitespace_pattern"}
+
+_LEXEME = re.compile(
+    r"""(?P<comment>(?:\#|//).*)
+    | (?P<json>%json\s*)
+    | (?P<sublanguage>%lark)
+    | (?P<literal>"(?:\\.|[^"\\])*+"? | /(?:\\.|[^/\\])*+/? | <[^<>\s]++>)
+    | (?P<name>[\w-]+)
+    | (?P<open>[(\[]) | (?P<close>[)\]])
+    | (?P<newline>[\r\n]\s*+(?!\|))""",
+    re.VERBOSE,
+)
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8})|.)")
+
+
+class GrammarError(HeadraceError):
+    """A grammar that cannot be compiled, or cannot be followed any further."""
+
+
+def json_expression(schema: Mapping[str, object]) -> str:
+    """What stands in a rule for one line of JSON that fits `schema`."""
+    _measure_schema(schema)
+    options = {name: value for name, value in _options(schema).items() if name not in _SPACING_OPTIONS}
+    return "%json " + json.dumps({**schema, "x-guidance": options | _ONE_LINE}, ensure_ascii=False)
+
+
+def from_json_schema(schema: Mapping[str, object]) -> str:
+    return f"start: {json_expression(schema)}"
+
+
+def from_gbnf(text: str) -> str:
+    """As in llama-server, text that begins with `%llguidance` is Lark already."""
+    if text.lstrip().startswith("%llguidance"):
+        return text
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    _within(len(text), GBNF_LENGTH_LIMIT, "characters of GBNF")
+    _within(text.count("::="), GBNF_RULE_LIMIT, "rules of GBNF")
+    try:
+        return gbnf_to_lark(_GBNF_ESCAPE.sub(_unescape, text))
+    except RecursionError:
+        raise GrammarError("the grammar is nested too deeply") from None
+    except Exception as error:  # the converter raises no narrower kind
+        raise GrammarError(f"the grammar is not valid GBNF: {error}") from None
+
+
+@dataclass
+class _Rule:
+    names: set[str] = field(default_factory=set)
+    symbols: int = 0
+    depth: int = 1  # of itself, with its brackets and schemas
+
+
+def bounded(grammar: str) -> str:
+    """`grammar`, with each `%json` kept to one line unless it sets its own spacing. Raises past a limit."""
+    _within(len(grammar), LENGTH_LIMIT, "characters")
+    rules: defaultdict[str, _Rule] = defaultdict(_Rule)
+    rule: _Rule | None = None
+    pieces: list[str] = []
+    place = copied = brackets = symbols = 0
+    scoped = False
+    while lexeme := _LEXEME.search(grammar, place):
+        place, kind = lexeme.end(), lexeme.lastgroup
+        if kind == "comment":
+            continue
+        if kind == "newline":
+            rule = rule if brackets else None
+            continue
+        if rule is None:
+            rule = rules[lexeme[0]]
+        elif kind == "name":
+            rule.names.add(lexeme[0])
+
+        if kind == "json":
+            schema, place = _read_schema(grammar, place)
+            objects, depth = _measure_schema(schema)
+            symbols += objects
+            rule.depth = max(rule.depth, brackets + depth)
+            if _SPACING_OPTIONS.isdisjoint(_options(schema)):
+                pieces += grammar[copied : lexeme.start()], json_expression(schema)
+                copied = place
+        scoped |= kind == "sublanguage"
+        brackets = max(0, brackets + (kind == "open") - (kind == "close"))
+        rule.depth = max(rule.depth, 1 + brackets)
+        rule.symbols += 1
+        symbols += 1
+        _within(rule.symbols, RULE_SYMBOL_LIMIT, "symbols in one rule")
+        _within(symbols, SYMBOL_LIMIT, "symbols")
+
+    # Inside `%lark` a name means another rule, so chains cannot be traced.
+    _within(symbols if scoped else _longest_chain(rules), DEPTH_LIMIT, "levels of rules and references")
+    return "".join(pieces) + grammar[copied:]
+
+
+def _longest_chain(rules: Mapping[str, _Rule]) -> int:
+    """An upper bound: rules that lead to a cycle count as if they were all on one chain."""
+    uses = {name: rule.names & rules.keys() for name, rule in rules.items()}
+    order = graphlib.TopologicalSorter(uses)
+    with contextlib.suppress(graphlib.CycleError):
+        order.prepare()
+    heights: dict[str, int] = {}
+    while ready := order.get_ready():
+        for name in ready:
+            heights[name] = rules[name].depth + max((heights[used] for used in uses[name]), default=0)
+        order.done(*ready)
+    cyclic = sum(rule.depth for name, rule in rules.items() if name not in heights)
+    return cyclic + max(heights.values(), default=0)
+
+
+def _read_schema(grammar: str, start: int) -> tuple[dict[str, object], int]:
+    """The schema at `start`, and where it ends."""
+    try:
+        schema, end = json.JSONDecoder().raw_decode(grammar, start)
+    except (ValueError, RecursionError) as error:
+        raise GrammarError(f"the grammar's %json is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise GrammarError("the grammar's %json must be followed by an object")
+    return schema, end
+
+
+def _measure_schema(schema: Mapping[str, object]) -> tuple[int, int]:
+    """How many objects it has, and its depth if one chain went through every `$ref`."""
+    objects = deepest = 0
+    references: dict[tuple[int, str], int] = {}  # the same text names another target under each `$id`
+    pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
+    while pending:
+        value, nesting, scope = pending.pop()
+        _within(nesting, SCHEMA_NESTING_LIMIT, "levels of nesting in a schema")
+        deepest = max(deepest, nesting)
+        if isinstance(value, Mapping):
+            objects += 1
+            _within(objects, SYMBOL_LIMIT, "symbols")
+            _within(len(value), MEMBER_LIMIT, "members in one object of a schema")
+            if isinstance(value.get("$id", value.get("id")), str):
+                scope = objects
+            if isinstance(target := value.get("$ref"), str):
+                references[scope, target] = max(nesting, references.get((scope, target), 0))
+            value = list(value.values())
+        assert isinstance(value, list)
+        pending += [(part, nesting + 1, scope) for part in value if isinstance(part, dict | list)]
+    return objects, deepest + sum(references.values())
+
+
+def _options(schema: Mapping[str, object]) -> dict[str, object]:
+    options = schema.get("x-guidance", {})
+    if not isinstance(options, dict):
+        raise GrammarError("a schema's x-guidance must be an object")
+    return options
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    """The converter drops the leading zeros of a Unicode escape, which Lark then cannot read."""
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+
+
+def _within(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise GrammarError(f"the grammar has more than {limit:,} {what}")
