@@ -103,6 +103,15 @@ def test_a_malformed_body(client, body, message):
         ({"top_p": 2}, "top_p"),
         ({"stop": [1]}, "stop"),
         ({"stop": ["a"] * 257}, "stop"),
+        ({"grammar": "root ::= missing"}, "'missing' not found"),
+        ({"grammar": 'root ::= "a', "stream": True}, "not valid GBNF"),
+        ({"grammar": "root ::= " + "(" * 5000}, "nested too deeply"),
+        ({"grammar": "%llguidance {}\nstart: missing", "stream": True}, 'unknown name: "missing"'),
+        ({"json_schema": {"type": "colour"}}, "colour"),
+        ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"json_schema": {"x-guidance": 1}}, "x-guidance"),
+        ({"json_schema": "object"}, "json_schema"),
+        ({"json_schema": {}, "grammar": 'root ::= "a"'}, "not both"),
     ],
 )
 def test_a_bad_field_is_named(client, fields, message):
@@ -117,8 +126,6 @@ def test_an_id_outside_the_vocabulary(client, route):
 @pytest.mark.parametrize(
     ("name", "idle", "active"),
     [
-        ("grammar", "", 'root ::= "a"'),
-        ("json_schema", None, {}),
         ("logit_bias", [], [[1, 2.0]]),
         ("mirostat", 0, 2),
         ("typical_p", 1.0, 0.9),
@@ -133,6 +140,29 @@ def test_an_id_outside_the_vocabulary(client, route):
 def test_what_is_not_implemented_is_refused_only_when_active(client, name, idle, active):
     assert complete(client, **{name: idle}).json()["content"] == "Hé\n"
     assert f"{name} is not implemented" in refusal(complete(client, **{name: active}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "content"),
+    [
+        ({"grammar": ""}, "Hé\n"),
+        ({"grammar": 'root ::= "H" vowel "y"  # a comment\nvowel ::= [\\u00e0-\\u00ff]'}, "Héy"),
+        ({"grammar": '%llguidance {}\nstart: "H" /./'}, "Hé"),
+        ({"json_schema": {"const": [1]}}, "[1]"),
+        ({"json_schema": {}, "n_predict": 1}, "{"),
+    ],
+)
+def test_a_grammar_or_a_schema_shapes_the_reply(client, fields, content):
+    assert complete(client, **fields).json()["content"] == content
+
+
+def test_a_grammar_that_fails_in_mid_reply_fails_that_request_alone(client):
+    grammar = '%llguidance {}\nstart: "Hé" endless\nendless: endless "a"'
+    assert "the grammar failed" in refusal(complete(client, grammar=grammar), 500, "server_error")
+    first, *_, last = events(complete(client, grammar=grammar, stream=True))
+    assert first["content"] == "H"
+    assert "no token can follow" in last["error"]["message"]
+    assert complete(client).json()["content"] == "Hé\n"
 
 
 def test_the_size_limit_holds_with_or_without_a_stated_length(client):

@@ -47,7 +47,13 @@ def routes(scheduler: Scheduler) -> APIRouter:
     async def completion(http: Request) -> Response:
         engine = scheduler.engine
         body = await read_body(http, CompletionBody)
-        request = body.request(await _encode(engine.tokenizer, body.prompt))
+        prompt = await _encode(engine.tokenizer, body.prompt)
+        if body.grammar or body.json_schema is not None:
+            # Other clients must not wait while a grammar compiles. Submitting then finds it compiled.
+            request = await asyncio.to_thread(body.request, prompt)
+            await asyncio.to_thread(request.check, engine)
+        else:
+            request = body.request(prompt)
         reply, events = CompletionReply(engine, body, request), Exchange(scheduler, request, http)
         if body.stream:
             return StreamingResponse(_stream(reply.pieces(events)), media_type="text/event-stream")

@@ -10,10 +10,11 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt,
 from headrace.engine.request import Request
 from headrace.engine.sampling import Sampling
 from headrace.errors import HeadraceError
+from headrace.text.grammar import from_gbnf, from_json_schema
 
 # Settings that would change the reply and are not implemented, by the values at which they do nothing.
 _IDLE_WHEN_EMPTY = (
-    *("grammar", "logit_bias", "lora", "image_data", "preserved_tokens"),
+    *("logit_bias", "lora", "image_data", "preserved_tokens"),
     *("post_sampling_probs", "timings_per_token"),
 )
 _IDLE_RANGES = {
@@ -42,9 +43,7 @@ def _is_idle(name: str, value: object) -> bool:
         return (
             isinstance(value, list) and [step for step in value if step in _SAMPLER_ORDER] == _SAMPLER_ORDER
         )
-    if name in _IDLE_WHEN_EMPTY:
-        return not value
-    return name != "json_schema"  # even an empty schema asks for an object
+    return name not in _IDLE_WHEN_EMPTY or not value
 
 
 def _as_list(value: object) -> object:
@@ -84,6 +83,8 @@ class CompletionBody(BaseModel):
     ignore_eos: bool = False
     n_probs: int = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
     cache_prompt: bool = True
+    grammar: str = ""
+    json_schema: dict[str, Any] | None = None
 
     temperature: float = Sampling.temperature
     top_k: int = Sampling.top_k
@@ -117,4 +118,12 @@ class CompletionBody(BaseModel):
             ignore_eos=self.ignore_eos,
             n_probs=self.n_probs,
             cache_prompt=self.cache_prompt,
+            grammar=self._lark(),
         )
+
+    def _lark(self) -> str | None:
+        if self.json_schema is None:
+            return from_gbnf(self.grammar) if self.grammar else None
+        if self.grammar:
+            raise HeadraceError("give either json_schema or grammar, not both")
+        return from_json_schema(self.json_schema or {"type": "object"})  # as llama-server reads an empty one
