@@ -11,7 +11,7 @@ from headrace.text.grammar import GrammarError, bounded
 
 # With forcing, llguidance would tokenize a grammar's fixed text itself. Without, the model chooses how.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}'
-_QUOTATION = re.compile(r"\n *\d+ \| |\n<non-verbose/>")  # of the grammar, after the reason for an error
+_DETAILS = re.compile(r"\n( *\d+ \| |<non-verbose/>|<backtrace>)")  # what follows an error's reason
 _REASON_LENGTH = 400
 _KEPT_GRAMMARS = 8  # an agent sends the same one at every turn
 
@@ -92,6 +92,6 @@ class _Vocabulary:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    reason = _QUOTATION.split(matcher.get_error())[0].replace("NoExtensionBias", "no token can follow")
+    reason = _DETAILS.split(matcher.get_error())[0].replace("NoExtensionBias", "no token can follow")
     half = _REASON_LENGTH // 2
     return reason if len(reason) <= _REASON_LENGTH else f"{reason[:half]} ... {reason[-half:]}"

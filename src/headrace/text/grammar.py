@@ -18,9 +18,11 @@ LENGTH_LIMIT = 2**20
 SYMBOL_LIMIT = 50_000
 DEPTH_LIMIT = 1000  # about a third of what overflows a stack of 8 MiB
 SCHEMA_NESTING_LIMIT = 100
+FIELD_LIMIT = 4000  # of a whole schema, since `allOf` can join them into one object, compiled by recursion
 # The time to compile or convert grows with the square of these.
 RULE_SYMBOL_LIMIT = 5000
 MEMBER_LIMIT = 1000
+PATTERN_LIMIT = 100
 GBNF_RULE_LIMIT = 1000
 GBNF_LENGTH_LIMIT = 2**17
 
@@ -148,7 +150,7 @@ def _read_schema(grammar: str, start: int) -> tuple[dict[str, object], int]:
 
 def _measure_schema(schema: Mapping[str, object]) -> tuple[int, int]:
     """How many objects it has, and its depth if one chain went through every `$ref`."""
-    objects = deepest = 0
+    objects = deepest = fields = 0
     references: dict[tuple[int, str], int] = {}  # the same text names another target under each `$id`
     pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
     while pending:
@@ -159,6 +161,11 @@ def _measure_schema(schema: Mapping[str, object]) -> tuple[int, int]:
             objects += 1
             _within(objects, SYMBOL_LIMIT, "symbols")
             _within(len(value), MEMBER_LIMIT, "members in one object of a schema")
+            listings = map(value.get, ("properties", "required", "prefixItems", "items"))
+            fields += sum(len(listing) for listing in listings if isinstance(listing, dict | list))
+            _within(fields, FIELD_LIMIT, "properties, required names and items in one schema")
+            if isinstance(patterns := value.get("patternProperties"), dict):
+                _within(len(patterns), PATTERN_LIMIT, "patternProperties in one object of a schema")
             if isinstance(value.get("$id", value.get("id")), str):
                 scope = objects
             if isinstance(target := value.get("$ref"), str):
