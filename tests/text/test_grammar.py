@@ -80,10 +80,11 @@ def test_json_cannot_run_on_in_white_space(tokenizer, grammar):
         ("start: %json " + '{"items":' * 101 + "{}" + "}" * 101, "100 levels of nesting"),
         ("start: %json " + json.dumps({"properties": dict.fromkeys(range(1001), True)}), "1,000 members"),
         ("start: %json " + json.dumps({"required": list(map(str, range(50_000)))}), "4,000 properties"),
+        ("start: %json " + json.dumps({"patternProperties": dict.fromkeys(range(101), True)}), "100 pattern"),
         ("start: %json " + "[" * 100_000, "not valid JSON"),
         ('start: "\ud800"', "lone surrogate"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_what_is_refused_before_it_is_compiled(tokenizer, grammar, message):
     with pytest.raises(GrammarError, match=message):
