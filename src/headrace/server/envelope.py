@@ -1,4 +1,5 @@
-"""Failures as llama-server words them: `{"error": {"code", "type", "message"}}`."""
+"""Failures on the wire. llama-server's `{"error": {"code", "type", "message"}}` also suits OpenAI's clients;
+Anthropic's have an envelope of their own."""
 
 from typing import Any
 
@@ -11,6 +12,14 @@ from headrace.errors import ContextError, HeadraceError
 from headrace.server.wire import json_response
 
 _TYPES = {404: "not_found_error", 500: "server_error", 503: "unavailable_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 def describe(error: Exception) -> dict[str, Any]:
@@ -29,10 +38,26 @@ def describe(error: Exception) -> dict[str, Any]:
     return {"code": code, "message": message, "type": _TYPES.get(code, "invalid_request_error")}
 
 
+def for_anthropic(error: Exception) -> dict[str, Any]:
+    description = describe(error)
+    description["type"] = _ANTHROPIC_TYPES.get(description.pop("code"), "invalid_request_error")
+    if isinstance(error, ContextError):  # Claude Code knows an overflow by these words
+        description["message"] = (
+            f"prompt is too long: {error.tokens} tokens > {error.context} maximum; {error}"
+        )
+    return {"type": "error", "error": description}
+
+
+def failure(path: str, error: Exception) -> Response:
+    """In the dialect that is spoken at `path`."""
+    description = describe(error)
+    body = for_anthropic(error) if path.startswith("/v1/messages") else {"error": description}
+    return json_response(body, description["code"])
+
+
 def install(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        description = describe(error)
-        return json_response({"error": description}, description["code"])
+        return failure(request.url.path, error)
 
     for kind in (HeadraceError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)

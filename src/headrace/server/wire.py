@@ -1,8 +1,10 @@
 """JSON in and out, for every dialect."""
 
+import asyncio
 import codecs
 import reprlib
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 import pydantic
 import pydantic_core
@@ -12,6 +14,8 @@ from headrace.errors import HeadraceError
 from headrace.sizes import MIB, format_size
 
 BODY_LIMIT = 8 * MIB
+
+Json = dict[str, Any]
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 
@@ -34,12 +38,30 @@ async def read_body(http: Request, shape: type[_Body]) -> _Body:
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         given = "" if fault["type"] == "missing" else f", not {reprlib.repr(fault['input'])}"
-        raise HeadraceError(f"{fault['loc'][0]}: {fault['msg']}{given}") from error
+        path = ".".join(str(step) for step in fault["loc"] if step not in ("int", "str"))  # arms of a union
+        raise HeadraceError(f"{path}: {fault['msg'].removeprefix('Value error, ')}{given}") from error
 
 
 def json_response(content: object, status: int = 200) -> Response:
     return Response(pydantic_core.to_json(content), status, media_type="application/json; charset=utf-8")
 
 
-def server_sent_event(content: object) -> bytes:
-    return b"data: " + pydantic_core.to_json(content) + b"\n\n"
+def server_sent_event(content: object, name: str | None = None) -> bytes:
+    heading = f"event: {name}\n".encode() if name else b""
+    return heading + b"data: " + pydantic_core.to_json(content) + b"\n\n"
+
+
+async def kept_alive(
+    stream: AsyncIterator[bytes], filler: Callable[[], bytes], seconds: float
+) -> AsyncIterator[bytes]:
+    """`stream`, with a filler after every `seconds` of silence."""
+    while True:
+        coming = asyncio.ensure_future(anext(stream, None))
+        try:
+            while not (await asyncio.wait([coming], timeout=seconds))[0]:
+                yield filler()
+        finally:
+            coming.cancel()
+        if (chunk := coming.result()) is None:
+            return
+        yield chunk

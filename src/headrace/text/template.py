@@ -48,19 +48,26 @@ class ChatTemplate:
     def encode(
         self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
-        """The rendered text's ids, led by one BOS if the model wants it, whoever writes it."""
+        return self.tokenize(self.render(messages, add_generation_prompt, **variables))
+
+    def tokenize(self, rendered: str) -> list[int]:
+        """The ids are led by one BOS if the model wants it, whoever writes it."""
         tokenizer = self._tokenizer
-        ids = tokenizer.encode(self.render(messages, add_generation_prompt, **variables), add_special=False)
+        ids = tokenizer.encode(rendered, add_special=False)
         if tokenizer.adds_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
             return [tokenizer.bos, *ids]
         return ids
 
+    @property
+    def source(self) -> str:
+        if not self.present:
+            raise ModelError(
+                f"{self._metadata.path} has no chat template, so it can only continue plain text"
+            )
+        return self._metadata.text(_KEY)
+
     @cached_property
     def _template(self) -> jinja2.Template:
-        path = self._metadata.path
-        if not self.present:
-            raise ModelError(f"{path} has no chat template, so it can only continue plain text")
-        source = self._metadata.text(_KEY)
         # Kimi-K2's templates change lists, as llama.cpp lets them. So a template is given only copies.
         environment = sandbox.SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
@@ -69,9 +76,9 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         try:
-            return environment.from_string(source)
+            return environment.from_string(self.source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-            raise ModelError(f"the chat template of {path} is broken: {error}") from error
+            raise ModelError(f"the chat template of {self._metadata.path} is broken: {error}") from error
 
 
 class _GenerationTag(ext.Extension):
