@@ -67,11 +67,13 @@ LLAMA_4 = replace(LLAMA_3, dividers=("<|python_start|>", "<|python_end|>"))
 
 MISTRAL = Calls(("[TOOL_CALLS]", Field.NAME, Maybe("[CALL_ID]", Field.ID), "[ARGS]", Field.JSON))
 
-MISTRAL_NEMO = Calls((Envelope(),), opening="[TOOL_CALLS][", between=", ", closing="]")
+MISTRAL_NEMO = Calls((Envelope(identified=True),), opening="[TOOL_CALLS][", between=", ", closing="]")
 
-GRANITE_3 = replace(MISTRAL_NEMO, opening="<|tool_call|>[", aliases=("<tool_call>",))
+GRANITE_3 = Calls(
+    (Envelope(),), opening="<|tool_call|>[", between=", ", closing="]", aliases=("<tool_call>",)
+)
 
-NEMOTRON_2 = replace(MISTRAL_NEMO, opening="<TOOLCALL>[", closing="]</TOOLCALL>")
+NEMOTRON_2 = Calls((Envelope(),), opening="<TOOLCALL>[", between=", ", closing="]</TOOLCALL>")
 
 GEMMA = Calls(("<|tool_call>call:", Field.NAME, Field.GEMMA, "<tool_call|>"))
 

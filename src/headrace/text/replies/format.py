@@ -1,12 +1,16 @@
 """How a family of models writes a reply."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from headrace.text.replies.harmony import HarmonyParser
+from headrace.errors import HeadraceError
+from headrace.text.replies import grammar
+from headrace.text.replies.harmony import HarmonyParser, open_header
+from headrace.text.replies.lark import Lark, either
 from headrace.text.replies.marked import MarkedParser
 from headrace.text.replies.parser import Parser
-from headrace.text.replies.schemas import Tools, parameters_by_name
+from headrace.text.replies.schemas import Schema, Tools, parameters_by_name
 from headrace.text.replies.syntax import Calls, Thinking
 
 
@@ -14,6 +18,33 @@ class Format(ABC):
     @abstractmethod
     def parser(self, prompt: str, tools: Tools) -> Parser:
         """The end of `prompt` tells whether reasoning is open. With no `tools`, no calls are looked for."""
+
+    def grammar(
+        self, prompt: str, *, tools: Tools = (), schema: Schema | None = None, special: Collection[str] = ()
+    ) -> str:
+        """For llguidance: the whole reply as calls to `tools` or an answer that fits `schema`; given both,
+        as either. `special` has the texts of the control tokens. Only a mapping from those to their ids
+        serves for one that is not in angle brackets, such as Mistral's.
+        """
+        if not tools and schema is None:
+            raise HeadraceError("a reply can be forced only to tools or to a schema, and neither was given")
+        lark = Lark(special)
+        try:
+            endings = [self._calls(lark, tools)] if tools else []
+            if schema is not None:
+                endings.append(self._answer(lark, schema))
+        except (TypeError, AttributeError, RecursionError) as error:
+            raise HeadraceError(f"a schema is malformed or nested too deeply: {error}") from error
+        return lark.source(f"{self._reasoning(lark, prompt)} {either(endings)}")
+
+    @abstractmethod
+    def _reasoning(self, lark: Lark, prompt: str) -> str: ...
+
+    @abstractmethod
+    def _calls(self, lark: Lark, tools: Tools) -> str: ...
+
+    @abstractmethod
+    def _answer(self, lark: Lark, schema: Schema) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -25,7 +56,31 @@ class Marked(Format):
     def parser(self, prompt: str, tools: Tools) -> Parser:
         return MarkedParser(self.thinking, self.calls, prompt, parameters_by_name(tools))
 
+    def _reasoning(self, lark: Lark, prompt: str) -> str:
+        if not (self.reasons or self.thinking.is_open(prompt)):
+            return ""
+        return grammar.reasoning(lark, self.thinking, prompt, self.calls.triggers if self.calls else ())
+
+    def _calls(self, lark: Lark, tools: Tools) -> str:
+        if self.calls is None:
+            raise HeadraceError("a tool call cannot be forced: the chat template has no known form for one")
+        return grammar.calls(lark, self.calls, parameters_by_name(tools))
+
+    def _answer(self, lark: Lark, schema: Schema) -> str:
+        return lark.json(schema)
+
 
 class Harmony(Format):
     def parser(self, prompt: str, tools: Tools) -> Parser:
         return HarmonyParser(prompt, parameters_by_name(tools))
+
+    def _reasoning(self, lark: Lark, prompt: str) -> str:
+        if open_header(prompt):
+            raise HeadraceError("a reply cannot be forced once the prompt has begun its message")
+        return grammar.harmony_reasoning(lark)
+
+    def _calls(self, lark: Lark, tools: Tools) -> str:
+        return grammar.harmony_call(lark, parameters_by_name(tools))
+
+    def _answer(self, lark: Lark, schema: Schema) -> str:
+        return grammar.harmony_answer(lark, schema)

@@ -19,8 +19,7 @@ _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 class HarmonyParser(Parser):
     def __init__(self, prompt: str, tools: Mapping[str, Schema]) -> None:
         super().__init__(tools)
-        last = prompt.rpartition(START)[2]
-        self._begun = last.partition(MESSAGE)[0] if MESSAGE in last and END not in last else ""
+        self._begun = open_header(prompt)
 
     def _read(self) -> Reading[None]:
         reader, header = self._reader, self._begun
@@ -49,6 +48,12 @@ class HarmonyParser(Parser):
             except MalformedError:
                 self._say(kind, self._reader.taken())
         return (yield from self._read_prose(kind, _HEADS + _ENDS))
+
+
+def open_header(prompt: str) -> str:
+    """That of the message in which `prompt` ends, if it ends in one."""
+    last = prompt.rpartition(START)[2]
+    return last.partition(MESSAGE)[0] if MESSAGE in last and END not in last else ""
 
 
 def _kind(header: str) -> Prose:

@@ -22,6 +22,7 @@ class Envelope:
     """One JSON object that holds the name, the arguments under `key`, and perhaps an id."""
 
     key: str = "arguments"
+    identified: bool = False  # whether the template writes the id
 
 
 @dataclass(frozen=True)

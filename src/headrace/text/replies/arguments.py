@@ -1,0 +1,125 @@
+"""Grammars for arguments that are not written as JSON, which llguidance cannot derive from a schema."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from headrace.errors import HeadraceError
+from headrace.text.replies.lark import Lark, either, optional, quoted
+from headrace.text.replies.schemas import Schema, alternatives, as_list, as_schema, properties
+from headrace.text.replies.syntax import GEMMA_QUOTE, Tags
+from headrace.text.replies.values import PYTHON_WORDS
+
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_UNENFORCED = {"allOf", "not", "if", "prefixItems", "contains", "patternProperties", "minProperties"}
+
+
+def tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
+    closing = tags.padding + tags.closing
+
+    def values(schema: object) -> Iterator[str]:
+        for option in _options(schema, parameters):
+            if option["type"] == "string":
+                yield lark.text_through(closing, _string_shapes(option))
+            else:
+                yield f"{_scalar_or_json(lark, option, parameters)} {lark.literal(closing)}"
+
+    def arguments(shape: Schema) -> Iterator[str]:
+        for key, schema, required in _members(shape):
+            head = " ".join(_loose(lark, text) for text in (tags.opening, key, tags.middle))
+            argument = f'"\\n"? {head} {lark.literal(tags.padding)} {either(values(schema))}'
+            yield argument if required else optional(argument)
+        yield _loose(lark, "\n" + tags.end)
+
+    return either(" ".join(arguments(shape)) for shape in _options(parameters, parameters))
+
+
+def gemma(lark: Lark, schema: object, root: Schema) -> str:
+    def body() -> str:
+        return either(_gemma_option(lark, option, root) for option in _options(schema, root))
+
+    return lark.rule(json.dumps([schema, root]), body)
+
+
+def _gemma_option(lark: Lark, schema: Schema, root: Schema) -> str:
+    match schema["type"]:
+        case "string":
+            return f"{lark.literal(GEMMA_QUOTE)} {lark.text_through(GEMMA_QUOTE, _string_shapes(schema))}"
+        case "array" | "object" if "const" in schema:
+            raise HeadraceError("this model's calls cannot be forced to a constant array or object")
+        case "array":
+            item = gemma(lark, schema.get("items"), root)
+            return f'"[" {_listed(item, schema.get("minItems", 0), schema.get("maxItems"))} "]"'
+        case "object" if "properties" in schema or schema.get("required"):
+            return f'"{{" {_gemma_members(lark, schema, root)} "}}"'
+        case "object":
+            extra = schema.get("additionalProperties")
+            member = f'/[A-Za-z0-9_$.-]+/ ":" {gemma(lark, extra, root)}'
+            return f'"{{" {_listed(member, 0, 0 if extra is False else None)} "}}"'
+    return _scalar_or_json(lark, schema, root)
+
+
+def _gemma_members(lark: Lark, schema: Schema, root: Schema) -> str:
+    """In the template's order. Any member up to the first required one may lead, and so lack its comma."""
+    leading = following = ""
+    ordered = sorted(_members(schema), key=lambda member: member[0].lower())
+    for key, value, required in reversed(ordered):
+        member = f"{quoted(key + ':')} {gemma(lark, value, root)}"
+        led, after_comma = f"{member} {following}", f'"," {member}'
+        leading = led if required or not leading else either([led, leading])
+        following = f"{after_comma if required else optional(after_comma)} {following}"
+    return leading if any(required for _, _, required in ordered) else optional(leading)
+
+
+def _listed(item: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return ""
+    more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}'
+    return f"{item} {more}" if least else optional(f"{item} {more}")
+
+
+def _options(schema: object, root: Schema) -> list[Schema]:
+    """Its alternatives, each with a type."""
+    options: list[Schema] = []
+    for option in alternatives(schema, root):
+        if keywords := _UNENFORCED & option.keys():
+            raise HeadraceError(f"this model's calls cannot be forced to a schema with {min(keywords)!r}")
+        options += [option] if "type" in option else [{**option, "type": kind} for kind in _TYPES]
+    if not options:
+        raise HeadraceError("a tool's schema refers only to itself")
+    return options
+
+
+def _members(schema: Schema) -> list[tuple[str, object, bool]]:
+    """Each key, its schema, and whether it is required."""
+    required = as_list(schema.get("required"))
+    schemas = {**properties(schema), **{key: {} for key in required if key not in properties(schema)}}
+    return [(key, value, key in required) for key, value in schemas.items() if value is not False]
+
+
+def _scalar_or_json(lark: Lark, schema: Schema, root: Schema) -> str:
+    words = {"boolean": ["true", "false"], "null": ["null"]}.get(schema["type"])
+    if words is None:
+        definitions = {key: as_schema(root[key]) for key in ("$defs", "definitions") if key in root}
+        return lark.json({**definitions, **schema})
+    if "const" in schema:
+        words = [json.dumps(schema["const"])]
+    return either(map(quoted, words + [python for python, word in PYTHON_WORDS.items() if word in words]))
+
+
+def _string_shapes(schema: Schema) -> Iterator[str]:
+    if "const" in schema:
+        yield quoted(schema["const"])
+    if "minLength" in schema or "maxLength" in schema:
+        yield f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+    if pattern := schema.get("pattern"):
+        # llguidance matches whole texts, and a schema's pattern matches anywhere but for its anchors.
+        escaped = re.sub(r"\\.|/", lambda match: r"\/" if match[0] == "/" else match[0], pattern)
+        head = escaped[1:] if escaped.startswith("^") else f"(?s:.*){escaped}"
+        whole = head[:-1] if re.search(r"(?<!\\)\$\Z", head) else f"{head}(?s:.*)"
+        yield f"/{whole}/"
+
+
+def _loose(lark: Lark, text: str) -> str:
+    """Templates of one family differ in the newlines between tags."""
+    return ' "\\n"? '.join(map(lark.literal, text.split("\n")))

@@ -1,0 +1,66 @@
+"""Writing a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from headrace.errors import HeadraceError
+from headrace.text.replies.schemas import Schema
+from headrace.text.replies.syntax import atoms
+
+_ANYTHING = "/(?s:.*)/"
+
+
+class Lark:
+    """Its methods give expressions, and keep the rules that those need."""
+
+    def __init__(self, special: Collection[str]) -> None:
+        self._special = special
+        self._names: dict[str, str] = {}
+        self._rules: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules, ""])
+
+    def rule(self, key: str, body: Callable[[], str], prefix: str = "rule") -> str:
+        """One for each `key`. It is named before its body is made, so it may refer to itself."""
+        if key not in self._names:
+            name = self._names[key] = f"{prefix}_{len(self._names)}"
+            self._rules.append(f"{name}: {body()}")
+        return self._names[key]
+
+    def literal(self, text: str) -> str:
+        """In atoms, since the lexer cannot go back from a long literal to a short one that it starts with."""
+        return " ".join(self._token(atom) if atom in self._special else quoted(atom) for atom in atoms(text))
+
+    def json(self, schema: Schema) -> str:
+        body = f"%json {json.dumps(schema)}"
+        return self.rule(body, lambda: body)
+
+    def text_through(self, closing: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
+        """Text of all the regular `shapes` that holds none of `without`, and then `closing`."""
+        banned = [marker for marker in (closing.strip(), *without) if marker not in self._special]
+        terms = [_ANYTHING, *shapes, *(f"~({_ANYTHING} {quoted(marker)} {_ANYTHING})" for marker in banned)]
+        # Plain bytes must be in the text's own lexeme, or it would run on into them.
+        token = closing.strip() if closing.strip() in self._special else ""
+        body = f"({' & '.join(terms)}) {quoted(closing.removesuffix(token))}"
+        return f"{self.rule(body, lambda: body, prefix='TEXT')} {self.literal(token)}"
+
+    def _token(self, text: str) -> str:
+        if isinstance(self._special, Mapping):
+            return f"<[{self._special[text]}]>"
+        if not re.fullmatch(r"<.+>", text):
+            raise HeadraceError(f"this reply cannot be forced: a grammar can name {text} only by its id")
+        return text
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def optional(expression: str) -> str:
+    return f"({expression})?" if expression.strip() else ""
