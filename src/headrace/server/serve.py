@@ -12,7 +12,7 @@ from fastapi import FastAPI
 
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
-from headrace.server import envelope, native
+from headrace.server import dialects, envelope, native
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -36,6 +36,7 @@ def listening(scheduler: Scheduler, host: str, port: int) -> Iterator[str]:
     """Answers HTTP on a thread of its own, and gives the URL. Port 0 is any free one."""
     app = FastAPI(openapi_url=None)
     app.include_router(native.routes(scheduler))
+    app.include_router(dialects.routes(scheduler))
     envelope.install(app)
     server = uvicorn.Server(
         uvicorn.Config(app, log_config=None, log_level="error", lifespan="off", timeout_graceful_shutdown=2)

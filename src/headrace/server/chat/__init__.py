@@ -1,0 +1,1 @@
+"""What the dialects share: one chat request, its prompt, and one stream of parts."""

@@ -1,0 +1,126 @@
+"""Pieces of a request's body that several dialects have."""
+
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic_core
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from headrace.errors import HeadraceError
+from headrace.server.chat.conversation import Chat
+from headrace.server.native_requests import CompletionBody
+from headrace.server.wire import Json
+
+_log = logging.getLogger(__name__)
+
+_TEXT_KEYS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
+    "refusal": "refusal",
+    "tool_reference": "tool_name",
+}
+
+
+def text_of(content: object) -> str:
+    """Of a string, or of one part or a list of them in any dialect."""
+    match content:
+        case str():
+            return content
+        case list():
+            return "\n".join(map(text_of, content))
+        case {"type": str(kind)} if kind in _TEXT_KEYS:
+            if isinstance(text := content.get(_TEXT_KEYS[kind]), str):
+                return text
+            raise ValueError(f"a part of type {kind} needs a string in {_TEXT_KEYS[kind]!r}")
+        case {"type": "search_result", "content": inner} | {
+            "type": "document",
+            "source": {"type": "text", "data": inner} | {"type": "content", "content": inner},
+        }:
+            return text_of(inner)
+        case {"type": str(kind)}:
+            raise HeadraceError(f"content of type {kind!r} is not supported: this server reads only text")
+    raise ValueError("Input should be a string or a list of parts, each with a type")
+
+
+def _arguments(given: object) -> object:
+    try:
+        return pydantic_core.from_json(given.strip() or "{}") if isinstance(given, str) else given
+    except ValueError:
+        raise ValueError("Input should be a JSON object") from None
+
+
+def spelled_out(longhand: Callable[[str], object]) -> BeforeValidator:
+    """For a field that a string may abbreviate."""
+    return BeforeValidator(lambda given: longhand(given) if isinstance(given, str) else given)
+
+
+Content = Annotated[str, BeforeValidator(text_of)]
+Arguments = Annotated[Json, BeforeValidator(_arguments)]
+Name = Annotated[str, Field(min_length=1)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+
+
+class Shape(BaseModel):
+    """An object inside a body. Here too, null counts as left out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+
+
+class OutputFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    given: Json | None = Field(None, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrap(cls, given: Any) -> Any:
+        """Chat completions nest what the others keep flat."""
+        inner = given.get("json_schema") if isinstance(given, dict) else None
+        return inner | given if isinstance(inner, dict) else given
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.given is None:
+            raise ValueError("the type json_schema needs a schema")
+        return self
+
+    @property
+    def wanted(self) -> Json | None:
+        return None if self.type == "text" else self.given or {"type": "object"}
+
+
+class Body(CompletionBody):
+    """Every dialect takes llama-server's sampling settings beside its own."""
+
+    refused: ClassVar[dict[str, str]] = {}  # fields that cannot be honoured when set, and why
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse(cls, given: Json) -> Json:
+        for name, reason in cls.refused.items():
+            if given.get(name):
+                raise HeadraceError(f"{name} is not supported: {reason}")
+        return given
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report beside each one written. None: no log-probabilities."""
+        return None
+
+
+class ChatBody(Body):
+    prompt: list[int | str] = []
+    chat_template_kwargs: Json = {}
+
+    @abstractmethod
+    def chat(self) -> Chat: ...
+
+
+def warn_of_hosted(kinds: Iterable[str]) -> None:
+    if skipped := sorted(set(kinds)):
+        _log.warning("Skipped tools that only the API's vendor can define or run: %s", skipped)

@@ -1,0 +1,25 @@
+"""OpenAI's custom tools take free text. Open models know only functions, so they see one with one string."""
+
+from headrace.server.chat.conversation import function_tool, paragraphs
+from headrace.server.chat.reply import arguments_text
+from headrace.server.wire import Json
+from headrace.text.parts import ToolCall
+
+
+def custom_tool(name: str, description: str, grammar: object) -> Json:
+    match grammar:
+        case {"syntax": syntax, "definition": definition}:
+            description = paragraphs(
+                description, f"The input must match this {syntax} grammar:\n{definition}"
+            )
+    text = {"type": "string", "description": "The tool's whole input, as plain text."}
+    return function_tool(name, description, {"properties": {"input": text}, "required": ["input"]})
+
+
+def custom_input(call: ToolCall) -> str:
+    """A model may rename the one argument, as gpt-oss does with `patch`."""
+    match list(call.arguments.values()):
+        case [str(text)]:
+            return text
+    text = call.arguments.get("input")
+    return text if isinstance(text, str) else arguments_text(call)

@@ -1,0 +1,67 @@
+"""From a chat to what the engine reads, and to the parser of its reply."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from headrace.errors import HeadraceError
+from headrace.server.chat.conversation import Chat
+from headrace.server.chat.fitting import fit
+from headrace.server.chat.habits import Habits
+from headrace.server.wire import Json
+from headrace.text.replies import Parser, format_of
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
+
+_CUT = "\ue000cut\ue000"  # private-use characters, which no template trims
+_NOT_VARIABLES = {"self", "messages", "tools", "add_generation_prompt"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    parser: Parser
+    grammar: str | None
+
+
+class Prompter:
+    """A long chat takes seconds, so call this off the event loop."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._template, self._tokenizer = engine.template, engine.tokenizer
+        self._format = format_of(engine.template.source)
+        self._habits = Habits(engine.template)
+
+    def text(self, chat: Chat) -> str:
+        messages, tools = list(chat.messages), chat.toolbox.shown
+        if chat.continues:
+            last = messages[-1]
+            if last.role != "assistant" or last.calls:
+                raise HeadraceError("only an assistant's message without tool calls can be continued")
+            messages[-1] = replace(last, text=last.text + _CUT)
+        shaped = fit(messages, tools, self._habits)
+        text = self._template.render(shaped, not chat.continues, tools=tools or None, **self._variables(chat))
+        return text.rsplit(_CUT, 1)[0] if chat.continues else text
+
+    def count(self, chat: Chat) -> int:
+        return len(self._template.tokenize(self.text(chat)))
+
+    def prompt(self, chat: Chat) -> Prompt:
+        text, tools, grammar = self.text(chat), chat.toolbox.callable, None
+        must_call = chat.toolbox.choice == "required"
+        if must_call or chat.schema is not None:
+            schema, special = None if must_call else chat.schema, self._tokenizer.control_texts
+            grammar = self._format.grammar(text, tools=tools, schema=schema, special=special)
+        return Prompt(self._template.tokenize(text), self._format.parser(text, tools), grammar)
+
+    def _variables(self, chat: Chat) -> Json:
+        if taken := _NOT_VARIABLES & chat.variables.keys():
+            raise HeadraceError(f"chat_template_kwargs cannot set {min(taken)}")
+        variables: Json = {}
+        if chat.effort:
+            variables["enable_thinking"] = chat.effort != "none"
+            if effort := self._habits.nearest_effort(chat.effort):
+                variables["reasoning_effort"] = effort
+        if chat.thinking is not None:
+            variables["enable_thinking"] = chat.thinking
+        return variables | chat.variables
