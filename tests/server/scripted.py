@@ -7,10 +7,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from gguf import TokenType
+from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 
 from headrace.errors import HeadraceError
 from headrace.progress import silent
+from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
 PATIENCE = 30  # seconds after which a test that would hang fails
@@ -58,6 +61,40 @@ class ScriptedEngine:
         written = self.tokens[::-1].index(*self.tokenizer.encode(">"))
         logits = torch.zeros(self.tokenizer.size)
         logits[self.reply[written] if written < len(self.reply) else self.tokenizer.eos] = 50
+        return logits
+
+
+class ChatEngine(ScriptedEngine):
+    """Has a real chat template, and answers any prompt with what it was last told to `say`."""
+
+    def __init__(self, template="Qwen3.5-4B", context=8192, controls=()):
+        super().__init__(context=context)
+        source = (llama_cpp.source() / "models/templates" / f"{template}.jinja").read_text()
+        keys = metadata(byte_pairs(merges=[], added=dict.fromkeys(controls, TokenType.CONTROL)), source)
+        self.tokenizer = Tokenizer(keys)
+        self.template = ChatTemplate(keys, self.tokenizer)
+        self.say("")
+
+    def say(self, reply):
+        """An exception is raised in place of a reply. Clear `release` to stall."""
+        self.reply = reply
+        self.release.set()
+
+    def rewind(self, length):
+        self.unsaid = None
+        return super().rewind(length)
+
+    def prefill(self, ids, progress=silent):
+        while not self.release.wait(0.01):
+            progress("Reading the prompt", 0, len(ids))
+        if isinstance(self.reply, Exception):
+            raise self.reply
+        self.tokens = self.tokens + list(ids)
+        if self.unsaid is None:
+            self.prompt = self.tokenizer.decode(self.tokens, special=True)
+            self.unsaid = iter(self.tokenizer.encode(self.reply))
+        logits = torch.zeros(self.tokenizer.size)
+        logits[next(self.unsaid, self.tokenizer.eos)] = 50
         return logits
 
 

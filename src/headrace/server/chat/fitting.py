@@ -94,6 +94,8 @@ def _assistant(message: Message, habits: Habits) -> Json:
         shaped[habits.reasoning_key or "reasoning_content"] = message.reasoning
     if message.calls:
         shaped["tool_calls"] = [_call(call, habits) for call in message.calls]
+        if habits.null_content:
+            shaped["content"] = None
     return shaped
 
 

@@ -1,5 +1,6 @@
 """What a chat template can take. Templates do not say, so each habit is found by rendering a sample."""
 
+import itertools
 import re
 from typing import Any, get_args
 
@@ -15,6 +16,9 @@ _TOOL = function_tool("look", "Looks.", {"properties": {"at": {"type": "string",
 
 
 class Habits:
+    null_content: bool
+    text_arguments: bool
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self.leading_system = self._shows(_turns("system", "user"), in_order=False)
@@ -22,10 +26,11 @@ class Habits:
         self.repeated_user = self._shows(_turns("user", "user"))
         self.lists_tools = "Looks." in self._render(_turns("user"), tools=[_TOOL])
 
-        self.text_arguments = False
-        if not self._shows(self._round()):
-            self.text_arguments = True
-        self.calls = self._shows(self._round())
+        # Some templates show a call only if its arguments are JSON text, or only if the content is null.
+        for self.null_content, self.text_arguments in itertools.product((False, True), repeat=2):
+            self.calls = self._shows(self._round())
+            if self.calls:
+                break
         self.several_calls = self._shows(self._round(count=2))
         self.short_ids = self.calls and not self._shows(self._round(id="call_with_a_long_id_"))
 
@@ -63,7 +68,12 @@ class Habits:
         ]
         return [
             *_turns("user"),
-            {"role": "assistant", "content": "", "tool_calls": calls, **fields},
+            {
+                "role": "assistant",
+                "content": None if self.null_content else "",
+                "tool_calls": calls,
+                **fields,
+            },
             *results,
         ]
 

@@ -1,6 +1,7 @@
 """From a chat to what the engine reads, and to the parser of its reply."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from headrace.errors import HeadraceError
@@ -50,9 +51,15 @@ class Prompter:
         text, tools, grammar = self.text(chat), chat.toolbox.callable, None
         must_call = chat.toolbox.choice == "required"
         if must_call or chat.schema is not None:
-            schema, special = None if must_call else chat.schema, self._tokenizer.control_texts
-            grammar = self._format.grammar(text, tools=tools, schema=schema, special=special)
+            schema = None if must_call else chat.schema
+            grammar = self._format.grammar(text, tools=tools, schema=schema, special=self._controls)
         return Prompt(self._template.tokenize(text), self._format.parser(text, tools), grammar)
+
+    @cached_property
+    def _controls(self) -> dict[str, int]:
+        """A grammar can name a token like Mistral's `[TOOL_CALLS]` only by its id."""
+        tokenizer = self._tokenizer
+        return {text: tokenizer.encode(text, add_special=False)[0] for text in tokenizer.control_texts if text}
 
     def _variables(self, chat: Chat) -> Json:
         if taken := _NOT_VARIABLES & chat.variables.keys():

@@ -1,0 +1,105 @@
+"""One agent's conversation, through real chat templates."""
+
+import re
+from functools import cache
+
+import pytest
+from server.samples import WEATHER
+from server.scripted import ChatEngine
+
+from headrace.errors import HeadraceError
+from headrace.server.chat.conversation import Chat, Message, Toolbox, function_tool, public_id
+from headrace.server.chat.prompt import Prompter
+from headrace.text.parts import ToolCall
+
+GPT_OSS, MISTRAL = "openai-gpt-oss-120b", "Mistral-Small-3.2-24B-Instruct-2506"
+REASONERS = [
+    *("Qwen3.5-4B", "Qwen-Qwen3-0.6B", GPT_OSS, "GLM-4.7-Flash", "deepseek-ai-DeepSeek-V3.2"),
+    *(
+        "google-gemma-4-31B-it",
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+    ),
+]
+OTHERS = [
+    *("Qwen3-Coder", MISTRAL, "meta-llama-Llama-3.3-70B-Instruct", "deepseek-ai-DeepSeek-V3.1"),
+    *("ibm-granite-granite-4.0", "ibm-granite-granite-3.3-2B-Instruct"),
+]
+TOOLBOX = Toolbox([function_tool(**WEATHER), function_tool("bare", "", {})])
+CALLS = tuple(ToolCall("weather", {"city": city}, f"toolu_of_{city}_01") for city in ("Oslo", "Bern"))
+CONVERSATION = [
+    Message("system", "Rules."),
+    Message("user", "Context."),
+    Message("user", "Question."),
+    Message("system", "Reminder."),
+    Message("assistant", "Preamble.", "Thought.", CALLS),
+    Message("tool", "Wet.", answers=CALLS[0].id),
+    Message("tool", "Dry.", answers=CALLS[1].id),
+]
+
+
+@cache
+def prompter(template):
+    return Prompter(ChatEngine(template))
+
+
+def render(template, messages=CONVERSATION, toolbox=TOOLBOX, **fields):
+    return prompter(template).text(Chat(messages, toolbox, effort=fields.pop("effort", "high"), **fields))
+
+
+@pytest.mark.parametrize("template", REASONERS + OTHERS)
+def test_everything_reaches_the_prompt_in_its_place(template):
+    text = render(template, [*CONVERSATION, Message("system", "Nudge."), Message("user", "More.")])
+    for words in (
+        ["Rules.", "Context.", "Question.", "Reminder.", "Oslo", "Wet.", "Dry.", "Nudge.", "More."],
+        ["Bern", "Dry."],
+    ):
+        assert sorted(words, key=text.index) == words
+    assert "Tells the weather." in text
+    assert not re.search(r"""\\"city|'city'""", text)  # neither encoded twice nor as Python prints it
+
+
+@pytest.mark.parametrize("template", REASONERS)
+def test_the_reasoning_behind_a_call_is_shown_once(template):
+    text = render(template)
+    assert (text.count("Thought."), text.count("Preamble.")) == (1, 1)
+
+
+def test_arguments_are_text_for_a_template_that_takes_nothing_else():
+    assert '```json\n{"city": "Oslo"}' in render("deepseek-ai-DeepSeek-R1-Distill-Llama-8B")
+
+
+def test_a_model_gets_back_the_id_that_it_wrote():
+    ids = {public_id(ToolCall("weather", {}, "a1b2c3d4e")) for _ in range(2)}
+    assert len(ids) == 2
+    call = ToolCall("weather", {}, ids.pop())
+    turns = [Message("user", "Rain?"), Message("assistant", calls=(call,)), Message("tool", answers=call.id)]
+    assert render(MISTRAL, turns).count("]a1b2c3d4e[") == 2
+
+
+@pytest.mark.parametrize(
+    ("template", "asked", "given"),
+    [
+        (GPT_OSS, "max", "high"),
+        (GPT_OSS, "minimal", "low"),
+        ("tencent-Hy3", "medium", "high"),
+        ("IFM-K2-Horizon", "xhigh", "high"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(template, asked, given):
+    low, high = (render(template, effort=None, variables={"reasoning_effort": e}) for e in ("low", "high"))
+    assert low != high
+    assert render(template, effort=asked) == {"low": low, "high": high}[given]
+
+
+def test_a_forced_call_may_need_control_tokens():
+    engine = ChatEngine(MISTRAL, controls=["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"])
+    prompt = Prompter(engine).prompt(Chat(CONVERSATION[:2], Toolbox(TOOLBOX.tools, "required")))
+    engine.tokenizer.grammars.check(prompt.grammar)
+    assert f"<{engine.tokenizer.encode('[TOOL_CALLS]')}>" in prompt.grammar
+
+
+def test_a_template_with_no_system_role_and_no_tools():
+    assert "user\nRules.\n\nContext.<end" in render("google-gemma-2-2b-it", CONVERSATION[:2], Toolbox())
+    with pytest.raises(HeadraceError, match="no way to show or call them"):
+        render("google-gemma-2-2b-it")
