@@ -44,7 +44,9 @@ def accepts(name, reply, prompt="", controls=False, **forced):
     matcher = LLMatcher(LLTokenizer(TokenizerWrapper(vocabulary), slices=[]), grammar, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     pieces = [[ids[piece]] if piece in ids else piece.encode() for piece in MARKER.split(reply)]
-    return matcher.consume_tokens([token for piece in pieces for token in piece]) and matcher.is_accepting()
+    # By the mask, as a sampler goes: only that shows a grammar too costly for the lexer.
+    steps = (matcher.compute_logit_bias()[t] and matcher.consume_token(t) for piece in pieces for t in piece)
+    return all(steps) and matcher.is_accepting()
 
 
 def accepts_calls(name, calls, tools=TOOLS, controls=False, thought=""):

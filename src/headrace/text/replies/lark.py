@@ -40,7 +40,9 @@ class Lark:
     def text_through(self, closing: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
         """Text of all the regular `shapes` that holds none of `without`, and then `closing`."""
         banned = [marker for marker in (closing.strip(), *without) if marker not in self._special]
-        terms = [_ANYTHING, *shapes, *(f"~({_ANYTHING} {quoted(marker)} {_ANYTHING})" for marker in banned)]
+        terms = [_ANYTHING, *shapes]
+        if banned:  # in one negation, as several exhaust the lexer
+            terms.append(f"~({_ANYTHING} {either(map(quoted, banned))} {_ANYTHING})")
         # Plain bytes must be in the text's own lexeme, or it would run on into them.
         token = closing.strip() if closing.strip() in self._special else ""
         body = f"({' & '.join(terms)}) {quoted(closing.removesuffix(token))}"
