@@ -110,6 +110,7 @@ def test_calls_that_templates_do_not_write():
     ("schema", "good", "bad"),
     [
         ({"type": "string", "minLength": 2, "maxLength": 3}, "abc", "abcd"),
+        ({"type": "string", "maxLength": 500}, "a<" * 250, "a" * 501),
         ({"type": "string", "pattern": "^/a"}, "/ab", "b/a"),
         ({"type": ["integer", "null"], "minimum": 3}, None, 2),
         ({"type": "array", "maxItems": 2}, [1.5, {"a": ["b"]}], [1, 2, 3]),

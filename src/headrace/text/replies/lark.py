@@ -9,6 +9,7 @@ from headrace.text.replies.schemas import Schema
 from headrace.text.replies.syntax import atoms
 
 _ANYTHING = "/(?s:.*)/"
+_COUNT = re.compile(r"\d\d\}")
 
 
 class Lark:
@@ -22,11 +23,12 @@ class Lark:
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])
 
-    def rule(self, key: str, body: Callable[[], str], prefix: str = "rule") -> str:
+    def rule(self, key: str, body: Callable[[], str], head: str = "rule{}") -> str:
         """One for each `key`. It is named before its body is made, so it may refer to itself."""
         if key not in self._names:
-            name = self._names[key] = f"{prefix}_{len(self._names)}"
-            self._rules.append(f"{name}: {body()}")
+            head = head.format(len(self._names))
+            self._names[key] = head.partition("[")[0]
+            self._rules.append(f"{head}: {body()}")
         return self._names[key]
 
     def literal(self, text: str) -> str:
@@ -40,13 +42,17 @@ class Lark:
     def text_through(self, closing: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
         """Text of all the regular `shapes` that holds none of `without`, and then `closing`."""
         banned = [marker for marker in (closing.strip(), *without) if marker not in self._special]
+        token = closing.strip() if closing.strip() in self._special else ""
         terms = [_ANYTHING, *shapes]
-        if banned:  # in one negation, as several exhaust the lexer
+        # Several negations exhaust the lexer, and so does one beside a long count. A counted text stops
+        # instead at the first `closing` where it fits.
+        lazy = not token and any(map(_COUNT.search, terms))
+        if banned and not lazy:
             terms.append(f"~({_ANYTHING} {either(map(quoted, banned))} {_ANYTHING})")
         # Plain bytes must be in the text's own lexeme, or it would run on into them.
-        token = closing.strip() if closing.strip() in self._special else ""
         body = f"({' & '.join(terms)}) {quoted(closing.removesuffix(token))}"
-        return f"{self.rule(body, lambda: body, prefix='TEXT')} {self.literal(token)}"
+        name = self.rule(body, lambda: body, "text{}[lazy]" if lazy else "TEXT{}")
+        return f"{name} {self.literal(token)}"
 
     def _token(self, text: str) -> str:
         if isinstance(self._special, Mapping):
