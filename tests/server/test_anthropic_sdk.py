@@ -2,7 +2,7 @@
 
 import anthropic
 import pytest
-from server.samples import ASK, CALLING, SCHEMA
+from server.samples import ASK, CALLING, SCHEMA, written_call
 from server.scripted import PATIENCE
 
 TOOLS = [{"name": "weather", "input_schema": SCHEMA}]
@@ -92,6 +92,30 @@ def test_claude_code_s_second_turn_reuses_its_first(sdk, model):
     second = turn("9f8e7", [*opening, {"role": "assistant", "content": first.content}, *later])
     assert second.usage.cache_read_input_tokens == prompt_tokens(first) + first.usage.output_tokens - 1
     assert model.prompt.index("Wet") < model.prompt.index("Now act.")
+
+
+def test_loading_a_deferred_tool_keeps_the_prompt_cached(sdk, model):
+    search, deferred = {"name": "search", "input_schema": SCHEMA}, TOOLS[0] | {"defer_loading": True}
+    model.say(f"Hm.\n</think>\n\n{written_call('search')}")
+    first = send(sdk, False, tools=[search])
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": found}
+    turns = [*ASK, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    model.say(CALLING)
+    second = send(sdk, False, turns, tools=[search, deferred])
+    assert second.usage.cache_read_input_tokens > prompt_tokens(first)
+    assert model.prompt.index('"name": "weather"') > model.prompt.index("<tool_response>")
+    assert second.content[-1].name == "weather"
+
+    send(sdk, False, tools=[{"type": "tool_search_tool_regex_20251119", "name": "search"}, deferred])
+    assert '"name": "weather"' in model.prompt
+
+
+def test_a_system_message_may_add_and_remove_tools(sdk, model):
+    tool = {"type": "tool_reference", "name": "weather"}
+    changes = [{"type": kind, "tool": tool} for kind in ("tool_addition", "tool_removal")]
+    send(sdk.beta, False, [*ASK, {"role": "system", "content": changes}], tools=TOOLS)
+    assert '"required": ["city"]}}}\nThe tool weather is no longer available.' in model.prompt
 
 
 def test_the_list_of_models(sdk):

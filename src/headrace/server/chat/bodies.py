@@ -20,7 +20,6 @@ _log = logging.getLogger(__name__)
 _TEXT_KEYS = {
     **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
     "refusal": "refusal",
-    "tool_reference": "tool_name",
 }
 
 
@@ -31,8 +30,8 @@ def text_of(content: object) -> str:
             return content
         case list():
             return "\n".join(map(text_of, content))
-        case {"type": str(kind)} if kind in _TEXT_KEYS:
-            if isinstance(text := content.get(_TEXT_KEYS[kind]), str):
+        case {"type": str(kind), **fields} if kind in _TEXT_KEYS:
+            if isinstance(text := fields.get(_TEXT_KEYS[kind]), str):
                 return text
             raise ValueError(f"a part of type {kind} needs a string in {_TEXT_KEYS[kind]!r}")
         case {"type": "search_result", "content": inner} | {
@@ -74,7 +73,7 @@ class Shape(BaseModel):
 
 class OutputFormat(Shape):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    given: Json | None = Field(None, alias="schema")
+    given: Json | None = Field(default=None, validation_alias="schema")
 
     @model_validator(mode="before")
     @classmethod

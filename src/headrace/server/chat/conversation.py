@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -34,6 +34,7 @@ class Toolbox:
     choice: Choice = "auto"
     only: Sequence[str] | None = None  # the names that the choice is among
     parallel: bool = True
+    deferred: Collection[str] = ()  # the names of tools that a message introduces, if anything does
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -51,7 +52,8 @@ class Toolbox:
     @property
     def shown(self) -> list[Json]:
         """A grammar holds a forced call to its tools, so the prompt can list them all and stay cached."""
-        return list(self.tools) if self.choice == "required" else self.callable
+        tools = self.tools if self.choice == "required" else self.callable
+        return [tool for tool in tools if tool["function"]["name"] not in self.deferred]
 
 
 @dataclass(frozen=True)
