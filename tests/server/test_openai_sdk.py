@@ -135,6 +135,7 @@ def test_a_forced_call_and_a_schema_overrule_the_model(sdk, model):
     assert json.loads(reply.output_text) == {"city": "Oslo"}
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_text_completion(sdk, model):
     model.say("é<think>b")
     whole = sdk.completions.create(model="any", prompt="abc", logprobs=1, max_tokens=4).choices[0]

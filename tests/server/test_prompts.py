@@ -69,6 +69,13 @@ def test_arguments_are_text_for_a_template_that_takes_nothing_else():
     assert '```json\n{"city": "Oslo"}' in render("deepseek-ai-DeepSeek-R1-Distill-Llama-8B")
 
 
+def test_calls_without_ids_meet_their_results_in_order():
+    calls = tuple(ToolCall(call.name, call.arguments, "") for call in CALLS)
+    turns = [Message("assistant", calls=calls), Message("tool", "Wet."), Message("tool", "Dry.")]
+    text = render(GPT_OSS, [Message("user", "Rain?"), *turns])
+    assert re.findall("Oslo|Bern|Wet|Dry", text) == ["Oslo", "Wet", "Bern", "Dry"]
+
+
 def test_a_model_gets_back_the_id_that_it_wrote():
     ids = {public_id(ToolCall("weather", {}, "a1b2c3d4e")) for _ in range(2)}
     assert len(ids) == 2

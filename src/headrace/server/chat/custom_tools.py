@@ -17,9 +17,9 @@ def custom_tool(name: str, description: str, grammar: object) -> Json:
 
 
 def custom_input(call: ToolCall) -> str:
-    """A model may rename the one argument, as gpt-oss does with `patch`."""
+    """A model may rename the one argument."""
     match list(call.arguments.values()):
         case [str(text)]:
             return text
-    text = call.arguments.get("input")
-    return text if isinstance(text, str) else arguments_text(call)
+    named = call.arguments.get("input")
+    return named if isinstance(named, str) else arguments_text(call)

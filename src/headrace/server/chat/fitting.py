@@ -60,15 +60,17 @@ def _folded(messages: Sequence[Message], habits: Habits) -> list[Message]:
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """Each call comes just before its result. One that has no result is left out, unless all are."""
-    turn, unanswered = None, dict[str | None, ToolCall]()
+    turn, unanswered = None, list[ToolCall]()
     for message in messages:
-        if call := unanswered.pop(message.answers, None):
+        call = next((call for call in unanswered if call.id == message.answers), None)
+        if call and message.role == "tool":
+            unanswered.remove(call)
             yield replace(turn or Message("assistant"), calls=(call,))
         elif turn:
             yield replace(turn, calls=turn.calls[:1])
         turn = None
         if len(message.calls) > 1:
-            turn, unanswered = message, {call.id: call for call in message.calls}
+            turn, unanswered = message, list(message.calls)
         else:
             yield message
     if turn:

@@ -34,16 +34,20 @@ class Habits:
         self.several_calls = self._shows(self._round(count=2))
         self.short_ids = self.calls and not self._shows(self._round(id="call_with_a_long_id_"))
 
-        keys = (key for key in _REASONING_KEYS if self._shows(self._round(**{key: "MARK1"})))
+        keys = (key for key in _REASONING_KEYS if self._shows(self._round({key: "MARK1"})))
         self.reasoning_key = next(keys, None)
         self.reasoning_block = (
             not self.reasoning_key
             and "'thinking'" in template.source
             and "MARK1"
-            in (self._render(self._round(content=[{"type": "thinking", "thinking": "MARK1"}]), tools=[_TOOL]))
+            in (
+                self._render(
+                    self._round({"content": [{"type": "thinking", "thinking": "MARK1"}]}), tools=[_TOOL]
+                )
+            )
         )
-        both: Json = {self.reasoning_key or "reasoning_content": "Thought.", "content": "Said."}
-        self.reasoning_beside_text = not self.calls or self._shows(self._round(**both))
+        both = {self.reasoning_key or "reasoning_content": "Thought.", "content": "Said."}
+        self.reasoning_beside_text = not self.calls or self._shows(self._round(both))
         self._efforts = list(filter(self._knows_effort, _EFFORTS))
 
     def nearest_effort(self, effort: Effort) -> Effort | None:
@@ -56,7 +60,7 @@ class Habits:
         named = effort in ("low", "medium", "high") or re.search(f"['\"]{effort}['\"]", self._template.source)
         return bool(named and self._render(_turns("user"), reasoning_effort=effort))
 
-    def _round(self, count: int = 1, id: str = "abcdefgh", **fields: Any) -> list[Json]:
+    def _round(self, fields: Json | None = None, count: int = 1, id: str = "abcdefgh") -> list[Json]:
         """A question, a turn of calls that also has `fields`, and their results."""
         calls: list[Json] = []
         for n in range(count):
@@ -72,7 +76,7 @@ class Habits:
                 "role": "assistant",
                 "content": None if self.null_content else "",
                 "tool_calls": calls,
-                **fields,
+                **(fields or {}),
             },
             *results,
         ]

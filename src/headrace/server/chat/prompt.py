@@ -58,8 +58,8 @@ class Prompter:
     @cached_property
     def _controls(self) -> dict[str, int]:
         """A grammar can name a token like Mistral's `[TOOL_CALLS]` only by its id."""
-        tokenizer = self._tokenizer
-        return {text: tokenizer.encode(text, add_special=False)[0] for text in tokenizer.control_texts if text}
+        texts = filter(None, self._tokenizer.control_texts)
+        return {text: self._tokenizer.encode(text, add_special=False)[0] for text in texts}
 
     def _variables(self, chat: Chat) -> Json:
         if taken := _NOT_VARIABLES & chat.variables.keys():

@@ -1,6 +1,7 @@
 """Turns the engine's events into parts, and leaves their wording to a dialect."""
 
 import json
+import logging
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -21,6 +22,8 @@ from headrace.text.replies import Parser
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
+
+_log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 10.0
 
@@ -84,7 +87,9 @@ class Reply(ABC, Generic[_Body]):
         try:
             async for event in events:
                 yield self.frame(event)
-        except (HTTPException, UnavailableError, ClientDisconnect) as error:  # the status has been sent
+        except Exception as error:  # the status has been sent, so a failure becomes the last event
+            if not isinstance(error, HTTPException | UnavailableError | ClientDisconnect):
+                _log.exception("A reply could not be worded")
             yield self.frame(self.failure(error))
         if self.last_words:
             yield self.last_words
