@@ -40,6 +40,8 @@ def test_every_flag_is_in_the_help_and_the_manual(cli):
         ("run a.gguf -m b.gguf", "not both 'a.gguf' and -m 'b.gguf'"),
         ("run a.gguf --vram [red]8[/red]", "--vram '[red]8[/red]' is not a size"),
         ("serve a.gguf --ram lots", "--ram 'lots' is not a size"),
+        ("serve a.gguf --api-key=", "--api-key has an empty entry"),
+        ("serve a.gguf --api-key one,,two", "--api-key has an empty entry"),
         ("run a.gguf -f absent.txt", "cannot read absent.txt: No such file"),
         ("run a.gguf -f .", "cannot read .: Is a directory"),
         ("run a.gguf -f wide.txt", "wide.txt is not UTF-8"),

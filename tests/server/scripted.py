@@ -27,6 +27,7 @@ class ScriptedEngine:
     """
 
     file = SimpleNamespace(path=Path("scripted.gguf"))
+    bytes_moved = 0
 
     def __init__(self, reply="Hello", context=64):
         self.engine = self

@@ -11,15 +11,9 @@ from headrace.engine.scheduler import UnavailableError
 from headrace.errors import ContextError, HeadraceError
 from headrace.server.wire import json_response
 
-_TYPES = {404: "not_found_error", 500: "server_error", 503: "unavailable_error"}
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    500: "api_error",
-    503: "overloaded_error",
-}
+_SHARED_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_TYPES = _SHARED_TYPES | {500: "server_error", 503: "unavailable_error"}
+_ANTHROPIC_TYPES = _SHARED_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 def describe(error: Exception) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Who may use the server."""
 
+import os
 import secrets
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from fastapi import HTTPException, Request
@@ -11,15 +11,15 @@ OPEN_PATHS = ("/health", "/v1/health")  # supervisors poll these with no key
 
 @dataclass(frozen=True)
 class Guard:
-    keys: Collection[str] = ()  # with none, none is asked for
-    origins: Collection[str] = ()  # of the web pages that may call; "*" is any
+    keys: tuple[str, ...] = ()  # with none, none is asked for
+    origins: tuple[str, ...] = ()  # of the web pages that may call; "*" is any
 
-    async def __call__(self, http: Request) -> None:
+    async def admit(self, http: Request) -> None:
         # A browser sends a page's plain POST without asking first, so withholding CORS headers is not enough.
         origin = http.headers.get("origin")
         if origin is not None and not {origin, "*"} & set(self.origins):
             raise HTTPException(403, f"requests from the web page {origin!r} need --cors-origins")
-        if self.keys and http.url.path not in OPEN_PATHS and not self._has_key(http):
+        if self.keys and http.scope["path"] not in OPEN_PATHS and not self._has_key(http):
             raise HTTPException(401, "the API key is missing or wrong")
 
     def _has_key(self, http: Request) -> bool:
@@ -28,5 +28,10 @@ class Guard:
             http.headers.get("x-api-key", ""),
         )
         return any(
-            secrets.compare_digest(one.encode("latin-1"), key.encode()) for one in given for key in self.keys
+            secrets.compare_digest(one.encode("latin-1"), os.fsencode(key))
+            for one in given
+            for key in self.keys
         )
+
+
+UNLOCKED = Guard()  # to programs; web pages are still refused

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
-from headrace.server import dialects, envelope, native
+from headrace.server import dialects, envelope, native, status
+from headrace.server.guard import UNLOCKED, Guard
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -20,24 +22,21 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-def serve(load: Callable[[], "Engine"], host: str, port: int) -> None:
+def serve(load: Callable[[], "Engine"], host: str, port: int, guard: Guard = UNLOCKED) -> None:
     """Serves until interrupted. The port opens first, and answers 503 until `load` returns.
 
     The engine keeps the calling thread, so Ctrl-C and a failed load surface here as they would anywhere.
     """
     scheduler = Scheduler()
-    with listening(scheduler, host, port) as url:
+    with listening(scheduler, host, port, guard) as url:
         _log.info("Listening on %s", url)
         scheduler.run(load)
 
 
 @contextmanager
-def listening(scheduler: Scheduler, host: str, port: int) -> Iterator[str]:
+def listening(scheduler: Scheduler, host: str, port: int, guard: Guard = UNLOCKED) -> Iterator[str]:
     """Answers HTTP on a thread of its own, and gives the URL. Port 0 is any free one."""
-    app = FastAPI(openapi_url=None)
-    app.include_router(native.routes(scheduler))
-    app.include_router(dialects.routes(scheduler))
-    envelope.install(app)
+    app = _app(scheduler, guard)
     server = uvicorn.Server(
         uvicorn.Config(app, log_config=None, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
     )
@@ -50,6 +49,15 @@ def listening(scheduler: Scheduler, host: str, port: int) -> Iterator[str]:
         finally:
             server.should_exit = True
             thread.join()
+
+
+def _app(scheduler: Scheduler, guard: Guard) -> FastAPI:
+    app = FastAPI(openapi_url=None, dependencies=[Depends(guard.admit)])
+    app.add_middleware(CORSMiddleware, allow_origins=guard.origins, allow_methods=["*"], allow_headers=["*"])
+    for part in (native, dialects, status):
+        app.include_router(part.routes(scheduler))
+    envelope.install(app)
+    return app
 
 
 def _listen(host: str, port: int) -> socket.socket:

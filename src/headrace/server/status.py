@@ -21,10 +21,10 @@ def routes(scheduler: Scheduler) -> APIRouter:
     @router.get("/props")
     async def props() -> Response:
         engine = scheduler.engine
-        tokenizer, ends = (
-            engine.tokenizer,
-            {"bos_token": engine.tokenizer.bos, "eos_token": engine.tokenizer.eos},
-        )
+
+        def spelled(token: int | None) -> str:
+            return "" if token is None else engine.tokenizer.decode([token], special=True)
+
         return json_response(
             {
                 "default_generation_settings": {"n_ctx": engine.context, "params": asdict(Sampling(seed=-1))},
@@ -32,10 +32,8 @@ def routes(scheduler: Scheduler) -> APIRouter:
                 "model_path": str(engine.file.path),
                 "model_alias": engine.file.path.name,
                 "chat_template": engine.file.metadata.text("tokenizer.chat_template", ""),
-                **{
-                    name: "" if id is None else tokenizer.decode([id], special=True)
-                    for name, id in ends.items()
-                },
+                "bos_token": spelled(engine.tokenizer.bos),
+                "eos_token": spelled(engine.tokenizer.eos),
                 "modalities": {"vision": False, "audio": False},
                 "build_info": build,
                 "is_sleeping": False,

@@ -1,0 +1,67 @@
+"""Who is let in."""
+
+from contextlib import nullcontext
+
+import httpx
+import pytest
+from server.scripted import PATIENCE, ScriptedEngine, running
+
+from headrace.engine.scheduler import Scheduler
+from headrace.server.guard import Guard
+from headrace.server.serve import listening
+
+PAGE = "http://localhost:3000"
+
+
+@pytest.fixture(scope="module")
+def locked():
+    scheduler = Scheduler()
+    with (
+        listening(scheduler, "127.0.0.1", 0, Guard(keys=("one", "twö"), origins=(PAGE,))) as url,
+        running(scheduler, lambda: nullcontext(ScriptedEngine())),
+        httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Authorization": "Bearer one"}, 200),
+        ({"X-Api-Key": "twö".encode()}, 200),
+        ({}, 401),
+        ({"Authorization": "Bearer on"}, 401),
+        ({"X-Api-Key": b"\xff"}, 401),
+        ({"Host": "localhost/health?"}, 401),
+    ],
+)
+def test_a_key_goes_in_either_apis_header(locked, headers, status):
+    assert locked.post("/completion", json={"prompt": ">"}, headers=headers).status_code == status
+
+
+def test_only_health_needs_no_key(locked):
+    assert locked.get("/health").status_code == 200
+    for path in ("/props", "/slots", "/metrics", "/v1/models"):
+        assert locked.get(path).json()["error"]["type"] == "authentication_error"
+    refusal = locked.post("/v1/messages", json={}).json()
+    assert (refusal["type"], refusal["error"]["type"]) == ("error", "authentication_error")
+
+
+def test_a_web_page_is_refused_by_default(http):
+    reply = http.post("/completion", content='{"prompt": "a"}', headers={"Origin": PAGE})
+    assert (reply.status_code, reply.json()["error"]["type"]) == (403, "permission_error")
+    assert "access-control-allow-origin" not in reply.headers
+
+
+def test_only_a_listed_page_may_call(locked):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    assert locked.options("/completion", headers={"Origin": PAGE} | asking).status_code == 200
+
+    def call(origin):
+        return locked.post(
+            "/completion", json={"prompt": ">"}, headers={"Origin": origin, "X-Api-Key": "one"}
+        )
+
+    allowed = call(PAGE)
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, PAGE)
+    assert call(PAGE + "1").status_code == 403
