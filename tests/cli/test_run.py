@@ -113,7 +113,7 @@ def test_a_message_too_long_ends_a_script_but_not_a_persons_chat(cli, tiny_gguf,
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monkeypatch, steps):
     first = asking(turn("user", "one"))
     partial = cli("run", tiny_gguf, *GREEDY, "-n", steps + 1, "--raw", "-p", first).out.removesuffix("\n")
-    calls, prefill = [], Session.prefill
+    calls, prefill, handler = [], Session.prefill, signal.getsignal(signal.SIGINT)
 
     def pressing(session, *arguments):
         if len(calls) == steps:
@@ -126,7 +126,7 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monk
     kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped while reading, a message is dropped
     assert prompts[1] == asking(*kept, turn("user", "two"))
     assert re.findall(r"Generation: (\d+)", result.err) == ["8"]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.parametrize(("ending", "status"), [("pipe", 1), ("interrupt", 130)])
