@@ -1,7 +1,8 @@
 """Kernels for cards that are not here: they compile, and fit in shared memory.
 
-Every tile shape is compiled for each GeForce target. Every quant type has the same tiles, so for time's sake
-the types take turns among the targets. `pytest -m thorough` compiles everything for every card.
+For time's sake, every tile shape is compiled for the oldest and the newest GeForce target, and the quant
+types, which have the same tiles, take turns among all three. `pytest -m thorough` compiles everything for
+every card.
 """
 
 import json
@@ -38,7 +39,7 @@ def assert_all_fit(capability, cases):
     return {binary["kernel"] for binary in binaries}
 
 
-@pytest.mark.parametrize("capability", GEFORCE)
+@pytest.mark.parametrize("capability", [min(GEFORCE), max(GEFORCE)])
 def test_every_tile_shape(capability):
     assert assert_all_fit(capability, [case for case in CASES if case not in BY_TYPE + OTHER_TILE]) == KERNELS
 
