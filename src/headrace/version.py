@@ -7,6 +7,10 @@ VERSION = "0.1.0"
 STAMP = "commit.txt"  # beside this file in a wheel or an sdist
 
 
+def build_info() -> str:
+    return f"headrace {VERSION} ({commit()})"
+
+
 def commit() -> str:
     """The short git commit, with `-dirty` after it if tracked files differed from it; or `unknown`."""
     package = Path(__file__).resolve().parent

@@ -16,7 +16,7 @@ from headrace.cli.run import run
 from headrace.cli.serve import serve
 from headrace.cli.synth import synth
 from headrace.errors import HeadraceError
-from headrace.version import VERSION, commit
+from headrace.version import build_info
 
 
 def main() -> None:
@@ -68,7 +68,7 @@ class _Command(TyperCommand):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"headrace {VERSION} ({commit()})", flush=True)
+        print(build_info(), flush=True)
         raise typer.Exit
 
 

@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect
 from headrace.engine.scheduler import Scheduler, UnavailableError
 from headrace.server import envelope
 from headrace.server.exchange import Exchange
-from headrace.server.native_replies import CompletionReply, Json
+from headrace.server.native_replies import CompletionReply
 from headrace.server.native_requests import CompletionBody, DetokenizeBody, TokenizeBody
-from headrace.server.wire import json_response, read_body, server_sent_event
+from headrace.server.wire import Json, json_response, read_body, server_sent_event
 from headrace.text.tokenizer import Tokenizer
 
 

@@ -1,15 +1,15 @@
 """The engine's events, in the shapes of llama-server's /completion."""
 
 from collections.abc import AsyncIterable, AsyncIterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from headrace.engine.request import Event, Finished, Reading, Request, Token
 from headrace.server.native_requests import CompletionBody
+from headrace.server.wire import Json
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
 
-Json = dict[str, Any]
 
 _STOP_TYPES = {"stop_token": "eos", "stop_string": "word", "max_tokens": "limit", "context": "limit"}
 
@@ -33,14 +33,8 @@ class CompletionReply:
         async for event in events:
             self._note(event)
             match event:
-                case Reading(total, cached, done, seconds) if self._body.return_progress:
-                    progress = {
-                        "total": total,
-                        "cache": cached,
-                        "processed": done,
-                        "time_ms": int(seconds * 1e3),
-                    }
-                    yield self._piece([]) | {"prompt_progress": progress}
+                case Reading() if self._body.return_progress:
+                    yield self._piece([]) | {"prompt_progress": progress(event)}
                 case Token():
                     yield self._piece([event])
                 case Finished():
@@ -94,6 +88,15 @@ class CompletionReply:
             }
 
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.likeliest]}
+
+
+def progress(reading: Reading) -> Json:
+    return {
+        "total": reading.total,
+        "cache": reading.cached,
+        "processed": reading.done,
+        "time_ms": int(reading.seconds * 1e3),
+    }
 
 
 def timings(end: Finished) -> Json:

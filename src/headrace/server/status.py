@@ -11,29 +11,26 @@ from prometheus_client.registry import Collector
 from headrace.engine.sampling import Sampling
 from headrace.engine.scheduler import Scheduler
 from headrace.server.wire import json_response
-from headrace.version import VERSION, commit
+from headrace.version import build_info
 
 
 def routes(scheduler: Scheduler) -> APIRouter:
-    router, registry, build = APIRouter(), CollectorRegistry(), f"headrace {VERSION} ({commit()})"
+    router, registry, build = APIRouter(), CollectorRegistry(), build_info()
     registry.register(_Metrics(scheduler))
 
     @router.get("/props")
     async def props() -> Response:
         engine = scheduler.engine
-
-        def spelled(token: int | None) -> str:
-            return "" if token is None else engine.tokenizer.decode([token], special=True)
-
         return json_response(
             {
                 "default_generation_settings": {"n_ctx": engine.context, "params": asdict(Sampling(seed=-1))},
                 "total_slots": 1,
                 "model_path": str(engine.file.path),
                 "model_alias": engine.file.path.name,
-                "chat_template": engine.file.metadata.text("tokenizer.chat_template", ""),
-                "bos_token": spelled(engine.tokenizer.bos),
-                "eos_token": spelled(engine.tokenizer.eos),
+                "chat_template": engine.template.source if engine.template.present else "",
+                "bos_token": "",
+                "eos_token": "",
+                **engine.template.end_tokens,
                 "modalities": {"vision": False, "audio": False},
                 "build_info": build,
                 "is_sleeping": False,

@@ -34,12 +34,16 @@ async def read_body(http: Request, shape: type[_Body]) -> _Body:
     if not isinstance(fields, dict):
         raise HeadraceError(f"the request's body must be a JSON object, not {reprlib.repr(fields)}")
     try:
-        return shape.model_validate({name: value for name, value in fields.items() if value is not None})
+        return shape.model_validate(without_nulls(fields))
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         given = "" if fault["type"] == "missing" else f", not {reprlib.repr(fault['input'])}"
         path = ".".join(str(step) for step in fault["loc"] if step not in ("int", "str"))  # arms of a union
         raise HeadraceError(f"{path}: {fault['msg'].removeprefix('Value error, ')}{given}") from error
+
+
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def json_response(content: object, status: int = 200) -> Response:

@@ -29,11 +29,7 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
     ) -> str:
         """`variables` are those that the template knows, such as `tools` or `enable_thinking`."""
-        template = self._template
-        tokens = {"bos_token": self._tokenizer.bos, "eos_token": self._tokenizer.eos}
-        defaults = {
-            name: self._tokenizer.decode([t], special=True) for name, t in tokens.items() if t is not None
-        }
+        template, defaults = self._template, self.end_tokens
         try:
             return template.render(
                 {"tools": None, "documents": None, **defaults, **deepcopy(variables)},
@@ -57,6 +53,14 @@ class ChatTemplate:
         if tokenizer.adds_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
             return [tokenizer.bos, *ids]
         return ids
+
+    @property
+    def end_tokens(self) -> dict[str, str]:
+        """The texts of `bos_token` and `eos_token`, for those that the model has."""
+        tokens = {"bos_token": self._tokenizer.bos, "eos_token": self._tokenizer.eos}
+        return {
+            name: self._tokenizer.decode([t], special=True) for name, t in tokens.items() if t is not None
+        }
 
     @property
     def source(self) -> str:

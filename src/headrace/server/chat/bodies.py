@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from headrace.errors import HeadraceError
 from headrace.server.chat.conversation import Chat
 from headrace.server.native_requests import CompletionBody
-from headrace.server.wire import Json
+from headrace.server.wire import Json, without_nulls
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Shape(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+        return without_nulls(given) if isinstance(given, dict) else given
 
 
 class OutputFormat(Shape):

@@ -16,6 +16,7 @@ from headrace.engine.request import Event, Finished, Reading, Token
 from headrace.engine.scheduler import UnavailableError
 from headrace.server import envelope
 from headrace.server.chat.bodies import Body
+from headrace.server.native_replies import progress
 from headrace.server.wire import Json, json_response, kept_alive, server_sent_event
 from headrace.text.parts import Part, Reasoning, Text, ToolCall
 from headrace.text.replies import Parser
@@ -105,9 +106,8 @@ class Reply(ABC, Generic[_Body]):
 
     def _word(self, event: Event, parser: Parser | None, parallel: bool) -> Iterator[Json]:
         match event:
-            case Reading(total, cached, done, seconds) if self._body.return_progress:
-                progress = {"total": total, "cache": cached, "processed": done, "time_ms": int(seconds * 1e3)}
-                yield self.keep_alive() | {"prompt_progress": progress}
+            case Reading() if self._body.return_progress:
+                yield self.keep_alive() | {"prompt_progress": progress(event)}
             case Token():
                 if event.id not in self._tokenizer.stop_tokens:
                     self._unsent.append(event)
