@@ -117,15 +117,15 @@ def test_a_message_too_long_ends_a_script_but_not_a_persons_chat(cli, tiny_gguf,
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monkeypatch, steps):
     first = asking(turn("user", "one"))
     partial = cli("run", tiny_gguf, *GREEDY, "-n", steps + 1, "--raw", "-p", first).out.removesuffix("\n")
-    calls, prefill, handler = [], Session.prefill, signal.getsignal(signal.SIGINT)
+    calls, append, handler = [], Session._append, signal.getsignal(signal.SIGINT)
 
     def pressing(session, *arguments):
         if len(calls) == steps:
             signal.raise_signal(signal.SIGINT)
         calls.append(arguments)
-        return prefill(session, *arguments)
+        return append(session, *arguments)
 
-    monkeypatch.setattr(Session, "prefill", pressing)
+    monkeypatch.setattr(Session, "_append", pressing)
     result = cli("run", tiny_gguf, *GREEDY, "-n", 8, stdin=b"one\ntwo\n")
     kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped while reading, a message is dropped
     assert prompts[1] == asking(*kept, turn("user", "two"))

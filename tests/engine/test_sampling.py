@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -13,16 +14,24 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from headrace.engine.logits import Logits
 from headrace.engine.sampling import Sampler, Sampling, likeliest
 from headrace.errors import HeadraceError
+from headrace.kernels.reference import Kernels
 
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0}
 LOGITS = torch.tensor([0.15, 0.4, 0.04, 0.3, 0.1, 0.01]).log()
 
 
+def with_peaks(values):
+    logits = Logits.empty(1, len(values))
+    Kernels().peaks(logits.values.copy_(values), logits.peaks)
+    return logits[0]
+
+
 def draws(logits, count, banned=(), **settings):
-    sampler = Sampler(Sampling(**OFF | settings), banned)
-    return [sampler.pick(logits, []) for _ in range(count)]
+    sampler, row = Sampler(Sampling(**OFF | settings), banned), with_peaks(logits)
+    return [sampler.pick(row, []) for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -63,9 +72,9 @@ def test_draws_follow_the_distribution_that_transformers_gives(settings, warpers
     ],
 )
 def test_penalties(logits, history, settings, expected):
-    tensor = torch.tensor(logits, dtype=torch.float32)
-    assert Sampler(Sampling(temperature=0, **settings)).pick(tensor, history) == expected
-    assert tensor.tolist() == pytest.approx(logits)
+    row = with_peaks(torch.tensor(logits))
+    assert Sampler(Sampling(temperature=0, **settings)).pick(row, history) == expected
+    assert row.values.tolist() == pytest.approx(logits)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +91,19 @@ def test_the_likeliest_are_the_start_of_a_full_sort(count):
         likeliest(scores.numpy(), count).tolist()
         == scores.argsort(descending=True, stable=True)[:count].tolist()
     )
+
+
+@pytest.mark.parametrize("penalty", [0, 9, -3])
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 5}, {"top_k": 40}, {"top_k": 1000}])
+def test_a_shortlist_draws_what_the_whole_vocabulary_does(settings, penalty):
+    """With ties, and with the best tokens banned or penalised."""
+    values = torch.randn(20_001, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    values[-1] = 4
+    row, order = with_peaks(values), values.argsort(descending=True).tolist()
+    history, sampling = order[2:30] + order[500:520], Sampling(**OFF | settings, presence_penalty=penalty)
+    short, whole = Sampler(sampling, order[:2]), Sampler(sampling, order[:2])
+    for _ in range(30):
+        assert short.pick(row, history) == whole.pick(row, history, np.arange(len(values)))
 
 
 def test_a_seed_repeats_and_no_seed_does_not():

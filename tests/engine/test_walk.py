@@ -8,6 +8,7 @@ import headrace
 from headrace.engine import batching
 from headrace.engine.batching import Entry
 from headrace.engine.graphs import Graphs
+from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
@@ -30,7 +31,7 @@ def test_decode_goes_on_between_the_layers_of_a_long_prompt(heavy_gguf, device):
         right_long = engine.session().prefill(ids)
         with engine.session() as session:
             right_steps = [session.prefill([token]) for token in (1, 2, 3)]
-        out = torch.empty(1, engine.vocabulary_size)
+        out = Logits.empty(1, engine.vocabulary_size)
         with engine.session() as session:
             for done in engine._walker.walk([Entry(engine._walker.pool.open(), ids)], out):
                 cached = present(engine)
@@ -38,7 +39,7 @@ def test_decode_goes_on_between_the_layers_of_a_long_prompt(heavy_gguf, device):
                 assert present(engine) == cached
                 with pytest.raises(RuntimeError, match="another pass"):
                     engine.logits(random_ids(100))
-    assert torch.equal(out[0], right_long)
+    assert torch.equal(out.values[0], right_long)
 
 
 @needs_card

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import torch
 from gguf import TokenType
 from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 
 from headrace.engine.carries import Carry
+from headrace.engine.logits import Logits
 from headrace.engine.state import StatePool
 from headrace.errors import HeadraceError
+from headrace.kernels.reference import Kernels
 from headrace.progress import silent
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
@@ -52,10 +53,10 @@ class ScriptedEngine:
         self.tokens = self.tokens[:length]
         return len(self.tokens)
 
-    def prefill(self, ids, progress=silent):
+    def _append(self, ids, progress=silent):
         self.passes.append([self.tokenizer.decode(ids)])
         self.tokens = self.tokens + list(ids)
-        return self.logits(self.tokens)
+        return self.answer(self.tokens, Logits.empty(1, self.vocabulary_size))[0]
 
     def walk(self, entries, out):
         texts = [self.tokenizer.decode(entry.tokens) for entry in entries]
@@ -67,9 +68,9 @@ class ScriptedEngine:
                 yield 0
             yield from range(1, LAYERS + 1)
             self.passes.append(texts)
-            for row, entry in zip(out, entries, strict=True):
+            for row, entry in enumerate(entries):
                 self.pool.commit(entry.sequence, entry.tokens, {entry.positions.stop: Carry()}, set())
-                row.copy_(self.logits(entry.sequence.tokens))
+                self.answer(entry.sequence.tokens, out[row : row + 1])
         finally:
             for entry in entries:
                 entry.sequence.reserved = len(entry.sequence.tokens)
@@ -83,10 +84,10 @@ class ScriptedEngine:
     def stalls(self, text):
         return "~" in text
 
-    def logits(self, tokens):
-        logits = torch.zeros(self.tokenizer.size)
-        logits[self.next_token(tokens)] = 50
-        return logits
+    def answer(self, tokens, out):
+        out.values.zero_()[0, self.next_token(tokens)] = 50
+        Kernels().peaks(out.values, out.peaks)
+        return out
 
     def next_token(self, tokens):
         written = tokens[::-1].index(*self.tokenizer.encode(">"))

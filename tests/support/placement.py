@@ -4,10 +4,10 @@ from collections import Counter
 from unittest.mock import patch
 
 import numpy as np
-import torch
 
 from headrace.blocks.blueprint import ModelOptions
 from headrace.engine import loading
+from headrace.engine.logits import Logits
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
 from headrace.models.families import build
@@ -72,10 +72,10 @@ def watch_link(engine):
 
 
 def run(engine, *entries):
-    out = torch.empty(sum(entry.outputs for entry in entries), engine.vocabulary_size)
+    out = Logits.empty(sum(entry.outputs for entry in entries), engine.vocabulary_size)
     for _ in engine._walker.walk(entries, out):
         pass
-    return out
+    return out.values
 
 
 def random_ids(count, seed=0, vocabulary=400):

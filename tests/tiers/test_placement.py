@@ -19,6 +19,7 @@ from support.placement import (
 )
 
 from headrace.engine.batching import Entry
+from headrace.engine.logits import Logits
 from headrace.errors import ModelError
 from headrace.kernels.backend import open_backend
 from headrace.tiers import driver
@@ -108,12 +109,12 @@ def test_the_device_fetches_just_what_the_host_would_send(heavy_gguf, device):
 def test_a_guest_that_fetches_for_itself_disturbs_no_long_pass(heavy_gguf, device, length):
     ids = random_ids(length)
     with load_with(heavy_gguf, device, STREAMED) as engine:
-        walker, out = engine._walker, torch.empty(1, engine.vocabulary_size)
+        walker, out = engine._walker, Logits.empty(1, engine.vocabulary_size)
         right, short = engine.logits(ids, length - 1), [engine.logits([token]) for token in range(4)]
         walker.store.link.reachable = True
         for done in walker.walk([Entry(walker.pool.open(), ids)], out):
             assert torch.equal(engine.logits([done]), short[done])
-        assert torch.equal(out, right)
+        assert torch.equal(out.values, right)
         assert all(torch.equal(engine.logits([token]), short[token]) for token in range(4))
 
 

@@ -39,6 +39,7 @@ class Entry:
 @dataclass(frozen=True)
 class Piece:
     rows: slice
+    ids: np.ndarray  # of their tokens, on the host
     batch: Batch
 
 
@@ -49,13 +50,17 @@ def cut(entries: Sequence[Entry], rows: int, scratch: Scratch, *, padded: bool) 
     gets empty legs too, so that one graph serves it wherever its snapshots are.
     """
     legs, real, size = [], 0, PIECE_TOKENS
+    columns = np.zeros((3, rows), np.int64)  # ids, positions and cells
     for entry in entries:
         legs += _legs(entry, real, size)
-        real += len(entry.tokens)
-    positions = [np.arange(entry.positions.start, entry.positions.stop) for entry in entries]
-    cells = [entry.sequence.first_cell + own for entry, own in zip(entries, positions, strict=True)]
-    columns = np.repeat([[0], [0], [NOWHERE]], rows, 1)
-    columns[:, :real] = [np.concatenate(part) for part in ([e.tokens for e in entries], positions, cells)]
+        positions = np.arange(entry.positions.start, entry.positions.stop)
+        columns[:, real : real + len(positions)] = (
+            entry.tokens,
+            positions,
+            entry.sequence.first_cell + positions,
+        )
+        real += len(positions)
+    columns[2, real:] = NOWHERE
     tokens = scratch.take(torch.int64, 3, rows).copy_(torch.from_numpy(columns), non_blocking=True)
 
     spans = [_joined(list(own)) for _, own in groupby(legs, key=lambda leg: (leg.row // size, leg.cell))]
@@ -69,8 +74,8 @@ def cut(entries: Sequence[Entry], rows: int, scratch: Scratch, *, padded: bool) 
     pieces = []
     for first, own_spans, own_legs in zip(range(0, real, size), span_tables, leg_tables, strict=True):
         own = slice(first, first + size if first + size < real else rows)
-        ids, places, targets = tokens[:, own]
-        pieces.append(Piece(own, Batch(ids, places, targets, own_spans, own_legs)))
+        ids, places, targets = tokens[:, own].unbind()
+        pieces.append(Piece(own, columns[0, own], Batch(ids, places, targets, own_spans, own_legs)))
     return pieces
 
 

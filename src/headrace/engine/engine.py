@@ -57,7 +57,7 @@ class Engine:
         if ids and not 0 <= first < len(ids):
             raise HeadraceError(f"there is no position {first} in {len(ids)} tokens")
         with self.session() as session:
-            return session._read(ids, len(ids) - first, silent)
+            return session._read(ids, len(ids) - first, silent).values
 
     def close(self) -> None:
         if self._open:

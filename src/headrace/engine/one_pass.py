@@ -1,10 +1,10 @@
 """The work of one pass, in the memory that it has been given."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from headrace.blocks.ops import Ops
 from headrace.blocks.router import Routing
@@ -12,6 +12,7 @@ from headrace.blocks.scratch import Scratch
 from headrace.blocks.weights import Weight
 from headrace.engine.batching import Entry, cut
 from headrace.engine.expert_call import ExpertCall
+from headrace.engine.logits import Logits
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Matrix
 from headrace.models.model import Model
@@ -41,11 +42,9 @@ class Pass:
         self.pieces = cut(entries, plan.tokens, scratch, padded=self._padded)
 
     def embed(self) -> None:
-        ids = np.concatenate([entry.tokens for entry in self._entries])
-        ids = np.pad(ids, (0, self.plan.tokens - len(ids)))
         for piece in self.pieces:
             with self._scratch.scope():
-                rows = [self._look_up(table, ids[piece.rows]) for table in self._model.tables]
+                rows = [self._look_up(table, piece.ids) for table in self._model.tables]
                 self._model.embed(self._ops, rows, self.x[piece.rows])
 
     def layers(self, indices: Iterable[int]) -> Iterator[int]:
@@ -54,17 +53,18 @@ class Pass:
                 self._layer(index)
             yield done
 
-    def write_logits(self, out: Tensor) -> None:
-        ends = np.cumsum([len(entry.tokens) for entry in self._entries])
-        rows = np.concatenate(
-            [np.arange(end - e.outputs, end) for e, end in zip(self._entries, ends, strict=True)]
-        )
+    def write_logits(self, out: Logits) -> None:
+        ends = zip(self._entries, accumulate(len(entry.tokens) for entry in self._entries), strict=True)
+        rows = np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
         for first in range(0, len(rows), HEAD_ROWS):
             chosen = torch.from_numpy(rows[first : first + HEAD_ROWS]).to(self.x.device, non_blocking=True)
             with self._scratch.scope():
                 x = self._scratch.take(torch.float32, len(chosen), *self.x.shape[1:])
                 torch.index_select(self.x, 0, chosen, out=x)
-                out[first : first + HEAD_ROWS] = self._model.logits(self._ops, x)
+                own, logits = out[first : first + HEAD_ROWS], self._model.logits(self._ops, x)
+                self._ops.kernels.peaks(logits, peaks := logits.new_empty(own.peaks.shape))
+                own.values.copy_(logits, non_blocking=True)
+                own.peaks.copy_(peaks)  # this waits for both
 
     def _look_up(self, table: Weight, ids: np.ndarray) -> Matrix:
         layout, rows = table.layout._replace(rows=len(ids)), self._store.link.drives.rows(table.tensor, ids)

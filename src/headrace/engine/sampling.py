@@ -10,9 +10,10 @@ import numpy as np
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
-    import torch
+    from headrace.engine.logits import Logits
 
 _RANDOM_SEEDS = (None, -1, 2**32 - 1)
+_NONE = np.empty(0, np.int64)
 
 # Wide enough for any use, and narrow enough that a penalised logit stays finite.
 _RANGES = {
@@ -57,20 +58,30 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, banned: Collection[int] = ()) -> None:
         self._sampling = sampling
-        self._banned = list(banned)
+        self._banned = np.fromiter(banned, np.int64)
         seed = sampling.seed
         # The legacy generator is seeded as C++'s mt19937 is.
         self._random = np.random.RandomState(None if seed is None or seed in _RANDOM_SEEDS else seed % 2**32)
 
-    def pick(self, logits: "torch.Tensor", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
-        """The next token, from float32 `logits` [vocabulary]. `history` includes the prompt.
+    def pick(self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
+        """The next token, from one row of logits. `history` includes the prompt.
 
-        With `allowed`, the settings apply as if those ids were the whole vocabulary.
+        With `allowed`, ascending, the settings apply as if those ids were the whole vocabulary.
         """
-        scores = logits.numpy().copy()
-        scores[self._banned] = -np.inf
-        self._penalise(scores, history)
-        return self._draw(scores) if allowed is None else int(allowed[self._draw(scores[allowed])])
+        seen, counts = self._penalised(history)
+        ids = self._contenders(logits, seen) if allowed is None else allowed
+        scores = logits.values.numpy()[ids]
+        scores[_find(self._banned, ids)[1]] = -np.inf
+        if len(seen):
+            found, places = _find(seen, ids)
+            scores[places] = self._penalise(scores[places], counts[found])
+        return int(ids[self._draw(scores)])
+
+    def _contenders(self, logits: "Logits", seen: np.ndarray) -> np.ndarray:
+        """Ascending ids, among which are all that can pass top-k. A penalty may raise a token, too."""
+        kept = 1 if self._sampling.temperature <= 0 else self._sampling.top_k
+        ids = logits.shortlist(kept + len(self._banned) + len(seen) if kept > 0 else len(logits))
+        return np.union1d(ids, seen) if len(seen) and len(ids) < len(logits) else ids
 
     def _draw(self, scores: np.ndarray) -> int:
         if self._sampling.temperature <= 0:
@@ -82,15 +93,18 @@ class Sampler:
         draw = int.from_bytes(self._random.bytes(8), "little") / 2**64
         return int(ids[mass.searchsorted(draw * mass[-1])])
 
-    def _penalise(self, scores: np.ndarray, history: Sequence[int]) -> None:
+    def _penalised(self, history: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the penalties apply to, and how often each was seen."""
         s = self._sampling
         if s.repeat_last_n == 0 or (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) == (1, 0, 0):
-            return
+            return _NONE, _NONE
         recent = history if s.repeat_last_n < 0 else history[-s.repeat_last_n :]
-        ids, counts = np.unique(np.array(recent, dtype=np.int64), return_counts=True)
-        seen = scores[ids]
-        scaled = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
-        scores[ids] = scaled - counts * s.frequency_penalty - s.presence_penalty
+        return np.unique(np.array(recent, dtype=np.int64), return_counts=True)
+
+    def _penalise(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        s = self._sampling
+        scaled = np.where(scores > 0, scores / s.repeat_penalty, scores * s.repeat_penalty)
+        return np.asarray(scaled - counts * s.frequency_penalty - s.presence_penalty)
 
     def _candidates(self, scores: np.ndarray) -> np.ndarray:
         """The ids that pass top-k, top-p and min-p; never none."""
@@ -106,11 +120,16 @@ class Sampler:
 
 def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest scores, highest first; of equals, the earliest."""
-    count = min(count, len(scores))
-    # The `count` highest of some stretches' peaks are a floor for the whole's, and far quicker to find.
-    peaks = np.maximum.reduceat(scores, np.arange(0, len(scores), max(1, len(scores) // (8 * count))))
-    places = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    floor = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    places = np.flatnonzero(scores >= floor)
     return places[np.argsort(-scores[places], kind="stable")[:count]]
+
+
+def _find(tokens: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the tokens that are among the ascending `ids`, and their places there."""
+    places = ids.searchsorted(tokens)
+    found = ids.take(places, mode="clip") == tokens
+    return found, places[found]
 
 
 def _weights(scores: np.ndarray, temperature: float = 1.0) -> np.ndarray:

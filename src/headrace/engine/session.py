@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from headrace.engine.batching import Entry
+from headrace.engine.logits import Logits
 from headrace.engine.sampling import Sampler, Sampling
 from headrace.errors import ContextError, HeadraceError
+from headrace.kernels.operands import FEW_TOKENS
 from headrace.progress import Progress, silent
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ class Session:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
         self._sequence = engine._walker.pool.open()
-        self._logits: Tensor | None = None  # after the sequence's last token
+        self._logits: Logits | None = None  # after the sequence's last token
         self._drawn: list[int] = []  # generated, but not read until something follows
 
     @property
@@ -33,7 +35,7 @@ class Session:
 
     def prefill(self, ids: Iterable[int], progress: Progress = silent) -> Tensor:
         """Append the tokens, and return the logits after the last. If it fails, nothing is appended."""
-        return torch.from_numpy(self._read(ids, 1, progress)[0].numpy().copy())
+        return torch.from_numpy(self._append(ids, progress).values.numpy().copy())
 
     def generate(
         self, max_tokens: int | None = None, *, ignore_eos: bool = False, **sampling: Any
@@ -82,16 +84,19 @@ class Session:
             self._drawn = [token]
             yield token
 
-    def _next_logits(self) -> Tensor:
+    def _next_logits(self) -> Logits:
         if self._drawn:
-            return self.prefill([])
+            return self._append([])
         if self._logits is not None:
             return self._logits
         if not (tokens := self.tokens):
             raise HeadraceError("there is nothing to continue: prefill a prompt first")
-        return self.prefill(tokens[self.rewind(len(tokens) - 1) :])
+        return self._append(tokens[self.rewind(len(tokens) - 1) :])
 
-    def _read(self, ids: Iterable[int], outputs: int, progress: Progress) -> Tensor:
+    def _append(self, ids: Iterable[int], progress: Progress = silent) -> Logits:
+        return self._read(ids, 1, progress)[0]
+
+    def _read(self, ids: Iterable[int], outputs: int, progress: Progress) -> Logits:
         """Logits [outputs, vocabulary] of the last tokens, in the fewest passes that fit the memory."""
         walker, sequence = self.engine._walker, self._sequence
         tokens, start = self._drawn + checked_ids(ids, self.engine.vocabulary_size), len(sequence.tokens)
@@ -100,7 +105,8 @@ class Session:
         walker.pool.check_room({sequence: start + len(tokens)})
         size = -(-len(tokens) // walker.store.plan.passes(len(tokens)))
         layers, silent_rows = len(walker.model.layers), len(tokens) - outputs
-        out = torch.empty(outputs, self.engine.vocabulary_size)
+        pinned = outputs <= FEW_TOKENS and self.engine.device.type == "cuda"
+        out = Logits.empty(outputs, self.engine.vocabulary_size, pinned=pinned)
         with walker.pool.all_or_nothing(sequence):
             for first in range(0, len(tokens), size):
                 part = tokens[first : first + size]

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from headrace.engine import snapshots
 from headrace.engine.frozen import SLOT_FILE_CARRIES, freeze
 from headrace.engine.gathering import Batch, prompts, step
 from headrace.engine.job import Job, Totals
+from headrace.engine.logits import Logits
 from headrace.engine.outline import Outline
 from headrace.engine.prefixes import PrefixCache
 from headrace.engine.request import Token
@@ -42,7 +42,7 @@ class Slots:
         self._unsent: list[tuple[Job, Token]] = []
         self._reading = False  # whether the last pass was of prompts
         on_card = torch.cuda.is_initialized()
-        self._logits = torch.empty(engine.slots, engine.vocabulary_size, pin_memory=on_card)
+        self._logits = Logits.empty(engine.slots, engine.vocabulary_size, pinned=on_card)
 
     def has_room(self, job: Job) -> bool:
         jobs = [job, *filter(None, self.jobs)]
@@ -127,11 +127,11 @@ class Slots:
                 else:  # only the one at fault is to fail
                     self._run({job: replace(entry)})
             return
-        for job, row in zip(batch, logits, strict=True):
+        for row, job in enumerate(batch):
             if len(self._sequences[job].tokens) == len(job.writer.history):
-                self._write(job, row)
+                self._write(job, logits[row])
 
-    def _walk(self, batch: Batch, logits: Tensor) -> bool:
+    def _walk(self, batch: Batch, logits: Logits) -> bool:
         """False if it was given up, because starting again without the cancelled requests is less work."""
         layers, tokens = len(self._walker.model.layers), sum(len(entry.tokens) for entry in batch.values())
         reading = {job: entry.positions for job, entry in batch.items() if not job.writer.written}
@@ -156,7 +156,7 @@ class Slots:
             self._run(guests)
             self._send_tokens()
 
-    def _write(self, job: Job, logits: Tensor) -> None:
+    def _write(self, job: Job, logits: Logits) -> None:
         try:
             if token := job.writer.write(logits):
                 self._unsent.append((job, token))

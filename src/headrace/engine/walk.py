@@ -8,12 +8,10 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import lru_cache
 
-import numpy as np
-from torch import Tensor
-
 from headrace.blocks.weights import State
 from headrace.engine.batching import Entry
 from headrace.engine.graphs import Graphs
+from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
 from headrace.engine.state import StatePool
 from headrace.errors import HeadraceError
@@ -41,8 +39,8 @@ class Walker:
         self._workspaces = Workspaces(store)
         self._plan_for = lru_cache(64)(store.plan.for_pass)
 
-    def walk(self, entries: Sequence[Entry], out: Tensor) -> Generator[int, None, None]:
-        """Yield the count of layers done, then write the entries' logits to `out` on the host, and commit.
+    def walk(self, entries: Sequence[Entry], out: Logits) -> Generator[int, None, None]:
+        """Yield the count of layers done, then write the entries' logits to `out`, and commit.
 
         Closed early or failing, it leaves every sequence as it was.
         """
@@ -57,8 +55,7 @@ class Walker:
                 current.embed()
                 yield from self._paced(current.layers(layers))
             current.write_logits(out)
-            logits = out.numpy()  # PyTorch would wake its threads, which can take longer than the pass
-            if not np.isfinite([logits.min(initial=0), logits.max(initial=0)]).all():
+            if not out.finite:
                 path = self.model.source.file.path
                 raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
             for entry in entries:

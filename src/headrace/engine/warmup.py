@@ -4,11 +4,10 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from headrace.blocks.expansion import EXPAND_FROM
 from headrace.engine.batching import Entry
 from headrace.engine.carries import Carry
+from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
 from headrace.engine.walk import Walker
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
@@ -31,7 +30,7 @@ def compile_kernels(walker: Walker, progress: Progress) -> None:
             current.embed()
             for done in current.layers(layers):
                 progress("Compiling kernels", number * len(layers) + done, len(shapes) * len(layers))
-            current.write_logits(torch.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
+            current.write_logits(Logits.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
 
 
 def record_graphs(walker: Walker, progress: Progress) -> None:

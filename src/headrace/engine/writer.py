@@ -14,9 +14,8 @@ from headrace.progress import Progress, silent
 from headrace.text.stops import StopStrings
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from headrace.engine.engine import Engine
+    from headrace.engine.logits import Logits
     from headrace.engine.session import Session
 
 
@@ -49,7 +48,7 @@ class Writer:
     def reading(self, done: int, slot: int = 0) -> Reading:
         return Reading(len(self._request.prompt), self.cached, done, time.perf_counter() - self.start, slot)
 
-    def write(self, logits: "Tensor") -> Token | None:
+    def write(self, logits: "Logits") -> Token | None:
         """The token after the history, unless the reply is to have none at all."""
         complete = self._constraint and self._constraint.complete
         self.reason = "stop_token" if complete else "max_tokens" if self._request.max_tokens == 0 else None
@@ -66,7 +65,7 @@ class Writer:
         seconds = self._first - self.start, self.write_seconds
         return Finished(self.reason, self._stops.found, *counts, *seconds)
 
-    def _draw(self, logits: "Tensor") -> Token:
+    def _draw(self, logits: "Logits") -> Token:
         constraint = self._constraint
         token = self._sampler.pick(logits, self.history, constraint.allowed if constraint else None)
         self.history.append(token)
@@ -88,7 +87,7 @@ class Writer:
         elif self.reason:
             text += self._stops.flush()
         n_probs = self._request.n_probs
-        return _scored(token, text, logits.numpy(), n_probs) if n_probs else Token(token, text)
+        return _scored(token, text, logits.values.numpy(), n_probs) if n_probs else Token(token, text)
 
 
 def answer(session: "Session", request: Request, progress: Progress = silent) -> Generator[Event, None, None]:
@@ -102,12 +101,12 @@ def answer(session: "Session", request: Request, progress: Progress = silent) ->
     shared = shared_length(session.tokens, writer.history[:-1]) if request.cache_prompt else 0
     writer.cached = session.rewind(shared)
     yield writer.reading(writer.cached)
-    logits = session.prefill(writer.history[writer.cached :], progress)
+    logits = session._append(writer.history[writer.cached :], progress)
     while token := writer.write(logits):
         yield token
         if writer.reason:
             break
-        logits = session.prefill([token.id])
+        logits = session._append([token.id])
     yield writer.finished()
 
 

@@ -14,6 +14,7 @@ FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
 EXPANDED_TYPES = FLOAT_TYPES | {torch.int8: Type.I8}
 
 FEW_TOKENS = 8  # up to here each token has products of its own, and so the same bits whatever is beside it
+STRETCH = 128  # logits that have one peak between them
 CHUNK = 64  # tokens that a recurrent rule takes at once
 UNIT_EPSILON = 1e-6  # added to a squared length before dividing by its root
 CELL_RUN = 32  # values of a quantised cell that share a scale

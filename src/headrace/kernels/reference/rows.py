@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import Activation
+from headrace.kernels.operands import STRETCH, Activation
 
 
 class RowKernels:
@@ -35,6 +35,11 @@ class RowKernels:
         """x [tokens, heads, size] *= 1 + gain * ln(1 + whole periods so far)"""
         periods = precise((positions + 1) // period, x)
         x.mul_(periods.log1p_().mul_(gain).add_(1)[:, None, None])
+
+    def peaks(self, x: Tensor, out: Tensor) -> None:
+        """The highest in each `STRETCH` of a row, or NaN where one of them is not finite."""
+        marked = F.pad(x + 0 * x, (0, -x.shape[1] % STRETCH), value=-torch.inf)
+        out.copy_(marked.view(*out.shape, STRETCH).amax(2))
 
     def activate(self, activation: Activation, gate: Tensor | None, up: Tensor, out: Tensor) -> None:
         out.copy_(activated(activation, gate, up))

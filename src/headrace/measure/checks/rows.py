@@ -3,10 +3,7 @@
 import numpy as np
 import torch
 
-from headrace.kernels.operands import (
-    GATELESS,
-    Activation,
-)
+from headrace.kernels.operands import GATELESS, STRETCH, Activation
 from headrace.measure.checks.rig import Result, Rig
 
 
@@ -35,6 +32,13 @@ def activate(rig: Rig, activation: Activation) -> Result:
     (gate, up), out = 4 * rig.normal(torch.float32, 2, 9, 130), rig.poisoned(rig.wide, 9, 130)
     rig.kernels.activate(activation, None if activation == GATELESS else gate, up, out)
     return out, rig.wide
+
+
+def peaks(rig: Rig) -> Result:
+    x, out = rig.normal(torch.float32, 3, 10 * STRETCH + 5) - 9, rig.poisoned(torch.float32, 3, 11)
+    x[0, 0], x[1, 3 * STRETCH + 1], x[2, -1] = torch.nan, torch.inf, -torch.inf
+    rig.kernels.peaks(x, out)
+    return out.nan_to_num(9, -99, -99), torch.float32
 
 
 def rotate(rig: Rig, size: int, pairs: int, adjacent: bool) -> Result:
