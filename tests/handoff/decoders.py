@@ -120,7 +120,7 @@ def headrace_server(model, context=1024, slots=1, **options):
     extras = SplitOptions(**options).extras(scheduler, "cpu")
     engine = extras.load(lambda: headrace.load(model, device="cpu", context=context, slots=slots))
     with (
-        listening(scheduler, "127.0.0.1", 0, first=extras.routers) as url,
+        listening(scheduler, "127.0.0.1", 0, first=extras.routes) as url,
         running(scheduler, lambda: engine),
         connected(url) as server,
     ):

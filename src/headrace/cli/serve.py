@@ -1,5 +1,6 @@
 """`headrace serve`."""
 
+import gc
 import math
 import signal
 import sys
@@ -62,12 +63,13 @@ def serve(
 
     def load_engine() -> "Engine":
         engine = extras.load(lambda: load(context, slots))
+        gc.freeze()  # or else a collection walks all of PyTorch now and then, in the middle of a request
         for number in (signal.SIGTERM, signal.SIGINT):
             _on_first(number, scheduler.stop)
         return engine
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    serve(scheduler, load_engine, host, port, guard, extras.routers)
+    serve(scheduler, load_engine, host, port, guard, extras.routes)
 
 
 def _on_first(number: int, stop: Callable[[], None]) -> None:

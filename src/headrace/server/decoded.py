@@ -1,11 +1,11 @@
 """The engine's events, made from the decoder's /completion, for dialects whose prompt it will not show."""
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 
-import fastapi
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as Http
 
 from headrace.engine.request import Event, Finished, Reason, Request, Token
 from headrace.engine.scheduler import Scheduler, UnavailableError
@@ -13,6 +13,7 @@ from headrace.errors import ContextError
 from headrace.handoff.turn import Turn
 from headrace.server.exchange import Exchange
 from headrace.server.front import Front
+from headrace.server.native_requests import CompletionBody
 from headrace.server.relay import Relay, content
 from headrace.server.wire import Json
 
@@ -22,21 +23,20 @@ _REASONS: dict[str, Reason] = {"eos": "stop_token", "word": "stop_string"}
 
 
 class DecodedExchange(Exchange):
-    def __init__(self, front: Front, scheduler: Scheduler, http: fastapi.Request) -> None:
-        super().__init__(scheduler, http)
+    def __init__(self, front: Front, scheduler: Scheduler, http: Http, body: CompletionBody) -> None:
+        super().__init__(scheduler, http, body)
         self._front, self._tokenizer = front, scheduler.engine.tokenizer
         self._relay: Relay | None = None
 
-    async def submit(self, prepare: Callable[[], Request]) -> Request:
-        request = await asyncio.to_thread(prepare)
+    async def submit(self, request: Request) -> None:
         if request.grammar is not None:
             _log.info("Headrace writes this reply itself: the decoder cannot follow its grammar")
-            return await super().submit(lambda: request)
+            await super().submit(request)
+            return
         if len(request.prompt) >= (context := self._front.handover.peer.description.context):
             raise ContextError(len(request.prompt), context)
         turn = Turn(list(request.prompt), request.cache_prompt, request.boundaries)
         self._relay = Relay(self._front, self._http, "/completion", self._body(request), turn)
-        return request
 
     def __aiter__(self) -> AsyncIterator[Event]:
         return self._events_of(self._relay) if self._relay else super().__aiter__()
@@ -66,7 +66,7 @@ class DecodedExchange(Exchange):
                 case {"error": {"code": 503, "message": message}}:  # as it loads; clients then try again
                     raise UnavailableError(f"the decoder is not ready: {message}")
                 case {"error": {"message": message}}:
-                    raise fastapi.HTTPException(500, f"the decoder failed: {message}")
+                    raise HTTPException(500, f"the decoder failed: {message}")
                 case {"stop": True}:
                     end = _finished(piece)
                 case {"tokens": [*_, id], "content": text}:

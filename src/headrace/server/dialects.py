@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from typing import TYPE_CHECKING, TypeVar, cast
+from functools import cache, partial
+from typing import TYPE_CHECKING, TypeVar
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from headrace.engine import request as engine_request
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
-from headrace.server.chat.bodies import ChatBody
+from headrace.server.chat.bodies import Body, ChatBody
 from headrace.server.chat.conversation import Chat
 from headrace.server.chat.prompt import Prompt, Prompter
 from headrace.server.chat.reply import Reply
@@ -21,9 +24,10 @@ from headrace.server.completions.replies import ChatCompletionReply, TextReply
 from headrace.server.exchange import Exchange
 from headrace.server.messages.body import MessagesBody
 from headrace.server.messages.reply import MessagesReply
+from headrace.server.native import request_of
 from headrace.server.responses.body import ResponsesBody
 from headrace.server.responses.reply import ResponsesReply
-from headrace.server.wire import Json, json_response, read_body
+from headrace.server.wire import Json, json_response, post, read_body
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -32,78 +36,77 @@ _Body = TypeVar("_Body", bound=ChatBody)
 _Result = TypeVar("_Result")
 
 
-def routes(scheduler: Scheduler, exchange: Callable[[Scheduler, Request], Exchange] = Exchange) -> APIRouter:
-    router = APIRouter()
+def routes(
+    scheduler: Scheduler, exchange: Callable[[Scheduler, Request, Body], Exchange] = Exchange
+) -> list[Route]:
     prompter_of = cache(Prompter)
     started = int(time.time())
 
     async def prepare(chat: Chat, step: Callable[[Prompter, Chat], _Result]) -> _Result:
         return await asyncio.to_thread(lambda: step(prompter_of(scheduler.engine), chat))
 
-    def add_chat(
+    def chat_routes(
         path: str,
         counter: str,
         shape: type[_Body],
         reply: Callable[["Engine", _Body, list[int]], Reply[_Body]],
-    ) -> None:
-        @router.post(path)
+    ) -> list[Route]:
         async def answer(http: Request) -> Response:
             engine, body = scheduler.engine, await read_body(http, shape)
-            chat = body.chat()
-            prompt = await prepare(chat, Prompter.prompt)
-            events = exchange(scheduler, http)
-            await events.submit(lambda: _chat_request(body, prompt))
+            chat, events = body.chat(), exchange(scheduler, http, body)
+            prompt, request = await prepare(chat, partial(_chat_request, body))
+            await events.submit(request)
             return await reply(engine, body, prompt.ids).respond(events, prompt.parser, chat.toolbox.parallel)
 
-        @router.post(f"{path}/{counter}")
         async def count(http: Request) -> Response:
             tokens = await prepare((await read_body(http, shape)).chat(), Prompter.count)
             return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
-    for root in ("/v1", ""):
-        add_chat(f"{root}/chat/completions", "input_tokens", ChatCompletionBody, ChatCompletionReply)
-        add_chat(f"{root}/responses", "input_tokens", ResponsesBody, ResponsesReply)
-    add_chat("/v1/messages", "count_tokens", MessagesBody, MessagesReply)
+        return [post(path, answer), post(f"{path}/{counter}", count)]
 
-    @router.post("/apply-template")
     async def apply_template(http: Request) -> Response:
         body = await read_body(http, ChatCompletionBody)
         return json_response({"prompt": await prepare(body.chat(), Prompter.text)})
 
-    @router.post("/v1/completions")
     async def complete(http: Request) -> Response:
         engine, body = scheduler.engine, await read_body(http, TextBody)
-        match body.prompt:
-            case [str(text)]:
-                ids = await asyncio.to_thread(engine.tokenizer.encode, text)
-            case mixed if str in map(type, mixed):
-                raise HeadraceError("prompt: give text or token ids, not both")
-            case _:
-                ids = cast(list[int], body.prompt)
-        events = exchange(scheduler, http)
-        await events.submit(lambda: body.request(ids))
-        return await TextReply(engine, body, ids).respond(events)
+        if len(body.prompt) > 1 and str in set(map(type, body.prompt)):
+            raise HeadraceError("prompt: give text or token ids, not both")
+        request, events = await request_of(body, engine.tokenizer), exchange(scheduler, http, body)
+        await events.submit(request)
+        return await TextReply(engine, body, list(request.prompt)).respond(events)
 
-    @router.get("/v1/models")
-    @router.get("/models")
-    async def models() -> Response:
+    async def models(_: Request) -> Response:
         model = _model(scheduler.engine, started)
         paging = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
         return json_response({"object": "list", "data": [model], **paging})
 
-    @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        model = _model(scheduler.engine, started)
+    async def model(http: Request) -> Response:
+        name, model = http.path_params["name"], _model(scheduler.engine, started)
         if name != model["id"]:
             raise HTTPException(404, f"there is no model {name!r} here, only {model['id']!r}")
         return json_response(model)
 
-    return router
+    table = chat_routes("/v1/messages", "count_tokens", MessagesBody, MessagesReply)
+    for root in ("/v1", ""):
+        table += chat_routes(
+            f"{root}/chat/completions", "input_tokens", ChatCompletionBody, ChatCompletionReply
+        )
+        table += chat_routes(f"{root}/responses", "input_tokens", ResponsesBody, ResponsesReply)
+        table.append(Route(f"{root}/models", models))
+    return [
+        *table,
+        post("/apply-template", apply_template),
+        post("/v1/completions", complete),
+        Route("/v1/models/{name:path}", model),
+    ]
 
 
-def _chat_request(body: ChatBody, prompt: Prompt) -> engine_request.Request:
+def _chat_request(body: ChatBody, prompter: Prompter, chat: Chat) -> tuple[Prompt, engine_request.Request]:
+    prompt = prompter.prompt(chat)
     plain = body.request(prompt.ids)
-    return replace(plain, special=True, grammar=prompt.grammar or plain.grammar, boundaries=prompt.boundaries)
+    grammar = prompt.grammar or plain.grammar
+    return prompt, replace(plain, special=True, grammar=grammar, boundaries=prompt.boundaries)
 
 
 def _model(engine: "Engine", created: int) -> Json:

@@ -3,9 +3,9 @@ Anthropic's have an envelope of their own."""
 
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from headrace.engine.scheduler import UnavailableError
 from headrace.errors import ContextError, HeadraceError
@@ -51,9 +51,8 @@ def failure(path: str, error: Exception) -> Response:
     return response
 
 
-def install(app: FastAPI) -> None:
-    async def respond(request: Request, error: Exception) -> Response:
-        return failure(request.url.path, error)
+async def _respond(request: Request, error: Exception) -> Response:
+    return failure(request.scope["path"], error)
 
-    for kind in (HeadraceError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, respond)
+
+HANDLERS = dict.fromkeys((HeadraceError, HTTPException, ClientDisconnect, Exception), _respond)

@@ -1,44 +1,64 @@
 """Carries one request to the engine's thread and its events back, for as long as the client stays."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator
+from functools import partial
 
-import fastapi
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.requests import Request as Http
 
 from headrace.engine.job import Job
-from headrace.engine.request import Event, Finished, Request
+from headrace.engine.request import Event, Finished, Reading, Request, Token
 from headrace.engine.scheduler import Scheduler, UnavailableError
+from headrace.server.native_requests import CompletionBody
+
+TOKENS_AT_ONCE = 16  # that are worded together, where the client waits for the whole reply
 
 
 class Exchange:
-    def __init__(self, scheduler: Scheduler, http: fastapi.Request) -> None:
+    """The HTTP thread takes turns with the engine's at the interpreter, so it is woken only for news."""
+
+    def __init__(self, scheduler: Scheduler, http: Http, body: CompletionBody) -> None:
         self._scheduler, self._http = scheduler, http
+        self._backlog = 1 if body.stream else TOKENS_AT_ONCE
+        self._wants_progress = body.stream and body.return_progress
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
+        self._events: deque[Event | Exception] = deque()
+        self._news = asyncio.Event()
 
-    async def submit(self, prepare: Callable[[], Request]) -> Request:
-        """A refusal is raised here, before any of the reply is sent.
-
-        Tokenizing and compiling a grammar can take seconds, so other clients do not wait for them.
-        """
-        job = await asyncio.to_thread(lambda: self._scheduler.submit(prepare(), self._deliver))
+    async def submit(self, request: Request) -> None:
+        """A refusal is raised here, before any of the reply is sent. Compiling a grammar may be slow."""
+        submit = partial(self._scheduler.submit, request, self._deliver)
+        job = submit() if request.grammar is None else await asyncio.to_thread(submit)
         self._watcher = asyncio.create_task(self._watch(job))
-        return job.request
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         """Ends after `Finished`, or raises."""
         event = None
         while not isinstance(event, Finished):
-            event = await self._events.get()
+            while not self._events:
+                await self._news.wait()
+                self._news.clear()
+            event = self._events.popleft()
             if isinstance(event, UnavailableError | ClientDisconnect):
                 raise event
             if isinstance(event, Exception):  # the request was accepted, so the fault is not the client's
-                raise fastapi.HTTPException(500, str(event))
+                raise HTTPException(500, str(event))
             yield event
 
     def _deliver(self, event: Event | Exception) -> None:
-        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+        self._events.append(event)
+        match event:
+            case Reading():  # at the last one, the card has work in hand and the engine's thread has none
+                is_news = self._wants_progress or event.done == event.total
+            case Token():
+                is_news = len(self._events) >= self._backlog
+            case _:
+                is_news = True
+        if is_news:
+            self._loop.call_soon_threadsafe(self._news.set)
 
     async def _watch(self, job: Job) -> None:
         """The body has been read, so the next message comes when the client leaves or the reply ends."""
@@ -46,4 +66,5 @@ class Exchange:
             await self._http.receive()
         finally:
             self._scheduler.cancel(job)
-            self._events.put_nowait(ClientDisconnect())
+            self._events.append(ClientDisconnect())
+            self._news.set()

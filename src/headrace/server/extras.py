@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fastapi import APIRouter
+from starlette.routing import Route
 
 from headrace.engine.scheduler import Scheduler
 from headrace.handoff.decoder import Decoder
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class Extras:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.routers: list[APIRouter] = []
+        self.routes: list[Route] = []
         self._scheduler = scheduler
         self._setups: list[Callable[[Engine], None]] = []
 
@@ -37,7 +37,7 @@ class Extras:
         from headrace.server.slot_routes import SlotRoutes
 
         routes = SlotRoutes(self._scheduler, folder, target)
-        self.routers.append(routes.router)
+        self.routes.append(routes.route)
         self._setups.append(routes.set_up)
 
     def decode_on(self, decoder: Decoder, folder: Folder, min_tokens: int | None, device: str) -> None:
@@ -57,5 +57,5 @@ class Extras:
                 Handover(self._scheduler, peer, lambda *sizes: predict(*sizes).seconds, min_tokens)
             )
 
-        self.routers.append(routes.router)
+        self.routes += routes.routes
         self._setups.append(set_up)

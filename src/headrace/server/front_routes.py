@@ -5,10 +5,9 @@ import logging
 from collections.abc import AsyncIterator
 
 import pydantic_core
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
 
 from headrace.engine.scheduler import Scheduler, UnavailableError
 from headrace.errors import HeadraceError
@@ -17,7 +16,7 @@ from headrace.server import dialects, envelope
 from headrace.server.decoded import DecodedExchange
 from headrace.server.front import Front
 from headrace.server.relay import EVENT_END, Relay
-from headrace.server.wire import read_body
+from headrace.server.wire import post, read_body
 
 _log = logging.getLogger(__name__)
 
@@ -33,12 +32,11 @@ class FrontRoutes:
     front: Front  # set before the scheduler is ready
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self.router = scheduler, APIRouter()
-        for route in RELAYED:
-            self.router.post(route)(self._relayed)
-        self.router.include_router(
-            dialects.routes(scheduler, lambda *rest: DecodedExchange(self.front, *rest))
-        )
+        self._scheduler = scheduler
+        self.routes = [
+            *(post(path, self._relayed) for path in RELAYED),
+            *dialects.routes(scheduler, lambda *rest: DecodedExchange(self.front, *rest)),
+        ]
 
     async def _relayed(self, http: Request) -> Response:
         self._scheduler.check_ready()

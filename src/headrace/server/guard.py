@@ -7,7 +7,11 @@ from base64 import b64decode
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fastapi import HTTPException, Request
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.server import envelope
 
 OPEN_PATHS = ("/health", "/v1/health")  # supervisors poll these with no key
 _NAMELESS_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?")
@@ -18,7 +22,18 @@ class Guard:
     keys: tuple[str, ...] = ()  # with none, none is asked for
     origins: tuple[str, ...] = ()  # of the web pages that may call; "*" is any
 
-    async def admit(self, http: Request) -> None:
+    def around(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                self._admit(Request(scope))
+            except HTTPException as refusal:
+                await envelope.failure(scope["path"], refusal)(scope, receive, send)
+            else:
+                await app(scope, receive, send)
+
+        return guarded
+
+    def _admit(self, http: Request) -> None:
         # A browser sends a page's plain POST without asking first, so withholding CORS headers is not enough.
         origin = http.headers.get("origin")
         if origin is not None and not {origin, "*"} & set(self.origins) and not _is_own(origin, http):

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import TYPE_CHECKING
 
-from fastapi import Response
+from starlette.responses import Response
 
 from headrace.engine.request import Event, Finished, Reading, Request, Token
 from headrace.server.native_requests import CompletionBody

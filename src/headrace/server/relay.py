@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-import fastapi
 import httpx
 import pydantic_core
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 
 from headrace.engine.scheduler import UnavailableError
 from headrace.handoff.turn import Turn
@@ -21,7 +20,7 @@ POLL_SECONDS = 0.25  # to notice that the server is stopping
 class Relay:
     """The work is a task of its own, so that it is cancelled once and can then clean up in peace."""
 
-    def __init__(self, front: Front, http: fastapi.Request, route: str, body: Json, turn: Turn) -> None:
+    def __init__(self, front: Front, http: Request, route: str, body: Json, turn: Turn) -> None:
         self._front = front
         self._head: asyncio.Future[httpx.Response | Exception] = asyncio.Future()
         self._frames: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
@@ -56,7 +55,7 @@ class Relay:
         except Exception as error:
             self._fail(error)
 
-    async def _watch(self, http: fastapi.Request, work: "asyncio.Task[None]") -> None:
+    async def _watch(self, http: Request, work: "asyncio.Task[None]") -> None:
         """The body has been read, so the next message comes when the client leaves or the reply ends."""
         message = asyncio.ensure_future(http.receive())
         try:

@@ -5,11 +5,13 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI
-from fastapi.middleware.cors import CORSMiddleware
+from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
@@ -21,6 +23,17 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_SETTINGS: dict[str, Any] = {
+    # httptools is quicker, but takes headers of any size, and drops the body of an offer to speak HTTP/2.
+    "http": "h11",
+    "ws": "none",
+    "lifespan": "off",
+    "log_config": None,
+    "log_level": "error",
+    "timeout_graceful_shutdown": 2,
+    **dict.fromkeys(("access_log", "proxy_headers", "server_header", "date_header"), False),
+}
+
 
 def serve(
     scheduler: Scheduler,
@@ -28,7 +41,7 @@ def serve(
     host: str,
     port: int,
     guard: Guard = UNLOCKED,
-    first: Sequence[APIRouter] = (),
+    first: Sequence[Route] = (),
 ) -> None:
     """Serves until the scheduler is stopped. The port opens first, and answers 503 until `load` returns.
 
@@ -41,16 +54,13 @@ def serve(
 
 @contextmanager
 def listening(
-    scheduler: Scheduler, host: str, port: int, guard: Guard = UNLOCKED, first: Sequence[APIRouter] = ()
+    scheduler: Scheduler, host: str, port: int, guard: Guard = UNLOCKED, first: Sequence[Route] = ()
 ) -> Iterator[str]:
     """Answers HTTP on a thread of its own, and gives the URL. Port 0 is any free one.
 
     The routes in `first` take the place of any usual ones at their paths.
     """
-    app = _app(scheduler, guard, first)
-    server = uvicorn.Server(
-        uvicorn.Config(app, log_config=None, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
-    )
+    server = uvicorn.Server(uvicorn.Config(_app(scheduler, guard, first), **_SETTINGS))
     with _listen(host, port) as listener:
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -62,16 +72,12 @@ def listening(
             thread.join()
 
 
-def _app(scheduler: Scheduler, guard: Guard, first: Sequence[APIRouter]) -> FastAPI:
-    app = FastAPI(openapi_url=None, dependencies=[Depends(guard.admit)])
-    app.add_middleware(CORSMiddleware, allow_origins=guard.origins, allow_methods=["*"], allow_headers=["*"])
-    for router in first:
-        app.include_router(router)
-    for part in (native, dialects, status):
-        app.include_router(part.routes(scheduler))
-    app.include_router(page.routes())
-    envelope.install(app)
-    return app
+def _app(scheduler: Scheduler, guard: Guard, first: Sequence[Route]) -> ASGIApp:
+    usual = [route for part in (native, dialects, status) for route in part.routes(scheduler)]
+    app = guard.around(
+        Starlette(routes=[*first, *usual, *page.routes()], exception_handlers=envelope.HANDLERS)
+    )
+    return CORSMiddleware(app, guard.origins, allow_methods=["*"], allow_headers=["*"])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -4,8 +4,9 @@ import asyncio
 import time
 from pathlib import Path
 
-from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import Response
 
 from headrace.engine.engine import Engine
 from headrace.engine.frozen import Frozen
@@ -15,7 +16,7 @@ from headrace.errors import ContextError, HeadraceError
 from headrace.handoff.codec import Codec
 from headrace.handoff.files import map_slot, plain_name, write_slot
 from headrace.handoff.layout import Target
-from headrace.server.wire import Json, json_response, read_body
+from headrace.server.wire import Json, json_response, post, read_body
 
 
 class _FileBody(BaseModel):
@@ -25,14 +26,14 @@ class _FileBody(BaseModel):
 class SlotRoutes:
     def __init__(self, scheduler: Scheduler, folder: Path, target: Target) -> None:
         self._scheduler, self._folder, self._target = scheduler, folder, target
-        self.router = APIRouter()
-        self.router.post("/slots/{slot}")(self._act)
+        self.route = post("/slots/{slot}", self._act)
 
     def set_up(self, engine: Engine) -> None:
         self._codec = Codec(engine._walker.model)
         self._layout = self._codec.layout_for(self._target)
 
-    async def _act(self, slot: str, http: Request, action: str = "") -> Response:
+    async def _act(self, http: Request) -> Response:
+        slot, action = http.path_params["slot"], http.query_params.get("action", "")
         ids = list(map(str, range(self._scheduler.engine.slots)))
         if slot not in ids:
             raise HeadraceError(f"there is no slot {slot!r}, only 0 to {ids[-1]} (-np)")

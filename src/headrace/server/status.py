@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from fastapi import APIRouter, Response
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from headrace.engine.job import Job
 from headrace.engine.request import Reading
@@ -16,12 +18,11 @@ from headrace.server.wire import Json, json_response
 from headrace.version import build_info
 
 
-def routes(scheduler: Scheduler) -> APIRouter:
-    router, registry, build = APIRouter(), CollectorRegistry(), build_info()
+def routes(scheduler: Scheduler) -> list[Route]:
+    registry, build = CollectorRegistry(), build_info()
     registry.register(_Metrics(scheduler))
 
-    @router.get("/props")
-    async def props() -> Response:
+    async def props(_: Request) -> Response:
         engine = scheduler.engine
         return json_response(
             {
@@ -40,18 +41,16 @@ def routes(scheduler: Scheduler) -> APIRouter:
             }
         )
 
-    @router.get("/slots")
-    async def slots() -> Response:
+    async def slots(_: Request) -> Response:
         engine, slots = scheduler.check_ready()
         common = {"n_ctx": engine.context, "speculative": False}
         return json_response([{"id": id, **common, **_work(job)} for id, job in enumerate(slots.jobs)])
 
-    @router.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(_: Request) -> Response:
         scheduler.check_ready()
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
 
-    return router
+    return [Route("/props", props), Route("/slots", slots), Route("/metrics", metrics)]
 
 
 def _work(job: Job | None) -> Json:

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import ClassVar
 
 import pydantic_core
-from fastapi import HTTPException, Response
-from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Message, Send
 
 from headrace.engine.scheduler import UnavailableError
 from headrace.server import envelope
@@ -35,9 +37,7 @@ class Streamed(ABC):
         return heading + b"data: " + pydantic_core.to_json(event) + b"\n\n"
 
     def stream(self, events: AsyncIterable[Json]) -> Response:
-        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        frames = self._kept_alive(self._framed(events))
-        return StreamingResponse(frames, media_type="text/event-stream", headers=unbuffered)
+        return _KeptAlive(self._framed(events), lambda: self.frame(self.keep_alive()))
 
     async def _framed(self, events: AsyncIterable[Json]) -> AsyncIterator[bytes]:
         try:
@@ -50,14 +50,29 @@ class Streamed(ABC):
         if self.last_words:
             yield self.last_words
 
-    async def _kept_alive(self, frames: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        while True:
-            coming = asyncio.ensure_future(anext(frames, None))
-            try:
-                while not (await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS))[0]:
-                    yield self.frame(self.keep_alive())
-            finally:
-                coming.cancel()
-            if (frame := coming.result()) is None:
-                return
-            yield frame
+
+class _KeptAlive(StreamingResponse):
+    def __init__(self, frames: AsyncIterator[bytes], filler: Callable[[], bytes]) -> None:
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(frames, media_type="text/event-stream", headers=unbuffered)
+        self._filler = filler
+
+    async def stream_response(self, send: Send) -> None:
+        last = time.monotonic()
+
+        async def noted(message: Message) -> None:
+            nonlocal last
+            last = time.monotonic()
+            await send(message)
+
+        async def fill_silences() -> None:
+            while True:
+                await asyncio.sleep(last + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= last + KEEP_ALIVE_SECONDS:
+                    await noted({"type": "http.response.body", "body": self._filler(), "more_body": True})
+
+        filling = asyncio.create_task(fill_silences())
+        try:
+            await super().stream_response(noted)
+        finally:
+            filling.cancel()

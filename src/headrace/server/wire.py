@@ -2,11 +2,15 @@
 
 import codecs
 import reprlib
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import pydantic
 import pydantic_core
-from fastapi import HTTPException, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from headrace.errors import HeadraceError
 from headrace.sizes import MIB, format_size
@@ -42,6 +46,10 @@ async def read_body(http: Request, shape: type[_Body]) -> _Body:
 
 def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def post(path: str, answer: Callable[[Request], Awaitable[Response]]) -> Route:
+    return Route(path, answer, methods=["POST"])
 
 
 def json_response(content: object, status: int = 200) -> Response:

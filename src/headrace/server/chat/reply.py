@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
-from fastapi import Response
+from starlette.responses import Response
 
 from headrace.engine.request import Event, Finished, Reading, Token
 from headrace.server.chat.bodies import Body

@@ -1,8 +1,11 @@
 """The page at /: a chat, and a view of the server at work."""
 
+from functools import partial
 from importlib.resources import files
 
-from fastapi import APIRouter, Response
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 _FILES = {"/": "index.html", "/page.css": "page.css", "/page.js": "page.js"}
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -10,14 +13,10 @@ _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _POLICY = "default-src 'self'; img-src data:; form-action 'none'; base-uri 'none'; frame-ancestors 'none'"
 
 
-def routes() -> APIRouter:
-    router = APIRouter()
+def routes() -> list[Route]:
+    return [Route(path, partial(_file, name)) for path, name in _FILES.items()]
 
-    def add(path: str, content: bytes, media_type: str) -> None:
-        @router.get(path)
-        async def file() -> Response:
-            return Response(content, headers={"Content-Security-Policy": _POLICY}, media_type=media_type)
 
-    for path, name in _FILES.items():
-        add(path, files(__name__).joinpath(name).read_bytes(), _TYPES[name.partition(".")[2]])
-    return router
+async def _file(name: str, _: Request) -> Response:
+    content, kind = files(__name__).joinpath(name).read_bytes(), _TYPES[name.partition(".")[2]]
+    return Response(content, headers={"Content-Security-Policy": _POLICY}, media_type=kind)
