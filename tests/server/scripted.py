@@ -31,7 +31,7 @@ class ScriptedEngine:
 
     file = SimpleNamespace(path=Path("scripted.gguf"))
     model = SimpleNamespace(layers=range(LAYERS))
-    bytes_moved = 0
+    bytes_moved = device_bytes = 0
     tiers = SimpleNamespace(card_bytes=3 << 30, ram_bytes=1 << 29, disk_bytes=0, bytes_read=0, emulated=False)
 
     def __init__(self, reply="Hello", context=64, slots=1):

@@ -43,11 +43,10 @@ def prefill(
         raise HeadraceError(f"--save-slot would overwrite {save_slot}, which is not a slot file")
     target = Target(slot_version, slot_like)
 
-    from headrace.engine.frozen import freeze
     from headrace.handoff.codec import Codec
 
     with load(context) as engine, engine.session() as session:
-        codec = Codec(engine._walker.model)
+        codec = Codec(engine.model)
         layout = codec.layout_for(target)
         # The file holds no logits, so the server must have a token left to read.
         tokens = engine.tokenizer.encode(text)[:-1]
@@ -56,7 +55,6 @@ def prefill(
         with Display() as display:
             session.prefill(tokens, display)
         start = time.perf_counter()
-        state = freeze(engine._walker.pool, session._sequence)
-        size = write_slot(save_slot, codec.encode(state, layout), durable=True)
+        size = write_slot(save_slot, codec.encode(session.freeze(), layout), durable=True)
     seconds = time.perf_counter() - start
     say(f"Saved {len(tokens)} of {len(tokens) + 1} tokens in {seconds:.2f} s: {format_size(size)}, {layout}")

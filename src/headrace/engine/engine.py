@@ -10,6 +10,8 @@ from torch import Tensor
 from headrace.engine.session import Session
 from headrace.engine.walk import Walker
 from headrace.errors import HeadraceError
+from headrace.models.model import Model
+from headrace.plan.memory import MemoryPlan
 from headrace.progress import silent
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
@@ -28,7 +30,7 @@ class Engine:
         self.slots = walker.model.source.options.slots
         self.experts_used = walker.model.source.options.experts_used
         self.vocabulary_size = walker.model.vocabulary_size
-        self.device = walker.backend.device
+        self.backend, self.device = walker.backend, walker.backend.device
 
     @cached_property
     def device_name(self) -> str:
@@ -45,8 +47,25 @@ class Engine:
         return self._walker.store.tiers
 
     @property
+    def device_bytes(self) -> int:
+        """What PyTorch holds on the card, the arena included. Any thread may ask."""
+        return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+
+    @property
+    def model(self) -> Model:
+        return self._walker.model
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self._walker.store.plan
+
+    @property
     def closed(self) -> bool:
         return self._open is None
+
+    def waited(self) -> float:
+        """Seconds that the device has stood still for experts since the last call. Ignore the first."""
+        return self._walker.store.link.waited()
 
     def session(self) -> Session:
         return Session(self)

@@ -1,8 +1,11 @@
 """A sequence's whole state on the host, and sequences made from it. No pass may be under way."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from headrace.blocks.weights import State
@@ -31,9 +34,15 @@ class Frozen:
         return {**self.cells, **self.carries[len(self.tokens)].parked}
 
 
+def on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros. NumPy asks for huge pages, and so they fill in a quarter of the time that PyTorch's take."""
+    zeros = np.zeros(max(1, math.prod(shape)) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(zeros).view(dtype)[: math.prod(shape)].view(shape)
+
+
 def freeze(pool: StatePool, sequence: Sequence, most_carries: int | None = None) -> Frozen:
     latest = sorted(sequence.carries.keys() - {0}, reverse=True)[:most_carries]
-    cells = {state: own.to("cpu", copy=True) for state, own in pool.cells(sequence).items()}
+    cells = {state: on_host(own.shape, own.dtype).copy_(own) for state, own in pool.cells(sequence).items()}
     carries = {length: pool.slots.copy(sequence.carries[length]) for length in reversed(latest)}
     return Frozen(list(sequence.tokens), cells, carries)
 

@@ -13,12 +13,12 @@ class Predictor:
     """Get the `machine` from `this_machine` before loading, while the card has room for a probe."""
 
     def __init__(self, engine: Engine, machine: Machine) -> None:
-        walker, tiers = engine._walker, engine.tiers
+        tiers = engine.tiers
         mirrors = [Path(folder) for folder in tiers.read_by_drive][1:]
         disk = drives_rate(engine.file, mirrors, tiers.disk_limit) if tiers.disk_bytes else None
         self.machine = machine.but(disk=disk).limited(tiers.link_limit)
-        self._forecast = Forecast(Steps(walker.model, walker.backend, machine), self.machine)
-        self._plan, self._room = walker.store.plan, tiers.ram_bytes
+        self._forecast = Forecast(Steps(engine.model, engine.backend, machine), self.machine)
+        self._plan, self._room = engine.plan, tiers.ram_bytes
 
     def __call__(self, tokens: int, past: int = 0) -> Prediction:
         """For so many new tokens, after `past` that are cached. Any thread may ask."""

@@ -1,7 +1,8 @@
 """From logits to a token, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature, a draw."""
 
 import math
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from headrace.errors import HeadraceError
 if TYPE_CHECKING:
     from headrace.engine.logits import Logits
 
-_RANDOM_SEEDS = (None, -1, 2**32 - 1)
+_RANDOM_SEEDS = (-1, 2**32 - 1)
 _NONE = np.empty(0, np.int64)
 
 # Wide enough for any use, and narrow enough that a penalised logit stays finite.
@@ -60,8 +61,9 @@ class Sampler:
         self._sampling = sampling
         self._banned = np.fromiter(banned, np.int64)
         seed = sampling.seed
-        # The legacy generator is seeded as C++'s mt19937 is.
-        self._random = np.random.RandomState(None if seed is None or seed in _RANDOM_SEEDS else seed % 2**32)
+        self._random_bytes: Callable[[int], bytes] = os.urandom  # seeding takes half a millisecond
+        if seed is not None and seed not in _RANDOM_SEEDS:
+            self._random_bytes = np.random.RandomState(seed % 2**32).bytes  # seeded as C++'s mt19937 is
 
     def pick(self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
         """The next token, from one row of logits. `history` includes the prompt.
@@ -90,7 +92,7 @@ class Sampler:
         ids = self._candidates(scores)
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
             mass = _weights(scores[ids], self._sampling.temperature).cumsum()
-        draw = int.from_bytes(self._random.bytes(8), "little") / 2**64
+        draw = int.from_bytes(self._random_bytes(8), "little") / 2**64
         return int(ids[mass.searchsorted(draw * mass[-1])])
 
     def _penalised(self, history: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

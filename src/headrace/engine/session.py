@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.batching import Entry
+from headrace.engine.frozen import Frozen, freeze
 from headrace.engine.logits import Logits
 from headrace.engine.sampling import Sampler, Sampling
 from headrace.errors import ContextError, HeadraceError
@@ -60,6 +61,10 @@ class Session:
         if length < len(self._sequence.tokens):
             self._logits = None
         return self.engine._walker.pool.rewind(self._sequence, length)
+
+    def freeze(self) -> Frozen:
+        """A copy on the host of the state of all that has been read."""
+        return freeze(self.engine._walker.pool, self._sequence)
 
     def close(self) -> None:
         if not self.engine.closed:

@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from headrace.engine.engine import Engine
-from headrace.engine.frozen import Frozen, freeze
+from headrace.engine.frozen import Frozen
 from headrace.errors import HeadraceError
 from headrace.formats.slot_reader import SlotError, SlotReader
 from headrace.handoff import likeness
@@ -29,7 +29,7 @@ class Peer:
     """Constructing one uses the engine, and refuses a decoder that is not like it."""
 
     def __init__(self, engine: Engine, decoder: Decoder, folder: Folder) -> None:
-        self.decoder, self.codec, self._folder = decoder, Codec(engine._walker.model), folder
+        self.decoder, self.codec, self._folder = decoder, Codec(engine.model), folder
         self.reading, self.transfer = Rate(), Rate()  # in tokens; and in bytes written, sent and restored
         self.stop_tokens = engine.tokenizer.stop_tokens
         self._text_tokens = engine.tokenizer.encode(likeness.TEXT, add_special=False)
@@ -38,7 +38,7 @@ class Peer:
         room = min(likeness.MOST_TOKENS, engine.context - 1, self.description.context - 2)
         with engine.session() as session:
             session.prefill(engine.tokenizer.encode(likeness.TEXT)[:room])
-            self._sample = freeze(engine._walker.pool, session._sequence)
+            self._sample = session.freeze()
         self._greeted, self._mismatch = False, ""
         self.greet(0)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.blocks.kv_cache import hadamard
 from headrace.blocks.weights import Record, State
+from headrace.engine.frozen import on_host
 from headrace.formats.slot import Rows
 from headrace.formats.types import Type
 from headrace.kernels.operands import CELL_RUN, FLOAT_DTYPES, FLOAT_TYPES
@@ -53,9 +54,7 @@ def scatter(record: Record, rows: Rows, tokens: int) -> dict[State, Tensor]:
     """The record's arrays, from rows of its own type for the last of `tokens`. Earlier places get zeros."""
 
     def array_of(state: State, data: np.ndarray) -> Tensor:
-        array = torch.zeros(
-            (tokens, *state.shape) if state.per == "token" else state.shape, dtype=state.dtype
-        )
+        array = on_host((tokens, *state.shape) if state.per == "token" else state.shape, state.dtype)
         places = array.numpy()
         values = np.ravel(data).view(places.dtype)
         if state.per == "token":

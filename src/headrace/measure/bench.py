@@ -115,8 +115,7 @@ def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> 
     if kept < depth:
         session.prefill(ids[kept:depth])
 
-    link = engine._walker.store.link
-    link.waited()
+    engine.waited()
     moved, read, start = engine.bytes_moved, engine.tiers.bytes_read, time.perf_counter_ns()
     for step in steps:
         prompt_end = step.depth + step.prompt
@@ -125,11 +124,11 @@ def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> 
         for token in ids[prompt_end : step.context]:
             session.prefill([token])
     nanoseconds = time.perf_counter_ns() - start
-    return Run(nanoseconds, engine.bytes_moved - moved, engine.tiers.bytes_read - read, link.waited())
+    return Run(nanoseconds, engine.bytes_moved - moved, engine.tiers.bytes_read - read, engine.waited())
 
 
 def _describe(engine: Engine) -> dict[str, Any]:
-    tensors, plan, tiers = engine.file.tensors.values(), engine._walker.store.plan, engine.tiers
+    tensors, plan, tiers = engine.file.tensors.values(), engine.plan, engine.tiers
     resident = engine.device.type == "cuda" and not plan.streams
     return {
         "build_commit": commit(),

@@ -33,13 +33,10 @@ class Gauges:
 
     def floor(self, engine: Engine, workload: Workload, expert_bytes: int) -> float:
         """Seconds: the link's time or the arithmetic's, whichever is longer."""
-        walker, rates = engine._walker, self.rates
-        arithmetic, positions = (
-            Arithmetic(walker.model, walker.backend),
-            range(workload.depth, workload.context),
-        )
+        arithmetic, rates = Arithmetic(engine.model, engine.backend), self.rates
+        positions = range(workload.depth, workload.context)
         products = arithmetic.products(len(positions), outputs=bool(workload.prompt) + workload.generated)
-        computing = products / (rates.integers if walker.backend.integers else rates.floats)
+        computing = products / (rates.integers if engine.backend.integers else rates.floats)
         return max(expert_bytes / rates.link, computing + arithmetic.mixing(positions) / rates.floats)
 
     def planner(self, engine: Engine) -> Callable[[Workload], float]:

@@ -29,7 +29,7 @@ class SlotRoutes:
         self.route = post("/slots/{slot}", self._act)
 
     def set_up(self, engine: Engine) -> None:
-        self._codec = Codec(engine._walker.model)
+        self._codec = Codec(engine.model)
         self._layout = self._codec.layout_for(self._target)
 
     async def _act(self, http: Request) -> Response:

@@ -87,6 +87,7 @@ class _Metrics(Collector):
             yield CounterMetricFamily(name, meaning, value)
         yield GaugeMetricFamily("llamacpp:requests_processing", "Requests being answered", busy)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests waiting", self._scheduler.waiting)
+        yield GaugeMetricFamily("headrace:device_bytes", "Allocated on the card", engine.device_bytes)
         conversations, tokens, nbytes = zip(*slots.cache.holdings(), strict=True)
         for name, meaning, values in (
             (
