@@ -20,17 +20,19 @@ from headrace.progress import Progress
 
 def compile_kernels(walker: Walker, progress: Progress) -> None:
     """Take a prompt of each length that has kernels of its own through one layer of each kind."""
+    from headrace.kernels.gpu.kernel import only_compiling  # Triton is only there where a card may be
+
     plan = walker.store.plan
     layers, shapes = plan.footprint.distinct_layers, [(0, length) for length in _distinct_lengths(plan)]
     if plan.longest_pass >= QUERIES:
         shapes += [(past, QUERIES) for past in KEY_BLOCKS if past + QUERIES <= plan.context]
-    for number, (past, length) in enumerate(shapes):
-        with _dummy_pass(walker, past, [length]) as current:
-            current.feed.send_ahead(layers)
-            current.embed()
-            for done in current.layers(layers):
-                progress("Compiling kernels", number * len(layers) + done, len(shapes) * len(layers))
-            current.write_logits(Logits.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
+    with only_compiling(walker.backend.activate, progress):
+        for past, length in shapes:
+            with _dummy_pass(walker, past, [length]) as current:
+                current.feed.send_ahead(layers)
+                current.embed()
+                list(current.layers(layers))
+                current.write_logits(Logits.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
 
 
 def record_graphs(walker: Walker, progress: Progress) -> None:

@@ -1,10 +1,14 @@
-"""Launching a Triton kernel in about half the usual time.
+"""Launching a Triton kernel in about half the usual time, and compiling many side by side.
 
 A prompt of a few thousand tokens makes as many launches, and the card would wait for them.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -15,7 +19,13 @@ from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import current_target
 
+from headrace.progress import Progress
+
+MOST_COMPILERS = 8  # part of their work holds Python's lock, so more would gain nothing
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)  # then PTX gives way to a plain twin
+
+Kind = tuple[object, ...]  # of a call: all that Triton specialises a binary on
+_wanted: ContextVar[Callable[[object, Callable[[], None]], None] | None] = ContextVar("wanted", default=None)
 
 
 @triton.constexpr_function
@@ -39,40 +49,75 @@ def take_turn() -> None:
 class Kernel:
     """`kernel[grid](*arguments)`, as in Triton, which is asked only for a kind of call not seen before."""
 
-    def __init__(self, function: Callable[..., None], **options: Sequence[str]) -> None:
-        self._compiler = triton.jit(function, **options)
-        self._constant = [p.annotation is constexpr for p in inspect.signature(function).parameters.values()]
+    def __init__(
+        self, function: Callable[..., None], varying: Sequence[str], unaligned: Sequence[str]
+    ) -> None:
+        self._compiler = triton.jit(
+            function, do_not_specialize=varying, do_not_specialize_on_alignment=unaligned
+        )
+        parameters = inspect.signature(function).parameters.values()
+        self._constant = [parameter.annotation is constexpr for parameter in parameters]
+        self._general = [parameter.name in (*varying, *unaligned) for parameter in parameters]
         self._takes_turns = take_turn.__name__ in function.__code__.co_names
-        self._binaries: dict[tuple[object, ...], Any] = {}
+        self._binaries: dict[Kind, Any] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 3) -> None:
-        # All that Triton may specialise a binary on.
         traits: list[object] = [warps, stages]
         values = []
-        for value, constant in zip(arguments, self._constant, strict=True):
+        for value, constant, general in zip(arguments, self._constant, self._general, strict=True):
             if constant or value is None:
                 traits.append(value)
             elif type(value) is Tensor:
                 traits += value.dtype, value.get_device()
                 value = value.data_ptr()
-                traits.append(value % 16 == 0)
+                traits.append(general or value % 16 == 0)
             elif type(value) is int:
-                traits.append((value == 1, value % 16 == 0, value >> 31))
+                traits.append((general or value == 1, general or value % 16 == 0, value.bit_length() > 31))
             values.append(value)
-        if binary := self._binaries.get(kind := tuple(traits)):
-            binary[grid](*values)
-        else:  # the interpreter has no binaries, and always comes here
+        binary, wanted = self._binaries.get(kind := tuple(traits)), _wanted.get()
+        if binary is None:  # the interpreter has no binaries, and always comes here
             options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
             options["launch_pdl"] = self._takes_turns and generation() >= 9
-            self._binaries[kind] = self._compiler[grid](*arguments, **options)
+            if wanted is None:
+                self._binaries[kind] = self._compiler[grid](*arguments, **options)
+            else:
+                wanted((self, kind), partial(self._compile, kind, grid, arguments, options))
+        elif wanted is None:
+            binary[grid](*values)
+
+    def _compile(self, kind: Kind, grid: tuple[int, ...], arguments: Sequence[Any], options: Any) -> None:
+        binary = self._compiler.warmup(*arguments, grid=grid, **options)
+        binary[grid]  # builds its launcher, and loads it
+        self._binaries[kind] = binary
 
 
 def kernel(*, varying: Sequence[str] = (), unaligned: Sequence[str] = ()) -> Callable[..., Kernel]:
     """No binary is compiled specially for the values of `varying` integers or `unaligned` pointers."""
-    return partial(Kernel, do_not_specialize=varying, do_not_specialize_on_alignment=unaligned)
+    return partial(Kernel, varying=varying, unaligned=unaligned)
+
+
+@contextmanager
+def only_compiling(on_thread: Callable[[], None], progress: Progress) -> Iterator[None]:
+    """Within, no kernel runs. Each that would have is compiled on other threads, and is ready at the end."""
+    threads = ThreadPoolExecutor(min(MOST_COMPILERS, os.cpu_count() or 1), "headrace-compiler", on_thread)
+    jobs: dict[object, Future[None]] = {}
+
+    def want(key: object, job: Callable[[], None]) -> None:
+        if key not in jobs:
+            jobs[key] = threads.submit(job)
+
+    token = _wanted.set(want)
+    try:
+        yield
+        for done, job in enumerate(as_completed(jobs.values()), 1):
+            job.result()
+            progress("Compiling kernels", done, len(jobs))
+    finally:
+        _wanted.reset(token)
+        threads.shutdown(cancel_futures=True)
 
 
 def blocks(count: int, block: int) -> int:
