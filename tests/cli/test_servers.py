@@ -48,12 +48,15 @@ def card(monkeypatch):
     def hidden(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
-    state = SimpleNamespace(used=GIB, celsius=50, reasons=pynvml.nvmlClocksThrottleReasonGpuIdle)
+    state = SimpleNamespace(
+        processes=[], used=GIB, celsius=50, reasons=pynvml.nvmlClocksThrottleReasonGpuIdle
+    )
     for name, reading in {
         "Init": lambda: None,
         "DeviceGetHandleByIndex": lambda index: index,
         "DeviceGetName": lambda _: "Test card",
         "DeviceGetMemoryInfo": lambda _: state,
+        "DeviceGetComputeRunningProcesses": lambda _: state.processes or hidden(_),
         "DeviceGetTemperature": lambda *_: state.celsius,
         "DeviceGetCurrentClocksThrottleReasons": lambda _: state.reasons,
         "DeviceGetCurrPcieLinkGeneration": lambda _: 4,
@@ -213,7 +216,9 @@ def test_a_steady_server_passes_a_soak(cli, start):
     result = cli("soak", *start(Simulated(machine)), *SOAK, "-np", 3, "--pid", os.getpid(), "--json")
     spells = load(result.out)
     assert 20 <= spells[-1]["ended_s"] < 24 and not any(spell["errors"] for spell in spells)
-    assert sum(spell["requests"] for spell in spells) == len(machine.requests) - len(spells) - 1
+    abandoned = sum(spell["mishaps"] for spell in spells) // 2
+    assert abandoned == sum("stream" in body for _, body in machine.requests) > 0
+    assert sum(spell["requests"] for spell in spells) == len(machine.requests) - abandoned - len(spells) - 1
     assert [spell["probe_s"] for spell in spells] == pytest.approx([len(PROBE) / 1000 + 0.31] * len(spells))
     assert 2**20 < spells[-1]["private_bytes"] < psutil.Process().memory_info().rss
 
@@ -231,7 +236,22 @@ def test_a_soak_shows_a_card_that_throttles_and_memory_that_grows(cli, start, ca
     first, *_, last = lines = result.out.splitlines()[2:]
     assert first.endswith("| 1,024 | 1,024 | 50 |  | PCIe 4 x8 | 0 |") and "| 3,072 | 88 | heat |" in last
     assert float(re.search(r"against first: (.*)%", result.err)[1]) < -50
-    assert f"RAM grew by {1024 * (len(lines) - 2):,} MiB.\nGPU memory grew by 2,048 MiB." in result.err
+    assert (
+        f"RAM grew by {1024 * (len(lines) - 2):,} MiB.\nGPU memory (the whole card's) grew by 2,048 MiB."
+        in result.err
+    )
+
+
+@pytest.mark.parametrize(
+    ("listed", "own", "counted"),
+    [([os.getpid(), 1], 3, 5), ([1], 3, 3), ([], 3, 3), ([], 0, GIB)],
+    ids=["listed", "under another id", "hidden", "hidden, and not Headrace"],
+)
+def test_a_soak_counts_the_servers_own_gpu_memory(cli, start, card, listed, own, counted):
+    server = Simulated(Machine())
+    server.device_bytes, card.processes = own, [SimpleNamespace(pid=pid, usedGpuMemory=5) for pid in listed]
+    result = cli("soak", *start(server), "--duration", 1, "--pid", os.getpid(), "--json")
+    assert [spell["gpu_bytes"] for spell in load(result.out)] == [counted]
 
 
 @pytest.mark.parametrize(
@@ -239,6 +259,7 @@ def test_a_soak_shows_a_card_that_throttles_and_memory_that_grows(cli, start, ca
     [
         (lambda server: setattr(server, "text", "wine"), "the greedy answer changed from 'water' to 'wine'"),
         (lambda server: setattr(server, "arguments", '{"city": "Os'), "the tool probe got no valid call"),
+        (lambda server: setattr(server, "refusal", 200), "was not refused"),
         (lambda server: (500, {"error": {"message": "out of memory"}}), "answered 500: out of memory"),
     ],
 )

@@ -26,6 +26,7 @@ class Simulated:
     def __init__(self, machine, slowness=1.0, dialect="native", text="water"):
         self.machine, self.slowness, self.dialect, self.text = machine, slowness, dialect, text
         self.held, self.always_caches, self.most_written = None, False, 10**9
+        self.refusal, self.device_bytes = 400, 0
         self.arguments = '{"city": "Oslo"}'
 
     def answer(self, path, body):
@@ -36,13 +37,16 @@ class Simulated:
         if path == "/metrics" and self.dialect == "native":
             sizes = {"headrace:expert_bytes": 10**9, "headrace:disk_bytes": 5 * 10**8}  # for each request
             count = len(self.machine.requests)
-            return 200, "".join(
+            return 200, f"headrace:device_bytes {self.device_bytes}\n" + "".join(
                 f"# TYPE {n}_total counter\n{n}_total {count * s}\n" for n, s in sizes.items()
             )
         if path == "/v1/chat/completions":
             call = {"name": body["tools"][0]["function"]["name"], "arguments": self.arguments}
             return 200, {"choices": [{"message": {"tool_calls": [{"function": call}]}}]}
         if path == {"native": "/completion", "openai": "/v1/completions"}[self.dialect]:
+            prompt = body["prompt"]
+            if not (isinstance(prompt, str) or (isinstance(prompt, list) and max(prompt) < VOCABULARY)):
+                return self.refusal, {"error": {"message": "a bad prompt"}}
             return 200, self._complete(body)
         return 404, {"error": {"message": "no such route"}}
 
@@ -51,7 +55,7 @@ class Simulated:
             list(body["prompt"]),
             min(body.get("n_predict") or body["max_tokens"], self.most_written),
         )
-        reused, cached = 0, (self.held or []) if body["cache_prompt"] or self.always_caches else []
+        reused, cached = 0, (self.held or []) if body.get("cache_prompt") or self.always_caches else []
         while reused < min(len(cached), len(prompt) - 1) and cached[reused] == prompt[reused]:
             reused += 1
         self.machine.work(self.slowness * ((len(prompt) - reused) / 1000 + (count - 1) / 100))

@@ -1,5 +1,7 @@
 """The `headrace` command. Each subcommand imports what is slow when it runs, so that help is instant."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -33,6 +35,9 @@ def main() -> None:
     logger = logging.getLogger("headrace")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
+    # Looking for garbage among PyTorch's objects costs half a second as they load, and as much at the exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         build_app()(prog_name="headrace")  # Typer itself is quiet about Ctrl-C and a closed pipe
     except (HeadraceError, OSError) as error:

@@ -36,7 +36,7 @@ def plan(
         str | None, Option(metavar="NAME", help="Estimate for a link such as pcie4, thunderbolt or 6GB/s.")
     ] = None,
     disk: Annotated[str | None, Option(metavar="RATE", help="Estimate for a drive such as 7GB/s.")] = None,
-    probe: Annotated[bool, Option("--probe", help="Measure this machine again.")] = False,
+    probe: Annotated[bool, Option("--probe", help="Time this machine's kernels, and keep that.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show where a model's weights would go and how long prompts would take, from its header alone."""
@@ -70,6 +70,8 @@ def _placement(report: Report) -> Iterator[str]:
     yield f"On {', '.join(setting)}, {report['products']} products"
     if report["estimated"]:
         yield f"These times are estimates. Not measured: {', '.join(report['estimated'])}"
+    if "kernels" in report["estimated"]:
+        yield "--probe times this card's kernels, once, in about a minute"
     yield ""
     titles = {"card": "Card" if report["has_card"] else "Arena", "ram": "RAM", "disk": "Disk"}
     for place, title in titles.items():

@@ -20,7 +20,7 @@ def soak(
     generated: Annotated[int, Option("-n", "--n-gen", min=1, max=10**6, help="Tokens in a reply.")] = 64,
     no_tools: Annotated[bool, Option("--no-tools", help="Skip the tool-call probe.")] = False,
     pid: Annotated[
-        int | None, Option(min=1, max=2**31 - 1, help="The process behind a URL, to watch its RAM.")
+        int | None, Option(min=1, max=2**31 - 1, help="The process behind a URL, to watch its memory.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line for each spell.")] = False,
     api_key: ApiKey = None,

@@ -18,7 +18,7 @@ from headrace.plan.fitting import fit
 from headrace.plan.outlook import Outlook
 from headrace.plan.steps import Steps
 from headrace.tiers.budgets import budgets, budgets_on_paper, ram_budget
-from headrace.tiers.probe import this_machine
+from headrace.tiers.probe import at_a_glance, is_probed, this_machine
 from headrace.tiers.rates import drives_rate
 from headrace.tiers.transport import Transport
 
@@ -39,6 +39,13 @@ class Hardware:
     gpu: str | None
     link: str | None
     disk: int | None
+
+    @property
+    def glances(self) -> bool:
+        """Whether the card is yet to be probed, which takes too long to do unasked."""
+        if self.gpu or self.afresh:
+            return False
+        return (device := find_device(self.device)).type == "cuda" and not is_probed(device)
 
 
 def plan_report(
@@ -69,6 +76,7 @@ def plan_report(
     outlook = replace(outlook, machine=machine)
     estimates = {
         "gpu": hardware.gpu,
+        "kernels": hardware.glances,
         "link": hardware.gpu or hardware.link,
         "disk": needs_disk and not measured,
     }
@@ -102,8 +110,8 @@ def outlook_for(file: GgufFile, options: ModelOptions, hardware: Hardware) -> Ou
         ram = ram_budget(torch.device("cuda"), None) if ram is None else ram
     else:
         device = find_device(hardware.device)
-        machine, limits = this_machine(device, afresh=hardware.afresh), partial(budgets, device, vram, ram)
-        ram = ram_budget(device, ram)
+        machine = at_a_glance(device) if hardware.glances else this_machine(device, afresh=hardware.afresh)
+        limits, ram = partial(budgets, device, vram, ram), ram_budget(device, ram)
     if machine.card:
         integers = machine.integers if hardware.products == "auto" else backend.integers
         backend = replace(

@@ -14,6 +14,7 @@ from headrace.plan.steps import Steps, routed_share
 from headrace.plan.tally import Tally
 
 COPY_SECONDS = 2e-6  # that the link loses to each copy
+FETCH_RATE = 42e9  # the most that a kernel reads from RAM, however fast the link
 # Fitted: runs on Hopper cards take as long as if the link were never further ahead, whatever the ring holds.
 LINK_SLOTS_AHEAD = 1.25
 
@@ -49,7 +50,7 @@ class Layer(NamedTuple):
     compute: float = 0  # seconds, with nothing to wait for
     moved: float = 0  # bytes
     read: float = 0
-    copies: float = 0
+    crossing: float = 0  # seconds of the link
     slot: float = math.inf  # bytes of it in a slot of the ring, if they can arrive before they are needed
 
 
@@ -75,7 +76,7 @@ class Forecast:
         size = math.ceil(tokens / passes)
         layers = self._pass(plan, room, size, past + (tokens - size) // 2)  # the middle one stands for all
         moved, read = sum(layer.moved for layer in layers), sum(layer.read for layer in layers)
-        supplies = {"link": [layer.moved / rate("link") + layer.copies * COPY_SECONDS for layer in layers]}
+        supplies = {"link": [layer.crossing for layer in layers]}
         if read:
             supplies["disk"] = [layer.read / rate("disk") for layer in layers]
         busy = {
@@ -96,14 +97,18 @@ class Forecast:
     def _pass(self, memory: MemoryPlan, room: int, tokens: int, past: int) -> list[Layer]:
         """The embeddings and the head count as layers."""
         plan, split, rate = memory.for_pass(tokens), split_experts(memory, room, tokens), self._machine.rate
-        replayed = self._machine.card and not memory.streams and plan.tokens <= PIECE_TOKENS  # as a graph
+        fetches = bool(self._machine.card and plan.sparse and not any(split.first_in_ram))  # for itself
+        # A graph needs no launches.
+        replayed = fetches or (self._machine.card and not memory.streams and plan.tokens <= PIECE_TOKENS)
         launch, banks = 0 if replayed else 1 / rate("launches"), memory.footprint.banks
 
         @cache
         def layer(like: int, on_card: int, first_in_ram: int) -> Layer:
             bank, mixer = banks[like], self._steps.mixer(like, range(past, past + plan.tokens))
             absent, on_disk = bank.count - on_card, max(0, first_in_ram - on_card)
-            return self._layer(like, bank, plan, mixer, absent, on_disk, launch)
+            share = 1 if plan.ahead else routed_share(bank, tokens)  # padding is routed nowhere
+            sent = self._layer(like, bank, plan, mixer, share, absent, on_disk, launch)
+            return self._fetched(sent) if fetches else sent
 
         lookup = plan.tokens * sum(table.layout.row_bytes for table in self._model.tables) / rate("lookup")
         head = Phases(self._steps.head.seconds)
@@ -114,9 +119,16 @@ class Forecast:
         ]
 
     def _layer(
-        self, like: int, bank: Bank, plan: PassPlan, mixer: Tally, absent: int, on_disk: int, launch: float
+        self,
+        like: int,
+        bank: Bank,
+        plan: PassPlan,
+        mixer: Tally,
+        share: float,
+        absent: int,
+        on_disk: int,
+        launch: float,
     ) -> Layer:
-        share = 1 if plan.ahead else routed_share(bank, plan.tokens)
         per_slot = min(plan.slot_bytes // bank.expert_bytes, plan.group_size(bank))
         groups = max(1, share * absent / per_slot, bank.count / plan.group_size(bank))
         experts = self._steps.experts(like, bank, plan, groups)
@@ -136,4 +148,10 @@ class Forecast:
             device = max(device[0], host[0]) + launch * ROUTER_LAUNCHES, max(device[1], host[1])
         parts = max(1, sent * absent / max(LARGEST_UNIT / 3, bank.expert_bytes))  # of the largest slots
         on_device, on_host = (Phases(a + (1 - late) * b, late * b, parts) for a, b in (device, host))
-        return Layer(on_device, on_host, compute, sent * absent, sent * on_disk, copies, slot)
+        crossing = sent * absent / self._machine.rate("link") + copies * COPY_SECONDS
+        return Layer(on_device, on_host, compute, sent * absent, sent * on_disk, crossing, slot)
+
+    def _fetched(self, layer: Layer) -> Layer:
+        """By a kernel, while no other runs."""
+        crossing = layer.moved / min(FETCH_RATE, self._machine.rate("link"))
+        return Layer(Phases(layer.compute), Phases(0), layer.compute, layer.moved, crossing=crossing, slot=0)

@@ -1,5 +1,7 @@
 """The link to a card: copies on a second stream, while the first computes."""
 
+import logging
+import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +18,8 @@ from headrace.tiers.link import Arrival, Link, Marker
 from headrace.tiers.pinning import Pins
 from headrace.tiers.staging import LARGE_READ, Fence
 
+log = logging.getLogger(__name__)
+
 
 class CardLink(Link):
     BUFFER_BYTES = LARGE_READ
@@ -28,7 +32,9 @@ class CardLink(Link):
         self._pins = Pins(enter)
         self._held: Sequence[tuple[StoredTensor, int]] = ()
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = None
-        self._driver.pin(self._staging.memory)  # if even this is refused, copies are slower but still right
+        self._staging.memory[:: mmap.PAGESIZE] = 0  # pages that the driver faults in may be small ones
+        if not self._driver.pin(self._staging.memory):
+            log.warning("the system will not pin even the staging ring, so copies from it are slow")
         self._unpin_all = weakref.finalize(self, _unpin_all, self._stream, self._pins, self._driver)
 
     def hold(self, tensors: Sequence[tuple[StoredTensor, int]]) -> None:

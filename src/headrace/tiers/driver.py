@@ -7,6 +7,11 @@ import torch
 
 READ_ONLY = 0x08  # CU_MEMHOSTREGISTER_READ_ONLY
 SAME_ADDRESSES = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+KILOHERTZ, MEMORY_KILOHERTZ, MEMORY_BITS = (
+    13,
+    36,
+    37,
+)  # more of a device's attributes
 
 
 class Driver:
@@ -23,9 +28,12 @@ class Driver:
 
     def shares_addresses(self, device: torch.device) -> bool:
         """Whether kernels find pinned memory where the host does."""
+        return bool(self.attribute(device, SAME_ADDRESSES))
+
+    def attribute(self, device: torch.device, number: int) -> int:
         answer = ctypes.c_int()
-        self._cuda.cuDeviceGetAttribute(ctypes.byref(answer), SAME_ADDRESSES, device.index)
-        return bool(answer.value)
+        self._cuda.cuDeviceGetAttribute(ctypes.byref(answer), number, device.index)
+        return answer.value
 
     def unpin_all(self) -> None:
         while self._pinned:

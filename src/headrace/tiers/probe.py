@@ -6,6 +6,7 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -17,8 +18,11 @@ from headrace.errors import HeadraceError
 from headrace.folders import cache_folder
 from headrace.formats.atomic import atomic_file
 from headrace.kernels.backend import Backend, open_backend
+from headrace.plan.datasheets import Sheet, estimated
 from headrace.plan.machine import Machine
 from headrace.plan.tally import Tally
+from headrace.sizes import GIB, MIB
+from headrace.tiers.driver import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
 from headrace.tiers.trials import CARD_SCALE, CPU_SCALE, Scale, Trials
 from headrace.version import VERSION
 
@@ -50,6 +54,21 @@ def this_machine(device: torch.device, *, afresh: bool = False) -> Machine:
     except (OSError, HeadraceError) as error:
         log.warning("this machine's profile was not saved: %s", error)
     return machine
+
+
+def is_probed(device: torch.device) -> bool:
+    return _stored(profile_path(device)) is not None
+
+
+def at_a_glance(device: torch.device) -> Machine:
+    """A card with no profile, in a moment: its link is timed, and the rest follows from its attributes."""
+    card, says = torch.cuda.get_device_properties(device), partial(Driver().attribute, device)
+    gigabytes = 2 * says(MEMORY_KILOHERTZ) * says(MEMORY_BITS) // 8 // 10**6
+    sizes = card.total_memory // GIB, card.multi_processor_count, says(KILOHERTZ) // 1000, gigabytes
+    pinned = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=True)
+    target = torch.empty_like(pinned, device=device)
+    link = pinned.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), device, 0.03)
+    return estimated(card.name, Sheet(*sizes, "pcie4", hopper=card.major == 9)).but(link=link)
 
 
 def profile_path(device: torch.device) -> Path:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -28,7 +28,10 @@ class Staging:
 
     def __init__(self, drives: Drives, buffer_bytes: int) -> None:
         self.buffer_bytes = buffer_bytes
-        self.memory = np.frombuffer(mmap.mmap(-1, BUFFERS * buffer_bytes, mmap.MAP_PRIVATE), np.uint8)
+        pages = mmap.mmap(-1, BUFFERS * buffer_bytes, mmap.MAP_PRIVATE)
+        with suppress(OSError, AttributeError):  # a drive, a copy and the card all translate each address
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        self.memory = np.frombuffer(pages, np.uint8)
         self._drives = drives
         self._readers = ThreadPoolExecutor(READERS, "headrace-reader")
         self._announced: deque[Read] = deque()

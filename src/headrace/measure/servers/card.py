@@ -1,7 +1,7 @@
 """Watches a card through NVML, which needs no CUDA context and so takes none of its memory."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
 import pynvml
@@ -59,6 +59,15 @@ class Card:
         with self._lock:
             highest, self._highest = self._highest, Reading()
         return highest.join(self.now())
+
+    def held_by(self, pids: Collection[int]) -> int:
+        """Bytes; 0 where processes are hidden, or listed under ids from outside a container."""
+
+        def query(handle: Any) -> int:
+            listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            return sum(each.usedGpuMemory or 0 for each in listed if each.pid in pids)
+
+        return self._read(query) if self.name else 0
 
     def __enter__(self) -> Self:
         self._thread.start()

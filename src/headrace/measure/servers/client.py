@@ -95,21 +95,46 @@ class Client:
             body | {"max_tokens": count} | ({"logprobs": TOP_TOKENS} if greedy else {})
         )
 
+    def abandon(self, prompt: Sequence[int], count: int, seconds: float, *, stream: bool) -> None:
+        """Hangs up after so long, or at a stream's first line."""
+        body = {
+            "prompt": prompt,
+            "max_tokens": count,
+            "ignore_eos": True,
+            "stream": stream,
+            "model": self._model,
+        }
+        with suppress(OSError, HTTPException), self._connected(seconds) as connection:
+            connection.request("POST", self._root + self._route, json.dumps(body).encode(), self._headers)
+            with connection.getresponse() as response:
+                response.readline()
+
+    def refuses(self, prompt: object) -> bool:
+        try:
+            self.fetch(self._route, {"prompt": prompt, "max_tokens": 1, "model": self._model})
+        except RefusedError:
+            return True
+        return False
+
     def chat(self, body: Json) -> Any:
         return parsed(self.fetch("/v1/chat/completions", {"model": self._model} | body)[0])
 
     def traffic(self) -> dict[str, int]:
         """The bytes of experts that a Headrace server has moved and read so far, by their fields in a row."""
-        with suppress(HeadraceError, ValueError):
+        return {_COUNTERS[name]: value for name, value in self.metrics().items() if name in _COUNTERS}
+
+    def metrics(self) -> dict[str, int]:
+        """Headrace's own, which other servers lack."""
+        with suppress(HeadraceError, ValueError, IndexError):
             families = text_string_to_metric_families(self.fetch("/metrics")[0])
-            return {_COUNTERS[f.name]: int(f.samples[0].value) for f in families if f.name in _COUNTERS}
+            return {f.name: int(f.samples[0].value) for f in families if f.name.startswith("headrace:")}
         return {}
 
     def fetch(self, path: str, body: Json | None = None) -> tuple[str, float]:
         """The reply's text, and the seconds that it took."""
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         try:
-            with closing(self._connection(self.host, self._port, timeout=self._timeout)) as connection:
+            with self._connected(self._timeout) as connection:
                 start = perf_counter()
                 connection.request(method, self._root + path, content, self._headers)
                 with connection.getresponse() as response:
@@ -120,8 +145,15 @@ class Client:
             raise RefusedError(f"{self.url}: {path}", response.status, text, seconds)
         return text, seconds
 
+    @property
+    def _route(self) -> str:
+        return "/completion" if self._native else "/v1/completions"
+
+    def _connected(self, timeout: float) -> "closing[HTTPConnection]":
+        return closing(self._connection(self.host, self._port, timeout=timeout))
+
     def _complete_native(self, body: Json) -> Reply:
-        text, seconds = self.fetch("/completion", body | {"return_tokens": True})
+        text, seconds = self.fetch(self._route, body | {"return_tokens": True})
         reply = parsed(text)
         likeliest = find(reply, list, "completion_probabilities", 0, "top_logprobs") or []
         return Reply(
@@ -134,7 +166,7 @@ class Client:
         )
 
     def _complete_openai(self, body: Json) -> Reply:
-        text, seconds = self.fetch("/v1/completions", body | {"model": self._model})
+        text, seconds = self.fetch(self._route, body | {"model": self._model})
         reply = parsed(text)
         return Reply(
             seconds,

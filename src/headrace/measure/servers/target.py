@@ -83,20 +83,22 @@ class Target:
         raise HeadraceError(f"{self.description} was not ready after {self._timeout:g} s; see --timeout")
 
 
+def family(pid: int) -> list[psutil.Process]:
+    """A process and its descendants; none once it has ended."""
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return [process, *process.children(recursive=True)]
+    return []
+
+
 def private_bytes(pid: int) -> int | None:
-    """The resident memory of a process and its children, less mapped files. None once it has ended."""
-    try:
-        process = psutil.Process(pid)
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return None
-        total = 0
-        for each in (process, *process.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                memory = each.memory_info()
-                total += memory.rss - getattr(memory, "shared", 0)
-    except psutil.Error:
-        return None
-    return total
+    """The resident memory of its family, less mapped files."""
+    total = 0
+    for each in family(pid):
+        with suppress(psutil.Error):
+            memory = each.memory_info()
+            total += memory.rss - getattr(memory, "shared", 0)
+    return total or None
 
 
 def _command(text: str) -> list[str]:
