@@ -176,10 +176,11 @@ def test_a_few_rows_are_looked_up_safely_and_many_alike(tensor):
     table, rows = replace(tensor, shape=(100, 999), nbytes=99900), NOISE[:99900].reshape(100, -1)
     with closing(Drives([tensor.shard.path])) as some:
         for ids in (np.array([99, 0, 99]), np.arange(100)[::-1]):
-            assert np.array_equal(some.rows(table, ids), rows[ids])
+            some.rows(table, ids, out := np.zeros_like(rows[ids]))
+            assert np.array_equal(out, rows[ids])
         os.truncate(tensor.shard.path, 0)
         with pytest.raises(ModelError, match="changed while in use"):
-            some.rows(table, np.array([5]))
+            some.rows(table, np.array([5]), out[:1])
 
 
 def test_mirrors_share_the_reads(open_link, tensor, mirror):

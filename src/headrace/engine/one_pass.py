@@ -67,9 +67,10 @@ class Pass:
                 own.peaks.copy_(peaks)  # this waits for both
 
     def _look_up(self, table: Weight, ids: np.ndarray) -> Matrix:
-        layout, rows = table.layout._replace(rows=len(ids)), self._store.link.drives.rows(table.tensor, ids)
-        data = self._scratch.take(torch.uint8, layout.nbytes)
-        return Matrix(layout, data.copy_(torch.from_numpy(rows).flatten(), non_blocking=True))
+        layout = table.layout._replace(rows=len(ids))
+        rows = torch.empty(layout.nbytes, dtype=torch.uint8, pin_memory=self.x.is_cuda)
+        self._store.link.drives.rows(table.tensor, ids, rows.numpy().reshape(len(ids), -1))
+        return Matrix(layout, self._scratch.take(torch.uint8, layout.nbytes).copy_(rows, non_blocking=True))
 
     def _layer(self, index: int) -> None:
         ops, scratch, x, layer = self._ops, self._scratch, self.x, self._model.layers[index]

@@ -94,18 +94,16 @@ class Drives:
             with self._lock:
                 drive.end(nbytes)
 
-    def rows(self, table: StoredTensor, ids: np.ndarray) -> np.ndarray:
-        """uint8 [ids, bytes]. The mapping is faster, but crashes if the file has just been cut short.
+    def rows(self, table: StoredTensor, ids: np.ndarray, out: np.ndarray) -> None:
+        """Fills uint8 [ids, bytes]. The mapping is faster, but crashes if the file has just been cut short.
 
         So it serves only long passes, which are too rare to meet the moment.
         """
-        mapped = table.bytes.reshape(table.shape[0], -1)
         if len(ids) > MOST_ROWS_READ:
-            return np.asarray(mapped[ids])
-        rows = np.empty((len(ids), mapped.shape[1]), np.uint8)
-        for index, row in zip(ids.tolist(), rows, strict=True):
+            table.bytes.reshape(table.shape[0], -1).take(ids, 0, out, "clip")  # "raise" would copy twice
+            return
+        for index, row in zip(ids.tolist(), out, strict=True):
             self.read_cached(table.shard.path, table.offset + index * len(row), len(row), row.data)
-        return rows
 
     def check(self) -> None:
         for file in self.files:
