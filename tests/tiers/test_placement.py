@@ -22,6 +22,7 @@ from headrace.engine.batching import Entry
 from headrace.engine.logits import Logits
 from headrace.errors import ModelError
 from headrace.kernels.backend import open_backend
+from headrace.plan import footprint
 from headrace.tiers import driver
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
@@ -35,7 +36,8 @@ def conversation(engine, lengths=(400, 1, 1, 5, 40, 1)):
 
 
 @pytest.mark.parametrize(("share", "products"), [(0.4, "fp16"), (0.8, "fp16"), (0.8, "int8")])
-def test_every_placement_gives_the_same_bits(heavy_gguf, device, share, products):
+def test_every_placement_gives_the_same_bits(heavy_gguf, device, share, products, monkeypatch):
+    monkeypatch.setattr(footprint, "EXPAND_EXPERTS_FROM", 176)
     device = open_backend(device, products)
     lengths = (1900, 1, 1, 5, 350, 40, 1)  # experts expanded, decoded in the product, ahead and on demand
     with load_with(heavy_gguf, device, RESIDENT, 2304) as engine:

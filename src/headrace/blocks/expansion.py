@@ -8,6 +8,12 @@ from headrace.kernels.reference import Kernels
 
 # From this many tokens on, expanding a matrix once beats decoding it inside every tile of the product.
 EXPAND_FROM = 129
+# With few rows, decoding wins for longer, since its sums can be shared out between processors.
+FEW_ROWS, EXPAND_FEW_ROWS_FROM = 512, 1025
+
+
+def worth_expanding(layout: Layout, tokens: int) -> bool:
+    return tokens >= (EXPAND_FROM if layout.rows > FEW_ROWS else EXPAND_FEW_ROWS_FROM)
 
 
 class Expansion:
@@ -16,6 +22,7 @@ class Expansion:
     def __init__(self, kernels: Kernels, memory: Tensor) -> None:
         self._kernels = kernels
         self._memory = memory  # uint8
+        self._matrices: dict[tuple[object, ...], tuple[Matrix, Tensor]] = {}
         self._places: dict[tuple[object, ...], tuple[Stack, Tensor]] = {}
 
     def most_rows(self, width: int, dtype: torch.dtype) -> int:
@@ -23,9 +30,13 @@ class Expansion:
         return self._memory.nbytes // Layout(EXPANDED_TYPES[dtype], 1, width).row_bytes // 16 * 16
 
     def matrix(self, matrix: Matrix, dtype: torch.dtype) -> Matrix:
-        place, values = self._place(matrix.layout, dtype, 1, 0)
-        self._kernels.expand(matrix, values[0])
-        return place.at(0)
+        if (key := (matrix.layout, dtype)) not in self._matrices:
+            layout = matrix.layout._replace(type=EXPANDED_TYPES[dtype])
+            data = self._memory[: layout.nbytes]
+            self._matrices[key] = Matrix(layout, data), data.view(dtype).view(layout.rows, -1)
+        expanded, values = self._matrices[key]
+        self._kernels.expand(matrix, values)
+        return expanded
 
     def experts(self, stacks: list[Stack], dtypes: list[torch.dtype], counts: Tensor) -> list[Stack]:
         """Those of a group that have a count."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.blocks.expansion import EXPAND_FROM, Expansion
+from headrace.blocks.expansion import Expansion, worth_expanding
 from headrace.blocks.scratch import Scratch
 from headrace.blocks.weights import State, Vector, Weight
 from headrace.formats.types import Type
@@ -57,7 +57,7 @@ class Ops:
 
     def linear(self, x: Tensor, weight: Weight, affine: Affine, out: Tensor) -> None:
         matrix = self._places.matrices[weight]
-        if x.shape[0] < EXPAND_FROM or matrix.layout.type == FLOAT_TYPES[x.dtype]:
+        if not worth_expanding(matrix.layout, x.shape[0]) or matrix.layout.type == FLOAT_TYPES[x.dtype]:
             self.kernels.linear(x, matrix, out, affine)
         elif x.dim() == 2 and self.rounds(matrix.layout):
             with self.scratch.scope():

@@ -4,14 +4,16 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headrace.blocks.expansion import EXPAND_FROM
+from headrace.blocks.expansion import worth_expanding
 from headrace.engine.batching import Entry
 from headrace.engine.carries import Carry
 from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
 from headrace.engine.walk import Walker
+from headrace.kernels.backend import card_of
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
-from headrace.kernels.gpu.tiles import MANY_TOKENS
+from headrace.kernels.gpu.tiles import MANY_TOKENS, Card, of_linear
+from headrace.kernels.operands import Layout
 from headrace.plan.footprint import GRAPH_BYTES
 from headrace.plan.memory import SHORT_PASS, MemoryPlan
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, expands, padded, tile_rows
@@ -22,8 +24,9 @@ def compile_kernels(walker: Walker, progress: Progress) -> None:
     """Take a prompt of each length that has kernels of its own through one layer of each kind."""
     from headrace.kernels.gpu.kernel import only_compiling  # Triton is only there where a card may be
 
-    plan = walker.store.plan
-    layers, shapes = plan.footprint.distinct_layers, [(0, length) for length in _distinct_lengths(plan)]
+    plan, layouts = walker.store.plan, {weight.layout for weight in walker.model.source.matrices}
+    lengths = _distinct_lengths(plan, layouts, card_of(walker.backend.device))
+    layers, shapes = plan.footprint.distinct_layers, [(0, length) for length in lengths]
     if plan.longest_pass >= QUERIES:
         shapes += [(past, QUERIES) for past in KEY_BLOCKS if past + QUERIES <= plan.context]
     with only_compiling(walker.backend.activate, progress):
@@ -69,12 +72,16 @@ def _dummy_pass(walker: Walker, past: int, lengths: list[int], *, guest: bool = 
         pool.rewind(entry.sequence, 0)
 
 
-def _distinct_lengths(plan: MemoryPlan) -> list[int]:
-    banks, first_of_kind = set(plan.footprint.banks), dict[object, int]()
-    for length in range(1, min(plan.longest_pass, plan.context, 1 << 15) + 1):
-        tokens = padded(length)
+def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], card: Card) -> list[int]:
+    """`layouts` are those of the matrices that stay on the card."""
+    banks, longest = set(plan.footprint.banks), min(plan.longest_pass, plan.context)
+    lengths = [*range(1, min(longest, PIECE_TOKENS)), *range(longest, 0, -1024)]
+    first_of_kind = dict[object, int]()
+    for tokens in sorted(set(map(padded, lengths))):
+        piece = min(tokens, PIECE_TOKENS)
         experts = tuple((tile_rows(bank, tokens), expands(bank, tokens)) for bank in banks)
-        # Dense products, attention and the recurrent rules switch by the tokens alone, at these.
-        switches = min(tokens, 48), tokens > 64, tokens >= EXPAND_FROM, tokens > MANY_TOKENS
-        first_of_kind.setdefault((experts, switches), length)
+        dense = tuple(of_linear(card, layout, worth_expanding(layout, piece), piece) for layout in layouts)
+        # The other kernels switch by the tokens alone, at these.
+        switches = min(tokens, 48), tokens > 64, tokens > MANY_TOKENS
+        first_of_kind.setdefault((experts, dense, switches), min(tokens, longest))
     return list(first_of_kind.values())

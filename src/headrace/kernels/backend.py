@@ -11,6 +11,7 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.kernels.cpu.launch import CpuKernels
+from headrace.kernels.gpu.tiles import Card
 from headrace.kernels.operands import FLOAT_DTYPES, Layout
 from headrace.kernels.reference import Kernels
 
@@ -62,6 +63,11 @@ def open_backend(name: str, products: str = "fp16") -> Backend:
     return Backend(device, CpuKernels(), *floats, tensor_cores=False, integers=products == "int8")
 
 
+def card_of(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, hopper=properties.major == 9)
+
+
 def _card_backend(device: torch.device, products: str) -> Backend:
     card = torch.cuda.get_device_properties(device)
     if card.major < 8:
@@ -72,9 +78,8 @@ def _card_backend(device: torch.device, products: str) -> Backend:
     _check_toolchain()
     from headrace.kernels.gpu.integers import WORTHWHILE_GAIN, integer_gain
     from headrace.kernels.gpu.launch import TritonKernels
-    from headrace.kernels.gpu.tiles import Card
 
-    kernels = TritonKernels(Card(card.multi_processor_count, hopper=card.major == 9), device)
+    kernels = TritonKernels(card_of(device), device)
     torch.cuda.set_device(device)
     integers = (
         integer_gain(kernels.card, device) > WORTHWHILE_GAIN if products == "auto" else products == "int8"

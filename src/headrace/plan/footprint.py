@@ -8,6 +8,7 @@ from headrace.blocks.experts import Experts
 from headrace.blocks.scratch import ALIGNMENT, aligned
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
+from headrace.kernels.decoders.codebooks import GRIDS
 from headrace.kernels.operands import Layout, Span
 from headrace.models.model import Model
 from headrace.plan.rehearsal import Rehearsal
@@ -16,6 +17,10 @@ from headrace.sizes import MIB
 # Slots for carries: at least the one that a pass reads and the one it writes. Others wait on the host.
 FEWEST_CARRIES, MOST_CARRIES, CARRIES_BYTES = 2, 16, 256 * MIB
 GRAPH_BYTES = MIB // 2  # that the driver takes on the card, for each layer of each graph
+
+# Expanding an expert once beats decoding it in every tile from so many tokens on: where the product is then
+# in int8, where the decoder is slow because it reads a codebook, and otherwise.
+ROUND_FROM, EXPAND_GRIDS_FROM, EXPAND_EXPERTS_FROM = 96, 176, 320
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Bank:
     expanded_bytes: int  # 0 where kernels never expand
     row_bytes: int  # of one (token, expert) pair's hidden values and answer
     rounded_bytes: int = 0  # of one token's input, if a long pass multiplies in int8
+    busy_from: int = ROUND_FROM  # tokens for the average expert, from which it is expanded
 
 
 @dataclass(frozen=True)
@@ -115,4 +121,5 @@ def _bank(experts: Experts, backend: Backend) -> Bank:
         return Bank(experts.count, experts.chosen, stored, expanded, row_bytes + down.row_bytes, up.row_bytes)
     sizes = backend.narrow.itemsize * (len(layouts) - 1) + backend.wide.itemsize
     expanded = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.integers else 0
-    return Bank(experts.count, experts.chosen, stored, expanded, row_bytes)
+    busy_from = EXPAND_GRIDS_FROM if any(layout.type in GRIDS for layout in layouts) else EXPAND_EXPERTS_FROM
+    return Bank(experts.count, experts.chosen, stored, expanded, row_bytes, busy_from=busy_from)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from headrace.plan.footprint import Bank
 from headrace.plan.machine import Machine
-from headrace.plan.memory import LARGEST_UNIT, MemoryPlan
-from headrace.plan.passes import PIECE_TOKENS, PassPlan
+from headrace.plan.memory import MemoryPlan
+from headrace.plan.passes import PIECE_TOKENS, USUAL_UNIT, PassPlan, plan_pass
 from headrace.plan.split import split_experts
 from headrace.plan.steps import Steps, routed_share
 from headrace.plan.tally import Tally
@@ -85,7 +85,7 @@ class Forecast:
             **{name: sum(supplies.get(name, ())) for name in ("link", "disk")},
         }
         slot = min(layer.slot for layer in layers)
-        slots = {"link": LINK_SLOTS_AHEAD, "disk": plan.for_pass(size).ring_slots}
+        slots = {"link": LINK_SLOTS_AHEAD, "disk": _usual(plan, size).ring_slots}
         seconds = max(  # the slower of device and host sets the pace, with the slower supply
             overlapped(phases, supply, slots[name] * slot / rate(name))
             for phases in ([layer.device for layer in layers], [layer.host for layer in layers])
@@ -96,7 +96,7 @@ class Forecast:
 
     def _pass(self, memory: MemoryPlan, room: int, tokens: int, past: int) -> list[Layer]:
         """The embeddings and the head count as layers."""
-        plan, split, rate = memory.for_pass(tokens), split_experts(memory, room, tokens), self._machine.rate
+        plan, split, rate = _usual(memory, tokens), split_experts(memory, room, tokens), self._machine.rate
         fetches = bool(self._machine.card and plan.sparse and not any(split.first_in_ram))  # for itself
         # A graph needs no launches.
         replayed = fetches or (self._machine.card and not memory.streams and plan.tokens <= PIECE_TOKENS)
@@ -146,7 +146,7 @@ class Forecast:
         else:  # nothing is sent until the host has heard the router, so neither can run ahead of the other
             slot, late = 0, 1
             device = max(device[0], host[0]) + launch * ROUTER_LAUNCHES, max(device[1], host[1])
-        parts = max(1, sent * absent / max(LARGEST_UNIT / 3, bank.expert_bytes))  # of the largest slots
+        parts = max(1, sent * absent / max(USUAL_UNIT / 3, bank.expert_bytes))  # of the largest slots
         on_device, on_host = (Phases(a + (1 - late) * b, late * b, parts) for a, b in (device, host))
         crossing = sent * absent / self._machine.rate("link") + copies * COPY_SECONDS
         return Layer(on_device, on_host, compute, sent * absent, sent * on_disk, crossing, slot)
@@ -155,3 +155,8 @@ class Forecast:
         """By a kernel, while no other runs."""
         crossing = layer.moved / min(FETCH_RATE, self._machine.rate("link"))
         return Layer(Phases(layer.compute), Phases(0), layer.compute, layer.moved, crossing=crossing, slot=0)
+
+
+def _usual(memory: MemoryPlan, tokens: int) -> PassPlan:
+    """A larger unit gains up to 6%, which is left out: a model that just fits has to do without."""
+    return plan_pass(memory.footprint, tokens, min(memory.unit, USUAL_UNIT))

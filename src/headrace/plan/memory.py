@@ -10,14 +10,13 @@ from functools import cached_property
 
 from headrace.blocks.scratch import ALIGNMENT, aligned
 from headrace.errors import BudgetError
-from headrace.plan.footprint import Footprint
-from headrace.plan.passes import PassPlan, plan_pass
+from headrace.plan.footprint import GRAPH_BYTES, Footprint
+from headrace.plan.passes import PADDED_SIZES, UNIT_STEP, USUAL_UNIT, PassPlan, plan_pass
 from headrace.sizes import MIB, format_size
 
 SHORT_PASS = 32  # tokens; decode and short prompts have a workspace of their own, and borrow nothing
-LARGEST_UNIT = 320 * MIB  # larger groups of experts gain nothing
+LARGEST_UNIT = 1280 * MIB  # larger groups of experts gain next to nothing
 SMALLEST_UNIT = 128 * MIB  # below this, small launches cost more than another pass would
-UNIT_STEP = 3 * ALIGNMENT  # a slot is a third of a unit; rounded up, the ring would hold one fewer
 DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
 
 
@@ -67,7 +66,7 @@ def tightest(budgets: list[Budget], state_bytes: int) -> Budget:
 
 
 def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> MemoryPlan:
-    """More memory lengthens the passes first, and then enlarges the unit, so neither ever shrinks."""
+    """More memory lengthens the passes first, and then enlarges the unit."""
     state = aligned(footprint.state(context))
     budget = tightest(budgets, state)
     room = budget.arena_bytes(state) - footprint.weights - state
@@ -78,13 +77,18 @@ def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> Me
             f"{budget.name} ({format_size(budget.nbytes)}) is too small for this model with a context of "
             f"{context}: it needs at least {format_size(budget.nbytes - spare)}{remedy}"
         )
-    largest = min(LARGEST_UNIT, spare // 10) // UNIT_STEP * UNIT_STEP
-    units = range(min(SMALLEST_UNIT // UNIT_STEP * UNIT_STEP, largest), largest + 1, UNIT_STEP)
+    smallest = min(SMALLEST_UNIT, spare // 10) // UNIT_STEP * UNIT_STEP
+    units = range(smallest, min(LARGEST_UNIT, spare // 7) + 1, UNIT_STEP)
 
     def workspaces(unit: int) -> int:
         return sum(plan_pass(footprint, tokens, unit).nbytes for tokens in (SHORT_PASS, context))
 
-    return _divide(footprint, context, room, units[max(0, bisect_right(units, room, key=workspaces) - 1)])
+    unit = units[max(0, bisect_right(units, room, key=workspaces) - 1)]
+    if unit > USUAL_UNIT and (beside := room - footprint.expert_bytes) >= workspaces(USUAL_UNIT):
+        # It is worth less than holding every expert, and less than the graphs of a model that is held whole.
+        beside -= PADDED_SIZES * len(footprint.banks) * GRAPH_BYTES
+        unit = max(USUAL_UNIT, units[max(0, bisect_right(units, beside, key=workspaces) - 1)])
+    return _divide(footprint, context, room, unit)
 
 
 def plan_default_context(plan_for: Callable[[int], MemoryPlan], trained: int) -> MemoryPlan:

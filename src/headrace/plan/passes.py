@@ -10,16 +10,17 @@ from headrace.blocks.expansion import EXPAND_FROM
 from headrace.blocks.scratch import ALIGNMENT, aligned
 from headrace.kernels.operands import FEW_TOKENS
 from headrace.plan.footprint import Bank, Footprint
+from headrace.sizes import MIB
 
 PIECE_TOKENS = 4096  # enough to fill a card; a mixer's scratch does not grow beyond it
 HEAD_ROWS = 128  # rows of logits made at once
+UNIT_STEP = 3 * ALIGNMENT  # a slot is a third of a unit; rounded up, the ring would hold one fewer
+USUAL_UNIT, UNIT_PER_TOKEN = 321 * MIB, 54 * UNIT_STEP  # only a long pass gains by a larger one
 TABLE_ENTRY_BYTES = 3 * 8  # an expert's gate, up and down addresses
 
 # Thresholds, in tokens per average expert.
 HOST_SENDS_FROM = 4  # below, the card fetches for itself: slower than a copy, but it waits for nobody
 AHEAD_FROM = 32  # nearly every expert is chosen, so waiting for the router would save nothing
-EXPAND_EXPERTS_FROM = 176  # expanding once beats decoding in every tile
-ROUND_EXPERTS_FROM = 96  # the same, where the product is then in int8
 
 
 def padded(tokens: int) -> int:
@@ -29,6 +30,9 @@ def padded(tokens: int) -> int:
     doubled = 1 << (tokens - 1).bit_length()
     step = min(doubled, max(16, doubled // 16))
     return -(-tokens // step) * step
+
+
+PADDED_SIZES = len(set(map(padded, range(1, PIECE_TOKENS + 1))))
 
 
 def tile_rows(bank: Bank, tokens: int) -> int:
@@ -46,8 +50,7 @@ def expands(bank: Bank, tokens: int) -> bool:
 def _is_busy(bank: Bank, tokens: int) -> bool:
     if bank.chosen == bank.count:
         return tokens >= EXPAND_FROM
-    least = ROUND_EXPERTS_FROM if bank.rounded_bytes else EXPAND_EXPERTS_FROM
-    return tokens * bank.chosen >= least * bank.count
+    return tokens * bank.chosen >= bank.busy_from * bank.count
 
 
 def most_tiles(bank: Bank, tokens: int, experts: int) -> int:
@@ -82,6 +85,7 @@ def plan_pass(footprint: Footprint, tokens: int, unit: int) -> PassPlan:
     The result never shrinks as `tokens` or `unit` grows.
     """
     banks, tokens = set(footprint.banks), padded(tokens) if footprint.pads else tokens
+    unit = min(unit, max(USUAL_UNIT, tokens * UNIT_PER_TOKEN))
     ahead = all(b.chosen == b.count or tokens * b.chosen >= AHEAD_FROM * b.count for b in banks)
     sparse = any(b.chosen < b.count and tokens * b.chosen < HOST_SENDS_FROM * b.count for b in banks)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.blocks.expansion import EXPAND_FROM
+from headrace.blocks.expansion import worth_expanding
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
 from headrace.kernels.gpu import prefix
@@ -100,14 +100,14 @@ class Tally:
         layout, tokens, plain = matrix.layout, tokens * len(x), FLOAT_TYPES.get(x.dtype, Type.I8)
         nbytes = tokens * (x[0].nbytes + out[0].nbytes)
         rounds = x.dim() == 2 and layout.type is not Type.I8 and self._backend.rounds(layout)
-        if tokens >= EXPAND_FROM and layout.type != plain and (self._card or rounds):
+        if worth_expanding(layout, tokens) and layout.type != plain and (self._card or rounds):
             self.expand(layout)
             layout = layout._replace(type=EXPANDED_TYPES[torch.int8 if rounds else x.dtype])
             if rounds:
                 self.launch(1, tokens * (x[0].nbytes + x[0].numel()))
         step, covered = tokens, float(tokens)
         if card := self._card:  # whole tiles, in waves of one for each processor
-            tile, step = of_linear(card, layout._replace(rows=out.shape[-1]), layout.type == plain, tokens)
+            tile, step = of_linear(card, layout, layout.type == plain, tokens)
             count = math.ceil(tokens / step) * math.ceil(layout.rows / tile.rows)
             waves = math.ceil(count / card.processors)
             covered = waves * card.processors * step * tile.rows / layout.rows

@@ -8,7 +8,16 @@ from triton.language import constexpr, tensor
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.decoding import Decodings
 from headrace.kernels.gpu.kernel import blocks, kernel, take_turn
-from headrace.kernels.gpu.products import SWIZZLE, add_step, find, finished, product, row_starts, shape_of
+from headrace.kernels.gpu.products import (
+    SWIZZLE,
+    add_step,
+    find,
+    finished,
+    look_ahead,
+    product,
+    row_starts,
+    shape_of,
+)
 from headrace.kernels.gpu.routing import bounds_of, window_tiles
 from headrace.kernels.gpu.rows import activated
 from headrace.kernels.gpu.tiles import Card, Tile
@@ -90,7 +99,9 @@ def expert_up(
         gate = tl.zeros((ROWS, TOKENS), tl.float32)
         up = tl.zeros((ROWS, TOKENS), tl.float32)
         for start in range(0, WIDTH, STEP):
+            look_ahead(up_rows, start, UP_VALUES, UP_BYTES, WIDTH, STEP)
             if gates is not None:
+                look_ahead(gate_rows, start, GATE_VALUES, GATE_BYTES, WIDTH, STEP)
                 gate = add_step(
                     gate, gate_rows, inputs, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, WIDTH, STEP
                 )

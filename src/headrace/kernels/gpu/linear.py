@@ -8,8 +8,8 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.decoding import Decodings
-from headrace.kernels.gpu.kernel import INTERPRETED, blocks, kernel, take_turn
-from headrace.kernels.gpu.products import SWIZZLE, finished, product, row_starts, shape_of
+from headrace.kernels.gpu.kernel import blocks, kernel, take_turn
+from headrace.kernels.gpu.products import SWIZZLE, finished, prefetch, product, row_starts, shape_of
 from headrace.kernels.gpu.tiles import Card
 from headrace.kernels.operands import AS_IT_IS, EXPANDED_TYPES, Affine, Matrix
 from headrace.kernels.reference import ProductKernels
@@ -22,7 +22,7 @@ class CardLinear(ProductKernels):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = AS_IT_IS) -> None:
         layout, count, rows = matrix.layout, x.shape[0], out.shape[-1]
         plain = layout.type == EXPANDED_TYPES[x.dtype]
-        tile, tokens = tiles.of_linear(self.card, layout._replace(rows=rows), plain, count)
+        tile, tokens = tiles.of_linear(self.card, layout, plain, count)
         shape, heads = shape_of(tile, layout, tokens), layout.rows // rows
         programs, steps = blocks(count, tokens) * blocks(rows, tile.rows), blocks(layout.width, shape[-1])
         # Too few tiles to fill the card share out the steps of their sums as well.
@@ -42,11 +42,9 @@ class CardLinear(ProductKernels):
 @triton.jit
 def read_ahead(matrix: tensor, first: tensor, rows: tensor, ROW_BYTES: constexpr, ROWS: constexpr) -> None:
     """Send for `ROWS` whole rows, which reach the L2 cache while the kernel before is still running."""
-    if not INTERPRETED:
-        line = tl.arange(0, triton.next_power_of_2((ROWS * ROW_BYTES + 127) // 128)) * 128
-        at = tl.minimum(line, tl.minimum(rows - first, ROWS) * ROW_BYTES - 1)
-        at = matrix + first.to(tl.int64) * ROW_BYTES + at
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
+    line = tl.arange(0, triton.next_power_of_2((ROWS * ROW_BYTES + 127) // 128)) * 128
+    at = tl.minimum(line, tl.minimum(rows - first, ROWS) * ROW_BYTES - 1)
+    prefetch(matrix + first.to(tl.int64) * ROW_BYTES + at)
 
 
 @kernel(varying=["tokens", "share"], unaligned=["scale", "bias"])

@@ -14,6 +14,7 @@ from triton.language import constexpr, tensor
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.decoding import columns, decode, decode_for_tensor_cores
 from headrace.kernels.gpu.integers import scales_of
+from headrace.kernels.gpu.kernel import INTERPRETED
 from headrace.kernels.gpu.tiles import Tile
 from headrace.kernels.operands import Layout
 
@@ -22,7 +23,7 @@ SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights 
 
 def shape_of(tile: Tile, layout: Layout, tokens: int) -> tuple[int, int, int, int]:
     """A product's WIDTH, ROWS, TOKENS and STEP. Where it decodes, wasted columns beat many short steps."""
-    ragged = tokens < 16 or tile == tiles.DECODING
+    ragged = tokens < 16 or tile in (tiles.DECODING, tiles.TALL_DECODING)
     return layout.width, tile.rows, tokens, tile.step if ragged else math.gcd(layout.width, tile.step)
 
 
@@ -36,6 +37,23 @@ def row_starts(matrix: tensor, row: tensor, rows: tensor, ROW_BYTES: constexpr) 
 def find(store: tensor, entry: tensor, ROW_BYTES: constexpr) -> tensor:
     """Look an expert up in the table. It is aligned as its rows are, which allows wide loads."""
     return store + tl.multiple_of(tl.load(entry), (ROW_BYTES | 16) & -(ROW_BYTES | 16))
+
+
+@triton.jit
+def prefetch(at: tensor) -> None:
+    """To the L2 cache."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
+
+
+@triton.jit
+def look_ahead(
+    starts: tensor, start: tensor, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr
+) -> None:
+    """Send for a later step's blocks: the compiler's own pipeline would take them through shared memory."""
+    if VALUES > 1 and max(VALUES, STEP) < WIDTH:
+        column = tl.minimum(start + max(STEP, 256) + tl.arange(0, STEP // 64) * 64, WIDTH - 1)
+        prefetch(starts[:, None] + (column * BYTES // VALUES)[None, :])
 
 
 @triton.jit
@@ -85,6 +103,7 @@ def product(
 ) -> tensor:  # fmt: skip
     total = tl.zeros((starts.shape[0], inputs.shape[0]), tl.float32)
     for start in range(first, stop, STEP):
+        look_ahead(starts, start, VALUES, BYTES, WIDTH, STEP)
         total = add_step(total, starts, inputs, start, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
     return total
 

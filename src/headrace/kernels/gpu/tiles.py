@@ -26,26 +26,27 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Products of 16 to 64 tokens, which decode their weights.
-DECODING = Tile(64, 128, 4, 1)
+# Products of 16 to 64 tokens, which decode their weights. Without a gate, 64 tokens gain by more rows.
+DECODING, TALL_DECODING = Tile(64, 128, 4, 1), Tile(128, 128, 8, 1)
 SHARED_SUMS_ROWS = 8192  # up to here, a matrix has too few such tiles to fill a card
 
 # Products of one token or four: the weights in a tile, and its widest step.
 VECTOR_VALUES, VECTOR_STEP = 8192, 4096
 
 # Products of 128 tokens with 16-bit weights, by whether the card is a Hopper.
-PLAIN = {True: Tile(128, 64, 8, 3), False: Tile(128, 64, 4, 3)}
+PLAIN = {True: Tile(128, 64, 8, 4), False: Tile(128, 64, 4, 3)}
 GATED = {True: Tile(128, 64, 8, 4), False: Tile(64, 64, 4, 3)}
 
-# A Hopper's long sums without a gate gain by a tile as large as the gated one's two.
-LONG_SUMS, LONG_WIDTH = Tile(256, 64, 8, 4), 2048
+# On a Hopper, two programs to a processor hide the ends of short sums. Long ones gain by twice the rows.
+SHORT_SUMS, LONG_SUMS, LONG_WIDTH = Tile(128, 64, 8, 3), Tile(256, 64, 8, 4), 2048
+MANY_TOKENS = 1024
+
+# A larger tile is faster only if this share of the processors gets one.
+FULL_CARD = 0.7
+WIDE, NARROW = Tile(128, 64, 8, 3), Tile(64, 128, 4, 3)  # of 256 tokens on a Hopper, and of 64
 
 # The same in int8, by whether there is a gate. A step is a group, and its sums need registers of their own.
 INTEGER = {False: Tile(128, 128, 8, 3), True: Tile(64, 128, 8, 3)}
-
-
-# A matrix with few rows needs small tiles to reach every processor.
-NARROW, NARROW_ROWS, MANY_TOKENS = Tile(64, 128, 4, 3), 512, 1024
 
 
 def of_vector(layout: Layout) -> Tile:
@@ -64,11 +65,11 @@ def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Til
     if tokens <= FEW_TOKENS:
         return of_vector(layout), 4 if tokens > 1 else 1
     if not plain or tokens <= 64:
-        return DECODING, 64 if tokens > 16 else 16
-    rows = layout.rows
-    if rows <= (NARROW.rows if tokens > MANY_TOKENS else NARROW_ROWS):
-        return NARROW, 64
-    return PLAIN[card.hopper], 256 if card.hopper and tokens > MANY_TOKENS and rows > 4 * NARROW_ROWS else 128
+        return DECODING, 64 if tokens > 32 else 32 if tokens > 16 else 16
+    for tile, taken in [(WIDE, 256)] * card.hopper + [(PLAIN[card.hopper], 128)]:
+        if -(-tokens // taken) * -(-layout.rows // tile.rows) >= FULL_CARD * card.processors:
+            return tile, taken
+    return NARROW, 64
 
 
 def of_experts(card: Card, layout: Layout, tile_rows: int, tokens: int, *, gated: bool) -> Tile:
@@ -77,10 +78,10 @@ def of_experts(card: Card, layout: Layout, tile_rows: int, tokens: int, *, gated
     if layout.type is Type.I8:
         return INTEGER[gated]
     if tile_rows < 128 or layout.type.block_values > 1:
-        return DECODING
-    if card.hopper and not gated and layout.width >= LONG_WIDTH and tokens > MANY_TOKENS:
-        return LONG_SUMS
-    return (GATED if gated else PLAIN)[card.hopper]
+        return TALL_DECODING if tile_rows == 64 and not gated else DECODING
+    if gated or not card.hopper:
+        return (GATED if gated else PLAIN)[card.hopper]
+    return SHORT_SUMS if layout.width < LONG_WIDTH else LONG_SUMS if tokens > MANY_TOKENS else PLAIN[True]
 
 
 # Attention, by whether the card is a Hopper and then by the largest head that a tile serves.

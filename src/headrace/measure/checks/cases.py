@@ -92,9 +92,8 @@ CASES = [
     *(_case(products.sort, tokens=tokens, count=12, chosen=3) for tokens in (1, 7, 100, 3000)),
     *(_case(fetching.fetch, tokens=tokens) for tokens in (1, 40)),
     _case(products.expand_experts, type=Type.Q6_K),
-    _case(products.linear, type=Type.F16, tokens=150),
-    _case(products.linear, type=Type.F16, tokens=150, rows=528),
-    _case(products.linear, type=Type.F16, tokens=1030, rows=2064, width=256),
+    _case(products.linear, type=Type.F16, tokens=150, rows=112),
+    *(_case(products.linear, type=Type.F16, tokens=1030, rows=rows, width=128) for rows in (1552, 2576)),
     _case(products.linear, type=Type.Q8_0, tokens=1, width=96),
     *(_case(products.linear, type=type, tokens=n, width=2880, rows=48) for type, n in _RAGGED),
     _case(products.linear, type=Type.F16, tokens=150, width=48),
@@ -102,7 +101,7 @@ CASES = [
     *(_case(products.unusual_experts, activation=a, tokens=360) for a in ("clamped_swiglu", "squared_relu")),
     *(_case(products.unusual_experts, activation=a, tokens=1) for a in ("geglu", "squared_relu")),
     *(_case(products.unusual_experts, activation="swiglu", tokens=tokens) for tokens in (5, 12, 50)),
-    _case(products.long_sums),
+    *(_case(products.long_sums, tiles=tiles) for tiles in (2, 9)),
     *(
         _case(problem, width=width)
         for problem in (integers.round_rows, integers.integer_linear)
@@ -110,6 +109,6 @@ CASES = [
     ),
     *(_case(integers.integer_experts, gated=gated) for gated in (False, True)),
     _case(products.linear, type=Type.F32, tokens=40),
-    _case(products.linear, type=Type.Q5_K, tokens=12),
+    *(_case(products.linear, type=Type.Q5_K, tokens=tokens, width=1024) for tokens in (12, 20)),
     *BY_TYPE,
 ]

@@ -79,11 +79,11 @@ def experts(rig: Rig, type: Type, tokens: int) -> Result:
     return _experts(rig, "swiglu", tokens, (type, type, type), affine=False)
 
 
-def long_sums(rig: Rig) -> Result:
-    tokens, layout = 9 * 128, Layout(Type.BF16, 48, 2048)
+def long_sums(rig: Rig, tiles: int) -> Result:
+    tokens, layout = tiles * 128, Layout(Type.BF16, 48, 2048)
     tiling = rig.tiling(rig.given(np.zeros((tokens, 1)), torch.int32), 1)
     x, out = rig.normal(rig.wide, tokens, layout.width), rig.poisoned(rig.wide, tokens, layout.rows)
-    rig.kernels.expert_down(x, rig.stacks(1, layout)[0], Window(tiling, range(1), 0, 9), out)
+    rig.kernels.expert_down(x, rig.stacks(1, layout)[0], Window(tiling, range(1), 0, tiles), out)
     return out, rig.coarsest
 
 
