@@ -3,7 +3,7 @@
 import pytest
 from handoff.decoders import TWINS, decoder, subject
 from support.logits import BFLOAT16, GAIN, LAYERS, error, tolerance
-from support.specimens import NAMES
+from support.specimens import NAMES, RECENT
 from support.tiny import VARIANTS
 
 import headrace
@@ -43,7 +43,7 @@ USUAL = [
 ]
 ODD_HEADS = ("llama-biased", "granitemoe", "granitemoeshared")  # which make no whole blocks of q8_0
 OTHERS = [
-    pytest.param(name, layout, "f16", marks=pytest.mark.thorough)
+    pytest.param(name, layout, "f16", marks=pytest.mark.recent if name in RECENT else pytest.mark.thorough)
     for name in [*VARIANTS, *NAMES, *TWINS]
     for layout in FLAGS
     if (name, layout, "f16") not in USUAL and not (layout == "q8_0" and name in ODD_HEADS)

@@ -3,7 +3,7 @@
 import pytest
 from support.logits import error, error_in_pieces, tolerance
 from support.placement import load_with
-from support.specimens import NAMES, specimen
+from support.specimens import NAMES, RECENT, specimen
 
 from headrace.blocks import kv_cache
 from headrace.engine import batching
@@ -24,7 +24,7 @@ def test_prefill_decode_and_uneven_pieces(name, device):
     model = specimen(name)
     with load_with(model.path, device, RESIDENT, context=4096) as engine:
         whole = engine.logits(model.prompt)
-        for right in (model.by_transformers, model.by_llama_cpp):
+        for right in model.by_oracles:
             assert error(whole, right) < tolerance(device)
         for sizes in ([1] * len(model.prompt), PIECES):
             assert error_in_pieces(engine, model.prompt, sizes, model.by_transformers) < tolerance(device)
@@ -35,7 +35,7 @@ def test_streamed_in_the_least_memory(name, device, monkeypatch):
     monkeypatch.setattr(batching, "PIECE_TOKENS", 11)
     model = specimen(name)
     with load_with(model.path, device, 0, context=4096) as engine:
-        assert error(engine.logits(model.prompt), model.by_llama_cpp) < tolerance(device)
+        assert error(engine.logits(model.prompt), model.by_oracles[-1]) < tolerance(device)
         assert engine.bytes_moved > 0
 
 
@@ -47,12 +47,21 @@ def test_llama4_past_its_first_chunk(context, device):
         whole = engine.logits(model.prompt, first)
         session.prefill(model.prompt[:8188])
         steps = [session.prefill([token]) for token in model.prompt[8188:8196]]
-    for right in (model.by_transformers, model.by_llama_cpp):
+    for right in model.by_oracles:
         assert error(whole, right) < tolerance(device)
         assert max(map(error, steps, right[8188 - first :])) < tolerance(device)
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "deepseek-v3", "gemma4-edge", "nemotron_h_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen35moe",
+        "deepseek-v3",
+        "gemma4-edge",
+        "nemotron_h_moe",
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in RECENT),
+    ],
+)
 def test_triton_kernels_run_it(name, triton_backend):
     model = specimen(name)
     with load_with(model.path, triton_backend, 0.3) as engine:

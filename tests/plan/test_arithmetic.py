@@ -33,6 +33,15 @@ def test_a_window_layer_costs_no_more_past_its_window():
     assert arithmetic.mixing(range(1000, 1002)) == one_key * (1001 + 1002 + 2 * window)
 
 
+def test_past_its_budget_sparse_attention_grows_by_its_indexer_alone():
+    arithmetic, _ = arithmetic_of(specimen("qwen4exp").path)
+    heads, size, block = 5, 32, 4
+    assert (
+        arithmetic.mixing(range(2000, 2001)) - arithmetic.mixing(range(1000, 1001))
+        == 2 * heads * size * 1000 / block
+    )
+
+
 def test_the_floor_is_the_longer_of_link_and_arithmetic(tiny_gguf, profiles):
     gauges, (arithmetic, _) = Gauges("cpu"), arithmetic_of(tiny_gguf)
     operations = arithmetic.products(12, outputs=3) + arithmetic.mixing(range(5, 17))

@@ -1,10 +1,12 @@
-"""Moves routers away from ties, at which rounding could rightly choose another expert.
+"""Moves routers and indexers away from ties, at which rounding could rightly make another choice.
 
 Searching for a clear prompt instead takes a pass for every few tokens when layers remember as well as
 recurrent ones do. This takes one pass.
 """
 
+import inspect
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
@@ -37,9 +39,36 @@ def clearing_ties(model, positions):
 
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     hooks = [getattr(router, "proj", router).register_forward_pre_hook(clear) for router in routers]
+    indexers = [module for module in model.modules() if type(module).__name__.endswith("Indexer")]
+    hooks += [indexer.register_forward_pre_hook(_clear_indexer, with_kwargs=True) for indexer in indexers]
     yield
     for hook in hooks:
         hook.remove()
+
+
+def _clear_indexer(indexer, arguments, keywords):
+    """By moving its queries. All families' indexers end in one function, which is shown their scores."""
+    code, weight = inspect.getmodule(indexer), indexer.index_qk_proj.weight
+    unrounded, random = weight.detach().clone(), torch.Generator().manual_seed(0)
+    for _ in range(MOST_STEPS):
+        with (
+            torch.enable_grad(),
+            patch.object(code, "select_topk_indices", wraps=code.select_topk_indices) as spy,
+        ):
+            indexer.forward(*arguments, **keywords)
+            scores, places = spy.call_args.args
+            scores = scores[scores.isfinite().sum(-1) > places]
+            _, doubt = _contest(
+                torch.stack([scores - ROUTING_MARGIN / 2, scores + ROUTING_MARGIN / 2]), places
+            )
+        if doubt == 0:
+            return
+        (slope,) = torch.autograd.grad(doubt, weight)
+        if not slope.any():  # scores that tie at zero have none
+            slope = torch.randn(slope.shape, generator=random)
+        unrounded -= STEP * slope / slope.norm()
+        weight.data = unrounded.bfloat16().float()
+    raise AssertionError(f"a {type(indexer).__name__} stays near a tie")
 
 
 def _doubt(router, logits, used):

@@ -26,8 +26,10 @@ def make_specimens(names, scratch):
     llama_cpp.convert_all(jobs, tokenizer=False)
     for name, result in results.items():
         path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", keys=_byte_tokenizer())
-        logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "twin.gguf"), result["prompt"])
-        np.savez(folder / f"{name}.npz", by_llama_cpp=logits[-SCORED_POSITIONS:], **result)
+        if not VARIANTS[name].recent:
+            logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "twin.gguf"), result["prompt"])
+            result["by_llama_cpp"] = logits[-SCORED_POSITIONS:]
+        np.savez(folder / f"{name}.npz", **result)
     return folder
 
 

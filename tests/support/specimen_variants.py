@@ -14,6 +14,7 @@ class Variant:
     unstated: tuple = ()  # settings that transformers adds and that would mislead the converter
     prompt_length: int = 150
     attention: str = "eager"
+    recent: bool = False  # build 9222 does not know it
 
 
 _ROPE = {"rope_type": "default", "rope_theta": 5000.0}
@@ -70,6 +71,23 @@ _QWEN_EXPERTS = {
 }
 _NARROW_DELTA_HEADS = {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _QWEN_GAINS = {"embed_tokens.weight": 6, "out_proj.weight": 0.5}
+_QWEN4 = {
+    **_hybrid_qwen(3, 2, **_MROPE),
+    **_QWEN_EXPERTS,
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 48,
+    "indexer_n_heads": 5,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [3],
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 500,
+    "split_ngram_parts": 2,
+    "eos_token_id": 234,  # which the prompt has in places
+}
 
 _GPT_OSS = {
     **_COMMON,
@@ -238,6 +256,7 @@ VARIANTS = {
         "qwen3_5_text", _hybrid_qwen(3, 3, **_MROPE) | _NARROW_DELTA_HEADS, _QWEN_GAINS, flags=("--no-mtp",)
     ),
     "qwen3next": Variant("qwen3_next", _hybrid_qwen(3, 2) | _QWEN_EXPERTS, _QWEN_GAINS, flags=("--no-mtp",)),
+    "qwen4exp": Variant("qwen4_exp_text", _QWEN4, _QWEN_GAINS, flags=("--no-mtp",), recent=True),
     "gpt-oss": Variant("gpt_oss", _GPT_OSS, _GPT_OSS_GAINS),
     "deepseek-v3": Variant("deepseek_v3", _DEEPSEEK_V3, _LATENT_GAINS),
     "deepseek-v2-lite": Variant("deepseek_v2", _DEEPSEEK_V2_LITE, _LATENT_GAINS),

@@ -12,6 +12,8 @@ def randomise(model, gains):
     generator = torch.Generator().manual_seed(0)
     transposed = model.config.model_type in _EXPERTS_STORED_TRANSPOSED
     for name, tensor in sorted(model.state_dict().items()):
+        if not tensor.is_floating_point():  # the constants of a hash
+            continue
         gain = math.prod(gain for ending, gain in gains.items() if name.endswith(ending))
         tensor.copy_((gain * _values(name, tensor, transposed, generator)).bfloat16())
 

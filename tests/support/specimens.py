@@ -17,6 +17,7 @@ from support.specimen_maker import make_specimens
 from support.specimen_variants import VARIANTS
 
 NAMES = list(VARIANTS)
+RECENT = [name for name in NAMES if VARIANTS[name].recent]
 _DEFINED_BY = ["specimen_variants.py", "specimen_maker.py", "specimen_weights.py", "routing.py"]
 
 
@@ -25,8 +26,12 @@ class Specimen:
     path: Path
     prompt: list[int]
     by_transformers: np.ndarray  # float32 [positions, vocabulary]; of a long prompt, the last positions
-    by_llama_cpp: np.ndarray
+    by_llama_cpp: np.ndarray | None  # unless the family is too recent
     layers: int
+
+    @property
+    def by_oracles(self):
+        return [logits for logits in (self.by_transformers, self.by_llama_cpp) if logits is not None]
 
 
 def specimen(name):
@@ -35,7 +40,7 @@ def specimen(name):
             _folder() / f"{name}.gguf",
             saved["prompt"].tolist(),
             saved["by_transformers"],
-            saved["by_llama_cpp"],
+            saved.get("by_llama_cpp"),
             int(saved["layers"]),
         )
 

@@ -11,7 +11,11 @@ from headrace.formats.writer import PlannedTensor, write_gguf
 def keys_of(model):
     with GgufFile(model) as file:
         found = {key: file.metadata.raw(key) for key in file.metadata}
-    return {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in found.items()}
+    return {key: _listed(value) if isinstance(value, np.ndarray) else value for key, value in found.items()}
+
+
+def _listed(array):
+    return list(array) if array.dtype == np.uint64 else array.tolist()
 
 
 def values_of(model):

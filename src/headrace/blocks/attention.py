@@ -58,8 +58,7 @@ class Attention:
         q, k, v = (project(ops, x, ops.narrow).view(x.shape[0], -1, self.size) for project in self.qkv)
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
         q, k = self.position(ops, q, k, batch)
-        sight = self.sight._replace(sinks=ops[self.sinks]) if self.sinks else self.sight
-        mixed = self.cache.attend(ops, q, k, v, batch, sight)
+        mixed = self.attend(ops, x, q, k, v, batch)
         if gate is not None:
             ops.kernels.gate(mixed, gate)
         return self.output(ops, mixed.flatten(1))
@@ -72,3 +71,7 @@ class Attention:
             self.rope(ops, q, batch)
             self.rope(ops, k, batch)
         return q, k
+
+    def attend(self, ops: Ops, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        sight = self.sight._replace(sinks=ops[self.sinks]) if self.sinks else self.sight
+        return self.cache.attend(ops, q, k, v, batch, sight)

@@ -1,5 +1,6 @@
 """The short causal convolution that comes before a recurrent rule."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,15 +14,30 @@ MOST_TAPS = 16
 class Convolution:
     """Each channel over its last few tokens, then SiLU. The first `unit_heads` are scaled to length 1."""
 
-    def __init__(self, source: Blueprint, heads: int, size: int, unit_heads: int = 0) -> None:
-        taps, channels = source.count("ssm.conv_kernel"), heads * size
+    def __init__(
+        self,
+        source: Blueprint,
+        heads: int,
+        size: int,
+        unit_heads: int = 0,
+        name: str = "ssm",
+        dilation: int = 1,
+    ) -> None:
+        stored, channels = source.count(f"{name}.conv_kernel"), heads * size
+        taps = (stored - 1) * dilation + 1
         if not 1 < taps <= MOST_TAPS:
             source.refuse(f"a convolution must cover 2 to {MOST_TAPS} tokens, not {taps}")
-        by_channel = source.stored_vector("ssm_conv1d.weight", channels, taps)
-        self.weights = source.computed(by_channel.mapped(lambda values: values.reshape(-1, taps).T.ravel()))
-        self.bias = source.vector("ssm_conv1d.bias", channels) if source.has("ssm_conv1d.bias") else None
+
+        def by_tap(by_channel: np.ndarray) -> np.ndarray:
+            weights = np.zeros((taps, channels), np.float32)
+            weights[::dilation] = by_channel.reshape(channels, stored).T
+            return weights.ravel()
+
+        weights, bias = source.stored_vector(f"{name}_conv1d.weight", channels, stored), f"{name}_conv1d.bias"
+        self.weights = source.computed(weights.mapped(by_tap, taps * channels))
+        self.bias = source.vector(bias, channels) if source.has(bias) else None
         self.history = source.state(State("sequence", (taps - 1, heads, size), torch.float32))
-        source.records.append(Record("history", source.index, self.history))
+        source.records.append(Record("history", source.index, self.history, appended=name != "ssm"))
         self.shape, self.unit_heads = (-1, heads, size), unit_heads
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:

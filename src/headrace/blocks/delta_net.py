@@ -14,9 +14,12 @@ HEAD_SIZES = (16, 32, 64, 128)
 
 
 class DeltaNet:
-    """`grouped`: value head h uses key head h // ratio, as against h % key heads."""
+    """`grouped`: value head h uses key head h // ratio, as against h % key heads.
 
-    def __init__(self, source: Blueprint, *, grouped: bool) -> None:
+    The answer's gate is a SiLU, unless `sigmoid_gate`.
+    """
+
+    def __init__(self, source: Blueprint, *, grouped: bool, sigmoid_gate: bool = False) -> None:
         width, size = source.count("embedding_length"), source.count("ssm.state_size")
         key_heads, heads = source.count("ssm.group_count"), source.count("ssm.time_step_rank")
         if heads % key_heads:
@@ -24,7 +27,7 @@ class DeltaNet:
         if size not in HEAD_SIZES or source.count("ssm.inner_size") != heads * size:
             source.refuse(f"the delta net's keys and values must have one head size, of {HEAD_SIZES}")
         keys, values = key_heads * size, heads * size
-        self.heads, self.size, self.grouped = heads, size, grouped
+        self.heads, self.size, self.grouped, self.sigmoid_gate = heads, size, grouped, sigmoid_gate
 
         self.inputs: Apart | ByKeyHead
         if grouped and source.has("ssm_in.weight"):
@@ -55,7 +58,10 @@ class DeltaNet:
             qkv, decay = self.convolution(ops, qkv, batch), Decay(alpha, ops[self.bias], ops[self.rate])
             notes = take(ops.narrow, tokens, self.heads, 2, CHUNK), take(torch.float32, tokens, self.heads)
             ops.kernels.delta_rule(qkv, beta, decay, self.grouped, ops[self.state], batch.legs, notes, mixed)
-            self.norm(ops, mixed, out=mixed, after=gate.view_as(mixed))
+            if self.sigmoid_gate:
+                ops.kernels.gate(self.norm(ops, mixed, out=mixed), gate.view_as(mixed))
+            else:
+                self.norm(ops, mixed, out=mixed, after=gate.view_as(mixed))
         return self.output(ops, mixed.flatten(1))
 
 

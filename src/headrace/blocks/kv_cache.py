@@ -75,9 +75,12 @@ class FullCache:
         ]
 
     def attend(self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: Sight) -> Tensor:
+        self.write(ops, k, v, batch)
+        return self.recall(ops, q, batch, sight)
+
+    def write(self, ops: Ops, k: Tensor, v: Tensor, batch: Batch) -> None:
         self.keys.write(ops, self.turn_keys(ops, k), batch)
         self.values.write(ops, self.turn_values(ops, v), batch)
-        return self.recall(ops, q, batch, sight)
 
     def recall(self, ops: Ops, q: Tensor, batch: Batch, sight: Sight) -> Tensor:
         """Attend to what has been written, by this layer or an earlier one."""

@@ -79,6 +79,13 @@ class Settings:
     def text(self, key: str, default: str) -> str:
         return self.file.metadata.text(self._name(key), default)
 
+    def integers(self, key: str, count: int) -> np.ndarray:
+        """uint64 [count]"""
+        values = self.file.metadata.numbers(key := self._name(key))
+        if values.dtype.kind not in "iu" or len(values) != count or values.min() < 0:
+            self.refuse(f"{key} must list {count} whole numbers, none negative")
+        return values.astype(np.uint64)
+
     def says(self, key: str) -> bool:
         return f"{self.architecture}.{key}" in self.file.metadata
 

@@ -61,10 +61,11 @@ class State:
 class Record:
     """Says which of a layer's arrays in a llama.cpp slot file a state is."""
 
-    role: Literal["keys", "values", "latents", "history", "matrices"]
+    role: Literal["keys", "values", "latents", "index", "history", "matrices"]
     layer: int | None
     state: State
     scales: State | None = None  # if it is quantised
     rotation: int = 0  # the size of the one that it was given before that
     window: int = 0
     chunked: bool = False
+    appended: bool = False  # to another history of its layer, whose type it shares

@@ -6,6 +6,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from headrace.blocks.ngrams import NgramTable
 from headrace.blocks.ops import Ops
 from headrace.blocks.router import Routing
 from headrace.blocks.scratch import Scratch
@@ -14,11 +15,12 @@ from headrace.engine.batching import Entry, cut
 from headrace.engine.expert_call import ExpertCall
 from headrace.engine.logits import Logits
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import Matrix
+from headrace.kernels.operands import Layout, Matrix
 from headrace.models.model import Model
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, PassPlan
 from headrace.tiers.card_feed import CardFeed
 from headrace.tiers.feed import Feed
+from headrace.tiers.scattered import read_scattered
 from headrace.tiers.store import Store
 
 
@@ -42,10 +44,13 @@ class Pass:
         self.pieces = cut(entries, plan.tokens, scratch, padded=self._padded)
 
     def embed(self) -> None:
+        model = self._model
+        ngrams = [(model.ngrams.layout, self._look_up_ngrams(model.ngrams))] if model.ngrams else []
         for piece in self.pieces:
+            found = [(table.layout, self._look_up(table, piece.ids)) for table in model.tables]
+            found += [(layout, rows[piece.rows]) for layout, rows in ngrams]
             with self._scratch.scope():
-                rows = [self._look_up(table, piece.ids) for table in self._model.tables]
-                self._model.embed(self._ops, rows, self.x[piece.rows])
+                model.embed(self._ops, [self._upload(*each) for each in found], self.x[piece.rows])
 
     def layers(self, indices: Iterable[int]) -> Iterator[int]:
         for done, index in enumerate(indices, 1):
@@ -66,11 +71,25 @@ class Pass:
                 own.values.copy_(logits, non_blocking=True)
                 own.peaks.copy_(peaks)  # this waits for both
 
-    def _look_up(self, table: Weight, ids: np.ndarray) -> Matrix:
-        layout = table.layout._replace(rows=len(ids))
-        rows = torch.empty(layout.nbytes, dtype=torch.uint8, pin_memory=self.x.is_cuda)
-        self._store.link.drives.rows(table.tensor, ids, rows.numpy().reshape(len(ids), -1))
-        return Matrix(layout, self._scratch.take(torch.uint8, layout.nbytes).copy_(rows, non_blocking=True))
+    def _look_up(self, table: Weight, ids: np.ndarray) -> Tensor:
+        rows = self._staging(table.layout, len(ids))
+        self._store.link.drives.rows(table.tensor, ids, rows.numpy())
+        return rows
+
+    def _look_up_ngrams(self, table: NgramTable) -> Tensor:
+        """Those of the whole pass, in one batch."""
+        ids = np.concatenate([table.rows(entry.sequence.tokens, entry.tokens) for entry in self._entries])
+        ids = np.pad(ids, ((0, self.plan.tokens - len(ids)), (0, 0)), "edge")
+        rows = self._staging(table.layout, len(ids))
+        read_scattered(self._store.link.drives, table.tensor, ids.ravel(), rows.view(ids.size, -1).numpy())
+        return rows
+
+    def _staging(self, layout: Layout, tokens: int) -> Tensor:
+        return torch.empty(tokens, layout.row_bytes, dtype=torch.uint8, pin_memory=self.x.is_cuda)
+
+    def _upload(self, layout: Layout, rows: Tensor) -> Matrix:
+        data = self._scratch.take(torch.uint8, rows.numel()).copy_(rows.flatten(), non_blocking=True)
+        return Matrix(layout._replace(rows=len(rows)), data)
 
     def _layer(self, index: int) -> None:
         ops, scratch, x, layer = self._ops, self._scratch, self.x, self._model.layers[index]

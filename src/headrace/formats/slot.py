@@ -8,7 +8,8 @@
             each layer's keys, then each layer's values
     if there are recurrent layers:
         u32 1, i32 last position, u32 0, u32 0, u32 layers of the whole model
-        each one's convolution history, then each one's matrices
+        each one's convolution history, then each one's matrices; a layer's second history has no type
+    if there is an indexer, a cache of its keys, with no values
     from version 4, checkpoints may follow: "SCKP", u32 1, u32 count, and for each:
         i64 tokens, i32 first and last position, u64 bytes, u32 0xaf143cd8, i32 sequence,
         the window's cache or the recurrent part as they were then, u64 0, u64 0
@@ -40,6 +41,8 @@ class Outline(NamedTuple):
     recurrent_arrays: int
     layers: int
     draft_layers: int  # which version 2 counts among the layers
+    untyped: tuple[int, ...] = ()  # among the recurrent arrays
+    indexer: "Outline | None" = None  # of its cache
 
     def place_words(self, version: int) -> int:
         """Those of a cell that follow its position and its count of sequences."""
@@ -84,29 +87,36 @@ def encode(slot: Slot, outline: Outline) -> Iterator[bytes | memoryview]:
 
 
 def _state(slot: Slot, outline: Outline) -> Iterator[bytes | memoryview]:
-    tokens = np.array(slot.tokens, "<i4")
-    for cache in slot.caches:
-        yield struct.pack("<II", slot.streams, cache.cells)
-        if cache.cells:
-            positions = np.arange(len(tokens) - cache.cells, len(tokens))
-            extras = [positions, positions, tokens[positions]][: outline.place_words(slot.version)]
-            yield np.stack(np.broadcast_arrays(positions, 1, *extras, 0), 1).astype("<i4").tobytes()
-            yield struct.pack("<II", slot.transposed, len(cache.keys))
-            yield struct.pack("<II", *cache.rotations) if slot.version >= 4 else b""
-            for rows in cache.keys:
-                yield from _by_row(rows)
-            for rows in cache.values:
-                yield from _by_column(rows) if slot.transposed else _by_row(rows)
-        yield bytes(4 * (slot.streams - 1))
+    for cache in slot.caches[: outline.caches]:
+        yield from _cache(slot, cache, outline)
     if outline.recurrent_arrays:
-        yield struct.pack("<IiI", 1, len(tokens) - 1, 0) if slot.tokens else bytes(4)
+        yield struct.pack("<IiI", 1, len(slot.tokens) - 1, 0) if slot.tokens else bytes(4)
         yield struct.pack("<II", 0, outline.layers + outline.draft_layers * (slot.version < 4))
-        for rows in slot.recurrent:
+        for index, rows in enumerate(slot.recurrent):
+            yield from _by_row(rows, typed=index not in outline.untyped)
+    for cache in slot.caches[outline.caches :]:
+        assert outline.indexer
+        yield from _cache(slot, cache, outline.indexer)
+
+
+def _cache(slot: Slot, cache: Cache, outline: Outline) -> Iterator[bytes | memoryview]:
+    tokens = np.array(slot.tokens, "<i4")
+    yield struct.pack("<II", slot.streams, cache.cells)
+    if cache.cells:
+        positions = np.arange(len(tokens) - cache.cells, len(tokens))
+        extras = [positions, positions, tokens[positions]][: outline.place_words(slot.version)]
+        yield np.stack(np.broadcast_arrays(positions, 1, *extras, 0), 1).astype("<i4").tobytes()
+        yield struct.pack("<II", slot.transposed, len(cache.keys))
+        yield struct.pack("<II", *cache.rotations) if slot.version >= 4 else b""
+        for rows in cache.keys:
             yield from _by_row(rows)
+        for rows in cache.values:
+            yield from _by_column(rows) if slot.transposed else _by_row(rows)
+    yield bytes(4 * (slot.streams - 1))
 
 
-def _by_row(rows: Rows) -> Iterator[bytes | memoryview]:
-    yield struct.pack("<iQ", rows.type, rows.data.shape[1])
+def _by_row(rows: Rows, *, typed: bool = True) -> Iterator[bytes | memoryview]:
+    yield struct.pack("<i", rows.type) * typed + struct.pack("<Q", rows.data.shape[1])
     yield rows.data.ravel().data
 
 

@@ -41,6 +41,7 @@ class SlotReader:
         """What may follow the state, such as checkpoints, is left unread."""
         caches = [self._cache(outline) for _ in range(outline.caches)]
         recurrent = self._recurrent(outline) if outline.recurrent_arrays else []
+        caches += [self._cache(outline.indexer)] if outline.indexer else []
         return Slot(self._version, self._streams, self._transposed, self.tokens, caches, recurrent)
 
     def _cache(self, outline: Outline) -> Cache:
@@ -73,10 +74,13 @@ class SlotReader:
         if self._numbers("<I" + "iI" * count) != ((1, len(self.tokens) - 1, 0) if count else (0,)):
             self._refuse("it has no recurrent state for its last token")
         self._numbers("<II")
-        return [self._rows(count, slice(None)) for _ in range(outline.recurrent_arrays)]
+        return [
+            self._rows(count, slice(None), typed=index not in outline.untyped)
+            for index in range(outline.recurrent_arrays)
+        ]
 
-    def _rows(self, count: int, order: slice | np.ndarray) -> Rows:
-        type, size = self._numbers("<iQ")
+    def _rows(self, count: int, order: slice | np.ndarray, *, typed: bool = True) -> Rows:
+        type, size = self._numbers("<iQ") if typed else (Type.F32, *self._numbers("<Q"))
         return Rows(self._type(type), self._take(count, size)[order])
 
     def _columns(self, count: int, order: slice | np.ndarray) -> Rows:

@@ -122,7 +122,10 @@ def _write_header(
         elif not isinstance(value, list):
             writer.add_key_value(key, value, _scalar_type(value))
         elif value:  # `gguf` cannot write an empty list
-            writer.add_key_value(key, value, GGUFValueType.ARRAY, GGUFValueType.get_type(value[0]))
+            type = (
+                GGUFValueType.UINT64 if isinstance(value[0], np.uint64) else GGUFValueType.get_type(value[0])
+            )
+            writer.add_key_value(key, value, GGUFValueType.ARRAY, type)
     for tensor in tensors:
         type_id: Any = tensor.type  # `gguf` only writes it down, and need not know it
         # Any dtype but uint8 tells `gguf` that the shape counts values, not bytes.

@@ -40,7 +40,7 @@ class Codec:
     def encode(self, state: Frozen, layout: Layout) -> Iterator[bytes | memoryview]:
         slot = self._slot(state, len(state.tokens), self.sections.caches, layout)
         if length := self.checkpoint(state, layout):
-            slot = replace(slot, checkpoint=self._slot(state, length, self.sections.caches[1:], layout))
+            slot = replace(slot, checkpoint=self._slot(state, length, self.sections.windows, layout))
         return encode(slot, self.sections.outline)
 
     def checkpoint(self, state: Frozen, layout: Layout) -> int:

@@ -23,8 +23,8 @@ class Sections:
 
         self.caches = [(having("keys", "latents"), having("values"))]  # in the file even with no layers
         self.window = max(each.window for each in self.records)
-        if self.window:
-            self.caches.append((having("keys", window=True), having("values", window=True)))
+        self.windows = [(having("keys", window=True), having("values", window=True))] if self.window else []
+        self.caches += self.windows
         self.recurrent = having("history") + having("matrices")
         self.forgets = bool(self.window or self.recurrent)  # so its state cannot go back to just any token
 
@@ -36,7 +36,12 @@ class Sections:
             recurrent_arrays=len(self.recurrent),
             layers=source.count("block_count") - drafting,
             draft_layers=drafting,
+            untyped=tuple(index for index, each in enumerate(self.recurrent) if each.appended),
         )
+        if index := having("index"):  # its cells say more only for the sake of n-grams
+            self.caches.append((index, []))
+            own = self.outline._replace(values=False, planar=source.says("ple.layers"))
+            self.outline = self.outline._replace(indexer=own)
 
     def own_layout(self, version: int) -> Layout:
         """That of a llama-server with the engine's cache types, and otherwise its defaults."""
@@ -64,12 +69,13 @@ class Sections:
 
 
 def stored_type(record: Record, layout: Layout) -> Type:
-    return {"keys": layout.keys, "latents": layout.keys, "values": layout.values}.get(record.role, Type.F32)
+    types = dict.fromkeys(("keys", "latents", "index"), layout.keys) | {"values": layout.values}
+    return types.get(record.role, Type.F32)
 
 
 def applied_rotation(record: Record, stated: int) -> int:
-    """A cache of latents states one like any other, but does not use it."""
-    return 0 if record.role == "latents" else stated
+    """A cache of latents, or an indexer's, states one like any other, but does not use it."""
+    return 0 if record.role in ("latents", "index") else stated
 
 
 def saved(record: Record, tokens: int, earliest: int = 0) -> range:

@@ -19,6 +19,8 @@ CHUNK = 64  # tokens that a recurrent rule takes at once
 UNIT_EPSILON = 1e-6  # added to a squared length before dividing by its root
 CELL_RUN = 32  # values of a quantised cell that share a scale
 LEAST_WEIGHT_SUM = 2.0**-14  # a floor under what a token's routing weights are divided by
+LEAST_MATCH = 1e-6  # and one under the size of a match, before its root is taken
+SCORES_STEP = 16  # an indexer's scores for a query take a multiple of this many places
 NOWHERE = NOBODY = -1  # the cell and the experts of a row that is padding
 NEVER, BARRED = -1, 2**31 - 1  # as the times at which a slot of the cache was used
 

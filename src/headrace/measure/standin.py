@@ -24,6 +24,7 @@ from headrace.progress import Progress, silent
 POOL_BYTES = 48 << 20
 ROUTER_SKEW = 0.25  # router rows get log-normal scales, so that load is uneven as in trained models
 LEAST_ROUTER_SCALE = 0.7  # below it, one of 512 experts may get no token of a long prompt
+ONE_SCALE = {Q.Q5_0: 9.25, Q.Q8_0: 74, Q.IQ4_NL: 67.5, Q.IQ3_XXS: 142}  # types, with their divisors
 FIXED_TOKENS = (
     ("<unk>", TokenType.UNKNOWN),
     ("<s>", TokenType.CONTROL),
@@ -116,9 +117,9 @@ class _RandomWeights:
             blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
 
         # Each divisor is the spread of the type's values when its bytes are random and its scale is 1.
-        if type in (Q.Q5_0, Q.Q8_0):  # the levels average -0.5, so each scale keeps a random sign
+        if type in ONE_SCALE:  # the levels average below zero, so each scale keeps a random sign
             signs = blocks[:, 1] & 0x80
-            put_half(0, std / (9.25 if type == Q.Q5_0 else 74))
+            put_half(0, std / ONE_SCALE[type])
             blocks[:, 1] |= signs
         elif type == Q.Q4_K:  # each minimum equals its scale, which centres the sixteen levels
             blocks[:, 8:12] = blocks[:, 4:8]

@@ -16,6 +16,7 @@ from headrace.measure.standin_families import (
     Qwen3,
     Shape,
 )
+from headrace.measure.standin_giants import Qwen4
 
 # fmt: off
 GPT_OSS = GptOss(
@@ -43,6 +44,11 @@ SHAPES: Mapping[str, Shape] = {
     "qwen3-coder-next": HybridQwen(
         "qwen3next", layers=48, vocabulary_size=151936, width=2048, heads=16, kv_heads=2, head=256, ff=5120,
         experts=512, used=10, expert_ff=512, value_heads=32, rope_base=5e6, trunk=Q.Q8_0,
+    ),
+    "qwen38-flash-next": Qwen4(
+        "qwen4exp", layers=48, vocabulary_size=248320, width=2560, heads=24, kv_heads=2, head=256, ff=640,
+        experts=512, used=10, expert_ff=640, value_heads=48, rope_base=1e7, ngrams_per_token=2e7 / 248320,
+        trunk=Q.Q6_K,
     ),
     "mixtral-8x7b": Shape(
         "llama", layers=32, vocabulary_size=32000, width=4096, heads=32, kv_heads=8, head=128, ff=14336,

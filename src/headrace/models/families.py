@@ -14,6 +14,7 @@ from headrace.models.llama4 import llama4
 from headrace.models.model import Model
 from headrace.models.nemotron_h import nemotron_h
 from headrace.models.qwen3 import QWEN3, QWEN3_MOE, qwen3, qwen3moe
+from headrace.models.qwen4exp import Qwen4
 from headrace.models.qwen35 import qwen3next, qwen35
 
 FAMILIES: dict[str, Callable[[Blueprint], Model]] = {
@@ -31,6 +32,7 @@ FAMILIES: dict[str, Callable[[Blueprint], Model]] = {
     "qwen35moe": qwen35,
     "qwen3moe": qwen3moe,
     "qwen3next": qwen3next,
+    "qwen4exp": Qwen4,
 }
 RECIPES = (GRANITE_MOE, LLAMA, MIXTRAL, QWEN3, QWEN3_MOE)
 

@@ -1,12 +1,13 @@
 """A language model: embeddings, layers, and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from headrace.blocks.basic import Linear, Norm
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.decoder import Layer
+from headrace.blocks.ngrams import NgramTable
 from headrace.blocks.ops import Ops
 from headrace.blocks.weights import Weight
 from headrace.kernels.operands import Matrix
@@ -18,6 +19,7 @@ class Model:
         source: Blueprint,
         layers: Sequence[Layer],
         *,
+        norm: Callable[[Ops, Tensor], Tensor] | None = None,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
         logit_cap: float = 0.0,
@@ -31,13 +33,14 @@ class Model:
         self.vocabulary_size = table.shape[0]
         self.trained_context = source.count("context_length")
         self.tables = [Weight(table, self.vocabulary_size)]  # of embeddings, which stay on the host
+        self.ngrams: NgramTable | None = None
         self._embedding_scale = embedding_scale
-        self._norm = Norm.load(source, "output_norm", width)
+        self._norm = norm or Norm.load(source, "output_norm", width)
         self._head = Linear.load(source, head, self.vocabulary_size, width)
         self._logit_scale, self._logit_cap = logit_scale, logit_cap
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
-        """`rows` are the tokens' rows of each table."""
+        """`rows` are the tokens' rows of each table, and then those of their n-grams."""
         ops.kernels.expand(rows[0], out)
         if self._embedding_scale != 1:
             ops.kernels.scale(out, self._embedding_scale)

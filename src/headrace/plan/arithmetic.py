@@ -24,6 +24,12 @@ class Arithmetic:
             if name in ("attend", "attend_ring"):
                 q, *_, sight, out = arguments
                 self._per_key[sight.window, sight.chunked] += 2 * (q.numel() + out.numel())
+            elif name == "choose":
+                self._per_key[0, False] += 2 * arguments[0].numel() // arguments[2]
+            elif name == "attend_chosen":  # as many keys as a window has
+                self._per_key[arguments[3].shape[1], False] += 2 * (
+                    arguments[0].numel() + arguments[-1].numel()
+                )
             elif name == "delta_rule":  # the state is read twice and written once
                 self._per_step += 6 * arguments[4].numel()
             elif name == "scan":

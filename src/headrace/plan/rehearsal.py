@@ -75,7 +75,8 @@ class Rehearsal:
         return scratch.peak
 
     def _embed(self, ops: Ops, tokens: int) -> None:
-        layouts = [table.layout._replace(rows=tokens) for table in self._model.tables]
+        tables = filter(None, (*self._model.tables, self._model.ngrams))
+        layouts = [table.layout._replace(rows=tokens) for table in tables]
         rows = [Matrix(layout, ops.scratch.take(torch.uint8, layout.nbytes)) for layout in layouts]
         self._model.embed(ops, rows, _shape_only(tokens, *self._model.carried_shape))
 

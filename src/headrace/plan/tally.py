@@ -19,7 +19,9 @@ from headrace.plan.machine import Machine
 START_SECONDS = 2.5e-6  # that a card spends on a kernel with nothing to do
 MASKED_KEYS = 64  # that a query's tile computes in vain, at each edge of what it sees
 WIDEST_VALUE = 256  # attention works out its scores again for each such part of a value
-IN_PLACE = ("add", "scale", "gate", "soft_cap", "sharpen", "rotate")
+SCORE_BYTES = 24  # what an indexer's score costs: it is written, and read again and again from the cache
+GATHER_COST = 0.7  # of a byte of chosen cells, most of which are in the cache
+IN_PLACE = ("add", "scale", "gate", "soft_cap", "sharpen", "rotate", "write_streams")
 
 
 class Tally:
@@ -39,6 +41,10 @@ class Tally:
         tokens = len(positions)
         if name in ("attend", "attend_ring"):
             self._attend(arguments, positions)
+        elif name == "choose":
+            self._choose(positions, *arguments[:3])
+        elif name == "attend_chosen":
+            self._attend_chosen(positions, *arguments[:4])
         elif name == "linear":
             self._linear(tokens, *arguments[:3])
         elif name in ("delta_rule", "scan"):
@@ -95,6 +101,15 @@ class Tally:
             parts = len(blocks) * math.ceil(tokens / prefix.QUERIES)
             self.launch(parts, busy=per_key * known / self._rate("prefix", size))
             self.launch(3 * parts, 5 * len(blocks) * tokens * out[0].nbytes)
+
+    def _choose(self, positions: range, q: Tensor, keys: Tensor, block: int) -> None:
+        scores = keys_seen(positions, 0, False) / block
+        self.launch(2, SCORE_BYTES * scores, 2 * q.numel() * scores / self._rate("attend", q.shape[2]))
+
+    def _attend_chosen(self, positions: range, q: Tensor, keys: Cells, values: Cells, chosen: Tensor) -> None:
+        """Each query gathers cells of its own."""
+        seen, cell = keys_seen(positions, chosen.shape[1], False), keys.values.nbytes + values.values.nbytes
+        self.launch(1, GATHER_COST * seen * cell, 4 * q.numel() * seen / self._rate("attend", q.shape[2]))
 
     def _linear(self, tokens: int, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         layout, tokens, plain = matrix.layout, tokens * len(x), FLOAT_TYPES.get(x.dtype, Type.I8)

@@ -10,17 +10,21 @@ from headrace.kernels.gpu.delta import CardDeltaRule
 from headrace.kernels.gpu.expansion import CardExpansion
 from headrace.kernels.gpu.experts import CardExperts
 from headrace.kernels.gpu.fetching import CardFetching
+from headrace.kernels.gpu.indexer import CardIndexer
 from headrace.kernels.gpu.linear import CardLinear
 from headrace.kernels.gpu.routing import CardRouting
 from headrace.kernels.gpu.rows import CardRows
 from headrace.kernels.gpu.scan import CardScan
 from headrace.kernels.gpu.sorting import CardSorting
+from headrace.kernels.gpu.sparse import CardSparse
+from headrace.kernels.gpu.streams import CardStreams
 from headrace.kernels.gpu.tiles import Card
 from headrace.kernels.reference import Kernels
 
 
 class TritonKernels(
-    CardRows, CardAttention, CardCaches, CardConvolution, CardDeltaRule, CardScan,
+    CardRows, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse,
+    CardConvolution, CardDeltaRule, CardScan,
     CardExpansion, CardLinear, CardExperts, CardRouting, CardSorting, CardFetching, Kernels,
 ):  # fmt: skip
     """The rarer elementwise work is inherited: PyTorch does it in place at memory speed."""

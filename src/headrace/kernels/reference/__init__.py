@@ -9,6 +9,8 @@ from headrace.kernels.reference.products import ProductKernels
 from headrace.kernels.reference.recurrent import RecurrentKernels
 from headrace.kernels.reference.routing import RoutingKernels
 from headrace.kernels.reference.rows import RowKernels
+from headrace.kernels.reference.sparse import SparseKernels
+from headrace.kernels.reference.streams import StreamKernels
 
 __all__ = [
     "AttentionKernels",
@@ -18,10 +20,13 @@ __all__ = [
     "RecurrentKernels",
     "RoutingKernels",
     "RowKernels",
+    "SparseKernels",
+    "StreamKernels",
 ]
 
 
 class Kernels(
-    RowKernels, AttentionKernels, RecurrentKernels, ProductKernels, RoutingKernels, FetchingKernels
-):
+    RowKernels, StreamKernels, AttentionKernels, SparseKernels, RecurrentKernels,
+    ProductKernels, RoutingKernels, FetchingKernels,
+):  # fmt: skip
     """All that a block can ask of a device."""

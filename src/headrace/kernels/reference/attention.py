@@ -26,7 +26,7 @@ class AttentionKernels:
         """q [tokens, heads, size] over the cells, which hold the batch's own keys and values already."""
         for span in spans_of(spans):
             own = slice(span.cell + _first_seen(span.past, sight), span.cell + span.past + span.tokens)
-            _attend(q, _read(keys, own, out), _read(values, own, out), span, sight, out)
+            _attend(q, read_cells(keys, own, out), read_cells(values, own, out), span, sight, out)
 
     def attend_ring(
         self,
@@ -70,7 +70,7 @@ def _first_seen(position: int, sight: Sight) -> int:
     return position - position % sight.window if sight.chunked else max(0, position + 1 - sight.window)
 
 
-def _read(cells: Cells, own: slice, out: Tensor) -> Tensor:
+def read_cells(cells: Cells, own: slice | Tensor, out: Tensor) -> Tensor:
     values = precise(cells.values[own], out)
     return values if cells.scales is None else values * cells.scales[own].repeat_interleave(CELL_RUN, -1)
 

@@ -27,8 +27,8 @@ def attend(
     spans = Span(0, tokens, 3, 150, 0, 0), Span(tokens, 1, 400, 290, 0, 0), Span(tokens + 1, 2, 700, 0, 0, 0)
     used = np.concatenate([span.cell + np.arange(span.past + span.tokens) for span in spans])
     heads = 1 if latent else 2
-    keys = _filled_cells(rig, used, heads, size, quantised)
-    values = keys.narrowed(latent) if latent else _filled_cells(rig, used, heads, size, quantised)
+    keys = filled_cells(rig, used, heads, size, quantised)
+    values = keys.narrowed(latent) if latent else filled_cells(rig, used, heads, size, quantised)
     q = rig.normal(rig.narrow, tokens + 3, heads * group, size)
     out = rig.poisoned(rig.narrow, *q.shape[:2], latent or size)
     sight = Sight(
@@ -70,13 +70,13 @@ def remember(rig: Rig) -> Result:
 
 
 def store(rig: Rig, quantised: bool) -> Result:
-    x, cells = rig.normal(torch.float16, 4, 9, 160), _filled_cells(rig, np.arange(710), 9, 160, quantised)
+    x, cells = rig.normal(torch.float16, 4, 9, 160), filled_cells(rig, np.arange(710), 9, 160, quantised)
     x[1, 2] = 0
     rig.kernels.store(x, rig.given(np.array([7, 0, 708, NOWHERE]), torch.int64), cells)
     return torch.cat([part.flatten().float() for part in cells if part is not None]), None
 
 
-def _filled_cells(rig: Rig, used: np.ndarray, heads: int, size: int, quantised: bool) -> Cells:
+def filled_cells(rig: Rig, used: np.ndarray, heads: int, size: int, quantised: bool) -> Cells:
     runs = size // CELL_RUN if quantised else size
     floats = rig.poisoned(torch.float16, 710, heads, runs)
     floats[used] = rig.normal(torch.float16, len(used), heads, runs)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from headrace.formats.types import Type
 from headrace.kernels.decoders import DECODERS, WEIGHT_TYPES
 from headrace.kernels.operands import Activation
-from headrace.measure.checks import attention, fetching, integers, products, recurrent, rows
+from headrace.measure.checks import attention, fetching, integers, products, recurrent, rows, sparse, streams
 from headrace.measure.checks.rig import Result, Rig
 
 
@@ -72,6 +72,11 @@ CASES = [
     _case(attention.attend, size=576, group=5, tokens=20, latent=512, quantised=True),
     *(_case(attention.store, quantised=quantised) for quantised in (False, True)),
     _case(attention.remember),
+    *map(_case, (streams.read_streams, streams.write_streams, streams.gate_by_match, sparse.pool)),
+    _case(sparse.choose, heads=4, block=4, tokens=35, past=270),
+    _case(sparse.choose, heads=3, block=1, tokens=2, past=9000),
+    *(_case(sparse.attend_chosen, size=256, group=12, tokens=tokens) for tokens in (1, 7)),
+    _case(sparse.attend_chosen, size=96, group=20, tokens=2, quantised=True),
     *(_case(recurrent.convolve, tokens=tokens) for tokens in (2, 70)),
     _case(recurrent.convolve_steps),
     _case(recurrent.delta_rule, tokens=3, grouped=True),

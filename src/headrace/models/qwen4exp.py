@@ -1,0 +1,76 @@
+"""Qwen3.8-Flash-Next: Qwen3.5 with sparse attention, several residual streams and a memory of n-grams."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from headrace.blocks.attention import head_size
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.decoder import Mixer
+from headrace.blocks.delta_net import DeltaNet
+from headrace.blocks.experts import Experts, SharedExpert
+from headrace.blocks.ngrams import NgramMemory, NgramTable
+from headrace.blocks.ops import Batch, Ops
+from headrace.blocks.rope import Rope
+from headrace.blocks.router import Router, Routing
+from headrace.blocks.sparse_attention import SparseAttention
+from headrace.blocks.streams import Branch, StreamReader, Streams
+from headrace.kernels.operands import Matrix
+from headrace.models.model import Model
+
+
+class Qwen4Layer:
+    def __init__(self, source: Blueprint, rope: Rope, streams: Streams, ngrams: NgramTable | None) -> None:
+        self.mixer: Mixer
+        if source.flag("attention.recurrent_layers", source.follows("full_attention_interval", 4)):
+            self.mixer = DeltaNet(source, grouped=False, sigmoid_gate=True)
+        else:
+            scale = source.real("attention.scale", 0.0)
+            self.mixer = SparseAttention(source, rope, head_norms=True, gated=True, scale=scale)
+        self.memory = NgramMemory(source, streams, ngrams) if ngrams else None
+        self.to_mixer, self.to_experts = Branch(source, streams, "hc_attn"), Branch(source, streams, "hc_ffn")
+        self.experts = Experts.routed(source)
+        self.router = Router(source, self.experts)
+        self.shared = SharedExpert(source, source.count("expert_shared_feed_forward_length"))
+
+    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        if self.memory:
+            with ops.scratch.scope():
+                self.memory(ops, x, batch)
+        self.to_mixer.write(ops, x, self.mixer(ops, self.to_mixer.read(ops, x), batch))
+
+    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
+        self.router(ops, self.to_experts.read(ops, x, out.inputs), out)
+        self.to_experts.write(ops, x, self.shared(ops, out.inputs))
+
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
+        self.to_experts.write(ops, x, answer)
+
+
+class Qwen4(Model):
+    def __init__(self, source: Blueprint) -> None:
+        rope = Rope(source, head_size(source), adjacent=False)
+        ngrams = NgramTable(source) if source.says("ple.layers") else None
+        remembering = source.integers("ple.layers", 1)[0] if ngrams else None
+        self._streams = streams = Streams(source, parcel=ngrams.layout.width if ngrams else 0)
+        layers = [
+            Qwen4Layer(block, rope, streams, ngrams if block.index == remembering else None)
+            for block in source.layers()
+        ]
+        if ngrams and not any(layer.memory for layer in layers):
+            source.refuse(f"its n-grams are for layer {remembering}, which it does not have")
+        super().__init__(source, layers, norm=StreamReader(source, streams, "output_hc"))
+        self.carried_shape, self.ngrams = streams.shape, ngrams
+        scale = "per_layer_token_embd.scale"
+        self._ngram_scale = source.vector(scale, 1) if source.has(scale) else None
+
+    def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
+        x, *ngrams = (ops.scratch.take(torch.float32, len(out), table.layout.width) for table in rows)
+        super().embed(ops, rows, x)
+        ops.kernels.copy(x[:, None], self._streams.residual(out))
+        if ngrams:
+            ops.kernels.expand(rows[1], ngrams[0])
+            if self._ngram_scale:
+                ops.kernels.scale(ngrams[0], ops[self._ngram_scale])
+            ops.kernels.copy(ngrams[0].view(*out.shape[:2], -1), self._streams.parcel(out))

@@ -1,0 +1,108 @@
+"""What the families with sparse attention need beyond the tests of every specimen."""
+
+import numpy as np
+import pytest
+from handoff.decoders import centred, decoder
+from support.logits import error, tolerance
+from support.placement import load_with, run
+from support.specimens import RECENT, specimen
+from support.twins import planned, rewrite, values_of
+
+import headrace
+from headrace.engine.batching import Entry
+from headrace.engine.frozen import freeze, thaw
+from headrace.errors import ModelError
+from headrace.formats.types import Type
+from headrace.handoff.codec import Codec
+from headrace.tiers import scattered
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize("name", RECENT)
+def test_a_current_llama_server_agrees(name, tmp_path, device):
+    model = specimen(name)
+    prompt, ends = model.prompt, range(1, len(model.prompt) + 1)
+    with decoder(model.path, tmp_path, "-np 1 -fa off") as server:
+        by_token = np.stack([server.scores(prompt[:end])[1] for end in ends])
+        whole = np.stack([server.scores(prompt[:end], cache_prompt=False)[1] for end in ends[::7]])
+    with load_with(model.path, device, 99) as engine:
+        ours = np.stack([centred(row) for row in engine.logits(prompt)])
+    assert max(error(ours, by_token), error(ours[::7], whole)) < 2**0.5 * tolerance(device)
+
+
+@pytest.mark.parametrize("name", RECENT)
+def test_dense_attention_would_be_wrong(name, tmp_path):
+    model = specimen(name)
+    dense = rewrite(model.path, tmp_path / "dense.gguf", {f"{name}.attention.indexer.top_k": 256})
+    with load_with(dense, "cpu", 99) as engine:
+        assert error(engine.logits(model.prompt), model.by_transformers) > 10 * tolerance("cpu")
+
+
+@pytest.mark.parametrize("name", RECENT)
+def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, device):
+    model = specimen(name)
+    prompt, right = model.prompt, model.by_transformers
+    with load_with(model.path, device, 99, slots=2) as engine:
+        pool = engine._walker.pool
+        first, second = pool.open(), pool.open()
+        run(engine, Entry(first, prompt[:61] + prompt[:20], snapshots=[61]), Entry(second, prompt[:47]))
+        assert pool.rewind(first, 70) == 61
+        both = run(engine, Entry(second, prompt[47:48]), Entry(first, prompt[61:], outputs=len(prompt) - 61))
+    assert error(both, np.vstack([right[47], right[61:]])) < tolerance(device)
+
+
+def test_a_state_goes_on_after_a_slot_file():
+    model = specimen("qwen4exp")
+    with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
+        codec, pool = Codec(engine._walker.model), engine._walker.pool
+        session.prefill(model.prompt[:101])
+        data = b"".join(codec.encode(freeze(pool, session._sequence), codec.sections.own_layout(4)))
+        session._sequence = thaw(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0])
+        assert error(session.prefill(model.prompt[101:104]), model.by_transformers[103]) < tolerance("cpu")
+
+
+def test_a_quantised_cache_is_read_where_it_is_listed(device):
+    model = specimen("qwen4exp")
+    with headrace.load(
+        model.path, device=device, context=256, cache_type_k="q8_0", cache_type_v="q8_0"
+    ) as engine:
+        assert error(engine.logits(model.prompt), model.by_transformers) < tolerance("cuda")
+
+
+@pytest.mark.parametrize("most", [0, 9999], ids=["mapped", "read"])
+def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tmp_path, monkeypatch):
+    monkeypatch.setattr(scattered, "MOST_ROWS_READ", most)
+    model = specimen("qwen4exp")
+    values = values_of(model.path)
+    merged = [name for name in values if "down_inject" in name]
+    tensors = [
+        planned("per_layer_token_embd.weight", 4 * values["per_layer_token_embd.weight"], Type.BF16),
+        planned("per_layer_token_embd.scale", np.array([0.25], "f")),
+        *(planned(name.replace("_inject", ""), values[name][:-3]) for name in merged),
+        *(planned(name.replace("_down", ""), values[name][-3:]) for name in merged),
+    ]
+    with load_with(
+        rewrite(model.path, tmp_path / "twin.gguf", add=tensors, drop=merged), "cpu", 99
+    ) as engine:
+        assert error(engine.logits(model.prompt), model.by_transformers) < tolerance("cpu")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("attention.compress_ratios", [0, 0, 0], "compress_ratios is 0"),
+        ("attention.indexer.top_k", 22, "22 tokens in blocks of 4"),
+        ("attention.indexer.key_length", 16, "heads of 16, 24 rotated"),
+        ("hyper_connection.count", 1, "1 streams"),
+        ("ple.layers", [0, 2], "ple.layers must list 1 "),
+        ("ple.layers", [3], "for layer 3"),
+        ("ple.ngram_size", 1, "0 heads"),
+        ("ple.layer_multipliers", [3, 5], "must list 3 "),
+        ("ple.head_vocab_sizes", [0] * 6, "outside"),
+        ("ple.head_offsets", [np.uint64(2**64 - 1)] * 6, "outside"),
+    ],
+)
+def test_settings_that_make_no_sense_are_refused(key, value, message, tmp_path):
+    twin = rewrite(specimen("qwen4exp").path, tmp_path / "twin.gguf", {f"qwen4exp.{key}": value})
+    with pytest.raises(ModelError, match=message):
+        headrace.load(twin, device="cpu")
