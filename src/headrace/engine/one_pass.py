@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headrace.blocks.ngrams import NgramTable
 from headrace.blocks.ops import Ops
