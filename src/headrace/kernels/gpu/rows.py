@@ -135,16 +135,16 @@ def rms_norm(
     WIDTH: constexpr, ROWS: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: blocks of rows. `weight` covers `PERIOD` rows."""
-    take_turn()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, LANES)[None, :]
     inside = (row < rows) & (column < WIDTH)
+    gain = 1.0 if weight is None else tl.load(weight + row % PERIOD * WIDTH + column, column < WIDTH)
+    take_turn()
     values = tl.load(x + row * STRIDE + column, inside, 0.0).to(tl.float32)
     if before is not None:
         values *= silu(tl.load(before + row * WIDTH + column, inside, 0.0).to(tl.float32))
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + epsilon)
-    if weight is not None:
-        values *= tl.load(weight + row % PERIOD * WIDTH + column, column < WIDTH)
+    values *= gain
     if after is not None:
         values *= silu(tl.load(after + row * WIDTH + column, inside, 0.0).to(tl.float32))
     tl.store(out + row * OUT_STRIDE + column, values, inside)
@@ -157,11 +157,12 @@ def rotate(
     HEAD_LANES: constexpr, PAIR_LANES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens."""
-    take_turn()
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, HEAD_LANES)[:, None]
     pair = tl.arange(0, PAIR_LANES)[None, :]
-    angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+    frequency = tl.load(frequencies + pair, pair < PAIRS, 0.0)
+    take_turn()
+    angle = tl.load(positions + token).to(tl.float32) * frequency
     cos, sin = tl.cos(angle) * gain, tl.sin(angle) * gain
     x += token * TOKEN_STRIDE + head * HEAD_STRIDE
     if ADJACENT:

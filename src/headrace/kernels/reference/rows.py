@@ -55,7 +55,8 @@ class RowKernels:
     ) -> None:
         """Normalise the last axis, times SiLU(`before`) before that and SiLU(`after`) after.
 
-        `weight` covers one row or several. The rows of `x` and of `out` may each be evenly spaced.
+        `weight` is a model's own, and covers one row or several.
+        The rows of `x` and of `out` may each be evenly spaced.
         """
         x = precise(x, out) if before is None else x * F.silu(precise(before, out))
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
