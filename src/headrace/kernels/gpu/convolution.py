@@ -9,7 +9,7 @@ from headrace.kernels import operands
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.kernel import blocks, kernel, lanes, take_turn
 from headrace.kernels.gpu.rows import silu
-from headrace.kernels.gpu.spans import read_span
+from headrace.kernels.gpu.spans import crews, own_spans, read_span
 from headrace.kernels.operands import Spans
 from headrace.kernels.reference import RecurrentKernels
 
@@ -29,7 +29,7 @@ class CardConvolution(RecurrentKernels):
     ) -> None:
         taps, heads, size = weights.shape
         tile = tiles.CONVOLUTION if spans.longest > 1 else tiles.CONVOLUTION_STEP
-        convolve[heads, blocks(spans.longest, tile.rows)](
+        convolve[heads, blocks(spans.longest, tile.rows), crews(spans)](
             x, weights, bias, history, out, spans.table, spans.table.shape[0],
             heads, unit_heads, size, taps, lanes(taps - 1), tile.rows, warps=tile.warps,
         )  # fmt: skip
@@ -52,13 +52,14 @@ def convolve(
     HEADS: constexpr, UNIT_HEADS: constexpr, SIZE: constexpr,
     TAPS: constexpr, TAP_LANES: constexpr, TOKENS: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: heads, tiles of the longest span. Only the first tile reaches back into the history."""
+    """Grid: heads, tiles of the longest span, crews. Only the first tile reaches back into the history."""
     take_turn()
     WIDTH: constexpr = HEADS * SIZE
     head, tile = tl.program_id(0), tl.program_id(1)
     channel = head * SIZE + tl.arange(0, SIZE)[None, :]
     token = tile * TOKENS + tl.arange(0, TOKENS)[:, None]
-    for index in range(span_count):
+    earliest, stop = own_spans(spans, span_count)
+    for index in range(earliest, stop):
         row, count, _, past, source, target = read_span(spans, index)
         inputs, before = x + row * WIDTH + channel, history + (source + 1) * (TAPS - 1) * WIDTH + channel
         if tile * TOKENS < count:

@@ -9,7 +9,7 @@ from headrace.kernels import operands
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.kernel import blocks, kernel, take_turn
 from headrace.kernels.gpu.scan import CHUNK, decay_between, log_decay, softplus
-from headrace.kernels.gpu.spans import read_span
+from headrace.kernels.gpu.spans import crews, own_spans, read_span
 from headrace.kernels.gpu.tiles import Card
 from headrace.kernels.operands import Decay, Spans
 from headrace.kernels.reference import RecurrentKernels
@@ -42,7 +42,7 @@ class CardDeltaRule(RecurrentKernels):
                 qkv, beta, *decay, *notes, spans.table, *shape
             )
         values = min(tile.rows, size)
-        rule[size // values, heads](
+        rule[size // values, heads, crews(spans)](
             qkv,
             *inputs,
             states,
@@ -67,7 +67,7 @@ def delta_steps(
     states: tensor, out: tensor, spans: tensor, span_count: tensor,
     KEY_HEADS: constexpr, HEADS: constexpr, GROUPED: constexpr, SIZE: constexpr, VALUES: constexpr,
 ) -> None:  # fmt: skip
-    """The delta rule, a token at a time. Grid: blocks of a head's values, heads."""
+    """The delta rule, a token at a time. Grid: blocks of a head's values, heads, crews."""
     take_turn()
     WIDTH: constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     head = tl.program_id(1)
@@ -76,7 +76,8 @@ def delta_steps(
     values = qkv + (2 * KEY_HEADS + head) * SIZE + value
     states += (head * SIZE + value) * SIZE + lane
     bias, rate = tl.load(biases + head), tl.load(rates + head)
-    for index in range(span_count):
+    earliest, stop = own_spans(spans, span_count)
+    for index in range(earliest, stop):
         first, count, _, past, source, target = read_span(spans, index)
         state = tl.load(states + source * HEADS * SIZE * SIZE, past > 0, 0.0)
         for token in range(count):
@@ -143,7 +144,7 @@ def delta_chunks(
     states: tensor, out: tensor, spans: tensor, span_count: tensor,
     KEY_HEADS: constexpr, HEADS: constexpr, GROUPED: constexpr, SIZE: constexpr, VALUES: constexpr,
 ) -> None:  # fmt: skip
-    """The delta rule, a chunk at a time, after `delta_solve`. Grid: blocks of a head's values, heads.
+    """The delta rule, a chunk at a time, after `delta_solve`. Grid: blocks of a head's values, heads, crews.
 
     Tiles are [VALUES, tokens], so all that depends on the state is a left operand, and stays in registers.
     """
@@ -156,7 +157,8 @@ def delta_chunks(
     queries = qkv + key_head(head, KEY_HEADS, HEADS, GROUPED) * SIZE
     values = qkv + (2 * KEY_HEADS + head) * SIZE
     own = (head * SIZE + value) * SIZE + lane
-    for index in range(span_count):
+    earliest, stop = own_spans(spans, span_count)
+    for index in range(earliest, stop):
         first, count, _, past, source, target = read_span(spans, index)
         state = tl.load(states + source * HEADS * SIZE * SIZE + own, past > 0, 0.0)
         for start in range(0, count, CHUNK):

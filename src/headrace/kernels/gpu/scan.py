@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from headrace.kernels import operands
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.kernel import blocks, kernel, lanes
-from headrace.kernels.gpu.spans import read_span
+from headrace.kernels.gpu.spans import crews, own_spans, read_span
 from headrace.kernels.operands import Decay, Spans
 from headrace.kernels.reference import RecurrentKernels
 
@@ -27,7 +27,7 @@ class CardScan(RecurrentKernels):
             (xbc.shape[1] - heads * size) // (2 * state_size),
             min(tile.rows, max(16, lanes(size))),
         )
-        scan[blocks(size, values), heads](
+        scan[blocks(size, values), heads, crews(spans)](
             xbc, *decay, skip, states, out, spans.table, spans.table.shape[0],
             heads, size, groups, state_size, values, warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
@@ -61,7 +61,7 @@ def scan(
     states: tensor, out: tensor, spans: tensor, span_count: tensor,
     HEADS: constexpr, SIZE: constexpr, GROUPS: constexpr, STATE: constexpr, VALUES: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: blocks of a head's values, heads.
+    """Grid: blocks of a head's values, heads, crews.
 
     Nothing bounds the state, so products with it take float32 operands, whose exponents tensor cores keep.
     """
@@ -71,7 +71,8 @@ def scan(
     own = (head * SIZE + value[None, :]) * STATE + lane[:, None]  # the state is held [STATE, VALUES]
     b_columns = HEADS * SIZE + head // (HEADS // GROUPS) * STATE + lane[None, :]
     bias, rate, skip = tl.load(biases + head), tl.load(rates + head), tl.load(skips + head)
-    for index in range(span_count):
+    earliest, stop = own_spans(spans, span_count)
+    for index in range(earliest, stop):
         first, count, _, past, source, target = read_span(spans, index)
         state = tl.load(
             states + source * HEADS * SIZE * STATE + own, (value[None, :] < SIZE) & (past > 0), 0.0

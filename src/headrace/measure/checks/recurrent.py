@@ -16,7 +16,7 @@ from headrace.measure.checks.rig import Result, Rig
 def convolve_steps(rig: Rig) -> Result:
     x, out = rig.normal(rig.narrow, 2, 3, 128), rig.poisoned(rig.narrow, 2, 3, 128)
     weights, history = rig.normal(torch.float32, 4, 3, 128) / 8, _carries(rig, 3, 3, 128)[:3]
-    spans = rig.spans(Span(0, 1, 0, 9, 1, 2), Span(1, 1, 0, 0, 0, 0))
+    spans = rig.spans(Span(0, 1, 0, 9, 1, 2), Span(1, 1, 10, 0, 0, 0))
     rig.kernels.convolve(x, weights, None, 2, history, spans, out)
     return torch.cat([out.flatten(), history.flatten() / 4]), rig.narrow
 
@@ -62,8 +62,8 @@ def _decay(rig: Rig, tokens: int) -> Decay:
 def _spans(rig: Rig, tokens: int) -> Spans:
     """A sequence cut by a snapshot, one that writes the slot it reads, a new one, and padding."""
     cut = Span(0, tokens, 0, 9, 1, 2), Span(tokens, 2, 0, 9 + tokens, 2, 3)
-    others = Span(tokens + 2, 1, 0, 7, 0, 0), Span(tokens + 3, 2, 0, 0, 4, 4)
-    return rig.spans(*cut, *others, Span(0, 0, 0, 2, 4, 4))
+    others = Span(tokens + 2, 1, 200, 7, 0, 0), Span(tokens + 3, 2, 300, 0, 4, 4)
+    return rig.spans(*cut, *others, Span(0, 0, 300, 2, 4, 4))
 
 
 def _carries(rig: Rig, *shape: int) -> Tensor:
