@@ -33,6 +33,9 @@ def load(
     cache_type_v: str = "f16",
     products: str = "auto",
     experts_used: int | None = None,
+    cpu_share: float | None = None,
+    threads: int | None = None,
+    deterministic: bool = False,
     slots: int = 1,
     progress: Progress = silent,
 ) -> "Engine":
@@ -46,11 +49,13 @@ def load(
     The cache types of keys and values are "f16", or "q8_0" for about half the memory.
     The `products` of long prompts are in "fp16", in "int8", or in whichever the card is much faster at.
     `experts_used` routes each token to fewer experts than in training, which is faster and less accurate.
+    So many `threads` compute the `cpu_share` of the experts that the card lacks: by default what is fastest.
+    `deterministic` gives them none, so that the last bits of an answer do not depend on earlier requests.
     Recurrent state is planned for so many `slots`: sequences that a server answers at once.
     """
     check_options(context, slots, experts_used, cache_type_k, cache_type_v)
     vram_bytes, ram_bytes = (None if size is None else parse_size(size) for size in (vram, ram))
-    transport = Transport.parse(mirrors, link_limit, disk_limit)
+    transport = Transport.parse(mirrors, link_limit, disk_limit).with_lane(cpu_share, threads, deterministic)
 
     # Imported here because they import torch, which takes seconds.
     from headrace.blocks.blueprint import ModelOptions

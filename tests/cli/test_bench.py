@@ -10,6 +10,7 @@ from headrace.engine.session import Session
 
 TESTS = ["-p", "4-8*2", "-n", "2", "-pg", "3,2", "-d", "0,5", "-r", "3", "-t", "1"]
 OUR_OWN = {"n_ctx", "avg_expert_bytes", "samples_expert_bytes", "avg_waited_ns", "peak_bytes"}
+OUR_OWN |= {"hit_rate", "cpu_share"}
 OUR_OWN |= {"predicted_ns"}
 OUR_OWN |= {"floor_ns", "link_bytes_per_s", "flops", "n_turns", "n_pass", "warm_up", "model_expert_bytes"}
 OUR_OWN |= {"expert_tier", "vram_limit", "ram_limit", "link_limit", "disk_limit", "emulated"}

@@ -138,7 +138,10 @@ def test_state_is_that_of_the_published_shapes(name, per_token, per_sequence):
 
 
 def test_an_engine_moves_and_reads_what_was_predicted(heavy_gguf, device, profiles):
-    transport, machine = Transport(link_limit=2 * 10**9, disk_limit=10**8), this_machine(find_device(device))
+    transport, machine = (
+        Transport(link_limit=2 * 10**9, disk_limit=10**8, cpu_share=0),
+        this_machine(find_device(device)),
+    )
     with (
         load_with(heavy_gguf, device, 0.6, ram=0, transport=transport) as engine,
         engine.session() as session,

@@ -15,11 +15,12 @@ from headrace.plan.footprint import measure
 from headrace.plan.memory import SHORT_PASS, Budget
 from headrace.plan.passes import plan_pass
 from headrace.progress import silent
-from headrace.tiers.transport import PLAIN
+from headrace.tiers.transport import Transport
 from support.twins import Type, planned, rewrite
 
 LAYERS, EXPERTS, CHOSEN, WIDTH, HIDDEN = 3, 32, 3, 96, 1024
 STORED_BYTES = 3 * WIDTH * HIDDEN // 32 * 34  # of one expert
+DETERMINISTIC = Transport().with_lane(None, None, deterministic=True)
 
 
 def write_heavy(tiny_gguf, out):
@@ -37,7 +38,7 @@ def write_heavy(tiny_gguf, out):
     return rewrite(tiny_gguf, out, keys, add=tensors)
 
 
-def load_with(model, device, share, context=512, ram=None, transport=PLAIN, slots=1):
+def load_with(model, device, share, context=512, ram=None, transport=DETERMINISTIC, slots=1):
     """With the least arena that works, plus room for a `share` of the experts. `device` may be a backend."""
     backend = open_backend(device) if isinstance(device, str) else device
     cache = ModelOptions(context, slots=slots)

@@ -98,7 +98,7 @@ def test_limits_mirrors_and_a_lack_of_o_direct_change_no_answer(
     shutil.copy(tiny_gguf, tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(os, "open", refusing)
-    transport = Transport((tmp_path,), 6 * 10**9, 500 * 10**6)
+    transport = Transport((tmp_path,), 6 * 10**9, 500 * 10**6, cpu_share=0)
     with caplog.at_level(logging.WARNING), load_with(tiny_gguf, device, 0, 64, 0, transport) as engine:
         assert torch.equal(talk(engine), right)
         assert engine.tiers.emulated and engine.tiers.bytes_read and len(engine.tiers.read_by_drive) == 2

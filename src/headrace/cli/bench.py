@@ -11,8 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.measure.bench_report import Format, report
 from headrace.measure.workloads import AGENT_SIZES, Values, Workload, parse_counts, parse_workloads
 from headrace.sizes import parse_size
-
-MAX_THREADS = 1024
+from headrace.tiers.transport import MOST_THREADS
 
 Prompts = Annotated[Values, Option("-p", "--n-prompt", metavar="LIST", help="Prompt lengths. Default: 512.")]
 Generated = Annotated[
@@ -62,8 +61,8 @@ def bench(
         _check_fits(largest, context)
     thread_counts = parse_counts("-t", threads or [])
     for count in thread_counts:
-        if not 1 <= count <= MAX_THREADS:
-            raise HeadraceError(f"-t {count} is not a thread count from 1 to {MAX_THREADS}")
+        if not 1 <= count <= MOST_THREADS:
+            raise HeadraceError(f"-t {count} is not a thread count from 1 to {MOST_THREADS}")
     rows = recorder(ledger, settings, "bench")
 
     from headrace.measure.bench import Method, bench

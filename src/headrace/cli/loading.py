@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from headrace.engine.engine import Engine
 
 CONTEXT_FLAGS = ("-c", "--ctx-size")
+SHARE_FLAGS = ("--cpu-share", "--moe-cache-cpu-share")
 
 Device = Annotated[str, Option("-dev", "--device", metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 Context = Annotated[
@@ -64,6 +65,16 @@ class Loader:
     experts_used: Annotated[
         int | None, Option(min=1, metavar="N", help="Route each token to fewer experts: faster, but worse.")
     ] = None
+    cpu_share: Annotated[
+        float | None,
+        Option(*SHARE_FLAGS, min=0, max=1, metavar="F", help="Of absent experts. Default: what is fastest."),
+    ] = None
+    threads: Annotated[
+        int | None, Option("-t", "--threads", min=1, metavar="N", help="CPU threads. Default: one to a core.")
+    ] = None
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="Repeat output byte for byte, by turning the CPU lane off.")
+    ] = False
 
     def __post_init__(self) -> None:
         if not (self.model or self.model_flag):
@@ -98,13 +109,18 @@ def naming(flag: str) -> Iterator[None]:
 
 
 def spread(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Show Typer the fields of a dataclass in place of the command's parameter of that type."""
-    shared = inspect.signature(group).parameters
+    """Show Typer the fields of a dataclass in place of the command's parameter of that type.
+
+    A field keeps its default if the command has a parameter of the same name.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         own = dict(inspect.signature(command).parameters)
         grouped = next(name for name, parameter in own.items() if parameter.annotation is group)
         del own[grouped]
+        shared = {
+            name: field for name, field in inspect.signature(group).parameters.items() if name not in own
+        }
 
         @functools.wraps(command)
         def gathering(**options: Any) -> None:

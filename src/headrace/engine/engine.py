@@ -60,6 +60,19 @@ class Engine:
         return self._walker.store.plan
 
     @property
+    def threads(self) -> int:
+        """That compute on the CPU: the lane's, if there is one. Set it only between passes."""
+        lane = self._walker.store.lane
+        return lane.team.size if lane else torch.get_num_threads()
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+        if lane := self._walker.store.lane:
+            lane.set_threads(count)
+            self._walker.store.price_lane()
+
+    @property
     def closed(self) -> bool:
         return self._open is None
 
@@ -80,7 +93,7 @@ class Engine:
 
     def close(self) -> None:
         if self._open:
-            self._open.store.link.close()
+            self._open.store.close()
             self._open = None
             self.file.close()
             torch.cuda.empty_cache()

@@ -15,10 +15,20 @@ from headrace.plan.footprint import Bank
 from headrace.plan.passes import PassPlan, expands, most_tiles, tile_rows
 from headrace.tiers.card_feed import CardFeed
 from headrace.tiers.feed import Feed
+from headrace.tiers.lane import Lane
 
 
 class ExpertCall:
-    def __init__(self, ops: Ops, feed: Feed | CardFeed, plan: PassPlan, layer: int, bank: Bank) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        feed: Feed | CardFeed,
+        plan: PassPlan,
+        layer: int,
+        bank: Bank,
+        lane: Lane | None = None,
+    ) -> None:
+        self._lane = lane if lane and layer in lane.desk.layers else None
         self._ops, self._feed, self._plan, self._layer, self._bank = ops, feed, plan, layer, bank
         self._rounds = bank.rounded_bytes > 0 and expands(bank, plan.tokens)
 
@@ -28,6 +38,9 @@ class ExpertCall:
         self._experts, self._routing = experts, routing
         self._tiling = empty_tiling(self._ops.scratch, bank, tokens)
         self._ops.kernels.sort(routing.experts, self._tiling)
+        if self._lane:
+            self._lane.delegate(self._ops.kernels, self._layer, routing, self._tiling.counts)
+            self._ops.kernels.sort(routing.experts, self._tiling)  # what it has left
         self._feed.ask(self._layer, self._tiling)
 
     def collect(self, out: Tensor) -> None:
@@ -49,6 +62,8 @@ class ExpertCall:
                     kernels.round_rows(hidden, rounded, window)
                 kernels.expert_down(hidden if rounded is None else rounded, down, window, answers)
                 kernels.combine(answers, routing.weights, window, out)
+        if self._lane:
+            self._lane.collect(kernels, routing, out)
 
     def _ready(self, experts: range, stacks: list[Stack]) -> list[Stack]:
         """With their scales and biases and, in a long pass, in the format of the activations they meet."""

@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from headrace.blocks.blueprint import ModelOptions
 from headrace.engine.engine import Engine
 from headrace.engine.walk import Walker
@@ -20,6 +22,7 @@ from headrace.progress import Progress
 from headrace.sizes import format_size
 from headrace.text.tokenizer import Tokenizer
 from headrace.tiers.budgets import budgets, ram_budget
+from headrace.tiers.cores import usable_cores
 from headrace.tiers.drives import Drives
 from headrace.tiers.store import Store
 from headrace.tiers.transport import PLAIN, Transport
@@ -46,13 +49,14 @@ def load_engine(
             closing(Drives(shards, transport.mirrors, transport.disk_limit, progress))
         )
         backend.activate()
+        torch.set_num_threads(transport.threads or min(torch.get_num_threads(), usable_cores()))
         model, plan = fit(model, backend, partial(budgets, backend.device, vram, ram))
         _announce(model, backend, plan)
 
         on_card = backend.device.type == "cuda"
         room = ram_for_experts(model, plan, ram_budget(backend.device, ram), on_card=on_card)
-        store = Store(model, backend.device, plan, split_experts(plan, room), drives, transport.link_limit)
-        on_failure.callback(store.link.close)
+        store = Store(model, backend.device, plan, split_experts(plan, room), drives, transport)
+        on_failure.callback(store.close)
         store.announce()
         store.load()
         walker = Walker(model, backend, store)
@@ -61,6 +65,7 @@ def load_engine(
         store.fill_cache(progress)
         if on_card:
             record_graphs(walker, progress)
+        store.open_for_requests()
         on_failure.pop_all()
     return Engine(walker, tokenizer)
 

@@ -109,7 +109,8 @@ class Pass:
         if self._padded:
             ops.kernels.dismiss(routing.experts[self.pieces[-1].rows], self.pieces[-1].batch.cells)
         with scratch.scope():
-            call = ExpertCall(ops, self.feed, self.plan, index, self._store.plan.footprint.banks[index])
+            bank, lane = self._store.plan.footprint.banks[index], self._store.lane_for(self.plan)
+            call = ExpertCall(ops, self.feed, self.plan, index, bank, lane)
             call.submit(layer.experts, routing)
             call.collect(answer)
         for piece in self.pieces:

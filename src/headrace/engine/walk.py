@@ -5,7 +5,7 @@ Prefill, decode and the checking of drafts differ only in their entries.
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import lru_cache
 
 from headrace.blocks.weights import State
@@ -55,6 +55,8 @@ class Walker:
                 current.embed()
                 yield from self._paced(current.layers(layers))
             current.write_logits(out)
+            if lane := self.store.lane_for(current.plan):
+                self.store.link.stood_still(lane.check())
             if not out.finite:
                 path = self.model.source.file.path
                 raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
@@ -68,7 +70,8 @@ class Walker:
         plan = self._plan_for(sum(len(entry.tokens) for entry in entries))
         guest |= self._workspaces.on_loan
         self.store.check_files(idle=not guest)
-        with self._workspaces.occupy(plan) as workspace:
+        lane = self.store.lane_for(plan)
+        with lane.attending() if lane else nullcontext(), self._workspaces.occupy(plan) as workspace:
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
             try:
                 with self._carrying(entries), self._feed(plan, workspace, guest) as feed:

@@ -56,7 +56,6 @@ def record_graphs(walker: Walker, progress: Progress) -> None:
         with _dummy_pass(walker, 0, batch) as current:
             walker.graphs.record(current, layers)
         progress("Recording graphs", done, len(batches))
-    walker.store.bytes_moved = 0
 
 
 @contextmanager

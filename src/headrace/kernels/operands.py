@@ -130,7 +130,7 @@ class Shelving(NamedTuple):
 
     owners: Tensor  # int32 [slots]: the expert in each, or NOBODY
     used: Tensor  # int32 [slots]: when it was last wanted; NEVER if it is empty, BARRED if it must not change
-    totals: Tensor  # int32 [2]: experts fetched, and the microseconds that it took
+    totals: Tensor  # int32 [3]: experts fetched, the microseconds that it took, and experts found in slots
     addresses: Tensor  # int64 [slots]
     offsets: Tensor  # int64 [matrices], within a slot
     parts: Tensor  # int64 [tensors, 3]: expert 0's address on the host, its size, and its offset in a slot

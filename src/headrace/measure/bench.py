@@ -13,7 +13,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from gguf import LlamaFileType
 
 from headrace.engine.engine import Engine
@@ -22,6 +21,7 @@ from headrace.formats.gguf import GgufFile
 from headrace.measure.gauges import Gauges
 from headrace.measure.workloads import Workload
 from headrace.progress import Progress, silent
+from headrace.tiers.status import Uses
 from headrace.version import commit
 
 
@@ -30,7 +30,7 @@ class Method:
     repetitions: int = 5
     warm_up: bool = True
     delay: float = 0.0  # seconds of rest before each test
-    threads: Sequence[int] = ()  # every test runs with each count; none leaves PyTorch's choice
+    threads: Sequence[int] = ()  # every test runs with each count; none leaves the engine's choice
     limits: Mapping[str, int] = field(default_factory=dict)  # that the model was loaded under, for the record
 
 
@@ -39,6 +39,7 @@ class Run(NamedTuple):
     expert_bytes: int
     disk_bytes: int
     waited: float  # seconds
+    uses: Uses
 
 
 def bench(
@@ -47,8 +48,9 @@ def bench(
     """One record for each test, as it ends."""
     setting, planned = _describe(engine), gauges.planner(engine)
     source = random.Random(0)
-    for threads in method.threads or [torch.get_num_threads()]:
-        torch.set_num_threads(threads)
+    for threads in method.threads or [engine.threads]:
+        if threads != engine.threads:
+            engine.threads = threads
         for workload in workloads:
             time.sleep(method.delay)
             started = datetime.now(UTC)
@@ -77,6 +79,7 @@ def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
     times = [run.nanoseconds for run in runs]
     rates = [1e9 * tokens / nanoseconds for nanoseconds in times]
     moved = [run.expert_bytes for run in runs]
+    uses = Uses(*map(sum, zip(*(run.uses for run in runs), strict=True)))
     return {
         "avg_ns": sum(times) // len(runs),
         "stddev_ns": int(deviation(times)),
@@ -85,6 +88,8 @@ def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
         "avg_expert_bytes": sum(moved) // len(runs),
         "avg_disk_bytes": sum(run.disk_bytes for run in runs) // len(runs),
         "avg_waited_ns": round(1e9 * statistics.mean(run.waited for run in runs)),
+        "hit_rate": round(uses.hit_rate, 4),
+        "cpu_share": round(uses.cpu_share, 4),
         "samples_ns": times,
         "samples_ts": [round(rate, 6) for rate in rates],
         "samples_expert_bytes": moved,
@@ -116,15 +121,16 @@ def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> 
         session.prefill(ids[kept:depth])
 
     engine.waited()
-    moved, read, start = engine.bytes_moved, engine.tiers.bytes_read, time.perf_counter_ns()
+    moved, before, start = engine.bytes_moved, engine.tiers, time.perf_counter_ns()
     for step in steps:
         prompt_end = step.depth + step.prompt
         if step.prompt:
             session.prefill(ids[step.depth : prompt_end])
         for token in ids[prompt_end : step.context]:
             session.prefill([token])
-    nanoseconds = time.perf_counter_ns() - start
-    return Run(nanoseconds, engine.bytes_moved - moved, engine.tiers.bytes_read - read, engine.waited())
+    nanoseconds, after = time.perf_counter_ns() - start, engine.tiers
+    read, uses = after.bytes_read - before.bytes_read, after.uses.since(before.uses)
+    return Run(nanoseconds, engine.bytes_moved - moved, read, engine.waited(), uses)
 
 
 def _describe(engine: Engine) -> dict[str, Any]:

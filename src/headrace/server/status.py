@@ -85,6 +85,10 @@ class _Metrics(Collector):
             ("headrace:disk_bytes", "Bytes of experts read from disk", tiers.bytes_read),
         ):
             yield CounterMetricFamily(name, meaning, value)
+        uses = CounterMetricFamily("headrace:expert_uses", "Experts that layers wanted", labels=["outcome"])
+        for outcome, count in tiers.uses._asdict().items():
+            uses.add_metric([outcome], count)
+        yield uses
         yield GaugeMetricFamily("llamacpp:requests_processing", "Requests being answered", busy)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests waiting", self._scheduler.waiting)
         yield GaugeMetricFamily("headrace:device_bytes", "Allocated on the card", engine.device_bytes)

@@ -1,12 +1,17 @@
 """The experts on the card: for each layer, a shelf of slots, reused least recently used first."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from headrace.kernels.operands import BARRED, NEVER, NOBODY
 from headrace.plan.footprint import Bank
 from headrace.plan.split import line_up
+
+TOTALS = 3
+Books = TypeVar("Books", np.ndarray, Tensor)
 
 
 class Shelf:
@@ -53,21 +58,21 @@ class Cache:
 
     def __init__(self, banks: Sequence[Bank], pool: range) -> None:
         places = _deal(banks, pool)
-        slots = max(2, *map(len, places))  # no fewer than the totals
+        slots = max(2, *map(len, places))
         self.addresses = np.array(
             [own + [pool.stop] * (slots - len(own)) for own in places]
         )  # [layers, slots]
         self.expert_bytes = np.array([bank.expert_bytes for bank in banks])
-        self.books = np.zeros((len(banks), 2 * slots + 2), np.int32)
+        self.books = np.zeros((len(banks), 2 * slots + TOTALS), np.int32)
         self.owners, self.used, _ = self.columns(self.books)
         self.shelves = list(map(Shelf, banks, places, self.owners, self.used))
         self.clear()
         self.end_at(pool.stop)
 
-    def columns(self, books: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def columns(self, books: Books) -> tuple[Books, Books, Books]:
         """The `owners`, `used` and `totals` of each layer's `Shelving`."""
         slots = self.addresses.shape[1]
-        return books[:, :slots], books[:, slots:-2], books[:, -2:]
+        return books[:, :slots], books[:, slots:-TOTALS], books[:, -TOTALS:]
 
     def clear(self) -> None:
         self.owners.fill(NOBODY)

@@ -19,11 +19,10 @@ WIDEST_READ = 16  # bytes
 
 
 class Keeper:
-    """The card's copy of the cache's books, which counts while a pass has it."""
+    """Lends the cache's books to the card, whose copy counts while a pass has it."""
 
     def __init__(self, store: Store, kernels: Kernels) -> None:
         self.store, self._kernels, self._in_charge = store, kernels, False
-        self._books = self._on_card(store.cache.books)
         self._orders = self._on_card(np.zeros(1 + 2 * max(b.count for b in store.plan.footprint.banks), int))
         self._shelves = [self._shelving(layer) for layer in range(len(store.packings))]
         self._aligned = not any(np.any(np.mod(packing.sources, WIDEST_READ)) for packing in store.packings)
@@ -45,17 +44,19 @@ class Keeper:
             used.fill(BARRED)
         else:  # in case an interrupt keeps them from coming back
             cache.clear()
-        self._books.copy_(torch.from_numpy(books), non_blocking=True)
+        store.books.copy_(torch.from_numpy(books), non_blocking=True)
         try:
             self._in_charge = True
             yield CardFeed(self, plan, workspace)
         finally:
             self._in_charge = False
-            torch.from_numpy(books).copy_(self._books)
+            torch.from_numpy(books).copy_(store.books)
             if not guest:
                 cache.owners[:], cache.used[:] = owners, used
             store.bytes_moved += int(totals[:, 0] @ cache.expert_bytes)
-            store.link.stood_still(int(totals[:, 1].sum()) / 1e6)
+            fetches, microseconds, hits = totals.sum(0).tolist()
+            store.fetches, store.hits = store.fetches + fetches, store.hits + hits
+            store.link.stood_still(microseconds / 1e6)
 
     def bring(self, layer: int, experts: range, tiling: Tiling, ring: int, table: torch.Tensor) -> None:
         """Those of the `experts` that have tokens, with their addresses entered in the layer's `table`."""
@@ -69,7 +70,7 @@ class Keeper:
 
     def _shelving(self, layer: int) -> Shelving:
         cache, packing = self.store.cache, self.store.packings[layer]
-        owners, used, totals = self._books[layer].split(cache.addresses.shape[1])
+        owners, used, totals = (column[layer] for column in cache.columns(self.store.books))
         places = cache.addresses[layer], packing.addresses(np.zeros(1, int))[0], np.array(packing.sources)
         addresses, offsets, parts = map(self._on_card, places)
         return Shelving(owners, used, totals, addresses, offsets, parts, int(cache.expert_bytes[layer]))

@@ -1,6 +1,6 @@
-"""The memory that a container or service may still take, which the system's own figures ignore."""
+"""The memory and processors that a container or service may take, which the system's own figures ignore."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,11 +9,15 @@ VERSIONS = {
     "": ("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", ""),
     "memory": ("sys/fs/cgroup/memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 }
+QUOTAS = {
+    "": ("sys/fs/cgroup", ("cpu.max",)),
+    "cpu": ("sys/fs/cgroup/cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")),
+}
 
 
 def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
     """The bytes left under each limit on this process's group or one above. Page cache counts as free."""
-    for controller, group in _groups(root):
+    for controller, group in _groups(root, VERSIONS):
         mount, limits, usage, prefix = VERSIONS[controller]
         for folder in (root / mount / part for part in (group, *group.parents)):
             for limit in limits:
@@ -23,9 +27,20 @@ def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
                     yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + cache
 
 
-def _groups(root: Path) -> Iterator[tuple[str, Path]]:
+def cgroup_cores(root: Path = Path("/")) -> Iterator[int]:
+    """The whole processors' worth of time under each limit on this process's group or one above."""
+    for controller, group in _groups(root, QUOTAS):
+        mount, files = QUOTAS[controller]
+        for folder in (root / mount / part for part in (group, *group.parents)):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield quota // period
+
+
+def _groups(root: Path, wanted: Iterable[str]) -> Iterator[tuple[str, Path]]:
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            for controller in VERSIONS.keys() & controllers.split(","):
+            for controller in set(wanted).intersection(controllers.split(",")):
                 yield controller, Path(group.lstrip("/"))

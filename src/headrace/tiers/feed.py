@@ -46,6 +46,8 @@ class Feed:
         self._free: deque[tuple[int, Marker]] = deque((store.address(slot), None) for slot in ring)
         self._waiting: deque[Group] = deque()
         self._sent: deque[Group] = deque()
+        if store.lane_for(plan):  # a layer's shelf will not change until the lane has had its pick
+            store.books.copy_(torch.tensor(store.cache.books), non_blocking=True)
 
     def send_ahead(self, layers: Iterable[int]) -> None:
         """Set the link to work, if these layers' experts need not wait for their routers."""
@@ -78,9 +80,11 @@ class Feed:
         """Start fetching the experts of the mask `routed`, or all. Layers are asked for in order."""
         shelf, bank = self._store.cache.shelves[layer], self._store.plan.footprint.banks[layer]
         wanted = np.ones(bank.count, bool) if routed is None else routed
+        absent = np.flatnonzero(wanted & ~shelf.present)
         if routed is not None:
             shelf.touch(routed)
-        absent = np.flatnonzero(wanted & ~shelf.present)
+            self._store.hits += int(np.count_nonzero(routed)) - len(absent)
+            self._store.fetches += len(absent)
         slots = shelf.vacate(wanted) if len(absent) and not self._guest else absent[:0]
         to_cache, to_ring = absent[: len(slots)], absent[len(slots) :]
 

@@ -1,6 +1,29 @@
 """Where the experts are, and what has been read."""
 
+import operator
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Uses(NamedTuple):
+    """How often a layer wanted an expert, by what became of it. A pass that sends them all is not counted."""
+
+    cached: int = 0
+    fetched: int = 0
+    on_cpu: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        """1 if none was ever absent."""
+        return self.cached / sum(self) if any(self) else 1.0
+
+    @property
+    def cpu_share(self) -> float:
+        """Of those that were absent."""
+        return self.on_cpu / max(1, self.fetched + self.on_cpu)
+
+    def since(self, earlier: "Uses") -> "Uses":
+        return Uses(*map(operator.sub, self, earlier))
 
 
 @dataclass(frozen=True)
@@ -13,6 +36,7 @@ class Tiers:
     read_by_drive: dict[str, int]  # bytes since loading, by the folder of each copy of the model
     link_limit: int | None  # bytes a second
     disk_limit: int | None  # for each drive
+    uses: Uses  # since loading
 
     @property
     def bytes_read(self) -> int:

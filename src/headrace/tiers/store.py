@@ -12,17 +12,24 @@ from headrace.blocks.weights import State, Vector
 from headrace.errors import BudgetError, HeadraceError
 from headrace.kernels.operands import Matrix
 from headrace.models.model import Model
-from headrace.plan.memory import MemoryPlan
+from headrace.plan.memory import SHORT_PASS, MemoryPlan
+from headrace.plan.passes import PassPlan
+from headrace.plan.prices import Prices
 from headrace.plan.split import Split
 from headrace.progress import Progress
 from headrace.sizes import format_rate, format_size
 from headrace.tiers.cache import Cache
 from headrace.tiers.card_link import CardLink
+from headrace.tiers.cores import usable_cores
+from headrace.tiers.desk import Desk, can_compute, most_tokens
 from headrace.tiers.drives import Drives
+from headrace.tiers.lane import Lane
+from headrace.tiers.lane_rates import measure_lane
 from headrace.tiers.link import Link
 from headrace.tiers.packing import Packing
 from headrace.tiers.reads import Copy
-from headrace.tiers.status import Tiers
+from headrace.tiers.status import Tiers, Uses
+from headrace.tiers.transport import Transport
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +42,16 @@ class Store:
         plan: MemoryPlan,
         split: Split,
         drives: Drives,
-        link_limit: int | None,
+        transport: Transport,
     ) -> None:
-        self.plan, self._split = plan, split
+        self.plan, self._split, self._share = plan, split, transport.cpu_share
         self.arena = _allocate(plan.arena_bytes, device)
-        self.link = (CardLink if self.arena.is_cuda else Link)(self.arena, drives, link_limit)
+        self.link = (CardLink if self.arena.is_cuda else Link)(self.arena, drives, transport.link_limit)
         self.packings = [Packing(layer.experts) for layer in model.layers]
         self.pool = range(plan.arena_bytes - plan.pool_bytes, plan.arena_bytes)
         self.cache = Cache(plan.footprint.banks, self.pool)
-        self.bytes_moved = 0  # of experts, since loading ended
+        self.books = torch.tensor(self.cache.books, device=device)  # the device's copy, for a pass at a time
+        self.bytes_moved = self.hits = self.fetches = 0  # of experts, since loading ended
 
         source, fixed = model.source, Scratch(self.arena[: self.pool.start - plan.short_bytes])
         matrices = {w: Matrix(w.layout, fixed.take(torch.uint8, w.layout.nbytes)) for w in source.matrices}
@@ -52,12 +60,38 @@ class Store:
             count = plan.context if state.per == "token" else plan.footprint.carry_slots
             arrays[state] = fixed.take(state.dtype, count, *state.shape)
         self.places = Places(matrices, arrays)
+        self.lane = self._open_lane(model, transport.threads or usable_cores(spare=1))
 
     @property
     def tiers(self) -> Tiers:
         split, drives = self._split, self.link.drives
         sizes = split.card_bytes, split.ram_bytes, split.disk_bytes
-        return Tiers(*sizes, drives.bytes_read, self.link.limit, drives.limit)
+        uses = Uses(self.hits, self.fetches, self.lane.computed if self.lane else 0)
+        return Tiers(*sizes, drives.bytes_read, self.link.limit, drives.limit, uses)
+
+    def lane_for(self, plan: PassPlan) -> Lane | None:
+        """It has no part in a pass whose experts are sent before its routers have spoken."""
+        return None if plan.ahead else self.lane
+
+    def price_lane(self) -> None:
+        """Between passes. The link is timed into the end of the short passes' scratch."""
+        if self.lane and self._share:
+            self.lane.set_prices(Prices.for_share(self._share))
+        elif self.lane:
+            scratch = self.arena[
+                self.pool.start - self.plan.for_pass(SHORT_PASS).slot_bytes : self.pool.start
+            ]
+            rates = measure_lane(self.lane.desk, self.lane.team, scratch, self.link.limit)
+            self.lane.set_prices(rates.prices)
+            log.info(
+                "The CPU computes absent experts at %s with %d threads, beside a link of %s",
+                format_rate(round(rates.first)), self.lane.team.size, format_rate(round(rates.link)),
+            )  # fmt: skip
+
+    def close(self) -> None:
+        if self.lane:
+            self.lane.team.close()
+        self.link.close()
 
     def announce(self) -> None:
         split, drives = self._split, self.link.drives
@@ -93,7 +127,7 @@ class Store:
         )
 
     def fill_cache(self, progress: Progress) -> None:
-        """Put an expert in every empty slot, which ends the loading."""
+        """Put an expert in every empty slot, which ends the link's part in the loading."""
         shelves = list(zip(self.cache.shelves, self.packings, strict=True))
         for done, (shelf, packing) in enumerate(shelves, 1):
             slots = shelf.vacate(np.ones_like(shelf.present))
@@ -101,8 +135,11 @@ class Store:
             self._bring(packing.copies_to_cache(experts, shelf.addresses[slots]))
             shelf.put(experts, slots)
             progress("Loading", done, len(shelves))
-        self.bytes_moved = 0
         self.link.finish_loading(progress)
+
+    def open_for_requests(self) -> None:
+        self.bytes_moved = self.hits = self.fetches = 0
+        self.price_lane()
 
     def check_files(self, *, idle: bool) -> None:
         """Before a pass, which would crash on the embeddings of a file that has been cut short."""
@@ -114,6 +151,19 @@ class Store:
             if idle and self.plan.streams:  # some may have come since the change
                 self.cache.clear()
             raise
+
+    def _open_lane(self, model: Model, threads: int) -> Lane | None:
+        """A CPU has no slow link to get around, and has a lane only if it is given a share."""
+        firsts = self._split.first_in_ram
+        layers = {
+            n: layer.experts for n, layer in enumerate(model.layers) if can_compute(layer.experts, firsts[n])
+        }
+        if not (
+            layers and self.plan.streams and (self.arena.is_cuda if self._share is None else self._share)
+        ):
+            return None
+        desk = Desk(layers, firsts, most_tokens(self.plan), self.arena.device)
+        return Lane(desk, self.cache.columns(self.books)[0], threads)
 
     def _bring(self, copies: list[Copy]) -> None:
         self.link.send(copies, after=[self.link.mark()])

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate
+
+MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,17 @@ class Transport:
     mirrors: tuple[Path, ...] = ()  # folders that hold copies of the model's files
     link_limit: int | None = None  # bytes a second
     disk_limit: int | None = None  # for each drive
+    cpu_share: float | None = None  # of absent experts; by default what the measured rates favour
+    threads: int | None = None
+
+    def with_lane(self, cpu_share: float | None, threads: int | None, deterministic: bool) -> "Transport":
+        if cpu_share is not None and not (isinstance(cpu_share, int | float) and 0 <= cpu_share <= 1):
+            raise HeadraceError(f"the CPU's share must be from 0 to 1, not {cpu_share!r}")
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+            raise HeadraceError(f"there must be from 1 to {MOST_THREADS} threads, not {threads!r}")
+        if deterministic and cpu_share:
+            raise HeadraceError("--deterministic turns the CPU lane off, so it cannot go with --cpu-share")
+        return replace(self, cpu_share=0 if deterministic else cpu_share, threads=threads)
 
     @staticmethod
     def parse(

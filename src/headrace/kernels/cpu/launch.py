@@ -1,12 +1,16 @@
 """The reference, with quantised weights read by native code."""
 
-from functools import cache
+from array import array
 
 import torch
 from torch import Tensor
 
 from headrace.formats.types import Type
-from headrace.kernels.cpu.native import NativeCode
+from headrace.kernels.cpu import native
+from headrace.kernels.cpu.products import Products, multiply_each
+from headrace.kernels.cpu.records import piece_rows
+from headrace.kernels.cpu.rounding import Rounding, round_row
+from headrace.kernels.cpu.team import Team
 from headrace.kernels.decoders import DECODERS
 from headrace.kernels.operands import FEW_TOKENS, Activation, Layout, Matrix, Stack, Window
 from headrace.kernels.reference import Kernels
@@ -20,14 +24,14 @@ class CpuKernels(Kernels):
     """A few tokens meet all their experts in one go: PyTorch's calls would cost as much as the products."""
 
     def __init__(self) -> None:
-        self._native = cache(NativeCode)
+        self._team = Team(1)
 
     def expand(self, matrix: Matrix, out: Tensor) -> None:
         layout = matrix.layout
         if layout.type in DECODERS and out.dtype == torch.float32:
             assert out.is_contiguous() and out.nbytes == 4 * layout.rows * layout.width
-            blocks = layout.rows * _blocks(layout)
-            self._native(layout.type).expand(matrix.data.data_ptr(), out.data_ptr(), blocks)
+            blocks = layout.nbytes // layout.type.block_bytes
+            native.expand(layout.type).call(matrix.data.data_ptr(), out.data_ptr(), blocks)
         else:
             super().expand(matrix, out)
 
@@ -69,16 +73,25 @@ class CpuKernels(Kernels):
     def _products(self, x: Tensor, layout: Layout, matrices: list[int]) -> Tensor:
         """Each row of `x` times the matrix at its own address."""
         assert (x.dtype, x.shape, x.stride(1)) == (torch.float32, (len(matrices), layout.width), 1)
-        out, multiply = torch.empty(len(matrices), layout.rows), self._native(layout.type).multiply
-        for row, matrix in enumerate(matrices):
-            inputs, outputs = x.data_ptr() + 4 * row * x.stride(0), out.data_ptr() + 4 * row * layout.rows
-            multiply(matrix, inputs, outputs, layout.rows, _blocks(layout))
+        if self._team.size != torch.get_num_threads():
+            self._team = Team(torch.get_num_threads())
+        rounding, addresses = Rounding.of(layout.width, digits=2), array("q", matrices)
+        size = rounding.nbytes(layout.width)
+        out, rounded = (
+            torch.empty(len(matrices), layout.rows),
+            torch.empty(len(matrices), size, dtype=torch.uint8),
+        )
+        work = Products(
+            native.multiply(layout.type, rounding, 1).address, round_row(rounding).address,
+            len(matrices), layout.rows, layout.width, layout.row_bytes, piece_rows(layout),
+            x.data_ptr(), 4 * x.stride(0), rounded.data_ptr(), size,
+            addresses.buffer_info()[0], out.data_ptr(),
+        )  # fmt: skip
+        words = array("q", work)
+        with self._team.at_work():
+            multiply_each().call(self._team.address, words.buffer_info()[0])
         return out
 
 
 def _by_vector(window: Window, *stacks: Stack | None) -> bool:
     return window.tiling.tile_rows == 1 and all(stack.layout.type in DECODERS for stack in stacks if stack)
-
-
-def _blocks(layout: Layout) -> int:
-    return layout.width // layout.type.block_values

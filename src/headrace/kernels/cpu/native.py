@@ -1,134 +1,141 @@
-"""The loops around a decoder, compiled for this processor's vector instructions."""
+"""The loops around a decoder: expansion to float32, and products with rounded inputs."""
 
-import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from llvmlite import binding as llvm
 from llvmlite import ir
-from numpy import arange
+from numpy import arange, full, minimum
 
 from headrace.formats.types import Type
-from headrace.kernels.cpu.tracing import BYTE, FLOAT, INT, QUADS, SIZE, Address, Run, Values, place_of
+from headrace.kernels.cpu.assembly import BYTE, FLOAT, INT, SIZE, WORD, Code, Size, native
+from headrace.kernels.cpu.rounding import DIGIT, HALF_RUN, RUN, Rounding
+from headrace.kernels.cpu.tracing import QUADS, Address, Quad, Run, Values, picked, place_of
 from headrace.kernels.decoders import DECODERS
 from headrace.kernels.decoders.codebooks import GRIDS
 
-LANES = 4 * QUADS
-RUN = ir.VectorType(FLOAT, LANES)
 READ_AHEAD = 2048  # bytes; a processor's own prefetcher stops at the end of each page
+FUSED = ["contract"]
 
 
-class NativeCode:
-    """For one type. Arguments are addresses and counts, and nothing checks them.
+@native
+def expand(type: Type, code: Code, weights: Size, out: Size, blocks: Size) -> None:
+    as_bytes, as_floats = ir.VectorType(BYTE, RUN), ir.VectorType(FLOAT, RUN)
 
-    expand(weights, out, blocks) writes float32 values.
-    multiply(weights, x, out, rows, blocks in a row) writes a float32 matrix-vector product.
-    """
+    def for_values(values: Values) -> ir.Value:
+        return picked(code, arange(RUN) // 4, values.spread().value)
 
-    def __init__(self, type: Type) -> None:
-        self._type = type
-        self._module = ir.Module()
-        signature = ir.FunctionType(ir.VoidType(), [BYTE.as_pointer(), INT, INT, INT])
-        self._prefetch = ir.Function(self._module, signature, "llvm.prefetch.p0")
-        self._write_expand()
-        self._write_multiply()
-        self._engine = _compile(self._module)  # owns the machine code
-        self.expand, self.multiply = (
-            ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(function.args))(
-                self._engine.get_function_address(function.name)
-            )
-            for function in map(self._module.get_global, ("expand", "multiply"))
+    with code.loop(blocks) as block:
+        at = _reach(weights + block * type.block_bytes, type.block_bytes)
+        for run in range(type.block_values // RUN):
+            scale, codes, zero, least = _decoded(type, at, run, arange(QUADS))
+            steps = code.sub(code.bitcast(codes.value, as_bytes), as_bytes([zero] * RUN))
+            values = code.fmul(code.sitofp(steps, as_floats), for_values(scale), flags=FUSED)
+            if isinstance(least, Values):
+                values = code.fsub(values, for_values(least), flags=FUSED)
+            (out + block * 4 * type.block_values + 4 * RUN * run).store(values)
+
+
+@native
+def multiply(
+    type: Type, rounding: Rounding, tokens: int, code: Code,
+    weights: Size, rows: Size, width: Size, inputs: Size, outputs: Size,
+) -> None:  # fmt: skip
+    """`inputs` and `outputs` list each token's address: of its rounded row, and of `rows` float32."""
+    values = max(type.block_values, rounding.group)  # in a step of the loop
+    nbytes, steps = values // type.block_values * type.block_bytes, width // values
+    rounded, outs = ([addresses[token] for token in range(tokens)] for addresses in (inputs, outputs))
+    lanes = ir.VectorType(FLOAT, rounding.group // 4)
+    with code.loop(rows) as row:
+        totals = [code.variable(lanes(None)) for _ in rounded]
+        with code.loop(steps) as step:
+            at = _reach(weights + (row * steps + step) * nbytes, nbytes)
+            blocks = [at + offset for offset in range(0, nbytes, type.block_bytes)]
+            _add_step(type, rounding, code, blocks, rounded, step * values, width, totals)
+        for x, total, out in zip(rounded, totals, outs, strict=True):
+            add_up = f"llvm.vector.reduce.fadd.v{lanes.count}f32"
+            units = code.borrow(add_up, FLOAT, FLOAT(-0.0), code.load(total), fastmath=["reassoc"])
+            (out + row * 4).store(code.fmul(units, x.load(FLOAT)))
+
+
+def _add_step(
+    type: Type, rounding: Rounding, code: Code,
+    blocks: list[Address], rounded: list[Size], column: Size, width: Size, totals: list[ir.Value],
+) -> None:  # fmt: skip
+    """A group's codes are widened once, for all the tokens. Each lane of a total stands for a quad."""
+    count, size = type.block_values // RUN, rounding.group // RUN
+    runs = [_decoded(type, block, run, arange(QUADS)) for block in blocks for run in range(count)]
+    scales, minimums = zip(*(_by_half_run(type, block) for block in blocks), strict=True)
+    pairs, lanes = ir.VectorType(WORD, rounding.group // 2), ir.VectorType(FLOAT, rounding.group // 4)
+    sums = [code.load(total) for total in totals]
+
+    def add(token: int, factor: ir.Value, term: ir.Value) -> None:
+        sums[token] = code.fadd(sums[token], code.fmul(factor, term, flags=FUSED), flags=FUSED)
+
+    for first in range(0, len(runs), size):
+        codes = code.bitcast(_joined(code, [run[1].value for run in runs[first : first + size]]), pairs)
+        even, odd = (
+            code.sub(part, pairs(runs[0][2]))
+            for part in (code.and_(codes, pairs(255)), code.lshr(codes, pairs(8)))
         )
-
-    def _write_expand(self) -> None:
-        with self._function("expand", BYTE.as_pointer(), RUN.as_pointer(), SIZE) as code:
-            weights, out, blocks = code.function.args
-            with _loop(code, blocks) as block:
-                for values, place in self._runs(code, weights, block, out, block):
-                    code.store(values, place, align=4)
-
-    def _write_multiply(self) -> None:
-        with self._function(
-            "multiply", BYTE.as_pointer(), RUN.as_pointer(), FLOAT.as_pointer(), SIZE, SIZE
-        ) as code:
-            weights, x, out, rows, blocks = code.function.args
-            add_up = ir.Function(
-                self._module, ir.FunctionType(FLOAT, [FLOAT, RUN]), "llvm.vector.reduce.fadd.v32f32"
-            )
-            total = code.alloca(RUN)
-            with _loop(code, rows) as row:
-                code.store(RUN(None), total)
-                with _loop(code, blocks) as column:
-                    block = code.add(code.mul(row, blocks), column)
-                    for values, place in self._runs(code, weights, block, x, column):
-                        product = code.fmul(values, code.load(place, align=4), flags=["contract"])
-                        code.store(code.fadd(code.load(total), product, flags=["contract"]), total)
-                code.store(
-                    code.call(add_up, [FLOAT(0), code.load(total)], fastmath=["reassoc"]),
-                    code.gep(out, [row]),
+        scale = picked(code, 2 * first + arange(lanes.count) // 4, _joined(code, scales))
+        for token, x in enumerate(rounded):
+            product = None
+            for digit in reversed(range(rounding.digits)):
+                at = rounding.place_of(x, column + first * RUN, digit)
+                halves = (
+                    _pair_sums(code, even, at.load(pairs)),
+                    _pair_sums(code, odd, (at + rounding.group).load(pairs)),
                 )
-
-    def _runs(
-        self, code: ir.IRBuilder, weights: ir.Value, block: ir.Value, floats: ir.Value, column: ir.Value
-    ) -> Iterator[tuple[ir.Value, ir.Value]]:
-        """Each run of a block: its values, and its place among `floats` if the block is the `column`th."""
-        values, size = self._type.block_values, self._type.block_bytes
-        at = Address(code, code.gep(weights, [code.mul(block, SIZE(size))]))
-        for ahead in range(READ_AHEAD, READ_AHEAD + size, 64):
-            code.call(self._prefetch, [code.gep(at.base, [SIZE(ahead)]), INT(0), INT(3), INT(1)])
-        first = code.gep(floats, [code.mul(column, SIZE(values // LANES))])
-        grid = [place_of(code, GRIDS[self._type])] if self._type in GRIDS else []
-        for run in range(values // LANES):
-            yield _values(DECODERS[self._type](at, run, arange(QUADS), *grid)), code.gep(first, [SIZE(run)])
-
-    @contextmanager
-    def _function(self, name: str, *parameters: ir.Type) -> Iterator[ir.IRBuilder]:
-        function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), parameters), name)
-        code = ir.IRBuilder(function.append_basic_block())
-        yield code
-        code.ret_void()
+                whole = code.sitofp(code.add(*halves), lanes)
+                product = (
+                    code.fadd(whole, code.fmul(product, lanes(1 / DIGIT), flags=FUSED), flags=FUSED)
+                    if product
+                    else whole
+                )
+            add(token, scale, product)
+    if minimums[0]:
+        least = _joined(code, minimums)
+        halves = least.type.count
+        for token, x in enumerate(rounded):
+            debts = rounding.debts_of(x, column, width).load(least.type)
+            for first in range(0, halves, lanes.count):
+                own = minimum(first + arange(lanes.count), halves)  # lanes beyond the last are zeros
+                add(token, *(picked(code, own, part, least.type(None)) for part in (least, debts)))
+    for total, value in zip(totals, sums, strict=True):
+        code.store(value, total)
 
 
-def _values(run: Run) -> ir.Value:
-    scale, codes, zero, minimum = run
-    code, as_bytes, as_ints = codes.code, ir.VectorType(BYTE, LANES), ir.VectorType(INT, LANES)
-
-    def for_lanes(values: Values) -> ir.Value:
-        wide = values.spread().value
-        return code.shuffle_vector(wide, wide, as_ints((arange(LANES) // 4).tolist()))
-
-    steps = code.sub(code.bitcast(codes.value, as_bytes), as_bytes([zero] * LANES))
-    values = code.fmul(code.sitofp(steps, RUN), for_lanes(scale), flags=["contract"])
-    return (
-        code.fsub(values, for_lanes(minimum), flags=["contract"]) if isinstance(minimum, Values) else values
+def _by_half_run(type: Type, block: Address) -> tuple[ir.Value, ir.Value | None]:
+    """The scale and the minimum of each 16 values of the block, unpacked side by side."""
+    count = type.block_values // RUN
+    runs, order = minimum(arange(QUADS), count - 1), arange(2 * count) // 2 + arange(2 * count) % 2 * QUADS
+    (scale, *_, least), (upper_scale, *_, upper_least) = (
+        _decoded(type, block, runs, full(QUADS, quad)) for quad in (0, HALF_RUN // 4)
     )
+    scales = picked(block.code, order, scale.spread().value, upper_scale.spread().value)
+    if isinstance(least, Values) and isinstance(upper_least, Values):
+        return scales, picked(block.code, order, least.spread().value, upper_least.spread().value)
+    return scales, None
 
 
-@contextmanager
-def _loop(code: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """for index in range(count), where count is at least 1"""
-    before, body, after = code.block, code.append_basic_block(), code.append_basic_block()
-    code.branch(body)
-    code.position_at_end(body)
-    index = code.phi(SIZE)
-    yield index
-    following = code.add(index, SIZE(1))
-    index.add_incoming(SIZE(0), before)
-    index.add_incoming(following, code.block)
-    code.cbranch(code.icmp_signed("<", following, count), body, after)
-    code.position_at_end(after)
+def _pair_sums(code: Code, left: ir.Value, right: ir.Value) -> ir.Value:
+    """Products of 16-bit integers, each two neighbours added. For x86, LLVM makes it one instruction."""
+    count = left.type.count
+    products = code.mul(*(code.sext(side, ir.VectorType(INT, count)) for side in (left, right)))
+    return code.add(*(picked(code, range(first, count, 2), products) for first in (0, 1)))
 
 
-def _compile(module: ir.Module) -> llvm.ExecutionEngine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-    )
-    parsed = llvm.parse_assembly(str(module))
-    parsed.verify()
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
-    passes.getModulePassManager().run(parsed, passes)
-    engine = llvm.create_mcjit_compiler(parsed, machine)
-    engine.finalize_object()
-    return engine
+def _joined(code: Code, parts: Sequence[ir.Value]) -> ir.Value:
+    """One vector or two, end to end."""
+    return picked(code, range(len(parts) * parts[0].type.count), *parts)
+
+
+def _decoded(type: Type, block: Address, run: int | Quad, quad: Quad) -> Run:
+    return DECODERS[type](block, run, quad, *([place_of(block.code, GRIDS[type])] if type in GRIDS else []))
+
+
+def _reach(weights: Size, nbytes: int) -> Address:
+    """So many bytes, with those that will be wanted soon sent for."""
+    code, at = weights.code, weights.to(BYTE)
+    for ahead in range(READ_AHEAD, READ_AHEAD + nbytes, 64):
+        code.borrow("llvm.prefetch.p0", ir.VoidType(), code.gep(at, [SIZE(ahead)]), INT(0), INT(3), INT(1))
+    return Address(code, at)

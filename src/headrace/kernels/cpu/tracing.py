@@ -1,18 +1,20 @@
 """What decoders are written in: values whose arithmetic writes LLVM instructions instead of happening.
 
 A block's runs are unrolled, so `run` is a plain integer and `quad` an array. Every offset into the block
-is then known here, and a load is one contiguous read and a shuffle.
+is then known here, and a load is one contiguous read and a shuffle. To get the scales of all the runs at
+once, `run` is an array too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import overload
 
 import numpy as np
 from llvmlite import ir
 
+from headrace.kernels.cpu.assembly import BYTE, FLOAT, INT, SIZE, WORD, Code, has
+
 QUADS = 8  # of a run
-BYTE, WORD, INT, SIZE, FLOAT = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
 # Every float16 as a float32. Unlike the instruction for it, a table works on any processor.
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
@@ -23,9 +25,9 @@ Known = int | float | np.ndarray
 
 @dataclass(frozen=True)
 class Address:
-    code: ir.IRBuilder
+    code: Code
     base: ir.Value
-    offset: int = 0
+    offset: int | np.ndarray = 0
 
     def __add__(self, offset: int) -> "Address":
         return Address(self.code, self.base, self.offset + offset)
@@ -43,7 +45,7 @@ def _operator(on_ints: str, on_floats: str = "") -> Callable[["Values", "Values 
 class Values:
     """An int32 or a float32: one for the whole run, or one for each quad."""
 
-    code: ir.IRBuilder
+    code: Code
     value: ir.Value
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
@@ -70,7 +72,7 @@ class Values:
         if self.per_quad:
             return self
         one = self.code.insert_element(ir.VectorType(self.value.type, 1)(None), self.value, INT(0))
-        return Values(self.code, self.code.shuffle_vector(one, one, for_quads(INT)(None)))
+        return Values(self.code, picked(self.code, [0] * QUADS, one))
 
 
 Condition = bool | np.ndarray | Values
@@ -81,7 +83,7 @@ def for_quads(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, QUADS)
 
 
-def place_of(code: ir.IRBuilder, table: np.ndarray) -> Address:
+def place_of(code: Code, table: np.ndarray) -> Address:
     """The table must outlive the code."""
     return Address(code, SIZE(table.ctypes.data).inttoptr(BYTE.as_pointer()))
 
@@ -102,8 +104,8 @@ def half(at: Address) -> Values:
 
 
 def as_half(pattern: Values) -> Values:
-    """The one float16 that has these bits."""
-    return Values(pattern.code, _element(place_of(pattern.code, HALVES), FLOAT, pattern.value))
+    """The float16 that has these bits."""
+    return _looked_up(place_of(pattern.code, HALVES), FLOAT, pattern)
 
 
 def as_float(pattern: Values) -> Values:
@@ -113,8 +115,10 @@ def as_float(pattern: Values) -> Values:
 
 def quads(at: Address, index: Quad, count: int) -> Values:
     """For each quad, one of `count` 32-bit words at any address."""
+    if np.ndim(at.offset):
+        return _read(Address(at.code, at.base, at.offset + 4 * index), INT)
     stretch = _read(at, ir.VectorType(INT, count)).value
-    return Values(at.code, at.code.shuffle_vector(stretch, stretch, for_quads(INT)(index.tolist())))
+    return Values(at.code, picked(at.code, index, stretch))
 
 
 def aligned_words(at: Address) -> list[Values]:
@@ -128,24 +132,22 @@ def aligned_quads(at: Address, quad: Quad) -> Values:
 
 
 def level(levels: int, packed: Values, upper: Quad) -> Values:
-    """The byte of `levels` that each byte's lower or `upper` nibble names. LLVM makes this a shuffle."""
+    """The byte of `levels` that each byte's lower or `upper` nibble names."""
     code, run = packed.code, ir.VectorType(BYTE, 4 * QUADS)
     indices = code.bitcast((packed >> upper * 4 & 0x0F0F0F0F).value, run)
-    table, chosen = ir.VectorType(BYTE, 16)(list(levels.to_bytes(16, "little"))), run(None)
-    for lane in map(INT, range(run.count)):
-        byte = code.extract_element(table, code.extract_element(indices, lane))
-        chosen = code.insert_element(chosen, byte, lane)
+    table, chosen = run(2 * list(levels.to_bytes(16, "little"))), run(None)
+    if has("avx2"):  # LLVM does not always see the shuffle in what follows
+        chosen = code.borrow("llvm.x86.avx2.pshuf.b", run, table, indices)
+    else:
+        for lane in map(INT, range(run.count)):
+            byte = code.extract_element(table, code.extract_element(indices, lane))
+            chosen = code.insert_element(chosen, byte, lane)
     return Values(code, code.bitcast(chosen, for_quads(INT)))
 
 
 def point(grid: Address, index: Values) -> Values:
     """For each quad, a word of the grid."""
-    code, points = grid.code, for_quads(INT)(None)
-    for quad in map(INT, range(QUADS)):
-        points = code.insert_element(
-            points, _element(grid, INT, code.extract_element(index.value, quad)), quad
-        )
-    return Values(code, points)
+    return _looked_up(grid, INT, index)
 
 
 @overload
@@ -164,14 +166,34 @@ def where(condition: Condition, chosen: Values | Known, other: Values | Known) -
     return Values(other.code, other.code.select(condition.value, chosen.value, other.value))
 
 
-def _element(table: Address, type: ir.Type, index: ir.Value) -> ir.Value:
-    code = table.code
-    return code.load(code.gep(code.bitcast(table.base, type.as_pointer()), [index]), align=1)
+def _looked_up(table: Address, type: ir.Type, index: Values) -> Values:
+    code, found = table.code, for_quads(type)(None)
+
+    def entry(number: ir.Value) -> ir.Value:
+        return code.load(code.gep(code.bitcast(table.base, type.as_pointer()), [number]), align=1)
+
+    if not index.per_quad:
+        return Values(code, entry(index.value))
+    for quad in map(INT, range(QUADS)):
+        found = code.insert_element(found, entry(code.extract_element(index.value, quad)), quad)
+    return Values(code, found)
 
 
 def _read(at: Address, type: ir.Type) -> Values:
-    place = at.code.gep(at.base, [SIZE(at.offset)])
-    return Values(at.code, at.code.load(at.code.bitcast(place, type.as_pointer()), align=1))
+    code, start = at.code, int(np.min(at.offset))
+    if not np.ndim(at.offset):
+        return Values(
+            code, code.load(code.bitcast(code.gep(at.base, [SIZE(start)]), type.as_pointer()), align=1)
+        )
+    places = np.add.outer(at.offset - start, np.arange(type.width // 8)).ravel().tolist()
+    stretch = _read(Address(code, at.base, start), ir.VectorType(BYTE, max(places) + 1)).value
+    return Values(code, code.bitcast(picked(code, places, stretch), for_quads(type)))
+
+
+def picked(code: Code, lanes: Iterable[int], first: ir.Value, second: ir.Value = None) -> ir.Value:
+    """Those lanes of a vector, or of two laid end to end."""
+    numbers = list(map(int, lanes))
+    return code.shuffle_vector(first, second or first, ir.VectorType(INT, len(numbers))(numbers))
 
 
 def _alike(left: Values, right: Values | Known) -> list[Values]:

@@ -46,10 +46,11 @@ def admit(
     address, offset = tl.load(addresses + slot, slot < slots, 0), tl.load(offsets + matrix, matrix < MATRICES)
     now = 1 + tl.max(tl.where(used == BARRED, 0, tl.maximum(used, 0)), 0)
     used = tl.where((tl.load(counts + owner, owner >= 0, 0) > 0) & (used != BARRED), now, used)
-    absent, previous, spare = 0, -1, ring.to(tl.int64)
+    wanted, absent, previous, spare = 0, 0, -1, ring.to(tl.int64)
     for tile in range(tl.load(first_tile + first), tl.load(first_tile + last)):
         expert = tl.load(expert_of_tile + tile)
         if expert != previous:
+            wanted += 1
             place = tl.max(tl.where(owner == expert, address, -1), 0)
             if place < 0:
                 oldest, victim = tl.min(used, 0, return_indices=True)
@@ -67,6 +68,7 @@ def admit(
     tl.store(times + slot, used, slot < slots)
     tl.store(orders, absent)
     tl.store(totals, tl.load(totals) + absent)
+    tl.store(totals + 2, tl.load(totals + 2) + wanted - absent)
 
 
 @triton.jit

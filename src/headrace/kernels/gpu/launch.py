@@ -6,6 +6,7 @@ from headrace.kernels.gpu.attention import CardAttention
 from headrace.kernels.gpu.caches import CardCaches
 from headrace.kernels.gpu.convolution import CardConvolution
 from headrace.kernels.gpu.decoding import Decodings
+from headrace.kernels.gpu.delegating import CardDelegating
 from headrace.kernels.gpu.delta import CardDeltaRule
 from headrace.kernels.gpu.expansion import CardExpansion
 from headrace.kernels.gpu.experts import CardExperts
@@ -25,7 +26,7 @@ from headrace.kernels.reference import Kernels
 class TritonKernels(
     CardRows, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse,
     CardConvolution, CardDeltaRule, CardScan,
-    CardExpansion, CardLinear, CardExperts, CardRouting, CardSorting, CardFetching, Kernels,
+    CardExpansion, CardLinear, CardExperts, CardRouting, CardSorting, CardFetching, CardDelegating, Kernels,
 ):  # fmt: skip
     """The rarer elementwise work is inherited: PyTorch does it in place at memory speed."""
 

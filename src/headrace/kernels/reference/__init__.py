@@ -4,6 +4,7 @@ Arithmetic is float32, or float64 when the output is. Results go into `out`, whi
 """
 
 from headrace.kernels.reference.attention import AttentionKernels
+from headrace.kernels.reference.delegating import DelegatingKernels
 from headrace.kernels.reference.fetching import FetchingKernels
 from headrace.kernels.reference.products import ProductKernels
 from headrace.kernels.reference.recurrent import RecurrentKernels
@@ -14,6 +15,7 @@ from headrace.kernels.reference.streams import StreamKernels
 
 __all__ = [
     "AttentionKernels",
+    "DelegatingKernels",
     "FetchingKernels",
     "Kernels",
     "ProductKernels",
@@ -27,6 +29,6 @@ __all__ = [
 
 class Kernels(
     RowKernels, StreamKernels, AttentionKernels, SparseKernels, RecurrentKernels,
-    ProductKernels, RoutingKernels, FetchingKernels,
+    ProductKernels, RoutingKernels, FetchingKernels, DelegatingKernels,
 ):  # fmt: skip
     """All that a block can ask of a device."""

@@ -21,6 +21,7 @@ class FetchingKernels:
         used[open & (owners >= 0) & (tiling.counts[owners] > 0)] = now
         for expert in filter(tiling.counts.__getitem__, experts):
             present = expert in owners
+            shelf.totals[2] += present
             if not present and used.min() < now:
                 owners[used.argmin()], used[used.argmin()] = expert, now
             if expert in owners:

@@ -1,0 +1,120 @@
+"""Threads that live in native code, where they share out tasks with no system call and no lock of Python's.
+
+They spin while work may come, since waking one takes longer than a layer's experts, and then they sleep.
+"""
+
+import platform
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from llvmlite import ir
+
+from headrace.kernels.cpu.assembly import INT, Code, Size, native
+
+# The words of a team's board. Those that change at different times have cache lines of their own.
+LEFT, DONE, TASK, ARGUMENT, COUNT, SIZE, WANTED, LEAVING, WORDS = 0, 8, 16, 17, 18, 19, 24, 25, 32
+PATIENCE = 1 << 19  # spins before a thread that is not wanted goes to sleep: 10 to 30 ms
+MANNERS = 1 << 12  # spins before it offers its core to whoever else is waiting for one
+
+Duty = tuple[int, int]
+"""A native function of the team and of an argument, and that argument. It tells whether it found work."""
+
+
+class Team:
+    """One thread hands out the tasks and works beside the rest: the caller, or one that has that `duty`.
+
+    Whatever owns the duty's `memory` is kept until the threads have ended.
+    """
+
+    def __init__(self, size: int, duty: Duty | None = None, memory: object = None) -> None:
+        self.size, self._board = size, torch.zeros(WORDS, dtype=torch.int64).numpy()
+        self.address: int = self._board.ctypes.data
+        self._board[SIZE] = size
+        self._called, board = threading.Event(), self._board
+        called = self._called  # threads that held on to the team would keep it from ever ending
+
+        def live(duty: Duty) -> None:
+            while called.wait() and not board[LEAVING]:
+                stay(board.ctypes.data, *duty)
+
+        def disband(_: object) -> None:
+            board[LEAVING] = True
+            called.set()
+            for thread in set(threads) - {threading.current_thread()}:
+                thread.join()
+
+        duties = [(_help().address, 0)] * (size - 1) + ([duty] if duty else [])
+        threads = [threading.Thread(None, live, "headrace-team", [own], daemon=True) for own in duties]
+        stay = _stay().call
+        for thread in threads:
+            thread.start()
+        self.close = weakref.finalize(self, disband, memory)
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Nobody sleeps meanwhile. A thread that is slow to wake only misses some tasks."""
+        before = self._board[WANTED]
+        try:
+            self._board[WANTED] = True
+            self._called.set()
+            yield
+        finally:
+            if not before:
+                self._called.clear()
+                self._board[WANTED] = False
+
+
+def share_out(code: Code, team: Size, task: Size | int, argument: Size, count: Size) -> None:
+    """task(argument, index) for each index below `count`. They are all done when it ends."""
+    with code.if_else((count > 1).value) as (shared, alone):
+        with shared:
+            team[TASK], team[ARGUMENT], team[COUNT], team[DONE] = task, argument, count, 0
+            team.release(LEFT, count)
+            code.run(_help().address, team, 0)
+            spins = code.words(1)
+            with code.as_long_as(lambda: team.acquire(DONE) < count):
+                _spin(code, spins)
+        with alone, code.loop(count) as index:
+            code.run(task, argument, index)
+
+
+@native
+def _help(code: Code, team: Size, _: Size) -> Size:
+    """Take runs of tasks, shorter ones as fewer are left, and give the number done.
+
+    What a task is may be read only once one has been taken: until that is reported done, it cannot change.
+    """
+    done = code.words(1)
+    with code.as_long_as(lambda: team.acquire(LEFT) > 0):
+        wish = team.acquire(LEFT).at_least(0) // (team[SIZE] * 2) + 1
+        left = team.increase(LEFT, wish * -1)
+        with code.loop(left.at_most(wish)) as number:
+            code.run(team[TASK], team[ARGUMENT], team[COUNT] - left + number)
+            done[0] += 1
+    with code.when(done[0] > 0):
+        team.increase(DONE, done[0])
+    return done[0]
+
+
+@native
+def _stay(code: Code, team: Size, duty: Size, argument: Size) -> None:
+    spins = code.words(1)
+
+    def stays() -> Size:
+        return ((spins[0] < PATIENCE) | (team.acquire(WANTED) > 0)) & (team.acquire(LEAVING) < 1)
+
+    with code.as_long_as(stays):
+        with code.when(code.run(duty, team, argument) > 0):
+            spins[0] = 0
+        _spin(code, spins)
+
+
+def _spin(code: Code, spins: Size) -> None:
+    spins[0] += 1
+    if platform.machine() == "x86_64":
+        code.borrow("llvm.x86.sse2.pause", ir.VoidType())
+    with code.when(spins[0] % MANNERS < 1):
+        code.borrow("sched_yield", INT)

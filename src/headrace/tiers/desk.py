@@ -1,0 +1,113 @@
+"""All that the lane's native code reads and writes, for one model."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.blocks.basic import Linear
+from headrace.blocks.experts import Experts
+from headrace.blocks.weights import Vector
+from headrace.kernels.cpu.activations import ACTIVATIONS
+from headrace.kernels.cpu.experts import inward
+from headrace.kernels.cpu.native import multiply
+from headrace.kernels.cpu.records import TILE, Network, Product, piece_rows
+from headrace.kernels.cpu.rounding import Rounding, round_row
+from headrace.kernels.decoders import DECODERS
+from headrace.kernels.mailbox import HEADER_WORDS, NOTE_WORDS, Mailbox
+from headrace.plan.memory import MemoryPlan
+
+
+def can_compute(experts: Experts, first_in_ram: int) -> bool:
+    """Routed and quantised ones, of which RAM holds more than a token chooses."""
+    quantised = all(weight.layout.type in DECODERS for weight in experts.matrices)
+    return quantised and experts.chosen < experts.count - first_in_ram and experts.activation in ACTIVATIONS
+
+
+def most_tokens(plan: MemoryPlan) -> int:
+    """Of a pass that waits for its routers, padding included."""
+    lengths = range(1, plan.longest_pass + 1)
+    return plan.for_pass(bisect_left(lengths, True, key=lambda tokens: plan.for_pass(tokens).ahead)).tokens
+
+
+class Desk:
+    """For letters of up to so many `tokens`. It keeps alive all the memory whose address it gives out."""
+
+    def __init__(
+        self, layers: Mapping[int, Experts], first_in_ram: Sequence[int], tokens: int, device: torch.device
+    ) -> None:
+        self.layers, self.first_in_ram, self.tokens = layers, first_in_ram, tokens
+        self.turns = torch.arange(len(first_in_ram), device=device)
+        self._kept: list[np.ndarray] = []
+        sizes = np.array([(e.count, e.chosen, e.width, e.hidden) for e in layers.values()])
+        count, chosen, width, hidden = sizes.max(0).tolist()
+        pairs, self._stride = tokens * chosen, 1 + tokens
+
+        def shared(size: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(size, dtype=dtype, pin_memory=device.type == "cuda")
+
+        self.box = Mailbox(
+            header=shared(HEADER_WORDS, torch.int64),
+            experts=shared(pairs, torch.int64),
+            inputs=shared(tokens * width, torch.float32),
+            answers=shared(pairs * width, torch.float32),
+            notes=torch.zeros(NOTE_WORDS, dtype=torch.int64, device=device),
+            taken=torch.zeros(count, dtype=torch.int32, device=device),
+            away=torch.zeros(pairs, dtype=torch.int32, device=device),
+        )
+        self._jobs, self._members = self._room(8 * count), self._room(8 * count * self._stride)
+        self._gates, self._hidden = self._room(4 * pairs * hidden), self._room(4 * pairs * hidden)
+        self._rounded_inputs = self._room(tokens * Rounding.of(width, 1).nbytes(width))
+        self._rounded_hidden = self._room(pairs * Rounding.of(hidden, 1).nbytes(hidden))
+        networks = [
+            self._network(layers[index]) if index in layers else 0 for index in range(max(layers) + 1)
+        ]
+        self._networks = self._words(networks)
+
+    def address_for(self, header: np.ndarray) -> int:
+        """The argument with which `attend` answers the letters of that header."""
+        return self._words([self._keep(header), self.box.experts.data_ptr(), self._networks])
+
+    def _network(self, experts: Experts) -> int:
+        def product(linear: Linear, inputs: int, rounded: int, sharing: int, outputs: int) -> int:
+            weight, layout = linear.weight, linear.weight.layout
+            rounding = Rounding.of(layout.width, 1)
+            kernels = [multiply(layout.type, rounding, tokens).address for tokens in range(1, TILE + 1)]
+            return self._words(
+                Product(
+                    self._words(kernels),
+                    weight.tensor.bytes.ctypes.data + weight.first_row * layout.row_bytes,
+                    weight.tensor.nbytes // experts.count, layout.row_bytes, layout.rows, layout.width,
+                    self._floats(linear.scale), self._floats(linear.bias),
+                    round_row(rounding).address, inputs, rounded, rounding.nbytes(layout.width), sharing,
+                    outputs, piece_rows(layout),
+                )
+            )  # fmt: skip
+
+        *gates, up, down = experts.projections
+        x = self.box.inputs.data_ptr(), self._rounded_inputs, experts.chosen
+        return self._words(
+            Network(
+                product(gates[0] if gates else up, *x, self._gates),
+                product(up, *x, self._hidden),
+                product(down, self._hidden, self._rounded_hidden, 1, self.box.answers.data_ptr()),
+                inward(experts.activation).address, experts.count, experts.chosen,
+                self._jobs, self._members, self._stride,
+            )
+        )  # fmt: skip
+
+    def _room(self, nbytes: int) -> int:
+        """PyTorch's memory begins at a cache line."""
+        return self._keep(torch.zeros(nbytes, dtype=torch.uint8).numpy())
+
+    def _words(self, words: Sequence[int]) -> int:
+        return self._keep(np.array(words, np.int64))
+
+    def _floats(self, vector: Vector | None) -> int:
+        return self._keep(np.array(vector.read(), np.float32)) if vector else 0
+
+    def _keep(self, array: np.ndarray) -> int:
+        self._kept.append(array)
+        return int(array.ctypes.data)

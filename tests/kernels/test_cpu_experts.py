@@ -1,0 +1,81 @@
+"""The lane's native experts, against float64 on `gguf`'s values."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.blocks.basic import Linear
+from headrace.blocks.experts import Experts
+from headrace.blocks.weights import Vector, Weight
+from headrace.formats.types import Type, dequantize
+from headrace.kernels import mailbox
+from headrace.kernels.backend import open_backend
+from headrace.kernels.cpu.experts import attend
+from headrace.kernels.cpu.team import Team
+from headrace.kernels.operands import NOBODY, Layout
+from headrace.kernels.reference.rows import activated
+from headrace.measure.checks.compare import TOLERANCES
+from headrace.measure.checks.rig import Rig
+from headrace.tiers.desk import Desk
+
+COUNT, CHOSEN, TOKENS = 5, 2, 19
+
+
+def projections(rig, type, count, rows, width, affine):
+    """So many in one tensor, each with its float64 twin."""
+    data = rig.matrix(Layout(type, COUNT * count * rows, width)).data.numpy()
+    tensor = SimpleNamespace(type=type, shape=(COUNT, count * rows, width), bytes=data, nbytes=data.nbytes)
+    values = dequantize(data, type).reshape(COUNT, count, rows, width).astype(float)
+    for number in range(count):
+        scale, bias = rig.random.normal(size=COUNT), rig.random.normal(size=(COUNT, rows))
+        vectors = [Vector(scale.size, scale.copy), Vector(bias.size, bias.ravel)] if affine else []
+
+        def twin(expert, x, matrices=values[:, number], scale=scale, bias=bias):
+            product = matrices[expert] @ x.numpy()
+            return torch.tensor(product * scale[expert] + bias[expert] if affine else product)
+
+        yield Linear(Weight(tensor, rows, number * rows), *vectors), twin
+
+
+def answer(experts, x, asked, threads):
+    desk, team = Desk({0: experts}, [0], TOKENS, torch.device("cpu")), Team(threads)
+    box = desk.box
+    box.inputs[:], box.experts[:], box.answers[:] = x.flatten(), asked.flatten(), torch.nan
+    box.header[mailbox.POSTED], box.header[mailbox.TOKENS] = 1, TOKENS
+    with team.at_work():
+        assert attend().call(team.address, desk.address_for(box.header.numpy()))
+    assert box.header[mailbox.REPLIED] == 1
+    assert box.header[mailbox.ANSWERED] == len(set(asked.flatten().tolist()) - {NOBODY})
+    return box.answers.view(TOKENS, CHOSEN, -1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "types", "width", "hidden", "affine"),
+    [
+        ("swiglu", (Type.Q4_K, Type.Q6_K), 512, 256, False),
+        ("clamped_swiglu", (Type.MXFP4, Type.MXFP4), 320, 1088, True),
+        ("geglu", (Type.Q4_K, Type.Q5_1), 256, 96, True),
+        ("squared_relu", (Type.Q8_0, Type.Q8_0), 96, 160, False),
+    ],
+)
+def test_experts_are_as_exact_as_float16_with_any_threads(activation, types, width, hidden, affine):
+    rig, gated = Rig(open_backend("cpu")), activation != "squared_relu"
+    linears, (*gate, up, down) = zip(
+        *projections(rig, types[0], 1 + gated, hidden, width, affine),
+        *projections(rig, types[1], 1, width, hidden, affine),
+        strict=True,
+    )
+    experts = Experts(COUNT, CHOSEN, activation, list(linears))
+    x, asked = 3 * rig.normal(torch.float32, TOKENS, width), rig.choices(TOKENS, COUNT, CHOSEN)
+    x[1], x[2, 7], x[3, 5], asked[4::3, 0] = 0, 1000, torch.nan, NOBODY
+    ours = answer(experts, x, asked, threads=1)
+    for (token, choice), expert in np.ndenumerate(asked.numpy()):
+        if expert == NOBODY or token == 3:
+            assert ours[token, choice].isnan().all()
+        else:
+            gates = gate[0](expert, x[token]) if gated else None
+            right = down(expert, activated(activation, gates, up(expert, x[token])))
+            assert (ours[token, choice] - right).norm() <= TOLERANCES[torch.float16] * right.norm()
+    assert torch.equal(answer(experts, x, asked, threads=3).nan_to_num(), ours.nan_to_num())
