@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from headrace.errors import HeadraceError
 from headrace.progress import Progress, silent
 from headrace.sizes import parse_size
+from headrace.speculation import MOST_GUESSES, Speculation
 from headrace.tiers.transport import Transport
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ def load(
     cpu_share: float | None = None,
     threads: int | None = None,
     deterministic: bool = False,
+    spec_type: str = "auto",
+    spec_draft_n_max: int = MOST_GUESSES,
+    spec_draft_model: str | os.PathLike[str] | None = None,
     slots: int = 1,
     progress: Progress = silent,
 ) -> "Engine":
@@ -51,11 +55,15 @@ def load(
     `experts_used` routes each token to fewer experts than in training, which is faster and less accurate.
     So many `threads` compute the `cpu_share` of the experts that the card lacks: by default what is fastest.
     `deterministic` gives them none, so that the last bits of an answer do not depend on earlier requests.
+    `spec_type` says where guesses at the next tokens come from, which speed a reply without changing it:
+    "ngram-simple" (lookup), "draft-mtp" (the model's head, or that in the file `spec_draft_model`), both with
+    a comma, "none", or "auto" for what costs little memory. A step checks up to `spec_draft_n_max` of them.
     Recurrent state is planned for so many `slots`: sequences that a server answers at once.
     """
     check_options(context, slots, experts_used, cache_type_k, cache_type_v)
     vram_bytes, ram_bytes = (None if size is None else parse_size(size) for size in (vram, ram))
     transport = Transport.parse(mirrors, link_limit, disk_limit).with_lane(cpu_share, threads, deterministic)
+    speculation = Speculation.parse(spec_type, spec_draft_n_max, spec_draft_model)
 
     # Imported here because they import torch, which takes seconds.
     from headrace.blocks.blueprint import ModelOptions
@@ -64,7 +72,9 @@ def load(
     from headrace.models.source import resolve
 
     backend = open_backend(str(device), products)
-    options = ModelOptions(context, cache_type_k == "q8_0", cache_type_v == "q8_0", slots, experts_used)
+    options = ModelOptions(
+        context, cache_type_k == "q8_0", cache_type_v == "q8_0", slots, experts_used, speculation
+    )
     return load_engine(resolve(model, progress), backend, options, vram_bytes, ram_bytes, progress, transport)
 
 

@@ -31,7 +31,9 @@ class ScriptedEngine:
 
     file = SimpleNamespace(path=Path("scripted.gguf"))
     model = SimpleNamespace(layers=range(LAYERS))
-    bytes_moved = device_bytes = 0
+    bytes_moved = device_bytes = draft_carries = 0
+    drafts = False
+    _drafter = SimpleNamespace(most_tokens=0, extend=lambda step: list(step.values()), stepped=lambda: None)
     tiers = SimpleNamespace(card_bytes=3 << 30, ram_bytes=1 << 29, disk_bytes=0, bytes_read=0, emulated=False)
 
     def __init__(self, reply="Hello", context=64, slots=1):
@@ -39,7 +41,8 @@ class ScriptedEngine:
         self.tokenizer = Tokenizer(metadata(byte_pairs(merges=[])))
         self.context, self.slots = context, slots
         self.pool = StatePool(context, {})
-        self.store = SimpleNamespace(plan=SimpleNamespace(longest_pass=context, passes=lambda tokens: 1))
+        plan = SimpleNamespace(longest_pass=context, passes=lambda tokens: 1, footprint=self)
+        self.store = SimpleNamespace(plan=plan)
         self.reply = self.tokenizer.encode(reply)
         self.tokens = []  # as a session
         self.passes = []  # the texts that each one read
@@ -57,6 +60,9 @@ class ScriptedEngine:
         self.passes.append([self.tokenizer.decode(ids)])
         self.tokens = self.tokens + list(ids)
         return self.answer(self.tokens, Logits.empty(1, self.vocabulary_size))[0]
+
+    def _step(self, token, draft):
+        return self._append([token])
 
     def walk(self, entries, out):
         texts = [self.tokenizer.decode(entry.tokens) for entry in entries]

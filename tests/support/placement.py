@@ -38,10 +38,10 @@ def write_heavy(tiny_gguf, out):
     return rewrite(tiny_gguf, out, keys, add=tensors)
 
 
-def load_with(model, device, share, context=512, ram=None, transport=DETERMINISTIC, slots=1):
+def load_with(model, device, share, context=512, ram=None, transport=DETERMINISTIC, **options):
     """With the least arena that works, plus room for a `share` of the experts. `device` may be a backend."""
     backend = open_backend(device) if isinstance(device, str) else device
-    cache = ModelOptions(context, slots=slots)
+    cache = ModelOptions(context, **options)
     with GgufFile(model) as file:
         needs = measure(build(file, cache), backend)
     least = needs.weights + needs.state(context) + plan_pass(needs, SHORT_PASS, 0).nbytes + 256

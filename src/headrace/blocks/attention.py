@@ -4,7 +4,7 @@ from torch import Tensor
 
 from headrace.blocks.basic import Linear, Norm, projections
 from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.kv_cache import smallest_cache
+from headrace.blocks.kv_cache import FullCache, smallest_cache
 from headrace.blocks.ops import Batch, Ops
 from headrace.blocks.rope import Rope
 from headrace.kernels.operands import Sight
@@ -62,6 +62,16 @@ class Attention:
         if gate is not None:
             ops.kernels.gate(mixed, gate)
         return self.output(ops, mixed.flatten(1))
+
+    def remember(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        """Only write the keys and values."""
+        assert isinstance(self.cache, FullCache)
+        k, v = (project(ops, x, ops.narrow).view(x.shape[0], -1, self.size) for project in self.qkv[1:])
+        if self.norms:
+            self.norms[1](ops, k, out=k)
+        if self.rope:
+            self.rope(ops, k, batch)
+        self.cache.write(ops, k, v, batch)
 
     def position(self, ops: Ops, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Queries and keys as they are compared."""

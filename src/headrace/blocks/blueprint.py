@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from headrace.blocks.weights import Record, State, Vector, Weight
 from headrace.formats.gguf import GgufFile, StoredTensor
 from headrace.formats.types import dequantize
 from headrace.kernels.decoders import WEIGHT_TYPES
+from headrace.speculation import Speculation
 
 OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")  # vision, audio and drafting, which some files bundle
 FP8_SCALES = (".input_scale", ".k_scale", ".v_scale")  # for engines that keep activations in 8 bits
@@ -23,6 +24,8 @@ class ModelOptions:
     quantised_values: bool = False
     slots: int = 1  # sequences that may be in passes at once
     experts_used: int | None = None  # by each token, if fewer than the model was trained with
+    speculation: Speculation = field(default_factory=Speculation)
+    head_file: GgufFile | None = None  # from which a draft head is to be loaded: the model's own, or another
 
 
 class Blueprint(Settings):
@@ -50,6 +53,13 @@ class Blueprint(Settings):
         skipped = tuple(view._full_name("") for view in views[stored - drafting :])
         self._used.update(name for name in self.file.tensors if name.startswith(skipped))
         return views[: stored - drafting]
+
+    def draft_block(self, file: GgufFile) -> "Blueprint | None":
+        """A view of the file's first block for drafting, if it has one. Slot files leave its state out."""
+        view = copy.copy(self)
+        view.file, view.records = file, []
+        view.index = view.count("block_count", 0) - view.count("nextn_predict_layers", 0)
+        return view if view.has("nextn.eh_proj.weight") else None
 
     def has(self, name: str) -> bool:
         return self._full_name(name) in self.file.tensors

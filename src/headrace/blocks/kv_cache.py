@@ -106,9 +106,13 @@ class RingCache:
 
     def attend(self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: Sight) -> Tensor:
         out, rings = ops.scratch.take(q.dtype, *q.shape), (ops[self.keys], ops[self.values])
-        ops.kernels.attend_ring(q, (k, v), rings, batch.spans, sight, out)
+        # Many tokens would overwrite what the first still sees. In a step, a guess must find the one before.
+        if batch.spans.longest > 1:
+            ops.kernels.attend_ring(q, (k, v), rings, batch.spans, sight, out)
         for x, ring in zip((k, v), rings, strict=True):
             ops.kernels.remember(x, ring, batch.legs)
+        if batch.spans.longest == 1:
+            ops.kernels.attend_ring(q, (k, v), rings, batch.spans, sight, out)
         return out
 
 

@@ -62,11 +62,7 @@ class LatentAttention:
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         tokens, take = x.shape[0], ops.scratch.take
-        latent = self.latent(ops, x, ops.narrow)[:, None]
-        self.latent_norm(ops, latent[:, 0, : self.rank], out=latent[:, 0, : self.rank])
-        self.rope(ops, latent[..., self.rank :], batch)
-        self.cache.write(ops, latent, batch)
-
+        self.remember(ops, x, batch)
         values = take(ops.narrow, tokens, self.heads, self.value_size)
         with ops.scratch.scope():
             q, cells = self._queries(ops, x, batch), self.cache.cells(ops)
@@ -74,6 +70,12 @@ class LatentAttention:
             ops.kernels.attend(q, cells, cells.narrowed(self.rank), batch.spans, self.sight, mixed)
             self.out_of_latent.into(ops, mixed, values)
         return self.output(ops, values.flatten(1))
+
+    def remember(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        latent = self.latent(ops, x, ops.narrow)[:, None]
+        self.latent_norm(ops, latent[:, 0, : self.rank], out=latent[:, 0, : self.rank])
+        self.rope(ops, latent[..., self.rank :], batch)
+        self.cache.write(ops, latent, batch)
 
     def _queries(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads, rank + rotated]"""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from headrace.blocks.basic import Linear
@@ -21,6 +22,14 @@ class Routing:
     inputs: Tensor  # [tokens, width]
     experts: Tensor  # int32 [tokens, chosen], ascending
     weights: Tensor  # float32 [tokens, chosen]
+
+    @staticmethod
+    def empty(ops: Ops, tokens: int, experts: Experts) -> "Routing":
+        return Routing(
+            ops.scratch.take(ops.narrow, tokens, experts.width),
+            ops.scratch.take(torch.int32, tokens, experts.chosen),
+            ops.scratch.take(torch.float32, tokens, experts.chosen),
+        )
 
     def __getitem__(self, rows: slice) -> "Routing":
         return Routing(self.inputs[rows], self.experts[rows], self.weights[rows])

@@ -13,6 +13,7 @@ import headrace
 from headrace.cli.console import Display
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate, parse_size
+from headrace.speculation import MOST_GUESSES, Speculation
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -75,6 +76,17 @@ class Loader:
     deterministic: Annotated[
         bool, Option("--deterministic", help="Repeat output byte for byte, by turning the CPU lane off.")
     ] = False
+    spec_type: Annotated[
+        str,
+        Option(metavar="LIST", help="Draft by ngram-simple, draft-mtp, both, none, or auto: what is cheap."),
+    ] = "auto"
+    spec_draft_n_max: Annotated[
+        int, Option(min=0, metavar="N", help="Most guesses that a step checks for a reply.")
+    ] = MOST_GUESSES
+    spec_draft_model: Annotated[
+        str | None,
+        Option("-md", "--spec-draft-model", "--model-draft", metavar="FILE", help="Has the MTP head."),
+    ] = None
 
     def __post_init__(self) -> None:
         if not (self.model or self.model_flag):
@@ -90,6 +102,10 @@ class Loader:
             if text is not None:
                 with naming(flag):
                     parse(text)
+        self.speculation()
+
+    def speculation(self) -> Speculation:
+        return Speculation.parse(self.spec_type, self.spec_draft_n_max, self.spec_draft_model)
 
     def __call__(self, context: int | None, slots: int = 1) -> "Engine":
         options: dict[str, Any] = dict(vars(self), slots=slots)

@@ -55,7 +55,12 @@ def plan(
     from headrace.models.source import outline
 
     options = ModelOptions(
-        context, load.cache_type_k == "q8_0", load.cache_type_v == "q8_0", slots, load.experts_used
+        context,
+        load.cache_type_k == "q8_0",
+        load.cache_type_v == "q8_0",
+        slots,
+        load.experts_used,
+        load.speculation(),
     )
     hardware = Hardware(load.device, load.products, vram, ram, transport, probe, gpu, link, disk_rate)
     with outline(load.model or load.model_flag or "") as file:

@@ -46,7 +46,8 @@ def _timing(end: Finished) -> str:
         return f", {tokens / seconds:.1f} t/s" if tokens > 0 and seconds > 0 else ""
 
     reused = f" after {end.cached} reused" if end.cached else ""
+    drafts = f" | Drafts: {end.accepted} of {end.drafted} accepted" if end.drafted else ""
     return (
         f"[Prompt: {end.read} tokens{reused}{rate(end.read, end.read_seconds)}"
-        f" | Generation: {end.written} tokens{rate(end.written - 1, end.write_seconds)}]"
+        f" | Generation: {end.written} tokens{rate(end.written - 1, end.write_seconds)}{drafts}]"
     )

@@ -21,10 +21,11 @@ def synth(
     layers: Annotated[int | None, Option(min=1, max=1024, help="In place of the real model's count.")] = None,
     vocab: Annotated[int | None, Option(min=1, max=1 << 20, help="In place of the real size.")] = None,
     seed: Annotated[int, Option("-s", "--seed", min=0, help="The same seed gives the same file.")] = 0,
+    mtp: Annotated[bool, Option("--mtp", help="Write only its draft head, for -md.")] = False,
 ) -> None:
     """Write a stand-in: a real model's shapes, with random weights."""
     from headrace.measure.standin import write_standin
 
     with Display() as display:
-        write_standin(name, out, layers, vocab, seed, display)
+        write_standin(name, out, layers, vocab, seed, display, head=mtp)
     say(f"Wrote {out} ({format_size(out.stat().st_size)})")

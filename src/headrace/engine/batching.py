@@ -25,6 +25,7 @@ class Entry:
     tokens: list[int]
     outputs: int = 1  # how many of the last tokens need logits
     snapshots: Collection[int] = ()  # lengths that the sequence can be rewound to afterwards
+    guesses: int = 0  # how many of the last tokens are; only in a step
     carries: dict[int, Carry] = field(default_factory=dict, init=False)  # what the pass writes, by length
 
     @property
@@ -47,7 +48,8 @@ def cut(entries: Sequence[Entry], rows: int, scratch: Scratch, *, padded: bool) 
     """Pieces, described on the device. The entries' cells and carries must have places.
 
     Rows beyond the entries' tokens are padding: they are in no span, and have no cell. A `padded` prompt
-    gets empty legs too, so that one graph serves it wherever its snapshots are.
+    gets empty legs too, so that one graph serves it wherever its snapshots are. A guess is a span of its own,
+    which gives it a step's kernels and graph, and so the bits that it would get in a step of its own.
     """
     legs, real, size = [], 0, PIECE_TOKENS
     columns = np.zeros((3, rows), np.int64)  # ids, positions and cells
@@ -64,6 +66,7 @@ def cut(entries: Sequence[Entry], rows: int, scratch: Scratch, *, padded: bool) 
     tokens = scratch.take(torch.int64, 3, rows).copy_(torch.from_numpy(columns), non_blocking=True)
 
     spans = [_joined(list(own)) for _, own in groupby(legs, key=lambda leg: (leg.row // size, leg.cell))]
+    spans = legs if any(entry.guesses for entry in entries) else spans
     span_tables = _tables(spans, rows, size, scratch)
     if padded and len(entries) == 1 and FEW_TOKENS < rows <= size:
         empty = spans[0]._replace(tokens=0, past=entries[0].positions.stop, source=spans[0].target)
@@ -83,6 +86,7 @@ def _legs(entry: Entry, row: int, size: int) -> list[Span]:
     """A leg ends where a piece does and at each snapshot, since blocks emit their state at a leg's end."""
     start, stop = entry.positions.start, entry.positions.stop
     edges = sorted({start, *entry.carries, *range(start + -row % size, stop, size)})
+    edges = [*range(start, stop + 1)] if entry.guesses else edges
     legs, source = [], entry.sequence.carries[start]
     for first, last in pairwise(edges):
         target = entry.carries.get(last, entry.carries[stop])

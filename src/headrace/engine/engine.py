@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from headrace.engine.drafting.drafter import Drafter
 from headrace.engine.session import Session
 from headrace.engine.walk import Walker
 from headrace.errors import HeadraceError
@@ -31,6 +32,8 @@ class Engine:
         self.experts_used = walker.model.source.options.experts_used
         self.vocabulary_size = walker.model.vocabulary_size
         self.backend, self.device = walker.backend, walker.backend.device
+        self._drafter = Drafter(walker)
+        self.drafts = self._drafter.most_tokens > 0
 
     @cached_property
     def device_name(self) -> str:
@@ -95,6 +98,7 @@ class Engine:
         if self._open:
             self._open.store.close()
             self._open = None
+            del self._drafter
             self.file.close()
             torch.cuda.empty_cache()
 

@@ -3,6 +3,9 @@
 The host is needed only between the two, and only when it is the one to fetch what the router chose.
 """
 
+from collections.abc import Iterator
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
@@ -13,20 +16,18 @@ from headrace.blocks.scratch import Scratch
 from headrace.kernels.operands import Stack, Tiling, Window
 from headrace.plan.footprint import Bank
 from headrace.plan.passes import PassPlan, expands, most_tiles, tile_rows
-from headrace.tiers.card_feed import CardFeed
-from headrace.tiers.feed import Feed
 from headrace.tiers.lane import Lane
+
+
+class Supply(Protocol):
+    def ask(self, layer: int, tiling: Tiling) -> None: ...
+
+    def take(self, layer: int) -> Iterator[tuple[range, list[Stack]]]: ...
 
 
 class ExpertCall:
     def __init__(
-        self,
-        ops: Ops,
-        feed: Feed | CardFeed,
-        plan: PassPlan,
-        layer: int,
-        bank: Bank,
-        lane: Lane | None = None,
+        self, ops: Ops, feed: Supply, plan: PassPlan, layer: int, bank: Bank, lane: Lane | None = None
     ) -> None:
         self._lane = lane if lane and layer in lane.desk.layers else None
         self._ops, self._feed, self._plan, self._layer, self._bank = ops, feed, plan, layer, bank

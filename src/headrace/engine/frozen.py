@@ -63,5 +63,8 @@ def thaw(pool: StatePool, source: Frozen | Sequence, length: int | None = None, 
     sequence.reserved = length
     cells = source.cells if isinstance(source, Frozen) else pool.cells(source)
     for state, own in pool.cells(sequence).items():
-        own.copy_(cells[state][:length])
+        if state in cells:
+            own.copy_(cells[state][:length])
+        else:  # a draft head's, which slot files leave out
+            own.zero_()
     return sequence

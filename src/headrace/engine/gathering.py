@@ -25,7 +25,7 @@ def prompts(running: Mapping[Job, Sequence], plan: MemoryPlan, slots: CarrySlots
     replies = step(running)
     readers = [job for job in running if job not in replies]
     # A step may run inside this pass, and each of its sequences reads one carry and writes another.
-    tokens, carries = plan.longest_pass, slots.count - 2 * len(replies)
+    tokens, carries = plan.longest_pass, slots.count - plan.footprint.draft_carries - 2 * len(replies)
     batch: Batch = {}
     for place, job in enumerate(readers):
         start, history = len(running[job].tokens), job.writer.history

@@ -4,6 +4,7 @@ A short pass takes the card less time than the host needs to launch it. Its size
 addresses follow from its size, and its positions and lengths are on the card.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -24,15 +25,22 @@ class Graphs:
 
     def record(self, current: Pass, layers: range) -> None:
         """Nothing is computed. The pass's table of addresses must be filled already."""
+
+        def launch() -> None:
+            current.feed.send_ahead(layers)
+            list(current.layers(layers))
+
+        self._by_shape[_shape(current)] = self.capture(launch)
+
+    def capture(self, launch: Callable[[], None]) -> CUDAGraph:
         graph, other = CUDAGraph(), next(iter(self._by_shape.values()), None)
         with torch.cuda.stream(self._stream):
             graph.capture_begin(other.pool() if other else None, "thread_local")
             try:
-                current.feed.send_ahead(layers)
-                list(current.layers(layers))
+                launch()
             finally:
                 graph.capture_end()
-        self._by_shape[_shape(current)] = graph
+        return graph
 
     def find(self, current: Pass) -> CUDAGraph | None:
         """There is none if the host must hand the sequence's past to cuDNN."""

@@ -35,6 +35,9 @@ class Totals:
     written: int = 0
     read_seconds: float = 0.0
     write_seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+    checks: int = 0
 
     def add(self, end: Finished) -> None:
         for name, total in list(vars(self).items()):

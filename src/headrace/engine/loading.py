@@ -52,6 +52,7 @@ def load_engine(
         torch.set_num_threads(transport.threads or min(torch.get_num_threads(), usable_cores()))
         model, plan = fit(model, backend, partial(budgets, backend.device, vram, ram))
         _announce(model, backend, plan)
+        drives.add({weight.tensor.shard.path for weight in model.source.matrices})
 
         on_card = backend.device.type == "cuda"
         room = ram_for_experts(model, plan, ram_budget(backend.device, ram), on_card=on_card)
@@ -66,8 +67,9 @@ def load_engine(
         if on_card:
             record_graphs(walker, progress)
         store.open_for_requests()
+        engine = Engine(walker, tokenizer)
         on_failure.pop_all()
-    return Engine(walker, tokenizer)
+    return engine
 
 
 def _announce(model: Model, backend: Backend, plan: MemoryPlan) -> None:
@@ -81,6 +83,8 @@ def _announce(model: Model, backend: Backend, plan: MemoryPlan) -> None:
         format_size(plan.arena_bytes),
         100 * resident,
     )
+    if model.draft_head:
+        log.info("The draft head is loaded, for steps of up to %d tokens", plan.footprint.draft_tokens)
     if plan.context > model.trained_context:
         log.warning("the model was trained on a context of only %d tokens", model.trained_context)
     if plan.longest_pass < plan.context:

@@ -94,13 +94,8 @@ class Pass:
 
     def _layer(self, index: int) -> None:
         ops, scratch, x, layer = self._ops, self._scratch, self.x, self._model.layers[index]
-        tokens, width, chosen = len(x), layer.experts.width, layer.experts.chosen
-        routing = Routing(
-            scratch.take(ops.narrow, tokens, width),
-            scratch.take(torch.int32, tokens, chosen),
-            scratch.take(torch.float32, tokens, chosen),
-        )
-        answer = scratch.take(torch.float32, tokens, width)
+        routing = Routing.empty(ops, len(x), layer.experts)
+        answer = scratch.take(torch.float32, len(x), layer.experts.width)
         for piece in self.pieces:
             with scratch.scope():
                 layer.mix(ops, x[piece.rows], piece.batch)

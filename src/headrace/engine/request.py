@@ -66,6 +66,9 @@ class Finished:
     held: int  # tokens whose state is kept: the last one written is not among them
     read_seconds: float  # until the first token
     write_seconds: float  # from the first token to the last, so for `written - 1` steps
+    drafted: int = 0  # guesses that were checked
+    accepted: int = 0  # those that were right, each of which spared a step
+    checks: int = 0  # steps that had any
     state: "Frozen | None" = None  # if the request asked for it
 
 

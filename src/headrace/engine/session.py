@@ -1,6 +1,7 @@
 """A growing sequence of tokens."""
 
 import operator
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import count
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.batching import Entry
+from headrace.engine.drafting.draft import Draft
 from headrace.engine.frozen import Frozen, freeze
 from headrace.engine.logits import Logits
 from headrace.engine.sampling import Sampler, Sampling
@@ -26,8 +28,10 @@ class Session:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
+        self.draft = Draft()  # of the latest `generate`
         self._sequence = engine._walker.pool.open()
         self._logits: Logits | None = None  # after the sequence's last token
+        self._ahead: Logits | None = None  # after each of the sequence's guesses
         self._drawn: list[int] = []  # generated, but not read until something follows
 
     @property
@@ -49,6 +53,7 @@ class Session:
         if max_tokens is not None and max_tokens < 0:
             raise HeadraceError(f"max_tokens is {max_tokens}; leave it out to have no limit")
         banned = self.engine.tokenizer.banned(ignore_eos)
+        self.draft = Draft.up_to(len(self._sequence.tokens) + len(self._drawn), max_tokens)
         return self._generate(Sampler(Sampling(**sampling), banned), max_tokens)
 
     def rewind(self, length: int) -> int:
@@ -91,12 +96,25 @@ class Session:
 
     def _next_logits(self) -> Logits:
         if self._drawn:
-            return self._append([])
+            return self._step(self._drawn[0], self.draft)
         if self._logits is not None:
             return self._logits
         if not (tokens := self.tokens):
             raise HeadraceError("there is nothing to continue: prefill a prompt first")
         return self._append(tokens[self.rewind(len(tokens) - 1) :])
+
+    def _step(self, token: int, draft: Draft) -> Logits:
+        """Append a token of a reply. If it had been guessed, it has been read already."""
+        walker, sequence = self.engine._walker, self._sequence
+        if (logits := self._ahead) is not None and walker.pool.accept(sequence, token):
+            draft.accepted += 1
+        else:
+            (entry,) = self.engine._drafter.extend({draft: Entry(sequence, [token])})
+            logits = self._empty_logits(entry.outputs)
+            deque(walker.walk([entry], logits), 0)
+            self.engine._drafter.stepped()
+        self._drawn, self._logits, self._ahead = [], logits[0], logits[1:] if sequence.ahead else None
+        return self._logits
 
     def _append(self, ids: Iterable[int], progress: Progress = silent) -> Logits:
         return self._read(ids, 1, progress)[0]
@@ -110,8 +128,7 @@ class Session:
         walker.pool.check_room({sequence: start + len(tokens)})
         size = -(-len(tokens) // walker.store.plan.passes(len(tokens)))
         layers, silent_rows = len(walker.model.layers), len(tokens) - outputs
-        pinned = outputs <= FEW_TOKENS and self.engine.device.type == "cuda"
-        out = Logits.empty(outputs, self.engine.vocabulary_size, pinned=pinned)
+        out = self._empty_logits(outputs)
         with walker.pool.all_or_nothing(sequence):
             for first in range(0, len(tokens), size):
                 part = tokens[first : first + size]
@@ -121,6 +138,10 @@ class Session:
                         progress("Reading the prompt", first + len(part) * done // layers, len(tokens))
         self._drawn, self._logits = [], out[-1]
         return out
+
+    def _empty_logits(self, rows: int) -> Logits:
+        pinned = rows <= FEW_TOKENS and self.engine.device.type == "cuda"
+        return Logits.empty(rows, self.engine.vocabulary_size, pinned=pinned)
 
 
 def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:

@@ -1,9 +1,11 @@
-"""The requests being answered. Prompts share a pass, and replies are written in steps of a token each."""
+"""The requests being answered. Prompts share a pass, and replies are written in steps of a token or a few."""
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import torch
@@ -36,13 +38,13 @@ class Slots:
         self.jobs: list[Job | None] = [None] * engine.slots
         self.latest: list[Outline | None] = [None] * engine.slots  # the conversation that each has left
         self.cache, self.totals = cache, Totals()
-        self._walker, self._pool = engine._walker, engine._walker.pool
+        self._walker, self._pool, self._drafter = engine._walker, engine._walker.pool, engine._drafter
         self._headroom = min(HEADROOM, engine.context // 32)
         self._sequences: dict[Job, Sequence] = {}  # of the jobs that have started, the oldest first
         self._unsent: list[tuple[Job, Token]] = []
         self._reading = False  # whether the last pass was of prompts
-        on_card = torch.cuda.is_initialized()
-        self._logits = Logits.empty(engine.slots, engine.vocabulary_size, pinned=on_card)
+        rows, on_card = max(engine.slots, self._drafter.most_tokens), torch.cuda.is_initialized()
+        self._logits = Logits.empty(rows, engine.vocabulary_size, pinned=on_card)
 
     def has_room(self, job: Job) -> bool:
         jobs = [job, *filter(None, self.jobs)]
@@ -70,8 +72,11 @@ class Slots:
             displaced = self._make_room()
             replies, plan = step(self._sequences), self._walker.store.plan
             self._reading = len(replies) < len(self._sequences) and not (self._reading and replies)
-            if batch := prompts(self._sequences, plan, self._pool.slots) if self._reading else replies:
-                self._run(batch)
+            if self._reading:
+                self._run(prompts(self._sequences, plan, self._pool.slots))
+            elif replies:
+                entries = self._drafter.extend({job.writer.draft: entry for job, entry in replies.items()})
+                self._run(dict(zip(replies, entries, strict=True)), self._drafter.stepped)
         except Exception as error:  # not one request's fault, as when the host has no memory for a copy
             for job in filter(None, self.jobs):
                 self._fail(job, error)
@@ -115,8 +120,9 @@ class Slots:
             self._send_tokens()
             self._release(displaced[-1], displaced=True)
 
-    def _run(self, batch: Batch) -> None:
-        logits = self._logits[: len(batch)]  # filled as a pass ends, so a step inside it can use them too
+    def _run(self, batch: Batch, walked: Callable[[], None] = lambda: None) -> None:
+        *rows, end = accumulate((entry.outputs for entry in batch.values()), initial=0)
+        logits = self._logits[:end]  # filled as a pass ends, so a step inside it can use them too
         try:
             if not self._walk(batch, logits):
                 return
@@ -127,9 +133,15 @@ class Slots:
                 else:  # only the one at fault is to fail
                     self._run({job: replace(entry)})
             return
-        for row, job in enumerate(batch):
-            if len(self._sequences[job].tokens) == len(job.writer.history):
+        walked()
+        for row, (job, entry) in zip(rows, batch.items(), strict=True):
+            sequence, history = entry.sequence, job.writer.history
+            if len(sequence.tokens) == len(history):
                 self._write(job, logits[row])
+            while job in self._sequences and sequence.ahead and self._pool.accept(sequence, history[-1]):
+                job.writer.draft.accepted += 1
+                self._write(job, logits[row := row + 1])
+            sequence.ahead = []
 
     def _walk(self, batch: Batch, logits: Logits) -> bool:
         """False if it was given up, because starting again without the cancelled requests is less work."""

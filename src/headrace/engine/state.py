@@ -31,6 +31,9 @@ class Sequence:
         self.room = 0  # it can have at least this many without anything being moved
         self.carries = {0: Carry()}  # by the count of tokens taken in: the latest, and the snapshots
         self.snapshots = {0}
+        # Guesses that the last step read but did not commit, each with the carry after it. Their cells are
+        # not reserved, so they last only until the pool next changes.
+        self.ahead: list[tuple[int, Carry]] = []
 
     @property
     def in_pass(self) -> bool:
@@ -59,8 +62,10 @@ class StatePool:
         own = slice(sequence.first_cell, sequence.first_cell + len(sequence.tokens))
         return {state: array[own] for state, array in self._cells.items()}
 
-    def carries_for(self, sequence: Sequence, lengths: set[int]) -> dict[int, Carry]:
-        """What a pass writes to, as the sequence reaches each of these lengths."""
+    def carries_for(self, sequence: Sequence, lengths: set[int], guesses: int = 0) -> dict[int, Carry]:
+        """What a pass writes to, as the sequence reaches each of these lengths, and before each guess."""
+        if guesses > self.slots.slack:
+            lengths = lengths | set(range(max(lengths) - guesses, max(lengths)))
         start, source = len(sequence.tokens), sequence.carries[len(sequence.tokens)]
         (stop, *others), spare = sorted(lengths), min(IN_PLACE, self.slots.slack)
         if not others and stop - start <= spare and start not in sequence.snapshots:
@@ -69,11 +74,29 @@ class StatePool:
         return {length: Carry(self.slots.earliest(source, length)) for length in lengths}
 
     def commit(
-        self, sequence: Sequence, tokens: list[int], carries: Mapping[int, Carry], snapshots: set[int]
+        self,
+        sequence: Sequence,
+        tokens: list[int],
+        carries: Mapping[int, Carry],
+        snapshots: set[int],
+        guesses: int = 0,
     ) -> None:
-        sequence.tokens += tokens
+        """The last tokens may be `guesses`, which wait to be accepted."""
+        sure, stop = len(tokens) - guesses, len(sequence.tokens) + len(tokens)
+        first, *later = (carries.get(length, carries[stop]) for length in range(stop - guesses, stop + 1))
+        sequence.tokens += tokens[:sure]
         sequence.snapshots |= snapshots
-        self._keep(sequence, {**sequence.carries, **carries})
+        self._keep(sequence, {**sequence.carries, **carries, stop - guesses: first})
+        sequence.ahead = list(zip(tokens[sure:], later, strict=True))
+
+    def accept(self, sequence: Sequence, token: int) -> bool:
+        """Commit the token if it is the next guess. If not, all the guesses are gone."""
+        ahead, sequence.ahead = sequence.ahead, []
+        if not ahead or ahead[0][0] != token:
+            return False
+        self.commit(sequence, [token], {len(sequence.tokens) + 1: ahead[0][1]}, set())
+        sequence.ahead = ahead[1:]
+        return True
 
     def thin(self, sequence: Sequence, snapshots: set[int]) -> None:
         """Keep snapshots at these lengths alone. Each must have its carry already."""
@@ -112,10 +135,12 @@ class StatePool:
         if not all(sequence.reserved and length <= sequence.room for sequence, length in lengths.items()):
             self._arrange(lengths)
         for sequence, length in lengths.items():
-            sequence.reserved = length
+            sequence.reserved, sequence.ahead = length, []
 
     def _arrange(self, lengths: Mapping[Sequence, int]) -> None:
         self.check_room(lengths)
+        for sequence in self._sequences:
+            sequence.ahead = []
         sizes = {sequence: sequence.reserved for sequence in self._sequences if sequence.reserved} | dict(
             lengths
         )
@@ -135,7 +160,7 @@ class StatePool:
             stop = sequence.first_cell
 
     def _keep(self, sequence: Sequence, carries: Mapping[int, Carry]) -> None:
-        sequence.reserved = len(sequence.tokens)
+        sequence.reserved, sequence.ahead = len(sequence.tokens), []
         sequence.carries = {
             position: carries[position] for position in {*sequence.snapshots, sequence.reserved}
         }

@@ -36,7 +36,7 @@ class Walker:
         self.pool = StatePool(store.plan.context, states)
         self.graphs = Graphs()
         self.keeper = Keeper(store, backend.kernels)
-        self._workspaces = Workspaces(store)
+        self.workspaces = Workspaces(store)
         self._plan_for = lru_cache(64)(store.plan.for_pass)
 
     def walk(self, entries: Sequence[Entry], out: Logits) -> Generator[int, None, None]:
@@ -61,17 +61,19 @@ class Walker:
                 path = self.model.source.file.path
                 raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
             for entry in entries:
-                self.pool.commit(entry.sequence, entry.tokens, entry.carries, entry.own_snapshots)
+                self.pool.commit(
+                    entry.sequence, entry.tokens, entry.carries, entry.own_snapshots, entry.guesses
+                )
 
     @contextmanager
     def begin(self, entries: Sequence[Entry], *, guest: bool = False) -> Iterator[Pass]:
         """A pass with its memory. A `guest`, as one inside another is, leaves the expert cache as it is."""
         self.backend.activate()
         plan = self._plan_for(sum(len(entry.tokens) for entry in entries))
-        guest |= self._workspaces.on_loan
+        guest |= self.workspaces.on_loan
         self.store.check_files(idle=not guest)
         lane = self.store.lane_for(plan)
-        with lane.attending() if lane else nullcontext(), self._workspaces.occupy(plan) as workspace:
+        with lane.attending() if lane else nullcontext(), self.workspaces.occupy(plan) as workspace:
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
             try:
                 with self._carrying(entries), self._feed(plan, workspace, guest) as feed:
@@ -103,8 +105,7 @@ class Walker:
             entry.sequence.carries[entry.positions.start] for entry in entries if entry.sequence.tokens
         ]
         for entry in entries:
-            entry.carries.update(
-                self.pool.carries_for(entry.sequence, {*entry.own_snapshots, entry.positions.stop})
-            )
+            lengths = {*entry.own_snapshots, entry.positions.stop}
+            entry.carries.update(self.pool.carries_for(entry.sequence, lengths, entry.guesses))
             carries += entry.carries.values()
         return self.pool.slots.seated(carries)

@@ -42,7 +42,7 @@ def record_graphs(walker: Walker, progress: Progress) -> None:
     """Decoding first, and then the shortest prompts, as far as the memory goes. The cache must be full."""
     plan, layers = walker.store.plan, range(len(walker.model.layers))
     lengths = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 1, -1)}
-    steps = [[1] * count for count in range(1, min(walker.model.source.options.slots, plan.context) + 1)]
+    steps = [[1] * count for count in range(1, min(plan.footprint.graphs, plan.context) + 1)]
     batches = steps + [[length] for length in sorted(lengths.values())]
     batches = [batch for batch in batches if not walker.needs_host(plan.for_pass(sum(batch)))]
     batches = batches[: plan.footprint.graphs + plan.spare_bytes // (GRAPH_BYTES * len(layers))]
@@ -62,6 +62,8 @@ def record_graphs(walker: Walker, progress: Progress) -> None:
 def _dummy_pass(walker: Walker, past: int, lengths: list[int], *, guest: bool = False) -> Iterator[Pass]:
     pool = walker.pool
     entries = [Entry(pool.open(), [0] * length, outputs=min(length, HEAD_ROWS)) for length in lengths]
+    if len(lengths) > walker.model.source.options.slots:  # only guesses make so many spans
+        entries = [Entry(pool.open(), [0] * len(lengths), guesses=len(lengths) - 1)]
     for entry in entries:
         pool.reserve({entry.sequence: past})
         pool.commit(entry.sequence, [0] * past, {past: Carry()}, set())  # with whatever the cells hold

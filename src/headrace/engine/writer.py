@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from headrace.engine.drafting.draft import Draft
 from headrace.engine.outline import shared_length
 from headrace.engine.request import Event, Finished, Reading, Reason, Request, Token
 from headrace.engine.sampling import Sampler, likeliest
@@ -34,6 +35,7 @@ class Writer:
 
         self.history = list(request.prompt)
         self.cached = 0
+        self.draft = Draft.up_to(len(request.prompt), request.max_tokens)
         self.reason: Reason | None = None  # why the reply has ended
         self.start = self._first = self._last = time.perf_counter()
 
@@ -63,7 +65,8 @@ class Writer:
         total, written = len(self._request.prompt), self.written
         counts = self.cached, total - self.cached, written, total + max(written - 1, 0)
         seconds = self._first - self.start, self.write_seconds
-        return Finished(self.reason, self._stops.found, *counts, *seconds)
+        guessing = self.draft.drafted, self.draft.accepted, self.draft.checks
+        return Finished(self.reason, self._stops.found, *counts, *seconds, *guessing)
 
     def _draw(self, logits: "Logits") -> Token:
         constraint = self._constraint
@@ -106,7 +109,7 @@ def answer(session: "Session", request: Request, progress: Progress = silent) ->
         yield token
         if writer.reason:
             break
-        logits = session._append([token.id])
+        logits = session._step(token.id, writer.draft)
     yield writer.finished()
 
 

@@ -69,6 +69,10 @@ class GgufFile:
             self.tensors = _gather_tensors(shards)
             self._files = files.pop_all()
 
+    def companion(self, path: Path) -> "GgufFile":
+        """Another file, which is closed with this one."""
+        return self._files.enter_context(GgufFile(path))
+
     def close(self) -> None:
         """Closes the descriptors. A mapping lasts as long as any view of it."""
         self._files.close()

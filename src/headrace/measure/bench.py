@@ -40,6 +40,8 @@ class Run(NamedTuple):
     disk_bytes: int
     waited: float  # seconds
     uses: Uses
+    drafted: int = 0
+    accepted: int = 0
 
 
 def bench(
@@ -90,6 +92,8 @@ def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
         "avg_waited_ns": round(1e9 * statistics.mean(run.waited for run in runs)),
         "hit_rate": round(uses.hit_rate, 4),
         "cpu_share": round(uses.cpu_share, 4),
+        "n_drafted": sum(run.drafted for run in runs),
+        "n_accepted": sum(run.accepted for run in runs),
         "samples_ns": times,
         "samples_ts": [round(rate, 6) for rate in rates],
         "samples_expert_bytes": moved,
@@ -120,17 +124,25 @@ def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> 
     if kept < depth:
         session.prefill(ids[kept:depth])
 
+    chooses = engine.model.source.options.speculation.insists  # random tokens cannot be guessed
+    drafted = accepted = 0
     engine.waited()
     moved, before, start = engine.bytes_moved, engine.tiers, time.perf_counter_ns()
     for step in steps:
         prompt_end = step.depth + step.prompt
         if step.prompt:
             session.prefill(ids[step.depth : prompt_end])
-        for token in ids[prompt_end : step.context]:
-            session.prefill([token])
+        if step.generated and chooses:
+            session.prefill([ids[prompt_end]])
+            list(session.generate(step.generated, ignore_eos=True, temperature=0))
+            session.rewind(step.context)
+            drafted, accepted = drafted + session.draft.drafted, accepted + session.draft.accepted
+        else:
+            for token in ids[prompt_end : step.context]:
+                session.prefill([token])
     nanoseconds, after = time.perf_counter_ns() - start, engine.tiers
     read, uses = after.bytes_read - before.bytes_read, after.uses.since(before.uses)
-    return Run(nanoseconds, engine.bytes_moved - moved, read, engine.waited(), uses)
+    return Run(nanoseconds, engine.bytes_moved - moved, read, engine.waited(), uses, drafted, accepted)
 
 
 def _describe(engine: Engine) -> dict[str, Any]:

@@ -62,11 +62,12 @@ def _markdown(records: Iterable[Record]) -> Iterator[str]:
     for record in records:
         build, parameters = record["build_commit"], record["model_n_params"]
         test = Workload(record["n_prompt"], record["n_gen"], record["n_depth"])
+        drafts = f", {record['n_accepted']}/{record['n_drafted']} drafts" if record["n_drafted"] else ""
         cells = [
             record["model_type"],
             _size(record["model_size"]),
             f"{parameters / 1e6:.2f} M" if parameters < 1e9 else f"{parameters / 1e9:.2f} B",
-            record["backends"] + " (emulated)" * record["emulated"],
+            record["backends"] + " (emulated)" * record["emulated"] + drafts,
             str(record["n_threads"]),
             _size(record["avg_expert_bytes"]),
             f"{record['hit_rate']:.1%}",

@@ -17,6 +17,7 @@ from gguf import TokenType
 from headrace.errors import HeadraceError
 from headrace.formats.types import Type as Q
 from headrace.formats.writer import PlannedTensor, write_gguf
+from headrace.measure.standin_head import head_of
 from headrace.measure.standin_parts import Tensor
 from headrace.measure.standin_shapes import SHAPES
 from headrace.progress import Progress, silent
@@ -40,23 +41,26 @@ def write_standin(
     vocabulary_size: int | None = None,
     seed: int = 0,
     progress: Progress = silent,
+    *,
+    head: bool = False,
 ) -> None:
-    """Write the stand-in `name`, with the real model's layers and vocabulary size unless given."""
+    """Write the stand-in `name`, or its draft `head`. Sizes that are not given are the real model's."""
     if name not in SHAPES:
         raise HeadraceError(f"there is no stand-in named {name!r}; choose from {', '.join(SHAPES)}")
     real = SHAPES[name]
     shape = replace(
         real, layers=layers or real.layers, vocabulary_size=vocabulary_size or real.vocabulary_size
     )
+    keys, parts = head_of(shape) if head else (shape.keys(), list(shape.tensors()))
     metadata = {
         "general.name": f"{name} stand-in",
         **_filler_vocabulary(shape.vocabulary_size),
-        **{f"{shape.architecture}.{key}": value for key, value in shape.keys().items()},
+        **{f"{shape.architecture}.{key}": value for key, value in keys.items()},
     }
     weights = _RandomWeights(seed)
     tensors = [
         PlannedTensor(tensor.name, tensor.shape, tensor.type, partial(weights.chunks, tensor))
-        for tensor in shape.tensors()
+        for tensor in parts
     ]
     write_gguf(path, shape.architecture, metadata, tensors, progress, threads=os.cpu_count() or 1)
 

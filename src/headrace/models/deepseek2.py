@@ -22,9 +22,11 @@ def deepseek2(source: Blueprint) -> Model:
     words = source.tensor("token_embd.weight", None, None).shape[0]
     is_glm = len(blocks) in (47, 48) and words == GLM_FLASH_VOCABULARY
     gating = stated_gating(source, SIGMOID if is_glm else SOFTMAX)
-    return Model(
-        source, [deepseek_layer(block, LatentAttention(block, rope, gain), gating) for block in blocks]
-    )
+
+    def layer(block: Blueprint) -> DecoderLayer:
+        return deepseek_layer(block, LatentAttention(block, rope, gain), gating)
+
+    return Model(source, [layer(block) for block in blocks], draft_layer=layer)
 
 
 def deepseek_layer(

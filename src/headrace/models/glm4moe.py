@@ -16,4 +16,4 @@ def glm4moe(source: Blueprint) -> Model:
         attention = Attention(block, rope, head_norms=block.has("attn_q_norm.weight"))
         return deepseek_layer(block, attention, gating, second_norm="post_attention_norm")
 
-    return Model(source, [layer(block) for block in source.layers()])
+    return Model(source, [layer(block) for block in source.layers()], draft_layer=layer)

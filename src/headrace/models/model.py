@@ -6,7 +6,8 @@ from torch import Tensor
 
 from headrace.blocks.basic import Linear, Norm
 from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import Layer
+from headrace.blocks.decoder import DecoderLayer, Layer
+from headrace.blocks.draft_head import DraftHead
 from headrace.blocks.ngrams import NgramTable
 from headrace.blocks.ops import Ops
 from headrace.blocks.weights import Weight
@@ -23,6 +24,7 @@ class Model:
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
         logit_cap: float = 0.0,
+        draft_layer: Callable[[Blueprint], DecoderLayer] | None = None,
     ) -> None:
         width = source.count("embedding_length")
         table = source.tensor("token_embd.weight", None, width)
@@ -38,6 +40,10 @@ class Model:
         self._norm = norm or Norm.load(source, "output_norm", width)
         self._head = Linear.load(source, head, self.vocabulary_size, width)
         self._logit_scale, self._logit_cap = logit_scale, logit_cap
+        self.draft_head = None
+        if draft_layer and (file := source.options.head_file) and (block := source.draft_block(file)):
+            self.draft_head = DraftHead(block, draft_layer(block), self._norm, self._head)
+            self.layers = self.draft_head.following(layers)
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
         """`rows` are the tokens' rows of each table, and then those of their n-grams."""

@@ -14,7 +14,10 @@ def qwen35(source: Blueprint, *, grouped: bool = False) -> Model:
     routed, scale = source.count("expert_count", 0), source.real("attention.scale", 0.0)
 
     def mixer(block: Blueprint) -> Mixer:
-        if block.flag("attention.recurrent_layers", block.follows("full_attention_interval", 4)):
+        drafts = block.has("nextn.eh_proj.weight")
+        if not drafts and block.flag(
+            "attention.recurrent_layers", block.follows("full_attention_interval", 4)
+        ):
             return DeltaNet(block, grouped=grouped)
         return Attention(block, rope, head_norms=True, gated=True, scale=scale)
 
@@ -27,7 +30,7 @@ def qwen35(source: Blueprint, *, grouped: bool = False) -> Model:
             second_norm="post_attention_norm",
         )
 
-    return Model(source, [layer(block) for block in source.layers()])
+    return Model(source, [layer(block) for block in source.layers()], draft_layer=layer)
 
 
 def qwen3next(source: Blueprint) -> Model:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from headrace.kernels.backend import Backend
 from headrace.models.families import build
 from headrace.models.model import Model
+from headrace.plan.drafting import with_drafts
 from headrace.plan.footprint import measure
 from headrace.plan.memory import Budget, MemoryPlan, plan_default_context, plan_memory
 
@@ -34,4 +35,4 @@ def fit(draft: Model, backend: Backend, budgets: Callable[[int], list[Budget]]) 
         plan = plan_default_context(plan_for, draft.trained_context)
     else:
         plan = plan_for(source.options.context or draft.trained_context)
-    return models[plan.context], plan
+    return with_drafts(models[plan.context], plan, backend, budgets)

@@ -60,6 +60,8 @@ class Footprint:
     graphs: int = 0  # that have memory set aside: one for each number of sequences that may decode at once
     loose: int = 0  # outside the arena
     distinct_layers: tuple[int, ...] = ()  # between them, these call every kernel that any layer does
+    draft_tokens: int = 0  # the most in a step that checks guesses
+    draft_carries: int = 0  # of the `carry_slots`, those that only such a step needs
 
     @property
     def expert_bytes(self) -> int:
@@ -81,7 +83,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
     size = {"token": 0, "sequence": 0}
     for state in source.states:
         size[state.per] += state.nbytes
-    banks = tuple(_bank(layer.experts, backend) for layer in model.layers)
+    banks = tuple(bank_of(layer.experts, backend) for layer in model.layers)
     width = max(layer.experts.width for layer in model.layers)
     residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.narrow.itemsize * width, 4 * width
     choices = 8 * max(bank.chosen for bank in banks)
@@ -111,7 +113,7 @@ def _line(nbytes: Callable[[int], int]) -> Line:
     return Line(nbytes(1), -(-nbytes(ALIGNMENT) // ALIGNMENT))
 
 
-def _bank(experts: Experts, backend: Backend) -> Bank:
+def bank_of(experts: Experts, backend: Backend) -> Bank:
     layouts = [weight.layout for weight in experts.matrices]
     stored = sum(aligned(part.nbytes) for part in stored_layouts(experts).values())
     row_bytes = (experts.hidden + experts.width) * backend.wide.itemsize

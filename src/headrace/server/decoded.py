@@ -95,4 +95,6 @@ def _finished(piece: Json) -> Finished:
         held=piece["tokens_cached"],
         read_seconds=timings["prompt_ms"] / 1e3,
         write_seconds=timings["predicted_ms"] / 1e3,
+        drafted=timings.get("draft_n", 0),
+        accepted=timings.get("draft_n_accepted", 0),
     )

@@ -123,6 +123,7 @@ def timings(end: Finished) -> Json:
         "cache_n": end.cached,
         **rates("prompt", end.read, end.read, end.read_seconds),
         **rates("predicted", end.written, end.written - 1, end.write_seconds),
+        **({"draft_n": end.drafted, "draft_n_accepted": end.accepted} if end.drafted else {}),
     }
 
 

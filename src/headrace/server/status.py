@@ -43,7 +43,7 @@ def routes(scheduler: Scheduler) -> list[Route]:
 
     async def slots(_: Request) -> Response:
         engine, slots = scheduler.check_ready()
-        common = {"n_ctx": engine.context, "speculative": False}
+        common = {"n_ctx": engine.context, "speculative": engine.drafts}
         return json_response([{"id": id, **common, **_work(job)} for id, job in enumerate(slots.jobs)])
 
     async def metrics(_: Request) -> Response:
@@ -80,6 +80,9 @@ class _Metrics(Collector):
             ("llamacpp:prompt_seconds", "Time spent reading them", totals.read_seconds),
             ("llamacpp:tokens_predicted", "Tokens written", totals.written),
             ("llamacpp:tokens_predicted_seconds", "Time spent writing them", totals.write_seconds),
+            ("llamacpp:spec_decode_num_draft_tokens", "Guesses checked", totals.drafted),
+            ("llamacpp:spec_decode_num_accepted_tokens", "Guesses that were right", totals.accepted),
+            ("llamacpp:spec_decode_num_drafts", "Times that a reply had guesses checked", totals.checks),
             ("headrace:cached_tokens", "Prompt tokens reused", totals.cached),
             ("headrace:expert_bytes", "Bytes of experts sent to the device", engine.bytes_moved),
             ("headrace:disk_bytes", "Bytes of experts read from disk", tiers.bytes_read),

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -73,6 +73,11 @@ class Drives:
                     self._drives.append(Drive(folder, copies, limit))
             self._closing = closing.pop_all()
         self.files = [file for drive in self._drives for file in drive.files.values()]
+
+    def add(self, paths: Set[Path]) -> None:
+        """Files that are read only while loading, and so need no mirrors."""
+        added = {path: File(path, self._closing) for path in paths - self._originals.keys()}
+        self._originals = self._originals | added
 
     @property
     def bytes_read(self) -> dict[str, int]:

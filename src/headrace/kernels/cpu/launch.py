@@ -14,7 +14,7 @@ from headrace.kernels.cpu.team import Team
 from headrace.kernels.decoders import DECODERS
 from headrace.kernels.operands import FEW_TOKENS, Activation, Layout, Matrix, Stack, Window
 from headrace.kernels.reference import Kernels
-from headrace.kernels.reference.products import finished, tiles_of
+from headrace.kernels.reference.products import finished, tiles_of, times
 from headrace.kernels.reference.rows import activated
 
 SLAB_VALUES = 1 << 20  # expanded at a time, so that they stay in the processor's cache
@@ -62,7 +62,7 @@ class CpuKernels(Kernels):
         for first in range(0, layout.rows, rows):
             slab = matrix.slab(first, rows)
             self.expand(slab, values[: slab.layout.rows])
-            out[:, first : first + rows] = x @ values[: slab.layout.rows].T
+            out[:, first : first + rows] = times(x, values[: slab.layout.rows])
         return out
 
     def _ask_each(self, experts: list[int], x: Tensor, stack: Stack, window: Window) -> Tensor:

@@ -18,6 +18,10 @@ class CardCaches(AttentionKernels):
         tokens, heads, size = x.shape
         store[tokens, blocks(heads * size, 1024)](x, cells, *out, heads * size, 1024 // operands.CELL_RUN)
 
+    def gather(self, out: Tensor, values: Tensor, cells: Tensor, positions: Tensor, back: int) -> None:
+        tokens, width = out.shape
+        gather[tokens, blocks(width, 1024)](out, values, cells, positions, back, out.stride(0), width, 1024)
+
     def remember(self, x: Tensor, ring: Tensor, spans: Spans) -> None:
         _, length, heads, size = ring.shape
         remember[blocks(length, 32), blocks(heads * size, 128)](
@@ -40,6 +44,20 @@ def store(x: tensor, cells: tensor, out: tensor, scales: tensor, WIDTH: constexp
         values *= tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
         values += tl.where(values < 0, -0.5, 0.5)  # the store cuts the fraction off
     tl.store(out + cell * WIDTH + column, values, column < WIDTH)
+
+
+@kernel(varying=["back"], unaligned=["cells", "positions"])
+def gather(
+    out: tensor, values: tensor, cells: tensor, positions: tensor, back: tensor,
+    STRIDE: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens, blocks of columns."""
+    take_turn()
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    cell = tl.load(cells + token)
+    present = (cell >= 0) & (tl.load(positions + token) >= back)
+    row = tl.load(values + (cell - back) * WIDTH + column, (column < WIDTH) & present, 0.0)
+    tl.store(out + token * STRIDE + column, row, column < WIDTH)
 
 
 @kernel(varying=["span_count"], unaligned=["spans"])

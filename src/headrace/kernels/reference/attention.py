@@ -22,6 +22,11 @@ class AttentionKernels:
             x = (steps + steps.sign() / 2).trunc().flatten(-2)
         out.values.index_copy_(0, cells, x.to(out.values.dtype))
 
+    def gather(self, out: Tensor, values: Tensor, cells: Tensor, positions: Tensor, back: int) -> None:
+        """out = values[cells - back], or zeros before a sequence's start. Its rows are evenly spaced."""
+        present = (cells != NOWHERE) & (positions >= back)
+        out.copy_(values[(cells - back) * present].flatten(1).where(present[:, None], 0))
+
     def attend(self, q: Tensor, keys: Cells, values: Cells, spans: Spans, sight: Sight, out: Tensor) -> None:
         """q [tokens, heads, size] over the cells, which hold the batch's own keys and values already."""
         for span in spans_of(spans):

@@ -8,6 +8,7 @@ from torch import Tensor
 from headrace.formats.types import Type, dequantize
 from headrace.kernels.operands import (
     AS_IT_IS,
+    FEW_TOKENS,
     FLOAT_DTYPES,
     Activation,
     Affine,
@@ -76,7 +77,14 @@ class ProductKernels:
         return finished(self._multiply(x, matrix), stack.affine, expert)
 
     def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return x @ _values(matrix).to(x.dtype).T
+        return times(x, _values(matrix).to(x.dtype))
+
+
+def times(x: Tensor, values: Tensor) -> Tensor:
+    """x @ values.T, such that each of a few tokens gets the bits that it would get alone."""
+    if 1 < len(x) <= FEW_TOKENS:
+        return torch.cat([row @ values.T for row in x.split(1)])
+    return x @ values.T
 
 
 def finished(product: Tensor, affine: Affine, expert: int | list[int]) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.kernels.operands import CHUNK, UNIT_EPSILON, Decay, Span, Spans
 from headrace.kernels.reference.attention import rows_of, spans_of
-from headrace.kernels.reference.rows import precise
+from headrace.kernels.reference.rows import precise, sigmoid, softplus
 
 
 class RecurrentKernels:
@@ -57,7 +57,7 @@ class RecurrentKernels:
         _, heads, size = out.shape
         key_heads, head = (qkv.shape[1] - heads) // 2, torch.arange(heads)
         key_head = head // (heads // key_heads) if grouped else head % key_heads
-        strengths, steps = precise(beta, out).sigmoid().T[..., None], _steps(decay, out)
+        strengths, steps = sigmoid(precise(beta, out)).T[..., None], _steps(decay, out)
         for rows, state in _chunks(states, spans):
             q, k, v = precise(qkv[rows], out).transpose(0, 1).split([key_heads, key_heads, heads])
             q, k = q[key_head], k[key_head]
@@ -101,7 +101,7 @@ def _chunks(states: Tensor, spans: Spans) -> Iterator[tuple[slice, Tensor]]:
 
 def _steps(decay: Decay, out: Tensor) -> Tensor:
     """[heads, tokens, 1]"""
-    return F.softplus(precise(decay.logits, out) + decay.bias).T[..., None]
+    return softplus(precise(decay.logits, out) + decay.bias).T[..., None]
 
 
 def _decays(steps: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:

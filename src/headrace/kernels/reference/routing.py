@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.kernels.operands import LEAST_WEIGHT_SUM, NOBODY, NOWHERE, Gating, Tiling, Window
-from headrace.kernels.reference.rows import precise
+from headrace.kernels.reference.rows import precise, sigmoid
 
 
 class RoutingKernels:
@@ -17,7 +17,7 @@ class RoutingKernels:
         Ties go to the lower expert. NaN logits still choose real experts, and leave NaN weights.
         """
         logits = precise(logits, weights)
-        scores = logits.softmax(-1) if gating.scoring == "softmax" else logits.sigmoid()
+        scores = logits.softmax(-1) if gating.scoring == "softmax" else sigmoid(logits)
         # Logits tell apart what a saturated score cannot.
         ranks = scores + bias if bias is not None else scores if gating.groups > 1 else logits
         ranks = ranks.nan_to_num(torch.finfo(ranks.dtype).min)

@@ -1,10 +1,14 @@
 """Kernels that treat each token alone."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.kernels.operands import STRETCH, Activation
+
+GELU_SLOPE = (8 / math.pi) ** 0.5
 
 
 class RowKernels:
@@ -25,7 +29,7 @@ class RowKernels:
 
     def gate(self, x: Tensor, gate: Tensor) -> None:
         """x *= sigmoid(gate), whose rows are evenly spaced, and may be one value each"""
-        x.mul_(precise(gate, x).sigmoid())
+        x.mul_(sigmoid(precise(gate, x)))
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """x = cap * tanh(x / cap)"""
@@ -58,11 +62,11 @@ class RowKernels:
         `weight` is a model's own, and covers one row or several.
         The rows of `x` and of `out` may each be evenly spaced.
         """
-        x = precise(x, out) if before is None else x * F.silu(precise(before, out))
+        x = precise(x, out) if before is None else x * silu(precise(before, out))
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
         if weight is not None:
             x = (x.reshape(-1, len(weight)) * weight).view(x.shape)
-        out.copy_(x if after is None else x * F.silu(precise(after, out)))
+        out.copy_(x if after is None else x * silu(precise(after, out)))
 
     def rotate(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
         """RoPE in place on x [tokens, heads, size]: pairs are (2i, 2i + 1) or (i, i + pairs)."""
@@ -84,5 +88,23 @@ def activated(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor
         return up.relu().square()
     if activation == "clamped_swiglu":
         gate = gate.clamp(max=7)
-        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
-    return (F.gelu(gate, approximate="tanh") if activation == "geglu" else F.silu(gate)) * up
+        return silu(gate, 1.702 * gate) * (up.clamp(-7, 7) + 1)
+    if activation == "geglu":
+        return silu(gate, GELU_SLOPE * (gate + 0.044715 * gate * gate * gate)) * up
+    return silu(gate) * up
+
+
+# PyTorch's own versions of these take a tensor's last few values through another routine than the rest, so
+# a token's bits would depend on how many tokens are beside it.
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return x.neg().exp_().add_(1).reciprocal_()
+
+
+def silu(x: Tensor, logit: Tensor | None = None) -> Tensor:
+    return sigmoid(x if logit is None else logit).mul_(x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    return x.abs().neg_().exp_().log1p_().add_(x.relu())

@@ -76,6 +76,15 @@ def store(rig: Rig, quantised: bool) -> Result:
     return torch.cat([part.flatten().float() for part in cells if part is not None]), None
 
 
+def gather(rig: Rig) -> Result:
+    """Into half of each row: within a sequence, at the start of two, and for padding."""
+    values = filled_cells(rig, np.array([6, 707]), 1, 1100, quantised=False).values
+    cells, positions = rig.given(np.array([[7, 0, 9, 708, NOWHERE], [3, 0, 0, 1, 5]]), torch.int64)
+    out = rig.normal(torch.float16, 5, 2200)
+    rig.kernels.gather(out[:, 1100:], values, cells, positions, 1)
+    return out, None
+
+
 def filled_cells(rig: Rig, used: np.ndarray, heads: int, size: int, quantised: bool) -> Cells:
     runs = size // CELL_RUN if quantised else size
     floats = rig.poisoned(torch.float16, 710, heads, runs)

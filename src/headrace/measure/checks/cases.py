@@ -77,6 +77,7 @@ CASES = [
     _case(sparse.choose, heads=3, block=1, tokens=2, past=9000),
     *(_case(sparse.attend_chosen, size=256, group=12, tokens=tokens) for tokens in (1, 7)),
     _case(sparse.attend_chosen, size=96, group=20, tokens=2, quantised=True),
+    _case(attention.gather),
     *(_case(recurrent.convolve, tokens=tokens) for tokens in (2, 70)),
     _case(recurrent.convolve_steps),
     _case(recurrent.delta_rule, tokens=3, grouped=True),

@@ -1,0 +1,47 @@
+"""Specimens with a draft head, and guesses that are right or wrong on cue."""
+
+import numpy as np
+
+from support.specimens import specimen
+from support.twins import keys_of, planned, rewrite, values_of
+
+HEADED = ["qwen35moe", "qwen35", "qwen3next", "glm4moe", "glm4-moe-lite", "deepseek-v3"]
+
+
+def with_head(name, out, *, plain_norms=False, alone=False):
+    """A copy of the last attention layer, with its rows moved along. It may be `alone` in the file."""
+    model, random = specimen(name).path, np.random.default_rng(0)
+    keys, values = keys_of(model), values_of(model)
+    architecture = keys["general.architecture"]
+    layers, width = keys[f"{architecture}.block_count"], keys[f"{architecture}.embedding_length"]
+    like = max(layer for layer in range(layers) if f"blk.{layer}.attn_output.weight" in values)
+    head = {
+        tensor.removeprefix(f"blk.{like}."): np.roll(array, 1, 0)
+        for tensor, array in values.items()
+        if tensor.startswith(f"blk.{like}.")
+    }
+    head["nextn.eh_proj.weight"] = random.standard_normal((width, 2 * width), np.float32) / width**0.5
+    for norm in ("enorm", "hnorm", "shared_head_norm"):
+        head[f"nextn.{norm}.weight"] = random.uniform(0.5, 1.5, width).astype("f")
+    tensors = {f"blk.{layers}.{tensor}": array for tensor, array in head.items()}
+    if plain_norms:
+        for norm in ("output_norm", f"blk.{layers}.nextn.shared_head_norm"):
+            tensors[f"{norm}.weight"] = np.ones(width, "f")
+    changes = {"block_count": layers + 1, "nextn_predict_layers": 1}
+    if recurrent := keys.get(f"{architecture}.attention.recurrent_layers"):
+        changes["attention.recurrent_layers"] = [*recurrent, False]
+    trunk = [tensor for tensor in values if alone and tensor.startswith("blk.")]
+    changes = {f"{architecture}.{key}": value for key, value in changes.items()}
+    return rewrite(model, out, changes, [planned(*tensor) for tensor in tensors.items()], trunk)
+
+
+def foretell(engine, histories, wrong=lambda position: False):
+    """Makes each step check as many guesses as it may, taken from whichever history the sequence begins."""
+
+    def guess(draft, entry, most):
+        known = entry.sequence.tokens + entry.tokens
+        history = next(history for history in histories if history[: len(known)] == known)
+        places = range(len(known), min(len(history), len(known) + most))
+        return [(history[place] + wrong(place)) % engine.vocabulary_size for place in places]
+
+    engine._drafter._guess = guess
