@@ -1,5 +1,8 @@
+import os
+import shutil
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,3 +152,20 @@ def test_a_container_limits_the_cores(tmp_path, groups, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cgroup_cores(tmp_path)) == cores
+
+
+def test_a_file_cut_short_under_the_lane_fails_politely(heavy_gguf, device, tmp_path):
+    path = shutil.copy(heavy_gguf, tmp_path)
+    with load_with(Path(path), device, 0.5, transport=HALF) as engine:
+        ids, cutter = random_ids(20), threading.Thread(target=os.truncate, args=(path, 0))
+        right = engine.logits(ids, 19)
+
+        def cut_once(*_):
+            if not cutter.ident:
+                cutter.start()
+                cutter.join(0.2)
+
+        assert_close(engine.session().prefill(ids, cut_once)[None], right, device)
+        cutter.join()
+        with pytest.raises(headrace.HeadraceError, match="was changed while in use"):
+            engine.logits(ids)

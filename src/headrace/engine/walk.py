@@ -5,7 +5,7 @@ Prefill, decode and the checking of drafts differ only in their entries.
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import lru_cache
 
 from headrace.blocks.weights import State
@@ -72,8 +72,7 @@ class Walker:
         plan = self._plan_for(sum(len(entry.tokens) for entry in entries))
         guest |= self.workspaces.on_loan
         self.store.check_files(idle=not guest)
-        lane = self.store.lane_for(plan)
-        with lane.attending() if lane else nullcontext(), self.workspaces.occupy(plan) as workspace:
+        with self.store.lane_attending(plan), self.workspaces.occupy(plan) as workspace:
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
             try:
                 with self._carrying(entries), self._feed(plan, workspace, guest) as feed:

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence, Set
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -99,13 +99,20 @@ class Drives:
             with self._lock:
                 drive.end(nbytes)
 
-    def rows(self, table: StoredTensor, ids: np.ndarray, out: np.ndarray) -> None:
-        """Fills uint8 [ids, bytes]. The mapping is faster, but crashes if the file has just been cut short.
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """For reading the files' mappings, which kills the process if one has been cut short."""
+        with ExitStack() as leases:
+            for file in self._drives[0].files.values():
+                leases.enter_context(file.leased())
+                file.check()
+            yield
 
-        So it serves only long passes, which are too rare to meet the moment.
-        """
+    def rows(self, table: StoredTensor, ids: np.ndarray, out: np.ndarray) -> None:
+        """Fills uint8 [ids, bytes]. For many, the mapping is faster."""
         if len(ids) > MOST_ROWS_READ:
-            table.bytes.reshape(table.shape[0], -1).take(ids, 0, out, "clip")  # "raise" would copy twice
+            with self.steady():
+                table.bytes.reshape(table.shape[0], -1).take(ids, 0, out, "clip")  # "raise" would copy twice
             return
         for index, row in zip(ids.tolist(), out, strict=True):
             self.read_cached(table.shard.path, table.offset + index * len(row), len(row), row.data)

@@ -1,14 +1,19 @@
 """A model's file on a drive: read with or without the page cache, and watched for changes."""
 
+import fcntl
 import mmap
 import os
-from contextlib import ExitStack, suppress
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from headrace.errors import ModelError
 
 BLOCK = 4096  # a direct read's offset, length and buffer are multiples of this
 SAMPLES = 256  # places at which a file that was put back must be as it was
+WRITERS_TURN = 0.1  # seconds for a writer that was kept waiting to make its change, before the next check
 
 
 class File:
@@ -22,7 +27,7 @@ class File:
         except OSError as error:
             raise self._unreadable(error) from error
         self.size = self._stamp[0]
-        self._seen_broken = False
+        self._seen_broken = self._leased = False
         self._direct = self._cached
         with suppress(OSError, AttributeError):  # some systems refuse the flag, and some only the read
             descriptor = _open(path, os.O_DIRECT, closing)
@@ -58,6 +63,20 @@ class File:
             raise self._unreadable(error) from error
         raise ModelError(f"{self.path} was changed while in use; load the model again")
 
+    @contextmanager
+    def leased(self) -> Iterator[None]:
+        """Writers wait meanwhile, if the system grants that: it does to the owner of a local file."""
+        outermost = not self._leased and self._take_lease()
+        try:
+            yield
+        finally:
+            if outermost:
+                self._leased, awaited = False, fcntl.fcntl(self._cached, fcntl.F_GETLEASE) == fcntl.F_UNLCK
+                with suppress(OSError):  # the system may have lost patience, and taken it
+                    fcntl.fcntl(self._cached, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+                if awaited:
+                    time.sleep(WRITERS_TURN)
+
     def take_back(self) -> bool:
         """Trust a file that was seen cut short or overwritten, and is now as it was.
 
@@ -68,6 +87,13 @@ class File:
                 self._stamp, self._seen_broken = self._current_stamp(), False
                 return True
         return False
+
+    def _take_lease(self) -> bool:
+        with suppress(OSError, AttributeError):
+            fcntl.fcntl(self._cached, fcntl.F_SETSIG, signal.SIGURG)  # ignored; the usual notice is fatal
+            fcntl.fcntl(self._cached, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            self._leased = True
+        return self._leased
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._cached)

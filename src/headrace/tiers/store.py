@@ -1,6 +1,8 @@
 """The arena, and every weight in it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -72,6 +74,14 @@ class Store:
     def lane_for(self, plan: PassPlan) -> Lane | None:
         """It has no part in a pass whose experts are sent before its routers have spoken."""
         return None if plan.ahead else self.lane
+
+    @contextmanager
+    def lane_attending(self, plan: PassPlan) -> Iterator[None]:
+        if lane := self.lane_for(plan):
+            with self.link.drives.steady(), lane.attending():
+                yield
+        else:
+            yield
 
     def price_lane(self) -> None:
         """Between passes. The link is timed into the end of the short passes' scratch."""
