@@ -14,7 +14,7 @@ from headrace.kernels.backend import card_of
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
 from headrace.kernels.gpu.tiles import MANY_TOKENS, Card, of_linear
 from headrace.kernels.operands import Layout
-from headrace.plan.footprint import GRAPH_BYTES
+from headrace.plan.footprint import GRAPH_BYTES, PROMPT_GRAPHS
 from headrace.plan.memory import SHORT_PASS, MemoryPlan
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, expands, padded, tile_rows
 from headrace.progress import Progress
@@ -42,10 +42,10 @@ def record_graphs(walker: Walker, progress: Progress) -> None:
     """Decoding first, and then the shortest prompts, as far as the memory goes. The cache must be full."""
     plan, layers = walker.store.plan, range(len(walker.model.layers))
     lengths = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 1, -1)}
-    steps = [[1] * count for count in range(1, min(plan.footprint.graphs, plan.context) + 1)]
+    steps = [[1] * count for count in range(1, min(plan.footprint.step_graphs, plan.context) + 1)]
     batches = steps + [[length] for length in sorted(lengths.values())]
     batches = [batch for batch in batches if not walker.needs_host(plan.for_pass(sum(batch)))]
-    batches = batches[: plan.footprint.graphs + plan.spare_bytes // (GRAPH_BYTES * len(layers))]
+    batches = batches[: len(steps) + PROMPT_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers))]
     gc.collect()  # an old engine's finalisers call the driver, which would spoil a recording
     for done, batch in enumerate(batches, 1):
         if batch in ([1], [SHORT_PASS + 1]):  # the first to use each table of addresses fills it

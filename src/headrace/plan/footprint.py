@@ -17,6 +17,7 @@ from headrace.sizes import MIB
 # Slots for carries: at least the one that a pass reads and the one it writes. Others wait on the host.
 FEWEST_CARRIES, MOST_CARRIES, CARRIES_BYTES = 2, 16, 256 * MIB
 GRAPH_BYTES = MIB // 2  # that the driver takes on the card, for each layer of each graph
+PROMPT_GRAPHS = 3  # that always have room: of 2, 4 and 8 tokens, where launching would take longest by far
 
 # Expanding an expert once beats decoding it in every tile from so many tokens on: where the product is then
 # in int8, where the decoder is slow because it reads a codebook, and otherwise.
@@ -57,7 +58,7 @@ class Footprint:
     banks: tuple[Bank, ...]
     carry_slots: int = MOST_CARRIES
     pads: bool = False  # whether passes are padded, to sizes that graphs can be recorded for
-    graphs: int = 0  # that have memory set aside: one for each number of sequences that may decode at once
+    step_graphs: int = 0  # one for each number of sequences that may decode at once
     loose: int = 0  # outside the arena
     distinct_layers: tuple[int, ...] = ()  # between them, these call every kernel that any layer does
     draft_tokens: int = 0  # the most in a step that checks guesses
@@ -92,7 +93,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
     fewest = FEWEST_CARRIES + any(state.per == "sequence" and not state.slack for state in source.states)
     slots = min(max(fewest, CARRIES_BYTES // max(1, size["sequence"])), MOST_CARRIES)
     slots += FEWEST_CARRIES * (source.options.slots - 1)
-    rehearsal = Rehearsal(model, backend)
+    rehearsal, graphs = Rehearsal(model, backend), source.options.slots + PROMPT_GRAPHS
     return Footprint(
         weights,
         state=Line(slots * size["sequence"] + len(source.states) * ALIGNMENT, size["token"]),
@@ -102,8 +103,8 @@ def measure(model: Model, backend: Backend) -> Footprint:
         banks=banks,
         carry_slots=slots,
         pads=backend.tensor_cores,
-        graphs=source.options.slots,
-        loose=rehearsal.loose_bytes() + source.options.slots * len(banks) * GRAPH_BYTES,
+        step_graphs=source.options.slots,
+        loose=rehearsal.loose_bytes() + graphs * len(banks) * GRAPH_BYTES,
         distinct_layers=rehearsal.distinct_layers,
     )
 

@@ -17,6 +17,10 @@ class CardRows(RowKernels):
             x, y, x.numel(), float(scale), width, x.stride(-2), y.stride(-2), 1024
         )
 
+    def fill(self, x: Tensor, value: int) -> None:
+        """PyTorch's would not take turns."""
+        fill[(blocks(x.numel(), 1024),)](x, x.numel(), value, 1024)
+
     def gate(self, x: Tensor, gate: Tensor) -> None:
         width, spread = x.shape[-1], int(gate.shape[-1] > 1)
         sigmoid_gate[(blocks(x.numel(), 1024),)](x, gate, x.numel(), width, gate.stride(-2), spread, 1024)
@@ -91,6 +95,14 @@ def add(
     at = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
     x, y = x + at + at // WIDTH * (STRIDE - WIDTH), y + at + at // WIDTH * (Y_STRIDE - WIDTH)
     tl.store(x, tl.load(x, at < count) + scale * tl.load(y, at < count), at < count)
+
+
+@kernel(varying=["count", "value"], unaligned=["x"])
+def fill(x: tensor, count: tensor, value: tensor, STEP: constexpr) -> None:
+    """Grid: steps."""
+    take_turn()
+    at = tl.program_id(0) * STEP + tl.arange(0, STEP)
+    tl.store(x + at, value, at < count)
 
 
 @kernel()

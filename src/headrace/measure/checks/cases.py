@@ -45,6 +45,7 @@ CASES = [
     *(_case(rows.rms_norm, rows=count, width=width) for count, width in ((3, 2880), (50, 96))),
     *(_case(rows.gated_norm, gate=gate) for gate in ("before", "after")),
     *(_case(rows.add_gated, whole_rows=whole) for whole in (False, True)),
+    _case(rows.fill),
     _case(rows.peaks),
     *(_case(rows.activate, activation=activation) for activation in get_args(Activation)),
     *(

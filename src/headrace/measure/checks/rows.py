@@ -21,6 +21,12 @@ def gated_norm(rig: Rig, gate: str) -> Result:
     return out, rig.narrow
 
 
+def fill(rig: Rig) -> Result:
+    x = rig.normal(torch.float32, 1100)
+    rig.kernels.fill(x[3:-2], 1)
+    return x, None
+
+
 def add_gated(rig: Rig, whole_rows: bool) -> Result:
     x, y = rig.normal(torch.float32, 9, 160)[:, :130], rig.normal(rig.narrow, 9, 130)
     rig.kernels.gate(y, rig.normal(rig.narrow, 9, 200)[:, : 1 if whole_rows else 130])
