@@ -37,6 +37,7 @@ PUBLISHED = {
     "gpt-oss-120b": 116.8,
     "glm45-air": 106.9,
     "glm47-flash": 29.9,
+    "deepseek-v4-flash": 284.3,
     "gemma4-26b": 25.2,
     "nemotron-nano-9b": 8.9,
     "nemotron-nano-30b": 31.6,
@@ -101,6 +102,7 @@ def test_help_lists_every_name():
         ("gpt-oss-20b", 2),
         ("glm45-air", 2),
         ("glm47-flash", 2),
+        pytest.param("deepseek-v4-flash", 4, marks=pytest.mark.recent),
         ("gemma4-26b", 2),
         ("nemotron-nano-30b", 6),
     ],
@@ -115,6 +117,9 @@ def test_values_have_the_planned_statistics_and_llama_cpp_runs_them(name, layers
         assert (tuple(tensor.shape[::-1]), tensor.tensor_type) == (plan.shape, plan.type)
         if plan.name.endswith("ssm_a"):
             assert tensor.data.max() < 0
+        if plan.type == Type.I32:
+            assert all(len(set(row) & set(range(plan.below))) == len(row) for row in tensor.data.tolist())
+            continue
         if plan.type == Type.F32 and not plan.router:
             continue
         rows = gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1024], plan.type)

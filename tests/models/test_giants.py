@@ -1,5 +1,8 @@
 """What the families with sparse attention need beyond the tests of every specimen."""
 
+import struct
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from handoff.decoders import centred, decoder
@@ -11,8 +14,9 @@ from support.twins import planned, rewrite, values_of
 import headrace
 from headrace.engine.batching import Entry
 from headrace.engine.frozen import freeze, thaw
-from headrace.errors import ModelError
+from headrace.errors import HeadraceError, ModelError
 from headrace.formats.types import Type
+from headrace.formats.writer import PlannedTensor
 from headrace.handoff.codec import Codec
 from headrace.tiers import scattered
 
@@ -46,19 +50,51 @@ def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, devic
         pool = engine._walker.pool
         first, second = pool.open(), pool.open()
         run(engine, Entry(first, prompt[:61] + prompt[:20], snapshots=[61]), Entry(second, prompt[:47]))
-        assert pool.rewind(first, 70) == 61
+        assert pool.rewind(first, 61) == 61
         both = run(engine, Entry(second, prompt[47:48]), Entry(first, prompt[61:], outputs=len(prompt) - 61))
     assert error(both, np.vstack([right[47], right[61:]])) < tolerance(device)
 
 
-def test_a_state_goes_on_after_a_slot_file():
-    model = specimen("qwen4exp")
+@pytest.mark.parametrize("name", RECENT)
+def test_a_state_goes_on_after_a_slot_file(name):
+    model = specimen(name)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
         codec, pool = Codec(engine._walker.model), engine._walker.pool
         session.prefill(model.prompt[:101])
         data = b"".join(codec.encode(freeze(pool, session._sequence), codec.sections.own_layout(4)))
         session._sequence = thaw(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0])
-        assert error(session.prefill(model.prompt[101:104]), model.by_transformers[103]) < tolerance("cpu")
+        assert error(session.prefill(model.prompt[101:131]), model.by_transformers[130]) < tolerance("cpu")
+
+
+def test_a_damaged_file_of_compressed_history_never_crashes():
+    model, random = specimen("deepseek4"), np.random.default_rng(0)
+    with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
+        codec = Codec(engine.model)
+        session.prefill(model.prompt[:6])
+        data = b"".join(codec.encode(session.freeze(), codec.sections.own_layout(4)))
+    for end in random.integers(len(data), size=20):
+        with pytest.raises(HeadraceError, match="ends early"):
+            codec.decode(np.frombuffer(data[:end], np.uint8), "the file")
+    for header in (struct.pack("<4I", 2, 1, 1, 1), struct.pack("<3I", 1, 4, 8)):  # of entries, and of tokens
+        for place in range(data.index(header), data.index(header) + 56, 4):
+            with suppress(HeadraceError):
+                codec.decode(np.frombuffer(data[:place] + b"\7\0\0\0" + data[place + 4 :], np.uint8), "it")
+        with pytest.raises(HeadraceError, match="compressed history is described as"):
+            codec.decode(np.frombuffer(data.replace(header, header[::-1]), np.uint8), "the file")
+
+
+def test_a_draft_block_that_is_counted_but_absent_takes_no_layer_away(tmp_path):
+    model = specimen("deepseek4")
+    twin = rewrite(model.path, tmp_path / "twin.gguf", {"deepseek4.nextn_predict_layers": 1})
+    with load_with(twin, "cpu", 99) as engine:
+        assert error(engine.logits(model.prompt[:9]), model.by_transformers[:9]) < tolerance("cpu")
+
+
+def test_a_table_that_routes_to_no_expert_is_refused(tmp_path):
+    table = np.full((264, 3), 7, np.int32)
+    tensor = PlannedTensor("blk.0.ffn_gate_tid2eid.weight", table.shape, Type.I32, lambda: [table])
+    with pytest.raises(ModelError, match="weight names an expert that is not among the 7"):
+        headrace.load(rewrite(specimen("deepseek4").path, tmp_path / "twin.gguf", add=[tensor]), device="cpu")
 
 
 def test_a_quantised_cache_is_read_where_it_is_listed(device):
@@ -100,9 +136,15 @@ def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tm
         ("ple.layer_multipliers", [3, 5], "must list 3 "),
         ("ple.head_vocab_sizes", [0] * 6, "outside"),
         ("ple.head_offsets", [np.uint64(2**64 - 1)] * 6, "outside"),
+        ("deepseek4:attention.compress_ratios", [0, 4, 64], "compressed by 64"),
+        ("deepseek4:attention.output_group_count", 4, "6 heads of 128 in 4 groups"),
+        ("deepseek4:hyper_connection.sinkhorn_iterations", 999, "balanced 999 times"),
+        ("deepseek4:rope.scaling.attn_factor", 1.5, "attn_factor is not implemented"),
+        ("deepseek4:swiglu_clamp_shexp", [10.0, 7.0, 10.0], "limited to 7"),
     ],
 )
 def test_settings_that_make_no_sense_are_refused(key, value, message, tmp_path):
-    twin = rewrite(specimen("qwen4exp").path, tmp_path / "twin.gguf", {f"qwen4exp.{key}": value})
+    name, key = key.split(":") if ":" in key else ("qwen4exp", key)
+    twin = rewrite(specimen(name).path, tmp_path / "twin.gguf", {f"{name}.{key}": value})
     with pytest.raises(ModelError, match=message):
         headrace.load(twin, device="cpu")

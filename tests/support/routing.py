@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 
 from support.tiny import ROUTING_MARGIN
 
@@ -23,21 +24,13 @@ def clearing_ties(model, positions):
     used = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
 
     def clear(router, inputs):
-        hidden = inputs[0].flatten(0, -2)[-positions:].detach()
-        weight = router.weight.detach().clone().requires_grad_()
-        for _ in range(MOST_STEPS):
-            with torch.enable_grad():
-                rounded = weight + (weight.bfloat16() - weight).detach()
-                logits = torch.nn.functional.linear(hidden, rounded, getattr(router, "bias", None))
-                doubt = _doubt(router, logits.double(), used)
-            if doubt == 0:
-                router.weight.data = rounded.detach()
-                return
-            (slope,) = torch.autograd.grad(doubt, weight)
-            weight.data -= STEP * slope / slope.norm()
-        raise AssertionError(f"a router of {config.model_type} stays near a tie")
+        hidden, bias = inputs[0].flatten(0, -2)[-positions:].detach(), getattr(router, "bias", None)
+        router.weight.data = cleared(
+            router.weight, lambda weight: _doubt(router, F.linear(hidden, weight, bias).double(), used)
+        )
 
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    routers = [router for router in routers if not hasattr(router, "tid2eid")]
     hooks = [getattr(router, "proj", router).register_forward_pre_hook(clear) for router in routers]
     indexers = [module for module in model.modules() if type(module).__name__.endswith("Indexer")]
     hooks += [indexer.register_forward_pre_hook(_clear_indexer, with_kwargs=True) for indexer in indexers]
@@ -46,36 +39,64 @@ def clearing_ties(model, positions):
         hook.remove()
 
 
+def cleared(weight, doubt_of):
+    """The weight, moved down the slope of the doubt until there is none. It is exact in bfloat16."""
+    weight, random = weight.detach().clone().requires_grad_(), torch.Generator().manual_seed(0)
+    for _ in range(MOST_STEPS):
+        with torch.enable_grad():
+            rounded = weight + (weight.bfloat16() - weight).detach()
+            doubt = doubt_of(rounded)
+        if doubt == 0:
+            return rounded.detach()
+        (slope,) = torch.autograd.grad(doubt, weight)
+        if not slope.any():  # an indexer's scores that tie at zero have none
+            slope = torch.randn(slope.shape, generator=random)
+        weight.data -= STEP * slope / slope.norm()
+    raise AssertionError(f"a choice stays near a tie, with a doubt of {doubt}")
+
+
+def index_doubt(scores, places):
+    """Zero if each row's best stand clear of the rest. Many may be close, so all of those are pushed."""
+    scores = scores[scores.isfinite().sum(-1) > places]
+    last, next = scores.detach().topk(places + 1).values[:, -2:].T
+    if (last - next).min() >= ROUTING_MARGIN:
+        return 0
+    distance = scores.nan_to_num(neginf=-1e9) - ((last + next) / 2)[:, None]
+    return (ROUTING_MARGIN - distance.abs())[last - next < ROUTING_MARGIN].relu().sum()
+
+
+def biased_doubt(logits, scoring, bias, used):
+    return _contest(scoring(_bounds(logits)) + bias, used)[1]
+
+
 def _clear_indexer(indexer, arguments, keywords):
     """By moving its queries. All families' indexers end in one function, which is shown their scores."""
-    code, weight = inspect.getmodule(indexer), indexer.index_qk_proj.weight
-    unrounded, random = weight.detach().clone(), torch.Generator().manual_seed(0)
-    for _ in range(MOST_STEPS):
+    code, forward = inspect.getmodule(indexer), inspect.unwrap(type(indexer).forward)  # with gradients
+    name = next(name for name in ("index_qk_proj", "q_b_proj", "wq_b") if hasattr(indexer, name))
+    projection = getattr(indexer, name)
+
+    def doubt(weight):
         with (
-            torch.enable_grad(),
+            patch.object(projection, "forward", lambda x: F.linear(x, weight)),
             patch.object(code, "select_topk_indices", wraps=code.select_topk_indices) as spy,
         ):
-            indexer.forward(*arguments, **keywords)
-            scores, places = spy.call_args.args
-            scores = scores[scores.isfinite().sum(-1) > places]
-            _, doubt = _contest(
-                torch.stack([scores - ROUTING_MARGIN / 2, scores + ROUTING_MARGIN / 2]), places
-            )
-        if doubt == 0:
-            return
-        (slope,) = torch.autograd.grad(doubt, weight)
-        if not slope.any():  # scores that tie at zero have none
-            slope = torch.randn(slope.shape, generator=random)
-        unrounded -= STEP * slope / slope.norm()
-        weight.data = unrounded.bfloat16().float()
-    raise AssertionError(f"a {type(indexer).__name__} stays near a tie")
+            forward(indexer, *arguments, **keywords)
+        return index_doubt(*spy.call_args.args)
+
+    projection.weight.data = cleared(projection.weight, doubt)
+
+
+def _bounds(logits):
+    return torch.stack([logits - ROUTING_MARGIN / 2, logits + ROUTING_MARGIN / 2])
 
 
 def _doubt(router, logits, used):
     """Zero if the choice stands while each logit moves by half the margin, in any direction."""
-    bounds = torch.stack([logits - ROUTING_MARGIN / 2, logits + ROUTING_MARGIN / 2])
+    bounds = _bounds(logits)
     if not hasattr(router, "e_score_correction_bias"):
         return _contest(bounds, used)[1]
+    if hasattr(router, "score_fn"):
+        return biased_doubt(logits, router.score_fn, router.e_score_correction_bias, used)
     groups = (bounds.sigmoid() + router.e_score_correction_bias).unflatten(-1, (router.num_group, -1))
     kept, about_groups = _contest(groups.topk(2).values.sum(-1), router.topk_group)
     _, about_experts = _contest(groups.masked_fill(~kept[..., None], -torch.inf).flatten(-2), used)

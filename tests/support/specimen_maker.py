@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -14,6 +16,12 @@ from support.specimen_weights import randomise
 from support.twins import keys_of, planned, rewrite, values_of
 
 SCORED_POSITIONS = 200  # at the end of a prompt
+_DEEPSEEK_NAMES = {
+    "model.": "",
+    "embed_tokens": "embed",
+    "hc_head.hc": "hc_head",
+    "attn.norm": "attn.kv_norm",
+}
 
 
 def make_specimens(names, scratch):
@@ -25,7 +33,8 @@ def make_specimens(names, scratch):
     jobs = [(scratch / name, scratch / f"{name}.gguf", "f32", *VARIANTS[name].flags) for name in names]
     llama_cpp.convert_all(jobs, tokenizer=False)
     for name, result in results.items():
-        path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", keys=_byte_tokenizer())
+        experts = result.pop("experts", ())
+        path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", _byte_tokenizer(), add=experts)
         if not VARIANTS[name].recent:
             logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "twin.gguf"), result["prompt"])
             result["by_llama_cpp"] = logits[-SCORED_POSITIONS:]
@@ -58,7 +67,28 @@ def _run_and_save(variant, checkpoint):
     tokenizer = {"model": {"vocab": {str(id): id for id in range(VOCABULARY_SIZE)}}, "added_tokens": []}
     (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer))
     layers = model.config.num_hidden_layers
-    return {"prompt": ids.tolist(), "by_transformers": logits.numpy(), "layers": layers}
+    result = {"prompt": ids.tolist(), "by_transformers": logits.numpy(), "layers": layers}
+    return result | (
+        {"experts": _set_experts_aside(checkpoint)} if variant.model_type == "deepseek_v4" else {}
+    )
+
+
+def _set_experts_aside(checkpoint):
+    """This family's converter takes them only in four bits. It gets zeros, which these are to replace."""
+    from safetensors.torch import load_file, save_file
+
+    tensors, stacks = load_file(checkpoint / "model.safetensors"), defaultdict(dict)
+    for saved, published in _DEEPSEEK_NAMES.items():
+        tensors = {name.replace(saved, published): values for name, values in tensors.items()}
+    for name, values in list(tensors.items()):
+        if found := re.fullmatch(r"layers\.(\d+)\.ffn\.experts\.(\d+)\.w(\d)\.weight", name):
+            layer, expert, part = map(int, found.groups())
+            stacks[f"blk.{layer}.ffn_{('gate', 'down', 'up')[part - 1]}_exps.weight"][expert] = values.numpy()
+            for kind, values_each in (("weight", 2), ("scale", 32)):
+                shape = len(values), values.shape[1] // values_each
+                tensors[name.replace("weight", kind)] = torch.zeros(shape, dtype=torch.uint8)
+    save_file(tensors, checkpoint / "model.safetensors")
+    return [planned(name, np.stack([own[e] for e in sorted(own)])) for name, own in stacks.items()]
 
 
 def _byte_tokenizer():

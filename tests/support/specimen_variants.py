@@ -163,6 +163,43 @@ _DEEPSEEK_V2_LITE = {
 _GLM4_MOE_LITE = {**_LATENT, "qk_nope_head_dim": 64, "v_head_dim": 128}
 _LATENT_GAINS = {"q_b_proj.weight": 0.5, "q_proj.weight": 0.6, "embed_tokens.weight": 6}
 
+_MIXED_STREAMS = {
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 5,
+    "hc_eps": 1e-3,
+    "swiglu_limit": 10.0,
+}  # llama.cpp wants 4
+_DEEPSEEK_V4 = {
+    **{key: value for key, value in _COMMON.items() if key not in ("intermediate_size", "rope_parameters")},
+    **_MIXED_STREAMS,
+    **_SIGMOID_EXPERTS,
+    "rope_theta": 700.0,
+    "rope_scaling": {key: value for key, value in _YARN.items() if key != "rope_theta"},
+    "compress_rope_theta": 5000.0,
+    "compress_ratios": [0, 4, 128],
+    "num_hash_layers": 1,
+    "num_nextn_predict_layers": 0,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "qk_rope_head_dim": 24,
+    "q_lora_rank": 160,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 21,
+    "index_n_heads": 12,  # with few, scores often tie at zero
+    "index_head_dim": 64,
+    "index_topk": 6,
+}
+# The experts' inputs are large enough to meet their limit.
+_LIMITED_GAINS = {
+    "embed_tokens.weight": 6,
+    "gate_up_proj": 4,
+    "experts.down_proj": 0.03,
+    "down_proj.weight": 0.03,
+}
+_LIMITED_GAINS |= dict.fromkeys(["experts.gate_proj.weight", "mlp.gate_proj.weight", "up_proj.weight"], 4)
+_LIMITED_GAINS |= {"weights_proj.weight": 2}
+
 _LLAMA4 = {
     **_COMMON,
     "num_hidden_layers": 4,
@@ -260,6 +297,7 @@ VARIANTS = {
     "gpt-oss": Variant("gpt_oss", _GPT_OSS, _GPT_OSS_GAINS),
     "deepseek-v3": Variant("deepseek_v3", _DEEPSEEK_V3, _LATENT_GAINS),
     "deepseek-v2-lite": Variant("deepseek_v2", _DEEPSEEK_V2_LITE, _LATENT_GAINS),
+    "deepseek4": Variant("deepseek_v4", _DEEPSEEK_V4, _LIMITED_GAINS, recent=True),
     "glm4-moe-lite": Variant("glm4_moe_lite", _GLM4_MOE_LITE, _LATENT_GAINS),
     "glm4moe": Variant("glm4_moe", _GLM4_MOE, _LATENT_GAINS),
     "llama4": Variant("llama4_text", _LLAMA4, _LLAMA4_GAINS),

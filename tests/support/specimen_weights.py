@@ -12,6 +12,8 @@ def randomise(model, gains):
     generator = torch.Generator().manual_seed(0)
     transposed = model.config.model_type in _EXPERTS_STORED_TRANSPOSED
     for name, tensor in sorted(model.state_dict().items()):
+        if name.endswith("tid2eid"):  # which lists an expert twice for some tokens
+            tensor.random_(model.config.n_routed_experts, generator=generator)
         if not tensor.is_floating_point():  # the constants of a hash
             continue
         gain = math.prod(gain for ending, gain in gains.items() if name.endswith(ending))
@@ -28,6 +30,10 @@ def _values(name, initial, transposed, generator):
         return 3 + noise
     if name.endswith("bias"):
         return 0.5 * noise
+    if name.endswith(("base", "_ape")):
+        return noise
+    if name.endswith(("hc.scale", "hc_scale")):
+        return 0.7 + 0.4 * noise.tanh()
     if name.endswith("layer_scalar"):
         return 0.7 + 0.1 * noise.tanh()
     if initial.ndim == 1:  # norms and scales start at what changes nothing, which in some families is 0

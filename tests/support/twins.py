@@ -19,11 +19,12 @@ def _listed(array):
 
 
 def values_of(model):
-    """Every tensor as float32, by `gguf`'s decoders."""
+    """Every tensor of weights as float32, by `gguf`'s decoders."""
     with GgufFile(model) as file:
         return {
             name: np.array(gguf.dequantize(tensor.bytes, tensor.type)).reshape(tensor.shape)
             for name, tensor in file.tensors.items()
+            if tensor.type is not Type.I32
         }
 
 

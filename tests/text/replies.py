@@ -15,6 +15,7 @@ from headrace.text.tokenizer import Tokenizer
 QWEN, CODER, GPT_OSS = "Qwen-Qwen3-0.6B", "Qwen3-Coder", "openai-gpt-oss-120b"
 QWEN35, GEMMA, LLAMA = "Qwen3.5-4B", "google-gemma-4-31B-it", "meta-llama-Llama-3.1-8B-Instruct"
 GRANITE_3, MINISTRAL = "ibm-granite-granite-3.3-2B-Instruct", "mistralai-Ministral-3-14B-Reasoning-2512"
+DEEPSEEK_V4 = "deepseek-ai-DeepSeek-V4"
 
 # Each template, and the token with which its model stops after a call.
 STOPS = {
@@ -26,6 +27,7 @@ STOPS = {
     **dict.fromkeys(["GLM-4.6", "GLM-4.7-Flash"], "<|observation|>"),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "<｜end▁of▁sentence｜>",  # noqa: RUF001
     "deepseek-ai-DeepSeek-V3.1": "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    DEEPSEEK_V4: "<｜end▁of▁sentence｜>",  # noqa: RUF001
     **dict.fromkeys([MINISTRAL, "Mistral-Small-3.2-24B-Instruct-2506"], "</s>"),
     "mistralai-Mistral-Nemo-Instruct-2407": "</s>",
     "ibm-granite-granite-4.0": "<|end_of_text|>",

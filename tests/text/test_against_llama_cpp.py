@@ -80,7 +80,10 @@ def test_real_vocabulary(name):
     assert (tokenizer.encode(text), tokenizer.stop_tokens) == run_llama_cpp(path, text)
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "pixtral"])  # build 9222 misreads it
+UNREAD = "pixtral", "glm5"  # build 9222 misreads the one, and does not know the other
+
+
+@pytest.mark.parametrize("name", [name for name in RULES if name not in UNREAD])
 def test_rule(name, tmp_path):
     """Every two bytes merge, so a word boundary in the wrong place changes the ids."""
     atoms = ATOMS if RULES[name] in (RULES["tekken"], RULES["gpt-4o"]) else ATOMS + MARKS

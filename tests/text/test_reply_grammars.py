@@ -22,9 +22,12 @@ from text.replies import (
 )
 
 from headrace.errors import HeadraceError
+from headrace.text.replies.syntax import DSML
 
 # Files differ in which markers are control tokens, so grammars are tried with all of them and with none.
-MARKER = re.compile(r"(</?(?:think|tool_call|arg_key|arg_value)>|<[|｜][^<>]+>|<[a-z_]+\|>|\[[A-Z_]+\])")  # noqa: RUF001
+MARKER = re.compile(
+    r"(</?(?:think|tool_call|arg_key|arg_value)>|｜DSML｜|<[|｜](?!DSML)[^<>]+>|<[a-z_]+\|>|\[[A-Z_]+\])"  # noqa: RUF001
+)
 
 
 class Vocabulary(SimpleNamespace):
@@ -39,7 +42,7 @@ def accepts(name, reply, prompt="", controls=False, **forced):
     vocabulary = Vocabulary(
         tokens=tokens, eos_token_id=256, bos_token_id=None, special_token_ids=[256, *ids.values()]
     )
-    special = ids if "[TOOL_CALLS]" in ids else markers
+    special = ids if ids.keys() & {"[TOOL_CALLS]", DSML} else markers
     grammar = load(name)[1].grammar(prompt, special=special, **forced)
     matcher = LLMatcher(LLTokenizer(TokenizerWrapper(vocabulary), slices=[]), grammar, log_level=0)
     assert not matcher.is_error(), matcher.get_error()

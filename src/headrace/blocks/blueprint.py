@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from headrace.blocks.settings import Settings
 from headrace.blocks.weights import Record, State, Vector, Weight
 from headrace.formats.gguf import GgufFile, StoredTensor
-from headrace.formats.types import dequantize
+from headrace.formats.slot import Compression
+from headrace.formats.types import Type, dequantize
 from headrace.kernels.decoders import WEIGHT_TYPES
 from headrace.speculation import Speculation
 
@@ -38,11 +40,13 @@ class Blueprint(Settings):
         self.vectors: list[Vector] = []
         self.states: list[State] = []
         self.records: list[Record] = []
+        self.compressions: list[Compression] = []  # that a slot file lists, even if no layer has one
         self._used: set[str] = set()
 
-    def layers(self) -> list["Blueprint"]:
+    def layers(self, drafting: int | None = None) -> list["Blueprint"]:
         """A view for each layer, in which tensor names need no `blk.N.` before them."""
-        stored, drafting = self.count("block_count"), self.count("nextn_predict_layers", 0)
+        stored = self.count("block_count")
+        drafting = self.count("nextn_predict_layers", 0) if drafting is None else drafting
         if stored > len(self.file.tensors):
             self.refuse(f"it claims {stored} layers but has only {len(self.file.tensors)} tensors")
         if drafting >= stored:
@@ -64,13 +68,13 @@ class Blueprint(Settings):
     def has(self, name: str) -> bool:
         return self._full_name(name) in self.file.tensors
 
-    def tensor(self, name: str, *shape: int | None) -> StoredTensor:
+    def tensor(self, name: str, *shape: int | None, types: Collection[Type] = WEIGHT_TYPES) -> StoredTensor:
         """The tensor, checked. `None` in the shape allows any size. Axes of length 1 do not count."""
         name = self._full_name(name)
         if name not in self.file.tensors:
             self.refuse(f"tensor {name} is missing")
         tensor = self.file.tensors[name]
-        if tensor.type not in WEIGHT_TYPES:
+        if tensor.type not in types:
             self.refuse(f"tensor {name} has type {tensor.type.name}, which is not supported for weights")
         got, wanted = [size for size in tensor.shape if size != 1], [size for size in shape if size != 1]
         if len(got) != len(wanted) or any(

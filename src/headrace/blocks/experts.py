@@ -9,7 +9,7 @@ from headrace.blocks.basic import Linear
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Ops
 from headrace.blocks.weights import Weight
-from headrace.kernels.operands import GATELESS, Activation
+from headrace.kernels.operands import GATELESS, SWIGLU_LIMIT, Activation
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +84,16 @@ class SharedExpert:
         if self.say:
             ops.kernels.gate(answer, self.say(ops, x))
         return answer
+
+
+def stated_swiglu(source: Blueprint, *, routed: bool) -> Activation:
+    """For the families whose files may limit its inputs."""
+    limit = source.real("swiglu_clamp_exp", 0.0)
+    if not routed and source.says("swiglu_clamp_shexp"):
+        limit = source.real("swiglu_clamp_shexp", 0.0)
+    if limit not in (0, SWIGLU_LIMIT):
+        source.refuse(f"a SwiGLU limited to {limit:g} is not implemented, only to {SWIGLU_LIMIT:g}")
+    return "limited_swiglu" if limit else "swiglu"
 
 
 def _stacks(

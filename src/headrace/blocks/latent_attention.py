@@ -57,7 +57,9 @@ class LatentAttention:
         self.out_of_latent = Linear.load(source, "attn_v_b", heads, value_size, rank)
         self.output = Linear.load(source, "attn_output", width, heads * value_size)
         self.cache = CellStore(source, 1, rank + rope.size, source.options.quantised_keys)
-        source.records.append(Record("latents", source.index, self.cache.values, self.cache.scales))
+        source.records.append(
+            Record("latents", source.index, self.cache.values, self.cache.scales, turned="never")
+        )
         self.sight = Sight(gain / size**0.5)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:

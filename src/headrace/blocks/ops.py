@@ -14,6 +14,11 @@ from headrace.kernels.backend import Backend
 from headrace.kernels.operands import FLOAT_TYPES, Affine, Layout, Matrix, Spans
 
 
+def whole_lines(words: int) -> int:
+    """Room for a part of what a token carries between layers, so that kernels find the next part aligned."""
+    return -(-words // 16) * 16
+
+
 @dataclass(frozen=True)
 class Batch:
     """The tokens that a layer is shown at once. Nothing here depends on their values on the host."""
@@ -23,6 +28,9 @@ class Batch:
     cells: Tensor  # int64 [tokens], where each token's state goes
     spans: Spans  # one for each sequence
     legs: Spans  # the same, cut at snapshots: what a block that writes a carry must follow
+    notes: Tensor | None = (
+        None  # int32 [tokens, count] that a model carries for its mixers, such as their choices
+    )
 
 
 @dataclass(frozen=True)

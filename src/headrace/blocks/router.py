@@ -9,9 +9,10 @@ from headrace.blocks.basic import Linear
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.experts import Experts
 from headrace.blocks.ops import Ops
-from headrace.kernels.operands import Gating
+from headrace.kernels.operands import Gating, Scoring
 
-SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
+SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4  # values of expert_gating_func
+SCORINGS: dict[int, Scoring] = {SOFTMAX: "softmax", SIGMOID: "sigmoid", ROOT_SOFTPLUS: "root_softplus"}
 RENORMALISED_SOFTMAX = Gating()
 
 
@@ -71,11 +72,11 @@ class Router:
 def stated_gating(source: Blueprint, usual: int) -> Gating:
     """For the families whose files say how they route."""
     function, groups = source.count("expert_gating_func", usual), source.count("expert_group_count", 1)
-    if function not in (SOFTMAX, SIGMOID):
+    if function not in SCORINGS:
         source.refuse(f"expert_gating_func = {function} is not implemented for {source.architecture}")
     kept = source.count("expert_group_used_count", groups)
     return Gating(
-        "softmax" if function == SOFTMAX else "sigmoid",
+        SCORINGS[function],
         normalised=source.flag("expert_weights_norm", False),
         scale=source.real("expert_weights_scale", 1.0),
         groups=groups if kept < groups else 1,

@@ -27,6 +27,7 @@ NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
     "expert_weights_norm": (True,),
     "expert_weights_scale": (0, 1),
     "final_logit_softcapping": (0,),
+    "hash_layer_count": (0,),
     "logit_scale": (0, 1),
     "residual_scale": (0, 1),
     "rope.freq_base_swa": (),
@@ -56,7 +57,7 @@ class Settings:
         """A size, perhaps one for each layer. Zero is how files say that one with a default is unused."""
         key, metadata = self._name(key), self.file.metadata
         if self._is_by_layer(key):
-            value = self._of_layer(key)
+            value = int(self._of_layer(key))
         else:
             value = metadata.integer(key) if default is None else metadata.integer(key, 0)
         if not 0 <= value <= LARGEST_COUNT or (value == 0 and default is None):
@@ -64,9 +65,12 @@ class Settings:
         return value or default or 0
 
     def real(self, key: str, default: float | None = None) -> float:
-        """A factor. Zero stands for the default here too."""
+        """A factor, perhaps one for each layer. Zero stands for the default here too."""
         key, metadata = self._name(key), self.file.metadata
-        value = metadata.real(key) if default is None else metadata.real(key, 0.0)
+        if self._is_by_layer(key):
+            value = float(self._of_layer(key, "biuf"))
+        else:
+            value = metadata.real(key) if default is None else metadata.real(key, 0.0)
         if not 0 <= value < math.inf:
             self.refuse(f"{key} is {value}, and must be finite and not negative")
         return value or default or 0.0
@@ -79,11 +83,11 @@ class Settings:
     def text(self, key: str, default: str) -> str:
         return self.file.metadata.text(self._name(key), default)
 
-    def integers(self, key: str, count: int) -> np.ndarray:
+    def integers(self, key: str, count: int | None = None) -> np.ndarray:
         """uint64 [count]"""
         values = self.file.metadata.numbers(key := self._name(key))
-        if values.dtype.kind not in "iu" or len(values) != count or values.min() < 0:
-            self.refuse(f"{key} must list {count} whole numbers, none negative")
+        if values.dtype.kind not in "iu" or count not in (None, len(values)) or (values < 0).any():
+            self.refuse(f"{key} must list {count or 'only'} whole numbers, none negative")
         return values.astype(np.uint64)
 
     def says(self, key: str) -> bool:
@@ -117,12 +121,12 @@ class Settings:
         metadata = self.file.metadata
         return self.index is not None and key in metadata and isinstance(metadata.raw(key), np.ndarray)
 
-    def _of_layer(self, key: str) -> int:
+    def _of_layer(self, key: str, kinds: str = "biu") -> float:
         assert self.index is not None
         values = self.file.metadata.numbers(key)
-        if values.dtype.kind == "f" or len(values) <= self.index:
-            self.refuse(f"{key} has no whole number for layer {self.index}")
-        return int(values[self.index])
+        if values.dtype.kind not in kinds or len(values) <= self.index:
+            self.refuse(f"{key} has no {'' if 'f' in kinds else 'whole '}number for layer {self.index}")
+        return float(values[self.index])
 
 
 def _is_among(value: object, choices: tuple[object, ...]) -> bool:

@@ -9,6 +9,12 @@ from headrace.blocks.ops import Ops
 MOST_STREAMS = 16
 
 
+def stream_count(source: Blueprint) -> int:
+    if not 1 < (count := source.count("hyper_connection.count")) <= MOST_STREAMS:
+        source.refuse(f"a residual of {count} streams is not implemented")
+    return count
+
+
 class Streams:
     """What a token carries between layers. Each stream's row goes on with room for gains, and a `parcel`.
 
@@ -16,9 +22,9 @@ class Streams:
     """
 
     def __init__(self, source: Blueprint, parcel: int = 0) -> None:
-        self.count, self.width = source.count("hyper_connection.count"), source.count("embedding_length")
-        if not 1 < self.count <= MOST_STREAMS or parcel % self.count:
-            source.refuse(f"a residual of {self.count} streams is not implemented")
+        self.count, self.width = stream_count(source), source.count("embedding_length")
+        if parcel % self.count:
+            source.refuse(f"{self.count} streams cannot share {parcel} values of n-grams")
         self.shape = self.count, self.width + MOST_STREAMS + parcel // self.count
 
     def residual(self, x: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Reads a slot file, whose layout `slot.py` gives. Any file gets a state or a clear error."""
 
 import struct
+from collections.abc import Iterator
 from typing import NoReturn
 
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.formats.slot import MAGIC, VERSIONS, Cache, Outline, Rows, Slot
+from headrace.formats.slot import COMPRESSED_MAGIC, MAGIC, VERSIONS, Cache, Outline, Rows, Slot
 from headrace.formats.types import Type
 
 TYPES = (Type.F16, Type.Q8_0, Type.BF16, Type.F32)
@@ -39,10 +40,13 @@ class SlotReader:
 
     def slot(self, outline: Outline) -> Slot:
         """What may follow the state, such as checkpoints, is left unread."""
+        if outline.compressors:
+            self._expect("<4sII", COMPRESSED_MAGIC, 1, 0)
         caches = [self._cache(outline) for _ in range(outline.caches)]
-        recurrent = self._recurrent(outline) if outline.recurrent_arrays else []
+        entries = list(self._entries(outline))
+        recurrent = self._recurrent(outline) if outline.recurrent_arrays else list(self._unfinished(outline))
         caches += [self._cache(outline.indexer)] if outline.indexer else []
-        return Slot(self._version, self._streams, self._transposed, self.tokens, caches, recurrent)
+        return Slot(self._version, self._streams, self._transposed, self.tokens, caches, recurrent, entries)
 
     def _cache(self, outline: Outline) -> Cache:
         (self._streams,) = self._numbers("<I")
@@ -78,6 +82,33 @@ class SlotReader:
             self._rows(count, slice(None), typed=index not in outline.untyped)
             for index in range(outline.recurrent_arrays)
         ]
+
+    def _entries(self, outline: Outline) -> Iterator[Rows]:
+        for kind, layers in outline.compressors:
+            self._expect("<4I", 2, count := len(self.tokens) // kind.block, 1, len(layers))
+            for layer in layers:
+                self._expect("<I", layer)
+                yield self._table(count)
+
+    def _unfinished(self, outline: Outline) -> Iterator[Rows]:
+        tokens = len(self.tokens)
+        for kind, layers in outline.compressors:
+            self._expect("<6I", 1, kind.block, kind.reach, kind.width, 1, len(layers))
+            for layer in layers:
+                self._expect("<I", layer)
+                both = np.hstack([self._table(kind.reach).data for _ in range(2)])
+                if kind.block > 1:
+                    yield Rows(Type.F32, both[np.arange(max(0, tokens - kind.reach), tokens) % kind.reach])
+
+    def _table(self, count: int) -> Rows:
+        type, _, rows, size = self._numbers("<iQQQ")
+        if rows != count:
+            self._refuse(f"its compressed history has a table of {rows} rows, not {count}")
+        return Rows(self._type(type), self._take(count, size))
+
+    def _expect(self, format: str, *values: int | bytes) -> None:
+        if (found := self._numbers(format)) != values:
+            self._refuse(f"its compressed history is described as {found}, not {values}")
 
     def _rows(self, count: int, order: slice | np.ndarray, *, typed: bool = True) -> Rows:
         type, size = self._numbers("<iQ") if typed else (Type.F32, *self._numbers("<Q"))

@@ -12,12 +12,13 @@ from headrace.engine.frozen import Frozen
 from headrace.formats.slot import VERSIONS, Cache, Rows, Slot, encode
 from headrace.formats.slot_reader import SlotError, SlotReader
 from headrace.handoff.layout import Layout, Target, open_sample
-from headrace.handoff.rows import gather, own_type, recoded, row_bytes, scatter, width
+from headrace.handoff.rows import biased, gather, own_type, recoded, row_bytes, scatter, width
 from headrace.handoff.sections import (
     SPARE_CELLS,
     CacheRecords,
     Sections,
     applied_rotation,
+    entry_rotation,
     reach,
     saved,
     stored_type,
@@ -38,9 +39,9 @@ class Codec:
         return Layout.of(open_sample(target.like).slot(self.sections.outline))
 
     def encode(self, state: Frozen, layout: Layout) -> Iterator[bytes | memoryview]:
-        slot = self._slot(state, len(state.tokens), self.sections.caches, layout)
+        slot = self._slot(state, len(state.tokens), self.sections.caches, self.sections.entries, layout)
         if length := self.checkpoint(state, layout):
-            slot = replace(slot, checkpoint=self._slot(state, length, self.sections.windows, layout))
+            slot = replace(slot, checkpoint=self._slot(state, length, self.sections.windows, [], layout))
         return encode(slot, self.sections.outline)
 
     def checkpoint(self, state: Frozen, layout: Layout) -> int:
@@ -59,7 +60,7 @@ class Codec:
     def floor(self, state: Frozen, layout: Layout) -> int:
         """The fewest tokens that a server can go back to, once it has restored the file."""
         tokens = len(state.tokens)
-        if self.sections.window and not self.checkpoint(state, layout):
+        if self.sections.window and not self.sections.recurrent and not self.checkpoint(state, layout):
             return min(tokens, max(state.carries[tokens].earliest, tokens - SPARE_CELLS) + WINDOW_MARGIN)
         return self.checkpoint(state, layout) or tokens * self.sections.forgets
 
@@ -80,6 +81,7 @@ class Codec:
             earliest = max(earliest, reach(record, len(rows.data), tokens))
             if earliest > tokens:
                 raise SlotError(name, f"{what} lack some tokens")
+            rows = biased(record, rows, tokens, -1)
             own = recoded(rows, applied_rotation(record, rotation), own_type(record), record.rotation)
             arrays |= scatter(record, own, tokens)
             if not all(map(math.isfinite, arrays[record.scales or record.state].aminmax())):
@@ -88,14 +90,18 @@ class Codec:
         state.carries[tokens].earliest = earliest
         return state, layout
 
-    def _slot(self, state: Frozen, tokens: int, caches: list[CacheRecords], layout: Layout) -> Slot:
+    def _slot(
+        self, state: Frozen, tokens: int, caches: list[CacheRecords], entries: list[Record], layout: Layout
+    ) -> Slot:
         def rows(record: Record, rotation: int = 0) -> Rows:
             type = stored_type(record, layout)
             if not tokens:
                 return Rows(type, np.empty((0, row_bytes(record, type)), np.uint8))
             carry = state.carries[tokens]
             own = gather(record, {**state.cells, **carry.parked}, saved(record, tokens, carry.earliest))
-            return recoded(own, record.rotation, type, applied_rotation(record, rotation))
+            return biased(
+                record, recoded(own, record.rotation, type, applied_rotation(record, rotation)), tokens, 1
+            )
 
         def cache(keys: list[Record], values: list[Record]) -> Cache:
             rotations = self.sections.rotations(keys, values, layout)
@@ -104,11 +110,16 @@ class Codec:
             return Cache(len(key_rows[0].data) if keys else tokens, key_rows, value_rows, rotations)
 
         parts = [cache(*records) for records in caches], list(map(rows, self.sections.recurrent))
-        return Slot(layout.version, layout.streams, layout.transposed, state.tokens[:tokens], *parts)
+        compressed = [rows(record, entry_rotation(record, layout)) for record in entries]
+        return Slot(
+            layout.version, layout.streams, layout.transposed, state.tokens[:tokens], *parts, compressed
+        )
 
     def _matched(self, slot: Slot, layout: Layout, name: str) -> Iterator[tuple[Record, Rows, int]]:
         """Each record with its rows, and the rotation that their cache states."""
         parts = [(self.sections.recurrent, slot.recurrent, 0)]
+        for record, rows in zip(self.sections.entries, slot.entries, strict=True):
+            parts.append(([record], [rows], entry_rotation(record, layout)))
         for (keys, values), cache in zip(self.sections.caches, slot.caches, strict=True):
             rotations = self.sections.rotations(keys, values, layout)
             if cache.rotations not in ((), rotations):

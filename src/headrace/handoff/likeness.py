@@ -32,6 +32,8 @@ def difference(records: Iterable[Record], ours: Frozen, theirs: Frozen) -> str |
         positions = saved(record, tokens, tokens)
         if record.chunked and record.window:
             positions = positions[-(tokens % record.window or 1) :]
+        if not positions:
+            continue
         mine, other = (_values(record, state, positions) for state in (ours, theirs))
         # The median passes over a token that rounding sent to another expert.
         errors = np.linalg.norm(mine - other, axis=1) / (np.linalg.norm(mine, axis=1) + 1e-20)

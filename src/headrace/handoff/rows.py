@@ -24,7 +24,7 @@ def own_type(record: Record) -> Type:
 
 def width(record: Record) -> int:
     """The values in a row. A ring is a carry of many rows."""
-    return math.prod(record.state.shape[1:] if record.state.slack else record.state.shape)
+    return record.size or math.prod(record.state.shape[1:] if record.state.slack else record.state.shape)
 
 
 def row_bytes(record: Record, type: Type) -> int:
@@ -36,7 +36,9 @@ def gather(record: Record, arrays: Mapping[State, Tensor], positions: range) -> 
 
     def bytes_of(state: State) -> np.ndarray:
         array = arrays[state].numpy()
-        if state.per == "token":
+        if record.role == "entries":
+            array = _entries_in(array, record)[: len(positions)]
+        elif state.per == "token":
             array = array[positions.start : positions.stop]
         elif state.slack:
             array = array.take(positions, axis=0, mode="wrap")
@@ -44,6 +46,8 @@ def gather(record: Record, arrays: Mapping[State, Tensor], positions: range) -> 
             array = np.moveaxis(array, 0, -1)  # a channel's taps lie together
         return np.ravel(array).view(np.uint8).reshape(len(positions), -1)
 
+    if not positions:
+        return Rows(own_type(record), np.empty((0, row_bytes(record, own_type(record))), np.uint8))
     if not record.scales:
         return Rows(own_type(record), bytes_of(record.state))
     runs = bytes_of(record.scales).reshape(-1, SCALE_BYTES), bytes_of(record.state).reshape(-1, CELL_RUN)
@@ -57,7 +61,9 @@ def scatter(record: Record, rows: Rows, tokens: int) -> dict[State, Tensor]:
         array = on_host((tokens, *state.shape) if state.per == "token" else state.shape, state.dtype)
         places = array.numpy()
         values = np.ravel(data).view(places.dtype)
-        if state.per == "token":
+        if record.role == "entries":
+            _entries_in(places, record)[:] = values.reshape(-1, record.size)
+        elif state.per == "token":
             places[tokens - len(rows.data) :] = values.reshape(-1, *state.shape)
         elif state.slack:
             held = values.reshape(-1, *state.shape[1:])[-len(places) :]
@@ -73,9 +79,28 @@ def scatter(record: Record, rows: Rows, tokens: int) -> dict[State, Tensor]:
     return {record.scales: array_of(record.scales, scales), record.state: array_of(record.state, codes)}
 
 
+def _entries_in(cells: np.ndarray, record: Record) -> np.ndarray:
+    assert record.compression
+    block = record.compression.block
+    return cells[: len(cells) // block * block].reshape(-1, block * cells.shape[1])[:, : record.size]
+
+
+def biased(record: Record, rows: Rows, tokens: int, sign: int) -> Rows:
+    """Float32 rows of the last tokens, with the record's biases added to their logits or taken off."""
+    if record.biases is None:
+        return rows
+    values = rows.data.view(np.float32).copy()
+    biases = record.biases.read().reshape(-1, values.shape[1] // 2)
+    values[:, biases.shape[1] :] += sign * biases[np.arange(tokens - len(values), tokens) % len(biases)]
+    return Rows(rows.type, values.view(np.uint8))
+
+
 def recoded(rows: Rows, rotation: int, type: Type, new_rotation: int) -> Rows:
     if (rows.type, rotation) == (type, new_rotation):
         return rows
+    if not len(rows.data):
+        blocks = rows.data.shape[1] // rows.type.block_bytes * rows.type.block_values // type.block_values
+        return Rows(type, np.empty((0, blocks * type.block_bytes), np.uint8))
     turns, parts = [torch.from_numpy(hadamard(size)) for size in (rotation, new_rotation) if size], []
     for first in range(0, len(rows.data), ROWS_AT_ONCE):
         values = values_of(Rows(rows.type, rows.data[first : first + ROWS_AT_ONCE]))

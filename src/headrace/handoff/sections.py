@@ -6,7 +6,7 @@ from headrace.blocks.weights import Record
 from headrace.formats.slot import Outline
 from headrace.formats.types import Type
 from headrace.handoff.layout import Layout
-from headrace.handoff.rows import row_bytes
+from headrace.handoff.rows import row_bytes, width
 
 SPARE_CELLS = 32  # beyond a window, so that a later prompt may part from this one a little before its end
 IMAGE_AXES = "rope.dimension_sections"
@@ -26,17 +26,28 @@ class Sections:
         self.windows = [(having("keys", window=True), having("values", window=True))] if self.window else []
         self.caches += self.windows
         self.recurrent = having("history") + having("matrices")
+        kinds, plain_arrays = source.compressions, len(self.recurrent)
+        self.entries, unfinished = (
+            [each for kind in kinds for each in having(role) if each.compression == kind]
+            for role in ("entries", "unfinished")
+        )
+        self.recurrent += unfinished  # which llama.cpp cannot rewind either
         self.forgets = bool(self.window or self.recurrent)  # so its state cannot go back to just any token
 
         axes, drafting = f"{source.architecture}.{IMAGE_AXES}", source.count("nextn_predict_layers", 0)
+        planar = source.says(IMAGE_AXES) and bool(source.file.metadata.numbers(axes)[:2].all())
         self.outline = Outline(
             caches=len(self.caches),
-            values=not having("latents"),
-            planar=source.says(IMAGE_AXES) and bool(source.file.metadata.numbers(axes)[:2].all()),
-            recurrent_arrays=len(self.recurrent),
-            layers=source.count("block_count") - drafting,
+            values=not (having("latents") or kinds),
+            planar=planar or source.says("ple.layers"),
+            recurrent_arrays=plain_arrays,
+            layers=source.count("block_count") - (0 if kinds else drafting),
             draft_layers=drafting,
             untyped=tuple(index for index, each in enumerate(self.recurrent) if each.appended),
+            compressors=tuple(
+                (kind, tuple(each.layer or 0 for each in self.entries if each.compression == kind))
+                for kind in kinds
+            ),
         )
         if index := having("index"):  # its cells say more only for the sake of n-grams
             self.caches.append((index, []))
@@ -50,6 +61,8 @@ class Sections:
 
     def rotations(self, keys: list[Record], values: list[Record], layout: Layout) -> tuple[int, int]:
         """What a cache states. For all of them, llama.cpp goes by the heads of the model's first layer."""
+        if keys and keys[0].turned == "always":
+            return entry_rotation(keys[0], layout), 0
         if not (keys and layout.rotated):
             return 0, 0
         first, size = (
@@ -69,29 +82,38 @@ class Sections:
 
 
 def stored_type(record: Record, layout: Layout) -> Type:
-    types = dict.fromkeys(("keys", "latents", "index"), layout.keys) | {"values": layout.values}
+    types = dict.fromkeys(("keys", "latents", "index", "entries"), layout.keys) | {"values": layout.values}
     return types.get(record.role, Type.F32)
 
 
 def applied_rotation(record: Record, stated: int) -> int:
-    """A cache of latents, or an indexer's, states one like any other, but does not use it."""
-    return 0 if record.role in ("latents", "index") else stated
+    """Some caches state one like any other, but do not use it."""
+    return 0 if record.turned == "never" else stated
+
+
+def entry_rotation(record: Record, layout: Layout) -> int:
+    """What its own rows call for. The file does not state that of entries."""
+    size = width(record)
+    rotated = record.turned == "always" or (layout.rotated and layout.keys is Type.Q8_0)
+    return size & -size if rotated and size % SMALLEST_ROTATION == 0 else 0
 
 
 def saved(record: Record, tokens: int, earliest: int = 0) -> range:
-    """The positions that get a row, of a state that can go back to `earliest` tokens.
+    """The positions, or the blocks, that get a row, of a state that can go back to `earliest` tokens.
 
     A window is saved whole even if it is chunked, or llama-server would start again.
     """
     if record.role in ("history", "matrices"):
         return range(tokens)[-1:]
+    if kind := record.compression:
+        return range(tokens // kind.block) if record.role == "entries" else range(tokens)[-kind.reach :]
     first = max(earliest, tokens - SPARE_CELLS) + 1 - record.window if record.window else 0
     return range(max(0, first), tokens)
 
 
 def reach(record: Record, rows: int, tokens: int) -> int:
     """The fewest tokens that a state with only the last `rows` can go back to: above `tokens`, none."""
-    if record.role in ("history", "matrices"):
+    if record.role in ("history", "matrices", "entries", "unfinished"):
         return tokens
     first = tokens - (min(rows, record.state.shape[0]) if record.state.slack else rows)
     if first and record.chunked and record.window:

@@ -24,8 +24,10 @@ SCORES_STEP = 16  # an indexer's scores for a query take a multiple of this many
 NOWHERE = NOBODY = -1  # the cell and the experts of a row that is padding
 NEVER, BARRED = -1, 2**31 - 1  # as the times at which a slot of the cache was used
 
-Activation = Literal["swiglu", "geglu", "clamped_swiglu", "squared_relu"]
+Activation = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu", "squared_relu"]
+SWIGLU_LIMIT = 10.0  # of the limited one's inputs
 GATELESS: Activation = "squared_relu"
+Scoring = Literal["softmax", "sigmoid", "root_softplus"]
 
 
 class Layout(NamedTuple):
@@ -89,7 +91,7 @@ class Stack(NamedTuple):
 class Gating(NamedTuple):
     """How a router's logits become weights."""
 
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     normalised: bool = True  # the chosen scores are divided by their sum
     scale: float = 1.0
     groups: int = 1  # of neighbouring experts; a group scores the sum of its two best
@@ -147,6 +149,29 @@ class Cells(NamedTuple):
         """The start of each head."""
         scales = None if self.scales is None else self.scales[..., : size // CELL_RUN]
         return Cells(self.values[..., :size], scales)
+
+
+class Entries(NamedTuple):
+    """One row for each finished block of a sequence's tokens, which the cell of its first token finds."""
+
+    values: Tensor  # float16 [context - block + 1, size]; rows may overlap
+    block: int
+
+
+class Finish(NamedTuple):
+    """An entry is normalised, and then its end is rotated by its block's first position."""
+
+    weight: Tensor  # float32 [size]
+    epsilon: float
+    frequencies: Tensor  # float32, one for each pair of neighbours
+
+
+class Shortlist(NamedTuple):
+    """The groups of neighbouring entries that one indexer leaves for later ones to choose from."""
+
+    groups: Tensor  # int32 [tokens, most], ascending, then NOWHERE; rows are evenly spaced
+    size: int  # of a group
+    new: bool  # it is to be written, and does not bind the indexer that does so
 
 
 class Sight(NamedTuple):

@@ -25,7 +25,14 @@ from headrace.progress import Progress, silent
 POOL_BYTES = 48 << 20
 ROUTER_SKEW = 0.25  # router rows get log-normal scales, so that load is uneven as in trained models
 LEAST_ROUTER_SCALE = 0.7  # below it, one of 512 experts may get no token of a long prompt
-ONE_SCALE = {Q.Q5_0: 9.25, Q.Q8_0: 74, Q.IQ4_NL: 67.5, Q.IQ3_XXS: 142}  # types, with their divisors
+ONE_SCALE = {
+    Q.Q5_0: 9.25,
+    Q.Q8_0: 74,
+    Q.IQ4_NL: 67.5,
+    Q.IQ3_XXS: 142,
+    Q.IQ2_XXS: 53,
+    Q.Q4_0: 4.64,
+}  # types, with their divisors
 FIXED_TOKENS = (
     ("<unk>", TokenType.UNKNOWN),
     ("<s>", TokenType.CONTROL),
@@ -92,6 +99,13 @@ class _RandomWeights:
         if tensor.type == Q.F32:
             yield self._floats(tensor)
             return
+        if tensor.type == Q.I32:  # each row has distinct experts
+            first, step = self._random.integers(tensor.below, size=(2, tensor.shape[0], 1), dtype=np.int32)
+            yield (
+                first
+                + (1 + step % (tensor.below // tensor.shape[1])) * np.arange(tensor.shape[1], dtype=np.int32)
+            ) % tensor.below
+            return
         key = tensor.type, tensor.std
         if key not in self._pools:
             self._pools[key] = self._blocks(*key)
@@ -130,6 +144,10 @@ class _RandomWeights:
             blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
             put_half(0, std / 168)
             put_half(2, std / 168 * 7.5)
+        elif type == Q.Q2_K:
+            blocks[:, :16] = (blocks[:, :16] & 15) * 17
+            put_half(80, std / 9.84)
+            put_half(82, std / 9.84 * 1.5)
         elif type == Q.Q6_K:
             put_half(208, std / 1367)
         elif type == Q.MXFP4:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.formats.types import Type as Q
-from headrace.measure.standin_families import HybridQwen, Keys
-from headrace.measure.standin_parts import Tensor, Tensors, matrix, norm, norms
+from headrace.measure.standin_families import HybridQwen, Keys, Shape
+from headrace.measure.standin_parts import Tensor, Tensors, matrix, norm, norms, selection_bias
 
 STREAMS, INDEX_HEAD = 4, 128
+ROOT_SOFTPLUS = 4  # as a gating function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,3 +76,129 @@ class Qwen4(HybridQwen):
         yield norm(f"{name}_norm", STREAMS * self.width, gain=2.0)
         yield matrix(f"{name}_down", self.rank, STREAMS * self.width, type=Q.Q8_0)
         yield matrix(f"{name}_up", STREAMS * self.width, self.rank, type=Q.Q8_0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexed(Shape):
+    """What the families with DeepSeek's indexer share. Their experts take about two bits a weight."""
+
+    query_rank: int
+    index_heads: int
+    chosen_keys: int
+    routed_scale: float
+    dense_layers: int = 0
+
+    def keys(self) -> Keys:
+        return super().keys() | {
+            "attention.q_lora_rank": self.query_rank,
+            "attention.indexer.head_count": self.index_heads,
+            "attention.indexer.key_length": INDEX_HEAD,
+            "attention.indexer.top_k": self.chosen_keys,
+            "leading_dense_block_count": self.dense_layers,
+            "expert_shared_count": 1,
+            "expert_weights_norm": True,
+            "expert_weights_scale": self.routed_scale,
+        }
+
+    def mixing_keys(self) -> Keys:
+        return {
+            "hyper_connection.count": STREAMS,
+            "hyper_connection.sinkhorn_iterations": 20,
+            "hyper_connection.epsilon": 1e-6,
+            "swiglu_clamp_exp": [10.0] * self.layers,
+        }
+
+    def weigher(self, name: str, parts: int = 3) -> Tensors:
+        count = sum((STREAMS, STREAMS, STREAMS**2)[:parts])
+        yield matrix(f"{name}_fn", count, STREAMS * self.width, type=Q.F32)
+        yield Tensor(f"{name}_base.weight", (count,), std=0.5)
+        yield norm(f"{name}_scale", parts, gain=0.5)
+
+    def queries(self) -> Tensors:
+        yield matrix("attn_q_a", self.query_rank, self.width, type=self.trunk)
+        yield norm("attn_q_a_norm", self.query_rank)
+        yield matrix("attn_q_b", self.heads * self.head, self.query_rank, type=self.trunk)
+
+    def indexer(self) -> Tensors:
+        yield matrix("indexer.attn_q_b", self.index_heads * INDEX_HEAD, self.query_rank, type=self.trunk)
+        yield matrix("indexer.proj", self.index_heads, self.width, type=Q.F32)
+
+    def feed_forward(self, i: int) -> Tensors:
+        if i < self.dense_layers:
+            yield from self.dense(i, "", self.ff)
+        else:
+            yield self.steering(i)
+            yield from self.routed(Q.IQ2_XXS, Q.Q2_K)
+            yield from self.dense(i, "_shexp", self.expert_ff)
+
+    def steering(self, i: int) -> Tensor:
+        return selection_bias(self.experts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSeek4(Indexed):
+    hash_layers: int = 3
+    group_rank: int = 1024
+
+    @property
+    def groups(self) -> int:
+        return max(1, self.heads // 8)
+
+    def ratio(self, i: int) -> int:
+        return 0 if i < 2 else 128 if i % 2 else 4
+
+    def keys(self) -> Keys:
+        own: Keys = {
+            "expert_gating_func": ROOT_SOFTPLUS,
+            "hash_layer_count": self.hash_layers,
+            "attention.sliding_window": 128,
+            "attention.compress_ratios": [self.ratio(i) for i in range(self.layers)],
+            "attention.compress_rope_freq_base": 1.6e5,
+            "attention.output_group_count": self.groups,
+            "attention.output_lora_rank": self.group_rank,
+            "rope.dimension_count": 64,
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 16.0,
+            "rope.scaling.original_context_length": 65536,
+        }
+        return super().keys() | self.mixing_keys() | own
+
+    def ends(self) -> Tensors:
+        yield from super().ends()
+        yield from self.weigher("output_hc", 1)
+
+    def layer(self, i: int) -> Tensors:
+        yield from (*self.weigher("hc_attn"), *self.weigher("hc_ffn"))
+        yield from (*super().layer(i), *self.history(i))
+
+    def mixer(self, gated: bool = False) -> Tensors:
+        grouped = self.groups * self.group_rank
+        yield from self.queries()
+        yield matrix("attn_kv", self.head, self.width, type=self.trunk)
+        yield norm("attn_kv_a_norm", self.head)
+        yield Tensor("attn_sinks.weight", (self.heads,), std=1.0)
+        yield matrix("attn_output_a", grouped, self.heads // self.groups * self.head, type=self.trunk)
+        yield matrix("attn_output_b", self.width, grouped, type=self.trunk, gain=0.2)
+
+    def history(self, i: int) -> Tensors:
+        ratio = self.ratio(i)
+        for name, size in {
+            0: [],
+            128: [("attn", self.head)],
+            4: [("attn", self.head), ("indexer", INDEX_HEAD)],
+        }[ratio]:
+            width = size * (1 + (ratio == 4))
+            yield from (
+                matrix(f"{name}_compressor_{part}", width, self.width, type=self.trunk)
+                for part in ("kv", "gate")
+            )
+            yield Tensor(f"{name}_compressor_ape.weight", (ratio, width), std=0.5)
+            yield norm(f"{name}_compressor_norm", size)
+        if ratio == 4:
+            yield from self.indexer()
+
+    def steering(self, i: int) -> Tensor:
+        table = Tensor(
+            "ffn_gate_tid2eid.weight", (self.vocabulary_size, self.used), Q.I32, below=self.experts
+        )
+        return table if i < self.hash_layers else super().steering(i)

@@ -11,7 +11,8 @@ import numpy as np
 
 from headrace.formats.types import Type as Q
 
-SUBSTITUTES = {Q.Q4_K: Q.Q5_0, Q.Q6_K: Q.Q8_0}  # llama-quantize's, for rows that are no multiple of 256
+# llama-quantize's, for rows that are no multiple of 256.
+SUBSTITUTES = {Q.Q4_K: Q.Q5_0, Q.Q6_K: Q.Q8_0, Q.Q2_K: Q.Q4_0}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Tensor:
     mean: float | np.ndarray = 0.0  # of all values, or of each
     std: float = 0.0
     router: bool = False
+    below: int = 0  # of whole numbers
 
 
 Tensors = Iterator[Tensor]

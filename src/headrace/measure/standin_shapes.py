@@ -16,7 +16,7 @@ from headrace.measure.standin_families import (
     Qwen3,
     Shape,
 )
-from headrace.measure.standin_giants import Qwen4
+from headrace.measure.standin_giants import DeepSeek4, Qwen4
 
 # fmt: off
 GPT_OSS = GptOss(
@@ -75,6 +75,11 @@ SHAPES: Mapping[str, Shape] = {
     "glm47-flash": LatentGlm4(
         "deepseek2", layers=47, vocabulary_size=154880, width=2048, heads=20, kv_heads=1, head=256, ff=10240,
         experts=64, used=4, expert_ff=1536, routed_scale=1.8, query_rank=768, latent=512, epsilon=1e-5,
+    ),
+    "deepseek-v4-flash": DeepSeek4(
+        "deepseek4", layers=43, vocabulary_size=129280, width=4096, heads=64, kv_heads=1, head=512, ff=2048,
+        experts=256, used=6, expert_ff=2048, routed_scale=1.5, query_rank=1024, index_heads=64,
+        chosen_keys=512, rope_base=1e4, trunk=Q.Q8_0, output=Q.Q8_0,
     ),
     "gemma4-26b": Gemma4(
         "gemma4", layers=30, vocabulary_size=262144, width=2816, heads=16, kv_heads=2, head=512, ff=2112,

@@ -20,12 +20,22 @@ class Arithmetic:
         self._per_output = _products(rehearsal.calls(None))
         self._per_step = 0
         self._per_key: Counter[tuple[int, bool]] = Counter()  # by the window, and whether it is chunked
+        self._per_entry: Counter[tuple[int, int | None]] = (
+            Counter()
+        )  # by the block, and the most that are seen
         for name, arguments in calls:
             if name in ("attend", "attend_ring"):
                 q, *_, sight, out = arguments
                 self._per_key[sight.window, sight.chunked] += 2 * (q.numel() + out.numel())
             elif name == "choose":
-                self._per_key[0, False] += 2 * arguments[0].numel() // arguments[2]
+                self._per_key[0, False] += 2 * arguments[0].numel() // arguments[2].block
+            elif name == "attend_compressed":
+                q, _, _, entries, chosen, _, sight, *_ = arguments
+                self._per_key[sight.window, False] += 4 * q.numel()
+                if entries:
+                    self._per_entry[entries.block, None if chosen is None else chosen.shape[1]] += (
+                        4 * q.numel()
+                    )
             elif name == "attend_chosen":  # as many keys as a window has
                 self._per_key[arguments[3].shape[1], False] += 2 * (
                     arguments[0].numel() + arguments[-1].numel()
@@ -42,7 +52,8 @@ class Arithmetic:
     def mixing(self, positions: range) -> int:
         """With the state that earlier tokens left."""
         attention = (per_key * keys_seen(positions, *sight) for sight, per_key in self._per_key.items())
-        return len(positions) * self._per_step + sum(attention)
+        history = (per_entry * entries_seen(positions, *kind) for kind, per_entry in self._per_entry.items())
+        return len(positions) * self._per_step + sum(attention) + sum(history)
 
 
 def keys_seen(positions: range, window: int, chunked: bool) -> int:
@@ -50,6 +61,10 @@ def keys_seen(positions: range, window: int, chunked: bool) -> int:
     earlier = np.arange(positions.start, positions.stop)
     seen = earlier if not window else earlier % window if chunked else np.minimum(earlier, window - 1)
     return int(np.sum(seen + 1))
+
+
+def entries_seen(positions: range, block: int, most: int | None) -> int:
+    return int((np.arange(positions.start + 1, positions.stop + 1) // block).clip(0, most).sum())
 
 
 def _products(calls: Calls) -> int:

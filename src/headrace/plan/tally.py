@@ -13,7 +13,7 @@ from headrace.kernels.backend import Backend
 from headrace.kernels.gpu import prefix
 from headrace.kernels.gpu.tiles import of_experts, of_linear
 from headrace.kernels.operands import EXPANDED_TYPES, FLOAT_TYPES, Cells, Layout, Matrix, Sight, Span
-from headrace.plan.arithmetic import keys_seen
+from headrace.plan.arithmetic import entries_seen, keys_seen
 from headrace.plan.machine import Machine
 
 START_SECONDS = 2.5e-6  # that a card spends on a kernel with nothing to do
@@ -21,7 +21,7 @@ MASKED_KEYS = 64  # that a query's tile computes in vain, at each edge of what i
 WIDEST_VALUE = 256  # attention works out its scores again for each such part of a value
 SCORE_BYTES = 24  # what an indexer's score costs: it is written, and read again and again from the cache
 GATHER_COST = 0.7  # of a byte of chosen cells, most of which are in the cache
-IN_PLACE = ("add", "scale", "gate", "soft_cap", "sharpen", "rotate", "write_streams")
+IN_PLACE = ("add", "scale", "gate", "soft_cap", "sharpen", "rotate", "write_streams", "mix_streams")
 
 
 class Tally:
@@ -42,9 +42,17 @@ class Tally:
         if name in ("attend", "attend_ring"):
             self._attend(arguments, positions)
         elif name == "choose":
-            self._choose(positions, *arguments[:3])
+            self._choose(positions, arguments[0], arguments[2].block)
         elif name == "attend_chosen":
-            self._attend_chosen(positions, *arguments[:4])
+            q, keys, values, chosen = arguments[:4]
+            cell = keys.values.nbytes + (values.values.nbytes if values else 0)
+            self._gather(keys_seen(positions, chosen.shape[1], False), cell, q, arguments[-1])
+        elif name == "attend_compressed":
+            q, _, ring, entries, chosen, _, sight = arguments[:7]
+            seen = keys_seen(positions, sight.window, False)
+            if entries:
+                seen += entries_seen(positions, entries.block, None if chosen is None else chosen.shape[1])
+            self._gather(seen, ring[0, 0].nbytes, q, q)
         elif name == "linear":
             self._linear(tokens, *arguments[:3])
         elif name in ("delta_rule", "scan"):
@@ -102,14 +110,14 @@ class Tally:
             self.launch(parts, busy=per_key * known / self._rate("prefix", size))
             self.launch(3 * parts, 5 * len(blocks) * tokens * out[0].nbytes)
 
-    def _choose(self, positions: range, q: Tensor, keys: Tensor, block: int) -> None:
+    def _choose(self, positions: range, q: Tensor, block: int) -> None:
         scores = keys_seen(positions, 0, False) / block
         self.launch(2, SCORE_BYTES * scores, 2 * q.numel() * scores / self._rate("attend", q.shape[2]))
 
-    def _attend_chosen(self, positions: range, q: Tensor, keys: Cells, values: Cells, chosen: Tensor) -> None:
+    def _gather(self, seen: int, cell_bytes: int, q: Tensor, out: Tensor) -> None:
         """Each query gathers cells of its own."""
-        seen, cell = keys_seen(positions, chosen.shape[1], False), keys.values.nbytes + values.values.nbytes
-        self.launch(1, GATHER_COST * seen * cell, 4 * q.numel() * seen / self._rate("attend", q.shape[2]))
+        work = 2 * (q.numel() + out.numel()) * seen
+        self.launch(1, GATHER_COST * seen * cell_bytes, work / self._rate("attend", q.shape[2]))
 
     def _linear(self, tokens: int, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         layout, tokens, plain = matrix.layout, tokens * len(x), FLOAT_TYPES.get(x.dtype, Type.I8)

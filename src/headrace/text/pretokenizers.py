@@ -74,7 +74,7 @@ RULES: dict[str, Rule] = {
     name: rule
     for names, rule in (
         ("llama-bpe llama3 llama-v3 falcon3 falcon-h1", Rule((_GPT4,), ignore_merges=True, adds_bos=True)),
-        ("glm4", Rule((_GPT4,), ignore_merges=True)),
+        ("glm4 glm5", Rule((_GPT4,), ignore_merges=True)),
         ("dbrx smaug-bpe chatglm-bpe", Rule((_GPT4,))),
         ("gpt-4o llama4 minimax-m2 kanana2", Rule((_GPT4O,))),
         ("tekken pixtral", Rule((_TEKKEN,), ignore_merges=True, adds_bos=True)),
@@ -85,7 +85,7 @@ RULES: dict[str, Rule] = {
         ("kimi-k2", Rule((_KIMI_K2,))),
         ("deepseek-llm", Rule(_DEEPSEEK_LLM)),
         ("deepseek-coder", Rule(_DEEPSEEK_CODER)),
-        ("deepseek-v3", Rule(_DEEPSEEK_V3)),
+        ("deepseek-v3 joyai-llm", Rule(_DEEPSEEK_V3)),
         ("falcon", Rule(_FALCON)),
     )
     for name in names.split()

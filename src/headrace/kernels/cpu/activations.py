@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from headrace.kernels.cpu.assembly import FLOAT
 from headrace.kernels.cpu.tracing import Values
-from headrace.kernels.operands import Activation
+from headrace.kernels.operands import SWIGLU_LIMIT, Activation
 
 
 def _times_sigmoid(x: Values, logit: Values) -> Values:
@@ -32,9 +32,15 @@ def _clamped_swiglu(gate: Values, up: Values) -> Values:
     return _times_sigmoid(gate, gate * 1.702) * (_clamped(up, -7, 7) + 1.0)
 
 
+def _limited_swiglu(gate: Values, up: Values) -> Values:
+    gate = _clamped(gate, -math.inf, SWIGLU_LIMIT)
+    return _times_sigmoid(gate, gate) * _clamped(up, -SWIGLU_LIMIT, SWIGLU_LIMIT)
+
+
 ACTIVATIONS: dict[Activation, Callable[[Values, Values], Values]] = {
     "swiglu": lambda gate, up: _times_sigmoid(gate, gate) * up,
     "geglu": _geglu,
     "clamped_swiglu": _clamped_swiglu,
+    "limited_swiglu": _limited_swiglu,
     "squared_relu": lambda _, up: _clamped(up, 0, math.inf) * up,
 }

@@ -4,6 +4,7 @@ import torch
 
 from headrace.kernels.gpu.attention import CardAttention
 from headrace.kernels.gpu.caches import CardCaches
+from headrace.kernels.gpu.compression import CardCompression
 from headrace.kernels.gpu.convolution import CardConvolution
 from headrace.kernels.gpu.decoding import Decodings
 from headrace.kernels.gpu.delegating import CardDelegating
@@ -24,7 +25,7 @@ from headrace.kernels.reference import Kernels
 
 
 class TritonKernels(
-    CardRows, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse,
+    CardRows, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse, CardCompression,
     CardConvolution, CardDeltaRule, CardScan,
     CardExpansion, CardLinear, CardExperts, CardRouting, CardSorting, CardFetching, CardDelegating, Kernels,
 ):  # fmt: skip

@@ -7,6 +7,7 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels import operands
 from headrace.kernels.gpu.kernel import blocks, kernel, lanes, take_turn
+from headrace.kernels.gpu.scan import softplus
 from headrace.kernels.gpu.tiles import Card
 from headrace.kernels.operands import Gating, Window
 from headrace.kernels.reference import RoutingKernels
@@ -27,6 +28,24 @@ class CardRouting(RoutingKernels):
             logits, bias, experts, weights, *gating, experts.shape[1],
             size, lanes(gating.groups), lanes(size), warps=1,
         )  # fmt: skip
+
+    def route_by_id(
+        self, logits: Tensor, gating: Gating, table: Tensor, ids: Tensor, experts: Tensor, weights: Tensor
+    ) -> None:
+        (tokens, count), chosen = logits.shape, experts.shape[1]
+        route_by_id[(tokens,)](
+            logits,
+            table,
+            ids,
+            experts,
+            weights,
+            *gating[:3],
+            count,
+            lanes(count),
+            chosen,
+            lanes(chosen),
+            warps=1,
+        )
 
     def combine(self, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> None:
         (tokens, chosen), width, step = weights.shape, out.shape[1], 1024
@@ -60,6 +79,37 @@ def best(rank: tensor, COUNT: constexpr) -> tensor:
     return left != rank
 
 
+@triton.jit
+def scored(logit: tensor, every: tensor, SCORING: constexpr) -> tensor:
+    if SCORING == "softmax":
+        peak = tl.max(every, 0)
+        score = tl.exp(logit - peak) / tl.sum(tl.exp(every - peak), 0)
+    elif SCORING == "sigmoid":
+        score = tl.sigmoid(logit)
+    else:
+        score = tl.sqrt(softplus(logit))
+    return score
+
+
+@kernel(unaligned=["ids", "experts", "weights"])
+def route_by_id(
+    logits: tensor, table: tensor, ids: tensor, experts: tensor, weights: tensor,
+    SCORING: constexpr, NORMALISED: constexpr, scale: tensor,
+    COUNT: constexpr, LANES: constexpr, CHOSEN: constexpr, CHOICES: constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens."""
+    take_turn()
+    token, lane, choice = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, CHOICES)
+    logits, table = logits + token * COUNT, table + tl.load(ids + token) * 2 * CHOSEN + choice
+    expert = tl.load(table, choice < CHOSEN, 0.0).to(tl.int32)
+    score = scored(tl.load(logits + expert), tl.load(logits + lane, lane < COUNT, OUT), SCORING)
+    score *= tl.load(table + CHOSEN, choice < CHOSEN, 0.0)
+    if NORMALISED:
+        score /= tl.maximum(tl.sum(score, 0), LEAST_WEIGHT_SUM)
+    tl.store(experts + token * CHOSEN + choice, expert, choice < CHOSEN)
+    tl.store(weights + token * CHOSEN + choice, score * scale, choice < CHOSEN)
+
+
 @kernel(unaligned=["experts", "weights"])
 def route(
     logits: tensor, bias: tensor, experts: tensor, weights: tensor,
@@ -71,11 +121,7 @@ def route(
     token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_LANES * LANES)
     expert, real = lane // LANES * SIZE + lane % LANES, (lane // LANES < GROUPS) & (lane % LANES < SIZE)
     logit = tl.load(logits + token * GROUPS * SIZE + expert, real, OUT)
-    if SCORING == "softmax":
-        score = tl.exp(logit - tl.max(logit, 0))
-        score /= tl.sum(score, 0)
-    else:
-        score = tl.sigmoid(logit)
+    score = scored(logit, logit, SCORING)
     rank = logit if bias is None and GROUPS == 1 else score
     if bias is not None:
         rank += tl.load(bias + expert, real, 0.0)

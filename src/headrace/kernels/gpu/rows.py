@@ -5,9 +5,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from headrace.kernels import operands
 from headrace.kernels.gpu.kernel import blocks, kernel, lanes, take_turn
 from headrace.kernels.operands import STRETCH, Activation
 from headrace.kernels.reference import RowKernels
+
+LIMIT = tl.constexpr(operands.SWIGLU_LIMIT)
 
 
 class CardRows(RowKernels):
@@ -46,6 +49,7 @@ class CardRows(RowKernels):
         rms_norm[(blocks(rows, block),)](
             x, weight, before, after, out, rows, epsilon,
             x.stride(-2), out.stride(-2), period, width, block, lanes(width),
+            warps=min(32, max(4, lanes(width) // 2048)),
         )  # fmt: skip
 
     def rotate(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
@@ -73,6 +77,9 @@ def silu(x: tensor) -> tensor:
 def activated(gate: tensor, up: tensor, ACTIVATION: constexpr) -> tensor:
     if ACTIVATION == "swiglu":
         hidden = silu(gate) * up
+    elif ACTIVATION == "limited_swiglu":
+        limited = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        hidden = silu(tl.where(gate > LIMIT, LIMIT, gate)) * limited
     elif ACTIVATION == "geglu":  # 1 + tanh(y) = 2 sigmoid(2 y)
         hidden = gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate)) * up
     elif ACTIVATION == "clamped_swiglu":

@@ -1,5 +1,6 @@
 """Reading and writing a residual of several streams."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
@@ -20,8 +21,30 @@ class CardStreams(StreamKernels):
     def write_streams(self, x: Tensor, y: Tensor, gates: Tensor) -> None:
         tokens, streams, width = x.shape
         write_streams[tokens, blocks(width, COLUMNS)](
-            x, y, gates, x.stride(1), gates.stride(0), streams, lanes(streams), width, COLUMNS
+            x, y, gates, *x.stride()[:2], gates.stride(0), streams, lanes(streams), width, COLUMNS
         )
+
+    def weigh_streams(
+        self,
+        logits: Tensor,
+        scales: Tensor,
+        biases: Tensor,
+        streams: int,
+        epsilon: float,
+        rounds: int,
+        out: Tensor,
+    ) -> None:
+        weigh_streams[(len(out),)](
+            logits, scales, biases, epsilon, out, out.stride(0), logits.shape[1], streams, lanes(streams),
+            rounds, warps=1,
+        )  # fmt: skip
+
+    def mix_streams(self, x: Tensor, shares: Tensor, matrix: Tensor | None, out: Tensor) -> None:
+        tokens, streams, width = x.shape
+        mix_streams[tokens, blocks(width, COLUMNS)](
+            x, shares, matrix, out, *x.stride()[:2], shares.stride(0),
+            0 if matrix is None else matrix.stride(0), streams, lanes(streams), width, COLUMNS,
+        )  # fmt: skip
 
     def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor, out: Tensor) -> None:
         tokens, streams, width = out.shape
@@ -43,9 +66,9 @@ def read_streams(
     tl.store(out + token * WIDTH + column, total, column < WIDTH)
 
 
-@kernel()
+@kernel(unaligned=["gates"])
 def write_streams(
-    x: tensor, y: tensor, gates: tensor, STRIDE: constexpr, GATE_STRIDE: constexpr,
+    x: tensor, y: tensor, gates: tensor, TOKEN_STRIDE: constexpr, STRIDE: constexpr, GATE_STRIDE: constexpr,
     STREAMS: constexpr, STREAM_LANES: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, blocks of columns."""
@@ -54,8 +77,62 @@ def write_streams(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     gain = 2 * tl.sigmoid(tl.load(gates + token * GATE_STRIDE + stream, stream < STREAMS, 0.0))
     added = gain * tl.load(y + token * WIDTH + column, column < WIDTH, 0.0)
-    x, inside = x + (token * STREAMS + stream) * STRIDE + column, (stream < STREAMS) & (column < WIDTH)
+    x, inside = x + token * TOKEN_STRIDE + stream * STRIDE + column, (stream < STREAMS) & (column < WIDTH)
     tl.store(x, tl.load(x, inside) + added, inside)
+
+
+@triton.jit
+def affine(logits: tensor, scales: tensor, biases: tensor, at: tensor, real: tensor) -> tensor:
+    return tl.load(logits + at, real, 0.0) * tl.load(scales + at, real, 0.0) + tl.load(biases + at, real, 0.0)
+
+
+@kernel(unaligned=["out"])
+def weigh_streams(
+    logits: tensor, scales: tensor, biases: tensor, epsilon: tensor, out: tensor,
+    OUT_STRIDE: constexpr, WIDTH: constexpr, STREAMS: constexpr, LANES: constexpr, ROUNDS: constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens."""
+    take_turn()
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, 2 * LANES)
+    logits, out, real = logits + token * WIDTH, out + token * OUT_STRIDE, lane < min(WIDTH, 2 * STREAMS)
+    logit = affine(logits, scales, biases, lane, real)
+    tl.store(out + lane, tl.where(lane < STREAMS, tl.sigmoid(logit) + epsilon, logit), real)
+    if WIDTH > STREAMS:
+        row, column = tl.arange(0, LANES)[:, None], tl.arange(0, LANES)[None, :]
+        at, inside = (2 + row) * STREAMS + column, (row < STREAMS) & (column < STREAMS)
+        matrix = tl.where(column < STREAMS, affine(logits, scales, biases, at, inside), float("-inf"))
+        matrix = tl.exp(matrix - tl.max(matrix, 1, keep_dims=True))
+        matrix = tl.where(inside, matrix / tl.sum(matrix, 1, keep_dims=True) + epsilon, 0.0)
+        matrix /= tl.sum(matrix, 0, keep_dims=True) + epsilon
+        for _ in range(1, ROUNDS):
+            matrix /= tl.sum(matrix, 1, keep_dims=True) + epsilon
+            matrix /= tl.sum(matrix, 0, keep_dims=True) + epsilon
+        tl.store(out + at, matrix, inside)
+
+
+@kernel(unaligned=["shares", "matrix"])
+def mix_streams(
+    x: tensor, shares: tensor, matrix: tensor, out: tensor,
+    TOKEN_STRIDE: constexpr, STRIDE: constexpr, SHARE_STRIDE: constexpr, MATRIX_STRIDE: constexpr,
+    STREAMS: constexpr, STREAM_LANES: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens, blocks of columns."""
+    take_turn()
+    token, target = tl.program_id(0).to(tl.int64), tl.arange(0, STREAM_LANES)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    x += token * TOKEN_STRIDE + column
+    total, mixed = tl.zeros((1, COLUMNS), tl.float32), tl.zeros((STREAM_LANES, COLUMNS), tl.float32)
+    for stream in tl.static_range(STREAMS):
+        values = tl.load(x + stream * STRIDE, column < WIDTH, 0.0)
+        total += values * tl.load(shares + token * SHARE_STRIDE + stream)
+        if matrix is not None:
+            mixed += values * tl.load(
+                matrix + token * MATRIX_STRIDE + stream * STREAMS + target, target < STREAMS, 0.0
+            )
+    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+    if matrix is not None:
+        tl.debug_barrier()
+        tl.store(x + target * STRIDE, mixed, (target < STREAMS) & (column < WIDTH))
 
 
 @kernel()

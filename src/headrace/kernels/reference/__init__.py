@@ -4,6 +4,7 @@ Arithmetic is float32, or float64 when the output is. Results go into `out`, whi
 """
 
 from headrace.kernels.reference.attention import AttentionKernels
+from headrace.kernels.reference.compression import CompressionKernels
 from headrace.kernels.reference.delegating import DelegatingKernels
 from headrace.kernels.reference.fetching import FetchingKernels
 from headrace.kernels.reference.products import ProductKernels
@@ -15,6 +16,7 @@ from headrace.kernels.reference.streams import StreamKernels
 
 __all__ = [
     "AttentionKernels",
+    "CompressionKernels",
     "DelegatingKernels",
     "FetchingKernels",
     "Kernels",
@@ -28,7 +30,7 @@ __all__ = [
 
 
 class Kernels(
-    RowKernels, StreamKernels, AttentionKernels, SparseKernels, RecurrentKernels,
+    RowKernels, StreamKernels, AttentionKernels, SparseKernels, CompressionKernels, RecurrentKernels,
     ProductKernels, RoutingKernels, FetchingKernels, DelegatingKernels,
 ):  # fmt: skip
     """All that a block can ask of a device."""

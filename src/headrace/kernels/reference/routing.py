@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.kernels.operands import LEAST_WEIGHT_SUM, NOBODY, NOWHERE, Gating, Tiling, Window
-from headrace.kernels.reference.rows import precise, sigmoid
+from headrace.kernels.reference.rows import precise, sigmoid, softplus
 
 
 class RoutingKernels:
@@ -17,7 +17,7 @@ class RoutingKernels:
         Ties go to the lower expert. NaN logits still choose real experts, and leave NaN weights.
         """
         logits = precise(logits, weights)
-        scores = logits.softmax(-1) if gating.scoring == "softmax" else sigmoid(logits)
+        scores = _scores(logits, gating)
         # Logits tell apart what a saturated score cannot.
         ranks = scores + bias if bias is not None else scores if gating.groups > 1 else logits
         ranks = ranks.nan_to_num(torch.finfo(ranks.dtype).min)
@@ -26,11 +26,18 @@ class RoutingKernels:
             losers = _ranked(by_group.topk(2).values.sum(-1))[:, gating.kept_groups :]
             by_group[torch.arange(len(ranks))[:, None], losers] = -torch.inf
         best = _ranked(ranks)[:, : experts.shape[1]].sort().values
-        shares = scores.gather(1, best)
-        if gating.normalised:
-            shares /= shares.sum(-1, keepdim=True).clamp(min=LEAST_WEIGHT_SUM)
         experts.copy_(best)
-        weights.copy_(shares * gating.scale)
+        weights.copy_(_weights(scores.gather(1, best), gating))
+
+    def route_by_id(
+        self, logits: Tensor, gating: Gating, table: Tensor, ids: Tensor, experts: Tensor, weights: Tensor
+    ) -> None:
+        """`table` [vocabulary, 2, chosen] has each id's experts, ascending, and how often each counts."""
+        listed, counts = table[ids].unbind(1)
+        experts.copy_(listed)
+        weights.copy_(
+            _weights(_scores(precise(logits, weights), gating).gather(1, listed.long()) * counts, gating)
+        )
 
     def dismiss(self, experts: Tensor, cells: Tensor) -> None:
         """Rows that are padding ask nobody."""
@@ -69,6 +76,17 @@ def tile_range(window: Window) -> range:
     first_tile = window.tiling.first_tile
     start = int(first_tile[window.experts.start]) + window.skip
     return range(start, min(start + window.tiles, int(first_tile[window.experts.stop])))
+
+
+def _scores(logits: Tensor, gating: Gating) -> Tensor:
+    if gating.scoring == "softmax":
+        return logits.softmax(-1)
+    return sigmoid(logits) if gating.scoring == "sigmoid" else softplus(logits).sqrt()
+
+
+def _weights(scores: Tensor, gating: Gating) -> Tensor:
+    total = scores.sum(-1, keepdim=True).clamp(min=LEAST_WEIGHT_SUM) if gating.normalised else 1
+    return scores / total * gating.scale
 
 
 def _ranked(ranks: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import STRETCH, Activation
+from headrace.kernels.operands import STRETCH, SWIGLU_LIMIT, Activation
 
 GELU_SLOPE = (8 / math.pi) ** 0.5
 
@@ -86,6 +86,8 @@ def precise(x: Tensor, out: Tensor) -> Tensor:
 def activated(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     if gate is None:
         return up.relu().square()
+    if activation == "limited_swiglu":
+        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
     if activation == "clamped_swiglu":
         gate = gate.clamp(max=7)
         return silu(gate, 1.702 * gate) * (up.clamp(-7, 7) + 1)

@@ -6,45 +6,75 @@ A sequence is cut into blocks of tokens, which are chosen whole.
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import NOWHERE, Cells, Spans
+from headrace.kernels.operands import NOWHERE, Cells, Entries, Shortlist, Spans
 from headrace.kernels.reference.attention import read_cells, spans_of
 from headrace.kernels.reference.rows import precise
 
 
 class SparseKernels:
-    def pool(self, keys: Tensor, block: int, spans: Spans, out: Tensor, starts: Tensor) -> None:
+    def pool(
+        self, keys: Tensor, biases: Tensor | None, block: int, spans: Spans, out: Tensor, starts: Tensor
+    ) -> None:
         """For a token that ends a block, the mean of that block's `keys` [context, size]; for others, zeros.
 
-        `starts` gets the position at which each token's block starts.
+        With `biases` [block, size], each key is followed by its logits, and the mean is under a softmax of
+        their sums. `starts` gets the position at which each token's block starts.
         """
         for row, cell, position in tokens_of(spans):
             starts[row] = start = position - position % block
-            whole = position == start + block - 1
-            out[row] = precise(keys[cell + start :][:block], out).mean(0) if whole else 0
+            own = precise(keys[cell + start :][:block], out)
+            if position != start + block - 1:
+                out[row] = 0
+            elif biases is None:
+                out[row] = own.mean(0)
+            else:
+                values, logits = own.chunk(2, 1)
+                out[row] = (values * (logits + biases).softmax(0)).sum(0)
 
-    def choose(self, q: Tensor, keys: Tensor, block: int, spans: Spans, room: Tensor, out: Tensor) -> None:
-        """List the cells of each query's best whole blocks, then those of its unfinished one, then NOWHERE.
+    def choose(
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        keys: Entries,
+        whole: bool,
+        shortlist: Shortlist | None,
+        spans: Spans,
+        room: Tensor,
+        out: Tensor,
+    ) -> None:
+        """List the first cell of each query's best finished blocks in ascending order, and then NOWHERE.
 
-        A block's key is in its last cell, and it scores the sum over q's heads of max(q . key, 0). Ties go to
-        the earlier. `out` is int32 [tokens, most blocks * block + block - 1], and each row ascends. `room` is
-        int32, for a kernel's own use, and has at least an element for each block of the context.
+        A block scores the sum over q's heads of weight * max(q . key, 0), and ties go to the earlier. `whole`
+        lists all its cells, and at the end those of the unfinished block. `out` is int32 with evenly spaced
+        rows, and its width says how many to choose. A new shortlist gets the latest group and those with the
+        best blocks. `room` is int32, for a kernel's own use, with an element for each block of the context.
         """
+        block, members = keys.block, keys.block if whole else 1
         for row, cell, position in tokens_of(spans):
-            own = torch.arange(cell, cell + position + 1)
-            blocks = own[: len(own) // block * block].view(-1, block)
-            scores = (precise(keys[blocks[:, -1]], q) @ precise(q[row], q).T).relu().sum(1)
-            best = scores.argsort(descending=True, stable=True)[: out.shape[1] // block].sort().values
-            chosen = torch.cat([blocks[best].flatten(), own[blocks.numel() :]])
-            out[row] = NOWHERE
-            out[row, : len(chosen)] = chosen
+            blocks = torch.arange((position + 1) // block)
+            if shortlist and not shortlist.new:
+                blocks = blocks[torch.isin(blocks // shortlist.size, shortlist.groups[row])]
+            by_head = (precise(keys.values[cell + blocks * block], q) @ precise(q[row], q).T).relu()
+            scores = (by_head if weights is None else by_head * weights[row]).sum(1)
+            if shortlist and shortlist.new:
+                padded = F.pad(scores, (0, -len(scores) % shortlist.size), value=torch.inf)
+                peaks = padded.view(-1, shortlist.size).amax(1)
+                peaks[-1:] = torch.inf
+                _list(_best(peaks, shortlist.groups.shape[1]), shortlist.groups[row])
+            firsts = blocks[_best(scores, out.shape[1] // members)] * block
+            unfinished = torch.arange(position + 1 - (position + 1) % members, position + 1)
+            _list(
+                cell + torch.cat([(firsts[:, None] + torch.arange(members)).flatten(), unfinished]), out[row]
+            )
 
     def attend_chosen(
         self,
         q: Tensor,
         keys: Cells,
-        values: Cells,
+        values: Cells | None,
         chosen: Tensor,
         spans: Spans,
         scale: float,
@@ -53,12 +83,13 @@ class SparseKernels:
     ) -> None:
         """q [tokens, heads, size] over the cells that `choose` listed.
 
-        `parts` is room to share a query's cells out between processors: [tokens, heads, parts, size] like
-        `out`, and float32 [tokens, heads, parts].
+        Without `values`, a key begins with its own. `parts` is room to share a query's cells out between
+        processors: [tokens, heads, parts, size] like `out`, and float32 [tokens, heads, parts].
         """
         for row, _, _ in tokens_of(spans):
             own = chosen[row][chosen[row] != NOWHERE]
-            k, v = (read_cells(cells, own, out).transpose(0, 1) for cells in (keys, values))
+            k = read_cells(keys, own, out).transpose(0, 1)
+            v = read_cells(values, own, out).transpose(0, 1) if values else k[..., : out.shape[2]]
             scores = precise(q[row], out).unflatten(0, (len(k), -1)) @ k.mT
             out[row] = ((scores * scale).softmax(-1) @ v).flatten(0, 1)
 
@@ -67,3 +98,11 @@ def tokens_of(spans: Spans) -> Iterator[tuple[int, int, int]]:
     """Each one's row, the first cell of its sequence, and its position."""
     for span in spans_of(spans):
         yield from ((span.row + index, span.cell, span.past + index) for index in range(span.tokens))
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def _list(values: Tensor, out: Tensor) -> None:
+    out.fill_(NOWHERE)[: len(values)] = values

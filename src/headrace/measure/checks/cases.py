@@ -7,7 +7,17 @@ from typing import Any, get_args
 from headrace.formats.types import Type
 from headrace.kernels.decoders import DECODERS, WEIGHT_TYPES
 from headrace.kernels.operands import Activation
-from headrace.measure.checks import attention, fetching, integers, products, recurrent, rows, sparse, streams
+from headrace.measure.checks import (
+    attention,
+    compression,
+    fetching,
+    integers,
+    products,
+    recurrent,
+    rows,
+    sparse,
+    streams,
+)
 from headrace.measure.checks.rig import Result, Rig
 
 
@@ -42,7 +52,7 @@ def _each_kernel(type: Type) -> list[Case]:
 
 BY_TYPE = [case for type in sorted(WEIGHT_TYPES) for case in _each_kernel(type)]
 CASES = [
-    *(_case(rows.rms_norm, rows=count, width=width) for count, width in ((3, 2880), (50, 96))),
+    *(_case(rows.rms_norm, rows=count, width=width) for count, width in ((3, 2880), (50, 96), (2, 20480))),
     *(_case(rows.gated_norm, gate=gate) for gate in ("before", "after")),
     *(_case(rows.add_gated, whole_rows=whole) for whole in (False, True)),
     _case(rows.fill),
@@ -73,7 +83,21 @@ CASES = [
     _case(attention.attend, size=576, group=5, tokens=20, latent=512, quantised=True),
     *(_case(attention.store, quantised=quantised) for quantised in (False, True)),
     _case(attention.remember),
-    *map(_case, (streams.read_streams, streams.write_streams, streams.gate_by_match, sparse.pool)),
+    *map(_case, (streams.read_streams, streams.write_streams, streams.gate_by_match)),
+    *(
+        _case(streams.weigh_streams, streams=count, width=width)
+        for count, width in ((3, 15), (4, 24), (4, 4))
+    ),
+    *(_case(streams.mix_streams, dealt=dealt) for dealt in (False, True)),
+    *(_case(sparse.pool, gated=gated) for gated in (False, True)),
+    _case(sparse.choose, heads=64, block=2, tokens=9, past=270, whole=False, shortlisted=True),
+    *(
+        _case(compression.compress, block=block, reach=reach, size=size)
+        for block, reach, size in ((4, 8, 96), (128, 128, 512), (2, 0, 128))
+    ),
+    _case(compression.attend_compressed, size=512, heads=40, tokens=7, block=4, listed=True),
+    _case(compression.attend_compressed, size=512, heads=20, tokens=1, block=128),
+    _case(compression.attend_compressed, size=96, heads=6, tokens=7, block=0),
     _case(sparse.choose, heads=4, block=4, tokens=35, past=270),
     _case(sparse.choose, heads=3, block=1, tokens=2, past=9000),
     *(_case(sparse.attend_chosen, size=256, group=12, tokens=tokens) for tokens in (1, 7)),
@@ -86,6 +110,8 @@ CASES = [
     *(_case(recurrent.scan, tokens=tokens, size=80) for tokens in (1, 150)),
     *(_case(products.route, count=count, chosen=chosen) for count, chosen in ((8, 2), (512, 10))),
     _case(products.route, count=40, chosen=6, normalised=False),
+    _case(products.route, count=384, chosen=6, biased=True, scoring="root_softplus"),
+    _case(products.route_by_id),
     _case(
         products.route,
         count=120,

@@ -50,6 +50,15 @@ def route(rig: Rig, count: int, chosen: int, biased: bool = False, **gating: Any
     return torch.cat([experts / count, weights]), torch.float32
 
 
+def route_by_id(rig: Rig) -> Result:
+    listed = np.sort(rig.random.random((20, 40)).argsort()[:, :6])
+    table = rig.given(np.stack([listed, rig.random.integers(3, size=(20, 6))], 1), torch.float32)
+    experts, weights = rig.given(np.zeros((9, 6)), torch.int32), rig.poisoned(torch.float32, 9, 6)
+    ids, gating = rig.given(rig.random.integers(20, size=9), torch.int64), Gating("root_softplus", scale=1.5)
+    rig.kernels.route_by_id(4 * rig.normal(torch.float32, 9, 40), gating, table, ids, experts, weights)
+    return torch.cat([experts / 40, weights]), torch.float32
+
+
 def sort(rig: Rig, tokens: int, count: int, chosen: int) -> Result:
     choices = rig.choices(tokens, count, chosen)
     cells = np.where(np.arange(tokens) < tokens - tokens // 5, 0, NOWHERE)

@@ -35,7 +35,7 @@ def add_gated(rig: Rig, whole_rows: bool) -> Result:
 
 
 def activate(rig: Rig, activation: Activation) -> Result:
-    (gate, up), out = 4 * rig.normal(torch.float32, 2, 9, 130), rig.poisoned(rig.wide, 9, 130)
+    (gate, up), out = 6 * rig.normal(torch.float32, 2, 9, 130), rig.poisoned(rig.wide, 9, 130)
     rig.kernels.activate(activation, None if activation == GATELESS else gate, up, out)
     return out, rig.wide
 

@@ -20,14 +20,16 @@ def tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
     def values(schema: object) -> Iterator[str]:
         for option in _options(schema, parameters):
             if option["type"] == "string":
-                yield lark.text_through(closing, _string_shapes(option))
+                middle, value = tags.middle, lark.text_through(closing, _string_shapes(option))
             else:
-                yield f"{_scalar_or_json(lark, option, parameters)} {lark.literal(closing)}"
+                middle = tags.json_middle or tags.middle
+                value = f"{_scalar_or_json(lark, option, parameters)} {lark.literal(closing)}"
+            yield f"{_loose(lark, middle)} {lark.literal(tags.padding)} {value}"
 
     def arguments(shape: Schema) -> Iterator[str]:
         for key, schema, required in _members(shape):
-            head = " ".join(_loose(lark, text) for text in (tags.opening, key, tags.middle))
-            argument = f'"\\n"? {head} {lark.literal(tags.padding)} {either(values(schema))}'
+            head = " ".join(_loose(lark, text) for text in (tags.opening, key))
+            argument = f'"\\n"? {head} {either(values(schema))}'
             yield argument if required else optional(argument)
         yield _loose(lark, "\n" + tags.end)
 

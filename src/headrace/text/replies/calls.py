@@ -62,8 +62,14 @@ def _read_tags(reader: Reader, tags: Tags, parameters: Schema) -> Reading[dict[s
     arguments = {}
     yield from reader.spaces()
     while (yield from reader.accept(tags.opening)):
-        key = (yield from reader.through(words(tags.middle)[0])).strip()
-        yield from reader.expect("".join(words(tags.middle)[1:]))
+        first, *rest = words(tags.middle)
+        key = (yield from reader.through(first)).strip()
+        is_json = None
+        if tags.json_middle:
+            yield from reader.spaces()
+            is_json = yield from reader.accept(*words(tags.json_middle)[1:])
+        if not is_json:
+            yield from reader.expect("".join(rest))
         pieces = [(yield from reader.through(tags.closing))]
         gap = yield from reader.spaces()
         # Nothing is escaped, so a closing tag that leads nowhere is part of the value.
@@ -71,6 +77,9 @@ def _read_tags(reader: Reader, tags: Tags, parameters: Schema) -> Reading[dict[s
             pieces += [tags.closing, gap, (yield from reader.through(tags.closing))]
             gap = yield from reader.spaces()
         text = "".join(pieces).removeprefix(tags.padding).removesuffix(tags.padding)
-        arguments[key] = typed(text, key, parameters)
+        if tags.json_middle:
+            arguments[key] = typed(text, key, {"properties": {key: {}}}) if is_json else text
+        else:
+            arguments[key] = typed(text, key, parameters)
     yield from reader.expect(tags.end)
     return arguments

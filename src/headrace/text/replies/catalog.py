@@ -5,7 +5,7 @@
 from dataclasses import replace
 
 from headrace.text.replies.format import Format, Harmony, Marked
-from headrace.text.replies.syntax import Calls, Envelope, Field, Maybe, Tags, Thinking
+from headrace.text.replies.syntax import DSML, Calls, Envelope, Field, Maybe, Tags, Thinking
 
 HERMES = Calls(("<tool_call>\n", Envelope(), "\n</tool_call>"), between="\n")
 
@@ -42,6 +42,19 @@ DEEPSEEK_V31 = replace(
     DEEPSEEK_V3,
     call=("<｜tool▁call▁begin｜>", Field.NAME, "<｜tool▁sep｜>", Field.JSON, "<｜tool▁call▁end｜>"),
 )
+
+
+def _dsml(block: str, gap: str = "") -> Calls:
+    start, end = f"<{DSML}{gap}", f"</{DSML}{gap}"
+    tags = Tags(
+        f'{start}parameter name="', '" string="true">', f"{end}parameter>", f"{end}invoke>",
+        json_middle='" string="false">',
+    )  # fmt: skip
+    call = f'{start}invoke name="', Field.NAME, '">\n', tags
+    return Calls(call, opening=f"{start}{block}>\n", between="\n", closing=f"\n{end}{block}>")
+
+
+DEEPSEEK_V4, DEEPSEEK_V41 = _dsml("tool_calls"), _dsml("calls", " ")
 
 KIMI = Calls(
     (
@@ -83,6 +96,8 @@ _CALLS = (
     (("<tool_call>", "<arg_key>"), GLM),
     (("<｜tool▁calls▁begin｜>", "```json"), DEEPSEEK_V3),
     (("<｜tool▁calls▁begin｜>",), DEEPSEEK_V31),
+    ((f"{DSML} calls>",), DEEPSEEK_V41),
+    ((DSML, "tool_calls>"), DEEPSEEK_V4),
     (("<|tool_calls_section_begin|>",), KIMI),
     (("[TOOL_CALLS]", "[ARGS]"), MISTRAL),
     (("[TOOL_CALLS]",), MISTRAL_NEMO),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from headrace.errors import HeadraceError
 from headrace.text.replies.schemas import Schema
-from headrace.text.replies.syntax import atoms
+from headrace.text.replies.syntax import DSML, atoms
 
 _ANYTHING = "/(?s:.*)/"
 _COUNT = re.compile(r"\d\d\}")
@@ -33,7 +33,8 @@ class Lark:
 
     def literal(self, text: str) -> str:
         """In atoms, since the lexer cannot go back from a long literal to a short one that it starts with."""
-        return " ".join(self._token(atom) if atom in self._special else quoted(atom) for atom in atoms(text))
+        pieces = [atom for piece in re.split(f"({DSML})", text) for atom in atoms(piece)]
+        return " ".join(self._token(atom) if atom in self._special else quoted(atom) for atom in pieces)
 
     def json(self, schema: Schema) -> str:
         body = f"%json {json.dumps(schema)}"
@@ -41,8 +42,8 @@ class Lark:
 
     def text_through(self, closing: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
         """Text of all the regular `shapes` that holds none of `without`, and then `closing`."""
-        banned = [marker for marker in (closing.strip(), *without) if marker not in self._special]
-        token = closing.strip() if closing.strip() in self._special else ""
+        banned = [marker for marker in (closing.strip(), *without) if not self._from_token(marker)]
+        token = self._from_token(closing.strip())
         terms = [_ANYTHING, *shapes]
         # Several negations exhaust the lexer, and so does one beside a long count. A counted text stops
         # instead at the first `closing` where it fits.
@@ -53,6 +54,12 @@ class Lark:
         body = f"({' & '.join(terms)}) {quoted(closing.removesuffix(token))}"
         name = self.rule(body, lambda: body, "text{}[lazy]" if lazy else "TEXT{}")
         return f"{name} {self.literal(token)}"
+
+    def _from_token(self, marker: str) -> str:
+        """What there is of it from its control token on."""
+        if DSML in marker and DSML in self._special:
+            return marker[marker.index(DSML) :]
+        return marker if marker in self._special else ""
 
     def _token(self, text: str) -> str:
         if isinstance(self._special, Mapping):

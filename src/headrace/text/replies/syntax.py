@@ -7,6 +7,7 @@ from enum import Enum, auto
 _ATOM = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|\s)")
 
 GEMMA_QUOTE = '<|"|>'
+DSML = "｜DSML｜"  # noqa: RUF001 (a token that is only part of a tag)
 
 
 class Field(Enum):
@@ -34,6 +35,7 @@ class Tags:
     closing: str
     end: str
     padding: str = ""  # on each side of a value
+    json_middle: str = ""  # if the format tells values apart: what stands for `middle` before all but strings
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,168 @@
+"""DeepSeek-V4: compressed attention and mixed residual streams. Its first layers route by the token's id."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from headrace.blocks.attention import head_size
+from headrace.blocks.basic import Norm
+from headrace.blocks.blueprint import Blueprint
+from headrace.blocks.compressed_attention import CompressedAttention
+from headrace.blocks.compressor import Compressor, EntryStore
+from headrace.blocks.decoder import Layer, Mixer
+from headrace.blocks.experts import Experts, SharedExpert, stated_swiglu
+from headrace.blocks.hash_router import HashRouter
+from headrace.blocks.indexer import Indexer, list_length
+from headrace.blocks.mixed_streams import MixedStreams, MixingBranch, Weigher
+from headrace.blocks.ops import Batch, Ops
+from headrace.blocks.rope import Rope
+from headrace.blocks.router import ROOT_SOFTPLUS, Router, Routing, stated_gating
+from headrace.formats.slot import Compression
+from headrace.kernels.operands import Entries, Gating, Matrix
+from headrace.models.model import Model
+
+
+class MixingLayer:
+    """With `words`, the vocabulary's size, it routes by a table."""
+
+    def __init__(
+        self, source: Blueprint, streams: MixedStreams, mixer: Mixer, gating: Gating,
+        *, words: int = 0, lagging: bool = False,
+    ) -> None:  # fmt: skip
+        assert source.index is not None
+        self.to_mixer, self.to_experts = (
+            MixingBranch(source, streams, side, lagging=lagging) for side in (0, 1)
+        )
+        self.streams, self.mixer, self.shared = streams, mixer, None
+        routed, other = (stated_swiglu(source, routed=routed) for routed in (True, False))
+        if source.index < source.count("leading_dense_block_count", 0):
+            self.experts = Experts.dense(source, other)
+        else:
+            self.experts = Experts.routed(source, activation=routed)
+            self.shared = SharedExpert(
+                source, source.count("expert_shared_count") * self.experts.hidden, other
+            )
+        if words:  # the table does not say which of a token's experts matter least
+            self.experts = replace(self.experts, chosen=source.count("expert_used_count"))
+        self.router = (
+            HashRouter(source, self.experts, gating, words) if words else Router(source, self.experts, gating)
+        )
+        source.ignore("exp_probs_b_vl.bias")  # for images
+
+    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        batch = replace(batch, notes=self.streams.notes(x))
+        self.to_mixer.write(ops, x, self.mixer(ops, self.to_mixer.read(ops, x), batch))
+
+    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
+        self.to_experts.read(ops, x, out.inputs)
+        if isinstance(self.router, HashRouter):
+            self.router(ops, out.inputs, batch, out)
+        else:
+            self.router(ops, out.inputs, out)
+        if self.shared:
+            self.to_experts.write(ops, x, self.shared(ops, out.inputs))
+
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
+        self.to_experts.write(ops, x, answer)
+
+
+class MixingModel(Model):
+    """Every stream starts as the embedding. At the end, `shares` says how much of each the head reads."""
+
+    def __init__(
+        self,
+        source: Blueprint,
+        streams: MixedStreams,
+        layers: Sequence[Layer],
+        shares: Callable[[Ops, Tensor], Tensor],
+    ) -> None:
+        norm = Norm.load(source, "output_norm", streams.width)
+        super().__init__(source, layers, norm=lambda ops, x: norm(ops, streams.read(ops, x, shares(ops, x))))
+        self.streams, self.carried_shape = streams, streams.shape
+
+    def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
+        x = ops.scratch.take(torch.float32, len(out), self.streams.width)
+        super().embed(ops, rows, x)
+        ops.kernels.copy(x[:, None], self.streams.residual(out))
+
+
+class OwnHistory:
+    """With a `choosing` kind of compression, an indexer has small entries of its own, for the same blocks."""
+
+    def __init__(
+        self, source: Blueprint, rope: Rope, kind: Compression, choosing: Compression | None
+    ) -> None:
+        self.parts = [
+            (
+                Compressor(source, "attn", kind, rope, placed=True),
+                EntryStore(source, kind, head_size(source), "if quantised"),
+            )
+        ]
+        self.indexer, self.length = None, list_length(source)
+        if choosing:
+            self.indexer = Indexer(source, rope, whole=False)
+            compressor = Compressor(source, "indexer", choosing, rope, placed=True)
+            self.parts.append((compressor, EntryStore(source, choosing, self.indexer.size, "always")))
+
+    def __call__(self, ops: Ops, x: Tensor, narrowed: Tensor, batch: Batch) -> tuple[Entries, Tensor | None]:
+        for compress, store in self.parts:
+            compress(ops, x, batch, store.entries(ops))
+        entries, *keys = (store.entries(ops) for _, store in self.parts)
+        if self.indexer is None:
+            return entries, None
+        self.indexer(
+            ops, x, narrowed, keys[0], batch, chosen := ops.scratch.take(torch.int32, len(x), self.length)
+        )
+        return entries, chosen
+
+
+def near_and_far_ropes(source: Blueprint) -> tuple[Rope, Rope]:
+    """For the layers that have only a window, and for the others."""
+    size, far_base = head_size(source), "attention.compress_rope_freq_base"
+    far = Rope(source, size, adjacent=True, at_end=True, yarn_gain=False, base_key=far_base)
+    if far.gain != 1:
+        source.refuse(f"rope.scaling.attn_factor is not implemented for {source.architecture}")
+    return Rope(source, size, adjacent=True, at_end=True, scaled=False), far
+
+
+def index_compression(source: Blueprint) -> Compression:
+    return Compression(4, 8, 2 * source.count("attention.indexer.key_length"), of_indexer=True)
+
+
+def main_layers(source: Blueprint) -> list[Blueprint]:
+    """Files without the draft block may still count it."""
+    first_draft = source.count("block_count") - source.count("nextn_predict_layers", 0)
+    return source.layers(None if source.has(f"blk.{first_draft}.nextn.eh_proj.weight") else 0)
+
+
+def deepseek4(source: Blueprint) -> Model:
+    streams, (near, far), size = MixedStreams(source), near_and_far_ropes(source), head_size(source)
+    gating, words = (
+        stated_gating(source, ROOT_SOFTPLUS),
+        source.tensor("token_embd.weight", None, None).shape[0],
+    )
+    light, heavy, index = Compression(4, 8, 2 * size), Compression(128, 128, size), index_compression(source)
+    source.compressions += [light, heavy, index]
+
+    def layer(block: Blueprint) -> MixingLayer:
+        assert block.index is not None
+        if (ratio := block.count("attention.compress_ratios", 0)) not in (0, light.block, heavy.block):
+            block.refuse(f"history compressed by {ratio} is not implemented, only by 4 or 128")
+        kinds = (light, index) if ratio == light.block else (heavy, None)
+        history = OwnHistory(block, far, *kinds) if ratio else None
+        attention = CompressedAttention(block, far if ratio else near, history, head_norm=True)
+        hashes = block.index < block.count("hash_layer_count", 0)
+        return MixingLayer(block, streams, attention, gating, words=words * hashes)
+
+    layers, weigh = (
+        list(map(layer, main_layers(source))),
+        Weigher(source, streams, "output_hc", shares_only=True),
+    )
+    return MixingModel(
+        source,
+        streams,
+        layers,
+        lambda ops, x: weigh(ops, x, ops.scratch.take(x.dtype, len(x), streams.count)),
+    )
