@@ -38,6 +38,7 @@ PUBLISHED = {
     "glm45-air": 106.9,
     "glm47-flash": 29.9,
     "deepseek-v4-flash": 284.3,
+    "deepseek-v41-flash": 748.5,  # of which 196.6 are n-grams
     "gemma4-26b": 25.2,
     "nemotron-nano-9b": 8.9,
     "nemotron-nano-30b": 31.6,
@@ -103,6 +104,7 @@ def test_help_lists_every_name():
         ("glm45-air", 2),
         ("glm47-flash", 2),
         pytest.param("deepseek-v4-flash", 4, marks=pytest.mark.recent),
+        pytest.param("deepseek-v41-flash", 4, marks=pytest.mark.recent),
         ("gemma4-26b", 2),
         ("nemotron-nano-30b", 6),
     ],

@@ -37,8 +37,8 @@ def test_a_current_llama_server_agrees(name, tmp_path, device):
 @pytest.mark.parametrize("name", RECENT)
 def test_dense_attention_would_be_wrong(name, tmp_path):
     model = specimen(name)
-    dense = rewrite(model.path, tmp_path / "dense.gguf", {f"{name}.attention.indexer.top_k": 256})
-    with load_with(dense, "cpu", 99) as engine:
+    budgets = {f"{name}.attention.indexer.{key}": 256 for key in ("top_k", "candidate_top_k_blocks")}
+    with load_with(rewrite(model.path, tmp_path / "dense.gguf", budgets), "cpu", 99) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) > 10 * tolerance("cpu")
 
 
@@ -64,6 +64,12 @@ def test_a_state_goes_on_after_a_slot_file(name):
         data = b"".join(codec.encode(freeze(pool, session._sequence), codec.sections.own_layout(4)))
         session._sequence = thaw(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0])
         assert error(session.prefill(model.prompt[101:131]), model.by_transformers[130]) < tolerance("cpu")
+
+
+def test_ignoring_the_shortlist_would_be_wrong(tmp_path):
+    model, key = specimen("deepseek41"), "deepseek41.attention.indexer.candidate_source_layer"
+    with load_with(rewrite(model.path, tmp_path / "twin.gguf", {key: None}), "cpu", 99) as engine:
+        assert error(engine.logits(model.prompt), model.by_transformers) > 10 * tolerance("cpu")
 
 
 def test_a_damaged_file_of_compressed_history_never_crashes():
@@ -140,6 +146,14 @@ def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tm
         ("deepseek4:attention.output_group_count", 4, "6 heads of 128 in 4 groups"),
         ("deepseek4:hyper_connection.sinkhorn_iterations", 999, "balanced 999 times"),
         ("deepseek4:rope.scaling.attn_factor", 1.5, "attn_factor is not implemented"),
+        ("deepseek41:attention.compress_ratios", [0, 2, 2, 1, 4], "compressed by 4"),
+        ("deepseek41:attention.compress_ratios", [0, 2, 1, 1, 1], "entries of 1 tokens for layer 2"),
+        ("deepseek41:attention.indexer.source_layers", [3, 4], "entries of 2 tokens for layer 1"),
+        ("deepseek41:attention.indexer.candidate_source_layer", 2, "layer 2 makes no shortlist"),
+        ("deepseek41:attention.indexer.candidate_top_k_blocks", 3, "10 entries cannot be chosen from 3"),
+        ("deepseek41:engram.pad_token_id", 264, "padded with token 264"),
+        ("deepseek41:engram.token_map", [0, 1], "token_map must list 264 "),
+        ("deepseek41:ple.layers", [3, 1], "not its own in order"),
         ("deepseek4:swiglu_clamp_shexp", [10.0, 7.0, 10.0], "limited to 7"),
     ],
 )

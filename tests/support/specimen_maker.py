@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from gguf import TokenType
 
-from support import llama_cpp
+from headrace.formats.writer import write_gguf
+from support import deepseek41, llama_cpp
 from support.routing import clearing_ties
 from support.specimen_variants import VARIANTS, VOCABULARY_SIZE
 from support.specimen_weights import randomise
@@ -29,6 +30,9 @@ def make_specimens(names, scratch):
     llama_cpp.tool("llama-results")  # without it, skip before the work
     folder = scratch / "specimens"
     folder.mkdir()
+    if "deepseek41" in names:
+        _make_deepseek41(folder)
+    names = [name for name in names if VARIANTS[name].model_type]
     results = {name: _run_and_save(VARIANTS[name], scratch / name) for name in names}
     jobs = [(scratch / name, scratch / f"{name}.gguf", "f32", *VARIANTS[name].flags) for name in names]
     llama_cpp.convert_all(jobs, tokenizer=False)
@@ -53,9 +57,30 @@ def random_model(variant):
     return model.eval()
 
 
+def _prompt(variant):
+    return torch.randint(
+        VOCABULARY_SIZE, (variant.prompt_length,), generator=torch.Generator().manual_seed(0)
+    )
+
+
+def _make_deepseek41(folder):
+    model, ids = deepseek41.Reference(), _prompt(VARIANTS["deepseek41"])
+    logits = model.logits(ids, VOCABULARY_SIZE).float().numpy()
+    tensors = [planned(*tensor) for tensor in model.tensors.items()]
+    write_gguf(
+        folder / "deepseek41.gguf",
+        "deepseek41",
+        deepseek41.keys(VOCABULARY_SIZE) | _byte_tokenizer(),
+        tensors,
+    )
+    np.savez(
+        folder / "deepseek41.npz", prompt=ids.tolist(), by_transformers=logits, layers=len(deepseek41.RATIOS)
+    )
+
+
 def _run_and_save(variant, checkpoint):
     model = random_model(variant)
-    ids = torch.randint(VOCABULARY_SIZE, (variant.prompt_length,), generator=torch.Generator().manual_seed(0))
+    ids = _prompt(variant)
     with torch.no_grad(), clearing_ties(model, SCORED_POSITIONS):
         logits = model(ids[None], use_cache=False).logits[0, -SCORED_POSITIONS:]
     model.save_pretrained(checkpoint)

@@ -298,6 +298,7 @@ VARIANTS = {
     "deepseek-v3": Variant("deepseek_v3", _DEEPSEEK_V3, _LATENT_GAINS),
     "deepseek-v2-lite": Variant("deepseek_v2", _DEEPSEEK_V2_LITE, _LATENT_GAINS),
     "deepseek4": Variant("deepseek_v4", _DEEPSEEK_V4, _LIMITED_GAINS, recent=True),
+    "deepseek41": Variant("", {}, recent=True),  # transformers has none; see deepseek41.py
     "glm4-moe-lite": Variant("glm4_moe_lite", _GLM4_MOE_LITE, _LATENT_GAINS),
     "glm4moe": Variant("glm4_moe", _GLM4_MOE, _LATENT_GAINS),
     "llama4": Variant("llama4_text", _LLAMA4, _LLAMA4_GAINS),

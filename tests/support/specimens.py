@@ -1,5 +1,6 @@
 """Tiny models of the families that only llama.cpp converts, each with a prompt and both oracles' logits.
 
+For DeepSeek-V4.1, which transformers lacks, a float64 reference stands in for it.
 They are made together, once, and kept. Reading them needs neither transformers nor llama.cpp.
 """
 
@@ -18,7 +19,13 @@ from support.specimen_variants import VARIANTS
 
 NAMES = list(VARIANTS)
 RECENT = [name for name in NAMES if VARIANTS[name].recent]
-_DEFINED_BY = ["specimen_variants.py", "specimen_maker.py", "specimen_weights.py", "routing.py"]
+_DEFINED_BY = [
+    "specimen_variants.py",
+    "specimen_maker.py",
+    "specimen_weights.py",
+    "routing.py",
+    "deepseek41.py",
+]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from headrace.formats.writer import PlannedTensor, write_gguf
 def keys_of(model):
     with GgufFile(model) as file:
         found = {key: file.metadata.raw(key) for key in file.metadata}
+    found |= {key: np.int32(found[key]) for key in found if key.endswith("candidate_source_layer")}  # signed
     return {key: _listed(value) if isinstance(value, np.ndarray) else value for key, value in found.items()}
 
 

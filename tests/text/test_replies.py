@@ -3,6 +3,7 @@ import time
 import pytest
 from text.replies import (
     CODER,
+    DEEPSEEK_V4,
     EDIT,
     GEMMA,
     GPT_OSS,
@@ -22,6 +23,7 @@ from text.replies import (
 
 from headrace.text.parts import Reasoning, Text, ToolCall
 from headrace.text.replies import format_of
+from headrace.text.replies.syntax import DSML
 
 UNDO = ToolCall("edit_undo", {})
 UNDO_JSON = '{"name": "edit_undo", "arguments": {}}'
@@ -40,7 +42,15 @@ def test_calls_come_back_from_the_template(name):
     assert [(part.name, part.arguments) for part in parts] == calls_for(name)
 
 
-@pytest.mark.parametrize("name", [QWEN, QWEN35, "GLM-4.6", "GLM-4.7-Flash", "Kimi-K2-Thinking"])
+def test_dsml_says_which_values_are_strings_and_v41_spells_it_with_spaces():
+    arguments = {"line": "12", "code": 12, "spans": [" a "]}
+    prompt, reply = render(DEEPSEEK_V4, [("edit", arguments), ("edit_undo", {})])
+    later = reply.replace(DSML, DSML + " ").replace("tool_calls", "calls")
+    for format, text in ((load(DEEPSEEK_V4)[1], reply), (format_of(later), later)):
+        assert parse(format, text, prompt) == [ToolCall("edit", arguments), UNDO]
+
+
+@pytest.mark.parametrize("name", [QWEN, QWEN35, "GLM-4.6", "GLM-4.7-Flash", "Kimi-K2-Thinking", DEEPSEEK_V4])
 def test_reasoning_and_text_come_back_without_padding(name):
     parts = round_trip(name, [("edit_undo", {})], thought="So.\n\nYes.", content="Do\n\n  a < b")
     assert parts[:-1] == [Reasoning("So.\n\nYes."), Text("Do\n\n  a < b")]

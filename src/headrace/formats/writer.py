@@ -19,7 +19,7 @@ from headrace.formats.header import stored_size
 from headrace.formats.types import Type
 from headrace.progress import Progress, silent
 
-Value = int | float | bool | str | list[Any]
+Value = int | np.int32 | float | bool | str | list[Any]
 
 
 @dataclass(frozen=True)
@@ -141,4 +141,4 @@ def _scalar_type(value: Value) -> GGUFValueType:
     """llama.cpp insists on unsigned 32-bit counts, where `gguf` would choose signed ones."""
     if type(value) is int:
         return GGUFValueType.UINT32 if 0 <= value < 1 << 32 else GGUFValueType.INT64
-    return GGUFValueType.get_type(value)
+    return GGUFValueType.INT32 if isinstance(value, np.int32) else GGUFValueType.get_type(value)

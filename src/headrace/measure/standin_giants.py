@@ -202,3 +202,72 @@ class DeepSeek4(Indexed):
             "ffn_gate_tid2eid.weight", (self.vocabulary_size, self.used), Q.I32, below=self.experts
         )
         return table if i < self.hash_layers else super().steering(i)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSeek41(DeepSeek4):
+    """A cut one has the same kinds of layer, closer together. Its table shrinks with the vocabulary."""
+
+    ngrams_per_token: float  # rows of each head
+    ngram_head: int = 256
+
+    def places(self, *published: int) -> list[int]:
+        return sorted({layer * self.layers // 40 for layer in published})
+
+    @property
+    def archiving(self) -> list[int]:
+        return self.places(2, 8, 14, 20)
+
+    @property
+    def indexing(self) -> list[int]:
+        return self.places(2, 8, 14, 20, 24, 28, 32, 36)
+
+    @property
+    def buckets(self) -> np.ndarray:
+        """Eight heads for each of three lengths, in each layer that remembers."""
+        heads = np.arange(24 * len(self.places(1, 14)), dtype=np.uint64)
+        return round(self.ngrams_per_token * self.vocabulary_size) + heads
+
+    def ratio(self, i: int) -> int:
+        return 0 if i < self.archiving[0] else 2 if i < self.archiving[-1] else 1
+
+    def keys(self) -> Keys:
+        return super().keys() | {
+            "attention.kv_source_layers": self.archiving,
+            "attention.indexer.source_layers": self.indexing,
+            "attention.indexer.candidate_source_layer": np.int32(self.archiving[-1]),
+            "attention.indexer.candidate_top_k_blocks": 2048,
+            "attention.indexer.candidate_block_size": 8,
+            "embedding_length_per_layer_input": self.ngram_head,
+            "ple.layers": self.places(1, 14),
+            "ple.ngram_size": 4,
+            "ple.heads_per_ngram": 8,
+            "ple.layer_multipliers": list(
+                3**27 + 2 * 5**15 * np.arange(len(self.buckets) // 6, dtype=np.uint64)
+            ),
+            "ple.head_offsets": list(self.buckets.cumsum() - self.buckets),
+            "ple.head_vocab_sizes": list(self.buckets),
+            "engram.pad_token_id": 2,
+            "engram.token_map": list(range(self.vocabulary_size)),
+        }
+
+    def ends(self) -> Tensors:
+        yield from Shape.ends(self)
+        yield Tensor(
+            "per_layer_token_embd.weight", (int(self.buckets.sum()), self.ngram_head), Q.IQ4_NL, std=1.0
+        )
+
+    def history(self, i: int) -> Tensors:
+        if i in self.archiving:
+            for part in ("kv", "gate")[: self.ratio(i)]:
+                yield matrix(f"attn_compressor_{part}", self.head, self.width, type=self.trunk)
+            yield norm("attn_compressor_norm", self.head)
+            yield matrix("indexer.attn_k", INDEX_HEAD, self.head, type=self.trunk)
+            yield norm("indexer.k_norm", INDEX_HEAD)
+        if i in self.indexing:
+            yield from self.indexer()
+        if i in self.places(1, 14):
+            yield matrix(
+                "engram_kv", (STREAMS + 1) * self.width, 24 * self.ngram_head, type=self.trunk, gain=0.5
+            )
+            yield norm("engram_gate", STREAMS, self.width)

@@ -16,7 +16,7 @@ from headrace.measure.standin_families import (
     Qwen3,
     Shape,
 )
-from headrace.measure.standin_giants import DeepSeek4, Qwen4
+from headrace.measure.standin_giants import DeepSeek4, DeepSeek41, Qwen4
 
 # fmt: off
 GPT_OSS = GptOss(
@@ -80,6 +80,12 @@ SHAPES: Mapping[str, Shape] = {
         "deepseek4", layers=43, vocabulary_size=129280, width=4096, heads=64, kv_heads=1, head=512, ff=2048,
         experts=256, used=6, expert_ff=2048, routed_scale=1.5, query_rank=1024, index_heads=64,
         chosen_keys=512, rope_base=1e4, trunk=Q.Q8_0, output=Q.Q8_0,
+    ),
+    "deepseek-v41-flash": DeepSeek41(
+        "deepseek41", layers=40, vocabulary_size=129280, width=5120, heads=64, kv_heads=1, head=512, ff=2304,
+        experts=384, used=6, expert_ff=2304, routed_scale=1.5, query_rank=1280, index_heads=32,
+        chosen_keys=512, hash_layers=0, ngrams_per_token=1.6e7 / 129280, rope_base=1e4, epsilon=1e-20,
+        trunk=Q.Q8_0, output=Q.Q8_0,
     ),
     "gemma4-26b": Gemma4(
         "gemma4", layers=30, vocabulary_size=262144, width=2816, heads=16, kv_heads=2, head=512, ff=2112,

@@ -6,6 +6,7 @@ from headrace.blocks.blueprint import Blueprint, ModelOptions
 from headrace.formats.gguf import GgufFile
 from headrace.models.deepseek2 import deepseek2
 from headrace.models.deepseek4 import deepseek4
+from headrace.models.deepseek41 import DeepSeek41
 from headrace.models.gemma4 import gemma4
 from headrace.models.glm4moe import glm4moe
 from headrace.models.gpt_oss import gpt_oss
@@ -21,6 +22,7 @@ from headrace.models.qwen35 import qwen3next, qwen35
 FAMILIES: dict[str, Callable[[Blueprint], Model]] = {
     "deepseek2": deepseek2,
     "deepseek4": deepseek4,
+    "deepseek41": DeepSeek41,
     "gemma4": gemma4,
     "glm4moe": glm4moe,
     "gpt-oss": gpt_oss,

@@ -10,7 +10,7 @@ from headrace.kernels.reference.rows import precise, sigmoid
 class StreamKernels:
     def read_streams(self, x: Tensor, gates: Tensor, out: Tensor) -> None:
         """out = the sum of the streams, each value times the sigmoid of its own gate"""
-        out.copy_((precise(x, out) * precise(gates, out).sigmoid()).sum(1))
+        out.copy_((precise(x, out) * sigmoid(precise(gates, out))).sum(1))
 
     def write_streams(self, x: Tensor, y: Tensor, gates: Tensor) -> None:
         """Each stream += 2 sigmoid(its gate) y. `gates` is [tokens, streams]."""
@@ -52,4 +52,4 @@ class StreamKernels:
     def gate_by_match(self, queries: Tensor, keys: Tensor, value: Tensor, out: Tensor) -> None:
         """Each stream of `out` = sigmoid(the signed root of query . key / sqrt(width)) value"""
         match = (precise(queries, out) * keys).sum(-1, keepdim=True) * value.shape[1] ** -0.5
-        out.copy_((match.sign() * match.abs().clamp(min=LEAST_MATCH).sqrt()).sigmoid() * value[:, None])
+        out.copy_(sigmoid(match.sign() * match.abs().clamp(min=LEAST_MATCH).sqrt()) * value[:, None])
