@@ -7,7 +7,6 @@ from support.specimens import specimen
 import headrace
 from headrace.engine import batching
 from headrace.engine.batching import Entry
-from headrace.engine.graphs import Graphs
 from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
 
@@ -56,7 +55,7 @@ def test_graphs_give_the_bits_of_the_launches_that_they_replace(name, monkeypatc
         with monkeypatch.context() as patched:
             patched.setattr(Pass, "layers", None)
             replayed = conversation()
-        engine._walker.graphs = Graphs()
+        engine._walker.graphs._by_shape.clear()
         assert torch.equal(conversation(), replayed)
 
 

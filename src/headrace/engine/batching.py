@@ -1,20 +1,23 @@
 """Cutting a ragged batch of sequences into pieces that a layer takes at once."""
 
+from array import array
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import groupby, pairwise
+from dataclasses import dataclass, field
+from itertools import chain, groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headrace.blocks.ops import Batch
-from headrace.blocks.scratch import Scratch
 from headrace.engine import state
 from headrace.engine.carries import Carry
 from headrace.kernels.operands import FEW_TOKENS, NOWHERE, Span, Spans
 from headrace.plan.passes import PIECE_TOKENS
 
 PADDED_LEGS = 4
+_NOWHERE = array("q", [NOWHERE])
 
 
 @dataclass(frozen=True)
@@ -40,46 +43,72 @@ class Entry:
 @dataclass(frozen=True)
 class Piece:
     rows: slice
-    ids: np.ndarray  # of their tokens, on the host
     batch: Batch
 
 
-def cut(entries: Sequence[Entry], rows: int, scratch: Scratch, *, padded: bool) -> list[Piece]:
-    """Pieces, described on the device. The entries' cells and carries must have places.
+class Manifest:
+    """The entries in pieces, as the device is to be told of them. Their cells and carries must have places.
 
     Rows beyond the entries' tokens are padding: they are in no span, and have no cell. A `padded` prompt
     gets empty legs too, so that one graph serves it wherever its snapshots are. A guess is a span of its own,
     which gives it a step's kernels and graph, and so the bits that it would get in a step of its own.
     """
-    legs, real, size = [], 0, PIECE_TOKENS
-    columns = np.zeros((3, rows), np.int64)  # ids, positions and cells
-    for entry in entries:
-        legs += _legs(entry, real, size)
-        positions = np.arange(entry.positions.start, entry.positions.stop)
-        columns[:, real : real + len(positions)] = (
-            entry.tokens,
-            positions,
-            entry.sequence.first_cell + positions,
-        )
-        real += len(positions)
-    columns[2, real:] = NOWHERE
-    tokens = scratch.take(torch.int64, 3, rows).copy_(torch.from_numpy(columns), non_blocking=True)
 
-    spans = [_joined(list(own)) for _, own in groupby(legs, key=lambda leg: (leg.row // size, leg.cell))]
-    spans = legs if any(entry.guesses for entry in entries) else spans
-    span_tables = _tables(spans, rows, size, scratch)
-    if padded and len(entries) == 1 and FEW_TOKENS < rows <= size:
-        empty = spans[0]._replace(tokens=0, past=entries[0].positions.stop, source=spans[0].target)
-        (table,) = _tables(legs + [empty] * (PADDED_LEGS - len(legs)), rows, size, scratch)
-        leg_tables = [replace(table, longest=rows)]
-    else:
-        leg_tables = span_tables if legs == spans else _tables(legs, rows, size, scratch)
-    pieces = []
-    for first, own_spans, own_legs in zip(range(0, real, size), span_tables, leg_tables, strict=True):
-        own = slice(first, first + size if first + size < real else rows)
-        ids, places, targets = tokens[:, own].unbind()
-        pieces.append(Piece(own, columns[0, own], Batch(ids, places, targets, own_spans, own_legs)))
-    return pieces
+    def __init__(self, entries: Sequence[Entry], rows: int, *, padded: bool) -> None:
+        self.entries, self.rows, size = entries, rows, PIECE_TOKENS
+        legs, ids, positions, cells = list[Span](), array("q"), array("q"), array("q")
+        for entry in entries:
+            own, cell = entry.positions, entry.sequence.first_cell
+            legs += _legs(entry, len(ids), size)
+            ids.fromlist(entry.tokens)
+            positions.extend(own)
+            cells.extend(range(cell + own.start, cell + own.stop))
+        real, spans = len(ids), legs
+        if len(legs) > len(entries) and not any(entry.guesses for entry in entries):
+            spans = [_joined(list(own)) for _, own in groupby(legs, lambda leg: (leg.row // size, leg.cell))]
+        if fills_up := padded and len(entries) == 1 and FEW_TOKENS < rows <= size:
+            empty = spans[0]._replace(tokens=0, past=entries[0].positions.stop, source=spans[0].target)
+            legs = legs + [empty] * (PADDED_LEGS - len(legs))
+
+        self.slices = [slice(at, at + size if at + size < real else rows) for at in range(0, real, size)]
+        self._tables = _tables(spans, rows, size) + _tables(legs, rows, size)
+        if fills_up:
+            self._tables[-1] = self._tables[-1]._replace(longest=rows)
+        zeros, fields = array("q", [0]) * (rows - real), array("i")
+        for table in self._tables:
+            fields.extend(chain(*table.spans))
+        self.data = b"".join((ids, zeros, positions, zeros, cells, _NOWHERE * (rows - real), fields))
+        self.ids = np.frombuffer(self.data, np.int64, rows)
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """All that a pass's launches depend on, but for where a `sole` span lies."""
+        return self.rows, *((len(table.spans), table.longest) for table in self._tables)
+
+    @property
+    def sole(self) -> Span | None:
+        return self._tables[0].sole
+
+    def pieces(self, data: Tensor) -> list[Piece]:
+        """`data` is where the device has, or will have, a copy of this one's."""
+        columns = data[: 3 * self.ids.nbytes].view(torch.int64).view(3, -1)
+        fields = data[columns.nbytes :].view(torch.int32).view(-1, len(Span._fields))
+        parts = zip(fields.split([len(table.spans) for table in self._tables]), self._tables, strict=True)
+        tables = [Spans(part, table.longest, table.sole) for part, table in parts]
+        pieces = []
+        for own, spans, legs in zip(self.slices, tables, tables[len(self.slices) :], strict=False):
+            ids, positions, cells = columns[:, own].unbind()
+            pieces.append(Piece(own, Batch(ids, positions, cells, spans, legs)))
+        return pieces
+
+
+class _Table(NamedTuple):
+    spans: list[Span]  # whose rows count from the piece's first
+    longest: int
+
+    @property
+    def sole(self) -> Span | None:
+        return self.spans[0] if len(self.spans) == 1 else None
 
 
 def _legs(entry: Entry, row: int, size: int) -> list[Span]:
@@ -100,17 +129,11 @@ def _joined(legs: list[Span]) -> Span:
     return legs[0]._replace(tokens=sum(leg.tokens for leg in legs), target=legs[-1].target)
 
 
-def _tables(spans: list[Span], rows: int, size: int, scratch: Scratch) -> list[Spans]:
-    """One for each piece, whose rows count from the piece's first."""
-    table = scratch.take(torch.int32, len(spans), len(Span._fields))
-    fields = np.array([span._replace(row=span.row % size) for span in spans], np.int32)
-    table.copy_(torch.from_numpy(fields), non_blocking=True)
+def _tables(spans: list[Span], rows: int, size: int) -> list[_Table]:
+    """One for each piece. A sole span may be as long as the piece, when a graph is replayed."""
     tables = []
-    for piece, group in groupby(spans, key=lambda span: span.row // size):
-        own = list(group)
-        part, table = table[: len(own)], table[len(own) :]
-        if len(own) == 1:  # it may be as long as the piece, when a graph is replayed
-            tables.append(Spans(part, min(size, rows - piece * size), own[0]._replace(row=0)))
-        else:
-            tables.append(Spans(part, max(span.tokens for span in own)))
+    for piece, group in groupby(spans, lambda span: span.row // size):
+        own = [span._replace(row=span.row % size) if piece else span for span in group]
+        longest = min(size, rows - piece * size) if len(own) == 1 else max(span.tokens for span in own)
+        tables.append(_Table(own, longest))
     return tables

@@ -4,33 +4,41 @@ A short pass takes the card less time than the host needs to launch it. Its size
 addresses follow from its size, and its positions and lengths are on the card.
 """
 
+from collections import deque
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch.cuda import CUDAGraph
 
+from headrace.blocks.scratch import ALIGNMENT, Scratch
+from headrace.engine.batching import Manifest
+from headrace.engine.intake import Intake
 from headrace.engine.one_pass import Pass
 from headrace.kernels.gpu import prefix
+from headrace.models.model import Model
+from headrace.plan.footprint import INDEX_BYTES
+from headrace.plan.passes import PIECE_TOKENS
+from headrace.tiers.drives import Drives
 
 
 class Graphs:
-    def __init__(self) -> None:
-        self._by_shape: dict[tuple[int, ...], CUDAGraph] = {}
+    """They begin by copying from fixed places on the host, so one call sets the card to work."""
 
-    @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        """Graphs share their memory only if they were recorded on the same one."""
-        return torch.cuda.Stream()
+    def __init__(self, model: Model, drives: Drives) -> None:
+        self._model, self._drives = model, drives
+        self._by_shape: dict[tuple[object, ...], CUDAGraph] = {}
 
     def record(self, current: Pass, layers: range) -> None:
         """Nothing is computed. The pass's table of addresses must be filled already."""
 
         def launch() -> None:
             current.feed.send_ahead(layers)
+            current.embed(self._intake)
             list(current.layers(layers))
 
-        self._by_shape[_shape(current)] = self.capture(launch)
+        with self._staging.scope():
+            self._by_shape[current.manifest.shape] = self.capture(launch)
 
     def capture(self, launch: Callable[[], None]) -> CUDAGraph:
         graph, other = CUDAGraph(), next(iter(self._by_shape.values()), None)
@@ -42,14 +50,35 @@ class Graphs:
                 graph.capture_end()
         return graph
 
-    def find(self, current: Pass) -> CUDAGraph | None:
-        """There is none if the host must hand the sequence's past to cuDNN."""
-        sole = current.pieces[0].batch.spans.sole
-        return None if sole and any(prefix.key_blocks(sole)) else self._by_shape.get(_shape(current))
+    def replay(self, manifest: Manifest) -> bool:
+        """False if there is none of that shape, or the host must hand the sequence's past to cuDNN."""
+        graph, sole = self._by_shape.get(manifest.shape), manifest.sole
+        if not graph or (sole and any(prefix.key_blocks(sole))):
+            return False
+        self._replayed.synchronize()  # a cancelled pass may not have taken its bytes yet
+        with self._staging.scope():
+            self._intake.data(manifest)
+            deque(self._intake.embeddings(manifest), 0)
+        graph.replay()
+        self._replayed.record()
+        return True
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """Graphs share their memory only if they were recorded on the same one."""
+        return torch.cuda.Stream()
 
-def _shape(current: Pass) -> tuple[int, ...]:
-    """All that its launches depend on."""
-    spans, legs = current.pieces[0].batch.spans, current.pieces[0].batch.legs
-    sizes = spans.table.shape[0], spans.longest, legs.table.shape[0], legs.longest
-    return current.plan.tokens, len(current.pieces), *sizes
+    @cached_property
+    def _replayed(self) -> torch.cuda.Event:
+        return torch.cuda.Event()
+
+    @cached_property
+    def _staging(self) -> Scratch:
+        tables = [*self._model.tables, *filter(None, [self._model.ngrams])]
+        sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in tables)]
+        nbytes = PIECE_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT
+        return Scratch(torch.empty(nbytes, dtype=torch.uint8, pin_memory=True))
+
+    @cached_property
+    def _intake(self) -> Intake:
+        return Intake(self._model, self._drives, partial(self._staging.take, torch.uint8))

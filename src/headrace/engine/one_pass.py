@@ -1,19 +1,19 @@
 """The work of one pass, in the memory that it has been given."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.blocks.ngrams import NgramTable
 from headrace.blocks.ops import Ops
 from headrace.blocks.router import Routing
 from headrace.blocks.scratch import Scratch
-from headrace.blocks.weights import Weight
-from headrace.engine.batching import Entry, cut
+from headrace.engine.batching import Entry, Manifest, Piece
 from headrace.engine.expert_call import ExpertCall
+from headrace.engine.intake import Intake
 from headrace.engine.logits import Logits
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, Matrix
@@ -21,7 +21,6 @@ from headrace.models.model import Model
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, PassPlan
 from headrace.tiers.card_feed import CardFeed
 from headrace.tiers.feed import Feed
-from headrace.tiers.scattered import read_scattered
 from headrace.tiers.store import Store
 
 
@@ -42,16 +41,18 @@ class Pass:
         self._ops = Ops(backend, store.places, scratch, expansion)
         self.x = scratch.take(torch.float32, plan.tokens, *model.carried_shape)
         self._padded = store.plan.footprint.pads and 2 < plan.tokens <= PIECE_TOKENS
-        self.pieces = cut(entries, plan.tokens, scratch, padded=self._padded)
+        self.manifest = Manifest(entries, plan.tokens, padded=self._padded)
+        self._data = scratch.take(torch.uint8, len(self.manifest.data))
 
-    def embed(self) -> None:
-        model = self._model
-        ngrams = [(model.ngrams.layout, self._look_up_ngrams(model.ngrams))] if model.ngrams else []
-        for piece in self.pieces:
-            found = [(table.layout, self._look_up(table, piece.ids)) for table in model.tables]
-            found += [(layout, rows[piece.rows]) for layout, rows in ngrams]
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return self.manifest.pieces(self._data)
+
+    def embed(self, intake: Intake) -> None:
+        self._data.copy_(intake.data(self.manifest), non_blocking=True)
+        for piece, found in zip(self.pieces, intake.embeddings(self.manifest), strict=True):
             with self._scratch.scope():
-                model.embed(self._ops, [self._upload(*each) for each in found], self.x[piece.rows])
+                self._model.embed(self._ops, [self._upload(*each) for each in found], self.x[piece.rows])
 
     def layers(self, indices: Iterable[int]) -> Iterator[int]:
         for done, index in enumerate(indices, 1):
@@ -71,22 +72,6 @@ class Pass:
                 self._ops.kernels.peaks(logits, peaks := logits.new_empty(own.peaks.shape))
                 own.values.copy_(logits, non_blocking=True)
                 own.peaks.copy_(peaks)  # this waits for both
-
-    def _look_up(self, table: Weight, ids: np.ndarray) -> Tensor:
-        rows = self._staging(table.layout, len(ids))
-        self._store.link.drives.rows(table.tensor, ids, rows.numpy())
-        return rows
-
-    def _look_up_ngrams(self, table: NgramTable) -> Tensor:
-        """Those of the whole pass, in one batch."""
-        ids = np.concatenate([table.rows(entry.sequence.tokens, entry.tokens) for entry in self._entries])
-        ids = np.pad(ids, ((0, self.plan.tokens - len(ids)), (0, 0)), "edge")
-        rows = self._staging(table.layout, len(ids))
-        read_scattered(self._store.link.drives, table.tensor, ids.ravel(), rows.view(ids.size, -1).numpy())
-        return rows
-
-    def _staging(self, layout: Layout, tokens: int) -> Tensor:
-        return torch.empty(tokens, layout.row_bytes, dtype=torch.uint8, pin_memory=self.x.is_cuda)
 
     def _upload(self, layout: Layout, rows: Tensor) -> Matrix:
         data = self._scratch.take(torch.uint8, rows.numel()).copy_(rows.flatten(), non_blocking=True)

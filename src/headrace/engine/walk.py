@@ -6,11 +6,14 @@ Prefill, decode and the checking of drafts differ only in their entries.
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
+
+import torch
 
 from headrace.blocks.weights import State
 from headrace.engine.batching import Entry
 from headrace.engine.graphs import Graphs
+from headrace.engine.intake import Intake
 from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
 from headrace.engine.state import StatePool
@@ -34,7 +37,9 @@ class Walker:
         self.model, self.backend, self.store = model, backend, store
         states = {key: array for key, array in store.places.arrays.items() if isinstance(key, State)}
         self.pool = StatePool(store.plan.context, states)
-        self.graphs = Graphs()
+        self.graphs = Graphs(model, store.link.drives)
+        room = partial(torch.empty, dtype=torch.uint8, pin_memory=store.arena.is_cuda)
+        self.intake = Intake(model, store.link.drives, room)
         self.keeper = Keeper(store, backend.kernels)
         self.workspaces = Workspaces(store)
         self._plan_for = lru_cache(64)(store.plan.for_pass)
@@ -46,13 +51,11 @@ class Walker:
         """
         layers = range(len(self.model.layers))
         with self.begin(entries) as current:
-            if (graph := self.graphs.find(current)) and not self.needs_host(current.plan):
-                current.embed()
-                graph.replay()
+            if not self.needs_host(current.plan) and self.graphs.replay(current.manifest):
                 yield len(layers)
             else:
                 current.feed.send_ahead(layers)
-                current.embed()
+                current.embed(self.intake)
                 yield from self._paced(current.layers(layers))
             current.write_logits(out)
             if lane := self.store.lane_for(current.plan):

@@ -17,7 +17,8 @@ from headrace.sizes import MIB
 # Slots for carries: at least the one that a pass reads and the one it writes. Others wait on the host.
 FEWEST_CARRIES, MOST_CARRIES, CARRIES_BYTES = 2, 16, 256 * MIB
 GRAPH_BYTES = MIB // 2  # that the driver takes on the card, for each layer of each graph
-PROMPT_GRAPHS = 3  # that always have room: of 2, 4 and 8 tokens, where launching would take longest by far
+PROMPT_GRAPHS = 5  # that always have room: up to 32 tokens, launching would take longer than the link
+INDEX_BYTES = 1 + 3 * 8 + 2 * 4 * len(Span._fields)  # for each token, which at worst is a span and a leg
 
 # Expanding an expert once beats decoding it in every tile from so many tokens on: where the product is then
 # in int8, where the decoder is slow because it reads a codebook, and otherwise.
@@ -88,7 +89,6 @@ def measure(model: Model, backend: Backend) -> Footprint:
     width = max(layer.experts.width for layer in model.layers)
     residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.narrow.itemsize * width, 4 * width
     choices = 8 * max(bank.chosen for bank in banks)
-    indices = 1 + 3 * 8 + 2 * 4 * len(Span._fields)  # at worst each token is a span, and a leg
     # A ring can be rewound a little as it is. A recurrent state needs a slot for a snapshot.
     fewest = FEWEST_CARRIES + any(state.per == "sequence" and not state.slack for state in source.states)
     slots = min(max(fewest, CARRIES_BYTES // max(1, size["sequence"])), MOST_CARRIES)
@@ -97,7 +97,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
     return Footprint(
         weights,
         state=Line(slots * size["sequence"] + len(source.states) * ALIGNMENT, size["token"]),
-        carried=Line(10 * ALIGNMENT, residual + inputs + answer + choices + indices),
+        carried=Line(10 * ALIGNMENT, residual + inputs + answer + choices + INDEX_BYTES),
         piece=_line(rehearsal.piece_bytes),
         head=_line(rehearsal.head_bytes),
         banks=banks,

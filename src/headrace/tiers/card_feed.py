@@ -28,7 +28,9 @@ class Keeper:
         self._aligned = not any(np.any(np.mod(packing.sources, WIDEST_READ)) for packing in store.packings)
 
     def serves(self, plan: PassPlan) -> bool:
-        return self.store.plan.streams and plan.sparse and self.store.link.reachable and self._aligned
+        """Beside the lane's share the rest lie scattered, and would cost the host a copy each."""
+        suits = plan.sparse or bool(self.store.lane_for(plan))
+        return self.store.plan.streams and suits and self.store.link.reachable and self._aligned
 
     @contextmanager
     def feed(self, plan: PassPlan, workspace: Workspace, *, guest: bool) -> Iterator["CardFeed"]:

@@ -43,7 +43,9 @@ class Feed:
         self._table = workspace.table
         self._guest = guest
         ring = workspace.scratch.take(torch.uint8, plan.ring_slots, plan.slot_bytes)
-        self._free: deque[tuple[int, Marker]] = deque((store.address(slot), None) for slot in ring)
+        start = store.address(ring)
+        slots = range(start, start + ring.nbytes, plan.slot_bytes)
+        self._free: deque[tuple[int, Marker]] = deque((slot, None) for slot in slots)
         self._waiting: deque[Group] = deque()
         self._sent: deque[Group] = deque()
         if store.lane_for(plan):  # a layer's shelf will not change until the lane has had its pick
