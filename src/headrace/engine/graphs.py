@@ -74,8 +74,8 @@ class Graphs:
 
     @cached_property
     def _staging(self) -> Scratch:
-        tables = [*self._model.tables, *filter(None, [self._model.ngrams])]
-        sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in tables)]
+        sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in self._model.tables)]
+        sizes += [self._model.ngrams.layout.row_bytes] if self._model.ngrams else []
         nbytes = PIECE_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT
         return Scratch(torch.empty(nbytes, dtype=torch.uint8, pin_memory=True))
 

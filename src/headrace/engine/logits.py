@@ -1,5 +1,6 @@
 """A pass's answer, on the host."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import STRETCH
+
+_WITHIN = np.arange(STRETCH)
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Logits:
 
     @property
     def finite(self) -> bool:
-        return not np.isnan(self.peaks.numpy()).any()
+        return not math.isnan(self.peaks.numpy().max(initial=0))
 
     def shortlist(self, count: int) -> np.ndarray:
         """Ascending ids, among which are a row's `count` highest and all that equal the last of those."""
@@ -37,6 +40,6 @@ class Logits:
         if count > len(peaks):
             return np.arange(len(values))
         floor = np.partition(peaks, -count)[-count]
-        ids = (np.flatnonzero(peaks >= floor)[:, None] * STRETCH + np.arange(STRETCH)).ravel()
-        ids = ids[: ids.searchsorted(len(values))]
-        return np.asarray(ids[values[ids] >= floor])
+        ids = ((peaks >= floor).nonzero()[0][:, None] * STRETCH + _WITHIN).ravel()
+        ids = ids[values.take(ids, mode="clip") >= floor]
+        return np.asarray(ids[: ids.searchsorted(len(values))])

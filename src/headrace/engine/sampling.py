@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from headrace.engine.logits import Logits
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
+_COLDEST = 1e-200  # a temperature that any difference of logits can be divided by
+_TINY = math.ulp(0)  # in place of a draw of 0, which would land on a token without mass
 _NONE = np.empty(0, np.int64)
 
 # Wide enough for any use, and narrow enough that a penalised logit stays finite.
@@ -73,7 +75,8 @@ class Sampler:
         seen, counts = self._penalised(history)
         ids = self._contenders(logits, seen) if allowed is None else allowed
         scores = logits.values.numpy()[ids]
-        scores[_find(self._banned, ids)[1]] = -np.inf
+        if len(self._banned):
+            scores[_find(self._banned, ids)[1]] = -np.inf
         if len(seen):
             found, places = _find(seen, ids)
             scores[places] = self._penalise(scores[places], counts[found])
@@ -89,11 +92,20 @@ class Sampler:
         if self._sampling.temperature <= 0:
             return int(scores.argmax())
 
-        ids = self._candidates(scores)
-        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
-            mass = _weights(scores[ids], self._sampling.temperature).cumsum()
+        s = self._sampling
+        ids = likeliest(scores, s.top_k) if s.top_k > 0 else _plausible(scores, s.top_p)
+        shortfalls = scores[ids]
+        shortfalls -= shortfalls[0] if s.top_k > 0 else shortfalls.max()
+        exact = shortfalls.astype(np.float64)
+        if s.top_p < 1:
+            mass = np.exp(exact).cumsum()
+            total = mass[-1] if s.top_k > 0 else _weights(scores).sum()
+            exact = exact[: mass.searchsorted(s.top_p * total) + 1]
+        if s.min_p > 0:
+            exact[exact < math.log(s.min_p)] = -np.inf
+        mass = np.exp(exact / max(s.temperature, _COLDEST)).cumsum()
         draw = int.from_bytes(self._random_bytes(8), "little") / 2**64
-        return int(ids[mass.searchsorted(draw * mass[-1])])
+        return int(ids[mass.searchsorted(draw * mass[-1] or _TINY)])
 
     def _penalised(self, history: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that the penalties apply to, and how often each was seen."""
@@ -108,22 +120,12 @@ class Sampler:
         scaled = np.where(scores > 0, scores / s.repeat_penalty, scores * s.repeat_penalty)
         return np.asarray(scaled - counts * s.frequency_penalty - s.presence_penalty)
 
-    def _candidates(self, scores: np.ndarray) -> np.ndarray:
-        """The ids that pass top-k, top-p and min-p; never none."""
-        s = self._sampling
-        ids = likeliest(scores, s.top_k) if s.top_k > 0 else np.arange(len(scores))
-        if s.top_p < 1:
-            ids = ids[_nucleus(scores[ids], s.top_p)]
-        if s.min_p > 0:
-            kept = scores[ids]
-            ids = ids[kept >= kept.max() + math.log(s.min_p)]
-        return ids
-
 
 def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest scores, highest first; of equals, the earliest."""
-    floor = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
-    places = np.flatnonzero(scores >= floor)
+    if len(scores) <= 4 * count:
+        return (-scores).argsort(kind="stable")[:count]
+    places = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
     return places[np.argsort(-scores[places], kind="stable")[:count]]
 
 
@@ -134,18 +136,17 @@ def _find(tokens: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return found, places[found]
 
 
-def _weights(scores: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+def _weights(scores: np.ndarray) -> np.ndarray:
     """Probabilities in float64, scaled so that the largest is 1."""
-    weights: np.ndarray = np.exp((scores - scores.max()).astype(np.float64) / temperature)
+    weights: np.ndarray = np.exp((scores - scores.max()).astype(np.float64))
     return weights
 
 
-def _nucleus(scores: np.ndarray, top_p: float) -> np.ndarray:
-    """The places of the fewest highest scores whose probabilities reach `top_p`, highest first."""
+def _plausible(scores: np.ndarray, top_p: float) -> np.ndarray:
+    """The places of all that top-p might keep: the highest first, unless it keeps everything."""
+    if top_p == 1:
+        return np.arange(len(scores))
     weights = _weights(scores)
-    total = weights.sum()
     # Tokens under this weight cannot together fill what top-p leaves out, so they need no sorting.
-    floor = min(1.0, (1 - top_p) * total / len(scores))
-    places = np.flatnonzero(weights >= floor)
-    places = places[np.argsort(-scores[places])]
-    return places[: weights[places].cumsum().searchsorted(top_p * total) + 1]
+    places = np.flatnonzero(weights >= min(1.0, (1 - top_p) * weights.sum() / len(scores)))
+    return places[np.argsort(-scores[places])]
