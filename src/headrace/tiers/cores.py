@@ -7,7 +7,9 @@ import psutil
 from headrace.tiers.cgroups import cgroup_cores
 
 
-def usable_cores(spare: int = 0) -> int:
-    """One for each physical core, but `spare` fewer than the processors that this process may keep busy."""
+def usable_cores(share: float = 1) -> int:
+    """One for each physical core, but at most a `share` of the processors that this process may keep busy."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(psutil.cpu_count(logical=False) or allowed, min([allowed, *cgroup_cores()]) - spare))
+    return max(
+        1, min(psutil.cpu_count(logical=False) or allowed, int(share * min([allowed, *cgroup_cores()])))
+    )

@@ -35,6 +35,8 @@ from headrace.tiers.transport import Transport
 
 log = logging.getLogger(__name__)
 
+LANE_SHARE = 3 / 4  # of the processors: its threads spin, and would slow the host's
+
 
 class Store:
     def __init__(
@@ -62,7 +64,7 @@ class Store:
             count = plan.context if state.per == "token" else plan.footprint.carry_slots
             arrays[state] = fixed.take(state.dtype, count, *state.shape)
         self.places = Places(matrices, arrays)
-        self.lane = self._open_lane(model, transport.threads or usable_cores(spare=1))
+        self.lane = self._open_lane(model, transport.threads or usable_cores(LANE_SHARE))
 
     @property
     def tiers(self) -> Tiers:
