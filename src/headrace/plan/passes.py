@@ -40,7 +40,7 @@ def tile_rows(bank: Bank, tokens: int) -> int:
     average = tokens * bank.chosen / bank.count
     if tokens <= FEW_TOKENS:
         return 4 if average >= 2 else 1
-    return 128 if _is_busy(bank, tokens) else 64 if average > 24 else 32 if average > 8 else 16
+    return 128 if _is_busy(bank, tokens) else 64 if average > 48 else 32 if average > 14 else 16
 
 
 def expands(bank: Bank, tokens: int) -> bool:

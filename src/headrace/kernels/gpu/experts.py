@@ -36,7 +36,7 @@ class CardExperts(ProductKernels):
         tile = tiles.of_experts(self.card, layout, tiling.tile_rows, tokens, gated=bool(gate))
         expert_up[self._share_out(window, layout, tile)](
             x, x.shape[1], up.store, up.addresses.stride(0), out, layout.rows,
-            tiling.token_of_row, tiling.expert_of_tile, *bounds_of(window),
+            tokens, tiling.token_of_row, tiling.expert_of_tile, *bounds_of(window),
             *self._operand(gate), *self._operand(up), activation,
             *shape_of(tile, layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
         )  # fmt: skip
@@ -55,7 +55,9 @@ class CardExperts(ProductKernels):
 
     def _share_out(self, window: Window, layout: Layout, tile: Tile) -> tuple[int]:
         """A few programs for each processor: a worst-case grid would be slow to find a window empty."""
-        return (min(window.tiles * blocks(layout.rows, tile.rows), self.card.processors * 64 // tile.warps),)
+        works = window.tiles * blocks(layout.rows, tile.rows)
+        exact = window.tiling.tile_rows == 1  # then the card deals them out more evenly itself
+        return (works if exact else min(works, self.card.processors * 64 // tile.warps),)
 
 
 @triton.jit
@@ -74,10 +76,10 @@ def rows_of(store: tensor, entry: tensor, row: tensor, rows: tensor, ROW_BYTES: 
     return row_starts(find(store, entry, ROW_BYTES), row, rows, ROW_BYTES)
 
 
-@kernel(varying=["address_stride", "first", "last", "skip", "count"], unaligned=["gates", "ups"])
+@kernel(varying=["address_stride", "tokens", "first", "last", "skip", "count"], unaligned=["gates", "ups"])
 def expert_up(
     x: tensor, X_WIDTH: constexpr, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
-    token_of_row: tensor, expert_of_tile: tensor,
+    tokens: tensor, token_of_row: tensor, expert_of_tile: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor,
     gates: tensor, gate_scale: tensor, gate_bias: tensor,
     gate_grid: tensor, GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
@@ -94,7 +96,8 @@ def expert_up(
         if gates is not None:
             gate_rows = rows_of(store, gates + entry, row, rows, WIDTH // GATE_VALUES * GATE_BYTES)
         up_rows = rows_of(store, ups + entry, row, rows, WIDTH // UP_VALUES * UP_BYTES)
-        token = tl.maximum(tl.load(token_of_row + base * TOKENS + place), 0)  # padding repeats token 0
+        token = tl.load(token_of_row + base * TOKENS + place)
+        token = tl.where(token < 0, place.to(tl.int32) % tokens if TOKENS > 64 else 0, token)  # see `linear`
         inputs = x + token.to(tl.int64) * X_WIDTH
         gate = tl.zeros((ROWS, TOKENS), tl.float32)
         up = tl.zeros((ROWS, TOKENS), tl.float32)

@@ -63,7 +63,9 @@ def linear(
     tile, block = tl.swizzle2d(work // across, work % across, tl.cdiv(tokens, TOKENS), across, SWIZZLE)
     row = block * ROWS + tl.arange(0, ROWS)
     token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    inputs = x + head * head_stride + tl.minimum(token, tokens - 1) * token_stride
+    # If all of a plain tile's padding repeated one token, every processor would queue for the same lines.
+    taken = (token.to(tl.int32) % tokens).to(tl.int64) if TOKENS >= 64 else tl.minimum(token, tokens - 1)
+    inputs = x + head * head_stride + taken * token_stride
     first = head * rows
     if TOKENS < 16 and WIDTH <= STEP:
         read_ahead(matrix, first + block * ROWS, first + rows, ROW_BYTES, ROWS)

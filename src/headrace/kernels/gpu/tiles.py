@@ -4,6 +4,7 @@ These are tables and not an autotuner, because tuning at first use is slow and c
 runs. Everything but Hopper's rows fits the 99 KiB of shared memory that a GeForce block has.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,8 +31,8 @@ class Tile(NamedTuple):
 DECODING, TALL_DECODING = Tile(64, 128, 4, 1), Tile(128, 128, 8, 1)
 SHARED_SUMS_ROWS = 8192  # up to here, a matrix has too few such tiles to fill a card
 
-# Products of one token or four: the weights in a tile, and its widest step.
-VECTOR_VALUES, VECTOR_STEP = 8192, 4096
+# Products of one token or four: the weights in a tile, its widest step, and the rows that share the inputs.
+VECTOR_VALUES, VECTOR_STEP, FEWEST_VECTOR_ROWS = 8192, 4096, 4
 
 # Products of 128 tokens with 16-bit weights, by whether the card is a Hopper.
 PLAIN = {True: Tile(128, 64, 8, 4), False: Tile(128, 64, 4, 3)}
@@ -41,9 +42,12 @@ GATED = {True: Tile(128, 64, 8, 4), False: Tile(64, 64, 4, 3)}
 SHORT_SUMS, LONG_SUMS, LONG_WIDTH = Tile(128, 64, 8, 3), Tile(256, 64, 8, 4), 2048
 MANY_TOKENS = 1024
 
-# A larger tile is faster only if this share of the processors gets one.
-FULL_CARD = 0.7
-WIDE, NARROW = Tile(128, 64, 8, 3), Tile(64, 128, 4, 3)  # of 256 tokens on a Hopper, and of 64
+# A dense product's choices: a tile, its tokens, and the time that a processor takes over it.
+NARROW = Tile(64, 128, 4, 3)
+DENSE = {
+    True: ((SHORT_SUMS, 256, 100), (PLAIN[True], 128, 56), (Tile(128, 64, 4, 4), 64, 37), (NARROW, 64, 26)),
+    False: ((PLAIN[False], 128, 100), (NARROW, 64, 32)),
+}
 
 # The same in int8, by whether there is a gate. A step is a group, and its sums need registers of their own.
 INTEGER = {False: Tile(128, 128, 8, 3), True: Tile(64, 128, 8, 3)}
@@ -54,8 +58,8 @@ def of_vector(layout: Layout) -> Tile:
     step = min(VECTOR_STEP, 1 << (layout.width - 1).bit_length())
     while step > 256 and -layout.width % step * 7 > layout.width:
         step //= 2
-    values = VECTOR_VALUES if layout.type.block_values > 1 else VECTOR_VALUES // 2
-    return Tile(values // step, step, 4, 1)
+    rows = max(FEWEST_VECTOR_ROWS, VECTOR_VALUES // step)
+    return Tile(rows if layout.type.block_values > 1 else rows // 2, step, 4, 1)
 
 
 def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Tile, int]:
@@ -66,10 +70,13 @@ def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Til
         return of_vector(layout), 4 if tokens > 1 else 1
     if not plain or tokens <= 64:
         return DECODING, 64 if tokens > 32 else 32 if tokens > 16 else 16
-    for tile, taken in [(WIDE, 256)] * card.hopper + [(PLAIN[card.hopper], 128)]:
-        if -(-tokens // taken) * -(-layout.rows // tile.rows) >= FULL_CARD * card.processors:
-            return tile, taken
-    return NARROW, 64
+
+    def time(choice: tuple[Tile, int, int]) -> int:
+        tile, taken, each = choice
+        programs = math.ceil(tokens / taken) * math.ceil(layout.rows / tile.rows)
+        return each * math.ceil(programs / card.processors)
+
+    return min(DENSE[card.hopper], key=time)[:2]
 
 
 def of_experts(card: Card, layout: Layout, tile_rows: int, tokens: int, *, gated: bool) -> Tile:

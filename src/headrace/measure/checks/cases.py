@@ -134,7 +134,7 @@ CASES = [
     *(_case(products.linear_by_head, type=type, tokens=n) for type, n in ((Type.Q8_0, 3), (Type.F16, 150))),
     *(_case(products.unusual_experts, activation=a, tokens=360) for a in ("clamped_swiglu", "squared_relu")),
     *(_case(products.unusual_experts, activation=a, tokens=1) for a in ("geglu", "squared_relu")),
-    *(_case(products.unusual_experts, activation="swiglu", tokens=tokens) for tokens in (5, 12, 50)),
+    *(_case(products.unusual_experts, activation="swiglu", tokens=tokens) for tokens in (5, 40, 100)),
     *(_case(products.long_sums, tiles=tiles) for tiles in (2, 9)),
     *(
         _case(problem, width=width)
