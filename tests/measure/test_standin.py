@@ -37,6 +37,8 @@ PUBLISHED = {
     "gpt-oss-120b": 116.8,
     "glm45-air": 106.9,
     "glm47-flash": 29.9,
+    "glm52": 743.4,
+    "glm53-flash": 313.3,
     "deepseek-v4-flash": 284.3,
     "deepseek-v41-flash": 748.5,  # of which 196.6 are n-grams
     "gemma4-26b": 25.2,
@@ -103,8 +105,10 @@ def test_help_lists_every_name():
         ("gpt-oss-20b", 2),
         ("glm45-air", 2),
         ("glm47-flash", 2),
-        pytest.param("deepseek-v4-flash", 4, marks=pytest.mark.recent),
-        pytest.param("deepseek-v41-flash", 4, marks=pytest.mark.recent),
+        *(
+            pytest.param(name, 4, marks=pytest.mark.recent)
+            for name in ("glm52", "glm53-flash", "deepseek-v4-flash", "deepseek-v41-flash")
+        ),
         ("gemma4-26b", 2),
         ("nemotron-nano-30b", 6),
     ],

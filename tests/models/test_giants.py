@@ -72,6 +72,13 @@ def test_ignoring_the_shortlist_would_be_wrong(tmp_path):
         assert error(engine.logits(model.prompt), model.by_transformers) > 10 * tolerance("cpu")
 
 
+def test_a_layer_that_reuses_a_choice_may_have_an_indexer_of_its_own(tmp_path):
+    model = specimen("glm-dsa")
+    spare = planned("blk.1.indexer.proj.weight", values_of(model.path)["blk.0.indexer.proj.weight"])
+    with load_with(rewrite(model.path, tmp_path / "twin.gguf", add=[spare]), "cpu", 99) as engine:
+        assert error(engine.logits(model.prompt), model.by_transformers) < tolerance("cpu")
+
+
 def test_a_damaged_file_of_compressed_history_never_crashes():
     model, random = specimen("deepseek4"), np.random.default_rng(0)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
@@ -103,8 +110,9 @@ def test_a_table_that_routes_to_no_expert_is_refused(tmp_path):
         headrace.load(rewrite(specimen("deepseek4").path, tmp_path / "twin.gguf", add=[tensor]), device="cpu")
 
 
-def test_a_quantised_cache_is_read_where_it_is_listed(device):
-    model = specimen("qwen4exp")
+@pytest.mark.parametrize("name", ["qwen4exp", "glm-dsa"])
+def test_a_quantised_cache_is_read_where_it_is_listed(name, device):
+    model = specimen(name)
     with headrace.load(
         model.path, device=device, context=256, cache_type_k="q8_0", cache_type_v="q8_0"
     ) as engine:
@@ -154,6 +162,11 @@ def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tm
         ("deepseek41:engram.pad_token_id", 264, "padded with token 264"),
         ("deepseek41:engram.token_map", [0, 1], "token_map must list 264 "),
         ("deepseek41:ple.layers", [3, 1], "not its own in order"),
+        ("glm5-next:kda.gate_lower_bound", None, "gate_lower_bound is -inf"),
+        ("glm5-next:kda.head_dim", 48, "heads have 48 values"),
+        ("glm5-next:attention.indexer.kpool_select_tail", False, "sees the unfinished block"),
+        ("glm5-next:rope.dimension_count", 32, "rotated keys"),
+        ("glm-dsa:attention.indexer.types", [False, True, True], "layer 0 is to reuse"),
         ("deepseek4:swiglu_clamp_shexp", [10.0, 7.0, 10.0], "limited to 7"),
     ],
 )

@@ -20,7 +20,7 @@ MOST_STEPS = 2000
 @contextmanager
 def clearing_ties(model, positions):
     """A pass in this context changes each router until it is sure of the last `positions` tokens."""
-    config = model.config
+    config = model.config.get_text_config()
     used = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
 
     def clear(router, inputs):

@@ -17,6 +17,13 @@ from support.specimen_weights import randomise
 from support.twins import keys_of, planned, rewrite, values_of
 
 SCORED_POSITIONS = 200  # at the end of a prompt
+_NO_VISION = {
+    "depth": 0,
+    "hidden_size": 32,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "projection_intermediate_size": 32,
+}
 _DEEPSEEK_NAMES = {
     "model.": "",
     "embed_tokens": "embed",
@@ -50,9 +57,13 @@ def random_model(variant):
     import transformers  # takes seconds, and reading specimens must not need it
 
     config = transformers.AutoConfig.for_model(variant.model_type, **copy.deepcopy(variant.settings))
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=variant.attention, experts_implementation="eager"
-    )
+    family = transformers.AutoModelForCausalLM
+    if variant.model_type == "glm5_next_text":  # which has a head only beside a vision tower
+        family, config = (
+            transformers.AutoModelForImageTextToText,
+            transformers.Glm5NextConfig(text_config=config, vision_config=_NO_VISION),
+        )
+    model = family.from_config(config, attn_implementation=variant.attention, experts_implementation="eager")
     randomise(model, variant.gains)
     return model.eval()
 
@@ -85,13 +96,16 @@ def _run_and_save(variant, checkpoint):
         logits = model(ids[None], use_cache=False).logits[0, -SCORED_POSITIONS:]
     model.save_pretrained(checkpoint)
     # Given a model type, the converter would have transformers fill in again what is left out here.
-    settings = json.loads((checkpoint / "config.json").read_text()) | variant.settings
+    settings = json.loads((checkpoint / "config.json").read_text())
+    settings |= (
+        settings.pop("text_config", {}) | variant.settings | {"architectures": settings["architectures"]}
+    )
     stated = {key: value for key, value in settings.items() if key not in ("model_type", *variant.unstated)}
     (checkpoint / "config.json").write_text(json.dumps(stated))
     # Gemma's converter cuts the embeddings to the tokenizer's size.
     tokenizer = {"model": {"vocab": {str(id): id for id in range(VOCABULARY_SIZE)}}, "added_tokens": []}
     (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer))
-    layers = model.config.num_hidden_layers
+    layers = model.config.get_text_config().num_hidden_layers
     result = {"prompt": ids.tolist(), "by_transformers": logits.numpy(), "layers": layers}
     return result | (
         {"experts": _set_experts_aside(checkpoint)} if variant.model_type == "deepseek_v4" else {}

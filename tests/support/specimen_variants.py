@@ -200,6 +200,28 @@ _LIMITED_GAINS = {
 _LIMITED_GAINS |= dict.fromkeys(["experts.gate_proj.weight", "mlp.gate_proj.weight", "up_proj.weight"], 4)
 _LIMITED_GAINS |= {"weights_proj.weight": 2}
 
+_GLM_INDEXER = {"index_n_heads": 12, "index_head_dim": 64, "index_topk": 24}
+_GLM5_NEXT = {
+    **{key: value for key, value in _LATENT.items() if key != "rope_parameters"},
+    **_MIXED_STREAMS,
+    **_GLM_INDEXER,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "indexed_attention", "indexed_attention", "linear_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+    "indexer_types": ["full", "full", "shared", "full"],
+    "linear_attn_config": {
+        "num_heads": 3,
+        "head_dim": 32,
+        "short_conv_kernel_size": 4,
+        "gate_lower_bound": -4.0,
+    },
+    "qk_rope_head_dim": 0,
+    "mla_use_nope": True,
+    "index_kpool": 4,
+}
+_GLM_DSA = {**_LATENT, **_GLM_INDEXER, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
+_GLM_DSA_GAINS = _LATENT_GAINS | {"weights_proj.weight": 2}
+
 _LLAMA4 = {
     **_COMMON,
     "num_hidden_layers": 4,
@@ -300,6 +322,8 @@ VARIANTS = {
     "deepseek4": Variant("deepseek_v4", _DEEPSEEK_V4, _LIMITED_GAINS, recent=True),
     "deepseek41": Variant("", {}, recent=True),  # transformers has none; see deepseek41.py
     "glm4-moe-lite": Variant("glm4_moe_lite", _GLM4_MOE_LITE, _LATENT_GAINS),
+    "glm5-next": Variant("glm5_next_text", _GLM5_NEXT, _GLM_DSA_GAINS | _LIMITED_GAINS, recent=True),
+    "glm-dsa": Variant("glm_moe_dsa", _GLM_DSA, _GLM_DSA_GAINS, recent=True),
     "glm4moe": Variant("glm4_moe", _GLM4_MOE, _LATENT_GAINS),
     "llama4": Variant("llama4_text", _LLAMA4, _LLAMA4_GAINS),
     "llama4-long": Variant("llama4_text", _LLAMA4_LONG, _LLAMA4_GAINS, prompt_length=8300, attention="sdpa"),

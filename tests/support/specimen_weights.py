@@ -22,6 +22,10 @@ def randomise(model, gains):
 
 def _values(name, initial, transposed, generator):
     noise = torch.randn(initial.shape, generator=generator)
+    if name.endswith("forget_gate.A_log"):
+        return 0.3 * noise
+    if name.endswith("forget_gate.dt_bias"):  # channels that remember from hundreds of tokens down to one
+        return 3 * noise - 4
     if name.endswith("A_log"):  # heads that remember from hundreds of tokens down to one, in no order
         return torch.linspace(-5.5, 0.5, len(noise))[noise.argsort()]
     if name.endswith("e_score_correction_bias"):

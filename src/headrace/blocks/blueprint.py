@@ -89,6 +89,9 @@ class Blueprint(Settings):
     def ignore(self, name: str) -> None:
         self._used.add(self._full_name(name))
 
+    def ignore_all(self, start: str) -> None:
+        self._used.update(name for name in self.file.tensors if name.startswith(self._full_name(start)))
+
     def kept(self, weight: Weight) -> Weight:
         self.matrices.append(weight)
         return weight

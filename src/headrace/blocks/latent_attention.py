@@ -21,7 +21,7 @@ MOST_ROTATED = 64
 class LatentAttention:
     """A head's query and key have a plain part, then a rotated one. All heads share the rotated key."""
 
-    def __init__(self, source: Blueprint, rope: Rope, gain: float) -> None:
+    def __init__(self, source: Blueprint, rope: Rope | None, gain: float) -> None:
         if source.has("attn_kv_b.weight") and not source.has("attn_k_b.weight"):
             source.refuse("attn_kv_b in one piece is an old layout that is not implemented; get a newer file")
         source.ignore("attn_kv_b.weight")
@@ -31,13 +31,14 @@ class LatentAttention:
             source.count("attention.key_length_mla"),
             source.count("attention.value_length_mla"),
         )
-        if rank not in RANKS or not rope.size <= min(size - 1, MOST_ROTATED):
-            source.refuse(f"a latent of {rank} with {rope.size} of {size} rotated is not implemented")
+        rotated = rope.size if rope else 0
+        if rank not in RANKS or not rotated <= min(size - 1, MOST_ROTATED):
+            source.refuse(f"a latent of {rank} with {rotated} of {size} rotated is not implemented")
         self.rope, self.heads, self.rank, self.plain, self.value_size = (
             rope,
             heads,
             rank,
-            size - rope.size,
+            size - rotated,
             value_size,
         )
 
@@ -51,12 +52,12 @@ class LatentAttention:
             self.query = Linear.load(source, "attn_q_b", heads * size, query_rank)
         else:
             self.query = Linear.load(source, "attn_q", heads * size, width)
-        self.latent = Linear.load(source, "attn_kv_a_mqa", rank + rope.size, width)
+        self.latent = Linear.load(source, "attn_kv_a_mqa", rank + rotated, width)
         self.latent_norm = Norm.load(source, "attn_kv_a_norm", rank)
         self.into_latent = Linear.load(source, "attn_k_b", heads, rank, self.plain)
         self.out_of_latent = Linear.load(source, "attn_v_b", heads, value_size, rank)
         self.output = Linear.load(source, "attn_output", width, heads * value_size)
-        self.cache = CellStore(source, 1, rank + rope.size, source.options.quantised_keys)
+        self.cache = CellStore(source, 1, rank + rotated, source.options.quantised_keys)
         source.records.append(
             Record("latents", source.index, self.cache.values, self.cache.scales, turned="never")
         )
@@ -67,27 +68,36 @@ class LatentAttention:
         self.remember(ops, x, batch)
         values = take(ops.narrow, tokens, self.heads, self.value_size)
         with ops.scratch.scope():
-            q, cells = self._queries(ops, x, batch), self.cache.cells(ops)
-            mixed = take(ops.narrow, tokens, self.heads, self.rank)
-            ops.kernels.attend(q, cells, cells.narrowed(self.rank), batch.spans, self.sight, mixed)
+            q, mixed = self._queries(ops, x, batch), take(ops.narrow, tokens, self.heads, self.rank)
+            self.attend(ops, q, batch, mixed)
             self.out_of_latent.into(ops, mixed, values)
         return self.output(ops, values.flatten(1))
+
+    def attend(self, ops: Ops, q: Tensor, batch: Batch, out: Tensor) -> None:
+        cells = self.cache.cells(ops)
+        ops.kernels.attend(q, cells, cells.narrowed(self.rank), batch.spans, self.sight, out)
+
+    def narrowed(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        """What the queries are made from."""
+        if self.query_bottleneck is None:
+            return x
+        down, norm = self.query_bottleneck
+        return norm(ops, down(ops, x, torch.float32))
 
     def remember(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         latent = self.latent(ops, x, ops.narrow)[:, None]
         self.latent_norm(ops, latent[:, 0, : self.rank], out=latent[:, 0, : self.rank])
-        self.rope(ops, latent[..., self.rank :], batch)
+        if self.rope:
+            self.rope(ops, latent[..., self.rank :], batch)
         self.cache.write(ops, latent, batch)
 
     def _queries(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads, rank + rotated]"""
-        out = ops.scratch.take(ops.narrow, x.shape[0], self.heads, self.rank + self.rope.size)
+        out = ops.scratch.take(ops.narrow, x.shape[0], self.heads, self.latent.weight.rows)
         with ops.scratch.scope():
-            if self.query_bottleneck:
-                down, norm = self.query_bottleneck
-                x = norm(ops, down(ops, x, torch.float32))
-            q = self.query(ops, x, ops.narrow).view(x.shape[0], self.heads, -1)
+            q = self.query(ops, self.narrowed(ops, x, batch), ops.narrow).view(x.shape[0], self.heads, -1)
             self.into_latent.into(ops, q[..., : self.plain], out[..., : self.rank])
-            ops.kernels.copy(q[..., self.plain :], out[..., self.rank :])
-        self.rope(ops, out[..., self.rank :], batch)
+            if self.rope:
+                ops.kernels.copy(q[..., self.plain :], out[..., self.rank :])
+                self.rope(ops, out[..., self.rank :], batch)
         return out

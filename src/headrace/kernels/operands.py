@@ -191,6 +191,15 @@ class Decay(NamedTuple):
     rate: Tensor  # float32 [heads], negative
 
 
+class ChannelDecay(NamedTuple):
+    """With each token, a channel of a head's keys shrinks by exp(floor * sigmoid(-rate * (logit + bias)))."""
+
+    logits: Tensor  # float32 [tokens, heads, size]
+    bias: Tensor  # float32 [heads * size]
+    rate: Tensor  # float32 [heads], negative
+    floor: float  # negative
+
+
 class Span(NamedTuple):
     """A run of consecutive tokens from one sequence."""
 

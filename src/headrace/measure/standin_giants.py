@@ -5,8 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.formats.types import Type as Q
-from headrace.measure.standin_families import HybridQwen, Keys, Shape
-from headrace.measure.standin_parts import Tensor, Tensors, matrix, norm, norms, selection_bias
+from headrace.measure.standin_families import STATE, HybridQwen, Keys, Shape
+from headrace.measure.standin_parts import (
+    Tensor,
+    Tensors,
+    attention,
+    bias,
+    matrix,
+    norm,
+    norms,
+    selection_bias,
+)
 
 STREAMS, INDEX_HEAD = 4, 128
 ROOT_SOFTPLUS = 4  # as a gating function
@@ -271,3 +280,88 @@ class DeepSeek41(DeepSeek4):
                 "engram_kv", (STREAMS + 1) * self.width, 24 * self.ngram_head, type=self.trunk, gain=0.5
             )
             yield norm("engram_gate", STREAMS, self.width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlmDsa(Indexed):
+    """GLM-5.2, in which every fourth layer chooses."""
+
+    rotated: int = 64
+    latent: int = 512
+
+    def chooses(self, i: int) -> bool:
+        return i < 2 or i % 4 == 2
+
+    def keys(self) -> Keys:
+        return super().keys() | {
+            "attention.kv_lora_rank": self.latent,
+            "attention.key_length": self.latent + self.rotated,
+            "attention.value_length": self.latent,
+            "attention.key_length_mla": self.head,
+            "attention.value_length_mla": self.head,
+            "attention.indexer.types": [self.chooses(i) for i in range(self.layers)],
+            "rope.dimension_count": self.rotated,
+        }
+
+    def layer(self, i: int) -> Tensors:
+        yield from super().layer(i)
+        if self.chooses(i):
+            yield from self.indexer()
+
+    def mixer(self, gated: bool = False) -> Tensors:
+        plain = self.head - self.rotated
+        yield from self.queries()
+        yield matrix("attn_kv_a_mqa", self.latent + self.rotated, self.width, type=self.trunk)
+        yield norm("attn_kv_a_norm", self.latent)
+        yield matrix(
+            "attn_k_b", self.heads, self.latent, plain, type=Q.Q8_0, gain=(plain / self.latent) ** 0.5
+        )
+        yield matrix("attn_v_b", self.heads, self.head, self.latent, type=Q.Q8_0)
+        yield matrix("attn_output", self.width, self.heads * self.head, type=self.trunk, gain=0.2)
+
+    def indexer(self) -> Tensors:
+        yield from super().indexer()
+        yield matrix("indexer.attn_k", INDEX_HEAD, self.width, type=self.trunk)
+        yield from (norm("indexer.k_norm", INDEX_HEAD), bias("indexer.k_norm", INDEX_HEAD))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Glm5Next(GlmDsa):
+    rotated: int = 0
+    pooled: int = 4
+
+    def chooses(self, i: int) -> bool:
+        """The others are delta nets."""
+        return i % 4 == 3
+
+    def keys(self) -> Keys:
+        own: Keys = {
+            "attention.head_count_kv": [int(self.chooses(i)) for i in range(self.layers)],
+            "attention.layer_norm_epsilon": 1e-6,
+            "attention.indexer.kpool": self.pooled,
+            "ssm.conv_kernel": 4,
+            "kda.head_dim": STATE,
+            "kda.gate_lower_bound": -5.0,
+        }
+        return super().keys() | self.mixing_keys() | own
+
+    def layer(self, i: int) -> Tensors:
+        yield from (*self.weigher("hc_attn"), *self.weigher("hc_ffn"))
+        if self.chooses(i):
+            yield from super().layer(i)
+            yield matrix("indexer_compressor_gate", INDEX_HEAD, self.width, type=Q.F32)
+            yield Tensor("indexer_compressor_ape.weight", (self.pooled, INDEX_HEAD), std=0.5)
+        else:
+            yield from (*norms(self.width, "attn_norm", "ffn_norm"), *self.delta_net(), *self.feed_forward(i))
+
+    def delta_net(self) -> Tensors:
+        inner = self.heads * STATE
+        yield from attention(self.width, inner, inner, self.trunk)
+        yield from (Tensor(f"ssm_conv1d_{part}.weight", (inner, 1, 4), std=0.5) for part in "qkv")
+        for name in ("ssm_f", "ssm_g"):
+            yield matrix(f"{name}_a", STATE, self.width, type=Q.Q8_0)
+            yield matrix(f"{name}_b", inner, STATE, type=Q.Q8_0)
+        yield matrix("ssm_beta", self.heads, self.width, type=Q.Q8_0)
+        yield Tensor("ssm_dt.bias", (inner,), mean=-4.0, std=1.0)
+        yield Tensor("ssm_a", (self.heads,), mean=-1.0)
+        yield norm("ssm_norm", STATE)

@@ -16,7 +16,7 @@ from headrace.measure.standin_families import (
     Qwen3,
     Shape,
 )
-from headrace.measure.standin_giants import DeepSeek4, DeepSeek41, Qwen4
+from headrace.measure.standin_giants import DeepSeek4, DeepSeek41, Glm5Next, GlmDsa, Qwen4
 
 # fmt: off
 GPT_OSS = GptOss(
@@ -75,6 +75,16 @@ SHAPES: Mapping[str, Shape] = {
     "glm47-flash": LatentGlm4(
         "deepseek2", layers=47, vocabulary_size=154880, width=2048, heads=20, kv_heads=1, head=256, ff=10240,
         experts=64, used=4, expert_ff=1536, routed_scale=1.8, query_rank=768, latent=512, epsilon=1e-5,
+    ),
+    "glm52": GlmDsa(
+        "glm-dsa", layers=78, vocabulary_size=154880, width=6144, heads=64, kv_heads=1, head=256, ff=12288,
+        experts=256, used=8, expert_ff=2048, routed_scale=2.5, query_rank=2048, index_heads=32,
+        chosen_keys=2048, dense_layers=3, epsilon=1e-5,
+    ),
+    "glm53-flash": Glm5Next(
+        "glm5-next", layers=45, vocabulary_size=154880, width=4096, heads=64, kv_heads=1, head=256, ff=12288,
+        experts=288, used=8, expert_ff=2048, routed_scale=2.5, query_rank=1536, index_heads=32,
+        chosen_keys=2048, dense_layers=3, epsilon=1e-5, trunk=Q.Q6_K,
     ),
     "deepseek-v4-flash": DeepSeek4(
         "deepseek4", layers=43, vocabulary_size=129280, width=4096, heads=64, kv_heads=1, head=512, ff=2048,

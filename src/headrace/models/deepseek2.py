@@ -12,12 +12,15 @@ from headrace.models.model import Model
 GLM_FLASH_VOCABULARY = 154880
 
 
-def deepseek2(source: Blueprint) -> Model:
-    # With a multiplier, YaRN's larger magnitude applies to the whole head, and not only the rotated part.
+def rope_and_gain(source: Blueprint) -> tuple[Rope, float]:
+    """With a multiplier, YaRN's larger magnitude applies to the whole head, and not only the rotated part."""
     multiplier = source.real("rope.scaling.yarn_log_multiplier", 0.0)
     rope = Rope(source, source.count("rope.dimension_count"), adjacent=True, yarn_gain=not multiplier)
-    gain = (rope.gain * (1 + multiplier * rope.log_stretch)) ** 2 if multiplier else 1.0
-    blocks = source.layers()
+    return rope, (rope.gain * (1 + multiplier * rope.log_stretch)) ** 2 if multiplier else 1.0
+
+
+def deepseek2(source: Blueprint) -> Model:
+    (rope, gain), blocks = rope_and_gain(source), source.layers()
     # Early GLM-4.7-Flash files do not say how they route. This is how llama.cpp tells them.
     words = source.tensor("token_embd.weight", None, None).shape[0]
     is_glm = len(blocks) in (47, 48) and words == GLM_FLASH_VOCABULARY

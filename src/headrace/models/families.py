@@ -9,6 +9,8 @@ from headrace.models.deepseek4 import deepseek4
 from headrace.models.deepseek41 import DeepSeek41
 from headrace.models.gemma4 import gemma4
 from headrace.models.glm4moe import glm4moe
+from headrace.models.glm5_next import glm5_next
+from headrace.models.glm_dsa import GlmDsa
 from headrace.models.gpt_oss import gpt_oss
 from headrace.models.granite import GRANITE_MOE, granitemoe
 from headrace.models.llama import LLAMA, MIXTRAL, llama
@@ -25,6 +27,8 @@ FAMILIES: dict[str, Callable[[Blueprint], Model]] = {
     "deepseek41": DeepSeek41,
     "gemma4": gemma4,
     "glm4moe": glm4moe,
+    "glm5-next": glm5_next,
+    "glm-dsa": GlmDsa,
     "gpt-oss": gpt_oss,
     "granitemoe": granitemoe,
     "llama": llama,

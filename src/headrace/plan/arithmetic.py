@@ -42,6 +42,8 @@ class Arithmetic:
                 )
             elif name == "delta_rule":  # the state is read twice and written once
                 self._per_step += 6 * arguments[4].numel()
+            elif name == "channel_delta_rule":
+                self._per_step += 6 * arguments[3].numel()
             elif name == "scan":
                 self._per_step += 4 * arguments[3].numel()
 

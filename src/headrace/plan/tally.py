@@ -21,6 +21,7 @@ MASKED_KEYS = 64  # that a query's tile computes in vain, at each edge of what i
 WIDEST_VALUE = 256  # attention works out its scores again for each such part of a value
 SCORE_BYTES = 24  # what an indexer's score costs: it is written, and read again and again from the cache
 GATHER_COST = 0.7  # of a byte of chosen cells, most of which are in the cache
+CHANNEL_COST = 2.0  # of a delta rule that decays by channel, against one that decays by head
 IN_PLACE = ("add", "scale", "gate", "soft_cap", "sharpen", "rotate", "write_streams", "mix_streams")
 
 
@@ -58,6 +59,8 @@ class Tally:
         elif name in ("delta_rule", "scan"):
             states = arguments[4 if name == "delta_rule" else 3]
             self.launch(1, busy=tokens * states[0].numel() / self._rate(name))
+        elif name == "channel_delta_rule":
+            self.launch(1, busy=CHANNEL_COST * tokens * arguments[3][0].numel() / self._rate("delta_rule"))
         else:  # as fast as its rows can be read and written
             x, *others = (value for value in arguments if isinstance(value, Tensor))
             alike = sum(y.nbytes for y in others if y.dim() > 1 and y.numel() == x.numel())

@@ -94,6 +94,22 @@ def delta_steps(
         tl.debug_barrier()
 
 
+@triton.jit
+def inverted(triangle: tensor) -> tensor:
+    """(1 + A)^-1 for a lower triangle A, whose diagonal does not count, by diagonal blocks of doubling size.
+
+    Every partial result is part of the inverse, and so is small; a series in A would pass 1e17 on a run of
+    equal keys.
+    """
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -triangle.to(tl.float32), 0.0))
+    for level in range(1, CHUNK_BITS):
+        known = inverse.to(triangle.dtype)
+        corners = tl.where((i ^ j) >> level == 1, -triangle, tl.zeros_like(triangle))
+        inverse = tl.dot(tl.dot(known, corners).to(triangle.dtype), known, inverse)
+    return inverse
+
+
 @kernel(unaligned=["spans"])
 def delta_solve(
     qkv: tensor, betas: tensor, alphas: tensor, biases: tensor, rates: tensor,
@@ -127,15 +143,7 @@ def delta_solve(
     couplings += gate[:, None] * 2 * CHUNK + j
     tl.store(couplings + CHUNK, tl.dot(q, tl.trans(k)) * decay, inside[:, None])
     triangle = (tl.dot(k, tl.trans(k)) * decay * beta[:, None]).to(k.dtype)
-
-    # Invert diagonal blocks of doubling size. Every partial result is part of the inverse, and so is small;
-    # a series in A would pass 1e17 on a run of equal keys.
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -triangle.to(tl.float32), 0.0))
-    for level in range(1, CHUNK_BITS):
-        known = inverse.to(k.dtype)
-        corners = tl.where((i ^ j) >> level == 1, -triangle, tl.zeros_like(triangle))
-        inverse = tl.dot(tl.dot(known, corners).to(k.dtype), known, inverse)
-    tl.store(couplings, inverse * beta[None, :], inside[:, None])
+    tl.store(couplings, inverted(triangle) * beta[None, :], inside[:, None])
 
 
 @kernel(varying=["span_count"], unaligned=["spans"])

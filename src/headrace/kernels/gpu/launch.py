@@ -4,6 +4,7 @@ import torch
 
 from headrace.kernels.gpu.attention import CardAttention
 from headrace.kernels.gpu.caches import CardCaches
+from headrace.kernels.gpu.channel_delta import CardChannelDeltaRule
 from headrace.kernels.gpu.compression import CardCompression
 from headrace.kernels.gpu.convolution import CardConvolution
 from headrace.kernels.gpu.decoding import Decodings
@@ -26,7 +27,7 @@ from headrace.kernels.reference import Kernels
 
 class TritonKernels(
     CardRows, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse, CardCompression,
-    CardConvolution, CardDeltaRule, CardScan,
+    CardConvolution, CardDeltaRule, CardChannelDeltaRule, CardScan,
     CardExpansion, CardLinear, CardExperts, CardRouting, CardSorting, CardFetching, CardDelegating, Kernels,
 ):  # fmt: skip
     """The rarer elementwise work is inherited: PyTorch does it in place at memory speed."""

@@ -52,6 +52,10 @@ class CardRows(RowKernels):
             warps=min(32, max(4, lanes(width) // 2048)),
         )  # fmt: skip
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor) -> None:
+        tokens, size = x.shape
+        layer_norm[(tokens,)](x, weight, bias, epsilon, out, out.stride(0), size, lanes(size), warps=1)
+
     def rotate(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
         (tokens, heads, _), pairs = x.shape, frequencies.numel()
         rotate[(tokens,)](
@@ -167,6 +171,20 @@ def rms_norm(
     if after is not None:
         values *= silu(tl.load(after + row * WIDTH + column, inside, 0.0).to(tl.float32))
     tl.store(out + row * OUT_STRIDE + column, values, inside)
+
+
+@kernel()
+def layer_norm(
+    x: tensor, weight: tensor, bias: tensor, epsilon: tensor, out: tensor,
+    OUT_STRIDE: constexpr, SIZE: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens."""
+    take_turn()
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    values = tl.load(x + token * SIZE + lane, lane < SIZE, 0.0).to(tl.float32)
+    values = tl.where(lane < SIZE, values - tl.sum(values, 0) / SIZE, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / SIZE + epsilon) * tl.load(weight + lane, lane < SIZE)
+    tl.store(out + token * OUT_STRIDE + lane, values + tl.load(bias + lane, lane < SIZE), lane < SIZE)
 
 
 @kernel(unaligned=["positions"])

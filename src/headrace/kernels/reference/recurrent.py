@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import CHUNK, UNIT_EPSILON, Decay, Span, Spans
+from headrace.kernels.operands import CHUNK, UNIT_EPSILON, ChannelDecay, Decay, Span, Spans
 from headrace.kernels.reference.attention import rows_of, spans_of
 from headrace.kernels.reference.rows import precise, sigmoid, softplus
 
@@ -67,6 +67,31 @@ class RecurrentKernels:
             triangle = strengths[:, rows] * between * (k @ k.mT)
             writes = torch.linalg.solve_triangular(triangle, misses, upper=False, unitriangular=True)
             out[rows] = _write_and_read(state, writes, k, q, since_start, between) * size**-0.5
+
+    def channel_delta_rule(
+        self,
+        qkv: Tensor,
+        beta: Tensor,
+        decay: ChannelDecay,
+        states: Tensor,
+        spans: Spans,
+        notes: tuple[Tensor, Tensor],
+        out: Tensor,
+    ) -> None:
+        """The delta rule with a decay for each column of S, and keys of its own for each head.
+
+        A kernel may overwrite `qkv` and the decay's logits. `notes` is more room for its own use, like `qkv`:
+        [tokens, heads, 2, CHUNK] and [tokens, heads, size].
+        """
+        _, heads, size = out.shape
+        for rows, state in _chunks(states, spans):
+            logits = (precise(decay.logits[rows], out) + decay.bias.view(heads, size)) * -decay.rate[:, None]
+            kept, strengths = (decay.floor * sigmoid(logits)).exp(), sigmoid(precise(beta[rows], out))
+            for token, row in enumerate(range(rows.start, rows.stop)):
+                q, k, v = precise(qkv[row], out)[..., None].chunk(3)
+                state *= kept[token, :, None]
+                state.baddbmm_(strengths[token, :, None, None] * (v - state @ k), k.mT)
+                out[row] = (state @ q)[..., 0] * size**-0.5
 
     def scan(
         self, xbc: Tensor, decay: Decay, skip: Tensor, states: Tensor, spans: Spans, out: Tensor

@@ -68,6 +68,11 @@ class RowKernels:
             x = (x.reshape(-1, len(weight)) * weight).view(x.shape)
         out.copy_(x if after is None else x * silu(precise(after, out)))
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor) -> None:
+        """Of x [tokens, size]. The rows of `out` are evenly spaced."""
+        centred = precise(x, out) - precise(x, out).mean(-1, keepdim=True)
+        out.copy_(centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + epsilon) * weight + bias)
+
     def rotate(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
         """RoPE in place on x [tokens, heads, size]: pairs are (2i, 2i + 1) or (i, i + pairs)."""
         pairs = len(frequencies)

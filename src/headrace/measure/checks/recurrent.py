@@ -6,6 +6,7 @@ from torch import Tensor
 
 from headrace.kernels.operands import (
     CHUNK,
+    ChannelDecay,
     Decay,
     Span,
     Spans,
@@ -40,6 +41,26 @@ def delta_rule(rig: Rig, tokens: int, grouped: bool) -> Result:
     states, out = _carries(rig, heads, size, size) / 4, rig.poisoned(rig.narrow, count, heads, size)
     rig.kernels.delta_rule(
         rig.given(qkv, rig.narrow), beta, decay, grouped, states, _spans(rig, tokens), notes, out
+    )
+    return torch.cat([out.flatten() * size**0.5 / 2, states.flatten()]), rig.narrow
+
+
+def channel_delta_rule(rig: Rig, tokens: int) -> Result:
+    """Keys with much in common, whose channels keep from nearly all to under a hundredth at each token."""
+    count, heads, size = tokens + 5, 2, 128
+    qkv = rig.random.standard_normal((count, 3 * heads, size))
+    qkv[:, : 2 * heads] += rig.random.standard_normal(size)
+    qkv[:, : 2 * heads] /= np.linalg.norm(qkv[:, : 2 * heads], axis=-1, keepdims=True)
+    bias, rate = (
+        5 * rig.normal(torch.float32, heads * size) - 4,
+        rig.given(np.array([-2, -0.5]), torch.float32),
+    )
+    decay = ChannelDecay(rig.normal(torch.float32, count, heads, size), bias, rate, -5.0)
+    notes = rig.poisoned(rig.narrow, count, heads, 2, CHUNK), rig.poisoned(rig.narrow, count, heads, size)
+    states, out = _carries(rig, heads, size, size) / 4, rig.poisoned(rig.narrow, count, heads, size)
+    beta = 2 * rig.normal(torch.float32, count, heads)
+    rig.kernels.channel_delta_rule(
+        rig.given(qkv, rig.narrow), beta, decay, states, _spans(rig, tokens), notes, out
     )
     return torch.cat([out.flatten() * size**0.5 / 2, states.flatten()]), rig.narrow
 

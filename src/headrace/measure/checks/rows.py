@@ -27,6 +27,12 @@ def fill(rig: Rig) -> Result:
     return x, None
 
 
+def layer_norm(rig: Rig) -> Result:
+    (weight, bias), out = rig.normal(torch.float32, 2, 96), rig.poisoned(rig.narrow, 5, 112)[:, 16:]
+    rig.kernels.layer_norm(rig.normal(torch.float32, 5, 96) + 2, weight, bias, 0.1, out)
+    return out, rig.narrow
+
+
 def add_gated(rig: Rig, whole_rows: bool) -> Result:
     x, y = rig.normal(torch.float32, 9, 160)[:, :130], rig.normal(rig.narrow, 9, 130)
     rig.kernels.gate(y, rig.normal(rig.narrow, 9, 200)[:, : 1 if whole_rows else 130])
