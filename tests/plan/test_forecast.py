@@ -9,10 +9,12 @@ from support.placement import STORED_BYTES, load_with, random_ids
 
 from headrace.engine.prediction import Predictor
 from headrace.kernels.backend import find_device
+from headrace.kernels.mailbox import CROSSING
 from headrace.plan.footprint import Bank
 from headrace.plan.forecast import Phases, overlapped
 from headrace.plan.memory import SHORT_PASS, Budget
 from headrace.plan.passes import plan_pass, tile_rows
+from headrace.plan.prices import LaneRates
 from headrace.plan.steps import busy_tiles, routed_share
 from headrace.sizes import GIB, MIB
 from headrace.tiers.files import BLOCK
@@ -97,6 +99,25 @@ def test_a_slow_supply_takes_its_bytes_over_its_rate_once_or_for_each_micro_batc
     }
     assert bought["drives" if limit == "disk" else "link"] == pytest.approx(0.5, abs=0.01)
     assert bought["link" if limit == "disk" else "drives"] == 1
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 512, 1920])
+def test_the_lanes_expected_share_is_what_its_prices_give_it(tokens):
+    bank, rates, random = Bank(256, 8, 0, 0, 0), LaneRates(20e9, 50e9, 200e9), np.random.default_rng(0)
+    counts = np.sort(random.binomial(tokens, random.beta(1, 256 / 8 - 1, 400_000)))
+    counts, (first, further) = counts[counts > 0], rates.prices
+    link = CROSSING * np.arange(len(counts), 0, -1)
+    taken = np.cumsum(first + further * (counts - 1)) < link
+    assert rates.share(bank, tokens) == pytest.approx(taken.mean(), abs=0.015)
+
+
+def test_the_lane_shortens_a_turn_and_fades_out_without_a_cliff():
+    outlook = under(on_paper("qwen35moe-35b"), 4 * GIB, link=43e9)
+    alone = replace(outlook, machine=outlook.machine.without_lane())
+    assert outlook.predict(512).seconds < 0.8 * alone.predict(512).seconds
+    assert outlook.predict(2048) == alone.predict(2048)
+    seconds = np.array([outlook.predict(tokens).seconds for tokens in range(512, 2300, 32)])
+    assert np.abs(seconds[1:] / seconds[:-1] - 1).max() < 0.1
 
 
 def test_cached_tokens_cost_attention_only():

@@ -122,6 +122,15 @@ def test_a_slower_link_makes_the_lane_cheaper(engine):
     assert LaneRates(link=12e9, first=48e9, further=96e9).prices == (CROSSING / 4, CROSSING / 8)
 
 
+def test_a_lane_that_pays_serves_longer_prompts(engine, device):
+    store, ids = engine._walker.store, random_ids(345)
+    right = engine.logits(ids, 344)
+    for further, helps in ((1e7, False), (1e12, True)):
+        store.lane_rates, before = LaneRates(1e9, 1e9, further), engine.tiers.uses.on_cpu
+        assert_close(engine.logits(ids, 344), right, device)
+        assert (engine.tiers.uses.on_cpu > before) == helps
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -40,7 +40,7 @@ def test_the_probe_finds_the_rates_of_a_card_that_keeps_to_the_formulas(monkeypa
     monkeypatch.setattr(probe, "_seconds", lambda *_: latest[0] if latest else 1)
     machine = probe.measure(backend, scale, "card")
     assert machine.is_whole()
-    for name in machine.rates.keys() - {"link", "lookup", "launches"}:
+    for name in machine.rates.keys() - {"link", "lookup", "launches", "lane", "lane_further"}:
         assert machine.rates[name] == pytest.approx(ON_PAPER.rate(*name.split()), rel=0.01), name
 
 

@@ -47,6 +47,7 @@ def plan(
     headrace.check_options(depth + max(lengths, default=1), slots)
     vram, ram = (None if size is None else parse_size(size) for size in (load.vram, load.ram))
     transport = Transport.parse(load.mirrors or (), load.link_limit, load.disk_limit)
+    transport = transport.with_lane(load.cpu_share, load.threads, load.deterministic)
     with naming("--disk"):
         disk_rate = None if disk is None else parse_rate(disk)
 

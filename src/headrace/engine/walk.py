@@ -6,7 +6,7 @@ Prefill, decode and the checking of drafts differ only in their entries.
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 
@@ -42,7 +42,6 @@ class Walker:
         self.intake = Intake(model, store.link.drives, room)
         self.keeper = Keeper(store, backend.kernels)
         self.workspaces = Workspaces(store)
-        self._plan_for = lru_cache(64)(store.plan.for_pass)
 
     def walk(self, entries: Sequence[Entry], out: Logits) -> Generator[int, None, None]:
         """Yield the count of layers done, then write the entries' logits to `out`, and commit.
@@ -72,7 +71,7 @@ class Walker:
     def begin(self, entries: Sequence[Entry], *, guest: bool = False) -> Iterator[Pass]:
         """A pass with its memory. A `guest`, as one inside another is, leaves the expert cache as it is."""
         self.backend.activate()
-        plan = self._plan_for(sum(len(entry.tokens) for entry in entries))
+        plan = self.store.plan_for(sum(len(entry.tokens) for entry in entries))
         guest |= self.workspaces.on_loan
         self.store.check_files(idle=not guest)
         with self.store.lane_attending(plan), self.workspaces.occupy(plan) as workspace:

@@ -119,5 +119,7 @@ def outlook_for(file: GgufFile, options: ModelOptions, hardware: Hardware) -> Ou
         )
     model, plan = fit(draft, backend, limits)
     machine = machine.but(link=link or None).limited(hardware.transport.link_limit)
+    if hardware.transport.cpu_share == 0:
+        machine = machine.without_lane()
     steps, footprint = Steps(model, backend, machine), plan.footprint
     return Outlook(steps, footprint, plan.context, machine, limits(footprint.loose), ram)

@@ -44,7 +44,7 @@ BY_TICK = {"decode": 12, "sort": 0.6, "delta_rule": 25, "scan": 21}
 ON_HOPPER = {"dense": 2320, "grouped": 2150, "attend": 1650, "prefix": 2570, "integer": 2000}
 # A guess: three quarters of the 512 operations that a GeForce can do, and half of its 2,048 in int8.
 ON_GEFORCE = {"dense": 384, "grouped": 384, "attend": 384, "prefix": 384, "integer": 1024}
-ON_THE_HOST = {"launches": 4e4, "lookup": 2e9}
+ON_THE_HOST = {"launches": 4e4, "lookup": 2e9, "lane": 40e9, "lane_further": 150e9}
 
 
 def sheet_of(name: str) -> Sheet:

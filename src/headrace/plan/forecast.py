@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from headrace.plan.footprint import Bank
-from headrace.plan.machine import Machine
+from headrace.plan.machine import FETCH_RATE, Machine
 from headrace.plan.memory import MemoryPlan
 from headrace.plan.passes import PIECE_TOKENS, USUAL_UNIT, PassPlan, plan_pass
 from headrace.plan.split import split_experts
@@ -14,7 +14,6 @@ from headrace.plan.steps import Steps, routed_share
 from headrace.plan.tally import Tally
 
 COPY_SECONDS = 2e-6  # that the link loses to each copy
-FETCH_RATE = 42e9  # the most that a kernel reads from RAM, however fast the link
 # Fitted: runs on Hopper cards take as long as if the link were never further ahead, whatever the ring holds.
 LINK_SLOTS_AHEAD = 1.25
 
@@ -97,16 +96,21 @@ class Forecast:
     def _pass(self, memory: MemoryPlan, room: int, tokens: int, past: int) -> list[Layer]:
         """The embeddings and the head count as layers."""
         plan, split, rate = _usual(memory, tokens), split_experts(memory, room, tokens), self._machine.rate
-        fetches = bool(self._machine.card and plan.sparse and not any(split.first_in_ram))  # for itself
+        in_ram, lane, banks = not any(split.first_in_ram), self._machine.lane, memory.footprint.banks
+        if lane and in_ram and memory.streams:
+            plan = lane.extended(plan, banks)
+        fetches = bool(self._machine.card and in_ram and (plan.sparse or (lane and not plan.ahead)))
         # A graph needs no launches.
         replayed = fetches or (self._machine.card and not memory.streams and plan.tokens <= PIECE_TOKENS)
-        launch, banks = 0 if replayed else 1 / rate("launches"), memory.footprint.banks
+        launch = 0 if replayed else 1 / rate("launches")
 
         @cache
         def layer(like: int, on_card: int, first_in_ram: int) -> Layer:
             bank, mixer = banks[like], self._steps.mixer(like, range(past, past + plan.tokens))
             absent, on_disk = bank.count - on_card, max(0, first_in_ram - on_card)
             share = 1 if plan.ahead else routed_share(bank, tokens)  # padding is routed nowhere
+            if lane and fetches and bank.chosen < bank.count:
+                share *= 1 - lane.share(bank, tokens)
             sent = self._layer(like, bank, plan, mixer, share, absent, on_disk, launch)
             return self._fetched(sent) if fetches else sent
 

@@ -4,11 +4,20 @@ In each layer the lane takes absent experts, the quietest first, for as long as 
 the two waits. So these prices set its share.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from headrace.kernels.mailbox import CROSSING
+from headrace.plan.footprint import Bank
+from headrace.plan.passes import PassPlan
 
 HIGHEST_PRICE = CROSSING << 16  # more than all of a layer's experts cost the link
+
+# A pass that waits for its routers leaves the link idle for a while in each layer. Up to so many tokens for
+# the average expert, the lane makes up for that if it takes this share. Few experts have no quiet ones.
+REACH, WORTHWHILE_SHARE, FEWEST_EXPERTS = 64, 0.15, 32
 
 
 class Prices(NamedTuple):
@@ -38,3 +47,29 @@ class LaneRates(NamedTuple):
     @property
     def prices(self) -> Prices:
         return Prices(*(round(CROSSING * self.link / rate) for rate in (self.first, self.further)))
+
+    def share(self, bank: Bank, tokens: int) -> float:
+        """Of the absent experts that have tokens, whose loads are as uneven as `routed_share` takes them."""
+        mean = tokens * bank.chosen / bank.count
+        taken = lane = 0.0
+        for further in count():
+            these = (1 - taken) / (1 + mean) if tokens > 1 else 1.0
+            each = self.link / self.first + further * self.link / self.further
+            if (room := (1 - taken - lane) / (1 + each)) <= these or taken > 0.999:
+                break
+            taken, lane = taken + these, lane + these * each
+        return taken + min(room, these)
+
+    def extended(self, plan: PassPlan, banks: Sequence[Bank]) -> PassPlan:
+        """The same, but waiting for its routers if the lane makes that worth while."""
+        if plan.ahead and within_reach(banks, plan.tokens):
+            routed = [bank for bank in set(banks) if bank.chosen < bank.count]
+            if all(
+                b.count >= FEWEST_EXPERTS and self.share(b, plan.tokens) >= WORTHWHILE_SHARE for b in routed
+            ):
+                return replace(plan, ahead=False)
+        return plan
+
+
+def within_reach(banks: Sequence[Bank], tokens: int) -> bool:
+    return any(bank.chosen < bank.count and tokens * bank.chosen < REACH * bank.count for bank in banks)

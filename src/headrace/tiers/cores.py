@@ -6,6 +6,8 @@ import psutil
 
 from headrace.tiers.cgroups import cgroup_cores
 
+LANE_SHARE = 3 / 4  # of the processors: its threads spin, and would slow the host's
+
 
 def usable_cores(share: float = 1) -> int:
     """One for each physical core, but at most a `share` of the processors that this process may keep busy."""

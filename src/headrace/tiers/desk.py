@@ -1,5 +1,6 @@
 """All that the lane's native code reads and writes, for one model."""
 
+import mmap
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +19,7 @@ from headrace.kernels.cpu.rounding import Rounding, round_row
 from headrace.kernels.decoders import DECODERS
 from headrace.kernels.mailbox import HEADER_WORDS, NOTE_WORDS, Mailbox
 from headrace.plan.memory import MemoryPlan
+from headrace.plan.prices import within_reach
 
 
 def can_compute(experts: Experts, first_in_ram: int) -> bool:
@@ -27,9 +29,9 @@ def can_compute(experts: Experts, first_in_ram: int) -> bool:
 
 
 def most_tokens(plan: MemoryPlan) -> int:
-    """Of a pass that waits for its routers, padding included."""
-    lengths = range(1, plan.longest_pass + 1)
-    return plan.for_pass(bisect_left(lengths, True, key=lambda tokens: plan.for_pass(tokens).ahead)).tokens
+    """Of a pass that may wait for its routers, padding included."""
+    lengths, banks = range(1, plan.longest_pass + 1), plan.footprint.banks
+    return plan.for_pass(bisect_left(lengths, True, key=lambda n: not within_reach(banks, n))).tokens
 
 
 class Desk:
@@ -99,8 +101,8 @@ class Desk:
         )  # fmt: skip
 
     def _room(self, nbytes: int) -> int:
-        """PyTorch's memory begins at a cache line."""
-        return self._keep(torch.zeros(nbytes, dtype=torch.uint8).numpy())
+        """Whole pages of zeros, which take no memory until they are used."""
+        return self._keep(np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8))
 
     def _words(self, words: Sequence[int]) -> int:
         return self._keep(np.array(words, np.int64))

@@ -2,15 +2,21 @@
 
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.formats.types import Type
 from headrace.kernels import mailbox as words
 from headrace.kernels.cpu.experts import attend
+from headrace.kernels.cpu.native import multiply
+from headrace.kernels.cpu.records import TILE
+from headrace.kernels.cpu.rounding import Rounding
 from headrace.kernels.cpu.team import Team
+from headrace.kernels.operands import Layout
 from headrace.plan.prices import LaneRates
 from headrace.tiers.desk import Desk
 
@@ -24,7 +30,36 @@ def measure_lane(desk: Desk, team: Team, target: Tensor, link_limit: int | None)
     with team.at_work():
         link = min(_link_rate(desk.box.answers.view(torch.uint8), target), link_limit or np.inf)
         many, one = (_seconds_for_a_byte(desk, team, tokens) for tokens in (MANY, 1))
-    return LaneRates(link, 1 / one, (MANY - 1) / max(many - one, one))
+    return LaneRates(link, *_rates(one, many))
+
+
+def try_lane(threads: int) -> tuple[float, float]:
+    """Its first and further rates, without a model: each thread multiplies a matrix of its own."""
+    layout, rounding = Layout(Type.Q4_K, 16384, 2048), Rounding.of(2048, 1)
+    matrices = np.full((threads, layout.nbytes), 0x21, np.uint8)
+    x, out = np.zeros(rounding.nbytes(layout.width), np.uint8), np.zeros((threads, layout.rows), np.float32)
+
+    def seconds_for_a_byte(tokens: int) -> float:
+        product, times = multiply(layout.type, rounding, tokens).call, []
+
+        def work(own: int) -> None:
+            places = np.array([[x.ctypes.data] * tokens, [out[own].ctypes.data] * tokens])
+            product(
+                matrices[own].ctypes.data, layout.rows, layout.width, *(row.ctypes.data for row in places)
+            )
+
+        for _ in range(9):
+            start = time.perf_counter()
+            list(pool.map(work, range(threads)))
+            times.append(time.perf_counter() - start)
+        return statistics.median(times) / matrices.nbytes
+
+    with ThreadPoolExecutor(threads) as pool:
+        return _rates(seconds_for_a_byte(1), seconds_for_a_byte(TILE) * MANY / TILE)
+
+
+def _rates(one: float, many: float) -> tuple[float, float]:
+    return 1 / one, (MANY - 1) / max(many - one, one)
 
 
 def _link_rate(source: Tensor, target: Tensor) -> float:

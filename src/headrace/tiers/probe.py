@@ -22,7 +22,9 @@ from headrace.plan.datasheets import Sheet, estimated
 from headrace.plan.machine import Machine
 from headrace.plan.tally import Tally
 from headrace.sizes import GIB, MIB
+from headrace.tiers.cores import LANE_SHARE, usable_cores
 from headrace.tiers.driver import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
+from headrace.tiers.lane_rates import try_lane
 from headrace.tiers.trials import CARD_SCALE, CPU_SCALE, Scale, Trials
 from headrace.version import VERSION
 
@@ -95,6 +97,8 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
     rates["link"] = pinned.nbytes / timed(lambda: target.copy_(pinned, non_blocking=True))
     rates["lookup"] = rows.nbytes / timed(look_up)
     rates["launches"] = 1 / timed(trials.idle_launch())
+    if machine.card:
+        rates["lane"], rates["lane_further"] = try_lane(usable_cores(LANE_SHARE))
     for trial in trials:
         seconds, low, high = timed(trial.run), 1.0, 1e17
         while high > 1.001 * low:

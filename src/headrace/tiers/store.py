@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -16,13 +17,13 @@ from headrace.kernels.operands import Matrix
 from headrace.models.model import Model
 from headrace.plan.memory import SHORT_PASS, MemoryPlan
 from headrace.plan.passes import PassPlan
-from headrace.plan.prices import Prices
+from headrace.plan.prices import LaneRates, Prices
 from headrace.plan.split import Split
 from headrace.progress import Progress
 from headrace.sizes import format_rate, format_size
 from headrace.tiers.cache import Cache
 from headrace.tiers.card_link import CardLink
-from headrace.tiers.cores import usable_cores
+from headrace.tiers.cores import LANE_SHARE, usable_cores
 from headrace.tiers.desk import Desk, can_compute, most_tokens
 from headrace.tiers.drives import Drives
 from headrace.tiers.lane import Lane
@@ -34,8 +35,6 @@ from headrace.tiers.status import Tiers, Uses
 from headrace.tiers.transport import Transport
 
 log = logging.getLogger(__name__)
-
-LANE_SHARE = 3 / 4  # of the processors: its threads spin, and would slow the host's
 
 
 class Store:
@@ -65,6 +64,8 @@ class Store:
             arrays[state] = fixed.take(state.dtype, count, *state.shape)
         self.places = Places(matrices, arrays)
         self.lane = self._open_lane(model, transport.threads or usable_cores(LANE_SHARE))
+        self.lane_rates: LaneRates | None = None  # unless there is no lane, or the user has set its share
+        self._planned = lru_cache(64)(plan.for_pass)
 
     @property
     def tiers(self) -> Tiers:
@@ -72,6 +73,12 @@ class Store:
         sizes = split.card_bytes, split.ram_bytes, split.disk_bytes
         uses = Uses(self.hits, self.fetches, self.lane.computed if self.lane else 0)
         return Tiers(*sizes, drives.bytes_read, self.link.limit, drives.limit, uses)
+
+    def plan_for(self, tokens: int) -> PassPlan:
+        plan = self._planned(tokens)
+        if self.lane_rates and not any(self._split.first_in_ram):
+            return self.lane_rates.extended(plan, self.plan.footprint.banks)
+        return plan
 
     def lane_for(self, plan: PassPlan) -> Lane | None:
         """It has no part in a pass whose experts are sent before its routers have spoken."""
@@ -93,7 +100,7 @@ class Store:
             scratch = self.arena[
                 self.pool.start - self.plan.for_pass(SHORT_PASS).slot_bytes : self.pool.start
             ]
-            rates = measure_lane(self.lane.desk, self.lane.team, scratch, self.link.limit)
+            self.lane_rates = rates = measure_lane(self.lane.desk, self.lane.team, scratch, self.link.limit)
             self.lane.set_prices(rates.prices)
             log.info(
                 "The CPU computes absent experts at %s with %d threads, beside a link of %s",
