@@ -126,7 +126,7 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monk
         return append(session, *arguments)
 
     monkeypatch.setattr(Session, "_append", pressing)
-    result = cli("run", tiny_gguf, *GREEDY, "-n", 8, stdin=b"one\ntwo\n")
+    result = cli("run", tiny_gguf, *GREEDY, "-n", 8, "--spec-type", "none", stdin=b"one\ntwo\n")
     kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped while reading, a message is dropped
     assert prompts[1] == asking(*kept, turn("user", "two"))
     assert re.findall(r"Generation: (\d+)", result.err) == ["8"]

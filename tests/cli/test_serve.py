@@ -38,7 +38,7 @@ def counts(client):
 def test_status_is_llama_servers_and_sigterm_saves_the_cache(tiny_gguf, tmp_path):
     flags = "--device", "cpu", "-c", 256, "-np", 1, "--api-key", "one, two", "--cache-dir", tmp_path / "new"
     with (
-        started(tiny_gguf, *flags) as (process, ours),
+        started(tiny_gguf, *flags, "--spec-type", "none") as (process, ours),
         llama_cpp.server(tiny_gguf, "-c", 256, "-np", 1, "-t", 1, "--metrics") as url,
         httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as theirs,
     ):

@@ -30,7 +30,9 @@ give_up = pytest.skip  # on a test that needs what is missing
 _CONVERT = """
 import json, runpy, sys
 tree, (jobs, tokenizer) = sys.argv[1], json.loads(sys.argv[2])
-sys.path.insert(0, tree)
+sys.path[:0] = [tree, tree + "/gguf-py"]
+from gguf import TensorNameMap
+names = TensorNameMap.block_mappings_cfg
 if not tokenizer:
     from conversion.base import TextModel
     prepare_metadata = TextModel.prepare_metadata
@@ -39,6 +41,7 @@ if not tokenizer:
         prepare_metadata(self, vocab_only)
     TextModel.prepare_metadata = prepare_all_but_tokenizer
 for job in jobs:
+    TensorNameMap.block_mappings_cfg = dict(names)  # a family writes its own over the usual ones
     sys.argv = ["convert_hf_to_gguf.py", *job]
     runpy.run_path(tree + "/convert_hf_to_gguf.py", run_name="__main__")
 """
