@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.blocks.decoder import Layer
 from headrace.blocks.ops import Ops
 from headrace.blocks.router import Routing
 from headrace.blocks.scratch import Scratch
@@ -18,9 +19,10 @@ from headrace.engine.logits import Logits
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, Matrix
 from headrace.models.model import Model
-from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, PassPlan
+from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, SEATS, PassPlan
 from headrace.tiers.card_feed import CardFeed
 from headrace.tiers.feed import Feed
+from headrace.tiers.parking import Shuttle
 from headrace.tiers.store import Store
 
 
@@ -39,7 +41,10 @@ class Pass:
         self.plan, self._scratch = plan, scratch
         expansion = scratch.take(torch.uint8, plan.expansion_bytes) if plan.expansion_bytes else None
         self._ops = Ops(backend, store.places, scratch, expansion)
-        self.x = scratch.take(torch.float32, plan.tokens, *model.carried_shape)
+        rows = (SEATS, PIECE_TOKENS) if plan.parked else (plan.tokens,)
+        self._x = scratch.take(torch.float32, *rows, *model.carried_shape)
+        widest = max(layer.experts.width for layer in model.layers)
+        self._answers = scratch.take(torch.float32, plan.tokens * widest)
         self._padded = store.plan.footprint.pads and 2 < plan.tokens <= PIECE_TOKENS
         self.manifest = Manifest(entries, plan.tokens, padded=self._padded)
         self._data = scratch.take(torch.uint8, len(self.manifest.data))
@@ -48,26 +53,43 @@ class Pass:
     def pieces(self) -> list[Piece]:
         return self.manifest.pieces(self._data)
 
+    @cached_property
+    def _shuttle(self) -> Shuttle:
+        return Shuttle(self._store.parking, self._x, [piece.rows for piece in self.pieces])
+
+    def close(self) -> None:
+        """No copy may be under way once its memory goes back."""
+        if self.plan.parked:
+            self._store.parking.settle()
+
     def embed(self, intake: Intake) -> None:
         self._data.copy_(intake.data(self.manifest), non_blocking=True)
-        for piece, found in zip(self.pieces, intake.embeddings(self.manifest), strict=True):
+        for (piece, x), found in zip(self._sweep(), intake.embeddings(self.manifest), strict=True):
             with self._scratch.scope():
-                self._model.embed(self._ops, [self._upload(*each) for each in found], self.x[piece.rows])
+                self._model.embed(self._ops, [self._upload(*each) for each in found], x)
 
     def layers(self, indices: Iterable[int]) -> Iterator[int]:
+        """A layer is finished as the next begins, so a parked piece comes to the card once for both."""
+        previous = None
         for done, index in enumerate(indices, 1):
             with self._scratch.scope():
-                self._layer(index)
+                self._layer(index, previous)
+            previous = self._model.layers[index]
             yield done
+        for piece, x in self._sweep():
+            self._finish(previous, piece, x)
 
     def write_logits(self, out: Logits) -> None:
         ends = zip(self._entries, accumulate(len(entry.tokens) for entry in self._entries), strict=True)
         rows = np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
         for first in range(0, len(rows), HEAD_ROWS):
-            chosen = torch.from_numpy(rows[first : first + HEAD_ROWS]).to(self.x.device, non_blocking=True)
+            chosen = torch.from_numpy(rows[first : first + HEAD_ROWS])
             with self._scratch.scope():
-                x = self._scratch.take(torch.float32, len(chosen), *self.x.shape[1:])
-                torch.index_select(self.x, 0, chosen, out=x)
+                x = self._scratch.take(torch.float32, len(chosen), *self._model.carried_shape)
+                if self.plan.parked:
+                    self._shuttle.select(chosen, x)
+                else:
+                    torch.index_select(self._x, 0, chosen.to(x.device, non_blocking=True), out=x)
                 own, logits = out[first : first + HEAD_ROWS], self._model.logits(self._ops, x)
                 self._ops.kernels.peaks(logits, peaks := logits.new_empty(own.peaks.shape))
                 own.values.copy_(logits, non_blocking=True)
@@ -77,22 +99,32 @@ class Pass:
         data = self._scratch.take(torch.uint8, rows.numel()).copy_(rows.flatten(), non_blocking=True)
         return Matrix(layout._replace(rows=len(rows)), data)
 
-    def _layer(self, index: int) -> None:
-        ops, scratch, x, layer = self._ops, self._scratch, self.x, self._model.layers[index]
-        routing = Routing.empty(ops, len(x), layer.experts)
-        answer = scratch.take(torch.float32, len(x), layer.experts.width)
-        for piece in self.pieces:
+    def _sweep(self) -> Iterator[tuple[Piece, Tensor]]:
+        """Each piece with its residual on the device."""
+        residuals = self._shuttle.sweep() if self.plan.parked else (self._x[p.rows] for p in self.pieces)
+        return zip(self.pieces, residuals, strict=True)
+
+    def _layer(self, index: int, previous: Layer | None) -> None:
+        ops, scratch, layer = self._ops, self._scratch, self._model.layers[index]
+        routing = Routing.empty(ops, self.plan.tokens, layer.experts)
+        for piece, x in self._sweep():
+            self._finish(previous, piece, x)
             with scratch.scope():
-                layer.mix(ops, x[piece.rows], piece.batch)
+                layer.mix(ops, x, piece.batch)
             with scratch.scope():
-                layer.route(ops, x[piece.rows], piece.batch, routing[piece.rows])
+                layer.route(ops, x, piece.batch, routing[piece.rows])
         if self._padded:
             ops.kernels.dismiss(routing.experts[self.pieces[-1].rows], self.pieces[-1].batch.cells)
         with scratch.scope():
             bank, lane = self._store.plan.footprint.banks[index], self._store.lane_for(self.plan)
             call = ExpertCall(ops, self.feed, self.plan, index, bank, lane)
             call.submit(layer.experts, routing)
-            call.collect(answer)
-        for piece in self.pieces:
-            with scratch.scope():
-                layer.finish(ops, x[piece.rows], piece.batch, answer[piece.rows])
+            call.collect(self._answer(layer))
+
+    def _finish(self, layer: Layer | None, piece: Piece, x: Tensor) -> None:
+        if layer:
+            with self._scratch.scope():
+                layer.finish(self._ops, x, piece.batch, self._answer(layer)[piece.rows])
+
+    def _answer(self, layer: Layer) -> Tensor:
+        return self._answers[: self.plan.tokens * layer.experts.width].view(self.plan.tokens, -1)

@@ -78,7 +78,11 @@ class Walker:
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
             try:
                 with self._carrying(entries), self._feed(plan, workspace, guest) as feed:
-                    yield Pass(self.model, self.backend, self.store, entries, plan, workspace.scratch, feed)
+                    current = Pass(
+                        self.model, self.backend, self.store, entries, plan, workspace.scratch, feed
+                    )
+                    with closing(current):
+                        yield current
             finally:
                 for entry in entries:
                     entry.sequence.reserved = len(entry.sequence.tokens)

@@ -64,6 +64,7 @@ class Footprint:
     distinct_layers: tuple[int, ...] = ()  # between them, these call every kernel that any layer does
     draft_tokens: int = 0  # the most in a step that checks guesses
     draft_carries: int = 0  # of the `carry_slots`, those that only such a step needs
+    parkable: int = 0  # of the bytes carried for a token, those that may wait in RAM
 
     @property
     def expert_bytes(self) -> int:
@@ -106,6 +107,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
         step_graphs=source.options.slots,
         loose=rehearsal.loose_bytes() + graphs * len(banks) * GRAPH_BYTES,
         distinct_layers=rehearsal.distinct_layers,
+        parkable=residual if backend.tensor_cores and residual > 2 * (inputs + answer) else 0,
     )
 
 

@@ -112,6 +112,8 @@ class Forecast:
             if lane and fetches and bank.chosen < bank.count:
                 share *= 1 - lane.share(bank, tokens)
             sent = self._layer(like, bank, plan, mixer, share, absent, on_disk, launch)
+            if plan.parked:
+                sent = self._parked(sent, plan.tokens * memory.footprint.parkable)
             return self._fetched(sent) if fetches else sent
 
         lookup = plan.tokens * sum(table.layout.row_bytes for table in self._model.tables) / rate("lookup")
@@ -155,6 +157,12 @@ class Forecast:
         crossing = sent * absent / self._machine.rate("link") + copies * COPY_SECONDS
         return Layer(on_device, on_host, compute, sent * absent, sent * on_disk, crossing, slot)
 
+    def _parked(self, layer: Layer, nbytes: int) -> Layer:
+        """A seat's piece comes, is worked on and goes, while the other seat's does the same."""
+        trip, alone = nbytes / self._machine.rate("link"), layer.device.alone
+        device = layer.device._replace(alone=max(alone, trip + alone / 2))
+        return layer._replace(device=device, crossing=layer.crossing + trip)
+
     def _fetched(self, layer: Layer) -> Layer:
         """By a kernel, while no other runs."""
         crossing = layer.moved / min(FETCH_RATE, self._machine.rate("link"))
@@ -163,4 +171,4 @@ class Forecast:
 
 def _usual(memory: MemoryPlan, tokens: int) -> PassPlan:
     """A larger unit gains up to 6%, which is left out: a model that just fits has to do without."""
-    return plan_pass(memory.footprint, tokens, min(memory.unit, USUAL_UNIT))
+    return plan_pass(memory.footprint, tokens, min(memory.unit, USUAL_UNIT), memory.parks(tokens))

@@ -5,18 +5,19 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from headrace.blocks.scratch import ALIGNMENT, aligned
 from headrace.errors import BudgetError
 from headrace.plan.footprint import GRAPH_BYTES, Footprint
 from headrace.plan.passes import PADDED_SIZES, UNIT_STEP, USUAL_UNIT, PassPlan, plan_pass
-from headrace.sizes import MIB, format_size
+from headrace.sizes import GIB, MIB, format_size
 
 SHORT_PASS = 32  # tokens; decode and short prompts have a workspace of their own, and borrow nothing
 LARGEST_UNIT = 1280 * MIB  # larger groups of experts gain next to nothing
 SMALLEST_UNIT = 128 * MIB  # below this, small launches cost more than another pass would
+MOST_PARKED_BYTES = 4 * GIB  # by then, a pass's residual outweighs a layer's experts
 DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
 
 
@@ -40,6 +41,7 @@ class MemoryPlan:
     pool_bytes: int  # the expert cache, and what long passes borrow
     longest_pass: int
     spare_bytes: int  # of the budget, beyond the arena
+    longest_held: int  # a longer pass parks its residual
 
     @property
     def state_bytes(self) -> int:
@@ -52,13 +54,24 @@ class MemoryPlan:
     @cached_property
     def streams(self) -> bool:
         """Whether an expert can ever be absent."""
-        return self.pool_bytes < self.footprint.expert_bytes + self.for_pass(self.longest_pass).nbytes
+        largest = max(self.for_pass(tokens).nbytes for tokens in (self.longest_held, self.longest_pass))
+        return self.pool_bytes < self.footprint.expert_bytes + largest
 
     def for_pass(self, tokens: int) -> PassPlan:
-        return plan_pass(self.footprint, tokens, self.unit)
+        return plan_pass(self.footprint, tokens, self.unit, self.parks(tokens))
+
+    def parks(self, tokens: int) -> bool:
+        return self.longest_held < min(tokens, self.longest_pass)
+
+    @property
+    def parking_bytes(self) -> int:
+        return self.parks(self.longest_pass) * self.longest_pass * self.footprint.parkable
 
     def passes(self, tokens: int) -> int:
-        return -(-tokens // self.longest_pass)
+        """Parking costs each layer a trip of the residual, and another pass costs it one of the experts."""
+        held, parked = (-(-tokens // longest) for longest in (self.longest_held, self.longest_pass))
+        trips = tokens * self.footprint.parkable * len(self.footprint.banks)
+        return parked if trips < (held - parked) * self.footprint.expert_bytes else held
 
 
 def tightest(budgets: list[Budget], state_bytes: int) -> Budget:
@@ -105,10 +118,13 @@ def plan_default_context(plan_for: Callable[[int], MemoryPlan], trained: int) ->
 
 
 def _divide(footprint: Footprint, context: int, room: int, unit: int) -> MemoryPlan:
-    def workspace(tokens: int) -> int:
-        return plan_pass(footprint, tokens, unit).nbytes
+    def workspace(tokens: int, parked: bool = False) -> int:
+        return plan_pass(footprint, tokens, unit, parked).nbytes
 
     short = workspace(SHORT_PASS)
     pool = min((room - short) // ALIGNMENT * ALIGNMENT, footprint.expert_bytes + workspace(context))
-    longest = bisect_right(range(1, context + 1), pool, key=workspace)
-    return MemoryPlan(footprint, context, unit, short, pool, max(longest, SHORT_PASS), room - short - pool)
+    held = max(bisect_right(range(1, context + 1), pool, key=workspace), SHORT_PASS)
+    lengths = range(1, min(context, MOST_PARKED_BYTES // footprint.parkable) + 1 if footprint.parkable else 0)
+    longest = max(held, bisect_right(lengths, pool, key=partial(workspace, parked=True)))
+    plan = MemoryPlan(footprint, context, unit, short, pool, longest, room - short - pool, held)
+    return plan if plan.passes(context) < -(-context // held) else replace(plan, longest_pass=held)

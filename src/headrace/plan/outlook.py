@@ -78,6 +78,7 @@ class Outlook:
                 "budget": self.ram,
                 "experts": split.ram_bytes,
                 "embeddings": sum(table.tensor.nbytes for table in self.steps.model.tables),
+                "parked_streams": plan.parking_bytes,
             },
             "disk": {"experts": split.disk_bytes},
             "all_experts": self.footprint.expert_bytes,

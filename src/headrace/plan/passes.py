@@ -13,6 +13,7 @@ from headrace.plan.footprint import Bank, Footprint
 from headrace.sizes import MIB
 
 PIECE_TOKENS = 4096  # enough to fill a card; a mixer's scratch does not grow beyond it
+SEATS = 2  # for pieces on the card, if the residual is parked: one is worked on, and one travels
 HEAD_ROWS = 128  # rows of logits made at once
 UNIT_STEP = 3 * ALIGNMENT  # a slot is a third of a unit; rounded up, the ring would hold one fewer
 USUAL_UNIT, UNIT_PER_TOKEN = 321 * MIB, 54 * UNIT_STEP  # only a long pass gains by a larger one
@@ -69,6 +70,7 @@ class PassPlan:
     expansion_bytes: int
     window_bytes: int
     nbytes: int
+    parked: bool  # the residual is in RAM, and comes to the card a piece at a time
 
     def group_size(self, bank: Bank) -> int:
         """The most experts to compute at once."""
@@ -79,7 +81,7 @@ class PassPlan:
         return min(fitting, most_tiles(bank, self.tokens, bank.count))
 
 
-def plan_pass(footprint: Footprint, tokens: int, unit: int) -> PassPlan:
+def plan_pass(footprint: Footprint, tokens: int, unit: int, parked: bool = False) -> PassPlan:
     """`unit` is the size of the expansion buffer; the ring and the windows are sized in proportion.
 
     The result never shrinks as `tokens` or `unit` grows.
@@ -118,5 +120,6 @@ def plan_pass(footprint: Footprint, tokens: int, unit: int) -> PassPlan:
         footprint.piece(min(tokens, PIECE_TOKENS)), footprint.head(min(tokens, HEAD_ROWS)), tiling + window
     )
     tables = 2 * TABLE_ENTRY_BYTES * sum(b.count for b in footprint.banks)
-    nbytes = aligned(tables + ring + expansion + footprint.carried(tokens) + step + 16 * ALIGNMENT)
-    return PassPlan(tokens, ahead, sparse, ring // slot, slot, expansion, window, nbytes)
+    away = parked * footprint.parkable * max(0, tokens - SEATS * PIECE_TOKENS)
+    nbytes = aligned(tables + ring + expansion + footprint.carried(tokens) - away + step + 16 * ALIGNMENT)
+    return PassPlan(tokens, ahead, sparse, ring // slot, slot, expansion, window, nbytes, away > 0)

@@ -30,6 +30,7 @@ from headrace.tiers.lane import Lane
 from headrace.tiers.lane_rates import measure_lane
 from headrace.tiers.link import Link
 from headrace.tiers.packing import Packing
+from headrace.tiers.parking import Parking
 from headrace.tiers.reads import Copy
 from headrace.tiers.status import Tiers, Uses
 from headrace.tiers.transport import Transport
@@ -50,6 +51,7 @@ class Store:
         self.plan, self._split, self._share = plan, split, transport.cpu_share
         self.arena = _allocate(plan.arena_bytes, device)
         self.link = (CardLink if self.arena.is_cuda else Link)(self.arena, drives, transport.link_limit)
+        self.parking = Parking(plan.parking_bytes, device)
         self.packings = [Packing(layer.experts) for layer in model.layers]
         self.pool = range(plan.arena_bytes - plan.pool_bytes, plan.arena_bytes)
         self.cache = Cache(plan.footprint.banks, self.pool)
@@ -110,6 +112,7 @@ class Store:
     def close(self) -> None:
         if self.lane:
             self.lane.team.close()
+        self.parking.close()
         self.link.close()
 
     def announce(self) -> None:
