@@ -64,7 +64,7 @@ class Pass:
 
     def embed(self, intake: Intake) -> None:
         self._data.copy_(intake.data(self.manifest), non_blocking=True)
-        for (piece, x), found in zip(self._sweep(), intake.embeddings(self.manifest), strict=True):
+        for (_, x), found in zip(self._sweep(), intake.embeddings(self.manifest), strict=True):
             with self._scratch.scope():
                 self._model.embed(self._ops, [self._upload(*each) for each in found], x)
 
