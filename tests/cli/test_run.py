@@ -10,7 +10,7 @@ from support import llama_cpp
 from support.twins import rewrite
 
 from headrace.cli import chat
-from headrace.engine.session import Session
+from headrace.engine.walk import Walker
 from headrace.formats.gguf import GgufFile
 from headrace.text.tokenizer import Tokenizer
 
@@ -117,15 +117,15 @@ def test_a_message_too_long_ends_a_script_but_not_a_persons_chat(cli, tiny_gguf,
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monkeypatch, steps):
     first = asking(turn("user", "one"))
     partial = cli("run", tiny_gguf, *GREEDY, "-n", steps + 1, "--raw", "-p", first).out.removesuffix("\n")
-    calls, append, handler = [], Session._append, signal.getsignal(signal.SIGINT)
+    calls, walk, handler = [], Walker.walk, signal.getsignal(signal.SIGINT)
 
-    def pressing(session, *arguments):
+    def pressing(walker, *arguments):
         if len(calls) == steps:
             signal.raise_signal(signal.SIGINT)
         calls.append(arguments)
-        return append(session, *arguments)
+        return walk(walker, *arguments)
 
-    monkeypatch.setattr(Session, "_append", pressing)
+    monkeypatch.setattr(Walker, "walk", pressing)
     result = cli("run", tiny_gguf, *GREEDY, "-n", 8, "--spec-type", "none", stdin=b"one\ntwo\n")
     kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped while reading, a message is dropped
     assert prompts[1] == asking(*kept, turn("user", "two"))

@@ -57,7 +57,8 @@ def test_status_is_llama_servers_and_sigterm_saves_the_cache(tiny_gguf, tmp_path
             "/completion", json={"prompt": [*REQUEST["prompt"], 70], "n_predict": 3, "ignore_eos": True}
         )
         totals = counts(ours)
-        assert {name for name in totals if name.startswith("llamacpp:")} <= counts(theirs).keys()
+        newer = {name for name in totals if name.startswith("llamacpp:spec_decode_")}  # than CI's build
+        assert {name for name in totals if name.startswith("llamacpp:")} - newer <= counts(theirs).keys()
         assert totals["llamacpp:prompt_tokens_total"] == 31
         assert totals["headrace:cached_tokens_total"] == 30
         assert totals["llamacpp:tokens_predicted_total"] == 3
