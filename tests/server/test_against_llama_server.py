@@ -42,7 +42,8 @@ def servers(model):
         flags = ["-c", CONTEXT, "-np", 1, "-t", 1, "--cache-ram", 0]
         theirs = stack.enter_context(llama_cpp.server(model, *flags))
         ours = stack.enter_context(listening(scheduler, "127.0.0.1", 0))
-        stack.enter_context(running(scheduler, lambda: headrace.load(model, device="cpu", context=CONTEXT)))
+        options = {"device": "cpu", "context": CONTEXT, "spec_type": "none"}  # theirs does not draft unasked
+        stack.enter_context(running(scheduler, lambda: headrace.load(model, **options)))
         client = stack.enter_context(httpx.Client(timeout=PATIENCE, trust_env=False))
         yield lambda route, body: [client.post(url + route, json=body) for url in (ours, theirs)]
 
