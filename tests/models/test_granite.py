@@ -1,13 +1,14 @@
 """A trained model, as llama.cpp's own tools convert and quantise it. Run with `pytest -m granite -s`."""
 
+import inspect
 import re
 import sys
-from pydoc_data.topics import topics
+import textwrap
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from support import llama_cpp
+from support.granite import REPOSITORY, TEXT, cached, q4_k_m
 from support.twins import keys_of, rewrite
 
 import headrace
@@ -16,29 +17,12 @@ from headrace.formats.writer import PlannedTensor
 
 pytestmark = pytest.mark.granite
 
-REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TEXT = "\n".join(topics[name] for name in ("execmodel", "exceptions", "compound"))  # Python's own manual
 TRIMMED_VOCABULARY = 2048
-
-
-def cached(name, make):
-    path = llama_cpp.CACHE / name
-    if not path.exists():
-        llama_cpp.CACHE.mkdir(parents=True, exist_ok=True)
-        make(path.with_suffix(".part")).rename(path)
-    return path
-
-
-def quantised(out):
-    halves = llama_cpp.convert(snapshot_download(REPOSITORY), out.with_suffix(".f16"), "f16")
-    llama_cpp.quantize(halves, out, "Q4_K_M")
-    halves.unlink()
-    return out
 
 
 def first_layer(out):
     """Small enough to carry to a machine that has a card but no network."""
-    whole = cached("granite-q4_k_m.gguf", quantised)
+    whole = q4_k_m()
     keys = keys_of(whole)
     tokens = keys["tokenizer.ggml.tokens"][:TRIMMED_VOCABULARY]
     known = set(tokens)
@@ -64,7 +48,7 @@ def test_it_answers_from_the_hub():
 
 
 def test_q4_k_m_agrees_with_llama_cpp(tmp_path):
-    model, text, base = cached("granite-q4_k_m.gguf", quantised), tmp_path / "text", tmp_path / "base"
+    model, text, base = q4_k_m(), tmp_path / "text", tmp_path / "base"
     text.write_text(TEXT)
     flags = ["-m", model, "-c", 512, "--kl-divergence-base", base]
     llama_cpp.run(llama_cpp.tool("llama-perplexity"), *flags, "-f", text, "--chunks", 4, "-t", 1)
@@ -95,3 +79,18 @@ def test_one_layer_on_the_card_agrees_with_the_cpu():
             print(f"{length} tokens: mean KLD {divergence:.1e}, same top token {same_top:.1%}")
             assert divergence <= 0.02 / 24  # one layer's share
             assert same_top >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("task", "copies"), [("Rename the function to `wrap` in this code:", True), ("What is this for?", False)]
+)
+def test_lookup_gives_the_plain_reply(task, copies):
+    messages, replies = [{"role": "user", "content": f"{task}\n\n{inspect.getsource(textwrap.shorten)}"}], []
+    for source in ("none", "ngram-simple"):
+        with headrace.load(q4_k_m(), context=1024, spec_type=source) as engine, engine.session() as session:
+            session.prefill(engine.template.encode(messages))
+            replies.append(list(session.generate(160, temperature=0)))
+            drafted, accepted = session.draft.drafted, session.draft.accepted
+    print(f"{task} {len(replies[0])} tokens, {drafted} guesses, {accepted} accepted")
+    assert replies[0] == replies[1]
+    assert accepted > 0 or not copies

@@ -1,0 +1,28 @@
+"""A trained model, as llama.cpp's own tools convert and quantise it, and a text for it to read."""
+
+from pydoc_data.topics import topics
+
+from huggingface_hub import snapshot_download
+
+from support import llama_cpp
+
+REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = "\n".join(topics[name] for name in ("execmodel", "exceptions", "compound"))  # Python's own manual
+
+
+def cached(name, make):
+    path = llama_cpp.CACHE / name
+    if not path.exists():
+        llama_cpp.CACHE.mkdir(parents=True, exist_ok=True)
+        make(path.with_suffix(".part")).rename(path)
+    return path
+
+
+def q4_k_m():
+    def quantised(out):
+        halves = llama_cpp.convert(snapshot_download(REPOSITORY), out.with_suffix(".f16"), "f16")
+        llama_cpp.quantize(halves, out, "Q4_K_M")
+        halves.unlink()
+        return out
+
+    return cached("granite-q4_k_m.gguf", quantised)
