@@ -35,9 +35,9 @@ class Frozen:
 
 
 def on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros. NumPy asks for huge pages, and so they fill in a quarter of the time that PyTorch's take."""
-    zeros = np.zeros(max(1, math.prod(shape)) * dtype.itemsize, np.uint8)
-    return torch.from_numpy(zeros).view(dtype)[: math.prod(shape)].view(shape)
+    """Zeros. The first touch of a page is slow, so NumPy asks for huge ones, and all threads touch them."""
+    pages = np.empty(max(1, math.prod(shape)) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(pages).zero_().view(dtype)[: math.prod(shape)].view(shape)
 
 
 def freeze(pool: StatePool, sequence: Sequence, most_carries: int | None = None) -> Frozen:

@@ -195,6 +195,6 @@ class DeepSeek41(MixingModel):
         """With no branch before it, the first reads the first stream."""
         super().embed(ops, rows, out)
         ops.kernels.fill(shares := self.streams.weights(out, 1), 0)
-        ops.kernels.fill(shares[:, 0], 1)
+        ops.kernels.fill(shares[:, :1], 1)
         if self.ngrams:
             ops.kernels.copy(rows[1].data.view(len(out), -1), self._notes.ngrams(self.streams.notes(out)))

@@ -25,7 +25,7 @@ MOST_COMPILERS = 8  # part of their work holds Python's lock, so more would gain
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)  # then PTX gives way to a plain twin
 
 Kind = tuple[object, ...]  # of a call: all that Triton specialises a binary on
-_wanted: ContextVar[Callable[[object, Callable[[], None]], None] | None] = ContextVar("wanted", default=None)
+_wanted: ContextVar[Callable[..., None] | None] = ContextVar("wanted", default=None)
 
 
 @triton.constexpr_function
@@ -44,6 +44,9 @@ def take_turn() -> None:
     if generation() >= 9:
         gdc_wait()
         gdc_launch_dependents()
+
+
+Load = Callable[[], None]  # of a compiled binary and its launcher
 
 
 class Kernel:
@@ -88,10 +91,16 @@ class Kernel:
         elif wanted is None:
             binary[grid](*values)
 
-    def _compile(self, kind: Kind, grid: tuple[int, ...], arguments: Sequence[Any], options: Any) -> None:
+    def _compile(self, kind: Kind, grid: tuple[int, ...], arguments: Sequence[Any], options: Any) -> Load:
+        """On any thread. Launchers are C modules of one name, which threads that load them would mix up."""
         binary = self._compiler.warmup(*arguments, grid=grid, **options)
-        binary[grid]  # builds its launcher, and loads it
-        self._binaries[kind] = binary
+        triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)  # builds it, into the cache
+
+        def load() -> None:
+            binary[grid]
+            self._binaries[kind] = binary
+
+        return load
 
 
 def kernel(*, varying: Sequence[str] = (), unaligned: Sequence[str] = ()) -> Callable[..., Kernel]:
@@ -103,9 +112,9 @@ def kernel(*, varying: Sequence[str] = (), unaligned: Sequence[str] = ()) -> Cal
 def only_compiling(on_thread: Callable[[], None], progress: Progress) -> Iterator[None]:
     """Within, no kernel runs. Each that would have is compiled on other threads, and is ready at the end."""
     threads = ThreadPoolExecutor(min(MOST_COMPILERS, os.cpu_count() or 1), "headrace-compiler", on_thread)
-    jobs: dict[object, Future[None]] = {}
+    jobs: dict[object, Future[Load]] = {}
 
-    def want(key: object, job: Callable[[], None]) -> None:
+    def want(key: object, job: Callable[[], Load]) -> None:
         if key not in jobs:
             jobs[key] = threads.submit(job)
 
@@ -115,6 +124,8 @@ def only_compiling(on_thread: Callable[[], None], progress: Progress) -> Iterato
         for done, job in enumerate(as_completed(jobs.values()), 1):
             job.result()
             progress("Compiling kernels", done, len(jobs))
+        for job in jobs.values():  # only now that no other thread loads a launcher
+            job.result()()
     finally:
         _wanted.reset(token)
         threads.shutdown(cancel_futures=True)

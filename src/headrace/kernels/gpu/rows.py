@@ -22,7 +22,7 @@ class CardRows(RowKernels):
 
     def fill(self, x: Tensor, value: int) -> None:
         """PyTorch's would not take turns."""
-        fill[(blocks(x.numel(), 1024),)](x, x.numel(), value, 1024)
+        fill[(blocks(x.numel(), 1024),)](x, x.numel(), x.shape[1], x.stride(0), value, 1024)
 
     def gate(self, x: Tensor, gate: Tensor) -> None:
         width, spread = x.shape[-1], int(gate.shape[-1] > 1)
@@ -108,12 +108,12 @@ def add(
     tl.store(x, tl.load(x, at < count) + scale * tl.load(y, at < count), at < count)
 
 
-@kernel(varying=["count", "value"], unaligned=["x"])
-def fill(x: tensor, count: tensor, value: tensor, STEP: constexpr) -> None:
+@kernel(varying=["count", "width", "stride", "value"], unaligned=["x"])
+def fill(x: tensor, count: tensor, width: tensor, stride: tensor, value: tensor, STEP: constexpr) -> None:
     """Grid: steps."""
     take_turn()
     at = tl.program_id(0) * STEP + tl.arange(0, STEP)
-    tl.store(x + at, value, at < count)
+    tl.store(x + (at // width).to(tl.int64) * stride + at % width, value, at < count)
 
 
 @kernel()

@@ -17,6 +17,7 @@ class RowKernels:
         out.copy_(x)
 
     def fill(self, x: Tensor, value: int) -> None:
+        """[rows, width], evenly spaced."""
         x.fill_(value)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> None:

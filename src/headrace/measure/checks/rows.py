@@ -22,8 +22,8 @@ def gated_norm(rig: Rig, gate: str) -> Result:
 
 
 def fill(rig: Rig) -> Result:
-    x = rig.normal(torch.float32, 1100)
-    rig.kernels.fill(x[3:-2], 1)
+    x = rig.normal(torch.float32, 100, 16)
+    rig.kernels.fill(x[:, 3:-2], 1)
     return x, None
 
 
