@@ -44,6 +44,12 @@ def test_the_probe_finds_the_rates_of_a_card_that_keeps_to_the_formulas(monkeypa
         assert machine.rates[name] == pytest.approx(ON_PAPER.rate(*name.split()), rel=0.01), name
 
 
+def test_only_the_cards_own_rates_fall_in_a_whole_pass():
+    machine = probe.sustained(ON_PAPER)
+    fallen = {name for name, rate in machine.rates.items() if rate < ON_PAPER.rates[name]}
+    assert fallen == ON_PAPER.rates.keys() - {"link", "lookup", "launches", "lane", "lane_further"}
+
+
 def test_a_profile_is_kept_until_a_new_one_is_asked_for(probed):
     assert [probe.this_machine(CPU), probe.this_machine(CPU), probed.call_count] == [ON_PAPER, ON_PAPER, 1]
     path = probe.profile_path(CPU)

@@ -14,8 +14,6 @@ from headrace.plan.steps import Steps, routed_share
 from headrace.plan.tally import Tally
 
 COPY_SECONDS = 2e-6  # that the link loses to each copy
-# Fitted: runs on Hopper cards take as long as if the link were never further ahead, whatever the ring holds.
-LINK_SLOTS_AHEAD = 1.25
 
 # The host's other work, in the time of one launch.
 GROUP_LAUNCHES = 8  # to send for a group of experts, and wait for it
@@ -83,10 +81,9 @@ class Forecast:
             "host": sum(layer.host.alone + layer.host.fed for layer in layers),
             **{name: sum(supplies.get(name, ())) for name in ("link", "disk")},
         }
-        slot = min(layer.slot for layer in layers)
-        slots = {"link": LINK_SLOTS_AHEAD, "disk": _usual(plan, size).ring_slots}
+        ring = _usual(plan, size).ring_slots * min(layer.slot for layer in layers)
         seconds = max(  # the slower of device and host sets the pace, with the slower supply
-            overlapped(phases, supply, slots[name] * slot / rate(name))
+            overlapped(phases, supply, ring / rate(name))
             for phases in ([layer.device for layer in layers], [layer.host for layer in layers])
             for name, supply in supplies.items()
         )

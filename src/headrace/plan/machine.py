@@ -10,6 +10,7 @@ from headrace.plan.prices import LaneRates
 KINDS = {"link", "lookup", "launches", "memory", "combine", "sort", "dense", "grouped", "integer"}
 KINDS |= {"expand", "decode", "attend", "delta_rule", "scan"}
 CARD_KINDS = {"prefix", "lane", "lane_further"}
+OF_THE_HOST = {"link", "disk", "lookup", "launches", "lane", "lane_further"}
 FETCH_RATE = 42e9  # the most that a kernel reads from RAM, however fast the link
 
 

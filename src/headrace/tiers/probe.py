@@ -19,7 +19,7 @@ from headrace.folders import cache_folder
 from headrace.formats.atomic import atomic_file
 from headrace.kernels.backend import Backend, open_backend
 from headrace.plan.datasheets import Sheet, estimated
-from headrace.plan.machine import Machine
+from headrace.plan.machine import OF_THE_HOST, Machine
 from headrace.plan.tally import Tally
 from headrace.sizes import GIB, MIB
 from headrace.tiers.cores import LANE_SHARE, usable_cores
@@ -29,6 +29,9 @@ from headrace.tiers.trials import CARD_SCALE, CPU_SCALE, Scale, Trials
 from headrace.version import VERSION
 
 log = logging.getLogger(__name__)
+
+# Of the rate that a card's kernel reaches in a short trial of its own, what it keeps in a whole pass. Fitted.
+SUSTAINED = 0.87
 
 
 class Profile(BaseModel):
@@ -108,13 +111,19 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
     return machine
 
 
+def sustained(machine: Machine) -> Machine:
+    return machine.but(
+        **{name: SUSTAINED * rate for name, rate in machine.rates.items() if name not in OF_THE_HOST}
+    )
+
+
 def _probe(device: torch.device) -> Machine:
     try:
         backend = open_backend(str(device), "auto")
         if device.type == "cpu":
             with torch.random.fork_rng([]):
                 return measure(backend, CPU_SCALE, "CPU")
-        return measure(backend, CARD_SCALE, torch.cuda.get_device_name(device))
+        return sustained(measure(backend, CARD_SCALE, torch.cuda.get_device_name(device)))
     except torch.OutOfMemoryError:
         raise HeadraceError(f"timing {device} needs 2GiB of its memory; stop what else is using it") from None
 
