@@ -120,6 +120,9 @@ class Store:
         if self.plan.streams and any(split.first_in_ram):
             sizes = map(format_size, (split.ram_bytes, split.disk_bytes))
             log.info("RAM holds %s of experts, and a long prompt reads %s from disk", *sizes)
+            if self.arena.is_cuda:
+                lacking = format_size(self.plan.footprint.expert_bytes - split.ram_bytes)
+                log.info("With %s more of RAM, generation would be several times faster", lacking)
             for folder in dict.fromkeys(file.path.parent for file in drives.files if not file.is_direct):
                 log.warning(
                     "the file system of %s has no O_DIRECT, so reads go through the page cache", folder
