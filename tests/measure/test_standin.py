@@ -53,7 +53,8 @@ def write_narrow(monkeypatch, tmp_path):
 
     def write(name, layers, seed=0):
         real = SHAPES[name]
-        narrow = replace(real, width=256, ff=256, expert_ff=32, experts=min(real.experts, 64))
+        width = max(256, 32 * getattr(real, "ngram_heads", 0))  # a head of n-grams is a block or more
+        narrow = replace(real, width=width, ff=256, expert_ff=32, experts=min(real.experts, 64))
         shape = replace(narrow, heads=real.kv_heads * 4, layers=layers, vocabulary_size=300)
         monkeypatch.setitem(SHAPES, name, replace(shape, layers=99))
         write_standin(name, tmp_path / "standin.gguf", layers, seed=seed)
