@@ -18,6 +18,7 @@ from headrace.kernels.reference import Kernels
 from headrace.progress import silent
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
+from headrace.tiers.status import Tiers, Uses
 
 PATIENCE = 30  # seconds after which a test that would hang fails
 LAYERS = 4
@@ -34,7 +35,7 @@ class ScriptedEngine:
     bytes_moved = device_bytes = draft_carries = 0
     drafts = False
     _drafter = SimpleNamespace(most_tokens=0, extend=lambda step: list(step.values()), stepped=lambda: None)
-    tiers = SimpleNamespace(card_bytes=3 << 30, ram_bytes=1 << 29, disk_bytes=0, bytes_read=0, emulated=False)
+    tiers = Tiers(3 << 30, 1 << 29, 0, {}, None, None, Uses(0, 0, 0))
 
     def __init__(self, reply="Hello", context=64, slots=1):
         self.engine = self._walker = self
