@@ -9,6 +9,7 @@ from headrace.engine import batching
 from headrace.engine.batching import Entry
 from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
+from headrace.kernels.cpu.launch import DEEP
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
 
@@ -95,3 +96,14 @@ def test_a_step_has_the_same_bits_whatever_is_beside_it(name, heavy_gguf):
         alone = torch.cat([run(engine, entry) for entry in started()])
         for count in (2, 3, 8):
             assert torch.equal(run(engine, *started()[:count]), alone[:count])
+
+
+@pytest.mark.parametrize("depth", [30, DEEP])
+def test_a_step_on_the_cpu_has_the_same_bits_with_any_threads_and_gives_them_back(heavy_gguf, depth):
+    with headrace.load(heavy_gguf, device="cpu", context=2 * DEEP) as engine, engine.session() as session:
+        session.prefill(random_ids(depth))
+        alone = session.prefill([7])
+        session.rewind(depth)
+        engine.threads = 2
+        assert torch.equal(session.prefill([7]), alone)
+        assert engine.threads == engine.backend.kernels._team.size == 2

@@ -74,7 +74,11 @@ class Walker:
         plan = self.store.plan_for(sum(len(entry.tokens) for entry in entries))
         guest |= self.workspaces.on_loan
         self.store.check_files(idle=not guest)
-        with self.store.lane_attending(plan), self.workspaces.occupy(plan) as workspace:
+        with (
+            self.backend.passing(plan.tokens),
+            self.store.lane_attending(plan),
+            self.workspaces.occupy(plan) as workspace,
+        ):
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
             try:
                 with self._carrying(entries), self._feed(plan, workspace, guest) as feed:

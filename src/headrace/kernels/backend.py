@@ -3,6 +3,7 @@
 import re
 import shutil
 import sysconfig
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from headrace.errors import HeadraceError
 from headrace.kernels.cpu.launch import CpuKernels
 from headrace.kernels.gpu.tiles import Card
-from headrace.kernels.operands import FLOAT_DTYPES, Layout
+from headrace.kernels.operands import FEW_TOKENS, FLOAT_DTYPES, Layout
 from headrace.kernels.reference import Kernels
 
 
@@ -30,6 +31,12 @@ class Backend:
     def rounds(self, *layouts: Layout) -> bool:
         """Whether a long pass multiplies by these in int8. Floats, as routers are, keep their digits."""
         return self.integers and not any(layout.type in FLOAT_DTYPES for layout in layouts)
+
+    def passing(self, tokens: int) -> AbstractContextManager[None]:
+        """Around a pass."""
+        if isinstance(self.kernels, CpuKernels) and tokens <= FEW_TOKENS:
+            return self.kernels.stepping()
+        return nullcontext()
 
     def activate(self) -> None:
         """Triton launches on the calling thread's current card."""

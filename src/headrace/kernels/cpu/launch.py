@@ -1,6 +1,8 @@
 """The reference, with quantised weights read by native code."""
 
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,19 +14,47 @@ from headrace.kernels.cpu.records import piece_rows
 from headrace.kernels.cpu.rounding import Rounding, round_row
 from headrace.kernels.cpu.team import Team
 from headrace.kernels.decoders import DECODERS
-from headrace.kernels.operands import FEW_TOKENS, Activation, Layout, Matrix, Stack, Window
+from headrace.kernels.operands import (
+    FEW_TOKENS,
+    Activation,
+    Cells,
+    Layout,
+    Matrix,
+    Sight,
+    Spans,
+    Stack,
+    Window,
+)
 from headrace.kernels.reference import Kernels
+from headrace.kernels.reference.attention import spans_of
 from headrace.kernels.reference.products import finished, tiles_of, times
 from headrace.kernels.reference.rows import activated
 
 SLAB_VALUES = 1 << 20  # expanded at a time, so that they stay in the processor's cache
+DEEP = 1024  # earlier tokens, from which a step's attention is worth waking PyTorch's threads for
 
 
 class CpuKernels(Kernels):
     """A few tokens meet all their experts in one go: PyTorch's calls would cost as much as the products."""
 
     def __init__(self) -> None:
-        self._team = Team(1)
+        self._team, self._lent = Team(1), 0  # threads that PyTorch goes without
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """PyTorch's threads would fight the team for its cores, over a few values each."""
+        try:
+            self._lent = torch.get_num_threads()
+            with _torch_threads(1):
+                yield
+        finally:
+            self._lent = 0
+
+    def attend(self, q: Tensor, keys: Cells, values: Cells, spans: Spans, sight: Sight, out: Tensor) -> None:
+        if self._lent > 1 and any(span.past >= DEEP for span in spans_of(spans)):
+            with _torch_threads(self._lent):
+                return super().attend(q, keys, values, spans, sight, out)
+        return super().attend(q, keys, values, spans, sight, out)
 
     def expand(self, matrix: Matrix, out: Tensor) -> None:
         layout = matrix.layout
@@ -73,8 +103,8 @@ class CpuKernels(Kernels):
     def _products(self, x: Tensor, layout: Layout, matrices: list[int]) -> Tensor:
         """Each row of `x` times the matrix at its own address."""
         assert (x.dtype, x.shape, x.stride(1)) == (torch.float32, (len(matrices), layout.width), 1)
-        if self._team.size != torch.get_num_threads():
-            self._team = Team(torch.get_num_threads())
+        if self._team.size != (threads := self._lent or torch.get_num_threads()):
+            self._team = Team(threads)
         rounding, addresses = Rounding.of(layout.width, digits=2), array("q", matrices)
         size = rounding.nbytes(layout.width)
         out, rounded = (
@@ -91,6 +121,16 @@ class CpuKernels(Kernels):
         with self._team.at_work():
             multiply_each().call(self._team.address, words.buffer_info()[0])
         return out
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(count)
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _by_vector(window: Window, *stacks: Stack | None) -> bool:
