@@ -98,12 +98,13 @@ def test_a_step_has_the_same_bits_whatever_is_beside_it(name, heavy_gguf):
             assert torch.equal(run(engine, *started()[:count]), alone[:count])
 
 
-@pytest.mark.parametrize("depth", [30, DEEP])
-def test_a_step_on_the_cpu_has_the_same_bits_with_any_threads_and_gives_them_back(heavy_gguf, depth):
-    with headrace.load(heavy_gguf, device="cpu", context=2 * DEEP) as engine, engine.session() as session:
-        session.prefill(random_ids(depth))
-        alone = session.prefill([7])
-        session.rewind(depth)
-        engine.threads = 2
-        assert torch.equal(session.prefill([7]), alone)
+def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
+    def started():
+        run(engine, Entry(sequence := engine._walker.pool.open(), random_ids(DEEP - 1)))
+        return sequence
+
+    with headrace.load(heavy_gguf, device="cpu", context=3 * DEEP, threads=2) as engine:
+        first, second = started(), started()
+        plain = torch.cat([run(engine, Entry(first, [token])) for token in (7, 8)])
+        assert torch.equal(run(engine, Entry(second, [7, 8], outputs=2, guesses=1)), plain)
         assert engine.threads == engine.backend.kernels._team.size == 2

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -51,10 +51,10 @@ class CpuKernels(Kernels):
             self._lent = 0
 
     def attend(self, q: Tensor, keys: Cells, values: Cells, spans: Spans, sight: Sight, out: Tensor) -> None:
-        if self._lent > 1 and any(span.past >= DEEP for span in spans_of(spans)):
-            with _torch_threads(self._lent):
-                return super().attend(q, keys, values, spans, sight, out)
-        return super().attend(q, keys, values, spans, sight, out)
+        """Threads change the last bits, so a span's do not depend on what is beside it."""
+        for table, span in zip(spans.table.split(1), spans_of(spans), strict=True):
+            with _torch_threads(self._lent) if self._lent and span.past >= DEEP else nullcontext():
+                super().attend(q, keys, values, Spans(table, span.tokens), sight, out)
 
     def expand(self, matrix: Matrix, out: Tensor) -> None:
         layout = matrix.layout
