@@ -86,6 +86,10 @@ class Blueprint(Settings):
         self._used.add(name)
         return replace(tensor, shape=tuple(1 if size == 1 else got.pop(0) for size in shape))
 
+    def vocabulary_size(self) -> int:
+        """By the embeddings. Only the whole model's view has them."""
+        return self.tensor("token_embd.weight", None, None).shape[0]
+
     def ignore(self, name: str) -> None:
         self._used.add(self._full_name(name))
 

@@ -28,13 +28,9 @@ class Ring:
 
     @contextmanager
     def taking(self, ops: Ops, x: Tensor, batch: Batch) -> Iterator[Tensor]:
-        """Many tokens would overwrite what the first needs. In a step, a guess must find the one before."""
-        ring, step = ops[self.state], batch.spans.longest == 1
-        if step:
-            ops.kernels.remember(x[:, None], ring, batch.legs)
-        yield ring[:, :, 0]
-        if not step:
-            ops.kernels.remember(x[:, None], ring, batch.legs)
+        ring = ops[self.state]
+        with kv_cache.remembering(ops, [x[:, None]], [ring], batch):
+            yield ring[:, :, 0]
 
 
 class EntryStore:

@@ -1,6 +1,8 @@
 """What attention remembers: every token's keys and values, or only those in a window."""
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -89,6 +91,24 @@ class FullCache:
         return self.turn_values(ops, out)
 
 
+@contextmanager
+def remembering(ops: Ops, rows: Sequence[Tensor], rings: Sequence[Tensor], batch: Batch) -> Iterator[None]:
+    """Write each of `rows` to its ring: in a step before the rings are read within, and otherwise after.
+
+    Many tokens would overwrite what the first still sees. In a step, a guess must find the one before.
+    """
+
+    def write() -> None:
+        for x, ring in zip(rows, rings, strict=True):
+            ops.kernels.remember(x, ring, batch.legs)
+
+    if step := batch.spans.longest == 1:
+        write()
+    yield
+    if not step:
+        write()
+
+
 class RingCache:
     """The latest tokens of each sequence, each at its position modulo the length."""
 
@@ -106,12 +126,7 @@ class RingCache:
 
     def attend(self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: Sight) -> Tensor:
         out, rings = ops.scratch.take(q.dtype, *q.shape), (ops[self.keys], ops[self.values])
-        # Many tokens would overwrite what the first still sees. In a step, a guess must find the one before.
-        if batch.spans.longest > 1:
-            ops.kernels.attend_ring(q, (k, v), rings, batch.spans, sight, out)
-        for x, ring in zip((k, v), rings, strict=True):
-            ops.kernels.remember(x, ring, batch.legs)
-        if batch.spans.longest == 1:
+        with remembering(ops, (k, v), rings, batch):
             ops.kernels.attend_ring(q, (k, v), rings, batch.spans, sight, out)
         return out
 

@@ -58,7 +58,7 @@ class FoldingNgramTable(NgramTable):
 
     def __init__(self, source: Blueprint, layers: int) -> None:
         super().__init__(source, layers)
-        words = source.tensor("token_embd.weight", None, None).shape[0]
+        words = source.vocabulary_size()
         self._folded, self._blank = (
             source.integers("engram.token_map", words),
             source.count("engram.pad_token_id", 0),

@@ -33,9 +33,7 @@ class Graphs:
         """Nothing is computed. The pass's table of addresses must be filled already."""
 
         def launch() -> None:
-            current.feed.send_ahead(layers)
-            current.embed(self._intake)
-            list(current.layers(layers))
+            list(current.run(self._intake, layers))
 
         with self._staging.scope():
             self._by_shape[current.manifest.shape] = self.capture(launch)

@@ -37,14 +37,13 @@ class Pass:
         scratch: Scratch,
         feed: Feed | CardFeed,
     ) -> None:
-        self._model, self._store, self._entries, self.feed = model, store, entries, feed
+        self._model, self._store, self._entries, self._feed = model, store, entries, feed
         self.plan, self._scratch = plan, scratch
         expansion = scratch.take(torch.uint8, plan.expansion_bytes) if plan.expansion_bytes else None
         self._ops = Ops(backend, store.places, scratch, expansion)
         rows = (SEATS, PIECE_TOKENS) if plan.parked else (plan.tokens,)
         self._x = scratch.take(torch.float32, *rows, *model.carried_shape)
-        widest = max(layer.experts.width for layer in model.layers)
-        self._answers = scratch.take(torch.float32, plan.tokens * widest)
+        self._answers = scratch.take(torch.float32, plan.tokens * model.expert_width)
         self._padded = store.plan.footprint.pads and 2 < plan.tokens <= PIECE_TOKENS
         self.manifest = Manifest(entries, plan.tokens, padded=self._padded)
         self._data = scratch.take(torch.uint8, len(self.manifest.data))
@@ -62,11 +61,14 @@ class Pass:
         if self.plan.parked:
             self._store.parking.settle()
 
-    def embed(self, intake: Intake) -> None:
+    def run(self, intake: Intake, indices: Sequence[int]) -> Iterator[int]:
+        """Embed the tokens now, while the first experts travel. The layers run as the result is consumed."""
+        self._feed.send_ahead(indices)
         self._data.copy_(intake.data(self.manifest), non_blocking=True)
         for (_, x), found in zip(self._sweep(), intake.embeddings(self.manifest), strict=True):
             with self._scratch.scope():
                 self._model.embed(self._ops, [self._upload(*each) for each in found], x)
+        return self.layers(indices)
 
     def layers(self, indices: Iterable[int]) -> Iterator[int]:
         """A layer is finished as the next begins, so a parked piece comes to the card once for both."""
@@ -117,7 +119,7 @@ class Pass:
             ops.kernels.dismiss(routing.experts[self.pieces[-1].rows], self.pieces[-1].batch.cells)
         with scratch.scope():
             bank, lane = self._store.plan.footprint.banks[index], self._store.lane_for(self.plan)
-            call = ExpertCall(ops, self.feed, self.plan, index, bank, lane)
+            call = ExpertCall(ops, self._feed, self.plan, index, bank, lane)
             call.submit(layer.experts, routing)
             call.collect(self._answer(layer))
 

@@ -53,9 +53,7 @@ class Walker:
             if not self.needs_host(current.plan) and self.graphs.replay(current.manifest):
                 yield len(layers)
             else:
-                current.feed.send_ahead(layers)
-                current.embed(self.intake)
-                yield from self._paced(current.layers(layers))
+                yield from self._paced(current.run(self.intake, layers))
             current.write_logits(out)
             if lane := self.store.lane_for(current.plan):
                 self.store.link.stood_still(lane.check())

@@ -32,9 +32,7 @@ def compile_kernels(walker: Walker, progress: Progress) -> None:
     with only_compiling(walker.backend.activate, progress):
         for past, length in shapes:
             with _dummy_pass(walker, past, [length]) as current:
-                current.feed.send_ahead(layers)
-                current.embed(walker.intake)
-                list(current.layers(layers))
+                list(current.run(walker.intake, layers))
                 current.write_logits(Logits.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
 
 
@@ -50,9 +48,7 @@ def record_graphs(walker: Walker, progress: Progress) -> None:
     for done, batch in enumerate(batches, 1):
         if batch in ([1], [SHORT_PASS + 1]):  # the first to use each table of addresses fills it
             with _dummy_pass(walker, 0, batch, guest=True) as current:
-                current.feed.send_ahead(layers)
-                current.embed(walker.intake)
-                list(current.layers(layers))
+                list(current.run(walker.intake, layers))
         with _dummy_pass(walker, 0, batch) as current:
             walker.graphs.record(current, layers)
         progress("Recording graphs", done, len(batches))

@@ -234,11 +234,7 @@ class LatentGlm4(Glm4):
     def keys(self) -> Keys:
         return super().keys() | {
             **({} if self.direct_query else {"attention.q_lora_rank": self.query_rank}),
-            "attention.kv_lora_rank": self.latent,
-            "attention.key_length": self.latent + self.rotated,
-            "attention.value_length": self.latent,
-            "attention.key_length_mla": self.head,
-            "attention.value_length_mla": self.head,
+            **latent_keys(self.latent, self.rotated, self.head),
         }
 
     def layer(self, i: int) -> Tensors:
@@ -369,6 +365,16 @@ def sigmoid_routing_keys(scale: float) -> Keys:
         "expert_group_used_count": 1,
         "expert_weights_norm": True,
         "expert_weights_scale": scale,
+    }
+
+
+def latent_keys(latent: int, rotated: int, head: int) -> Keys:
+    return {
+        "attention.kv_lora_rank": latent,
+        "attention.key_length": latent + rotated,
+        "attention.value_length": latent,
+        "attention.key_length_mla": head,
+        "attention.value_length_mla": head,
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.formats.types import Type as Q
-from headrace.measure.standin_families import STATE, HybridQwen, Keys, Shape
+from headrace.measure.standin_families import STATE, HybridQwen, Keys, Shape, latent_keys
 from headrace.measure.standin_parts import (
     Tensor,
     Tensors,
@@ -18,7 +18,7 @@ from headrace.measure.standin_parts import (
 )
 
 STREAMS, INDEX_HEAD = 4, 128
-ROOT_SOFTPLUS = 4  # as a gating function
+ROOT_SOFTPLUS = 4  # as a gating function; importing the router's would make `synth` load PyTorch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,11 +294,7 @@ class GlmDsa(Indexed):
 
     def keys(self) -> Keys:
         return super().keys() | {
-            "attention.kv_lora_rank": self.latent,
-            "attention.key_length": self.latent + self.rotated,
-            "attention.value_length": self.latent,
-            "attention.key_length_mla": self.head,
-            "attention.value_length_mla": self.head,
+            **latent_keys(self.latent, self.rotated, self.head),
             "attention.indexer.types": [self.chooses(i) for i in range(self.layers)],
             "rope.dimension_count": self.rotated,
         }

@@ -22,7 +22,7 @@ def rope_and_gain(source: Blueprint) -> tuple[Rope, float]:
 def deepseek2(source: Blueprint) -> Model:
     (rope, gain), blocks = rope_and_gain(source), source.layers()
     # Early GLM-4.7-Flash files do not say how they route. This is how llama.cpp tells them.
-    words = source.tensor("token_embd.weight", None, None).shape[0]
+    words = source.vocabulary_size()
     is_glm = len(blocks) in (47, 48) and words == GLM_FLASH_VOCABULARY
     gating = stated_gating(source, SIGMOID if is_glm else SOFTMAX)
 

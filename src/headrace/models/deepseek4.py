@@ -139,10 +139,7 @@ def main_layers(source: Blueprint) -> list[Blueprint]:
 
 def deepseek4(source: Blueprint) -> Model:
     streams, (near, far), size = MixedStreams(source), near_and_far_ropes(source), head_size(source)
-    gating, words = (
-        stated_gating(source, ROOT_SOFTPLUS),
-        source.tensor("token_embd.weight", None, None).shape[0],
-    )
+    gating, words = stated_gating(source, ROOT_SOFTPLUS), source.vocabulary_size()
     light, heavy, index = Compression(4, 8, 2 * size), Compression(128, 128, size), index_compression(source)
     source.compressions += [light, heavy, index]
 

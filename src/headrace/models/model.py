@@ -44,6 +44,7 @@ class Model:
         if draft_layer and (file := source.options.head_file) and (block := source.draft_block(file)):
             self.draft_head = DraftHead(block, draft_layer(block), self._norm, self._head)
             self.layers = self.draft_head.following(layers)
+        self.expert_width = max(layer.experts.width for layer in self.layers)  # of the widest answer
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
         """`rows` are the tokens' rows of each table, and then those of their n-grams."""

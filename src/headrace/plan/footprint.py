@@ -87,7 +87,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
     for state in source.states:
         size[state.per] += state.nbytes
     banks = tuple(bank_of(layer.experts, backend) for layer in model.layers)
-    width = max(layer.experts.width for layer in model.layers)
+    width = model.expert_width
     residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.narrow.itemsize * width, 4 * width
     choices = 8 * max(bank.chosen for bank in banks)
     # A ring can be rewound a little as it is. A recurrent state needs a slot for a snapshot.

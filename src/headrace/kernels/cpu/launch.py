@@ -38,7 +38,8 @@ class CpuKernels(Kernels):
     """A few tokens meet all their experts in one go: PyTorch's calls would cost as much as the products."""
 
     def __init__(self) -> None:
-        self._team, self._lent = Team(1), 0  # threads that PyTorch goes without
+        self._team: Team | None = None  # making the first compiles its code, which planning has no use for
+        self._lent = 0  # threads that PyTorch goes without
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -103,7 +104,8 @@ class CpuKernels(Kernels):
     def _products(self, x: Tensor, layout: Layout, matrices: list[int]) -> Tensor:
         """Each row of `x` times the matrix at its own address."""
         assert (x.dtype, x.shape, x.stride(1)) == (torch.float32, (len(matrices), layout.width), 1)
-        if self._team.size != (threads := self._lent or torch.get_num_threads()):
+        threads = self._lent or torch.get_num_threads()
+        if self._team is None or self._team.size != threads:
             self._team = Team(threads)
         rounding, addresses = Rounding.of(layout.width, digits=2), array("q", matrices)
         size = rounding.nbytes(layout.width)

@@ -25,7 +25,8 @@ MOST_COMPILERS = 8  # part of their work holds Python's lock, so more would gain
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)  # then PTX gives way to a plain twin
 
 Kind = tuple[object, ...]  # of a call: all that Triton specialises a binary on
-_wanted: ContextVar[Callable[..., None] | None] = ContextVar("wanted", default=None)
+Load = Callable[[], None]  # of a compiled binary and its launcher
+_wanted: ContextVar[Callable[[object, Callable[[], Load]], None] | None] = ContextVar("wanted", default=None)
 
 
 @triton.constexpr_function
@@ -44,9 +45,6 @@ def take_turn() -> None:
     if generation() >= 9:
         gdc_wait()
         gdc_launch_dependents()
-
-
-Load = Callable[[], None]  # of a compiled binary and its launcher
 
 
 class Kernel:
