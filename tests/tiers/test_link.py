@@ -93,7 +93,7 @@ def test_any_copies_arrive_from_ram_and_disk(open_link, tensor, ram_from):
     link.wait(link.latest())
     assert np.array_equal(link._arena.cpu(), right)
     assert ram_from <= sum(link.drives.bytes_read.values()) <= ram_from * 1.1
-    assert link.reachable == (link._arena.is_cuda and not ram_from)
+    assert link.reachable == link._arena.is_cuda
 
 
 def test_neighbours_share_a_read_and_a_long_copy_is_cut_at_blocks(tensor):

@@ -93,7 +93,7 @@ class Forecast:
     def _pass(self, memory: MemoryPlan, room: int, tokens: int, past: int) -> list[Layer]:
         """The embeddings and the head count as layers."""
         plan, split, rate = _usual(memory, tokens), split_experts(memory, room, tokens), self._machine.rate
-        in_ram, lane, banks = not any(split.first_in_ram), self._machine.lane, memory.footprint.banks
+        in_ram, lane, banks = split.diskless, self._machine.lane, memory.footprint.banks
         if lane and in_ram and memory.streams:
             plan = lane.extended(plan, banks)
         fetches = bool(self._machine.card and in_ram and (plan.sparse or (lane and not plan.ahead)))

@@ -54,8 +54,11 @@ class MemoryPlan:
     @cached_property
     def streams(self) -> bool:
         """Whether an expert can ever be absent."""
-        largest = max(self.for_pass(tokens).nbytes for tokens in (self.longest_held, self.longest_pass))
-        return self.pool_bytes < self.footprint.expert_bytes + largest
+        return self.pool_bytes < self.footprint.expert_bytes + self.largest_loan
+
+    @cached_property
+    def largest_loan(self) -> int:
+        return max(self.for_pass(tokens).nbytes for tokens in (self.longest_held, self.longest_pass))
 
     def for_pass(self, tokens: int) -> PassPlan:
         return plan_pass(self.footprint, tokens, self.unit, self.parks(tokens))

@@ -5,7 +5,8 @@ All the experts stand in one line. The card takes its share from the front, and 
     | card ->                  disk                  <- RAM |
 
 So no RAM is spent on what the card keeps until nothing is left on disk, and each has a like share of every
-layer, which lets the drive, the link and the card work at once.
+layer, which lets the drive, the link and the card work at once. If the two meet, the card never gives up
+an expert that RAM lacks, and the disk is not needed again.
 """
 
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Split:
     disk_bytes: int  # in neither: what a long prompt reads from the drives
     on_card: tuple[int, ...]  # how many of each layer's experts
     first_in_ram: tuple[int, ...]  # RAM holds each layer's experts from this one to the last
+    diskless: bool  # the card can keep all before those, whatever the pass
 
 
 @lru_cache(maxsize=4)
@@ -60,4 +62,5 @@ def split_experts(plan: MemoryPlan, room: int, tokens: int | None = None) -> Spl
         disk_bytes=int(sizes[card_end:ram_start].sum()),
         on_card=tuple(np.bincount(layers[:card_end], minlength=len(banks)).tolist()),
         first_in_ram=tuple(np.bincount(layers[:ram_start], minlength=len(banks)).tolist()),
+        diskless=not ram_start or bool(sizes[:ram_start].sum() <= plan.pool_bytes - plan.largest_loan),
     )

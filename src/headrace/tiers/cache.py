@@ -33,7 +33,7 @@ class Shelf:
         return homes[experts.start : experts.stop]
 
     def touch(self, wanted: np.ndarray) -> None:
-        self._used[self._holding(wanted)] = self._latest() + 1
+        self._used[self._holding(wanted) & (self._used != BARRED)] = self._latest() + 1
 
     def vacate(self, wanted: np.ndarray) -> np.ndarray:
         """Slots for as many absent experts of the mask `wanted` as may be had without evicting one of it."""
@@ -66,6 +66,7 @@ class Cache:
         self.books = np.zeros((len(banks), 2 * slots + TOTALS), np.int32)
         self.owners, self.used, _ = self.columns(self.books)
         self.shelves = list(map(Shelf, banks, places, self.owners, self.used))
+        self.kept = np.zeros_like(self.owners, bool)
         self.clear()
         self.end_at(pool.stop)
 
@@ -74,14 +75,20 @@ class Cache:
         slots = self.addresses.shape[1]
         return books[:, :slots], books[:, slots:-TOTALS], books[:, -TOTALS:]
 
+    def keep(self, counts: Sequence[int]) -> None:
+        """From now on, so many of each shelf's first slots hold what they do. No loan may reach them."""
+        self.kept = np.arange(self.owners.shape[1]) < np.array(counts)[:, None]
+        self.used[self.kept] = BARRED
+
     def clear(self) -> None:
-        self.owners.fill(NOBODY)
+        """Forget all that a pass could have written."""
+        self.owners[~self.kept] = NOBODY
         self.used[self.used != BARRED] = NEVER
 
     def end_at(self, address: int) -> None:
         """Use only the slots below `address`, and forget what the others held."""
         barred = self.addresses + self.expert_bytes[:, None] > address
-        self.used[self.used == BARRED] = NEVER
+        self.used[(self.used == BARRED) & ~self.kept] = NEVER
         self.owners[barred], self.used[barred] = NOBODY, BARRED
 
 

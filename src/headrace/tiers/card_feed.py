@@ -30,7 +30,7 @@ class Keeper:
     def serves(self, plan: PassPlan) -> bool:
         """Beside the lane's share the rest lie scattered, and would cost the host a copy each."""
         suits = plan.sparse or bool(self.store.lane_for(plan))
-        return self.store.plan.streams and suits and self.store.link.reachable and self._aligned
+        return self.store.plan.streams and suits and self.store.reachable and self._aligned
 
     @contextmanager
     def feed(self, plan: PassPlan, workspace: Workspace, *, guest: bool) -> Iterator["CardFeed"]:
@@ -67,7 +67,7 @@ class Keeper:
             self._kernels.admit(tiling, experts, shelf, ring, table, self._orders)
             self._kernels.fetch(self._orders, shelf, self.store.arena, self.store.link.limit)
         except BaseException:  # an interrupt between the two would leave slots entered but not filled
-            shelf.owners.fill_(NOBODY)
+            shelf.owners[int(self.store.cache.kept[layer].sum()) :] = NOBODY
             raise
 
     def _shelving(self, layer: int) -> Shelving:

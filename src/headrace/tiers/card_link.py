@@ -45,7 +45,7 @@ class CardLink(Link):
 
     def finish_loading(self, progress: Progress) -> None:
         self._pinned = self._pins.finish(progress)
-        pinned = all(tensor.name in self._pinned and not start for tensor, start in self._held)
+        pinned = all(tensor.name in self._pinned or start == tensor.nbytes for tensor, start in self._held)
         self.reachable = pinned and self._driver.shares_addresses(self._arena.device)
         super().finish_loading(progress)
 

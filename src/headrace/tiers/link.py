@@ -44,7 +44,7 @@ class Link:
     ) -> None:
         self.drives = drives
         self.limit = limit  # bytes a second, when a slower link is emulated
-        self.reachable = False  # whether kernels can read every expert for themselves
+        self.reachable = False  # whether kernels can read for themselves all that RAM holds
         self._arena = arena
         self._staging = Staging(drives, self.BUFFER_BYTES)
         self._thread = ThreadPoolExecutor(1, "headrace-link", on_thread)

@@ -76,9 +76,14 @@ class Store:
         uses = Uses(self.hits, self.fetches, self.lane.computed if self.lane else 0)
         return Tiers(*sizes, drives.bytes_read, self.link.limit, drives.limit, uses)
 
+    @property
+    def reachable(self) -> bool:
+        """Whether a kernel can fetch any expert that is absent."""
+        return self._split.diskless and self.link.reachable
+
     def plan_for(self, tokens: int) -> PassPlan:
         plan = self._planned(tokens)
-        if self.lane_rates and not any(self._split.first_in_ram):
+        if self.lane_rates and self._split.diskless:
             return self.lane_rates.extended(plan, self.plan.footprint.banks)
         return plan
 
@@ -117,12 +122,13 @@ class Store:
 
     def announce(self) -> None:
         split, drives = self._split, self.link.drives
-        if self.plan.streams and any(split.first_in_ram):
+        if self.plan.streams and not split.diskless:
             sizes = map(format_size, (split.ram_bytes, split.disk_bytes))
             log.info("RAM holds %s of experts, and a long prompt reads %s from disk", *sizes)
             if self.arena.is_cuda:
-                lacking = format_size(self.plan.footprint.expert_bytes - split.ram_bytes)
-                log.info("With %s more of RAM, generation would be several times faster", lacking)
+                spare = max(0, self.plan.pool_bytes - self.plan.largest_loan)
+                lacking = format_size(self.plan.footprint.expert_bytes - spare - split.ram_bytes)
+                log.info("With %s more of RAM, generation would need no disk, and be much faster", lacking)
             for folder in dict.fromkeys(file.path.parent for file in drives.files if not file.is_direct):
                 log.warning(
                     "the file system of %s has no O_DIRECT, so reads go through the page cache", folder
@@ -160,6 +166,8 @@ class Store:
             self._bring(packing.copies_to_cache(experts, shelf.addresses[slots]))
             shelf.put(experts, slots)
             progress("Loading", done, len(shelves))
+        if self.plan.streams and self._split.diskless:
+            self.cache.keep(self._split.first_in_ram)
         self.link.finish_loading(progress)
 
     def open_for_requests(self) -> None:
