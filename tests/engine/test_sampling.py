@@ -17,6 +17,7 @@ from transformers import (
 from headrace.engine.logits import Logits
 from headrace.engine.sampling import Sampler, Sampling, likeliest
 from headrace.errors import HeadraceError
+from headrace.kernels.operands import LEADERS
 from headrace.kernels.reference import Kernels
 
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0}
@@ -104,6 +105,24 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_does(settings, penalty):
     short, whole = Sampler(sampling, order[:2]), Sampler(sampling, order[:2])
     for _ in range(30):
         assert short.pick(row, history) == whole.pick(row, history, np.arange(len(values)))
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 5}, {"top_k": 62, "top_p": 0.9}])
+def test_the_leaders_alone_draw_what_the_whole_vocabulary_does(settings):
+    values = torch.randn(1, 20_001, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    (leaders := Logits.leading(1)).take(Kernels(), values)
+    banned = values[0].topk(2).indices.tolist()
+    short, whole = (Sampler(Sampling(**OFF | settings), banned) for _ in range(2))
+    assert short.reach <= LEADERS
+    for _ in range(300):
+        assert short.pick(leaders[0], []) == whole.pick(with_peaks(values[0]), [], np.arange(20_001))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 0}, {"top_k": 63}, {"temperature": 0, "presence_penalty": -1}]
+)
+def test_other_settings_need_more_than_the_leaders(settings):
+    assert Sampler(Sampling(**settings), [0, 1]).reach > LEADERS
 
 
 def test_a_seed_repeats_and_no_seed_does_not():

@@ -6,7 +6,7 @@ import torch
 
 from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
-from headrace.kernels.gpu import linear, prefix
+from headrace.kernels.gpu import linear, prefix, tiles
 from headrace.kernels.gpu.launch import TritonKernels
 from headrace.kernels.operands import Gating, Layout, Stack, Window
 from headrace.kernels.reference import Kernels
@@ -71,6 +71,24 @@ def test_broken_logits_still_choose_distinct_real_experts(value, triton_backend)
             )
         assert experts.tolist() == [[0, 1, 2]]
         assert weights.isnan().all()  # so that the logits are not finite either
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="in the interpreter, NumPy orders the sums")
+@pytest.mark.parametrize(
+    ("type", "rows", "width"),
+    [(Type.Q8_0, 16, 4096), (Type.Q4_K, 16, 512), (Type.MXFP4, 24, 2880), (Type.F32, 3, 2048)],
+)
+@pytest.mark.parametrize("many_rows", [1, 9999])
+def test_a_token_among_a_few_gets_the_bits_that_it_would_alone(
+    type, rows, width, many_rows, triton_backend, monkeypatch
+):
+    monkeypatch.setattr(tiles, "MANY_ROWS", many_rows)
+    rig = Rig(triton_backend)
+    x, matrix = rig.normal(rig.narrow, 8, width), rig.matrix(Layout(type, rows, width))
+    outs = [rig.poisoned(torch.float32, tokens, rows) for tokens in (1, 3, 8)]
+    for out in outs:
+        rig.kernels.linear(x[-len(out) :], matrix, out)
+    assert all(torch.equal(out, outs[-1][-len(out) :]) for out in outs)
 
 
 def test_a_product_with_enough_tiles_keeps_no_partial_sums(triton_backend, monkeypatch):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
 from gguf import TokenType
 from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
@@ -92,8 +93,9 @@ class ScriptedEngine:
         return "~" in text
 
     def answer(self, tokens, out):
-        out.values.zero_()[0, self.next_token(tokens)] = 50
-        Kernels().peaks(out.values, out.peaks)
+        values = torch.zeros(1, self.vocabulary_size)
+        values[0, self.next_token(tokens)] = 50
+        out.take(Kernels(), values)
         return out
 
     def next_token(self, tokens):

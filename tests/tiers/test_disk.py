@@ -12,6 +12,7 @@ from support.placement import EXPERTS, LAYERS, STORED_BYTES, load_with, present,
 
 import headrace
 from headrace.engine import loading
+from headrace.engine.one_pass import Pass
 from headrace.errors import HeadraceError, ModelError
 from headrace.sizes import GIB, MIB, parse_rate
 from headrace.tiers import budgets
@@ -48,6 +49,35 @@ def test_a_long_prompt_reads_once_what_neither_card_nor_ram_holds(tiered, heavy_
     assert tiers.disk_bytes <= tiers.bytes_read <= tiers.disk_bytes * WHOLE_BLOCKS
     with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
         assert torch.equal(resident.session().prefill(ids), ours)
+
+
+@pytest.mark.parametrize("reachable", [False, True])
+def test_card_and_ram_that_hold_all_between_them_never_need_the_disk(
+    heavy_gguf, device, monkeypatch, reachable
+):
+    lengths, lacking = (5, *[1] * 30, CONTEXT - 60, 1, 20), 3
+    with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
+        right = talk(resident, lengths)
+    room = LAYERS * (EXPERTS - lacking) * STORED_BYTES
+    monkeypatch.setattr(loading, "ram_for_experts", lambda *_, **__: room)
+    with load_with(heavy_gguf, device, 0.5, CONTEXT) as engine:
+        store = engine._walker.store
+        store.link.reachable = reachable
+        for _ in range(2):
+            assert torch.equal(talk(engine, lengths), right)
+            store.cache.clear()  # as after a fault
+        assert present(engine) == {(layer, expert) for layer in range(LAYERS) for expert in range(lacking)}
+        assert engine.tiers.uses.fetched > 0 == engine.tiers.bytes_read
+
+
+def test_a_step_that_reads_the_disk_is_replayed_in_parts(tiered, heavy_gguf, device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("a CPU has no graphs")
+    with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
+        right = talk(resident, [1] * 20)
+    monkeypatch.setattr(Pass, "layers", None)
+    assert torch.equal(talk(tiered, [1] * 20), right)
+    assert tiered.tiers.bytes_read > 0
 
 
 def test_a_token_reads_only_its_misses(tiered):

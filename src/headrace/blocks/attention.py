@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headrace.blocks.basic import Linear, Norm, projections
+from headrace.blocks.basic import Linear, Norm, project, projections
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.kv_cache import FullCache, smallest_cache
 from headrace.blocks.ops import Batch, Ops
@@ -55,7 +55,7 @@ class Attention:
         self.output = Linear.load(source, "attn_output", source.count("embedding_length"), heads * size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = (project(ops, x, ops.narrow).view(x.shape[0], -1, self.size) for project in self.qkv)
+        q, k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.narrow))
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
         q, k = self.position(ops, q, k, batch)
         mixed = self.attend(ops, x, q, k, v, batch)
@@ -66,7 +66,7 @@ class Attention:
     def remember(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         """Only write the keys and values."""
         assert isinstance(self.cache, FullCache)
-        k, v = (project(ops, x, ops.narrow).view(x.shape[0], -1, self.size) for project in self.qkv[1:])
+        k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv[1:], ops.narrow))
         if self.norms:
             self.norms[1](ops, k, out=k)
         if self.rope:

@@ -1,8 +1,9 @@
 """Norms and projections."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 
 import torch
 from torch import Tensor
@@ -68,6 +69,17 @@ class Linear:
     def into(self, ops: Ops, x: Tensor, out: Tensor) -> Tensor:
         ops.linear(x, self.weight, self.affine(ops), out)
         return out
+
+
+def project(ops: Ops, x: Tensor, parts: Sequence[Linear], *dtypes: torch.dtype) -> list[Tensor]:
+    """Several of the same input, together. One format may stand for all."""
+    outs = [ops.scratch.take(dtype, len(x), part.weight.rows) for part, dtype in zip(parts, cycle(dtypes))]
+    project_into(ops, x, parts, outs)
+    return outs
+
+
+def project_into(ops: Ops, x: Tensor, parts: Sequence[Linear], outs: Sequence[Tensor]) -> None:
+    ops.linears(x, [(part.weight, part.affine(ops), out) for part, out in zip(parts, outs, strict=True)])
 
 
 def projections(source: Blueprint, fused: str, **rows: int) -> list[Linear]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from headrace.blocks.basic import Linear, Norm, projections
+from headrace.blocks.basic import Linear, Norm, project_into, projections
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.convolution import Convolution
 from headrace.blocks.delta_net import HEAD_SIZES
@@ -70,6 +70,5 @@ class ChannelDeltaNet:
         out = ops.scratch.take(ops.narrow, len(x), 3 * self.heads, self.size)
         with ops.scratch.scope():
             qkv = ops.scratch.take(ops.narrow, len(x), 3 * self.heads * self.size)
-            for project, part in zip(self.qkv, qkv.chunk(3, 1), strict=True):
-                project.into(ops, x, part)
+            project_into(ops, x, self.qkv, qkv.chunk(3, 1))
             return self.convolution(ops, qkv, batch, out)

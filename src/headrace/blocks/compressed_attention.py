@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from headrace.blocks.attention import head_size
-from headrace.blocks.basic import Linear, Norm
+from headrace.blocks.basic import Linear, Norm, project
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.compressor import Ring
 from headrace.blocks.indexer import room_for_parts
@@ -61,10 +62,10 @@ class CompressedAttention:
         return self.output(ops, grouped)
 
     def _attend(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        narrowed = self.query_norm(ops, self.query_down(ops, x))
+        narrowed, k = project(ops, x, [self.query_down, self.key], torch.float32)
+        narrowed, k = self.query_norm(ops, narrowed), self.key_norm(ops, k)
         entries, chosen = self.history(ops, x, narrowed, batch) if self.history else (None, None)
         q = self.query(ops, narrowed, ops.narrow).view(len(x), -1, self.size)
-        k = self.key_norm(ops, self.key(ops, x))
         if self.head_norm:
             self.head_norm(ops, q, out=q)
         self.rope(ops, q, batch)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.blocks import kv_cache
-from headrace.blocks.basic import Linear, Norm
+from headrace.blocks.basic import Linear, Norm, project_into
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Batch, Ops
 from headrace.blocks.rope import Rope
@@ -92,8 +92,7 @@ class Compressor:
         with ops.scratch.scope():
             width = self.projections[0].weight.rows
             rows = ops.scratch.take(ops.narrow, len(x), len(self.projections) * width)
-            for project, part in zip(self.projections, rows.split(width, 1), strict=True):
-                project.into(ops, x, part)
+            project_into(ops, x, self.projections, rows.split(width, 1))
             if self.ring is None:
                 self.finish(ops, rows, batch, out, None, unrotated)
                 return

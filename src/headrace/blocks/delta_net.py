@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.blocks.basic import Linear, Norm, projections
+from headrace.blocks.basic import Linear, Norm, project, projections
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.convolution import Convolution
 from headrace.blocks.ops import Batch, Ops
@@ -29,18 +29,16 @@ class DeltaNet:
         keys, values = key_heads * size, heads * size
         self.heads, self.size, self.grouped, self.sigmoid_gate = heads, size, grouped, sigmoid_gate
 
-        self.inputs: Apart | ByKeyHead
+        self.inputs: list[Linear] | ByKeyHead
         if grouped and source.has("ssm_in.weight"):
             self.inputs = ByKeyHead(source, "ssm_in", [keys, keys, values], [values])
         else:
-            self.inputs = Apart(
-                projections(source, "attn_qkv_gate", attn_qkv=2 * keys + values, attn_gate=values)
-            )
-        self.gates: Apart | ByKeyHead
+            self.inputs = projections(source, "attn_qkv_gate", attn_qkv=2 * keys + values, attn_gate=values)
+        self.gates: list[Linear] | ByKeyHead
         if grouped:
             self.gates = ByKeyHead(source, "ssm_ba", [heads], [heads])
         else:
-            self.gates = Apart(projections(source, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads))
+            self.gates = projections(source, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
         self.convolution = Convolution(source, 2 * key_heads + heads, size, unit_heads=2 * key_heads)
         self.bias = source.vector("ssm_dt" if source.has("ssm_dt") else "ssm_dt.bias", heads)  # Ollama's name
         self.rate = source.vector("ssm_a", heads)
@@ -53,8 +51,7 @@ class DeltaNet:
         tokens, take = x.shape[0], ops.scratch.take
         mixed = take(ops.narrow, tokens, self.heads, self.size)
         with ops.scratch.scope():
-            qkv, gate = self.inputs(ops, x, ops.narrow)
-            beta, alpha = self.gates(ops, x, torch.float32)
+            qkv, gate, beta, alpha = self._projected(ops, x)
             qkv, decay = self.convolution(ops, qkv, batch), Decay(alpha, ops[self.bias], ops[self.rate])
             notes = take(ops.narrow, tokens, self.heads, 2, CHUNK), take(torch.float32, tokens, self.heads)
             ops.kernels.delta_rule(qkv, beta, decay, self.grouped, ops[self.state], batch.legs, notes, mixed)
@@ -64,13 +61,16 @@ class DeltaNet:
                 self.norm(ops, mixed, out=mixed, after=gate.view_as(mixed))
         return self.output(ops, mixed.flatten(1))
 
-
-class Apart:
-    def __init__(self, parts: list[Linear]) -> None:
-        self.first, self.second = parts
-
-    def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return self.first(ops, x, dtype), self.second(ops, x, dtype)
+    def _projected(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        narrow, exact = ops.narrow, torch.float32
+        if isinstance(self.inputs, ByKeyHead):
+            inputs = self.inputs(ops, x, narrow)
+        elif isinstance(self.gates, ByKeyHead):
+            inputs = project(ops, x, self.inputs, narrow)
+        else:
+            return project(ops, x, self.inputs + self.gates, narrow, narrow, exact, exact)
+        assert isinstance(self.gates, ByKeyHead)
+        return inputs + self.gates(ops, x, exact)
 
 
 class ByKeyHead:
@@ -80,7 +80,7 @@ class ByKeyHead:
         self.key_heads, self.first, self.second = source.count("ssm.group_count"), first, second
         self.both = Linear.load(source, name, sum(first + second), source.count("embedding_length"))
 
-    def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
         first, second = (ops.scratch.take(dtype, len(x), sum(rows)) for rows in (self.first, self.second))
         outs = [*first.split(self.first, 1), *second.split(self.second, 1)]
         with ops.scratch.scope():
@@ -88,4 +88,4 @@ class ByKeyHead:
             parts = both.split([out.shape[1] // self.key_heads for out in outs], 2)
             for part, out in zip(parts, outs, strict=True):
                 ops.kernels.copy(part, out.view_as(part))
-        return first, second
+        return [first, second]

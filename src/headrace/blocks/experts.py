@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.blocks.basic import Linear
+from headrace.blocks.basic import Linear, project
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Ops
 from headrace.blocks.weights import Weight
@@ -77,12 +77,14 @@ class SharedExpert:
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         hidden = ops.scratch.take(ops.wide, x.shape[0], self.up.weight.rows)
+        answer = ops.scratch.take(torch.float32, len(x), self.down.weight.rows)
         with ops.scratch.scope():
-            gate = self.gate(ops, x, torch.float32) if self.gate else None
-            ops.kernels.activate(self.activation, gate, self.up(ops, x, torch.float32), hidden)
-        answer = self.down(ops, hidden)
-        if self.say:
-            ops.kernels.gate(answer, self.say(ops, x))
+            inward = list(filter(None, (self.up, self.gate, self.say)))
+            up, *rest = project(ops, x, inward, torch.float32)
+            ops.kernels.activate(self.activation, rest[0] if self.gate else None, up, hidden)
+            self.down.into(ops, hidden, answer)
+            if self.say:
+                ops.kernels.gate(answer, rest[-1])
         return answer
 
 

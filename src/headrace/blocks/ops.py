@@ -1,6 +1,6 @@
 """What a block computes with: kernels, scratch memory, and the places of its weights and state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from headrace.blocks.scratch import Scratch
 from headrace.blocks.weights import State, Vector, Weight
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import FLOAT_TYPES, Affine, Layout, Matrix, Spans
+from headrace.kernels.operands import FEW_TOKENS, FLOAT_TYPES, Affine, Layout, Matrix, Product, Spans
 
 
 def whole_lines(words: int) -> int:
@@ -62,6 +62,15 @@ class Ops:
     def room_for_integers(self, x: Tensor) -> Tensor:
         """For its rows in the I8 layout."""
         return self.scratch.take(torch.int8, x.shape[0], Layout(Type.I8, *x.shape).row_bytes)
+
+    def linears(self, x: Tensor, parts: Sequence[tuple[Weight, Affine, Tensor]]) -> None:
+        """For a few tokens, a launch costs as much as a small product."""
+        if len(x) <= FEW_TOKENS:
+            matrices = self._places.matrices
+            self.kernels.linears(x, [Product(matrices[weight], out, affine) for weight, affine, out in parts])
+        else:
+            for part in parts:
+                self.linear(x, *part)
 
     def linear(self, x: Tensor, weight: Weight, affine: Affine, out: Tensor) -> None:
         matrix = self._places.matrices[weight]

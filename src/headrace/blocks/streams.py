@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headrace.blocks.basic import Linear, Norm
+from headrace.blocks.basic import Linear, Norm, project_into
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Ops
 
@@ -55,9 +55,9 @@ class StreamReader:
         out = ops.scratch.take(ops.narrow, len(x), self.streams.width) if out is None else out
         with ops.scratch.scope():
             normed = self.norm(ops, self.streams.residual(x))
-            if gains:
-                gains.into(ops, normed.flatten(1), self.streams.gains(x))
-            hidden = self.down(ops, normed.flatten(1), ops.narrow)
+            hidden = ops.scratch.take(ops.narrow, len(x), self.down.weight.rows)
+            outs = {self.down: hidden} | ({gains: self.streams.gains(x)} if gains else {})
+            project_into(ops, normed.flatten(1), list(outs), list(outs.values()))
             ops.kernels.gate(hidden, hidden)  # SiLU
             ops.kernels.read_streams(normed, self.up(ops, hidden, ops.narrow).view_as(normed), out)
         return out

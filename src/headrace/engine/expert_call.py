@@ -3,7 +3,7 @@
 The host is needed only between the two, and only when it is the one to fetch what the router chose.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -20,6 +20,8 @@ from headrace.tiers.lane import Lane
 
 
 class Supply(Protocol):
+    def send_ahead(self, layers: Iterable[int]) -> None: ...
+
     def ask(self, layer: int, tiling: Tiling) -> None: ...
 
     def take(self, layer: int) -> Iterator[tuple[range, list[Stack]]]: ...

@@ -7,28 +7,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import STRETCH
+from headrace.kernels.operands import LEADERS, STRETCH
+from headrace.kernels.reference import Kernels
 
 _WITHIN = np.arange(STRETCH)
 
 
 @dataclass(frozen=True)
 class Logits:
-    """The device finds the peaks, so that the host need not read a whole vocabulary for each token."""
+    """The device finds the highest, so that the host need not read a whole vocabulary for each token."""
 
-    values: Tensor  # float32 [..., vocabulary]
+    values: Tensor  # float32 [..., vocabulary], or only those of the `ids`
     peaks: Tensor  # float32 [..., stretches]: the highest of each, or NaN if any is not finite
+    ids: Tensor | None = None  # int32 [..., LEADERS], ascending
 
     @staticmethod
     def empty(rows: int, vocabulary: int, *, pinned: bool = False) -> "Logits":
         widths = vocabulary, -(-vocabulary // STRETCH)
-        return Logits(*(torch.empty(rows, width, pin_memory=pinned) for width in widths))
+        values, peaks = (torch.empty(rows, width, pin_memory=pinned) for width in widths)
+        return Logits(values, peaks)
+
+    @staticmethod
+    def leading(rows: int, *, pinned: bool = False) -> "Logits":
+        """Room for the `LEADERS` alone, each of which is its own peak."""
+        values = torch.empty(rows, LEADERS, pin_memory=pinned)
+        return Logits(values, values, torch.empty(rows, LEADERS, dtype=torch.int32, pin_memory=pinned))
 
     def __len__(self) -> int:
         return self.values.shape[0]
 
     def __getitem__(self, rows: int | slice) -> "Logits":
-        return Logits(self.values[rows], self.peaks[rows])
+        return Logits(self.values[rows], self.peaks[rows], None if self.ids is None else self.ids[rows])
+
+    def take(self, kernels: Kernels, values: Tensor) -> None:
+        """From the device's [rows, vocabulary]. The last copy waits for all."""
+        kernels.peaks(values, peaks := values.new_empty(len(values), -(-values.shape[1] // STRETCH)))
+        if self.ids is None:
+            self.values.copy_(values, non_blocking=True)
+            self.peaks.copy_(peaks)
+        else:
+            ids, highest = (torch.empty_like(own, device=values.device) for own in (self.ids, self.values))
+            kernels.leaders(values, peaks, ids, highest)
+            self.ids.copy_(ids, non_blocking=True)
+            self.values.copy_(highest)
 
     @property
     def finite(self) -> bool:

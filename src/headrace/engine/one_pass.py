@@ -13,15 +13,13 @@ from headrace.blocks.ops import Ops
 from headrace.blocks.router import Routing
 from headrace.blocks.scratch import Scratch
 from headrace.engine.batching import Entry, Manifest, Piece
-from headrace.engine.expert_call import ExpertCall
+from headrace.engine.expert_call import ExpertCall, Supply
 from headrace.engine.intake import Intake
 from headrace.engine.logits import Logits
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, Matrix
 from headrace.models.model import Model
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, SEATS, PassPlan
-from headrace.tiers.card_feed import CardFeed
-from headrace.tiers.feed import Feed
 from headrace.tiers.parking import Shuttle
 from headrace.tiers.store import Store
 
@@ -35,9 +33,9 @@ class Pass:
         entries: Sequence[Entry],
         plan: PassPlan,
         scratch: Scratch,
-        feed: Feed | CardFeed,
+        feed: Supply,
     ) -> None:
-        self._model, self._store, self._entries, self._feed = model, store, entries, feed
+        self._model, self._store, self._entries, self.feed = model, store, entries, feed
         self.plan, self._scratch = plan, scratch
         expansion = scratch.take(torch.uint8, plan.expansion_bytes) if plan.expansion_bytes else None
         self._ops = Ops(backend, store.places, scratch, expansion)
@@ -63,7 +61,7 @@ class Pass:
 
     def run(self, intake: Intake, indices: Sequence[int]) -> Iterator[int]:
         """Embed the tokens now, while the first experts travel. The layers run as the result is consumed."""
-        self._feed.send_ahead(indices)
+        self.feed.send_ahead(indices)
         self._data.copy_(intake.data(self.manifest), non_blocking=True)
         for (_, x), found in zip(self._sweep(), intake.embeddings(self.manifest), strict=True):
             with self._scratch.scope():
@@ -92,10 +90,7 @@ class Pass:
                     self._shuttle.select(chosen, x)
                 else:
                     torch.index_select(self._x, 0, chosen.to(x.device, non_blocking=True), out=x)
-                own, logits = out[first : first + HEAD_ROWS], self._model.logits(self._ops, x)
-                self._ops.kernels.peaks(logits, peaks := logits.new_empty(own.peaks.shape))
-                own.values.copy_(logits, non_blocking=True)
-                own.peaks.copy_(peaks)  # this waits for both
+                out[first : first + HEAD_ROWS].take(self._ops.kernels, self._model.logits(self._ops, x))
 
     def _upload(self, layout: Layout, rows: Tensor) -> Matrix:
         data = self._scratch.take(torch.uint8, rows.numel()).copy_(rows.flatten(), non_blocking=True)
@@ -119,7 +114,7 @@ class Pass:
             ops.kernels.dismiss(routing.experts[self.pieces[-1].rows], self.pieces[-1].batch.cells)
         with scratch.scope():
             bank, lane = self._store.plan.footprint.banks[index], self._store.lane_for(self.plan)
-            call = ExpertCall(ops, self._feed, self.plan, index, bank, lane)
+            call = ExpertCall(ops, self.feed, self.plan, index, bank, lane)
             call.submit(layer.experts, routing)
             call.collect(self._answer(layer))
 

@@ -62,10 +62,18 @@ class Sampler:
     def __init__(self, sampling: Sampling, banned: Collection[int] = ()) -> None:
         self._sampling = sampling
         self._banned = np.fromiter(banned, np.int64)
+        self._kept = 1 if sampling.temperature <= 0 else sampling.top_k
+        penalties = sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty
+        self._penalises = sampling.repeat_last_n != 0 and penalties != (1, 0, 0)
         seed = sampling.seed
         self._random_bytes: Callable[[int], bytes] = os.urandom  # seeding takes half a millisecond
         if seed is not None and seed not in _RANDOM_SEEDS:
             self._random_bytes = np.random.RandomState(seed % 2**32).bytes  # seeded as C++'s mt19937 is
+
+    @property
+    def reach(self) -> float:
+        """How many of the highest logits it may need. A penalty may raise any token."""
+        return self._kept + len(self._banned) if self._kept > 0 and not self._penalises else math.inf
 
     def pick(self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
         """The next token, from one row of logits. `history` includes the prompt.
@@ -73,8 +81,11 @@ class Sampler:
         With `allowed`, ascending, the settings apply as if those ids were the whole vocabulary.
         """
         seen, counts = self._penalised(history)
-        ids = self._contenders(logits, seen) if allowed is None else allowed
-        scores = logits.values.numpy()[ids]
+        if logits.ids is None:
+            ids = self._contenders(logits, seen) if allowed is None else allowed
+            scores = logits.values.numpy()[ids]
+        else:
+            ids, scores = logits.ids.numpy(), logits.values.numpy().copy()
         if len(self._banned):
             scores[_find(self._banned, ids)[1]] = -np.inf
         if len(seen):
@@ -84,8 +95,7 @@ class Sampler:
 
     def _contenders(self, logits: "Logits", seen: np.ndarray) -> np.ndarray:
         """Ascending ids, among which are all that can pass top-k. A penalty may raise a token, too."""
-        kept = 1 if self._sampling.temperature <= 0 else self._sampling.top_k
-        ids = logits.shortlist(kept + len(self._banned) + len(seen) if kept > 0 else len(logits))
+        ids = logits.shortlist(self._kept + len(self._banned) + len(seen) if self._kept > 0 else len(logits))
         return np.union1d(ids, seen) if len(seen) and len(ids) < len(logits) else ids
 
     def _draw(self, scores: np.ndarray) -> int:
@@ -110,7 +120,7 @@ class Sampler:
     def _penalised(self, history: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that the penalties apply to, and how often each was seen."""
         s = self._sampling
-        if s.repeat_last_n == 0 or (s.repeat_penalty, s.frequency_penalty, s.presence_penalty) == (1, 0, 0):
+        if not self._penalises:
             return _NONE, _NONE
         recent = history if s.repeat_last_n < 0 else history[-s.repeat_last_n :]
         return np.unique(np.array(recent, dtype=np.int64), return_counts=True)

@@ -20,6 +20,7 @@ from headrace.engine.prefixes import PrefixCache
 from headrace.engine.request import Token
 from headrace.engine.state import Sequence
 from headrace.errors import HeadraceError
+from headrace.kernels.operands import LEADERS
 from headrace.plan.memory import SHORT_PASS
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Slots:
         self._reading = False  # whether the last pass was of prompts
         rows, on_card = max(engine.slots, self._drafter.most_tokens), torch.cuda.is_initialized()
         self._logits = Logits.empty(rows, engine.vocabulary_size, pinned=on_card)
+        self._leaders = Logits.leading(rows, pinned=on_card)
 
     def has_room(self, job: Job) -> bool:
         jobs = [job, *filter(None, self.jobs)]
@@ -122,7 +124,9 @@ class Slots:
 
     def _run(self, batch: Batch, walked: Callable[[], None] = lambda: None) -> None:
         *rows, end = accumulate((entry.outputs for entry in batch.values()), initial=0)
-        logits = self._logits[:end]  # filled as a pass ends, so a step inside it can use them too
+        brief = max(job.writer.reach for job in batch) <= LEADERS <= self._logits.values.shape[1]
+        # They are filled as a pass ends, so a step inside it can use them too.
+        logits = (self._leaders if brief else self._logits)[:end]
         try:
             if not self._walk(batch, logits):
                 return

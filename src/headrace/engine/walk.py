@@ -50,7 +50,7 @@ class Walker:
         """
         layers = range(len(self.model.layers))
         with self.begin(entries) as current:
-            if not self.needs_host(current.plan) and self.graphs.replay(current.manifest):
+            if self.graphs.replay(current, cut=self.needs_host(current.plan)):
                 yield len(layers)
             else:
                 yield from self._paced(current.run(self.intake, layers))
@@ -90,7 +90,7 @@ class Walker:
                     entry.sequence.reserved = len(entry.sequence.tokens)
 
     def needs_host(self, plan: PassPlan) -> bool:
-        """Whether the pass has experts that the host must send, and so cannot be a graph."""
+        """Whether the pass has experts that the host must send, and so cannot be one graph."""
         return self.store.plan.streams and not self.keeper.serves(plan)
 
     def _feed(self, plan: PassPlan, space: Workspace, guest: bool) -> AbstractContextManager[Feed | CardFeed]:

@@ -13,7 +13,7 @@ from headrace.engine.walk import Walker
 from headrace.kernels.backend import card_of
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
 from headrace.kernels.gpu.tiles import MANY_TOKENS, Card, of_linear
-from headrace.kernels.operands import Layout
+from headrace.kernels.operands import LEADERS, Layout
 from headrace.plan.footprint import GRAPH_BYTES, PROMPT_GRAPHS
 from headrace.plan.memory import SHORT_PASS, MemoryPlan
 from headrace.plan.passes import HEAD_ROWS, PIECE_TOKENS, expands, padded, tile_rows
@@ -34,6 +34,8 @@ def compile_kernels(walker: Walker, progress: Progress) -> None:
             with _dummy_pass(walker, past, [length]) as current:
                 list(current.run(walker.intake, layers))
                 current.write_logits(Logits.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
+                if length == 1 and walker.model.vocabulary_size >= LEADERS:
+                    current.write_logits(Logits.leading(1))
 
 
 def record_graphs(walker: Walker, progress: Progress) -> None:
@@ -42,7 +44,7 @@ def record_graphs(walker: Walker, progress: Progress) -> None:
     lengths = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 1, -1)}
     steps = [[1] * count for count in range(1, min(plan.footprint.step_graphs, plan.context) + 1)]
     batches = steps + [[length] for length in sorted(lengths.values())]
-    batches = [batch for batch in batches if not walker.needs_host(plan.for_pass(sum(batch)))]
+    batches = [batch for batch in batches if _recordable(walker, batch)]
     batches = batches[: len(steps) + PROMPT_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers))]
     gc.collect()  # an old engine's finalisers call the driver, which would spoil a recording
     for done, batch in enumerate(batches, 1):
@@ -50,8 +52,15 @@ def record_graphs(walker: Walker, progress: Progress) -> None:
             with _dummy_pass(walker, 0, batch, guest=True) as current:
                 list(current.run(walker.intake, layers))
         with _dummy_pass(walker, 0, batch) as current:
-            walker.graphs.record(current, layers)
+            walker.graphs.record(current, layers, cut=walker.needs_host(current.plan))
         progress("Recording graphs", done, len(batches))
+
+
+def _recordable(walker: Walker, batch: list[int]) -> bool:
+    """If the host sends experts, only a step, whose launches do not depend on how many are absent."""
+    plan = walker.store.plan.for_pass(sum(batch))
+    whole = max(batch) == 1 and all(map(plan.takes_at_once, walker.store.plan.footprint.banks))
+    return whole or not walker.needs_host(plan)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Writing a reply, a token for each row of logits."""
 
+import math
 import time
 from collections.abc import Generator
 from typing import TYPE_CHECKING
@@ -33,6 +34,7 @@ class Writer:
         self._sampler = Sampler(request.sampling, banned)
         self._characters, self._stops = engine.tokenizer.stream(request.special), StopStrings(request.stop)
 
+        self.reach = math.inf if self._constraint or request.n_probs else self._sampler.reach
         self.history = list(request.prompt)
         self.cached = 0
         self.draft = Draft.up_to(len(request.prompt), request.max_tokens)

@@ -14,6 +14,7 @@ FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
 EXPANDED_TYPES = FLOAT_TYPES | {torch.int8: Type.I8}
 
 FEW_TOKENS = 8  # up to here each token has products of its own, and so the same bits whatever is beside it
+LEADERS = 64  # of a row of logits: the highest, which are all that most samplers need
 STRETCH = 128  # logits that have one peak between them
 CHUNK = 64  # tokens that a recurrent rule takes at once
 UNIT_EPSILON = 1e-6  # added to a squared length before dividing by its root
@@ -74,6 +75,14 @@ class Affine(NamedTuple):
 
 
 AS_IT_IS = Affine()
+
+
+class Product(NamedTuple):
+    """The arguments of `linear`, but for its input."""
+
+    matrix: Matrix
+    out: Tensor
+    affine: Affine = AS_IT_IS
 
 
 class Stack(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.blocks.attention import head_counts, head_size
-from headrace.blocks.basic import Linear, Norm, projections
+from headrace.blocks.basic import Linear, Norm, project, projections
 from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.experts import Experts, SharedExpert
 from headrace.blocks.kv_cache import FullCache, RingCache, smallest_cache
@@ -71,7 +71,7 @@ class GemmaAttention:
             block.ignore(f"{name}.weight")
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        q, *kv = (project(ops, x, ops.narrow).view(x.shape[0], -1, self.size) for project in self.qkv)
+        q, *kv = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.narrow))
         self.rope(ops, self.q_norm(ops, q, out=q), batch)
         if self.k_norm:
             k, v = self.k_norm(ops, kv[0]), self.v_norm(ops, kv[-1])

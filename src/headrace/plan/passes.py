@@ -76,6 +76,11 @@ class PassPlan:
         """The most experts to compute at once."""
         return self.expansion_bytes // bank.expanded_bytes if expands(bank, self.tokens) else bank.count
 
+    def takes_at_once(self, bank: Bank) -> bool:
+        """Whether a layer is one group, even if no expert finds room in the cache."""
+        sent = bank.count if self.ahead else min(bank.count, self.tokens * bank.chosen)
+        return sent * bank.expert_bytes <= self.slot_bytes and self.group_size(bank) >= bank.count
+
     def window_tiles(self, bank: Bank) -> int:
         fitting = self.window_bytes // (bank.row_bytes * tile_rows(bank, self.tokens))
         return min(fitting, most_tiles(bank, self.tokens, bank.count))

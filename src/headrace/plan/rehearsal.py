@@ -98,6 +98,8 @@ class _Recorder(Kernels):
         self._calls = calls
 
     def __getattribute__(self, name: str) -> Any:
+        if name == "linears":  # each counts as a call of its own
+            return object.__getattribute__(self, name)
         calls = object.__getattribute__(self, "_calls")
         return lambda *arguments, **keywords: calls.append((name, (*arguments, *keywords.items())))
 

@@ -40,7 +40,7 @@ class Feed:
         self._store = store
         self._link = store.link
         self._plan = plan
-        self._table = workspace.table
+        self.table = workspace.table
         self._guest = guest
         ring = workspace.scratch.take(torch.uint8, plan.ring_slots, plan.slot_bytes)
         start = store.address(ring)
@@ -68,7 +68,7 @@ class Feed:
             group = self._sent.popleft()
             with self._distrusting_on_failure():
                 self._link.wait(group.arrival)
-            yield group.experts, self._table.stacks(layer, group.experts)
+            yield group.experts, self.table.stacks(layer, group.experts)
             if group.ring_slot is not None:
                 self._free.append((group.ring_slot, self._link.mark()))
                 self._pump()
@@ -110,7 +110,7 @@ class Feed:
         try:
             yield
         except BaseException:
-            self._table.forget()
+            self.table.forget()
             if self._store.plan.streams and not self._guest:  # otherwise nothing was on its way to a slot
                 self._store.cache.clear()
             raise
@@ -135,7 +135,7 @@ class Feed:
             copies += packing.copies_to_ring(group.to_ring, group.ring_slot)
             in_ring = packing.addresses(np.array([group.ring_slot]), len(group.to_ring))
             addresses[group.to_ring - group.experts.start] = in_ring
-        notes = self._table.update(group.layer, group.experts, addresses)
+        notes = self.table.update(group.layer, group.experts, addresses)
         if copies or notes:
             self._link.send(copies, notes, after)
             self._store.bytes_moved += sum(copy.nbytes for copy in copies)

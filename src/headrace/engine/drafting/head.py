@@ -1,6 +1,6 @@
 """A draft head's step: one token through its one layer, in the memory of short passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -83,8 +83,11 @@ class _Resident:
             addresses = first + len(data) // count * torch.arange(count, device=data.device)
             self._stacks.append(Stack(weight.layout, store.arena, addresses))
 
-    def ask(self, layer: int, tiling: Tiling) -> None:
+    def send_ahead(self, layers: Iterable[int]) -> None:
         """There is nothing to send for."""
+
+    def ask(self, layer: int, tiling: Tiling) -> None:
+        """Nor once the router has spoken."""
 
     def take(self, layer: int) -> Iterator[tuple[range, list[Stack]]]:
         yield self._experts, self._stacks

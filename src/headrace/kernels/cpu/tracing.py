@@ -98,6 +98,11 @@ def word(at: Address) -> Values:
     return _read(at, WORD).converted("zext", INT)
 
 
+def two_words(at: Address) -> Values:
+    """32 bits, at an even address."""
+    return _read(at, INT)
+
+
 def half(at: Address) -> Values:
     """One float16, at an even address."""
     return as_half(word(at))
@@ -105,7 +110,7 @@ def half(at: Address) -> Values:
 
 def as_half(pattern: Values) -> Values:
     """The float16 that has these bits."""
-    return _looked_up(place_of(pattern.code, HALVES), FLOAT, pattern)
+    return Values(pattern.code, _looked_up(place_of(pattern.code, HALVES), FLOAT, pattern))
 
 
 def as_float(pattern: Values) -> Values:
@@ -147,7 +152,22 @@ def level(levels: int, packed: Values, upper: Quad) -> Values:
 
 def point(grid: Address, index: Values) -> Values:
     """For each quad, a word of the grid."""
-    return _looked_up(grid, INT, index)
+    return Values(grid.code, _looked_up(grid, INT, index.spread()))
+
+
+def wide_point(grid: Address, index: Values, quad: Quad) -> Values:
+    """For each two quads, which have the same index, two words of the grid."""
+    points = _looked_up(grid, SIZE, index.spread(), every=2)
+    return Values(grid.code, grid.code.bitcast(points, for_quads(INT)))
+
+
+def with_signs(sizes: Values, signs: Values, quad: Quad) -> Values:
+    """Codes about a zero of 128. `signs` has a bit for each of the run's values, set for a negative one."""
+    code, run = sizes.code, ir.VectorType(BYTE, 4 * QUADS)
+    size, flags = code.bitcast(sizes.value, run), picked(code, [0], signs.spread().value)
+    negative = code.bitcast(flags, ir.VectorType(ir.IntType(1), run.count))
+    codes = code.select(negative, code.sub(run(128), size), code.add(run(128), size))
+    return Values(code, code.bitcast(codes, for_quads(INT)))
 
 
 @overload
@@ -166,17 +186,22 @@ def where(condition: Condition, chosen: Values | Known, other: Values | Known) -
     return Values(other.code, other.code.select(condition.value, chosen.value, other.value))
 
 
-def _looked_up(table: Address, type: ir.Type, index: Values) -> Values:
-    code, found = table.code, for_quads(type)(None)
+def _looked_up(table: Address, type: ir.Type, index: Values, every: int = 1) -> ir.Value:
+    """An entry for the one index, or for that of `every` so many quads."""
+    code, found = table.code, ir.VectorType(type, QUADS // every)(None)
 
     def entry(number: ir.Value) -> ir.Value:
         return code.load(code.gep(code.bitcast(table.base, type.as_pointer()), [number]), align=1)
 
     if not index.per_quad:
-        return Values(code, entry(index.value))
-    for quad in map(INT, range(QUADS)):
-        found = code.insert_element(found, entry(code.extract_element(index.value, quad)), quad)
-    return Values(code, found)
+        return entry(index.value)
+    numbers = picked(code, range(0, QUADS, every), index.value)
+    if type != FLOAT and has("avxvnni") and not has("sse4a"):  # Intel's since 2021, whose gathers are quick
+        gather = f"llvm.x86.avx2.gather.d.{'d' if type == INT else 'q'}.256"
+        return code.borrow(gather, found.type, found, table.base, numbers, found.type(-1), BYTE(4 * every))
+    for lane in map(INT, range(QUADS // every)):
+        found = code.insert_element(found, entry(code.extract_element(numbers, lane)), lane)
+    return found
 
 
 def _read(at: Address, type: ir.Type) -> Values:
@@ -186,8 +211,14 @@ def _read(at: Address, type: ir.Type) -> Values:
             code, code.load(code.bitcast(code.gep(at.base, [SIZE(start)]), type.as_pointer()), align=1)
         )
     places = np.add.outer(at.offset - start, np.arange(type.width // 8)).ravel().tolist()
-    stretch = _read(Address(code, at.base, start), ir.VectorType(BYTE, max(places) + 1)).value
-    return Values(code, code.bitcast(picked(code, places, stretch), for_quads(type)))
+    # Two reads that overlap: one of an odd length would be made a byte at a time.
+    size = 1 << (max(places) + 1).bit_length() - 1
+    rest = max(places) + 1 - size
+    ends = (
+        _read(Address(code, at.base, start + skip), ir.VectorType(BYTE, size)).value for skip in (0, rest)
+    )
+    lanes = [place if place < size else place - rest + size for place in places]
+    return Values(code, code.bitcast(picked(code, lanes, *ends), for_quads(type)))
 
 
 def picked(code: Code, lanes: Iterable[int], first: ir.Value, second: ir.Value = None) -> ir.Value:

@@ -9,35 +9,26 @@ from headrace.kernels.cpu.tracing import (
     bits,
     half,
     point,
-    quads,
+    two_words,
     where,
+    wide_point,
+    with_signs,
     word,
 )
-from headrace.kernels.decoders.uniform import ONES, TOP_BITS, eight_bytes, flags, spread, two_words
+from headrace.kernels.decoders.uniform import ONES, TOP_BITS, eight_bytes
 
 
-def with_signs(sizes: Values, negative: Values) -> Values:
-    """Codes about a zero of 128. No size is 0, so no byte carries into the next."""
-    return (sizes ^ negative * 255 ^ TOP_BITS) + negative
-
-
-def even_signs(seven: Values, quad: Quad) -> Values:
-    """The signs of 8 values from 7 bits: the last makes the number of negatives even."""
-    parity = seven ^ seven >> 4
-    parity = parity ^ parity >> 2
-    parity = parity ^ parity >> 1
-    return spread((seven | parity << 7) >> quad % 2 * 4)
+def even_signs(sevens: Values) -> Values:
+    """Seven signs in each byte. The eighth makes the number of negatives even."""
+    parity = sevens ^ sevens << 4 & -0x0F0F0F10
+    parity = parity ^ parity << 2
+    return sevens | (parity ^ parity << 1) & TOP_BITS
 
 
 def four_bytes(at: Address, quad: Quad) -> Values:
     """A byte for each two quads"""
     byte: Values = two_words(at) >> quad // 2 * 8
     return byte & 255
-
-
-def wide_point(grid: Address, index: Values, quad: Quad) -> Values:
-    """Of 8 values"""
-    return point(grid, index * 2 + quad % 2)
 
 
 def nibble_scales(unit: Values, at: Address, quad: Quad) -> Values:
@@ -48,7 +39,8 @@ def nibble_scales(unit: Values, at: Address, quad: Quad) -> Values:
 def scale_and_signs(unit: Values, sizes: Values, at: Address, quad: Quad) -> Run:
     """32 bits: 7 of signs for each 8 values, then 4 of scale"""
     packed = two_words(at)
-    codes = with_signs(sizes, even_signs(packed >> quad // 2 * 7 & 127, quad))
+    halves = packed & 0x3FFF | packed << 2 & 0x3FFF0000
+    codes = with_signs(sizes, even_signs(halves & 0x7F007F | halves << 1 & 0x7F007F00), quad)
     return unit * ((packed >> 28 & 15) * 2 + 1), codes, 128, 0.0
 
 
@@ -61,7 +53,7 @@ def iq3_s(block: Address, run: int, quad: Quad, grid: Address) -> Run:
     """scale f16, 64 index bytes, 8 of their ninth bits, 32 of signs, a nibble of scale for each run"""
     index = eight_bytes(block + 2 + run * 8, quad) | bits(block + 66 + run, quad, 1) << 8
     scale = half(block) * (bits(block + 106 + run // 2, run % 2 * 4, 4) * 2 + 1)
-    return scale, with_signs(point(grid, index), flags(block + 74 + run * 4, quad)), 128, 0.0
+    return scale, with_signs(point(grid, index), two_words(block + 74 + run * 4), quad), 128, 0.0
 
 
 def iq3_xxs(block: Address, run: int, quad: Quad, grid: Address) -> Run:
@@ -73,14 +65,16 @@ def iq3_xxs(block: Address, run: int, quad: Quad, grid: Address) -> Run:
 def iq2_s(block: Address, run: int, quad: Quad, grid: Address) -> Run:
     """scale f16, 32 index bytes, 32 of signs, 8 of the indices' upper bit pairs, 8 of scales"""
     index = four_bytes(block + 2 + run * 4, quad) | bits(block + 66 + run, quad // 2 * 2, 2) << 8
-    codes = with_signs(wide_point(grid, index, quad), flags(block + 34 + run * 4, quad))
+    codes = with_signs(wide_point(grid, index, quad), two_words(block + 34 + run * 4), quad)
     return nibble_scales(half(block) * 0.125, block + 74 + run, quad), codes, 128, 0.0
 
 
 def iq2_xs(block: Address, run: int, quad: Quad, grid: Address) -> Run:
     """scale f16, 32 words of a 9-bit index and 7 bits of signs, 8 bytes of scales"""
-    packed: Values = quads(block + 2 + run * 8, quad // 4, 2) >> quad // 2 % 2 * 16
-    codes = with_signs(wide_point(grid, packed & 511, quad), even_signs(packed >> 9 & 127, quad))
+    low, high = two_words(block + 2 + run * 8), two_words(block + 6 + run * 8)
+    index = where(quad < 4, low, high) >> quad // 2 % 2 * 16 & 511
+    sevens = low >> 9 & 0x7F | low >> 17 & 0x7F00 | high << 7 & 0x7F0000 | high >> 1 & 0x7F000000
+    codes = with_signs(wide_point(grid, index, quad), even_signs(sevens), quad)
     return nibble_scales(half(block) * 0.125, block + 66 + run, quad), codes, 128, 0.0
 
 

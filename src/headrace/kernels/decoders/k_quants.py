@@ -63,7 +63,7 @@ def q3_k(block: Address, run: int, quad: Quad) -> Run:
 
 def q2_k(block: Address, run: int, quad: Quad) -> Run:
     """A nibble each of scale and minimum for each 16 values, 64 bytes of bit pairs, scale f16, minimum f16"""
-    at, unit, low_unit = block + run * 2, half(block + 80), half(block + 82)
-    scale = where(quad < 4, unit * bits(at, 0, 4), unit * bits(at + 1, 0, 4))
-    minimum = where(quad < 4, low_unit * bits(at, 4, 4), low_unit * bits(at + 1, 4, 4))
+    both, unit, low_unit = word(block + run * 2), half(block + 80), half(block + 82)
+    scale = where(quad < 4, unit * (both & 15), unit * (both >> 8 & 15))
+    minimum = where(quad < 4, low_unit * (both >> 4 & 15), low_unit * (both >> 12))
     return scale, field(quads(block + 16 + run // 4 * 32, quad, 8), run % 4 * 2, 2), 0, minimum

@@ -1,6 +1,6 @@
 """Types with evenly spaced levels and one scale for the whole block."""
 
-from headrace.kernels.cpu.tracing import Address, Quad, Run, Values, half, quads, where, word
+from headrace.kernels.cpu.tracing import Address, Quad, Run, Values, half, quads, two_words, where
 
 ONES = 0x01010101  # in each byte of a quad
 TOP_BITS = -0x7F7F7F80  # 128 in each
@@ -14,11 +14,6 @@ def field(packed: Values, shift: int, count: int) -> Values:
 def nibbles(at: Address, quad: Quad) -> Values:
     """16 bytes: the low nibbles, then the high ones"""
     return field(quads(at, quad % 4, 4) >> quad // 4 * 4, 0, 4)
-
-
-def two_words(at: Address) -> Values:
-    """32 bits, read in halves because blocks are aligned to only two bytes"""
-    return word(at) | word(at + 2) << 16
 
 
 def eight_bytes(at: Address, quad: Quad) -> Values:

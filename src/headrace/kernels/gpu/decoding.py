@@ -17,11 +17,11 @@ from headrace.kernels.operands import Layout
 
 
 @triton.jit
-def runs(
-    rows: tensor, run: tensor, FORMAT: constexpr,
+def terms_of(
+    rows: tensor, run: tensor,
     grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
-) -> tensor:  # fmt: skip
-    """The 32 values of each row's `run`. The runs are dealt to the threads in turn, as a flat list.
+) -> tl.tuple:  # fmt: skip
+    """The decoder's terms for each row's `run`. The runs are dealt to the threads in turn, as a flat list.
 
     `rows` are byte pointers to blocks of `VALUES` in `BYTES`. `grid` is None for a type that has none.
     """
@@ -30,19 +30,40 @@ def runs(
         run = tl.minimum(run, WIDTH // 32 - 1)
     block += run // (VALUES // 32) * BYTES
     run, quad = run % (VALUES // 32), tl.arange(0, 8)[None, :]
-    terms = DECODER(block, run, quad) if grid is None else DECODER(block, run, quad, grid)
+    return DECODER(block, run, quad) if grid is None else DECODER(block, run, quad, grid)
+
+
+@triton.jit
+def runs(
+    rows: tensor, run: tensor, FORMAT: constexpr,
+    grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+) -> tensor:  # fmt: skip
+    """The 32 values of each."""
+    terms = terms_of(rows, run, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
     if tl.float16 == FORMAT and not INTERPRETED:
         a, b, c, d = halves_of(terms)
     else:
         a, b, c, d = value_of(terms, 0), value_of(terms, 1), value_of(terms, 2), value_of(terms, 3)
-    return tl.join(tl.join(a, c), tl.join(b, d)).to(FORMAT)
+    return in_order(a, b, c, d).to(FORMAT)
+
+
+@triton.jit
+def in_order(a: tensor, b: tensor, c: tensor, d: tensor) -> tensor:
+    """Along two more axes, which stay within a thread."""
+    return tl.join(tl.join(a, c), tl.join(b, d))
+
+
+@triton.jit
+def level_of(terms: tl.tuple, byte: constexpr) -> tensor:
+    """As the lowest byte of a float32 that is 2^23 without it, a code converts at the cost of an addition."""
+    _, codes, zero, _ = terms
+    return as_float(permute(0x4B000000, codes, 0x3004 + byte)) - (2**23 + zero)
 
 
 @triton.jit
 def value_of(terms: tl.tuple, byte: constexpr) -> tensor:
-    """As the lowest byte of a float32 that is 2^23 without it, a code converts at the cost of an addition."""
-    scale, codes, zero, minimum = terms
-    return scale * (as_float(permute(0x4B000000, codes, 0x3004 + byte)) - (2**23 + zero)) - minimum
+    scale, _, _, minimum = terms
+    return scale * level_of(terms, byte) - minimum
 
 
 @triton.jit
@@ -68,6 +89,13 @@ def columns(at: tensor, column: tensor, WIDTH: constexpr, STEP: constexpr) -> te
 
 
 @triton.jit
+def runs_of(rows: tensor, start: tensor, STEP: constexpr) -> tuple[tensor, tensor]:
+    """A step's runs, row by row, with the row of each."""
+    run = start // 32 + tl.arange(0, rows.shape[0] * STEP // 32) % (STEP // 32)
+    return tl.broadcast_to(rows[:, None], (rows.shape[0], STEP // 32)), run
+
+
+@triton.jit
 def decode(
     rows: tensor, start: tensor, FORMAT: constexpr,
     grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
@@ -81,8 +109,7 @@ def decode(
         column = start + tl.arange(0, STEP)[None, :]
         values = columns(rows.to(tl.pointer_type(DECODER))[:, None], column, WIDTH, STEP).to(FORMAT)
     else:
-        run = start // 32 + tl.arange(0, ROWS * STEP // 32) % (STEP // 32)
-        rows = tl.broadcast_to(rows[:, None], (ROWS, STEP // 32))
+        rows, run = runs_of(rows, start, STEP)
         values = tl.reshape(runs(rows, run, FORMAT, grid, DECODER, VALUES, BYTES, WIDTH, STEP), (ROWS, STEP))
     return values
 

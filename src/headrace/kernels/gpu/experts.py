@@ -13,7 +13,7 @@ from headrace.kernels.gpu.products import (
     add_step,
     find,
     finished,
-    look_ahead,
+    no_sums,
     product,
     row_starts,
     shape_of,
@@ -99,12 +99,9 @@ def expert_up(
         token = tl.load(token_of_row + base * TOKENS + place)
         token = tl.where(token < 0, place.to(tl.int32) % tokens if TOKENS > 64 else 0, token)  # see `linear`
         inputs = x + token.to(tl.int64) * X_WIDTH
-        gate = tl.zeros((ROWS, TOKENS), tl.float32)
-        up = tl.zeros((ROWS, TOKENS), tl.float32)
+        gate, up = no_sums(ROWS, TOKENS, GATE_VALUES, STEP), no_sums(ROWS, TOKENS, UP_VALUES, STEP)
         for start in range(0, WIDTH, STEP):
-            look_ahead(up_rows, start, UP_VALUES, UP_BYTES, WIDTH, STEP)
             if gates is not None:
-                look_ahead(gate_rows, start, GATE_VALUES, GATE_BYTES, WIDTH, STEP)
                 gate = add_step(
                     gate, gate_rows, inputs, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, WIDTH, STEP
                 )

@@ -92,6 +92,13 @@ def pool(
     tl.store(starts + row + token, start)
 
 
+@triton.jit
+def ranked(values: tensor) -> tensor:
+    """Integers in the same order, all above `LOWEST`."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & HIGHEST), bits)
+
+
 @kernel(varying=["first", "last"], unaligned=["spans"])
 def score(
     queries: tensor, weights: tensor, keys: tensor,
@@ -120,9 +127,7 @@ def score(
         place = (cell + block * BLOCK) * KEY_STRIDE
         by_head = tl.dot(tl.load(keys + place + lane, (block < seen) & (lane < SIZE), 0.0), q)
         total = tl.sum(tl.reshape(tl.maximum(by_head, 0.0) * weight, (KEYS, TOKENS, HEAD_LANES)), 2)
-        bits = total.to(tl.int32, bitcast=True)
-        rank = tl.where(bits < 0, -(bits & HIGHEST), bits)
-        tl.store(scores + (own - first) * stride + block, rank, (block < seen) & (own < stop))
+        tl.store(scores + (own - first) * stride + block, ranked(total), (block < seen) & (own < stop))
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import triton
-import triton.language as tl  # noqa: F401 (the interpreter looks for it)
+import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -51,7 +51,11 @@ class Kernel:
     """`kernel[grid](*arguments)`, as in Triton, which is asked only for a kind of call not seen before."""
 
     def __init__(
-        self, function: Callable[..., None], varying: Sequence[str], unaligned: Sequence[str]
+        self,
+        function: Callable[..., None],
+        varying: Sequence[str],
+        unaligned: Sequence[str],
+        takes_turns: bool,
     ) -> None:
         self._compiler = triton.jit(
             function, do_not_specialize=varying, do_not_specialize_on_alignment=unaligned
@@ -59,7 +63,7 @@ class Kernel:
         parameters = inspect.signature(function).parameters.values()
         self._constant = [parameter.annotation is constexpr for parameter in parameters]
         self._general = [parameter.name in (*varying, *unaligned) for parameter in parameters]
-        self._takes_turns = take_turn.__name__ in function.__code__.co_names
+        self._takes_turns = takes_turns or take_turn.__name__ in function.__code__.co_names
         self._binaries: dict[Kind, Any] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
@@ -77,6 +81,8 @@ class Kernel:
                 traits.append(general or value % 16 == 0)
             elif type(value) is int:
                 traits.append((general or value == 1, general or value % 16 == 0, value.bit_length() > 31))
+            elif type(value) is tuple:
+                traits.append(_kind_of(value))
             values.append(value)
         binary, wanted = self._binaries.get(kind := tuple(traits)), _wanted.get()
         if binary is None:  # the interpreter has no binaries, and always comes here
@@ -101,9 +107,29 @@ class Kernel:
         return load
 
 
-def kernel(*, varying: Sequence[str] = (), unaligned: Sequence[str] = ()) -> Callable[..., Kernel]:
-    """No binary is compiled specially for the values of `varying` integers or `unaligned` pointers."""
-    return partial(Kernel, varying=varying, unaligned=unaligned)
+def kernel(
+    *, varying: Sequence[str] = (), unaligned: Sequence[str] = (), takes_turns: bool = False
+) -> Callable[..., Kernel]:
+    """No binary is compiled specially for the values of `varying` integers or `unaligned` pointers.
+
+    `takes_turns` is for a kernel that leaves the call of `take_turn` to a function of its own.
+    """
+    return partial(Kernel, varying=varying, unaligned=unaligned, takes_turns=takes_turns)
+
+
+def bundle(*values: object) -> tuple[object, ...]:
+    """Several arguments as one. Whatever is not a tensor is a constant."""
+    wrapped = int if INTERPRETED else int | tl.dtype | None  # a function's source counts only if it is bare
+    return tuple(constexpr(value) if isinstance(value, wrapped) else value for value in values)
+
+
+def _kind_of(value: object) -> object:
+    """Of a `bundle`, or several."""
+    if type(value) is tuple:
+        return tuple(map(_kind_of, value))
+    if type(value) is Tensor:
+        return value.dtype, value.get_device(), value.data_ptr() % 16 == 0
+    return value.value if isinstance(value, constexpr) else value
 
 
 @contextmanager

@@ -13,7 +13,9 @@ from headrace.kernels.gpu.delta import CardDeltaRule
 from headrace.kernels.gpu.expansion import CardExpansion
 from headrace.kernels.gpu.experts import CardExperts
 from headrace.kernels.gpu.fetching import CardFetching
+from headrace.kernels.gpu.few import CardFewTokens
 from headrace.kernels.gpu.indexer import CardIndexer
+from headrace.kernels.gpu.leaders import CardLeaders
 from headrace.kernels.gpu.linear import CardLinear
 from headrace.kernels.gpu.routing import CardRouting
 from headrace.kernels.gpu.rows import CardRows
@@ -26,9 +28,10 @@ from headrace.kernels.reference import Kernels
 
 
 class TritonKernels(
-    CardRows, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse, CardCompression,
+    CardRows, CardLeaders, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse, CardCompression,
     CardConvolution, CardDeltaRule, CardChannelDeltaRule, CardScan,
-    CardExpansion, CardLinear, CardExperts, CardRouting, CardSorting, CardFetching, CardDelegating, Kernels,
+    CardExpansion, CardLinear, CardFewTokens, CardExperts, CardRouting,
+    CardSorting, CardFetching, CardDelegating, Kernels,
 ):  # fmt: skip
     """The rarer elementwise work is inherited: PyTorch does it in place at memory speed."""
 

@@ -1,7 +1,6 @@
 """The product with one matrix."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
@@ -9,9 +8,9 @@ from triton.language import constexpr, tensor
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.decoding import Decodings
 from headrace.kernels.gpu.kernel import blocks, kernel, take_turn
-from headrace.kernels.gpu.products import SWIZZLE, finished, prefetch, product, row_starts, shape_of
+from headrace.kernels.gpu.products import SWIZZLE, finished, product, row_starts, shape_of
 from headrace.kernels.gpu.tiles import Card
-from headrace.kernels.operands import AS_IT_IS, EXPANDED_TYPES, Affine, Matrix
+from headrace.kernels.operands import AS_IT_IS, EXPANDED_TYPES, Affine, Matrix, Product
 from headrace.kernels.reference import ProductKernels
 
 
@@ -23,6 +22,9 @@ class CardLinear(ProductKernels):
         layout, count, rows = matrix.layout, x.shape[0], out.shape[-1]
         plain = layout.type == EXPANDED_TYPES[x.dtype]
         tile, tokens = tiles.of_linear(self.card, layout, plain, count)
+        if tokens < 16:
+            self.linears(x, [Product(matrix, out, affine)])
+            return
         shape, heads = shape_of(tile, layout, tokens), layout.rows // rows
         programs, steps = blocks(count, tokens) * blocks(rows, tile.rows), blocks(layout.width, shape[-1])
         # Too few tiles to fill the card share out the steps of their sums as well.
@@ -37,14 +39,6 @@ class CardLinear(ProductKernels):
         )  # fmt: skip
         if target is not out:
             add_up[count, blocks(rows, 256)](target, *affine, out, out.stride(0), target.shape[1], rows, 256)
-
-
-@triton.jit
-def read_ahead(matrix: tensor, first: tensor, rows: tensor, ROW_BYTES: constexpr, ROWS: constexpr) -> None:
-    """Send for `ROWS` whole rows, which reach the L2 cache while the kernel before is still running."""
-    line = tl.arange(0, triton.next_power_of_2((ROWS * ROW_BYTES + 127) // 128)) * 128
-    at = tl.minimum(line, tl.minimum(rows - first, ROWS) * ROW_BYTES - 1)
-    prefetch(matrix + first.to(tl.int64) * ROW_BYTES + at)
 
 
 @kernel(varying=["tokens", "share"], unaligned=["scale", "bias"])
@@ -67,15 +61,10 @@ def linear(
     taken = (token.to(tl.int32) % tokens).to(tl.int64) if TOKENS >= 64 else tl.minimum(token, tokens - 1)
     inputs = x + head * head_stride + taken * token_stride
     first = head * rows
-    if TOKENS < 16 and WIDTH <= STEP:
-        read_ahead(matrix, first + block * ROWS, first + rows, ROW_BYTES, ROWS)
     take_turn()
     starts = row_starts(matrix, first + row, first + rows, ROW_BYTES)
     part = tl.program_id(2)
-    if TOKENS < 16:
-        start, stop = 0, WIDTH
-    else:
-        start, stop = part * share * STEP, tl.minimum((part + 1) * share * STEP, WIDTH)
+    start, stop = part * share * STEP, tl.minimum((part + 1) * share * STEP, WIDTH)
     total = product(starts, inputs, start, stop, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
     out += (head + part) * out_head_stride + token[None, :] * out_token_stride + row[:, None]
     inside = (row[:, None] < rows) & (token[None, :] < tokens)

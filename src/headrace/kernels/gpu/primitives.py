@@ -32,12 +32,22 @@ def half(at: tensor) -> tensor:
 
 @triton.jit
 def bits(at: tensor, shift: tensor, count: constexpr) -> tensor:
-    return (tl.load(at).to(tl.int32) >> shift) & ((1 << count) - 1)
+    """For a plain load of a byte, the compiler would deal a tensor core's columns out in another way."""
+    if INTERPRETED:
+        byte = tl.load(at).to(tl.int32)
+    else:
+        byte = tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [at], tl.int32, True, 1)
+    return (byte >> shift) & ((1 << count) - 1)
 
 
 @triton.jit
 def word(at: tensor) -> tensor:
     return tl.load(at.to(tl.pointer_type(tl.uint16))).to(tl.int32)
+
+
+@triton.jit
+def two_words(at: tensor) -> tensor:
+    return word(at) | word(at + 2) << 16
 
 
 @triton.jit
@@ -120,8 +130,42 @@ def point(grid: tensor, index: tensor) -> tensor:
 
 
 @triton.jit
+def wide_point(grid: tensor, index: tensor, quad: tensor) -> tensor:
+    """Two quads make the same load, which the compiler does once."""
+    at = grid + index * 2
+    if INTERPRETED:
+        return tl.load(at + quad % 2)
+    first, second = tl.inline_asm_elementwise(
+        "ld.global.nc.v2.b32 {$0, $1}, [$2];", "=r,=r,l", [at], (tl.int32, tl.int32), True, 1
+    )
+    return tl.where(quad % 2 == 0, first, second)
+
+
+@triton.jit
+def with_signs(sizes: tensor, signs: tensor, quad: tensor) -> tensor:
+    """No size is 0, so no byte carries into the next."""
+    negative = (signs >> quad * 4 & 15) * 0x204081 & 0x01010101
+    return (sizes ^ negative * 255 ^ -0x7F7F7F80) + negative
+
+
+@triton.jit
 def where(condition: tensor, chosen: tensor, other: tensor) -> tensor:
     return tl.where(condition, chosen, other)
 
 
-PRIMITIVES = half, bits, word, quads, aligned_words, aligned_quads, as_half, as_float, level, point, where
+PRIMITIVES = (
+    half,
+    bits,
+    word,
+    two_words,
+    quads,
+    aligned_words,
+    aligned_quads,
+    as_half,
+    as_float,
+    level,
+    point,
+    wide_point,
+    with_signs,
+    where,
+)

@@ -2,7 +2,7 @@
 
 A product's tile is [ROWS of the matrix, TOKENS]. Weights are the left operand: tensor cores take that
 one from registers, where a decoder leaves it, and the right one may be as narrow as 16 tokens. A tile of
-one token or four is multiplied in float32, without them.
+up to eight is multiplied in float32, without them.
 """
 
 import math
@@ -16,6 +16,7 @@ from headrace.kernels.gpu.decoding import columns, decode, decode_for_tensor_cor
 from headrace.kernels.gpu.integers import scales_of
 from headrace.kernels.gpu.kernel import INTERPRETED
 from headrace.kernels.gpu.tiles import Tile
+from headrace.kernels.gpu.vectors import times_vectors
 from headrace.kernels.operands import Layout
 
 SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights through the L2 cache
@@ -57,14 +58,10 @@ def look_ahead(
 
 
 @triton.jit
-def times(values: tensor, x: tensor) -> tensor:
-    return tl.sum(values * x.to(tl.float32)[None, :], 1)
-
-
-@triton.jit
-def times_two(values: tensor, x: tensor) -> tensor:
-    first, second = tl.split(x)
-    return tl.join(times(values, first), times(values, second))
+def no_sums(ROWS: constexpr, TOKENS: constexpr, VALUES: constexpr, STEP: constexpr) -> tensor:
+    """Vectors' sums are kept in parts until they are `finished`."""
+    PARTS: constexpr = 1 if VALUES == 1 else STEP // 32
+    return tl.zeros((ROWS, PARTS, TOKENS) if TOKENS < 16 else (ROWS, TOKENS), tl.float32)
 
 
 @triton.jit
@@ -74,13 +71,10 @@ def add_step(
 ) -> tensor:  # fmt: skip
     """`total` plus the rows at `starts` times the tokens at `inputs`, over the columns from `start` on."""
     column = start + tl.arange(0, STEP)
-    if inputs.shape[0] == 1:
-        values = decode(starts, start, tl.float32, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
-        total += times(values, columns(inputs, column, WIDTH, STEP))[:, None]
-    elif inputs.shape[0] == 4:  # each gets the bits that it would alone
-        values = decode(starts, start, tl.float32, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
-        even, odd = tl.split(tl.reshape(columns(inputs[None, :], column[:, None], WIDTH, STEP), (STEP, 2, 2)))
-        total += tl.interleave(times_two(values, even), times_two(values, odd))
+    if inputs.shape[0] >= 16:
+        look_ahead(starts, start, VALUES, BYTES, WIDTH, STEP)
+    if inputs.shape[0] < 16:
+        total += times_vectors(starts, inputs, start, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
     elif inputs.dtype.element_ty == tl.int8:
         weights = tl.load(starts[:, None] + column[None, :]).to(tl.int8, bitcast=True)
         steps = tl.dot(weights, tl.load(inputs[None, :] + column[:, None])).to(tl.float32)
@@ -101,15 +95,16 @@ def product(
     starts: tensor, inputs: tensor, first: tensor, stop: tensor,
     grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
-    total = tl.zeros((starts.shape[0], inputs.shape[0]), tl.float32)
+    total = no_sums(starts.shape[0], inputs.shape[0], VALUES, STEP)
     for start in range(first, stop, STEP):
-        look_ahead(starts, start, VALUES, BYTES, WIDTH, STEP)
         total = add_step(total, starts, inputs, start, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
     return total
 
 
 @triton.jit
 def finished(total: tensor, scale: tensor, bias: tensor, expert: tensor, row: tensor, rows: tensor) -> tensor:
+    if len(total.shape) == 3:
+        total = tl.sum(total, 1)
     if scale is not None:
         total *= tl.load(scale + expert)
     if bias is not None:

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels import operands
 from headrace.kernels.gpu.kernel import blocks, kernel, lanes, take_turn
-from headrace.kernels.operands import STRETCH, Activation
+from headrace.kernels.operands import Activation
 from headrace.kernels.reference import RowKernels
 
 LIMIT = tl.constexpr(operands.SWIGLU_LIMIT)
@@ -27,9 +27,6 @@ class CardRows(RowKernels):
     def gate(self, x: Tensor, gate: Tensor) -> None:
         width, spread = x.shape[-1], int(gate.shape[-1] > 1)
         sigmoid_gate[(blocks(x.numel(), 1024),)](x, gate, x.numel(), width, gate.stride(-2), spread, 1024)
-
-    def peaks(self, x: Tensor, out: Tensor) -> None:
-        peaks[blocks(out.shape[1], 8), x.shape[0]](x, out, x.shape[1], STRETCH, 8)
 
     def activate(self, activation: Activation, gate: Tensor | None, up: Tensor, out: Tensor) -> None:
         activate[(blocks(up.numel(), 1024),)](gate, up, out, up.numel(), activation, 1024)
@@ -138,17 +135,6 @@ def activate(
     ups = tl.load(up + at, at < count, 0.0)
     gates = ups if gate is None else tl.load(gate + at, at < count, 0.0)
     tl.store(out + at, activated(gates, ups, ACTIVATION), at < count)
-
-
-@kernel()
-def peaks(x: tensor, out: tensor, WIDTH: constexpr, SIZE: constexpr, COUNT: constexpr) -> None:
-    """Grid: blocks of stretches, rows."""
-    take_turn()
-    row, stretch = tl.program_id(1), tl.program_id(0) * COUNT + tl.arange(0, COUNT)
-    column = stretch[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    values = tl.load(x + row * WIDTH + tl.minimum(column, WIDTH - 1))
-    peak = tl.max(values, 1) + tl.sum(values * 0, 1)  # a maximum alone would pass over NaN
-    tl.store(out + row * tl.cdiv(WIDTH, SIZE) + stretch, peak, stretch * SIZE < WIDTH)
 
 
 @kernel(varying=["rows"])

@@ -31,8 +31,9 @@ class Tile(NamedTuple):
 DECODING, TALL_DECODING = Tile(64, 128, 4, 1), Tile(128, 128, 8, 1)
 SHARED_SUMS_ROWS = 8192  # up to here, a matrix has too few such tiles to fill a card
 
-# Products of one token or four: the weights in a tile, its widest step, and the rows that share the inputs.
-VECTOR_VALUES, VECTOR_STEP, FEWEST_VECTOR_ROWS = 8192, 4096, 4
+# Products of 1, 4 or 8 tokens. A matrix with rows to spare gives each warp rows of its own, and needs no
+# sums across warps. Any other is read in as few steps as can be, since each has to wait for memory.
+VECTOR_WARPS, WARP_STEP, MANY_ROWS = 4, 1024, 8192
 
 # Products of 128 tokens with 16-bit weights, by whether the card is a Hopper.
 PLAIN = {True: Tile(128, 64, 8, 4), False: Tile(128, 64, 4, 3)}
@@ -53,13 +54,23 @@ DENSE = {
 INTEGER = {False: Tile(128, 128, 8, 3), True: Tile(64, 128, 8, 3)}
 
 
-def of_vector(layout: Layout) -> Tile:
-    """Steps are as wide as they can be without wasting over a seventh of the last."""
-    step = min(VECTOR_STEP, 1 << (layout.width - 1).bit_length())
+def of_vector(layout: Layout, tokens: int) -> Tile:
+    """The step sets the order of the sums, so the tokens change only how many rows a thread takes.
+
+    The last step wastes at most a seventh of the width.
+    """
+    type, whole = layout.type, VECTOR_WARPS * WARP_STEP
+    widest = WARP_STEP if layout.rows >= MANY_ROWS and type.block_values > 1 else whole
+    step = min(widest, 1 << (layout.width - 1).bit_length())
     while step > 256 and -layout.width % step * 7 > layout.width:
         step //= 2
-    rows = max(FEWEST_VECTOR_ROWS, VECTOR_VALUES // step)
-    return Tile(rows if layout.type.block_values > 1 else rows // 2, step, 4, 1)
+    bytes_bound = tokens == 1 and type.block_bytes >= type.block_values  # and not by instructions
+    each = 1 if type.block_values == 1 else 2 if bytes_bound else 4
+    return Tile(each * whole // step, step, VECTOR_WARPS, 1)
+
+
+def vector_tokens(tokens: int) -> int:
+    return 1 if tokens == 1 else 4 if tokens <= 4 else FEW_TOKENS
 
 
 def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Tile, int]:
@@ -67,7 +78,7 @@ def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Til
     if layout.type is Type.I8:
         return INTEGER[False], 128
     if tokens <= FEW_TOKENS:
-        return of_vector(layout), 4 if tokens > 1 else 1
+        return of_vector(layout, tokens), vector_tokens(tokens)
     if not plain or tokens <= 64:
         return DECODING, 64 if tokens > 32 else 32 if tokens > 16 else 16
 
@@ -81,7 +92,7 @@ def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Til
 
 def of_experts(card: Card, layout: Layout, tile_rows: int, tokens: int, *, gated: bool) -> Tile:
     if tile_rows < 16:
-        return of_vector(layout)
+        return of_vector(layout, tile_rows)
     if layout.type is Type.I8:
         return INTEGER[gated]
     if tile_rows < 128 or layout.type.block_values > 1:

@@ -1,6 +1,6 @@
 """Expansion of weights, and products with them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from headrace.kernels.operands import (
     Affine,
     Layout,
     Matrix,
+    Product,
     Stack,
     Window,
 )
@@ -57,6 +58,11 @@ class ProductKernels:
             shares = [self._multiply(x[:, head], matrix.slab(head * rows, rows)) for head in range(heads)]
             product = torch.cat(shares, 1)
         out.copy_(finished(product, affine, 0).view(out.shape))
+
+    def linears(self, x: Tensor, products: Sequence[Product]) -> None:
+        """Several of the same few tokens, none of whose outputs may overlap them."""
+        for product in products:
+            self.linear(x, *product)
 
     def expert_up(
         self, x: Tensor, activation: Activation, gate: Stack | None, up: Stack, window: Window, out: Tensor

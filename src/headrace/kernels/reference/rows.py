@@ -46,6 +46,19 @@ class RowKernels:
         marked = F.pad(x + 0 * x, (0, -x.shape[1] % STRETCH), value=-torch.inf)
         out.copy_(marked.view(*out.shape, STRETCH).amax(2))
 
+    def leaders(self, x: Tensor, peaks: Tensor, ids: Tensor, out: Tensor) -> None:
+        """The ascending `ids` of each row's highest, and their values, which are NaN if any peak is.
+
+        Ties go to the earlier.
+        """
+        count = ids.shape[1]
+        for row, own in enumerate(x):
+            stretches = peaks[row].sort(descending=True, stable=True).indices[:count].sort().values
+            columns = (stretches[:, None] * STRETCH + torch.arange(STRETCH)).flatten()
+            columns = columns[columns < len(own)]
+            ids[row] = columns[own[columns].sort(descending=True, stable=True).indices[:count]].sort().values
+            out[row] = own[ids[row]] + (0 * peaks[row]).sum()
+
     def activate(self, activation: Activation, gate: Tensor | None, up: Tensor, out: Tensor) -> None:
         out.copy_(activated(activation, gate, up))
 

@@ -1,5 +1,6 @@
 """Problems for products with weights, and for routing tokens to them."""
 
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from headrace.kernels.operands import (
     Affine,
     Gating,
     Layout,
+    Product,
     Window,
 )
 from headrace.measure.checks.rig import Result, Rig
@@ -29,6 +31,15 @@ def linear(rig: Rig, type: Type, tokens: int, width: int = 512, rows: int = 272)
     out = rig.poisoned(torch.float32, tokens, rows + 32)[:, 16:-16]
     rig.kernels.linear(rig.normal(rig.narrow, tokens, width), rig.matrix(Layout(type, rows, width)), out)
     return out, rig.narrow
+
+
+def linears(rig: Rig, tokens: int) -> Result:
+    """Of three types, from rows that are not aligned."""
+    x, out = rig.normal(rig.narrow, tokens, 772)[:, 4:], rig.poisoned(torch.float32, tokens, 75)
+    kinds = zip((Type.Q4_K, Type.F32, Type.Q8_0), out.split([37, 1, 37], 1), strict=True)
+    parts = [(rig.matrix(Layout(type, part.shape[1], 768)), part) for type, part in kinds]
+    rig.kernels.linears(x, [Product(*parts[0], _affine(rig, 1, 37)), *starmap(Product, parts[1:])])
+    return out, torch.float32
 
 
 def linear_by_head(rig: Rig, type: Type, tokens: int) -> Result:

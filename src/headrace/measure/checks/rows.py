@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from headrace.kernels.operands import GATELESS, STRETCH, Activation
+from headrace.kernels.operands import GATELESS, LEADERS, STRETCH, Activation
 from headrace.measure.checks.rig import Result, Rig
 
 
@@ -51,6 +51,21 @@ def peaks(rig: Rig) -> Result:
     x[0, 0], x[1, 3 * STRETCH + 1], x[2, -1] = torch.nan, torch.inf, -torch.inf
     rig.kernels.peaks(x, out)
     return out.nan_to_num(9, -99, -99), torch.float32
+
+
+def leaders(rig: Rig, width: int) -> Result:
+    """Rows that are spread out, full of ties, highest in a few neighbours, and not finite."""
+    values = rig.random.standard_normal((4, width)) - 3
+    values[1], values[2, 5 : 2 * LEADERS], values[3, -1] = (
+        values[1].round(),
+        4 + values[0, : 2 * LEADERS - 5],
+        np.inf,
+    )
+    x, peaks = rig.given(values, torch.float32), rig.poisoned(torch.float32, 4, -(-width // STRETCH))
+    ids, out = rig.given(np.full((4, LEADERS), -1), torch.int32), rig.poisoned(torch.float32, 4, LEADERS)
+    rig.kernels.peaks(x, peaks)
+    rig.kernels.leaders(x, peaks, ids, out)
+    return torch.cat([ids[:3], out[:3], out[3:].isnan()]), None
 
 
 def rotate(rig: Rig, size: int, pairs: int, adjacent: bool) -> Result:
