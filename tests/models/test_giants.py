@@ -119,7 +119,7 @@ def test_a_quantised_cache_is_read_where_it_is_listed(name, device):
         assert error(engine.logits(model.prompt), model.by_transformers) < tolerance("cuda")
 
 
-@pytest.mark.parametrize("most", [0, 9999], ids=["mapped", "read"])
+@pytest.mark.parametrize("most", [50, 9999], ids=["by threads", "alone"])
 def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tmp_path, monkeypatch):
     monkeypatch.setattr(scattered, "MOST_ROWS_READ", most)
     model = specimen("qwen4exp")
