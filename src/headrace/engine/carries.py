@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from headrace.blocks.scratch import Scratch, aligned
 from headrace.blocks.weights import State
 from headrace.errors import HeadraceError
 
@@ -20,6 +23,12 @@ class Carry:
     earliest: int = 0  # the shortest length of the sequence that it still serves
     slot: int | None = None
     parked: Mapping[State, Tensor] = field(default_factory=dict)  # never written to, so copies share it
+
+
+def on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros. The first touch of a page is slow, so NumPy asks for huge ones, and all threads touch them."""
+    pages = np.empty(max(1, math.prod(shape)) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(pages).zero_().view(dtype)[: math.prod(shape)].view(shape)
 
 
 class CarrySlots:
@@ -41,7 +50,11 @@ class CarrySlots:
         """One that is on the host."""
         if carry.slot is None:
             return Carry(carry.earliest, parked=carry.parked)
-        arrays = {state: array[carry.slot].to("cpu", copy=True) for state, array in self._arrays.items()}
+        room = Scratch(on_host((sum(aligned(state.nbytes) for state in self._arrays),), torch.uint8))
+        arrays = {
+            state: room.take(state.dtype, *state.shape).copy_(array[carry.slot])
+            for state, array in self._arrays.items()
+        }
         return Carry(carry.earliest, parked=arrays)
 
     def park(self, carry: Carry) -> None:

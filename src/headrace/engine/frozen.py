@@ -1,15 +1,12 @@
 """A sequence's whole state on the host, and sequences made from it. No pass may be under way."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from headrace.blocks.weights import State
-from headrace.engine.carries import Carry
+from headrace.engine.carries import Carry, on_host
 from headrace.engine.state import Sequence, StatePool
 
 SLOT_FILE_CARRIES = 2  # the latest, and a snapshot to be its checkpoint
@@ -32,12 +29,6 @@ class Frozen:
     def arrays(self) -> dict[State, Tensor]:
         """The cells, and the latest carry. A ring has each token at its position modulo the length."""
         return {**self.cells, **self.carries[len(self.tokens)].parked}
-
-
-def on_host(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros. The first touch of a page is slow, so NumPy asks for huge ones, and all threads touch them."""
-    pages = np.empty(max(1, math.prod(shape)) * dtype.itemsize, np.uint8)
-    return torch.from_numpy(pages).zero_().view(dtype)[: math.prod(shape)].view(shape)
 
 
 def freeze(pool: StatePool, sequence: Sequence, most_carries: int | None = None) -> Frozen:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.blocks.kv_cache import hadamard
 from headrace.blocks.weights import Record, State
-from headrace.engine.frozen import on_host
+from headrace.engine.carries import on_host
 from headrace.formats.slot import Rows
 from headrace.formats.types import Type
 from headrace.kernels.operands import CELL_RUN, FLOAT_DTYPES, FLOAT_TYPES

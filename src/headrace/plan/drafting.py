@@ -69,12 +69,10 @@ def _with_steps(model: Model, footprint: Footprint, tokens: int) -> Footprint:
     carried = [state for state in model.source.states if state.per == "sequence"]
     needed = tokens + min(model.source.options.slots, tokens - 1)
     carries = max(0, needed - footprint.carry_slots) if any(not state.slack for state in carried) else 0
-    graphs, state = max(footprint.step_graphs, tokens), footprint.state
+    graphs = max(footprint.step_graphs, tokens)
     layers = (graphs - footprint.step_graphs) * len(footprint.banks) + 2 * bool(model.draft_head)
     return replace(
-        footprint,
-        state=replace(state, base=state.base + carries * sum(each.nbytes for each in carried)),
-        carry_slots=footprint.carry_slots + carries,
+        footprint.with_carries(carries, sum(state.nbytes for state in carried)),
         step_graphs=graphs,
         loose=footprint.loose + layers * GRAPH_BYTES,
         draft_tokens=tokens,

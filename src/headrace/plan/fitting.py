@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from headrace.blocks.scratch import aligned
 from headrace.kernels.backend import Backend
 from headrace.models.families import build
 from headrace.models.model import Model
 from headrace.plan.drafting import with_drafts
-from headrace.plan.footprint import measure
+from headrace.plan.footprint import GRAPH_BYTES, measure
 from headrace.plan.memory import Budget, MemoryPlan, plan_default_context, plan_memory
+from headrace.plan.passes import PADDED_SIZES
 
 NARROWEST_STEP = 16  # tensor cores sum over this many columns at a time
 
@@ -35,4 +37,18 @@ def fit(draft: Model, backend: Backend, budgets: Callable[[int], list[Budget]]) 
         plan = plan_default_context(plan_for, draft.trained_context)
     else:
         plan = plan_for(source.options.context or draft.trained_context)
-    return with_drafts(models[plan.context], plan, backend, budgets)
+    model, plan = with_drafts(models[plan.context], plan, backend, budgets)
+    return model, _with_resting_carries(model, plan) if backend.tensor_cores else plan
+
+
+def _with_resting_carries(model: Model, plan: MemoryPlan) -> MemoryPlan:
+    """Memory that even graphs have no use for keeps the recurrent state of conversations between turns.
+
+    Otherwise the replies that are under way would wait while it goes to the host.
+    """
+    footprint, slots = plan.footprint, model.source.options.slots
+    each = sum(state.nbytes for state in model.source.states if state.per == "sequence")
+    idle = plan.spare_bytes - PADDED_SIZES * len(footprint.banks) * GRAPH_BYTES
+    count = min(slots - 1, max(0, idle) // each) if each else 0
+    spare = plan.spare_bytes - aligned(count * each)
+    return replace(plan, footprint=footprint.with_carries(count, each), spare_bytes=spare)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.blocks.experts import Experts
 from headrace.blocks.scratch import ALIGNMENT, aligned
@@ -65,6 +65,11 @@ class Footprint:
     draft_tokens: int = 0  # the most in a step that checks guesses
     draft_carries: int = 0  # of the `carry_slots`, those that only such a step needs
     parkable: int = 0  # of the bytes carried for a token, those that may wait in RAM
+
+    def with_carries(self, count: int, nbytes: int) -> "Footprint":
+        """So many more slots, of that size."""
+        state = replace(self.state, base=self.state.base + count * nbytes)
+        return replace(self, state=state, carry_slots=self.carry_slots + count)
 
     @property
     def expert_bytes(self) -> int:
