@@ -9,7 +9,6 @@ from headrace.engine import batching
 from headrace.engine.batching import Entry
 from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
-from headrace.kernels.cpu.launch import DEEP
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
 
@@ -100,11 +99,11 @@ def test_a_step_has_the_same_bits_whatever_is_beside_it(name, heavy_gguf):
 
 def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
     def started():
-        run(engine, Entry(sequence := engine._walker.pool.open(), random_ids(DEEP - 1)))
+        run(engine, Entry(sequence := engine._walker.pool.open(), random_ids(100)))
         return sequence
 
-    with headrace.load(heavy_gguf, device="cpu", context=3 * DEEP, threads=2) as engine:
+    with headrace.load(heavy_gguf, device="cpu", context=256, threads=2) as engine:
         first, second = started(), started()
         plain = torch.cat([run(engine, Entry(first, [token])) for token in (7, 8)])
         assert torch.equal(run(engine, Entry(second, [7, 8], outputs=2, guesses=1)), plain)
-        assert engine.threads == engine.backend.kernels._team.size == 2
+        assert engine.threads == engine.backend.kernels.crew.team.size == 2

@@ -35,7 +35,7 @@ class Backend:
     def passing(self, tokens: int) -> AbstractContextManager[None]:
         """Around a pass."""
         if isinstance(self.kernels, CpuKernels) and tokens <= FEW_TOKENS:
-            return self.kernels.stepping()
+            return self.kernels.crew.stepping()
         return nullcontext()
 
     def activate(self) -> None:

@@ -1,1 +1,1 @@
-"""Quantised products on a CPU, compiled at first use by LLVM from the same decoders as the GPU's."""
+"""Native code for a CPU, compiled at first use by LLVM. It reads weights by the same decoders as a GPU."""

@@ -35,10 +35,14 @@ class Size:
     __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
 
     def at_most(self, bound: "Size | int") -> "Size":
-        return Size(self.code, self.code.select((self < bound).value, self.value, _plain(bound)))
+        return (self < bound).choose(self, bound)
 
     def at_least(self, bound: int) -> "Size":
-        return Size(self.code, self.code.select((self > bound).value, self.value, SIZE(bound)))
+        return (self > bound).choose(self, bound)
+
+    def choose(self, chosen: "Size | int", other: "Size | int") -> "Size":
+        """By this condition."""
+        return Size(self.code, self.code.select(self.value, _plain(chosen), _plain(other)))
 
     def in_parts_of(self, size: "Size") -> "Size":
         """How many that makes, the last perhaps smaller."""
@@ -76,6 +80,20 @@ class Size:
         """Atomically. Gives what the word held before."""
         place = (self + index * 8).to(SIZE)
         return Size(self.code, self.code.atomic_rmw("add", place, _plain(step), "acq_rel"))
+
+
+@dataclass(frozen=True)
+class Ints:
+    """The 32-bit integers at an address."""
+
+    address: Size
+
+    def __getitem__(self, index: Size | int) -> Size:
+        code = self.address.code
+        return Size(code, code.sext((self.address + index * 4).load(INT), SIZE))
+
+    def __setitem__(self, index: Size | int, value: Size | int) -> None:
+        (self.address + index * 4).store(self.address.code.trunc(_plain(value), INT))
 
 
 class Code(ir.IRBuilder):  # type: ignore[misc]

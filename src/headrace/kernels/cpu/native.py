@@ -1,4 +1,4 @@
-"""The loops around a decoder: expansion to float32, and products with rounded inputs."""
+"""The loops over weights: expansion to float32, and products with rounded inputs or with floats."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,12 @@ from numpy import arange, full, minimum
 
 from headrace.formats.types import Type
 from headrace.kernels.cpu.assembly import BYTE, FLOAT, INT, SIZE, WORD, Code, Size, native
+from headrace.kernels.cpu.floats import Floats, Variable, total_of
 from headrace.kernels.cpu.rounding import DIGIT, HALF_RUN, RUN, Rounding
 from headrace.kernels.cpu.tracing import QUADS, Address, Quad, Run, Values, picked, place_of
 from headrace.kernels.decoders import DECODERS
 from headrace.kernels.decoders.codebooks import GRIDS
+from headrace.kernels.operands import FLOAT_DTYPES
 
 READ_AHEAD = 2048  # bytes; a processor's own prefetcher stops at the end of each page
 FUSED = ["contract"]
@@ -51,9 +53,22 @@ def multiply(
             blocks = [at + offset for offset in range(0, nbytes, type.block_bytes)]
             _add_step(type, rounding, code, blocks, rounded, step * values, width, totals)
         for x, total, out in zip(rounded, totals, outs, strict=True):
-            add_up = f"llvm.vector.reduce.fadd.v{lanes.count}f32"
-            units = code.borrow(add_up, FLOAT, FLOAT(-0.0), code.load(total), fastmath=["reassoc"])
-            (out + row * 4).store(code.fmul(units, x.load(FLOAT)))
+            Floats(out)[row] = total_of(Values(code, code.load(total))) * Floats(x)[0]
+
+
+@native
+def multiply_floats(
+    type: Type, lanes: int, code: Code, weights: Size, rows: Size, width: Size, inputs: Size, outputs: Size
+) -> None:
+    """As `multiply` for one token, whose row is float32."""
+    x, out = Floats(inputs[0], lanes), Floats(outputs[0])
+    with code.loop(rows) as row:
+        sums = Variable(code, 0.0, lanes)
+        with code.loop(width, lanes) as column:
+            at = weights + (row * width + column) * type.block_bytes
+            _reach(at, lanes * type.block_bytes)
+            sums.values += Floats(at, lanes, FLOAT_DTYPES[type])[0] * x[column]
+        out[row] = total_of(sums.values)
 
 
 def _add_step(

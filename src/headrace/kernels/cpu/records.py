@@ -2,13 +2,12 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
-from headrace.kernels.cpu.assembly import Size
 from headrace.kernels.operands import Layout
 
 TILE = 4  # the most tokens that meet a row of weights at once
 PIECE_BYTES = 16384
 
-Word = TypeVar("Word", int, Size)
+Word = TypeVar("Word")  # what Python puts there, or the `Size` that native code finds
 
 
 class Product(NamedTuple, Generic[Word]):

@@ -43,7 +43,7 @@ def _operator(on_ints: str, on_floats: str = "") -> Callable[["Values", "Values 
 
 @dataclass(frozen=True)
 class Values:
-    """An int32 or a float32: one for the whole run, or one for each quad."""
+    """An int32 or a float32, or a vector of them. In a decoder: one for the run, or one for each quad."""
 
     code: Code
     value: ir.Value
@@ -51,28 +51,29 @@ class Values:
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __truediv__ = _operator("sdiv", "fdiv")
 
     def __lt__(self, bound: int) -> "Values":
         """A condition for `where`."""
         return Values(self.code, self.code.icmp_signed("<", *(side.value for side in _alike(self, bound))))
 
     @property
-    def per_quad(self) -> bool:
+    def is_vector(self) -> bool:
         return isinstance(self.value.type, ir.VectorType)
 
     @property
     def is_float(self) -> bool:
-        return self.value.type in (FLOAT, for_quads(FLOAT))
+        return bool(getattr(self.value.type, "element", self.value.type) == FLOAT)
 
     def converted(self, instruction: str, element: ir.Type) -> "Values":
-        type = for_quads(element) if self.per_quad else element
+        type = ir.VectorType(element, self.value.type.count) if self.is_vector else element
         return Values(self.code, getattr(self.code, instruction)(self.value, type))
 
-    def spread(self) -> "Values":
-        if self.per_quad:
+    def spread(self, lanes: int = QUADS) -> "Values":
+        if self.is_vector:
             return self
         one = self.code.insert_element(ir.VectorType(self.value.type, 1)(None), self.value, INT(0))
-        return Values(self.code, picked(self.code, [0] * QUADS, one))
+        return Values(self.code, picked(self.code, [0] * lanes, one))
 
 
 Condition = bool | np.ndarray | Values
@@ -193,7 +194,7 @@ def _looked_up(table: Address, type: ir.Type, index: Values, every: int = 1) -> 
     def entry(number: ir.Value) -> ir.Value:
         return code.load(code.gep(code.bitcast(table.base, type.as_pointer()), [number]), align=1)
 
-    if not index.per_quad:
+    if not index.is_vector:
         return entry(index.value)
     numbers = picked(code, range(0, QUADS, every), index.value)
     if type != FLOAT and has("avxvnni") and not has("sse4a"):  # Intel's since 2021, whose gathers are quick
@@ -228,7 +229,7 @@ def picked(code: Code, lanes: Iterable[int], first: ir.Value, second: ir.Value =
 
 
 def _alike(left: Values, right: Values | Known) -> list[Values]:
-    """Both as floats if either is one, and both per quad if either is."""
+    """Both as floats if either is one, and both as vectors if either is."""
     if isinstance(right, np.ndarray):
         right = Values(left.code, for_quads(INT)(right.tolist()))
     elif not isinstance(right, Values):
@@ -236,4 +237,5 @@ def _alike(left: Values, right: Values | Known) -> list[Values]:
     pair = [left, right]
     if left.is_float != right.is_float:
         pair = [side if side.is_float else side.converted("sitofp", FLOAT) for side in pair]
-    return [side.spread() for side in pair] if left.per_quad or right.per_quad else pair
+    lanes = [side.value.type.count for side in pair if side.is_vector]
+    return [side.spread(lanes[0]) for side in pair] if lanes else pair

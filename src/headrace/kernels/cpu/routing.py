@@ -1,0 +1,183 @@
+"""Choosing experts, sorting tokens by expert and adding up the answers, in native code."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu.activations import times_sigmoid
+from headrace.kernels.cpu.assembly import FLOAT, Code, Ints, Size, native
+from headrace.kernels.cpu.crew import Argument, Call, Crew, Words, are_rows, pitch
+from headrace.kernels.cpu.floats import Floats, Variable, applied, clamped, exceeds, lanes_for, real
+from headrace.kernels.cpu.records import Word
+from headrace.kernels.cpu.tracing import Values
+from headrace.kernels.operands import LEAST_WEIGHT_SUM, NOBODY, NOWHERE, Gating, Scoring, Tiling, Window
+
+LOWEST, TAKEN = torch.finfo(torch.float32).min, -math.inf  # as ranks
+
+
+class Tiles(NamedTuple, Generic[Word]):
+    """A `Window` and its `Tiling`."""
+
+    tile_rows: Word
+    first_tile: Word
+    expert_of_tile: Word
+    token_of_row: Word
+    row_of_pair: Word
+    first_expert: Word
+    end_expert: Word
+    skip: Word
+    tiles: Word
+
+
+def words_of(window: Window) -> Words:
+    tiling, experts = window.tiling, window.experts
+    tables = tiling.first_tile, tiling.expert_of_tile, tiling.token_of_row, tiling.row_of_pair
+    return Words(
+        Tiles[Argument](tiling.tile_rows, *tables, experts.start, experts.stop, window.skip, window.tiles)
+    )
+
+
+@contextmanager
+def each_row(window: Tiles[Size]) -> Iterator[tuple[Size, Size, Size]]:
+    """Of each row that is not padding: its number in the window, its token and its expert."""
+    (first, rows), code = _rows_of(window), window.tiles.code
+    with code.loop(rows) as row:
+        token = Ints(window.token_of_row)[first + row]
+        with code.when(token > NOWHERE):
+            yield row, token, Ints(window.expert_of_tile)[(first + row) // window.tile_rows]
+
+
+def _rows_of(window: Tiles[Size]) -> tuple[Size, Size]:
+    """Its first in the tiling, and how many it has."""
+    start = Ints(window.first_tile)[window.first_expert] + window.skip
+    tiles = (Ints(window.first_tile)[window.end_expert] - start).at_most(window.tiles)
+    return start * window.tile_rows, tiles * window.tile_rows
+
+
+def route(
+    crew: Crew, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
+) -> list[Call]:
+    if gating.groups > 1 or not are_rows(logits, bias, weights):
+        return []
+    tokens, count = logits.shape
+    inputs = logits, pitch(logits), tokens, count, bias, float(gating.scale), crew.room("ranks", 8 * count)
+    outputs = experts.shape[1], experts, pitch(experts), weights, pitch(weights)
+    return [crew.alone(_route(gating.scoring, gating.normalised), *inputs, *outputs)]
+
+
+def sort(crew: Crew, experts: Tensor, out: Tiling) -> list[Call]:
+    tiles = words_of(Window(out, range(out.counts.numel()), 0, out.expert_of_tile.numel()))
+    return [crew.alone(_sort(), experts, pitch(experts), *experts.shape, tiles, out.counts)]
+
+
+def combine(crew: Crew, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> list[Call]:
+    if not are_rows(x, weights, out):
+        return []
+    (tokens, chosen), width = weights.shape, out.shape[1]
+    inputs = x, pitch(x), weights, pitch(weights), tokens, chosen, words_of(window)
+    return [crew.alone(_combine(lanes_for(width)), *inputs, out, pitch(out), width)]
+
+
+@native
+def _route(
+    scoring: Scoring, normalised: bool, code: Code, logits: Size, logits_pitch: Size, tokens: Size,
+    count: Size, bias: Size, scale: Size, notes: Size,
+    chosen: Size, experts: Size, experts_pitch: Size, weights: Size, weights_pitch: Size,
+) -> None:  # fmt: skip
+    scores, ranks, lowest = Floats(notes), Floats(notes + count * 4), Values(code, FLOAT(LOWEST))
+    with code.loop(tokens) as token:
+        own = Floats(logits + token * logits_pitch)
+        _score(scoring, code, own, count, scores)
+        with code.loop(count) as expert:
+            ranks[expert] = own[expert]
+            with code.when(bias > 0):
+                ranks[expert] = scores[expert] + Floats(bias)[expert]
+            ranks[expert] = applied("llvm.maxnum.f32", ranks[expert], lowest)  # NaN too
+        with code.loop(chosen):
+            ranks[_highest(code, ranks, count)] = TAKEN
+        best, shares = Ints(experts + token * experts_pitch), Floats(weights + token * weights_pitch)
+        found, total = code.words(1), Variable(code, 0.0)
+        with code.loop(count) as expert, code.when(exceeds(lowest, ranks[expert])):
+            best[found[0]] = expert
+            found[0] += 1
+            total.values += scores[expert]
+        divisor = clamped(total.values, LEAST_WEIGHT_SUM, math.inf) if normalised else 1.0
+        with code.loop(chosen) as choice:
+            shares[choice] = scores[best[choice]] / divisor * real(scale)
+
+
+def _score(scoring: Scoring, code: Code, logits: Floats, count: Size, scores: Floats) -> None:
+    if scoring == "softmax":
+        peak, total = logits[_highest(code, logits, count)], Variable(code, 0.0)
+        with code.loop(count) as expert:
+            scores[expert] = applied("llvm.exp.f32", logits[expert] - peak)
+            total.values += scores[expert]
+        with code.loop(count) as expert:
+            scores[expert] /= total.values
+        return
+    with code.loop(count) as expert:
+        logit = logits[expert]
+        if scoring == "sigmoid":
+            scores[expert] = times_sigmoid(Values(code, FLOAT(1)), logit)
+        else:
+            excess = applied("log1pf", applied("llvm.exp.f32", applied("llvm.fabs.f32", logit) * -1.0))
+            scores[expert] = applied("llvm.sqrt.f32", excess + clamped(logit, 0, math.inf))
+
+
+def _highest(code: Code, values: Floats, count: Size) -> Size:
+    """The first of them, if several tie."""
+    best, peak = code.words(1), Variable(code, -math.inf)
+    with code.loop(count) as index, code.when(exceeds(values[index], peak.values)):
+        best[0], peak.values = index, values[index]
+    return best[0]
+
+
+@native
+def _sort(
+    code: Code, experts: Size, experts_pitch: Size, tokens: Size, chosen: Size, address: Size, sizes: Size
+) -> None:
+    out, counts = address.record(Tiles[Size]), Ints(sizes)
+    first_tile, token_of_row, row_of_pair = map(Ints, (out.first_tile, out.token_of_row, out.row_of_pair))
+    with code.loop(out.end_expert) as expert:
+        counts[expert] = 0
+    with code.loop(tokens) as token, code.loop(chosen) as choice:
+        expert, pair = Ints(experts + token * experts_pitch)[choice], token * chosen + choice
+        row_of_pair[pair] = NOWHERE
+        with code.when(expert > NOBODY):
+            row_of_pair[pair] = counts[expert]  # so far, among the expert's own
+            counts[expert] += 1
+    first_tile[0] = 0
+    with code.loop(out.end_expert) as expert:
+        tiles = counts[expert].in_parts_of(out.tile_rows)
+        first_tile[expert + 1] = first_tile[expert] + tiles
+        with code.loop(tiles) as tile:
+            Ints(out.expert_of_tile)[first_tile[expert] + tile] = expert
+    with code.loop(out.tiles * out.tile_rows) as row:
+        token_of_row[row] = NOWHERE
+    with code.loop(tokens) as token, code.loop(chosen) as choice:
+        expert, pair = Ints(experts + token * experts_pitch)[choice], token * chosen + choice
+        with code.when(expert > NOBODY):
+            row_of_pair[pair] += first_tile[expert] * out.tile_rows
+            token_of_row[row_of_pair[pair]] = token
+
+
+@native
+def _combine(
+    lanes: int, code: Code, x: Size, x_pitch: Size, weights: Size, weights_pitch: Size, tokens: Size,
+    chosen: Size, address: Size, out: Size, out_pitch: Size, width: Size,
+) -> None:  # fmt: skip
+    window = address.record(Tiles[Size])
+    first, rows = _rows_of(window)
+    with code.loop(tokens) as token:
+        sums = Floats(out + token * out_pitch, lanes)
+        with code.when(window.first_expert + window.skip < 1), code.loop(width, lanes) as column:
+            sums[column] = 0.0
+        with code.loop(chosen) as choice:
+            row = Ints(window.row_of_pair)[token * chosen + choice] - first
+            weight = Floats(weights + token * weights_pitch)[choice]
+            with code.when((row > -1) & (row < rows)), code.loop(width, lanes) as column:
+                sums[column] += Floats(x + row * x_pitch, lanes)[column] * weight

@@ -1,0 +1,76 @@
+"""The CPU's native forms. `test_kernels.py` runs every case on the CPU, but cannot tell who answered."""
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.formats.types import Type
+from headrace.kernels.backend import open_backend
+from headrace.kernels.cpu.launch import NATIVE_FORMS
+from headrace.kernels.operands import NOWHERE, Sight, Span
+from headrace.measure.checks import attention, products, rows
+from headrace.measure.checks.cases import Case
+from headrace.measure.checks.compare import check
+from headrace.measure.checks.rig import Rig
+
+
+def norm_of_heads(rig, weighted):
+    x, out = rig.normal(torch.float32, 4, 3, 50)[..., :21], rig.poisoned(torch.float32, 4, 3, 24)[..., 3:]
+    rig.kernels.rms_norm(x, rig.normal(torch.float32, 3 * 21) if weighted else None, 0.1, out)
+    return out, torch.float32
+
+
+def store_float32(rig):
+    cells = attention.filled_cells(rig, np.arange(710), 3, 20, quantised=False)
+    x = rig.normal(torch.float32, 3, 3, 32)[..., :20]
+    rig.kernels.store(x, rig.given(np.array([7, NOWHERE, 708]), torch.int64), cells)
+    return cells.values.half(), None
+
+
+def attend_across_a_chunks_edge(rig):
+    keys, values = (attention.filled_cells(rig, np.arange(5, 109), 2, 64, quantised=False) for _ in "kv")
+    q, out = rig.normal(torch.float32, 6, 12, 64), rig.poisoned(torch.float32, 6, 12, 64)
+    rig.kernels.attend(q, keys, values, rig.spans(Span(0, 6, 5, 98, 0, 0)), Sight(0.25, 50, True), out)
+    return out, torch.float32
+
+
+CASES = [
+    *(("rms_norm", Case(norm_of_heads, {"weighted": weighted})) for weighted in (False, True)),
+    *(("rotate", Case(rows.rotate, {"size": 64, "pairs": 24, "adjacent": pairs})) for pairs in (False, True)),
+    ("store", Case(store_float32, {})),
+    ("attend", Case(attend_across_a_chunks_edge, {})),
+    ("attend", Case(attention.attend, {"size": 21, "group": 5, "tokens": 8, "window": 37, "sinks": True})),
+    ("attend", Case(attention.attend, {"size": 64, "group": 8, "tokens": 2, "quantised": True})),
+    *(("linear", Case(products.linear_by_head, {"type": t, "tokens": 8})) for t in (Type.Q8_0, Type.BF16)),
+    ("expert_up", Case(products.unusual_experts, {"activation": "clamped_swiglu", "tokens": 8})),
+    ("expert_down", Case(products.experts, {"type": Type.F32, "tokens": 1})),
+    ("combine", Case(products.experts, {"type": Type.F32, "tokens": 20})),
+    *(
+        ("route", Case(products.route, {"count": 40, "chosen": 6, "biased": True, "scoring": scoring}))
+        for scoring in ("softmax", "sigmoid", "root_softplus")
+    ),
+    ("sort", Case(products.sort, {"tokens": 10, "count": 12, "chosen": 3})),
+]
+
+
+@pytest.mark.parametrize(("kernel", "case"), CASES, ids=[f"{kernel} {case.name}" for kernel, case in CASES])
+def test_a_native_form_matches_float64(kernel, case, monkeypatch):
+    form, made = NATIVE_FORMS[kernel], []
+
+    def watched(*arguments):
+        made.append(form(*arguments))
+        return made[-1]
+
+    monkeypatch.setitem(NATIVE_FORMS, kernel, watched)
+    assert check(case, open_backend("cpu")).passed
+    assert made and all(made)
+
+
+def test_threads_change_no_bit():
+    def answers(threads):
+        torch.set_num_threads(threads)
+        return [case.run(Rig(backend))[0] for _, case in CASES]
+
+    backend = open_backend("cpu")
+    assert all(map(torch.equal, answers(1), answers(3)))
+    assert backend.kernels.crew.team.size == 3
