@@ -17,6 +17,7 @@ from headrace.engine.intake import Intake
 from headrace.engine.logits import Logits
 from headrace.engine.one_pass import Pass
 from headrace.engine.state import StatePool
+from headrace.engine.tapes import Tapes
 from headrace.errors import HeadraceError
 from headrace.kernels.backend import Backend
 from headrace.models.model import Model
@@ -38,6 +39,7 @@ class Walker:
         states = {key: array for key, array in store.places.arrays.items() if isinstance(key, State)}
         self.pool = StatePool(store.plan.context, states)
         self.graphs = Graphs(model, store.link.drives)
+        self.tapes = Tapes(backend, streams=store.plan.streams)
         room = partial(torch.empty, dtype=torch.uint8, pin_memory=store.arena.is_cuda)
         self.intake = Intake(model, store.link.drives, room)
         self.keeper = Keeper(store, backend.kernels)
@@ -53,7 +55,7 @@ class Walker:
             if self.graphs.replay(current, cut=self.needs_host(current.plan)):
                 yield len(layers)
             else:
-                yield from self._paced(current.run(self.intake, layers))
+                yield from self._paced(self.tapes.through(current.manifest, current.run(self.intake, layers)))
             current.write_logits(out)
             if lane := self.store.lane_for(current.plan):
                 self.store.link.stood_still(lane.check())
@@ -80,9 +82,8 @@ class Walker:
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
             try:
                 with self._carrying(entries), self._feed(plan, workspace, guest) as feed:
-                    current = Pass(
-                        self.model, self.backend, self.store, entries, plan, workspace.scratch, feed
-                    )
+                    backend = self.tapes.backend_for(plan.tokens)
+                    current = Pass(self.model, backend, self.store, entries, plan, workspace.scratch, feed)
                     with closing(current):
                         yield current
             finally:
