@@ -42,6 +42,7 @@ CASES = [
     ("attend", Case(attention.attend, {"size": 21, "group": 5, "tokens": 8, "window": 37, "sinks": True})),
     ("attend", Case(attention.attend, {"size": 64, "group": 8, "tokens": 2, "quantised": True})),
     *(("linear", Case(products.linear_by_head, {"type": t, "tokens": 8})) for t in (Type.Q8_0, Type.BF16)),
+    ("linears", Case(products.linears, {"tokens": 7})),
     ("expert_up", Case(products.unusual_experts, {"activation": "clamped_swiglu", "tokens": 8})),
     ("expert_down", Case(products.experts, {"type": Type.F32, "tokens": 1})),
     ("combine", Case(products.experts, {"type": Type.F32, "tokens": 20})),

@@ -24,6 +24,7 @@ NATIVE_FORMS: dict[str, Callable[..., list[Call]]] = {
     "store": attention.store,
     "attend": attention.attend,
     "linear": products.linear,
+    "linears": products.linears,
     "expert_up": products.expert_up,
     "expert_down": products.expert_down,
     "route": routing.route,

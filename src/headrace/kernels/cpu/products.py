@@ -4,6 +4,7 @@ Each row of inputs is a job of its own, and so gets the same bits whatever is be
 """
 
 import math
+from collections.abc import Sequence
 from itertools import chain
 from typing import Generic, NamedTuple
 
@@ -26,6 +27,7 @@ from headrace.kernels.operands import (
     Affine,
     Layout,
     Matrix,
+    Product,
     Stack,
     Window,
 )
@@ -76,6 +78,11 @@ def linear(crew: Crew, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = 
         for token in range(x.shape[0])
     ]
     return _products(crew, Words(chain(*jobs)), len(jobs), layout, affine)
+
+
+def linears(crew: Crew, x: Tensor, products: Sequence[Product]) -> list[Call]:
+    each = [linear(crew, x, *product) for product in products]
+    return list(chain(*each)) if all(each) else []
 
 
 def expert_up(
