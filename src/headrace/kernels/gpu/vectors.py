@@ -53,8 +53,9 @@ def apart(inputs: tensor) -> tl.tuple:
     """Each of 1, 2, 4 or 8 as a tensor of its own."""
     if inputs.shape[0] == 1:
         return (inputs,)
-    first, second = tl.split(tl.trans(tl.reshape(inputs, (2, inputs.shape[0] // 2))))
-    return apart(first) + apart(second)
+    else:
+        first, second = tl.split(tl.trans(tl.reshape(inputs, (2, inputs.shape[0] // 2))))
+        return apart(first) + apart(second)
 
 
 @triton.jit
