@@ -1,7 +1,9 @@
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import running
@@ -10,12 +12,18 @@ from support.serving import RECURRENT, WINDOWED, Asker, ids, together, watch_pas
 from support.specimens import specimen
 
 import headrace
+from headrace.blocks.blueprint import ModelOptions
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import BudgetError, HeadraceError
+from headrace.formats.gguf import GgufFile
+from headrace.kernels.backend import open_backend
+from headrace.models.families import build
+from headrace.plan.fitting import fit
 from headrace.plan.footprint import Bank, Footprint, Line
 from headrace.plan.memory import SHORT_PASS, Budget, plan_default_context, plan_memory
 from headrace.plan.passes import plan_pass
 from headrace.sizes import GIB, MIB, format_size, parse_size
+from headrace.speculation import Speculation
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -111,3 +119,16 @@ def test_every_slot_fills_the_context_together_in_the_least_memory_that_loads(na
     assert passes == [[8] * 4] + [[1] * 4] * 23
     with pytest.raises(BudgetError):
         load_with(path, device, -0.01, 4 * (8 + 24), slots=4)
+
+
+def test_only_idle_memory_keeps_the_state_of_resting_conversations():
+    card = replace(open_backend("cpu"), narrow=torch.float16, wide=torch.bfloat16, tensor_cores=True)
+
+    def plan_in(nbytes):
+        with GgufFile(specimen(RECURRENT).path) as file:
+            model = build(file, ModelOptions(256, slots=4, speculation=Speculation.parse("none", 0, None)))
+            return fit(model, card, lambda loose: [Budget("--vram", nbytes, loose)])[1]
+
+    roomy, tight = plan_in(8 * GIB), plan_in(64 * MIB)
+    assert (roomy.streams, tight.streams) == (False, False)
+    assert roomy.footprint.carry_slots == tight.footprint.carry_slots + 3
