@@ -26,23 +26,6 @@ def test_tapes_give_the_bits_of_the_calls_that_they_replace(name, monkeypatch):
         assert torch.equal(conversation(8, 1, 1, 3, 1), replayed)
 
 
-@pytest.mark.parametrize(("name", "cache"), [("heavy", "f16"), ("qwen35moe", "q8_0")])
-def test_each_of_a_steps_sequences_gets_the_bits_that_it_would_alone(name, cache, heavy_gguf):
-    def started():
-        engine.threads = 1  # they change a prompt's last bits
-        sequences = [engine._walker.pool.open() for _ in range(8)]
-        for seed, sequence in enumerate(sequences):
-            run(engine, Entry(sequence, random_ids(9 + 2 * seed, seed, 264)))
-        return [Entry(sequence, [7]) for sequence in sequences]
-
-    model = heavy_gguf if name == "heavy" else specimen(name).path
-    with headrace.load(model, device="cpu", context=1024, slots=8, cache_type_k=cache) as engine:
-        alone = torch.cat([run(engine, entry) for entry in started()])
-        for threads, count in (1, 8), (2, 8), (2, 3):
-            entries, engine.threads = started()[:count], threads
-            assert torch.equal(run(engine, *entries), alone[:count])
-
-
 def test_a_step_cancelled_while_it_is_recorded_or_replayed_leaves_no_trace():
     def steps(*, cancelling):
         with headrace.load(specimen("qwen35moe").path, device="cpu", context=64) as engine:

@@ -107,3 +107,20 @@ def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
         plain = torch.cat([run(engine, Entry(first, [token])) for token in (7, 8)])
         assert torch.equal(run(engine, Entry(second, [7, 8], outputs=2, guesses=1)), plain)
         assert engine.threads == engine.backend.kernels.crew.team.size == 2
+
+
+@pytest.mark.parametrize(("name", "cache"), [("heavy", "f16"), ("qwen35moe", "q8_0")])
+def test_each_of_a_steps_sequences_gets_the_bits_that_it_would_alone(name, cache, heavy_gguf, device):
+    def started():
+        engine.threads = 1  # they change a prompt's last bits
+        sequences = [engine._walker.pool.open() for _ in range(8)]
+        for seed, sequence in enumerate(sequences):
+            run(engine, Entry(sequence, random_ids(9 + 2 * seed, seed, 264)))
+        return [Entry(sequence, [7]) for sequence in sequences]
+
+    model = heavy_gguf if name == "heavy" else specimen(name).path
+    with headrace.load(model, device=device, context=1024, slots=8, cache_type_k=cache) as engine:
+        alone = torch.cat([run(engine, entry) for entry in started()])
+        for threads, count in (1, 8), (2, 8), (2, 3):
+            entries, engine.threads = started()[:count], threads
+            assert torch.equal(run(engine, *entries), alone[:count])

@@ -12,7 +12,7 @@ from headrace.blocks.blueprint import Blueprint
 from headrace.blocks.ops import Batch, Ops
 from headrace.blocks.weights import Record, State, Vector
 from headrace.formats.types import Type
-from headrace.kernels.operands import CELL_RUN, Cells, Layout, Matrix, Sight
+from headrace.kernels.operands import CELL_RUN, FEW_TOKENS, Cells, Layout, Matrix, Product, Sight
 
 RING_SLACK = 256  # how far back a window's ring can be rewound
 RING_STEP = 128  # a ring is a whole number of the attention kernel's steps
@@ -54,7 +54,11 @@ class Rotation:
             return x
         out = ops.scratch.take(x.dtype, *x.shape)
         matrix = Matrix(Layout(Type.F32, self.size, self.size), ops[self.matrix].view(torch.uint8))
-        ops.kernels.linear(x.view(-1, self.size), matrix, out.view(-1, self.size))
+        runs, turned = x.view(-1, self.size), out.view(-1, self.size)
+        if len(x) <= FEW_TOKENS:  # the tokens choose the kernel, and not how many runs they have
+            ops.kernels.linears(runs, [Product(matrix, turned)])
+        else:
+            ops.kernels.linear(runs, matrix, turned)
         return out
 
 

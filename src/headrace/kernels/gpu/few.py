@@ -31,7 +31,7 @@ class CardFewTokens(ProductKernels):
             shape = first, rows, tile.rows, tile.step, layout.width, out.stride(0), out.stride(-2)
             parts.append(bundle(matrix.data, *affine, out, *shape, *self.decodings.of(layout)))
             first += blocks(rows, tile.rows)
-        linears[first, layout.rows // rows](
+        linears[first, layout.rows // rows, blocks(len(x), tokens)](
             x, x.stride(0), x.stride(-2), len(x), tokens, tuple(parts), len(parts), warps=tile.warps, stages=1
         )
 
@@ -71,8 +71,8 @@ def linears(
     x: tensor, token_stride: tensor, head_stride: tensor, tokens: tensor, TOKENS: constexpr,
     parts: tl.tuple, PARTS: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: all the matrices' blocks of rows, heads. A part has the last arguments of `multiply`."""
-    token = tl.arange(0, TOKENS)
+    """Grid: all the matrices' blocks of rows, heads, tokens. A part has the last arguments of `multiply`."""
+    token = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)
     inputs = x + tl.program_id(1) * head_stride + tl.minimum(token, tokens - 1) * token_stride
     for index in tl.static_range(PARTS):
         multiply(inputs, token, tokens, *parts[index])

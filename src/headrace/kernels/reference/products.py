@@ -60,7 +60,7 @@ class ProductKernels:
         out.copy_(finished(product, affine, 0).view(out.shape))
 
     def linears(self, x: Tensor, products: Sequence[Product]) -> None:
-        """Several of the same few tokens, none of whose outputs may overlap them."""
+        """Of a step's inputs, each with the bits that it would get alone. No output may overlap them."""
         for product in products:
             self.linear(x, *product)
 

@@ -134,7 +134,7 @@ CASES = [
     _case(products.linear, type=Type.F16, tokens=150, rows=112),
     *(_case(products.linear, type=Type.F16, tokens=1030, rows=rows, width=128) for rows in (1552, 2576)),
     _case(products.linear, type=Type.Q8_0, tokens=1, width=96),
-    *(_case(products.linears, tokens=tokens) for tokens in (1, 7)),
+    *(_case(products.linears, tokens=tokens) for tokens in (1, 11)),
     *(_case(products.linear, type=type, tokens=n, width=2880, rows=48) for type, n in _RAGGED),
     _case(products.linear, type=Type.F16, tokens=150, width=48),
     *(_case(products.linear_by_head, type=type, tokens=n) for type, n in ((Type.Q8_0, 3), (Type.F16, 150))),
