@@ -81,20 +81,23 @@ def test_prompts_around_65536_pairs_agree(tiny_gguf, tmp_path):
     assert max(error(logits, right[: len(logits)]) for logits in ours) < tolerance("cuda")
 
 
-@needs_card
-@pytest.mark.parametrize("name", ["heavy", "qwen35moe", "gpt-oss", "deepseek-v3"])
-def test_a_step_has_the_same_bits_whatever_is_beside_it(name, heavy_gguf):
+@pytest.mark.parametrize(
+    ("name", "cache"), [("heavy", "f16"), ("qwen35moe", "q8_0"), ("gpt-oss", "f16"), ("deepseek-v3", "f16")]
+)
+def test_a_step_has_the_same_bits_whatever_is_beside_it(name, cache, heavy_gguf, device):
     def started():
+        engine.threads = 1  # a CPU's change a prompt's last bits
         sequences = [engine._walker.pool.open() for _ in range(8)]
         for seed, sequence in enumerate(sequences):
             run(engine, Entry(sequence, random_ids(20 + 60 * seed, seed, 264)))
         return [Entry(sequence, [7]) for sequence in sequences]
 
     model = heavy_gguf if name == "heavy" else specimen(name).path
-    with headrace.load(model, device="cuda", context=4096, slots=8) as engine:
+    with headrace.load(model, device=device, context=4096, slots=8, cache_type_k=cache) as engine:
         alone = torch.cat([run(engine, entry) for entry in started()])
-        for count in (2, 3, 8):
-            assert torch.equal(run(engine, *started()[:count]), alone[:count])
+        for threads, count in (1, 2), (2, 3), (2, 8):
+            entries, engine.threads = started()[:count], threads
+            assert torch.equal(run(engine, *entries), alone[:count])
 
 
 def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
@@ -107,20 +110,3 @@ def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
         plain = torch.cat([run(engine, Entry(first, [token])) for token in (7, 8)])
         assert torch.equal(run(engine, Entry(second, [7, 8], outputs=2, guesses=1)), plain)
         assert engine.threads == engine.backend.kernels.crew.team.size == 2
-
-
-@pytest.mark.parametrize(("name", "cache"), [("heavy", "f16"), ("qwen35moe", "q8_0")])
-def test_each_of_a_steps_sequences_gets_the_bits_that_it_would_alone(name, cache, heavy_gguf, device):
-    def started():
-        engine.threads = 1  # they change a prompt's last bits
-        sequences = [engine._walker.pool.open() for _ in range(8)]
-        for seed, sequence in enumerate(sequences):
-            run(engine, Entry(sequence, random_ids(9 + 2 * seed, seed, 264)))
-        return [Entry(sequence, [7]) for sequence in sequences]
-
-    model = heavy_gguf if name == "heavy" else specimen(name).path
-    with headrace.load(model, device=device, context=1024, slots=8, cache_type_k=cache) as engine:
-        alone = torch.cat([run(engine, entry) for entry in started()])
-        for threads, count in (1, 8), (2, 8), (2, 3):
-            entries, engine.threads = started()[:count], threads
-            assert torch.equal(run(engine, *entries), alone[:count])
