@@ -6,6 +6,7 @@ import os
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support.placement import EXPERTS, LAYERS, STORED_BYTES, load_with, present, random_ids
@@ -18,6 +19,7 @@ from headrace.sizes import GIB, MIB, parse_rate
 from headrace.tiers import budgets
 from headrace.tiers.cgroups import cgroup_rooms
 from headrace.tiers.files import BLOCK
+from headrace.tiers.store import Store
 from headrace.tiers.transport import Transport
 
 IN_RAM = 8  # experts of each layer
@@ -60,6 +62,14 @@ def test_card_and_ram_that_hold_all_between_them_never_need_the_disk(
         right = talk(resident, lengths)
     room = LAYERS * (EXPERTS - lacking) * STORED_BYTES
     monkeypatch.setattr(loading, "ram_for_experts", lambda *_, **__: room)
+    fill = Store.fill_cache
+
+    def fill_after_compiling(store, progress):
+        """On a card, that leaves any experts in the cache."""
+        store.cache.shelves[0].put(np.array([EXPERTS - 1]), np.array([0]))
+        fill(store, progress)
+
+    monkeypatch.setattr(Store, "fill_cache", fill_after_compiling)
     with load_with(heavy_gguf, device, 0.5, CONTEXT) as engine:
         store = engine._walker.store
         store.link.reachable = reachable

@@ -158,7 +158,8 @@ class Store:
         )
 
     def fill_cache(self, progress: Progress) -> None:
-        """Put an expert in every empty slot, which ends the link's part in the loading."""
+        """Put each layer's first experts in its slots, in order, which ends the link's part in loading."""
+        self.cache.clear()  # of what the passes that compiled kernels happened to ask for
         shelves = list(zip(self.cache.shelves, self.packings, strict=True))
         for done, (shelf, packing) in enumerate(shelves, 1):
             slots = shelf.vacate(np.ones_like(shelf.present))
