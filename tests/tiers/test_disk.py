@@ -80,14 +80,16 @@ def test_card_and_ram_that_hold_all_between_them_never_need_the_disk(
         assert engine.tiers.uses.fetched > 0 == engine.tiers.bytes_read
 
 
-def test_a_step_that_reads_the_disk_is_replayed_in_parts(tiered, heavy_gguf, device, monkeypatch):
-    if device == "cpu":
-        pytest.skip("a CPU has no graphs")
+def test_a_step_that_reads_the_disk_is_replayed_in_parts(heavy_gguf, device, monkeypatch):
     with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
         right = talk(resident, [1] * 20)
-    monkeypatch.setattr(Pass, "layers", None)
-    assert torch.equal(talk(tiered, [1] * 20), right)
-    assert tiered.tiers.bytes_read > 0
+    monkeypatch.setattr(loading, "ram_for_experts", lambda *_, **__: LAYERS * IN_RAM // 2 * STORED_BYTES)
+    with load_with(heavy_gguf, device, 0.8, CONTEXT) as engine:  # a ring slot must hold a token's experts
+        assert all(map(engine.plan.for_pass(1).takes_at_once, engine.plan.footprint.banks))
+        if device == "cuda":  # a CPU has no graphs
+            monkeypatch.setattr(Pass, "layers", None)
+        assert torch.equal(talk(engine, [1] * 20), right)
+        assert engine.tiers.bytes_read > 0
 
 
 def test_a_token_reads_only_its_misses(tiered):
