@@ -40,7 +40,7 @@ def alternate(
     for index in range(count := 2 * rounds + 1):
         target, stage = targets[index % 2], f"Visit {index + 1} of {count}, to {'AB'[index % 2]}"
         progress(stage, 0, len(workloads))
-        with Card(gpu if target.is_local else None) as card:
+        with Card(gpu if target.is_local else None, only_memory=True) as card:
             others = card.now().used_bytes if target.is_started else 0
             with target.running() as client:
                 visits.append(visit := Visit(client.identify(), gpu=card.name))

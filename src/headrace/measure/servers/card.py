@@ -27,10 +27,14 @@ class Reading(NamedTuple):
 
 
 class Card:
-    """Samples on a thread while it is entered. With no such card, its name is None and it reads zeros."""
+    """Samples on a thread while it is entered. With no such card, its name is None and it reads zeros.
 
-    def __init__(self, index: int | None) -> None:
+    Beside a timing it should ask for `only_memory`, to disturb the driver as little as it can.
+    """
+
+    def __init__(self, index: int | None, *, only_memory: bool = False) -> None:
         self.name: str | None = None
+        self._only_memory = only_memory
         self._highest, self._lock, self._left = Reading(), threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="card", daemon=True)
         try:
@@ -44,9 +48,12 @@ class Card:
     def now(self) -> Reading:
         if self.name is None:
             return Reading()
+        used = self._read(lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+        if self._only_memory:
+            return Reading(used)
         reasons = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
         return Reading(
-            self._read(lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
+            used,
             self._read(lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)),
             self._read(pynvml.nvmlDeviceGetCurrPcieLinkGeneration),
             self._read(pynvml.nvmlDeviceGetCurrPcieLinkWidth),
