@@ -54,6 +54,14 @@ def test_a_term_that_the_points_do_not_show_is_undecided(seconds, lengths, sched
     ] == decided
 
 
+def test_one_slow_prompt_is_not_taken_for_a_slow_link():
+    lengths = [48000, 100_000, 200_000, 400_000]
+    found = fit(rows(lambda n: compute(n) * (1.2 if n == 48000 else 1), lengths), "layer-major")
+    assert (found.link_bytes_per_s, found.transfer_s) == (None, None)
+    assert found.token_s == pytest.approx(TOKEN)
+    assert found.notes == ["only one length seems to wait for the link"]
+
+
 def test_times_that_fall_give_no_negative_cost():
     found = fit(rows(lambda n: 10 - n / 1000, [1000, 2000, 4000, 8000], chunk_tokens=8192))
     assert (found.token_s, found.attention_s) == (None, None)

@@ -57,9 +57,12 @@ def fit(rows: Sequence[Row], schedule: Schedule | None = None, chunk: int | None
         float(cost) if cost > 0 and rivals.max() <= AGREEMENT * rivals.min() else None
         for cost, rivals in zip(costs[best], plausible.T, strict=True)
     )
-    worst = float(np.abs(errors[best]).max())
+    # Any slow run of the shortest prompt can be put down to the link, and fits it exactly.
+    lone = schedule == "layer-major" and len(set(tokens[transfer[best] > compute[best]])) == 1
+    link, worst = None if lone else link, float(np.abs(errors[best]).max())
     caveats = {
         note: bool(note),
+        "only one length seems to wait for the link": lone,
         "no lengths to spare, so the error proves nothing": len(set(tokens)) <= len(costs[best]),
         "the schedule does not explain these times": worst > POOR,
     }
