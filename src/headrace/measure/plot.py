@@ -17,7 +17,7 @@ STYLES = (("none", "m-5,0l5,-5l5,5l-5,5z"), ("7 4", "m-3.5,-3.5h7v7h-7z"), ("2 3
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, WIDTH - 28, 32, 300
 _ROW = 20  # the height of a line of the legend, or of a bar
-_LONGEST_NAME = 96
+_LONGEST_NAME = 88
 
 
 def line_plot(series: Mapping[str, Points], title: str = "Prompt tokens a second") -> str:
