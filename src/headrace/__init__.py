@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from headrace.errors import HeadraceError
+from headrace.platforms import check_platform
 from headrace.progress import Progress, silent
 from headrace.sizes import parse_size
 from headrace.speculation import MOST_GUESSES, Speculation
@@ -60,6 +61,7 @@ def load(
     a comma, "none", or "auto" for what costs little memory. A step checks up to `spec_draft_n_max` of them.
     Recurrent state is planned for so many `slots`: sequences that a server answers at once.
     """
+    check_platform()
     check_options(context, slots, experts_used, cache_type_k, cache_type_v)
     vram_bytes, ram_bytes = (None if size is None else parse_size(size) for size in (vram, ram))
     transport = Transport.parse(mirrors, link_limit, disk_limit).with_lane(cpu_share, threads, deterministic)

@@ -24,6 +24,7 @@ from headrace.cli.serve import serve
 from headrace.cli.soak import soak
 from headrace.cli.synth import synth
 from headrace.errors import HeadraceError
+from headrace.platforms import check_platform
 from headrace.version import build_info
 
 
@@ -39,6 +40,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
+        check_platform()
         build_app()(prog_name="headrace")  # Typer itself is quiet about Ctrl-C and a closed pipe
     except (HeadraceError, OSError) as error:
         say(f"Error: {error}")
