@@ -8,6 +8,8 @@ import pytest
 from server.scripted import PATIENCE, ScriptedEngine, running
 
 from headrace.engine.scheduler import Scheduler
+from headrace.errors import HeadraceError
+from headrace.hosts import AllowedHosts
 from headrace.server.guard import Guard
 from headrace.server.serve import listening
 
@@ -17,8 +19,9 @@ PAGE = "http://localhost:3000"
 @pytest.fixture(scope="module")
 def locked():
     scheduler = Scheduler()
+    guard = Guard(("one", "twö"), (PAGE,), AllowedHosts(names=["llm.example"]))
     with (
-        listening(scheduler, "127.0.0.1", 0, Guard(keys=("one", "twö"), origins=(PAGE,))) as url,
+        listening(scheduler, "127.0.0.1", 0, guard) as url,
         running(scheduler, lambda: nullcontext(ScriptedEngine())),
         httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client,
     ):
@@ -36,7 +39,7 @@ def locked():
         ({}, 401),
         ({"Authorization": "Bearer on"}, 401),
         ({"X-Api-Key": b"\xff"}, 401),
-        ({"Host": "localhost/health?"}, 401),
+        ({"Host": "localhost/health?"}, 403),
     ],
 )
 def test_a_key_goes_in_either_apis_header(locked, headers, status):
@@ -82,3 +85,44 @@ def test_only_a_listed_page_may_call(locked):
     allowed = call(PAGE)
     assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, PAGE)
     assert call(PAGE + "1").status_code == 403
+
+
+@pytest.mark.parametrize("path", ["/", "/page.js", "/health", "/props", "/slots", "/metrics", "/nowhere"])
+def test_a_foreign_host_is_refused_on_every_route(http, path):
+    reply = http.get(path, headers={"Host": "rebound.example:8080"})
+    assert (reply.status_code, reply.json()["error"]["type"]) == (403, "permission_error")
+    assert "--allowed-hosts rebound.example" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("address", "names", "passing", "refused"),
+    [
+        (
+            "127.0.0.1",
+            [],
+            ["localhost", "LocalHost.:1", "127.0.0.1:8080", "127.0.1.1", "[::1]", "[::1]:80", None],
+            ["", "localhost.example", "127.0.0.1.example", "localhost:80@example", "192.0.2.1", "[::2]"],
+        ),
+        ("localhost", [], ["127.0.0.1"], ["a.example"]),
+        ("::1", [], ["localhost"], ["a.example"]),
+        ("::1", ["A.example:80", "2001:db8::1"], ["a.example:443", "[2001:db8::1]:1"], ["b.a.example"]),
+        ("127.0.0.1", ["*"], ["a.example"], []),
+        ("0.0.0.0", [], ["a.example", "192.0.2.1"], []),
+        ("", [], ["a.example"], []),
+        ("192.0.2.1", ["a.example"], ["a.example", "192.0.2.1:80", "localhost"], ["b.example"]),
+    ],
+)
+def test_the_hosts_that_a_server_answers_to(address, names, passing, refused):
+    hosts = AllowedHosts(address, names)
+    assert [host for host in passing + refused if hosts.refusal(host)] == refused
+
+
+def test_a_url_is_not_a_host():
+    with pytest.raises(HeadraceError, match="--allowed-hosts takes names"):
+        AllowedHosts(names=["http://a.example"])
+
+
+@pytest.mark.parametrize(("origin", "status"), [("https://llm.example", 200), ("https://b.example", 403)])
+def test_the_page_works_behind_a_listed_proxy(locked, origin, status):
+    headers = {"Host": "llm.example", "Origin": origin, "X-Api-Key": "one"}
+    assert locked.post("/tokenize", json={}, headers=headers).status_code == status

@@ -5,12 +5,13 @@ import re
 import secrets
 from base64 import b64decode
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from headrace.hosts import AllowedHosts
 from headrace.server import envelope
 
 OPEN_PATHS = ("/health", "/v1/health")  # supervisors poll these with no key
@@ -21,6 +22,7 @@ _NAMELESS_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?")
 class Guard:
     keys: tuple[str, ...] = ()  # with none, none is asked for
     origins: tuple[str, ...] = ()  # of the web pages that may call; "*" is any
+    hosts: AllowedHosts = field(default_factory=AllowedHosts)
 
     def around(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,9 +36,11 @@ class Guard:
         return guarded
 
     def _admit(self, http: Request) -> None:
+        if refusal := self.hosts.refusal(http.headers.get("host")):
+            raise HTTPException(403, refusal)
         # A browser sends a page's plain POST without asking first, so withholding CORS headers is not enough.
         origin = http.headers.get("origin")
-        if origin is not None and not {origin, "*"} & set(self.origins) and not _is_own(origin, http):
+        if origin is not None and not {origin, "*"} & set(self.origins) and not self._is_own(origin, http):
             raise HTTPException(403, f"requests from the web page {origin!r} need --cors-origins")
         if self.keys and http.scope["path"] not in OPEN_PATHS and not self._has_key(http):
             # A browser then asks for a password, and sends it with all of the page's requests.
@@ -51,11 +55,12 @@ class Guard:
                 given.append(b64decode(authorization.removeprefix(b"Basic ")).partition(b":")[2])
         return any(secrets.compare_digest(one, os.fsencode(key)) for one in given for key in self.keys)
 
+    def _is_own(self, origin: str, http: Request) -> bool:
+        """Whether it is the server's own page. An unlisted name proves nothing: anyone can point one here."""
+        host = http.headers.get("host", "")
+        if self.hosts.lists(host):
+            return origin in (f"http://{host}", f"https://{host}")  # a reverse proxy may add TLS
+        return origin == f"http://{host}" and bool(_NAMELESS_HOST.fullmatch(host))
 
-def _is_own(origin: str, http: Request) -> bool:
-    """Whether the page is the server's own. A name proves nothing: its owner can point it at this machine."""
-    host = http.headers.get("host", "")
-    return origin == f"http://{host}" and bool(_NAMELESS_HOST.fullmatch(host))
 
-
-UNLOCKED = Guard()  # to programs; web pages are still refused
+UNLOCKED = Guard()  # to programs on this machine; web pages are still refused
