@@ -191,9 +191,8 @@ def test_a_client_that_leaves_cancels_its_request(client, engine, stream):
     body = json.dumps({"prompt": "~>", "stream": stream})
     engine.stalled.clear()
     with socket.create_connection((client.base_url.host, client.base_url.port)) as leaver:
-        leaver.sendall(
-            f"POST /completion HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        head = f"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        leaver.sendall((head + body).encode())
         assert engine.stalled.wait(PATIENCE)
         assert client.get("/health").json() == {"status": "ok"}
     assert complete(client).json()["content"] == "Hé\n"  # the stalled prompt is never released
