@@ -54,6 +54,12 @@ def test_every_method_needs_the_token(served):
         )
 
 
+def test_a_foreign_host_is_refused_even_with_the_token(served):
+    headers = {b"Authorization": authorization(TOKEN), "Host": "rebound.example"}
+    reply = httpx.delete(served.url + ROUTE + "old", headers=headers, trust_env=False, verify=False)
+    assert reply.status_code == 403
+
+
 @pytest.mark.parametrize(
     "name", ["", "%2E%2E", "..%2Fout", "a/b", "a%5Cb", ".hidden", "a%00", "a%0A", "x" * 201]
 )

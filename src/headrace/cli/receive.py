@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headrace.cli.console import say
+from headrace.cli.listening import AllowedNames, entries
 from headrace.sizes import parse_size
 
 
@@ -17,11 +18,13 @@ def receive(
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8081,
     max_size: Annotated[str, Option(metavar="SIZE", help="The largest file to take.")] = "32GiB",
+    allowed_hosts: AllowedNames = None,
 ) -> None:
     """Take slot files from another machine's `serve --decode-on`, for a llama-server on this one."""
     from headrace.handoff.receiver import Receiver
 
-    with Receiver(folder, host, port, token, parse_size(max_size)) as receiver:
+    names = entries("--allowed-hosts", allowed_hosts)
+    with Receiver(folder, host, port, token, parse_size(max_size), names) as receiver:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         say(f"Listening on {receiver.url}")
         receiver.serve_forever()

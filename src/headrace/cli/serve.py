@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from headrace import MOST_SLOTS
+from headrace.cli.listening import AllowedNames, entries
 from headrace.cli.loading import Context, Loader, loads_a_model, naming, spread
 from headrace.cli.split import SplitOptions
 from headrace.errors import HeadraceError
+from headrace.hosts import AllowedHosts
 from headrace.sizes import MIB, parse_size
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ def serve(
     cors_origins: Annotated[
         str | None, Option(metavar="ORIGIN,...", help="Let these web pages call the server; * is any.")
     ] = None,
+    allowed_hosts: AllowedNames = None,
     slots: Annotated[
         int,
         Option("-np", "--parallel", min=1, max=MOST_SLOTS, metavar="N", help="Requests to run at once."),
@@ -55,7 +58,8 @@ def serve(
     from headrace.server.guard import Guard
     from headrace.server.serve import serve
 
-    guard = Guard(_entries("--api-key", api_key), _entries("--cors-origins", cors_origins))
+    hosts = AllowedHosts(host, entries("--allowed-hosts", allowed_hosts))
+    guard = Guard(entries("--api-key", api_key), entries("--cors-origins", cors_origins), hosts)
     ram = None if cache_ram is None else _cache_size("--cache-ram", cache_ram)
     disk = _cache_size("--cache-disk", cache_disk)
     scheduler = Scheduler(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
@@ -95,10 +99,3 @@ def _writable(folder: Path) -> Path:
     except OSError as error:
         raise HeadraceError(f"--cache-dir: cannot write in {folder}: {error.strerror}") from error
     return folder
-
-
-def _entries(flag: str, value: str | None) -> tuple[str, ...]:
-    entries = () if value is None else tuple(entry.strip() for entry in value.split(","))
-    if "" in entries:  # as from an unset shell variable, which must not leave the server open
-        raise HeadraceError(f"{flag} has an empty entry")
-    return entries

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -16,6 +16,7 @@ from urllib.parse import unquote
 from headrace.errors import HeadraceError
 from headrace.handoff.files import map_slot, open_folder, plain_name, write_slot
 from headrace.handoff.network import authorization
+from headrace.hosts import AllowedHosts
 from headrace.sizes import MIB, format_size
 
 _log = logging.getLogger(__name__)
@@ -29,7 +30,10 @@ SILENT_SECONDS = 60
 class Receiver(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, folder: Path, host: str, port: int, token: str, limit: int) -> None:
+    def __init__(
+        self, folder: Path, host: str, port: int, token: str, limit: int, names: Iterable[str] = ()
+    ) -> None:
+        self.hosts = AllowedHosts(host, names)
         self.folder, self.authorization, self.limit = open_folder(folder), authorization(token), limit
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -68,6 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(status, str(reason).encode(errors="replace"))
 
     def _file(self) -> Path:
+        if refusal := self.server.hosts.refusal(self.headers.get("Host")):
+            raise _Refusal(HTTPStatus.FORBIDDEN, refusal)
         given = self.headers.get("Authorization", "").encode("latin-1")
         if not secrets.compare_digest(given, self.server.authorization):
             raise _Refusal(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong")
