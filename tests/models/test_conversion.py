@@ -33,6 +33,7 @@ from headrace.models.conversion import weights
 from headrace.models.conversion.config import Config
 from headrace.models.conversion.convert import convert
 from headrace.models.conversion.vocabulary import PROBE, vocabulary_keys
+from headrace.text.bpe import split_words
 from headrace.text.pretokenizers import RULES
 from headrace.text.tokenizer import Tokenizer
 
@@ -178,7 +179,7 @@ def test_token_ids_are_sentencepieces(editable):
 
 
 def test_the_probe_tells_all_rules_apart():
-    cuts = {rule.patterns: tuple(rule.splitter().pre_tokenize_str(PROBE)) for rule in RULES.values()}
+    cuts = {rule.patterns: tuple(split_words(PROBE, rule.patterns)) for rule in RULES.values()}
     assert len(set(cuts.values())) == len(cuts)
 
 

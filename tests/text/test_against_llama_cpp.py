@@ -10,10 +10,11 @@ import unicodedata
 import pytest
 from gguf import TokenType
 from support import llama_cpp
-from text.vocabularies import byte_pairs, character_pairs, prefixed, sentence_pieces, spell
+from text.vocabularies import byte_pairs, character_pairs, prefixed, sentence_pieces
 
 from headrace.formats.gguf import GgufFile
 from headrace.formats.writer import write_gguf
+from headrace.text.bpe import spell, split_words
 from headrace.text.pretokenizers import RULES
 from headrace.text.tokenizer import Tokenizer
 
@@ -114,8 +115,7 @@ def test_rules_that_list_their_letters(name, tmp_path):
 def test_marks_stay_in_a_cased_word(name):
     """So say these models' own tokenizers and llama.cpp's source, though build 9222 cuts at each mark."""
     words = ["Vie\u0323\u0302t", "Nam", " नमस्ते", " สวัสดี"]
-    cut = RULES[name].splitter().pre_tokenize_str("".join(words))
-    assert [word for word, _ in cut] == list(map(spell, words))
+    assert split_words("".join(words), RULES[name].patterns) == list(map(spell, words))
 
 
 @pytest.mark.parametrize("parse_special", [True, False])

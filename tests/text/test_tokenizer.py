@@ -84,6 +84,20 @@ def test_a_long_sentence_piece_word_and_many_special_tokens():
     assert tokenizer.encode("</s>" * 100_000) == [1] + [2] * 100_000
 
 
+@pytest.mark.parametrize("name", ["qwen2", "gpt-2"])
+def test_the_longest_run_of_spaces_that_is_not_refused(name):
+    """All but the last space are one word, or the merges would take it."""
+    tokenizer = build(byte_pairs([("Ġ", "Ġ")]), pre=name)
+    a, space, two_spaces = (tokenizer.encode(text)[0] for text in ("a", " ", "  "))
+    assert tokenizer.encode("a" + " " * 1_999_998 + "a") == [a, *[two_spaces] * 999_998, space, space, a]
+
+
+def test_an_added_token_in_plain_text_does_not_stand_for_a_word():
+    keys = byte_pairs([("Ġ", "Ġ")], {"  ": TokenType.UNUSED, "水": TokenType.CONTROL}, pre="glm4")
+    assert build(keys).encode("  ") == [keys["tokens"].index("ĠĠ")]
+    assert len(build(keys).encode("水", parse_special=False)) == 3
+
+
 @pytest.mark.parametrize("character", " Aé")
 def test_a_run_too_long_for_the_regex_engine_is_refused(character):
     with pytest.raises(HeadraceError, match="unbroken run of 1,000,000"):

@@ -4,19 +4,14 @@ from pathlib import Path
 
 import numpy as np
 from gguf import TokenType
-from tokenizers.pre_tokenizers import ByteLevel
 
 from headrace.formats.metadata import Metadata
-
-
-def spell(text):
-    """`text` as a byte-level vocabulary writes it."""
-    return ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)[0][0]
+from headrace.text.bpe import BYTE_OF
 
 
 def byte_pairs(merges=(("a", "b"),), added=None, **keys):
     """The 256 bytes, what `merges` make of them, `<s>`, `</s>`, then `added`: a dict of text to type."""
-    ordinary = sorted(ByteLevel.alphabet()) + [left + right for left, right in merges]
+    ordinary = sorted(BYTE_OF) + [left + right for left, right in merges]
     added = {"<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL} | (added or {})
     return {
         "model": "gpt2",

@@ -2,9 +2,8 @@
 
 import re
 
-import tokenizers
-
 from headrace.errors import ModelError
+from headrace.text.bpe import character_encoder
 from headrace.text.vocabulary import Vocabulary
 
 _SPACE = "▁"
@@ -17,14 +16,12 @@ class CharacterPairs:
         if (scheme := vocabulary.metadata.text(key, "never")) != "never":
             raise ModelError(f"{vocabulary.metadata.path}: {key} = {scheme!r} is not implemented")
         self._ids = vocabulary.ids
-        model = tokenizers.models.BPE(vocabulary.ids, vocabulary.read_merges(), byte_fallback=True)
-        self._tokenizer = tokenizers.Tokenizer(model)
+        self._encode = character_encoder(vocabulary.ids, vocabulary.read_merges())
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         cut = [_LINE_OR_BREAKS.findall(text.replace(" ", _SPACE)) for text in texts]
         distinct = list({word for words in cut for word in words})
-        encodings = self._tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
-        ids = {word: encoding.ids for word, encoding in zip(distinct, encodings, strict=True)}
+        ids = dict(zip(distinct, self._encode(distinct), strict=True))
         # A run of line breaks that is in the vocabulary is one token, whether or not merges lead to it.
         ids |= {word: [self._ids[word]] for word in distinct if word[0] == "\n" and word in self._ids}
         return [[token for word in words for token in ids[word]] for words in cut]

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from tokenizers import Regex, pre_tokenizers
-
 
 @dataclass(frozen=True)
 class Rule:
@@ -14,25 +12,21 @@ class Rule:
     adds_bos: bool = False
     """For a file that does not say."""
 
-    def splitter(self) -> pre_tokenizers.PreTokenizer:
-        """Cuts text into words, and spells their bytes as a byte-level vocabulary does."""
-        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
-        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        return pre_tokenizers.Sequence([*cuts, spelling])
-
 
 # Not (?i), under which "s" also matches the long s, U+017F.
 _CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+# This is `\s+(?!\S)`, in steps of 64: `tokenizers` 1.x has room to backtrack over only a million steps.
+_SPACES_BUT_LAST = r"(?:\s{64})*\s{1,64}(?!\S)"
+_SPACES = rf"\s*[\r\n]+|{_SPACES_BUT_LAST}|\s+"
 
 # llama.cpp tells case apart in ASCII alone: any other letter counts as both.
 _UPPER = r"[\p{L}\p{M}&&[^a-z]]"
 _LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED_WORD = rf"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
 
-_GPT2 = rf"'(?:[stmd]|re|ve|ll)| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)"
+_GPT2 = rf"'(?:[stmd]|re|ve|ll)| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES_BUT_LAST}"
 _GPT4 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _GPT4O = rf"{_CASED_WORD}(?:{_CONTRACTION})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"

@@ -1,18 +1,17 @@
 """A checkpoint's tokenizer and chat template as GGUF keys."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Tokenizer
 
 from headrace.errors import ModelError
 from headrace.formats.checkpoint import VOCABULARY_FILES, read_json, read_text
 from headrace.formats.writer import Value
 from headrace.models.conversion.config import Config
+from headrace.text.bpe import TokenizerJson, split_words
 from headrace.text.pretokenizers import RULES
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
@@ -57,8 +56,7 @@ class _TokenizerFiles:
         self.path = self.folder / "tokenizer.json"
         self.options = self._optional("tokenizer_config.json")
         self.tokenizer = _load_tokenizer(self.path) if self.path.exists() else None
-        # Written out again, it has every field, in today's spelling.
-        self.description: dict[str, Any] = json.loads(self.tokenizer.to_str()) if self.tokenizer else {}
+        self.description = self.tokenizer.description if self.tokenizer else {}
 
     def keys(self) -> dict[str, Value]:
         model = self.description.get("model", {"type": "BPE", "byte_fallback": True})
@@ -97,13 +95,11 @@ class _TokenizerFiles:
 
     def _pre_tokenizer_name(self) -> str:
         """Known by what it does, since one rule can be written in many ways."""
-        own = self.tokenizer and self.tokenizer.pre_tokenizer
-        words = own and [word for word, _ in own.pre_tokenize_str(PROBE)]
-        names = [
-            name
-            for name, rule in RULES.items()
-            if words == [word for word, _ in rule.splitter().pre_tokenize_str(PROBE)]
-        ]
+        words = self.tokenizer and self.tokenizer.split_words(PROBE)
+        splits = {
+            patterns: split_words(PROBE, patterns) for patterns in {rule.patterns for rule in RULES.values()}
+        }
+        names = [name for name, rule in RULES.items() if splits[rule.patterns] == words]
         if not names:
             raise ModelError(f"{self.path} has a pre_tokenizer that matches none of the supported ones")
         return min(
@@ -117,7 +113,9 @@ class _TokenizerFiles:
         else:
             tokens, prefixed = _score_by_merges(self.description["model"]), True
         if self.tokenizer:
-            prefixed = self.tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
+            prefixed = self.tokenizer.token(self.tokenizer.encode("a", add_special=False)[0]).startswith(
+                SPACE
+            )
         if isinstance(stated := self.options.get("add_prefix_space"), bool):
             prefixed = stated
         return tokens, {"model": "llama", "pre": "default", "add_space_prefix": prefixed}
@@ -143,11 +141,11 @@ class _TokenizerFiles:
         ids = {role: id for role in _ROLES if (id := self._special_id(role, texts)) is not None}
         adds_bos = bool(self.options.get("add_bos_token", self.tokenizer is None))
         adds_eos = bool(self.options.get("add_eos_token"))
-        if self.tokenizer and self.tokenizer.post_processor:
-            framed = self.tokenizer.encode(PROBE)
-            adds_bos, adds_eos = bool(framed.special_tokens_mask[0]), bool(framed.special_tokens_mask[-1])
+        if self.tokenizer and self.tokenizer.has_post_processor:
+            plain, framed = (self.tokenizer.encode(PROBE, add_special) for add_special in (False, True))
+            adds_bos, adds_eos = framed[: len(plain)] != plain, framed[-len(plain) :] != plain
             if adds_bos:
-                ids["bos"] = framed.ids[0]
+                ids["bos"] = framed[0]
         keys: dict[str, Value] = {f"{_ROLES[role]}_token_id": id for role, id in ids.items()}
         return keys | {"add_bos_token": adds_bos, "add_eos_token": adds_eos}
 
@@ -171,15 +169,12 @@ def _string(value: object) -> str:
     return value
 
 
-def _load_tokenizer(path: Path) -> Tokenizer:
+def _load_tokenizer(path: Path) -> TokenizerJson:
     text = read_text(path)
     try:
-        tokenizer = Tokenizer.from_str(text)
+        return TokenizerJson(text)
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise ModelError(f"{path} is not a valid tokenizer: {error}") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
 
 
 def _score_by_merges(model: dict[str, Any]) -> dict[int, Token]:

@@ -1,0 +1,113 @@
+"""BPE by the `tokenizers` library. Its versions 0.x and 1.x differ in their API, and only this file knows.
+
+Both are supported because a fresh install takes 1.x, while `transformers` holds an environment at 0.x.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tokenizers
+
+# The types that are installed describe one version, so they cannot check the code for both.
+_library: Any = tokenizers
+_V1 = hasattr(tokenizers, "CompiledTokenizer")
+
+# A byte-level token spells each byte as one visible character: itself if it can, or else one from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): byte for n, byte in enumerate(_INVISIBLE)}
+_CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
+
+_LONGEST_WORD = 24  # characters that `split_words` keeps together
+
+Encoder = Callable[[list[str]], list[list[int]]]
+Merges = list[tuple[str, str]]
+
+
+def spell(text: str) -> str:
+    """`text` as a byte-level vocabulary writes it."""
+    return text.encode().decode("latin-1").translate(_CHARACTER_OF)
+
+
+def byte_level_encoder(
+    ids: dict[str, int], merges: Merges, patterns: Sequence[str], ignore_merges: bool
+) -> Encoder:
+    """Split text by each of `patterns` in turn, and merge the bytes of each word."""
+    return _encoder(_byte_level_tokenizer(ids, merges, patterns, ignore_merges))
+
+
+def character_encoder(ids: dict[str, int], merges: Merges) -> Encoder:
+    """Merge the characters of each whole text. One that has no token becomes byte tokens, like <0x0A>."""
+    return _encoder(_library.Tokenizer(_library.models.BPE(ids, merges, byte_fallback=True)))
+
+
+def split_words(text: str, patterns: Sequence[str]) -> list[str]:
+    """The words that `patterns` split a short text into, as a byte-level vocabulary spells them."""
+    return _split_words(text, _byte_level_tokenizer({}, [], patterns, ignore_merges=False))
+
+
+class TokenizerJson:
+    """A checkpoint's `tokenizer.json`, without padding or truncation."""
+
+    def __init__(self, text: str) -> None:
+        self._tokenizer = tokenizer = _library.Tokenizer.from_str(text)
+        if _V1:
+            tokenizer.padding = tokenizer.truncation = None
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        self._compiled = _compile(tokenizer)
+        # Written out again, old files have today's spelling.
+        self.description: dict[str, Any] = json.loads(tokenizer.to_str())
+        self.description["model"] = {"byte_fallback": False, "ignore_merges": False} | self.description[
+            "model"
+        ]
+        # From the file itself, since 1.x drops a post-processor that adds no tokens.
+        self.has_post_processor = bool(json.loads(text).get("post_processor"))
+
+    def encode(self, text: str, add_special: bool) -> list[int]:
+        return list(self._compiled.encode(text, add_special_tokens=add_special).ids)
+
+    def token(self, id: int) -> str:
+        return str(self._compiled.id_to_token(id))
+
+    def split_words(self, text: str) -> list[str] | None:
+        """Like the function `split_words`. None if the file has no byte-level pre-tokenizer."""
+        if not (self._tokenizer.pre_tokenizer and self.description["model"].get("byte_level", True)):
+            return None
+        return _split_words(text, self._tokenizer)
+
+
+def _byte_level_tokenizer(
+    ids: dict[str, int], merges: Merges, patterns: Sequence[str], ignore_merges: bool
+) -> Any:
+    steps = [_library.pre_tokenizers.Split(_library.Regex(pattern), "isolated") for pattern in patterns]
+    if _V1:
+        model = _library.models.BPE(ids, merges, ignore_merges=ignore_merges, byte_level=True)
+    else:
+        model = _library.models.BPE(ids, merges, ignore_merges=ignore_merges)
+        steps.append(_library.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    tokenizer = _library.Tokenizer(model)
+    tokenizer.pre_tokenizer = _library.pre_tokenizers.Sequence(steps)
+    return tokenizer
+
+
+def _compile(tokenizer: Any) -> Any:
+    return tokenizer.compile() if _V1 else tokenizer
+
+
+def _encoder(tokenizer: Any) -> Encoder:
+    encode = tokenizer.compile().encode_batch if _V1 else tokenizer.encode_batch_fast
+    return lambda texts: [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+
+
+def _split_words(text: str, tokenizer: Any) -> list[str]:
+    if not _V1:
+        return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    # 1.x runs a pre-tokenizer only as part of a tokenizer, so it gets one in which every word is a token.
+    sizes = range(1, _LONGEST_WORD + 1)
+    words = {*BYTE_OF, *(spell(text[start : start + size]) for start in range(len(text)) for size in sizes)}
+    whole = _byte_level_tokenizer({word: id for id, word in enumerate(words)}, [], (), ignore_merges=True)
+    whole.pre_tokenizer, whole.piece_normalizer = tokenizer.pre_tokenizer, tokenizer.piece_normalizer
+    return list(whole.compile().tokenize(text))
