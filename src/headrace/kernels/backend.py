@@ -1,16 +1,13 @@
 """A device, with the kernels and number formats that serve it."""
 
 import re
-import shutil
-import sysconfig
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
 from headrace.errors import HeadraceError
+from headrace.kernels.compatibility import check_architecture, check_toolchain, count_gpus
 from headrace.kernels.cpu.launch import CpuKernels
 from headrace.kernels.gpu.tiles import Card
 from headrace.kernels.operands import FEW_TOKENS, FLOAT_DTYPES, Layout
@@ -45,18 +42,19 @@ class Backend:
 
 
 def find_device(name: str) -> torch.device:
-    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` is the CPU only if there is no GPU, not if it is unusable."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if count_gpus() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
     if not match:
         raise HeadraceError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    index, cards = int(match[1] or 0), torch.cuda.device_count()
+    index, cards = int(match[1] or 0), count_gpus()
     if index >= cards:
         build = "" if torch.version.cuda else f", and PyTorch {torch.__version__} is built without CUDA"
         raise HeadraceError(f"device {name} does not exist: {cards} NVIDIA cards were found{build}")
+    check_architecture(index)
     return torch.device("cuda", index)
 
 
@@ -76,13 +74,7 @@ def card_of(device: torch.device) -> Card:
 
 
 def _card_backend(device: torch.device, products: str) -> Backend:
-    card = torch.cuda.get_device_properties(device)
-    if card.major < 8:
-        raise HeadraceError(
-            f"{card.name} (sm_{card.major}{card.minor}) is too old: Headrace needs Ampere (RTX 30) or newer. "
-            "--device cpu works without a card"
-        )
-    _check_toolchain()
+    check_toolchain()
     from headrace.kernels.gpu.integers import WORTHWHILE_GAIN, integer_gain
     from headrace.kernels.gpu.launch import TritonKernels
 
@@ -92,15 +84,3 @@ def _card_backend(device: torch.device, products: str) -> Backend:
         integer_gain(kernels.card, device) > WORTHWHILE_GAIN if products == "auto" else products == "int8"
     )
     return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True, integers=integers)
-
-
-def _check_toolchain() -> None:
-    """Triton builds a small launcher for each kernel, and fails obscurely without the means."""
-    if not find_spec("triton"):
-        raise HeadraceError(
-            "the GPU kernels need Triton, which runs on Linux and WSL2 only; use --device cpu"
-        )
-    if not (shutil.which("gcc") or shutil.which("clang")):
-        raise HeadraceError("Triton needs a C compiler; install gcc (Debian, Ubuntu: apt install gcc)")
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise HeadraceError("Triton needs Python's headers (Debian, Ubuntu: apt install python3-dev)")
