@@ -131,6 +131,12 @@ def test_a_change_replaces_the_conversion(folder, home, monkeypatch, changed):
     assert converted_files(home) == [after]
 
 
+def test_a_checkpoint_that_changes_during_its_conversion_leaves_nothing(folder, home):
+    with pytest.raises(ModelError, match="changed while it was being converted"):
+        resolve(folder, lambda *_: os.utime(folder / "model.safetensors", (0, 0)))
+    assert converted_files(home) == []
+
+
 def test_checkpoints_of_one_name_are_kept_apart(folder, tmp_path):
     paths = {resolve(folder), resolve(shutil.copytree(folder, tmp_path / "other" / folder.name))}
     assert [path.exists() for path in paths] == [True, True]

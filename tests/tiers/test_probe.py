@@ -63,7 +63,6 @@ def test_a_profile_is_kept_until_a_new_one_is_asked_for(probed):
     "spoil",
     [
         lambda profile: profile.update(format=2),
-        lambda profile: profile.update(headrace="0.0.1"),
         lambda profile: profile.pop("machine"),
         lambda profile: profile["machine"]["rates"].pop("prefix"),
         lambda profile: profile["machine"]["rates"].update(link=0),

@@ -41,7 +41,7 @@ def starts_with(magic: bytes) -> Callable[[Path], bool]:
 def check_destination(path: Path, kind: FileKind | None) -> None:
     """Raises unless `path` is new, empty or of this kind. Call it before long work, to fail early."""
     with _writing(path):
-        os.stat(f"{path.parent}/")  # raises unless it is a folder
+        os.stat(f"{path.parent}/")  # noqa: PTH116 (a Path would drop the slash, which asks for a folder)
         if path.exists() and not path.is_file():
             raise HeadraceError(f"cannot write {path}: it exists and is not a plain file")
         if kind and path.exists() and path.stat().st_size and not kind.recognizes(path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -25,12 +26,12 @@ def open_copy(original: File, folder: Path, closing: ExitStack, progress: Progre
     try:
         if not path.is_file():
             raise ModelError(f"the mirror {folder} has no {path.name}; copy {original.path} into it")
-        verdict = cache_folder() / "mirrors" / _identity(original.path, path)
+        copy = File(path, closing)
+        verdict = cache_folder() / "mirrors" / _identity(original, copy)
     except OSError as error:
         raise ModelError(f"cannot read the mirror {folder}: {error.strerror}") from error
-    copy = File(path, closing)
     with suppress(OSError):
-        if path.samefile(original.path) or verdict.exists():
+        if os.path.sameopenfile(copy._cached, original._cached) or verdict.exists():
             return copy
     if copy.size != original.size or not _are_equal(original, copy, progress):
         raise ModelError(f"the mirror {path} differs from {original.path}; copy it again")
@@ -40,9 +41,13 @@ def open_copy(original: File, folder: Path, closing: ExitStack, progress: Progre
     return copy
 
 
-def _identity(*paths: Path) -> str:
-    """Unlike the time of modification, that of the last change cannot be set back."""
-    stamps = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
+def _identity(*files: File) -> str:
+    """Of the files that are open, since their paths may lead to others by now.
+
+    Unlike the time of modification, that of the last change cannot be set back.
+    """
+    statuses = [(file.path.resolve(), os.fstat(file._cached)) for file in files]
+    stamps = [(path, status.st_size, status.st_ctime_ns) for path, status in statuses]
     return hashlib.sha256(repr((VERSION, stamps)).encode()).hexdigest()
 
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from headrace.errors import HeadraceError
 from headrace.folders import cache_folder
-from headrace.formats.atomic import atomic_file
+from headrace.formats.atomic import FileKind, atomic_file
 from headrace.kernels.backend import Backend, open_backend
 from headrace.plan.datasheets import Sheet, estimated
 from headrace.plan.machine import OF_THE_HOST, Machine
@@ -32,11 +32,14 @@ log = logging.getLogger(__name__)
 
 # Of the rate that a card's kernel reaches in a short trial of its own, what it keeps in a whole pass. Fitted.
 SUSTAINED = 0.87
+PROFILE = FileKind(
+    "a profile", lambda path: True
+)  # the name is Headrace's own, and a damaged one is replaced
 
 
 class Profile(BaseModel):
     format: Literal[1]
-    headrace: str  # another version has other kernels
+    headrace: str  # the version that measured it, for the record. New rates would take a new format
     machine: Machine
 
 
@@ -54,7 +57,7 @@ def this_machine(device: torch.device, *, afresh: bool = False) -> Machine:
             machine = other.submit(_probe, device).result()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as draft:
+        with atomic_file(path, kind=PROFILE) as draft:
             draft.write_text(Profile(format=1, headrace=VERSION, machine=machine).model_dump_json(indent=2))
     except (OSError, HeadraceError) as error:
         log.warning("this machine's profile was not saved: %s", error)
@@ -145,9 +148,9 @@ def _seconds(work: Callable[[], object], device: torch.device, span: float) -> f
 
 
 def _stored(path: Path) -> Machine | None:
-    """A profile that is missing, damaged or of another version is as good as none."""
+    """A profile that is missing, damaged or of another format is as good as none."""
     try:
         profile = Profile.model_validate_json(path.read_text("utf-8-sig"))
     except (OSError, UnicodeError, ValidationError):
         return None
-    return profile.machine if profile.headrace == VERSION and profile.machine.is_whole() else None
+    return profile.machine if profile.machine.is_whole() else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, ModelError
 from headrace.folders import cache_folder
 from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES, weight_files
 from headrace.models.conversion.convert import VERSION, convert
@@ -21,13 +21,17 @@ def converted(folder: Path, origin: str, progress: Progress) -> Path:
     """The checkpoint's GGUF. It replaces any made earlier from `origin`, the repository or folder's name."""
     name = Path(origin).name[:50]
     home = cache_folder() / "converted" / f"{name}-{_digest(origin)}"
-    path = home / f"{name}-Q8_0-{_digest(VERSION, _identity(folder))}.gguf"
+    identity = _identity(folder)
+    path = home / f"{name}-Q8_0-{_digest(VERSION, identity)}.gguf"
     if not os.access(path, os.R_OK):
         with _locked(home, progress):
             if not path.exists():
                 for stale in home.glob("*.gguf*"):  # earlier versions, and drafts of runs that were killed
                     stale.unlink()
                 convert(folder, path, name, progress=progress)
+                if _identity(folder) != identity:
+                    path.unlink()
+                    raise ModelError(f"{folder} was changed while it was being converted; try again")
     return path
 
 
