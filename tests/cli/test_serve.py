@@ -1,6 +1,7 @@
 """`headrace serve` as a supervisor runs it: a process, its status routes, and SIGTERM."""
 
 import math
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -68,6 +69,16 @@ def test_status_is_llama_servers_and_sigterm_saves_the_cache(tiny_gguf, tmp_path
         assert "Traceback" not in process.stderr.read()
     with serving(tiny_gguf, context=256, folder=tmp_path / "new") as scheduler:
         assert Client(scheduler, [*REQUEST["prompt"], 70, 71], max_tokens=0).wait()[-1].cached == 31
+
+
+def test_a_closed_terminal_saves_the_cache(tiny_gguf, tmp_path):
+    with started(tiny_gguf, "--device", "cpu", "-c", 256, "--cache-dir", tmp_path) as (process, client):
+        process.stderr.close()
+        client.post("/completion", json=REQUEST).raise_for_status()
+        client.post("/completion", json=REQUEST | {"prompt": [40, 7, 7, 7]}).raise_for_status()  # logs a miss
+        process.send_signal(signal.SIGHUP)
+        process.wait(PATIENCE)
+    assert len(list(tmp_path.glob("*.conversation"))) == 2
 
 
 @pytest.mark.parametrize(("size", "nbytes"), [("512", 512 << 20), ("2GiB", 2 << 30), ("-1", math.inf)])

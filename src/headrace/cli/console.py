@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Self
 
 import rich.progress
@@ -22,7 +23,8 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        say(prefix + self.format(record))
+        with suppress(OSError):  # the terminal has closed, and the server still has its cache to save
+            say(prefix + self.format(record))
 
 
 class Display:

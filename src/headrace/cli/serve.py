@@ -70,6 +70,9 @@ def serve(
         gc.freeze()  # or else a collection walks all of PyTorch now and then, in the middle of a request
         for number in (signal.SIGTERM, signal.SIGINT):
             _on_first(number, scheduler.stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # for the second one, which a closing terminal sends
+            _on_first(signal.SIGHUP, scheduler.stop)
         return engine
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
