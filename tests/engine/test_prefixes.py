@@ -1,7 +1,9 @@
 """Conversations kept on the card, in RAM and on disk."""
 
+import errno
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from support.serving import RECURRENT, WINDOWED, Asker, ids, serving, watch_passes
@@ -132,7 +134,7 @@ def flip_a_bit(file, model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "dropped"),
+    ("change", "warned"),
     [
         pytest.param(flip_a_bit, True, id="a bit"),
         pytest.param(lambda file, *_: os.truncate(file, file.stat().st_size // 2), True, id="cut short"),
@@ -140,7 +142,7 @@ def flip_a_bit(file, model, monkeypatch):
         pytest.param(lambda _, model, __: os.utime(model, (0, 0)), False, id="the model is replaced"),
     ],
 )
-def test_a_file_that_cannot_be_trusted_is_computed_again(change, dropped, tmp_path, monkeypatch, caplog):
+def test_a_file_that_cannot_be_trusted_is_kept_but_not_used(change, warned, tmp_path, monkeypatch, caplog):
     model = shutil.copy(specimen(RECURRENT).path, tmp_path / "model.gguf")
     with serving(model, folder=tmp_path) as scheduler:
         Asker(scheduler, MAIN[:80], 1).wait()
@@ -148,7 +150,51 @@ def test_a_file_that_cannot_be_trusted_is_computed_again(change, dropped, tmp_pa
     change(file, model, monkeypatch)
     with serving(model, folder=tmp_path) as scheduler:
         assert ask(scheduler, MAIN[:90])[0] == 0
-        assert (not file.exists()) == dropped == (f"Dropped {file}" in caplog.text)
+        assert file.exists()
+        assert (f"Ignoring {file}" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("at_the_start", [True, False])
+def test_a_file_that_cannot_be_opened_for_now_is_used_later(at_the_start, tmp_path, monkeypatch):
+    def exhausted(path, *rest, **more):
+        if failing and path.suffix == archive.SUFFIX:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return plain_open(path, *rest, **more)
+
+    with serving(RECURRENT, folder=tmp_path) as scheduler:
+        Asker(scheduler, MAIN[:80], 1).wait()
+    plain_open, failing = Path.open, at_the_start
+    monkeypatch.setattr(Path, "open", exhausted)
+    with serving(RECURRENT, folder=tmp_path) as scheduler:
+        failing = True
+        assert ask(scheduler, MAIN[:90])[0] == 0
+        failing = False
+        assert ask(scheduler, MAIN[:80] + OTHER[:9])[0] == 80
+
+
+def test_a_killed_servers_temporary_file_goes_and_a_removed_folder_comes_back(tmp_path):
+    (folder := tmp_path / "cache").mkdir()
+    (folder / f"{'a' * 16}-{'b' * 16}{archive.SUFFIX}.0123abcd.partial").write_bytes(b"a prompt")
+    with serving(RECURRENT, folder=folder) as scheduler:
+        folder.rmdir()  # which needs it to be empty
+        Asker(scheduler, MAIN[:80], 1).wait()
+    assert [path.suffix for path in folder.iterdir()] == [archive.SUFFIX]
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_state_computed_while_the_model_changed_is_not_kept(tmp_path):
+    model = shutil.copy(specimen(RECURRENT).path, tmp_path / "model.gguf")
+    with serving(model, folder=tmp_path) as scheduler:
+        walker = scheduler.engine._walker
+        walk = walker.walk
+
+        def walk_then_change(entries, out):
+            yield from walk(entries, out)
+            os.utime(model, (0, 0))
+
+        walker.walk = walk_then_change
+        Asker(scheduler, MAIN[:80], 1).wait()
+        assert held(scheduler) == [0, 0, 0]
 
 
 def test_what_was_read_with_fewer_experts_is_kept_apart(tiny_gguf, tmp_path):
@@ -160,6 +206,7 @@ def test_what_was_read_with_fewer_experts_is_kept_apart(tiny_gguf, tmp_path):
 
 
 def test_a_folder_that_cannot_be_written_fails_no_request(tmp_path, caplog):
-    with serving(RECURRENT, context=128, ram=0, folder=tmp_path / "gone") as scheduler:
+    (tmp_path / "file").touch()
+    with serving(RECURRENT, context=128, ram=0, folder=tmp_path / "file" / "cache") as scheduler:
         assert [ask(scheduler, ids(100, seed), 1)[0] for seed in (0, 1, 0)] == [0, 0, 0]
     assert "not saved" in caplog.text

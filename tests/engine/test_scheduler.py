@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 from server.scripted import PATIENCE, ScriptedEngine, running, wait_until
@@ -99,6 +100,22 @@ def test_stopping_fails_what_is_unfinished(scheduler):
     assert all(isinstance(client.wait()[-1], UnavailableError) for client in clients)
     with pytest.raises(UnavailableError, match="stopping"):
         Client(scheduler, "3>")
+
+
+def test_a_cancelled_errand_is_not_run(scheduler):
+    first, errand = stall(scheduler), Mock()
+    assert scheduler.schedule(errand, 0).cancel()
+    scheduler.engine.release.set()
+    first.wait()
+    assert scheduler.call(lambda slots: slots.jobs[0], 0) is None
+    errand.assert_not_called()
+
+
+def test_a_failure_to_tidy_does_not_stop_the_engine(scheduler, caplog):
+    scheduler.slots.cache.tidy = Mock(side_effect=MemoryError("no room"))
+    Client(scheduler, "1>").wait()
+    wait_until(lambda: "not tidied: no room" in caplog.text)
+    assert Client(scheduler, "2>").text() == "Hello"
 
 
 def test_a_failed_load_is_raised():

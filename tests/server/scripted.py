@@ -44,7 +44,7 @@ class ScriptedEngine:
         self.context, self.slots = context, slots
         self.pool = StatePool(context, {})
         plan = SimpleNamespace(longest_pass=context, passes=lambda tokens: 1, footprint=self)
-        self.store = SimpleNamespace(plan=plan)
+        self.store = SimpleNamespace(plan=plan, check_files=lambda idle: None)
         self.reply = self.tokenizer.encode(reply)
         self.tokens = []  # as a session
         self.passes = []  # the texts that each one read

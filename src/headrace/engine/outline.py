@@ -9,12 +9,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
+class Imported(NamedTuple):
+    """Marks state that may be another model's, and all that was computed on top of it.
+
+    It serves only whoever brought it, and is never written to the cache's folder.
+    """
+
+    slot: int | None  # that it was restored into. None: it is the decode server's, and serves only hand-overs
+    length: int  # of what was brought, in tokens
+
+
 @dataclass(frozen=True, eq=False)
 class Outline:
     tokens: np.ndarray
     reaches: Mapping[int, int]  # for each carry's position, the shortest length that it serves
     settled: int  # a prompt that shares this many tokens is the same conversation, and may replace the rest
     used: float = field(default_factory=time.time)
+    imported: Imported | None = None
 
     def reusable(self, shared: int) -> int:
         """The longest beginning of the first `shared` tokens that can be gone on from."""

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from headrace.engine.archive import Archive
 from headrace.engine.frozen import SLOT_FILE_CARRIES, Frozen, freeze, thaw
-from headrace.engine.outline import Holding, Outline, shared_length
+from headrace.engine.outline import Holding, Imported, Outline, shared_length
 from headrace.engine.state import Sequence, StatePool
 from headrace.errors import ContextError
 
@@ -38,6 +39,8 @@ class PrefixCache:
         self._ram: dict[Outline, Frozen] = {}
         self._disk = archive.files if archive else {}
         self._fleeting: set[Outline] = set()  # on the card until the next request, and never saved
+        self._imported: WeakKeyDictionary[Sequence, Imported | None] = WeakKeyDictionary()
+        self._just_imported: dict[int | None, Outline] = {}  # by slot, until its next request
         self._cell_bytes, self._carry_bytes = (
             sum(state.nbytes for state in pool.states if state.per == per) for per in ("token", "sequence")
         )
@@ -50,23 +53,34 @@ class PrefixCache:
         ]
 
     def keep(self, sequence: Sequence, settled: int, lasting: bool = True) -> Outline:
-        outline = _outline(sequence, settled)
+        outline = self._outline(sequence, settled)
         if sequence.tokens:
             self._card[outline] = sequence
             if not lasting:
                 self._fleeting.add(outline)
         return outline
 
-    def reusable(self, prompt: list[int]) -> int:
+    def reusable(self, prompt: list[int], slot: int | None = None) -> int:
         """About how much of it `take` would find. Any thread may ask."""
         outlines = [*list(self._card), *list(self._ram), *list(self._disk)]
-        return max([0, *(match.worth for match in self._matches(prompt, outlines))])
+        return max([0, *(match.worth for match in self._matches(prompt, outlines, slot))])
 
-    def adopt(self, frozen: Frozen) -> Outline:
-        """Keeps a conversation that was read elsewhere."""
+    def best_slot(self, prompt: list[int], slots: list[int]) -> int:
+        """The first, unless another has imported state that spares more of the prompt."""
+        if len(slots) == 1 or not any(outline.imported for outline in (*self._card, *self._ram)):
+            return slots[0]
+        return max(slots, key=lambda slot: self.reusable(prompt, slot))
+
+    def adopt(self, frozen: Frozen, imported: Imported | None) -> Outline:
+        """Keeps a conversation that was read elsewhere. It is `imported` unless its origin is proved."""
         if not self.make_room(len(frozen.tokens)):
             raise ContextError(len(frozen.tokens), self._pool.free)
-        return self.keep(thaw(self._pool, frozen), len(frozen.tokens))
+        sequence = thaw(self._pool, frozen)
+        self._imported[sequence] = imported
+        outline = self.keep(sequence, len(frozen.tokens))
+        if imported:
+            self._just_imported[imported.slot] = outline
+        return outline
 
     def copy(self, outline: Outline | None) -> Frozen | None:
         """For a slot file. None if the conversation is gone."""
@@ -84,12 +98,22 @@ class PrefixCache:
             return 0
         return len(outline.tokens)
 
-    def take(self, prompt: list[int], reuse: bool, running: Collection[Sequence]) -> tuple[Sequence, int]:
-        """A sequence with as much of the prompt as is known, and where that left another conversation."""
-        busy = {_outline(sequence, len(prompt)): sequence for sequence in running if reuse}
+    def take(
+        self, prompt: list[int], reuse: bool, running: Collection[Sequence], slot: int | None = None
+    ) -> tuple[Sequence, int]:
+        """A sequence with as much of the prompt as is known, and where that left another conversation.
+
+        `slot` is the request's, or None for a hand-over.
+        """
+        if self._archive:
+            self._archive.index()
+        busy = {self._outline(sequence, len(prompt)): sequence for sequence in running if reuse}
         outlines = [*reversed(self._card), *busy, *reversed(self._ram), *self._disk]  # of equals, the first
-        matches = self._matches(prompt, outlines if reuse else [])
-        matches.sort(key=lambda match: (match.worth, match.continues), reverse=True)
+        matches = self._matches(prompt, outlines if reuse else [], slot)
+        matches.sort(
+            key=lambda match: (match.worth, not match.outline.imported, match.continues), reverse=True
+        )
+        self._just_imported.pop(slot, None)
         useful = [match for match in matches if match.worth > 0]
         for outline in self._fleeting - {match.outline for match in useful[:1]}:
             self._evict(outline)
@@ -128,19 +152,34 @@ class PrefixCache:
     def save(self) -> None:
         """The latest first, since a supervisor may not wait for all."""
         if self._archive:
-            lasting = {*self._ram, *self._card} - self._fleeting
-            for outline in sorted(lasting, key=lambda outline: -outline.used):
-                self._archive.write(outline, self._ram.get(outline) or self._frozen(outline))
+            lasting = {outline for outline in (*self._ram, *self._card) if not outline.imported}
+            for outline in sorted(lasting - self._fleeting, key=lambda outline: -outline.used):
+                try:
+                    self._archive.write(outline, self._ram.get(outline) or self._frozen(outline))
+                except Exception as error:  # after the GPU has failed, those in RAM can still be saved
+                    _log.warning("A conversation was not saved: %s", error)
             self._archive.wait()
 
-    def _matches(self, prompt: list[int], outlines: list[Outline]) -> list[_Match]:
+    def _matches(self, prompt: list[int], outlines: list[Outline], slot: int | None) -> list[_Match]:
         """The last token is read again even if it is held, because its logits were not kept."""
         tokens, matches = np.array(prompt[:-1] if outlines else [], np.int32), []
         for outline in outlines:
             shared = shared_length(outline.tokens, tokens)
             toll = len(outline.tokens) // DISK_TOLL if outline in self._disk else 0
-            matches.append(_Match(outline, shared, outline.reusable(shared) - toll))
+            if self._may_use(outline, shared, slot):
+                matches.append(_Match(outline, shared, outline.reusable(shared) - toll))
         return matches
+
+    def _may_use(self, outline: Outline, shared: int, slot: int | None) -> bool:
+        """Imported state serves its slot's next request, and later ones that repeat it or go on from it.
+
+        A prompt that only begins alike does not get it, or every conversation would soon count as imported.
+        """
+        if not (imported := outline.imported):
+            return True
+        return imported.slot == slot and (
+            outline is self._just_imported.get(slot) or shared >= min(imported.length, outline.settled)
+        )
 
     def _resume(self, match: _Match, source: Sequence | Frozen | None, room: int) -> Sequence | None:
         """A prompt that only begins alike gets a copy, and the conversation stays. None: a file was bad."""
@@ -158,7 +197,9 @@ class PrefixCache:
         if source is None:
             return None
         self.make_room(room)
-        return thaw(self._pool, source, match.shared, room)
+        sequence = thaw(self._pool, source, match.shared, room)
+        self._imported[sequence] = outline.imported
+        return sequence
 
     def _take_over(self, match: _Match) -> Sequence:
         sequence = self._leave_card(match.outline, save=not match.continues)
@@ -169,7 +210,7 @@ class PrefixCache:
         self._pool.rewind(self._leave_card(outline, save=True), 0)
 
     def _leave_card(self, outline: Outline, save: bool) -> Sequence:
-        has_a_place = self._archive or self._nbytes(outline) <= self._ram_bytes
+        has_a_place = (self._archive and not outline.imported) or self._nbytes(outline) <= self._ram_bytes
         if save and has_a_place and outline not in self._fleeting:
             self._ram[outline] = self._frozen(outline)
         self._fleeting.discard(outline)
@@ -183,7 +224,7 @@ class PrefixCache:
             full = sum(map(self._nbytes, self._ram)) + carries * self._carry_bytes > self._ram_bytes
             if full and self._ram:
                 oldest = next(iter(self._ram))
-                if self._archive:
+                if self._archive and not oldest.imported:
                     self._archive.write(oldest, self._ram[oldest])
                 del self._ram[oldest]
             elif older and (full or len(self._card) > MOST_ON_CARD):
@@ -197,7 +238,7 @@ class PrefixCache:
     def _nbytes(self, outline: Outline) -> int:
         return len(outline.tokens) * self._cell_bytes + len(outline.reaches) * self._carry_bytes
 
-
-def _outline(sequence: Sequence, settled: int) -> Outline:
-    reaches = {position: carry.earliest for position, carry in sequence.carries.items() if position}
-    return Outline(np.array(sequence.tokens, np.int32), reaches, min(settled, len(sequence.tokens)))
+    def _outline(self, sequence: Sequence, settled: int) -> Outline:
+        reaches = {position: carry.earliest for position, carry in sequence.carries.items() if position}
+        tokens, imported = np.array(sequence.tokens, np.int32), self._imported.get(sequence)
+        return Outline(tokens, reaches, min(settled, len(tokens)), imported=imported)

@@ -23,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _STOPPING = "the server is stopping"
 IDLE_SECONDS = 0.1  # without a request, before the cache is tidied
+WATCH_SECONDS = 1.0  # between two checks of the model's files, while there is no request
 MOST_RAM = 8 * GIB  # by default, as in llama-server
 
 _Result = TypeVar("_Result")
@@ -70,6 +71,11 @@ class Scheduler:
             raise UnavailableError("Loading model")  # llama-server's words, which clients look for
         return self._loaded
 
+    def check_health(self) -> None:
+        """Raises unless a request could be answered."""
+        if fault := self.slots.health.fault:
+            raise UnavailableError(fault)
+
     def run(self, load: Callable[[], "Engine"]) -> None:
         """Makes the calling thread the engine's. After `stop` it saves the cache and returns.
 
@@ -103,14 +109,19 @@ class Scheduler:
             self._changed.notify()
         return job
 
-    def call(self, errand: Callable[["Slots"], _Result], slot: int | None = None) -> _Result:
-        """Waits for the engine's thread to run it: between two passes, and when `slot` is idle."""
+    def schedule(self, errand: Callable[["Slots"], _Result], slot: int | None = None) -> Future[_Result]:
+        """The engine's thread runs it between two passes, when `slot` is idle, unless it is cancelled."""
         result: Future[_Result] = Future()
         with self._changed:
             self.check_ready()
             self._errands[result] = errand, slot
             self._changed.notify()
-        return result.result()
+        result.add_done_callback(self._forget)
+        return result
+
+    def call(self, errand: Callable[["Slots"], _Result], slot: int | None = None) -> _Result:
+        """Schedules it, and waits."""
+        return self.schedule(errand, slot).result()
 
     def cancel(self, job: Job) -> None:
         """Takes effect after the layer or token in hand. Harmless once the job has ended."""
@@ -127,7 +138,8 @@ class Scheduler:
                 job.send(UnavailableError(_STOPPING))
                 self.cancel(job)
             while self._errands:
-                self._errands.popitem()[0].set_exception(UnavailableError(_STOPPING))
+                if (result := self._errands.popitem()[0]).set_running_or_notify_cancel():
+                    result.set_exception(UnavailableError(_STOPPING))
             self._changed.notify()
 
     def _turn(self, slots: "Slots") -> None:
@@ -143,21 +155,36 @@ class Scheduler:
                 with self._changed:
                     self._waiting.extendleft(displaced)
         elif not self._called(IDLE_SECONDS):
+            self._idle(slots)
+
+    def _idle(self, slots: "Slots") -> None:
+        try:
             while slots.cache.tidy() and not self._called(0):
                 pass
-            self._called(None)
+        except Exception as error:  # as when the host has no memory for a copy. A request may still fit
+            _log.warning("The prefix cache was not tidied: %s", error)
+            slots.health.failed(error)
+        while not self._called(WATCH_SECONDS):
+            slots.health.check_files(idle=True)
+
+    def _forget(self, result: Future[Any]) -> None:
+        with self._changed:
+            self._errands.pop(result, None)
 
     def _run_errands(self, slots: "Slots") -> None:
         with self._changed:
             due = [key for key, (_, slot) in self._errands.items() if slot is None or not slots.jobs[slot]]
             errands = {result: self._errands.pop(result)[0] for result in due}
         for result, errand in errands.items():
+            if not result.set_running_or_notify_cancel():
+                continue
             try:
                 result.set_result(errand(slots))
             except Exception as error:
+                slots.health.failed(error)
                 result.set_exception(error)
 
-    def _called(self, timeout: float | None) -> bool:
+    def _called(self, timeout: float) -> bool:
         with self._changed:
             return self._changed.wait_for(
                 lambda: bool(self._waiting or self._errands or self._stopped), timeout

@@ -13,6 +13,7 @@ import torch
 from headrace.engine import snapshots
 from headrace.engine.frozen import SLOT_FILE_CARRIES, freeze
 from headrace.engine.gathering import Batch, prompts, step
+from headrace.engine.health import Health
 from headrace.engine.job import Job, Totals
 from headrace.engine.logits import Logits
 from headrace.engine.outline import Outline
@@ -33,12 +34,12 @@ TURN_SECONDS = 0.05  # that a long pass has to itself between two steps
 
 
 class Slots:
-    """Other threads may read `jobs`, `totals` and the cache's holdings."""
+    """Other threads may read `jobs`, `totals`, `health.fault` and the cache's holdings."""
 
     def __init__(self, engine: "Engine", cache: PrefixCache) -> None:
         self.jobs: list[Job | None] = [None] * engine.slots
         self.latest: list[Outline | None] = [None] * engine.slots  # the conversation that each has left
-        self.cache, self.totals = cache, Totals()
+        self.cache, self.totals, self.health = cache, Totals(), Health(engine._walker.store)
         self._walker, self._pool, self._drafter = engine._walker, engine._walker.pool, engine._drafter
         self._headroom = min(HEADROOM, engine.context // 32)
         self._sequences: dict[Job, Sequence] = {}  # of the jobs that have started, the oldest first
@@ -55,11 +56,13 @@ class Slots:
 
     def seat(self, job: Job) -> bool:
         """Gives it a slot, if there is one. The work starts with the next `advance`."""
-        for slot, other in enumerate(self.jobs):
-            if other is None and job.request.slot in (None, slot):
-                self.jobs[slot], job.slot = job, slot
-                return True
-        return False
+        free = [
+            slot for slot, other in enumerate(self.jobs) if not other and job.request.slot in (None, slot)
+        ]
+        if free:
+            job.slot = self.cache.best_slot(job.writer.history, free)
+            self.jobs[job.slot] = job
+        return bool(free)
 
     def advance(self) -> list[Job]:
         """One pass: prompts and replies take turns. Returns the jobs that must wait for cells again."""
@@ -92,7 +95,12 @@ class Slots:
     def _release(self, job: Job, displaced: bool = False) -> None:
         """Frees its slot, and leaves what it has read and written in the cache."""
         self.jobs[job.slot] = None
-        if sequence := self._sequences.pop(job, None):
+        if not (sequence := self._sequences.pop(job, None)):
+            return
+        computed = job.writer.written or len(sequence.tokens) > job.writer.cached
+        if computed and not self.health.check_files():  # its last pass may have read other weights
+            self._pool.rewind(sequence, 0)
+        else:
             lasting = displaced or job.request.cache_prompt
             self.latest[job.slot] = self.cache.keep(sequence, snapshots.settled(job.request), lasting)
 
@@ -100,7 +108,8 @@ class Slots:
         self._send_tokens()
         request, writer, start = job.request, job.writer, time.perf_counter()
         reuse, slack = request.cache_prompt or writer.written > 0, self._pool.slots.slack
-        sequence, branch = self.cache.take(writer.history, reuse, self._sequences.values())
+        slot = None if request.returns_state else job.slot
+        sequence, branch = self.cache.take(writer.history, reuse, self._sequences.values(), slot)
         self._sequences[job] = sequence
         held = len(sequence.tokens)
         job.snapshots = snapshots.wanted(request, held, branch, slack)
@@ -138,6 +147,7 @@ class Slots:
                     self._run({job: replace(entry)})
             return
         walked()
+        self.health.succeeded()
         for row, (job, entry) in zip(rows, batch.items(), strict=True):
             sequence, history = entry.sequence, job.writer.history
             if len(sequence.tokens) == len(history):
@@ -200,6 +210,7 @@ class Slots:
 
     def _fail(self, job: Job, error: Exception) -> None:
         _log.error("A request failed: %s", error, exc_info=not isinstance(error, HeadraceError))
+        self.health.failed(error)
         self._send_tokens()
         self._release(job)
         job.send(error)

@@ -1,0 +1,62 @@
+"""Whether the engine can still serve, for `/health`."""
+
+import logging
+from typing import TYPE_CHECKING
+
+import torch
+
+from headrace.errors import HeadraceError, ModelError
+
+if TYPE_CHECKING:
+    from headrace.tiers.store import Store
+
+_log = logging.getLogger(__name__)
+
+# These name no path, because `/health` asks for no key. The log has the details.
+FILE_CHANGED = "the model's file was changed while in use; put it back, or restart the server"
+FILE_UNREADABLE = "the model's file cannot be read"
+GPU_FAILED = "the GPU has failed; restart the server"
+
+
+class Health:
+    """The engine's thread updates it. Any thread may read `fault`."""
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        self._faults: set[str] = set()
+
+    @property
+    def fault(self) -> str | None:
+        """Why every request would fail."""
+        return next(
+            (each for each in (GPU_FAILED, FILE_CHANGED, FILE_UNREADABLE) if each in self._faults), None
+        )
+
+    def check_files(self, *, idle: bool = False) -> bool:
+        """Whether the model's files are as they were loaded. If `idle`, one that was put back is accepted."""
+        try:
+            self._store.check_files(idle=idle)
+        except Exception as error:
+            self._note(FILE_CHANGED if isinstance(error, HeadraceError) else GPU_FAILED, error)
+            return False
+        self._faults.discard(FILE_CHANGED)
+        return True
+
+    def failed(self, error: Exception) -> None:
+        """Finds out whether a request's failure will be every request's."""
+        if self.check_files() and isinstance(error, ModelError):
+            self._note(FILE_UNREADABLE, error)
+        try:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # after a sticky error, every CUDA call in the process fails
+        except RuntimeError as sticky:
+            self._note(GPU_FAILED, sticky)
+
+    def succeeded(self) -> None:
+        """After a whole pass."""
+        self._faults.clear()
+
+    def _note(self, fault: str, error: Exception) -> None:
+        if fault not in self._faults:
+            _log.error("The engine cannot serve: %s", error)
+            self._faults.add(fault)
