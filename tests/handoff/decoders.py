@@ -114,9 +114,9 @@ def decoder(model, folder, flags="-np 1", context=1024):
 
 
 @contextmanager
-def headrace_server(model, context=1024, slots=1, **options):
+def headrace_server(model, context=1024, slots=1, limits=None, **options):
     """`options` are those of `serve`, by their names in Python."""
-    scheduler = Scheduler()
+    scheduler = Scheduler(limits)
     extras = SplitOptions(**options).extras(scheduler, "cpu")
     engine = extras.load(lambda: headrace.load(model, device="cpu", context=context, slots=slots))
     with (

@@ -5,6 +5,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -100,6 +101,8 @@ def test_a_later_turn_takes_the_quickest_way(plain, forecast, monkeypatch, secon
     reused, handed = plain.front.scores(prompt, cache_prompt=reuse)
     assert (reused, totals.read - before) == (249, read)
     assert error(handed, plain.back.scores(prompt, cache_prompt=False)[1]) < LIMIT
+    shared = plain.front.scheduler.slots.cache.reusable(prompt, slot=0)
+    assert shared == (99 if read == 49 else 249)  # what the decoder computed serves only hand-overs
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
@@ -148,6 +151,28 @@ def test_the_decoder_answers_alone_after_a_failure_here(plain, log, monkeypatch,
         assert counts(plain.front.complete(fresh(90)))[1] == 90
     assert "action=restore with:" in log.text
     assert counts(plain.front.complete(fresh(90))) == (89, 1)
+
+
+def test_a_decoder_that_changes_during_the_prefill_gets_no_state(plain, log, monkeypatch, fresh):
+    def put_then_restart(*arguments):
+        put(*arguments)
+        patch.setattr(Decoder, "describe", lambda self: replace(describe(self), run="another"))
+
+    put, describe = SharedFolder.put, Decoder.describe
+    with monkeypatch.context() as patch:
+        patch.setattr(SharedFolder, "put", put_then_restart)
+        assert counts(plain.front.complete(fresh(90)))[1] == 90
+    assert "changed during the hand-over" in log.text
+
+
+def test_our_tokens_do_not_go_to_a_decoder_that_now_has_others(plain, monkeypatch):
+    describe = Decoder.describe
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "describe", lambda self: replace(describe(self), model="other.gguf"))
+        patch.setattr(Decoder, "tokenize", lambda *_, **__: [1])
+        reply = plain.front.client.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1})
+    assert reply.status_code == 503 and "does not run this model" in reply.text
+    assert plain.front.post("/v1/responses", input="Hi", max_output_tokens=1)["output"]
 
 
 def test_the_decoders_refusals_reach_the_client(plain, fresh):
@@ -257,6 +282,7 @@ def test_a_decoder_that_comes_back_with_another_model_gets_no_state(tiny_gguf, t
         with llama_cpp.server(other, "-np", 1, "--slot-save-path", folder, port=back.client.base_url.port):
             assert counts(front.complete(prompt := fresh(60))) == (0, 60)
             assert counts(front.complete(prompt + fresh(60))) == (60, 60)
+            assert front.client.post("/v1/responses", json={"input": "Hi"}).status_code == 503
         assert "does not run this model" in log.text
         with llama_cpp.server(
             tiny_gguf, "-np", 2, "--slot-save-path", folder, port=back.client.base_url.port

@@ -3,12 +3,14 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import httpx
 import pytest
 from handoff.decoders import PATIENCE, TOKEN, receiver
 
 from headrace.errors import HeadraceError
+from headrace.handoff import receiver as module
 from headrace.handoff.files import STALE_SECONDS, passing_name
 from headrace.handoff.folders import RemoteFolder
 from headrace.handoff.network import authorization
@@ -20,11 +22,11 @@ LIMIT = 3 << 20
 @pytest.fixture
 def served(tmp_path):
     (folder := tmp_path / "slots").mkdir()
-    (folder / "old").write_bytes(b"kept")
+    (folder / "old").write_bytes(b"qsgg kept")
     with receiver(folder, LIMIT) as server:
         yield server
     assert [(path.name, path.read_bytes()) for path in tmp_path.rglob("*") if path.is_file()] == [
-        ("old", b"kept")
+        ("old", b"qsgg kept")
     ]
 
 
@@ -34,7 +36,7 @@ def put(server, name, body=b"new", token=TOKEN, summed=b"new"):
 
 
 def test_a_file_goes_there_and_back(served):
-    folder, data = RemoteFolder(served.url, TOKEN), os.urandom(LIMIT)
+    folder, data = RemoteFolder(served.url, TOKEN), b"qsgg" + os.urandom(LIMIT - 4)
     folder.put("a.slot", [data[:5], memoryview(data)[5:]])
     assert (served.folder / "a.slot").read_bytes() == data
     assert folder.get("a.slot").tobytes() == data
@@ -74,6 +76,35 @@ def test_a_link_is_not_followed(served):
     link.unlink()
 
 
+def test_only_slot_files_are_written_read_or_deleted(served):
+    (model := served.folder / "model.gguf").write_bytes(b"GGUF")
+    folder = RemoteFolder(served.url, TOKEN)
+    for act in (folder.get, folder.delete, lambda name: folder.put(name, [b"qsgg"])):
+        with pytest.raises(HeadraceError, match=r"model\.gguf is not a slot file"):
+            act(model.name)
+    with pytest.raises(HeadraceError, match="is not a slot file"):
+        folder.put("old", [b"GGUF"])
+    assert model.read_bytes() == b"GGUF"
+    model.unlink()
+
+
+def test_idle_connections_do_not_keep_a_client_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "MOST_CONNECTIONS", 2)
+    monkeypatch.setattr(module, "CROWDED_SECONDS", 0.2)
+    with receiver(tmp_path) as server, ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(server.server_address, PATIENCE)) for _ in "abc"]
+        RemoteFolder(server.url, TOKEN).put("new", [b"qsgg"])
+        assert idle[0].recv(1) == b""
+
+
+@pytest.mark.parametrize(("folder_mode", "mode"), [(0o777, 0o600), (0o2770, 0o640)])
+def test_a_file_is_private_unless_the_folder_is_shared_with_a_group(tmp_path, folder_mode, mode):
+    tmp_path.chmod(folder_mode)
+    with receiver(tmp_path) as server:
+        RemoteFolder(server.url, TOKEN).put("new", [b"qsgg"])
+    assert (tmp_path / "new").stat().st_mode & 0o777 == mode
+
+
 def test_too_large_or_damaged_replaces_nothing(served):
     with pytest.raises(HeadraceError, match="--max-size is 3MiB"):
         RemoteFolder(served.url, TOKEN).put("old", [bytes(LIMIT + 1)])
@@ -95,11 +126,12 @@ def test_the_command_needs_no_torch_and_sweeps_what_a_crash_left(tmp_path):
         path.touch()
     for path in (stale, foreign):
         os.utime(path, (0, path.stat().st_mtime - 2 * STALE_SECONDS))
+    (tmp_path / "mine.slot.0123abcd.partial").write_bytes(b"qsgg and a prompt")
     program = "import sys; sys.modules['torch'] = sys.modules['triton'] = None; import headrace.__main__"
     command = [sys.executable, "-c", program, "receive", tmp_path, "--token", TOKEN, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            RemoteFolder(process.stderr.readline().split()[-1], TOKEN).put("new", [b"state"])
+            RemoteFolder(process.stderr.readline().split()[-1], TOKEN).put("new", [b"qsgg state"])
         finally:
             process.terminate()
     assert process.returncode == 0

@@ -11,7 +11,7 @@ from headrace.blocks import kv_cache
 from headrace.engine.frozen import freeze, thaw
 from headrace.handoff.codec import Codec
 from headrace.handoff.files import map_slot, write_slot
-from headrace.handoff.likeness import difference
+from headrace.handoff.likeness import PROBED_TOKENS, difference, difference_at_start
 
 Q8_0 = 2.3 / 127 / 12**0.5  # a rounding to it, as derived where the engine's own cache is tested
 ROUNDINGS = {"q8_0": Q8_0, "bf16": BFLOAT16}
@@ -69,6 +69,9 @@ def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, t
         server.slot("erase")
         theirs, learnt = codec.decode(map_slot(tmp_path / "theirs"), "theirs")
 
+        with engine.session() as probe:
+            probe.prefill(prompt[:PROBED_TOKENS])
+            assert difference_at_start(codec.sections.records, probe.freeze(), theirs) is None
         session.prefill(prompt[:-1])
         ours = freeze(pool, session._sequence)
         assert difference(codec.sections.records, ours, theirs) is None

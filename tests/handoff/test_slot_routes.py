@@ -1,8 +1,16 @@
 """`serve --slot-save-path`, beside a llama-server with the same folder."""
 
+import select
+import socket
+import threading
+from contextlib import ExitStack
+
 import pytest
-from handoff.decoders import decoder, headrace_server, subject
+from handoff.decoders import PATIENCE, decoder, headrace_server, subject
+from server.scripted import wait_until
 from support.logits import error, tolerance
+
+from headrace.server.waiting import MOST_WAITING
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +54,7 @@ def test_an_empty_slot_goes_both_ways(both):
         ("0?action=save", "../a", "not a plain file name"),
         ("0?action=restore", "absent", "No such file"),
         ("0?action=restore", "twin.gguf", "not a slot file"),
+        ("0?action=save", "twin.gguf", "not a slot file"),
     ],
 )
 def test_a_mistake_is_refused(both, route, name, message):
@@ -54,3 +63,33 @@ def test_a_mistake_is_refused(both, route, name, message):
     reply = ours.client.post(f"/slots/{route}", json={"filename": name})
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
+    assert (folder / "twin.gguf").read_bytes() == b"GGUF"
+
+
+def test_an_emptied_slot_does_not_replace_its_file(both):
+    ours, _, prompt, folder = both
+    ours.complete(prompt[:20], id_slot=0, logit_bias=None)
+    size = ours.slot("save", "good")["n_written"]
+    ours.slot("erase")
+    reply = ours.client.post("/slots/0?action=save", json={"filename": "good"})
+    assert reply.status_code == 400 and "the slot is empty" in reply.text
+    assert (folder / "good").stat().st_size == size
+
+
+def test_abandoned_saves_of_a_busy_slot_hold_up_nothing_and_are_dropped(both):
+    ours, _, _, folder = both
+    address, release = (ours.client.base_url.host, ours.client.base_url.port), threading.Event()
+    save = b"POST /slots/0?action=save HTTP/1.1\r\nHost: localhost\r\nContent-Length: 19\r\n\r\n"
+    ours.scheduler.schedule(lambda _: release.wait(PATIENCE))
+    with ExitStack() as stack:
+        clients = [stack.enter_context(socket.create_connection(address)) for _ in range(MOST_WAITING + 2)]
+        for client in clients:
+            client.sendall(save + b'{"filename":"left"}')
+        (refused,), _, _ = select.select(clients, [], [], PATIENCE)
+        assert refused.recv(12) == b"HTTP/1.1 503"
+        assert ours.post("/tokenize", content="Hi")["tokens"]
+    wait_until(lambda: not ours.scheduler._errands)
+    assert ours.post("/tokenize", content="Hi")["tokens"]
+    release.set()
+    ours.slot("erase")
+    assert not (folder / "left").exists()

@@ -48,6 +48,7 @@ def prefill(
     with load(context) as engine, engine.session() as session:
         codec = Codec(engine.model)
         layout = codec.layout_for(target)
+        origin = codec.origin_for(layout)
         # The file holds no logits, so the server must have a token left to read.
         tokens = engine.tokenizer.encode(text)[:-1]
         if not tokens:
@@ -55,6 +56,6 @@ def prefill(
         with Display() as display:
             session.prefill(tokens, display)
         start = time.perf_counter()
-        size = write_slot(save_slot, codec.encode(session.freeze(), layout), durable=True)
+        size = write_slot(save_slot, codec.encode(session.freeze(), layout), durable=True, origin=origin)
     seconds = time.perf_counter() - start
     say(f"Saved {len(tokens)} of {len(tokens) + 1} tokens in {seconds:.2f} s: {format_size(size)}, {layout}")

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from headrace.blocks.weights import Record, State
+from headrace.engine.archive import identity
 from headrace.engine.frozen import Frozen
 from headrace.formats.slot import VERSIONS, Cache, Rows, Slot, encode
 from headrace.formats.slot_reader import SlotError, SlotReader
@@ -31,7 +33,19 @@ WINDOW_MARGIN = 2  # cells that version 2's server wants beyond those that it ne
 class Codec:
     def __init__(self, model: Model) -> None:
         self.sections = Sections(model.source)
-        self._vocabulary_size = model.vocabulary_size
+        self._source, self._vocabulary_size = model.source, model.vocabulary_size
+
+    @cached_property
+    def origin(self) -> str:
+        """Names all that the engine's state depends on: the model, the experts used and the cache types."""
+        own = self.sections.own_layout(max(VERSIONS))
+        model = identity(self._source.file, [], self._source.options.experts_used)
+        return f"{model} {own.keys:d} {own.values:d}"
+
+    def origin_for(self, layout: Layout) -> str | None:
+        """None if the layout has other cache types, so that the file's state is not the engine's own."""
+        own = self.sections.own_layout(layout.version)
+        return self.origin if (layout.keys, layout.values) == (own.keys, own.values) else None
 
     def layout_for(self, target: Target) -> Layout:
         if target.like is None:

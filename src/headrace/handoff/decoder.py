@@ -23,12 +23,15 @@ class Description:
     model: str
     build: str
     run: object  # differs after a restart, in the builds that draw their media marker at random
+    adapters: object  # their scales can be changed while it runs
+    outages: int  # so far. Each may have been a restart
 
 
 class Decoder:
     def __init__(self, url: str, key: str | None = None) -> None:
         self.url, self._key = url, key
         self._client = httpx.Client(**client_options(url, key, PATIENCE))
+        self._outages = 0
 
     def client_for_replies(self) -> httpx.AsyncClient:
         """A reply may take any time."""
@@ -52,7 +55,8 @@ class Decoder:
                 "build_info": str(build),
                 **rest,
             } if slots > 0:
-                return Description(slots, context, model, build, rest.get("media_marker"))
+                run, adapters = rest.get("media_marker"), self._send("/lora-adapters").content
+                return Description(slots, context, model, build, run, adapters, self._outages)
         raise HeadraceError(f"what answers at {self.url} is not a llama-server with one model")
 
     def tokenize(self, text: str | list[int | str], add_special: bool = True) -> list[int]:
@@ -102,4 +106,6 @@ class Decoder:
             raise HeadraceError(self.unreachable(error)) from error
 
     def unreachable(self, error: Exception) -> str:
+        """Counts an outage, and puts it in words."""
+        self._outages += 1
         return f"cannot reach the decoder at {self.url}: {str(error) or type(error).__name__}"

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import stat
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,14 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.errors import HeadraceError
-from headrace.formats.atomic import atomic_file
+from headrace.errors import ContextError, HeadraceError
+from headrace.formats.atomic import FileKind, atomic_file, remove_abandoned, starts_with
 from headrace.formats.slot import MAGIC
+from headrace.formats.slot_reader import SlotReader
+from headrace.handoff.origin import record_origin
 
 LONGEST_NAME = 200  # in bytes, which leaves room for a draft's suffix
 _PLAIN_NAME = re.compile(r"[\w-]([\w .+=@,()-]*[\w)-])?")
 _PASSING_NAME = re.compile(r"headrace-[0-9a-f]{16}\.slot(\.\w+\.partial)?")
 STALE_SECONDS = 3600
+SLOT_FILE = FileKind("a slot file", starts_with(MAGIC), private=True)
+SHARED_WITH_GROUP = stat.S_ISGID | stat.S_IWGRP  # a folder's mode after `chmod g+ws`
 
 Pieces = Iterable[bytes | memoryview]
 
@@ -34,25 +39,50 @@ def passing_name() -> str:
 
 
 def open_folder(path: Path) -> Path:
-    """Checks that it is one, and deletes the passing files that a crash left in it."""
+    """Checks that it is one, and deletes what a crash left in it."""
     if not path.is_dir():
         raise HeadraceError(f"{path} is not a folder")
-    for file in path.iterdir():
-        with suppress(OSError):
-            if _PASSING_NAME.fullmatch(file.name) and time.time() - file.stat().st_mtime > STALE_SECONDS:
-                file.unlink()
+    remove_abandoned(path)
+    _remove_stale(path)
     return path
 
 
-def write_slot(path: Path, pieces: Pieces, durable: bool = False) -> int:
-    """Returns its size. It appears whole, because a file that is cut short aborts llama-server."""
-    with atomic_file(path, durable=durable) as draft, draft.open("wb") as file:
-        return sum(map(file.write, pieces))
+def write_slot(path: Path, pieces: Pieces, durable: bool = False, origin: str | None = None) -> int:
+    """Returns its size. It appears whole, because a file that is cut short aborts llama-server.
+
+    Only its owner can read it, and the folder's group if the folder is set up for sharing.
+    """
+    _remove_stale(path.parent)
+    with atomic_file(path, durable=durable, kind=SLOT_FILE) as temporary:
+        with temporary.open("wb") as file:
+            size = sum(map(file.write, pieces))
+        if not SLOT_FILE.recognizes(temporary):
+            raise HeadraceError(f"what was given for {path.name} is not a slot file")
+        if path.exists() and _is_empty(temporary) and not _is_empty(path):
+            raise HeadraceError(f"will not overwrite {path}: the slot is empty, and the file is not")
+        if origin:
+            record_origin(temporary, map_slot(temporary), origin)
+        if path.parent.stat().st_mode & SHARED_WITH_GROUP == SHARED_WITH_GROUP:
+            with suppress(PermissionError):  # a share's modes may be fixed by its mount
+                temporary.chmod(0o640)
+    return size
 
 
 def is_another_kind(path: Path) -> bool:
-    """Whether something is there that is neither a slot file nor empty, such as a model."""
-    return path.exists() and path.stat().st_size > 0 and map_slot(path)[: len(MAGIC)].tobytes() != MAGIC
+    """Whether something is there that is not a slot file, such as a model. A passing file is always one."""
+    if _PASSING_NAME.fullmatch(path.name) or not path.exists():
+        return False
+    return not path.is_file() or (path.stat().st_size > 0 and not SLOT_FILE.recognizes(path))
+
+
+def read_slot(path: Path, context: int) -> np.ndarray:
+    """A copy of its bytes. llama-server saves in place, which would change a mapping or cut it short."""
+    if (tokens := len(SlotReader(map_slot(path), path.name).tokens)) > context:
+        raise ContextError(tokens, context)
+    try:
+        return np.fromfile(path, np.uint8)
+    except OSError as error:
+        raise HeadraceError(f"cannot read {path}: {error.strerror}") from error
 
 
 def map_slot(path: Path) -> np.ndarray:
@@ -62,3 +92,20 @@ def map_slot(path: Path) -> np.ndarray:
         return np.asarray(np.memmap(path, mode="r"))
     except OSError as error:
         raise HeadraceError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _is_empty(path: Path) -> bool:
+    """Whether a slot file is known to hold no tokens."""
+    try:
+        return not (path.stat().st_size and SlotReader(map_slot(path), path.name).tokens)
+    except HeadraceError:
+        return False
+
+
+def _remove_stale(folder: Path) -> None:
+    """Passing files that nobody came for. A recent one may belong to another server's hand-over."""
+    with suppress(OSError):
+        for file in folder.iterdir():
+            with suppress(OSError):
+                if _PASSING_NAME.fullmatch(file.name) and time.time() - file.stat().st_mtime > STALE_SECONDS:
+                    file.unlink()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
+from headrace.engine.outline import Imported
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
 from headrace.handoff.costs import FEWEST_TIMED, Costs, Lengths
@@ -39,15 +40,15 @@ class Handover:
     def deliver(self, seat: Seat, turn: Turn) -> None:
         """If that pays, reads the prompt and puts its state in the decoder's folder."""
         with self._or_alone():
-            if not self._pays(seat, turn):
+            if not ((pays := self._pays(seat, turn)) or turn.own_tokens):
                 return
             if self.peer.needs_greeting():
                 seat.hold([])
                 self.peer.greet(seat.id)
+            if not pays:
+                return
             if self._costs.brings_back(self._lengths(seat, turn, hopeful=True)):
-                brought, _ = self.peer.fetch(seat.id)
-                self.scheduler.call(lambda slots: slots.cache.adopt(brought))
-                _log.info("Brought back the decoder's state of %d tokens", len(brought.tokens))
+                self._bring_back(seat, turn)
             state, read = turn.read(self.scheduler)
             _log.info("Read %d of the prompt's %d tokens for the decoder", read, len(turn.prompt))
 
@@ -59,6 +60,7 @@ class Handover:
     def restore(self, seat: Seat, turn: Turn) -> None:
         with self._or_alone():
             start = time.perf_counter()
+            self.peer.check_unchanged()
             seat.hold([])
             seat.floor = turn.floor
             self.peer.restore(seat.id, turn.name)
@@ -84,6 +86,19 @@ class Handover:
                 "the decoder restored %d tokens but reused %d. Is another client using it?",
                 *(handed, timings["cache_n"]),
             )
+
+    def _bring_back(self, seat: Seat, turn: Turn) -> None:
+        state, _ = self.peer.fetch(seat.id)
+        self.peer.check_unchanged()
+        imported = Imported(
+            None, len(state.tokens)
+        )  # a greeting cannot tell a light fine-tune from the model
+        adoption = self.scheduler.schedule(lambda slots: slots.cache.adopt(state, imported))
+        try:
+            turn.result_of(adoption)
+        finally:
+            adoption.cancel()
+        _log.info("Brought back the decoder's state of %d tokens", len(state.tokens))
 
     def _pays(self, seat: Seat, turn: Turn) -> bool:
         verdict = self._costs.pays(self._lengths(seat, turn))

@@ -18,6 +18,8 @@ TEXT = (
     "whole fall, and it spins fast enough to drive a generator with no gears at all, which saves much work"
 )
 MOST_TOKENS = 200
+PROBED_TOKENS = 64  # at the start of a slot file, that are computed again to check it
+FEWEST_COMPARED = 8  # rows; the median of fewer may be a token that rounding sent to another expert
 
 # Relative errors. llama.cpp rounds activations to 8 bits, and each layer adds to what those before it did.
 # Unrelated states are 1.41 apart.
@@ -32,18 +34,32 @@ def difference(records: Iterable[Record], ours: Frozen, theirs: Frozen) -> str |
         positions = saved(record, tokens, tokens)
         if record.chunked and record.window:
             positions = positions[-(tokens % record.window or 1) :]
-        if not positions:
-            continue
-        mine, other = (_values(record, state, positions) for state in (ours, theirs))
-        # The median passes over a token that rounding sent to another expert.
-        errors = np.linalg.norm(mine - other, axis=1) / (np.linalg.norm(mine, axis=1) + 1e-20)
-        error, limit = np.median(errors), min(MOST_ERROR, ERROR_OF_A_LAYER * (1 + (record.layer or 0)))
-        if not error <= limit:
-            return (
-                f"the {record.role} of layer {record.layer} differ by {error:.0%}, "
-                f"and rounding explains {limit:.0%}"
-            )
+        if positions and (found := _difference(record, ours, theirs, positions)):
+            return found
     return None
+
+
+def difference_at_start(records: Iterable[Record], ours: Frozen, theirs: Frozen) -> str | None:
+    """As `difference`, where `ours` has only the first tokens. Windows and recurrent state lack those."""
+    for record in records:
+        if record.state.per != "token" or record.window:
+            continue
+        positions = saved(record, len(ours.tokens))
+        if len(positions) >= FEWEST_COMPARED and (found := _difference(record, ours, theirs, positions)):
+            return found
+    return None
+
+
+def _difference(record: Record, ours: Frozen, theirs: Frozen, positions: range) -> str | None:
+    mine, other = (_values(record, state, positions) for state in (ours, theirs))
+    # The median passes over a token that rounding sent to another expert.
+    errors = np.linalg.norm(mine - other, axis=1) / (np.linalg.norm(mine, axis=1) + 1e-20)
+    error, limit = np.median(errors), min(MOST_ERROR, ERROR_OF_A_LAYER * (1 + (record.layer or 0)))
+    if error <= limit:
+        return None
+    return (
+        f"the {record.role} of layer {record.layer} differ by {error:.0%}, and rounding explains {limit:.0%}"
+    )
 
 
 def _values(record: Record, state: Frozen, positions: range) -> np.ndarray:

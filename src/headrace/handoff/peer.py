@@ -15,7 +15,7 @@ from headrace.formats.slot_reader import SlotError, SlotReader
 from headrace.handoff import likeness
 from headrace.handoff.codec import Codec
 from headrace.handoff.costs import Rate
-from headrace.handoff.decoder import Decoder
+from headrace.handoff.decoder import Decoder, Description
 from headrace.handoff.files import passing_name
 from headrace.handoff.folders import Folder
 from headrace.handoff.layout import Layout
@@ -39,42 +39,52 @@ class Peer:
         with engine.session() as session:
             session.prefill(engine.tokenizer.encode(likeness.TEXT)[:room])
             self._sample = session.freeze()
-        self._greeted, self._mismatch = False, ""
+        self._greeted: Description | None = None  # the decoder as it was when it last passed
+        self._refused: tuple[Description, str] | None = None  # and when it last failed, with the reason
         self.greet(0)
+
+    @property
+    def mismatch(self) -> str | None:
+        """Why the decoder, as it was last seen, does not run this model."""
+        return self._refused[1] if self._refused and self._refused[0] == self.description else None
 
     def needs_greeting(self) -> bool:
         """As after a restart. A greeting empties a slot, so a decoder that has failed one gets no other."""
-        if (description := self.decoder.describe()) != self.description:
-            self.description, self._greeted, self._mismatch = description, False, ""
-        if self._mismatch:
-            raise HeadraceError(self._mismatch)
-        return not self._greeted
+        self.description = description = self.decoder.describe()
+        if self.mismatch:
+            raise HeadraceError(self.mismatch)
+        return description != self._greeted
+
+    def check_unchanged(self) -> None:
+        """For the moment at which a state crosses: a prefill may have taken minutes since the last check."""
+        if self.needs_greeting():
+            raise HeadraceError(f"the decoder at {self.decoder.url} changed during the hand-over")
 
     def greet(self, slot: int) -> None:
         """Learns the layout and both rates, by going through a small hand-over in each direction."""
-        tokens = self._sample.tokens
+        tokens, description = self._sample.tokens, self.description
         if self.decoder.tokenize(likeness.TEXT, add_special=False) != self._text_tokens:
-            self._refuse("it splits text into other tokens")
+            self._refuse(description, "it splits text into other tokens")
         timings = self.decoder.read(slot, tokens)
         try:
             theirs, self.layout = self.fetch(slot)
         except SlotError as error:
-            self._refuse(error.reason)
+            self._refuse(description, error.reason)
         if theirs.tokens != tokens:
             raise HeadraceError(f"something else is using slot {slot} of the decoder at {self.decoder.url}")
         if difference := likeness.difference(self.codec.sections.records, self._sample, theirs):
-            self._refuse(f"{difference}. Compare the weights, the RoPE settings and any adapter")
+            self._refuse(description, f"{difference}. Compare the weights, the RoPE settings and any adapter")
 
         start, name = time.perf_counter(), passing_name()
         try:
             self.deliver(name, self._sample)
-            self.restore(slot, name)
+            self._restore_trial(slot, name)
             self.transfer.observe(self.size(len(tokens)), time.perf_counter() - start)
         finally:
             self.delete(name)
         self.decoder.act(slot, "erase", name)
         self.reading.observe(timings["prompt_n"], timings["prompt_ms"] / 1e3)
-        self._greeted = True
+        self._greeted = description
         _log.info("The decoder runs the same model. Its slot files have %s", self.layout)
 
     def fetch(self, slot: int) -> tuple[Frozen, Layout]:
@@ -96,7 +106,7 @@ class Peer:
         try:
             self.decoder.act(slot, "restore", name)
         except HeadraceError:
-            self._greeted = False  # its layout may have changed
+            self._greeted = None  # its layout may have changed
             raise
 
     def delete(self, name: str) -> None:
@@ -108,9 +118,18 @@ class Peer:
     def size(self, tokens: int) -> int:
         return self.codec.sections.size(tokens, self.layout)
 
-    def _refuse(self, reason: str) -> NoReturn:
-        self._mismatch = f"the decoder at {self.decoder.url} does not run this model: {reason}"
-        raise HeadraceError(self._mismatch)
+    def _restore_trial(self, slot: int, name: str) -> None:
+        try:
+            self.restore(slot, name)
+        except HeadraceError as error:
+            raise HeadraceError(
+                f"{error}. If it runs as another user, give the folder a group of both, and `chmod g+rwxs`"
+            ) from error
+
+    def _refuse(self, description: Description, reason: str) -> NoReturn:
+        message = f"the decoder at {self.decoder.url} does not run this model: {reason}"
+        self._refused = description, message
+        raise HeadraceError(message)
 
     @contextmanager
     def _saved(self, slot: int) -> Iterator[str]:

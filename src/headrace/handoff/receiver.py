@@ -4,6 +4,8 @@ import hashlib
 import logging
 import secrets
 import socket
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
@@ -14,7 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from headrace.errors import HeadraceError
-from headrace.handoff.files import map_slot, open_folder, plain_name, write_slot
+from headrace.handoff.files import is_another_kind, map_slot, open_folder, plain_name, write_slot
 from headrace.handoff.network import authorization
 from headrace.hosts import AllowedHosts
 from headrace.sizes import MIB, format_size
@@ -25,22 +27,58 @@ ROUTE = "/v1/slots/"
 CHECKSUM = "X-Checksum-SHA256"  # of the body, in hexadecimal
 FIRST_BYTES = "X-First-Bytes"  # asks for no more of a file than these
 SILENT_SECONDS = 60
+MOST_CONNECTIONS = 64
+TOKEN_SECONDS = 10.0  # for a new connection to show the token
+CROWDED_SECONDS = 0.5  # the same, while another is waiting for room
+POLL_SECONDS = 0.05
 
 
 class Receiver(ThreadingTCPServer):
+    """A thread for each connection. Those that have not shown the token cannot keep others out."""
+
     allow_reuse_address = daemon_threads = True
+    request_queue_size = 4 * MOST_CONNECTIONS
 
     def __init__(
         self, folder: Path, host: str, port: int, token: str, limit: int, names: Iterable[str] = ()
     ) -> None:
         self.hosts = AllowedHosts(host, names)
         self.folder, self.authorization, self.limit = open_folder(folder), authorization(token), limit
+        self._vacancies = threading.Semaphore(MOST_CONNECTIONS)
+        self.unverified: dict[socket.socket, float] = {}  # connections without the token yet, and their times
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
         except (OSError, TypeError) as error:
             raise HeadraceError(f"cannot listen on {host} port {port}: {error}") from error
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        while not self._vacancies.acquire(timeout=POLL_SECONDS):
+            self._close_unverified(CROWDED_SECONDS)
+        try:
+            connection, address = super().get_request()
+        except OSError:  # as with no descriptor left. The caller tries again at once
+            self._vacancies.release()
+            self._close_unverified(CROWDED_SECONDS)
+            time.sleep(POLL_SECONDS)
+            raise
+        self.unverified[connection] = time.monotonic()
+        return connection, address
+
+    def close_request(self, request: Any) -> None:
+        self.unverified.pop(request, None)
+        super().close_request(request)
+        self._vacancies.release()
+
+    def service_actions(self) -> None:
+        self._close_unverified(TOKEN_SECONDS)
+
+    def _close_unverified(self, seconds: float) -> None:
+        for connection, since in list(self.unverified.items()):
+            if time.monotonic() - since >= seconds:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)  # which wakes its thread
 
 
 class _Refusal(Exception):
@@ -50,6 +88,10 @@ class _Refusal(Exception):
 class _Handler(BaseHTTPRequestHandler):
     server: Receiver
     timeout = SILENT_SECONDS
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # the other side has left, which needs no traceback
+            super().handle()
 
     def do_PUT(self) -> None:
         self._answer(self._put)
@@ -77,11 +119,14 @@ class _Handler(BaseHTTPRequestHandler):
         given = self.headers.get("Authorization", "").encode("latin-1")
         if not secrets.compare_digest(given, self.server.authorization):
             raise _Refusal(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong")
+        self.server.unverified.pop(self.connection, None)
         if not self.path.startswith(ROUTE):
             raise _Refusal(HTTPStatus.NOT_FOUND, f"files are under {ROUTE}")
         path = self.server.folder / plain_name(unquote(self.path.removeprefix(ROUTE)))
         if path.is_symlink():
             raise HeadraceError(f"{path.name} is a link")
+        if is_another_kind(path):
+            raise HeadraceError(f"{path.name} is not a slot file")
         return path
 
     def _put(self, path: Path) -> None:

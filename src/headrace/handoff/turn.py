@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from headrace.engine.frozen import Frozen
 from headrace.engine.request import Event, Finished, Request
@@ -12,12 +13,15 @@ from headrace.engine.scheduler import Scheduler
 
 POLL_SECONDS = 0.05  # to notice that the client has left
 
+_Result = TypeVar("_Result")
+
 
 @dataclass
 class Turn:
     prompt: list[int]  # empty if only the decoder can read it
     reuse: bool = True  # what either side has cached
     boundaries: Sequence[int] = ()
+    own_tokens: bool = False  # they are from Headrace's tokenizer, and mean nothing to another model
     left: threading.Event = field(default_factory=threading.Event)  # the client has
 
     # Of a hand-over, as it goes on.
@@ -31,6 +35,13 @@ class Turn:
     def handed(self) -> list[int]:
         """A file holds no logits, so the decoder must have a token left to read."""
         return self.prompt[:-1]
+
+    def result_of(self, work: Future[_Result]) -> _Result:
+        """Waits for the engine. Raises `CancelledError` if the client leaves first."""
+        while not wait([work], POLL_SECONDS).done:
+            if self.left.is_set():
+                raise CancelledError
+        return work.result()
 
     def read(self, scheduler: Scheduler) -> tuple[Frozen, int]:
         """The state of the tokens to be handed, and how many of them were not cached."""
@@ -46,11 +57,10 @@ class Turn:
         boundaries = [place for place in self.boundaries if place < total]
         request = Request(self.handed, 0, cache_prompt=self.reuse, boundaries=boundaries, returns_state=True)
         job = scheduler.submit(request, deliver)
-        while not wait([ending], POLL_SECONDS).done:
-            if self.left.is_set():
-                scheduler.cancel(job)
-                raise CancelledError
-        end = ending.result()
+        try:
+            end = self.result_of(ending)
+        finally:
+            scheduler.cancel(job)
         assert end.state
         self.seconds |= {"read": end.read_seconds, "saved": time.perf_counter() - start - end.read_seconds}
         return end.state, end.read

@@ -35,7 +35,7 @@ class DecodedExchange(Exchange):
             return
         if len(request.prompt) >= (context := self._front.handover.peer.description.context):
             raise ContextError(len(request.prompt), context)
-        turn = Turn(list(request.prompt), request.cache_prompt, request.boundaries)
+        turn = Turn(list(request.prompt), request.cache_prompt, request.boundaries, own_tokens=True)
         self._relay = Relay(self._front, self._http, "/completion", self._body(request), turn)
 
     def __aiter__(self) -> AsyncIterator[Event]:

@@ -1,18 +1,24 @@
 """Sends requests on to the decoder, each in a slot of its own, after a hand-over if that pays."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 
 import httpx
 
 from headrace.engine.scheduler import UnavailableError
+from headrace.errors import HeadraceError
 from headrace.handoff.handover import Handover
 from headrace.handoff.seat import Seat
 from headrace.handoff.turn import Turn
+from headrace.server.waiting import Limiter, result_of
 from headrace.server.wire import Json
 
-MOST_WAITING = 64
+_log = logging.getLogger(__name__)
+
+TOKENIZERS = 4  # requests whose tokens the decoder is asked for at once
 POLL_SECONDS = 0.02
 
 
@@ -21,8 +27,19 @@ class Front:
         self.handover, self._peer = handover, handover.peer
         self._client = self._peer.decoder.client_for_replies()
         self._free = set(handover.seats)
-        self._vacancies, self._waiting = asyncio.Semaphore(len(self._free)), 0
+        self._seating, self._tokenizing = Limiter(len(self._free)), Limiter(TOKENIZERS)
+        # One for each that the limiters let in: these wait on the decoder, and must not hold up other routes.
+        self._threads = ThreadPoolExecutor(len(self._free) + TOKENIZERS, "hand-over")
         self._starting = asyncio.Lock()
+
+    async def prompt_of(self, body: Json, chat: bool) -> list[int]:
+        """The tokens that the decoder will make of a request. Empty if only it can read them."""
+        async with self._tokenizing:
+            try:
+                return await result_of(self._threads.submit(self._peer.decoder.prompt_of, body, chat))
+            except HeadraceError as error:
+                _log.warning("the decoder reads the prompt alone: %s", error)
+                return []
 
     @asynccontextmanager
     async def forwarded(
@@ -31,10 +48,12 @@ class Front:
         """The decoder's reply, once its headers have come. Leaving early stops the decoder."""
         async with self._seated(turn) as seat, AsyncExitStack() as stack:
             stack.push_async_callback(self._clear_away, turn)
-            await _to_its_end(turn, lambda: self.handover.deliver(seat, turn))
+            await self._step(self.handover.deliver, seat, turn)
             async with self._starting if self._shares_cells else nullcontext():
                 if turn.name:
-                    await _to_its_end(turn, lambda: self.handover.restore(seat, turn))
+                    await self._step(self.handover.restore, seat, turn)
+                if turn.own_tokens and self._peer.mismatch:
+                    raise UnavailableError(self._peer.mismatch)
                 choices = {
                     "id_slot": seat.id,
                     "cache_prompt": seat.begin(turn.prompt, turn.reuse or turn.restored),
@@ -55,20 +74,17 @@ class Front:
 
     @asynccontextmanager
     async def _seated(self, turn: Turn) -> AsyncIterator[Seat]:
-        if self._waiting >= MOST_WAITING:
-            raise UnavailableError(f"{MOST_WAITING} requests are waiting already; try again later")
-        self._waiting += 1
-        try:
-            await self._vacancies.acquire()
-        finally:
-            self._waiting -= 1
-        seat = max(self._free, key=lambda seat: seat.appeal(turn.prompt))
-        self._free.remove(seat)
-        try:
-            yield seat
-        finally:
-            self._free.add(seat)
-            self._vacancies.release()
+        async with self._seating:
+            seat = max(self._free, key=lambda seat: seat.appeal(turn.prompt))
+            self._free.remove(seat)
+            try:
+                yield seat
+            finally:
+                self._free.add(seat)
+
+    async def _step(self, step: Callable[[Seat, Turn], None], seat: Seat, turn: Turn) -> None:
+        """A thread cannot be cancelled, so it is asked to hurry, and keeps the seat until it ends."""
+        await result_of(self._threads.submit(step, seat, turn), hurry=turn.left.set)
 
     async def _until_started(self, seat: Seat, sending: "asyncio.Task[httpx.Response]") -> None:
         """A reply that is not streamed has no headers until its end, so the slot is watched."""
@@ -82,18 +98,7 @@ class Front:
     async def _clear_away(self, turn: Turn) -> None:
         name, turn.name = turn.name, ""
         if name:
-            await asyncio.to_thread(self._peer.delete, name)
-
-
-async def _to_its_end(turn: Turn, step: Callable[[], None]) -> None:
-    """A thread cannot be cancelled, so it is asked to hurry, and keeps the seat until it ends."""
-    thread = asyncio.ensure_future(asyncio.to_thread(step))
-    try:
-        await asyncio.shield(thread)
-    except asyncio.CancelledError:
-        turn.left.set()
-        await thread
-        raise
+            await asyncio.wrap_future(self._threads.submit(self._peer.delete, name))
 
 
 async def _abandon(sending: "asyncio.Task[httpx.Response]") -> None:

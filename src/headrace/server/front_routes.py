@@ -1,7 +1,5 @@
 """The routes that a front answers through the decoder."""
 
-import asyncio
-import logging
 from collections.abc import AsyncIterator
 
 import pydantic_core
@@ -10,15 +8,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from headrace.engine.scheduler import Scheduler, UnavailableError
-from headrace.errors import HeadraceError
 from headrace.handoff.turn import Turn
 from headrace.server import dialects, envelope
 from headrace.server.decoded import DecodedExchange
 from headrace.server.front import Front
 from headrace.server.relay import EVENT_END, Relay
 from headrace.server.wire import post, read_body
-
-_log = logging.getLogger(__name__)
 
 # For these the decoder tells its tokens beforehand, so the request goes to it as it came.
 RELAYED = ("/completion", "/completions", "/v1/completions", "/chat/completions", "/v1/chat/completions")
@@ -41,13 +36,8 @@ class FrontRoutes:
     async def _relayed(self, http: Request) -> Response:
         self._scheduler.check_ready()
         route, body = http.scope["path"], (await read_body(http, _AnyBody)).model_dump()
-        peer = self.front.handover.peer
-        try:
-            prompt = await asyncio.to_thread(peer.decoder.prompt_of, body, "chat" in route)
-        except HeadraceError as error:
-            _log.warning("the decoder reads the prompt alone: %s", error)
-            prompt = []
-        fits = len(prompt) < peer.description.context  # or the decoder will refuse it
+        prompt = await self.front.prompt_of(body, "chat" in route)
+        fits = len(prompt) < self.front.handover.peer.description.context  # or the decoder will refuse it
         relay = Relay(self.front, http, route, body, Turn(prompt if fits else [], body["cache_prompt"]))
         head = await relay.head()
         kind = head.headers.get("content-type", "")

@@ -16,7 +16,9 @@ from starlette.types import ASGIApp
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
 from headrace.server import dialects, envelope, native, page, status
+from headrace.server.connections import MOST_CONNECTIONS, BoundedServer
 from headrace.server.guard import UNLOCKED, Guard
+from headrace.server.waiting import cancelled_on_disconnect
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -60,7 +62,7 @@ def listening(
 
     The routes in `first` take the place of any usual ones at their paths.
     """
-    server = uvicorn.Server(uvicorn.Config(_app(scheduler, guard, first), **_SETTINGS))
+    server = BoundedServer(uvicorn.Config(_app(scheduler, guard, first), **_SETTINGS))
     with _listen(host, port) as listener:
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -73,17 +75,21 @@ def listening(
 
 
 def _app(scheduler: Scheduler, guard: Guard, first: Sequence[Route]) -> ASGIApp:
-    usual = [route for part in (native, dialects, status) for route in part.routes(scheduler)]
+    usual = [route for part in (status, native, dialects) for route in part.routes(scheduler)]
     app = guard.around(
         Starlette(routes=[*first, *usual, *page.routes()], exception_handlers=envelope.HANDLERS)
     )
-    return CORSMiddleware(app, guard.origins, allow_methods=["*"], allow_headers=["*"])
+    return CORSMiddleware(
+        cancelled_on_disconnect(app), guard.origins, allow_methods=["*"], allow_headers=["*"]
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            (host, port),
+            family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+            backlog=4 * MOST_CONNECTIONS,
         )
     except (OSError, OverflowError, TypeError) as error:
         raise HeadraceError(f"cannot listen on {host} port {port}: {error}") from error

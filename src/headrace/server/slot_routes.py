@@ -1,7 +1,8 @@
 """llama-server's `/slots/{id}?action=`, on the conversation that a slot answered last."""
 
-import asyncio
 import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -10,13 +11,20 @@ from starlette.responses import Response
 
 from headrace.engine.engine import Engine
 from headrace.engine.frozen import Frozen
+from headrace.engine.outline import Imported
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.slots import Slots
-from headrace.errors import ContextError, HeadraceError
+from headrace.errors import HeadraceError
+from headrace.formats.slot_reader import SlotError
 from headrace.handoff.codec import Codec
-from headrace.handoff.files import map_slot, plain_name, write_slot
+from headrace.handoff.files import plain_name, read_slot, write_slot
 from headrace.handoff.layout import Target
+from headrace.handoff.likeness import FEWEST_COMPARED, PROBED_TOKENS, difference_at_start
+from headrace.handoff.origin import has_origin
+from headrace.server.waiting import Limiter, result_of
 from headrace.server.wire import Json, json_response, post, read_body
+
+FILE_THREADS = 2
 
 
 class _FileBody(BaseModel):
@@ -24,47 +32,80 @@ class _FileBody(BaseModel):
 
 
 class SlotRoutes:
+    """A slot has one action at a time. No thread waits for a slot, and none is shared with other routes."""
+
     def __init__(self, scheduler: Scheduler, folder: Path, target: Target) -> None:
         self._scheduler, self._folder, self._target = scheduler, folder, target
+        self._queues: defaultdict[int, Limiter] = defaultdict(lambda: Limiter(1))
+        self._threads = ThreadPoolExecutor(FILE_THREADS, "slot-files")
         self.route = post("/slots/{slot}", self._act)
 
     def set_up(self, engine: Engine) -> None:
         self._codec = Codec(engine.model)
         self._layout = self._codec.layout_for(self._target)
+        self._origin = self._codec.origin  # now, while the model's file is the one that was loaded
 
     async def _act(self, http: Request) -> Response:
         slot, action = http.path_params["slot"], http.query_params.get("action", "")
         ids = list(map(str, range(self._scheduler.engine.slots)))
         if slot not in ids:
             raise HeadraceError(f"there is no slot {slot!r}, only 0 to {ids[-1]} (-np)")
+        id = int(slot)
         if action == "erase":
-            return json_response({"id_slot": int(slot), **await asyncio.to_thread(self._erase, int(slot))})
+            async for _ in http.stream():  # only after the body does a disconnection show
+                pass
+            async with self._queues[id]:
+                return json_response({"id_slot": id, **await self._erase(id)})
         if action not in ("save", "restore"):
             raise HeadraceError(f"the action must be save, restore or erase, not {action!r}")
         name, start = plain_name((await read_body(http, _FileBody)).filename), time.perf_counter()
-        counts = await asyncio.to_thread(self._save if action == "save" else self._restore, int(slot), name)
+        async with self._queues[id]:
+            counts = await (self._save if action == "save" else self._restore)(id, self._folder / name)
         timings = {f"{action}_ms": 1e3 * (time.perf_counter() - start)}
-        return json_response({"id_slot": int(slot), "filename": name, **counts, "timings": timings})
+        return json_response({"id_slot": id, "filename": name, **counts, "timings": timings})
 
-    def _save(self, id: int, name: str) -> Json:
-        state = self._scheduler.call(lambda slots: slots.cache.copy(slots.latest[id]), id) or Frozen(
-            [], {}, {}
-        )
-        size = write_slot(self._folder / name, self._codec.encode(state, self._layout))
-        return {"n_saved": len(state.tokens), "n_written": size}
+    async def _save(self, id: int, path: Path) -> Json:
+        def copy_latest(slots: Slots) -> tuple[Frozen, str | None]:
+            latest = slots.latest[id]
+            origin = self._codec.origin_for(self._layout) if latest and not latest.imported else None
+            return slots.cache.copy(latest) or Frozen([], {}, {}), origin
 
-    def _restore(self, id: int, name: str) -> Json:
-        data, context = map_slot(self._folder / name), self._scheduler.engine.context
-        state, _ = self._codec.decode(data, name)
-        if len(state.tokens) > context:
-            raise ContextError(len(state.tokens), context)
+        def write() -> int:
+            return write_slot(path, self._codec.encode(state, self._layout), durable=True, origin=origin)
+
+        state, origin = await result_of(self._scheduler.schedule(copy_latest, id))
+        return {"n_saved": len(state.tokens), "n_written": await result_of(self._threads.submit(write))}
+
+    async def _restore(self, id: int, path: Path) -> Json:
+        def read() -> tuple[Frozen, int, bool]:
+            data = read_slot(path, self._scheduler.engine.context)
+            return self._codec.decode(data, path.name)[0], len(data), has_origin(path, data, self._origin)
 
         def replace_latest(slots: Slots) -> None:
+            imported = None if proved else Imported(id, len(state.tokens))
+            if imported:
+                self._compare(slots, state, path.name)
             slots.cache.drop(slots.latest[id])
-            slots.latest[id] = slots.cache.adopt(state) if state.tokens else None
+            slots.latest[id] = slots.cache.adopt(state, imported) if state.tokens else None
 
-        self._scheduler.call(replace_latest, id)
-        return {"n_restored": len(state.tokens), "n_read": len(data)}
+        state, size, proved = await result_of(self._threads.submit(read))
+        await result_of(self._scheduler.schedule(replace_latest, id))
+        return {"n_restored": len(state.tokens), "n_read": size}
 
-    def _erase(self, id: int) -> Json:
-        return {"n_erased": self._scheduler.call(lambda slots: slots.cache.drop(slots.latest[id]), id)}
+    async def _erase(self, id: int) -> Json:
+        def drop_latest(slots: Slots) -> int:
+            latest, slots.latest[id] = slots.latest[id], None
+            return slots.cache.drop(latest)
+
+        return {"n_erased": await result_of(self._scheduler.schedule(drop_latest, id))}
+
+    def _compare(self, slots: Slots, state: Frozen, name: str) -> None:
+        """Refuses a state whose first tokens the engine computes otherwise. A light fine-tune may pass."""
+        if len(tokens := state.tokens[:PROBED_TOKENS]) < FEWEST_COMPARED:
+            return
+        slots.cache.make_room(len(tokens))
+        with self._scheduler.engine.session() as session:
+            session.prefill(tokens)
+            ours = session.freeze()
+        if difference := difference_at_start(self._codec.sections.records, ours, state):
+            raise SlotError(name, difference)

@@ -14,6 +14,7 @@ from headrace.engine.job import Job
 from headrace.engine.request import Reading
 from headrace.engine.sampling import Sampling
 from headrace.engine.scheduler import Scheduler
+from headrace.server.guard import OPEN_PATHS
 from headrace.server.wire import Json, json_response
 from headrace.version import build_info
 
@@ -21,6 +22,10 @@ from headrace.version import build_info
 def routes(scheduler: Scheduler) -> list[Route]:
     registry, build = CollectorRegistry(), build_info()
     registry.register(_Metrics(scheduler))
+
+    async def health(_: Request) -> Response:
+        scheduler.check_health()
+        return json_response({"status": "ok"})
 
     async def props(_: Request) -> Response:
         engine = scheduler.engine
@@ -50,7 +55,12 @@ def routes(scheduler: Scheduler) -> list[Route]:
         scheduler.check_ready()
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
 
-    return [Route("/props", props), Route("/slots", slots), Route("/metrics", metrics)]
+    return [
+        *(Route(path, health) for path in OPEN_PATHS),
+        Route("/props", props),
+        Route("/slots", slots),
+        Route("/metrics", metrics),
+    ]
 
 
 def _work(job: Job | None) -> Json:

@@ -1,0 +1,119 @@
+"""`/health`, and clients that are idle, slow or too many."""
+
+import errno
+import os
+import shutil
+import socket
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest.mock import Mock
+
+import httpx
+import pytest
+import torch
+from server.scripted import PATIENCE, ScriptedEngine, running, wait_until
+from support.serving import serving
+
+from headrace.engine import scheduler as scheduling
+from headrace.engine.scheduler import Scheduler
+from headrace.server import connections
+from headrace.server.serve import listening
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(scheduling, "WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "POLL_SECONDS", 0.01)
+
+
+@contextmanager
+def client_of(scheduler):
+    with (
+        listening(scheduler, "127.0.0.1", 0) as url,
+        httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def scheduler():
+    scheduler = Scheduler()
+    with running(scheduler, lambda: nullcontext(ScriptedEngine())):
+        yield scheduler
+
+
+def connect(client):
+    return socket.create_connection((client.base_url.host, client.base_url.port), PATIENCE)
+
+
+def test_health_fails_while_the_models_file_is_changed(tiny_gguf, tmp_path):
+    model = shutil.copy(tiny_gguf, tmp_path / "model.gguf")
+    with serving(model, context=64) as scheduler, client_of(scheduler) as client:
+        os.truncate(model, 100)
+        wait_until(lambda: client.get("/health").status_code == 503)
+        assert "the model's file was changed" in client.get("/v1/health").text
+        shutil.copy(tiny_gguf, model)
+        wait_until(lambda: client.get("/health").status_code == 200)
+
+
+def test_health_fails_after_a_sticky_cuda_error_but_not_after_any_failure(scheduler, monkeypatch):
+    def health_after_a_failure():
+        assert client.post("/completion", json={"prompt": "^>"}).status_code == 500
+        return client.get("/health")
+
+    with client_of(scheduler) as client:
+        assert health_after_a_failure().status_code == 200
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "synchronize", Mock(side_effect=RuntimeError("illegal address")))
+        reply = health_after_a_failure()
+        assert reply.status_code == 503 and "the GPU has failed" in reply.text
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_health_fails_once_the_engines_thread_has_died(scheduler):
+    scheduler.slots.advance = Mock(side_effect=RuntimeError("a bug"))
+    with client_of(scheduler) as client:
+        assert client.post("/completion", json={"prompt": "1>"}).status_code == 503
+        assert client.get("/health").status_code == 503
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [b"", b"GET /health HT", b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"],
+    ids=["nothing", "part of the headers", "part of the body"],
+)
+def test_a_client_that_stalls_is_dropped_but_one_that_waits_is_not(scheduler, monkeypatch, sent):
+    monkeypatch.setattr(connections, "CLIENT_SECONDS", 0.3)
+    with client_of(scheduler) as client, connect(client) as waiting:
+        waiting.sendall(
+            b'POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n{"prompt":"~>"}'
+        )
+        assert scheduler.engine.stalled.wait(PATIENCE)
+        with connect(client) as stalled:
+            stalled.sendall(sent)
+            assert stalled.recv(1) == b""
+        scheduler.engine.release.set()
+        assert waiting.recv(12) == b"HTTP/1.1 200"
+
+
+def test_idle_connections_make_way_with_one_warning(scheduler, monkeypatch, caplog):
+    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 4)
+    monkeypatch.setattr(connections, "CROWDED_SECONDS", 0.2)
+    with client_of(scheduler) as client, ExitStack() as stack:
+        idle = [stack.enter_context(connect(client)) for _ in range(9)]
+        assert client.get("/health").status_code == 200
+        assert idle[0].recv(1) == b""
+    assert caplog.text.count("New connections have to wait") == 1
+
+
+def test_running_out_of_descriptors_is_one_line_of_log(scheduler, monkeypatch, caplog):
+    def accept(listener):
+        if failures:
+            raise failures.pop()
+        return plain_accept(listener)
+
+    plain_accept, failures = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")] * 5
+    monkeypatch.setattr(socket.socket, "accept", accept)
+    with client_of(scheduler) as client:
+        assert client.get("/health").status_code == 200
+    (record,) = (record for record in caplog.records if record.levelname in ("WARNING", "ERROR"))
+    assert record.getMessage().endswith("Too many open files")
