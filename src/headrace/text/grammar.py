@@ -12,19 +12,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from headrace import limits
 from headrace.errors import HeadraceError
-
-LENGTH_LIMIT = 2**20
-SYMBOL_LIMIT = 50_000
-DEPTH_LIMIT = 1000  # about a third of what overflows a stack of 8 MiB
-SCHEMA_NESTING_LIMIT = 100
-FIELD_LIMIT = 4000  # of a whole schema, since `allOf` can join them into one object, compiled by recursion
-# The time to compile or convert grows with the square of these.
-RULE_SYMBOL_LIMIT = 5000
-MEMBER_LIMIT = 1000
-PATTERN_LIMIT = 100
-GBNF_RULE_LIMIT = 1000
-GBNF_LENGTH_LIMIT = 2**17
 
 # By default llguidance allows any amount of white space, and a model can get lost in it.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -64,8 +53,8 @@ def from_gbnf(text: str) -> str:
         return text
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
-    _within(len(text), GBNF_LENGTH_LIMIT, "characters of GBNF")
-    _within(text.count("::="), GBNF_RULE_LIMIT, "rules of GBNF")
+    _within(len(text), limits.GBNF_CHARACTERS, "characters of GBNF")
+    _within(text.count("::="), limits.GBNF_RULES, "rules of GBNF")
     try:
         return gbnf_to_lark(_GBNF_ESCAPE.sub(_unescape, text))
     except RecursionError:
@@ -83,7 +72,7 @@ class _Rule:
 
 def bounded(grammar: str) -> str:
     """`grammar`, with each `%json` kept to one line unless it sets its own spacing. Raises past a limit."""
-    _within(len(grammar), LENGTH_LIMIT, "characters")
+    _within(len(grammar), limits.GRAMMAR_CHARACTERS, "characters")
     rules: defaultdict[str, _Rule] = defaultdict(_Rule)
     rule: _Rule | None = None
     pieces: list[str] = []
@@ -114,11 +103,13 @@ def bounded(grammar: str) -> str:
         rule.depth = max(rule.depth, 1 + brackets)
         rule.symbols += 1
         symbols += 1
-        _within(rule.symbols, RULE_SYMBOL_LIMIT, "symbols in one rule")
-        _within(symbols, SYMBOL_LIMIT, "symbols")
+        _within(rule.symbols, limits.RULE_SYMBOLS, "symbols in one rule")
+        _within(symbols, limits.GRAMMAR_SYMBOLS, "symbols")
 
     # Inside `%lark` a name means another rule, so chains cannot be traced.
-    _within(symbols if scoped else _longest_chain(rules), DEPTH_LIMIT, "levels of rules and references")
+    _within(
+        symbols if scoped else _longest_chain(rules), limits.GRAMMAR_DEPTH, "levels of rules and references"
+    )
     return "".join(pieces) + grammar[copied:]
 
 
@@ -155,17 +146,17 @@ def _measure_schema(schema: Mapping[str, object]) -> tuple[int, int]:
     pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
     while pending:
         value, nesting, scope = pending.pop()
-        _within(nesting, SCHEMA_NESTING_LIMIT, "levels of nesting in a schema")
+        _within(nesting, limits.SCHEMA_NESTING, "levels of nesting in a schema")
         deepest = max(deepest, nesting)
         if isinstance(value, Mapping):
             objects += 1
-            _within(objects, SYMBOL_LIMIT, "symbols")
-            _within(len(value), MEMBER_LIMIT, "members in one object of a schema")
+            _within(objects, limits.GRAMMAR_SYMBOLS, "symbols")
+            _within(len(value), limits.SCHEMA_MEMBERS, "members in one object of a schema")
             listings = map(value.get, ("properties", "required", "prefixItems", "items"))
             fields += sum(len(listing) for listing in listings if isinstance(listing, dict | list))
-            _within(fields, FIELD_LIMIT, "properties, required names and items in one schema")
+            _within(fields, limits.SCHEMA_FIELDS, "properties, required names and items in one schema")
             if isinstance(patterns := value.get("patternProperties"), dict):
-                _within(len(patterns), PATTERN_LIMIT, "patternProperties in one object of a schema")
+                _within(len(patterns), limits.SCHEMA_PATTERNS, "patternProperties in one object of a schema")
             if isinstance(value.get("$id", value.get("id")), str):
                 scope = objects
             if isinstance(target := value.get("$ref"), str):

@@ -18,7 +18,7 @@ def tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
     closing = tags.padding + tags.closing
 
     def values(schema: object) -> Iterator[str]:
-        for option in _options(schema, parameters):
+        for option in _options(lark, schema, parameters):
             if option["type"] == "string":
                 middle, value = tags.middle, lark.text_through(closing, _string_shapes(option))
             else:
@@ -27,20 +27,20 @@ def tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
             yield f"{_loose(lark, middle)} {lark.literal(tags.padding)} {value}"
 
     def arguments(shape: Schema) -> Iterator[str]:
-        for key, schema, required in _members(shape):
+        for key, schema, required in _members(lark, shape):
             head = " ".join(_loose(lark, text) for text in (tags.opening, key))
             argument = f'"\\n"? {head} {either(values(schema))}'
             yield argument if required else optional(argument)
         yield _loose(lark, "\n" + tags.end)
 
-    return either(" ".join(arguments(shape)) for shape in _options(parameters, parameters))
+    return either(" ".join(arguments(shape)) for shape in _options(lark, parameters, parameters))
 
 
 def gemma(lark: Lark, schema: object, root: Schema) -> str:
     def body() -> str:
-        return either(_gemma_option(lark, option, root) for option in _options(schema, root))
+        return either(_gemma_option(lark, option, root) for option in _options(lark, schema, root))
 
-    return lark.rule(json.dumps([schema, root]), body)
+    return lark.rule(json.dumps([schema, lark.root_number(root)]), body)
 
 
 def _gemma_option(lark: Lark, schema: Schema, root: Schema) -> str:
@@ -64,10 +64,11 @@ def _gemma_option(lark: Lark, schema: Schema, root: Schema) -> str:
 def _gemma_members(lark: Lark, schema: Schema, root: Schema) -> str:
     """In the template's order. Any member up to the first required one may lead, and so lack its comma."""
     leading = following = ""
-    ordered = sorted(_members(schema), key=lambda member: member[0].lower())
+    ordered = sorted(_members(lark, schema), key=lambda member: member[0].lower())
     for key, value, required in reversed(ordered):
         member = f"{quoted(key + ':')} {gemma(lark, value, root)}"
         led, after_comma = f"{member} {following}", f'"," {member}'
+        lark.work.step(size=len(led))
         leading = led if required or not leading else either([led, leading])
         following = f"{after_comma if required else optional(after_comma)} {following}"
     return leading if any(required for _, _, required in ordered) else optional(leading)
@@ -80,10 +81,10 @@ def _listed(item: str, least: int, most: int | None) -> str:
     return f"{item} {more}" if least else optional(f"{item} {more}")
 
 
-def _options(schema: object, root: Schema) -> list[Schema]:
+def _options(lark: Lark, schema: object, root: Schema) -> list[Schema]:
     """Its alternatives, each with a type."""
     options: list[Schema] = []
-    for option in alternatives(schema, root):
+    for option in alternatives(schema, root, lark.work):
         if keywords := _UNENFORCED & option.keys():
             raise HeadraceError(f"this model's calls cannot be forced to a schema with {min(keywords)!r}")
         options += [option] if "type" in option else [{**option, "type": kind} for kind in _TYPES]
@@ -92,9 +93,11 @@ def _options(schema: object, root: Schema) -> list[Schema]:
     return options
 
 
-def _members(schema: Schema) -> list[tuple[str, object, bool]]:
+def _members(lark: Lark, schema: Schema) -> list[tuple[str, object, bool]]:
     """Each key, its schema, and whether it is required."""
-    required = as_list(schema.get("required"))
+    listed = as_list(schema.get("required"))
+    lark.work.step(len(properties(schema)) + len(listed))
+    required = dict.fromkeys(listed)
     schemas = {**properties(schema), **{key: {} for key in required if key not in properties(schema)}}
     return [(key, value, key in required) for key, value in schemas.items() if value is not False]
 

@@ -10,8 +10,8 @@ from headrace.text.replies.harmony import HarmonyParser, open_header
 from headrace.text.replies.lark import Lark, either
 from headrace.text.replies.marked import MarkedParser
 from headrace.text.replies.parser import Parser
-from headrace.text.replies.schemas import Schema, Tools, parameters_by_name
-from headrace.text.replies.syntax import Calls, Thinking
+from headrace.text.replies.schemas import Schema, Tools, check_expansion, parameters_by_name
+from headrace.text.replies.syntax import Calls, Tags, Thinking
 
 
 class Format(ABC):
@@ -54,7 +54,10 @@ class Marked(Format):
     reasons: bool  # by its template; a model that reasons all the same is still understood
 
     def parser(self, prompt: str, tools: Tools) -> Parser:
-        return MarkedParser(self.thinking, self.calls, prompt, parameters_by_name(tools))
+        schemas = parameters_by_name(tools)
+        if self.calls and any(isinstance(element, Tags) for element in self.calls.call):
+            check_expansion(schemas)
+        return MarkedParser(self.thinking, self.calls, prompt, schemas)
 
     def _reasoning(self, lark: Lark, prompt: str) -> str:
         if not (self.reasons or self.thinking.is_open(prompt)):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from headrace.errors import HeadraceError
-from headrace.text.replies.schemas import Schema
+from headrace.text.replies.schemas import Expansion, Schema
 from headrace.text.replies.syntax import DSML, atoms
 
 _ANYTHING = "/(?s:.*)/"
@@ -19,20 +19,31 @@ class Lark:
         self._special = special
         self._names: dict[str, str] = {}
         self._rules: list[str] = []
+        self._roots: dict[int, tuple[Schema, int]] = {}  # by `id`, which holding the schema keeps unique
+        self._root_numbers: dict[str, int] = {}
+        self.work = Expansion()
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])
 
     def rule(self, key: str, body: Callable[[], str], head: str = "rule{}") -> str:
         """One for each `key`. It is named before its body is made, so it may refer to itself."""
+        self.work.step(size=len(key))
         if key not in self._names:
             head = head.format(len(self._names))
             self._names[key] = head.partition("[")[0]
             self._rules.append(f"{head}: {body()}")
         return self._names[key]
 
+    def root_number(self, root: Schema) -> int:
+        """Stands in a key for a tool's whole schema. Equal schemas get the same number."""
+        if id(root) not in self._roots:
+            self._roots[id(root)] = root, self._root_numbers.setdefault(json.dumps(root), len(self._roots))
+        return self._roots[id(root)][1]
+
     def literal(self, text: str) -> str:
         """In atoms, since the lexer cannot go back from a long literal to a short one that it starts with."""
+        self.work.step(size=len(text))
         pieces = [atom for piece in re.split(f"({DSML})", text) for atom in atoms(piece)]
         return " ".join(self._token(atom) if atom in self._special else quoted(atom) for atom in pieces)
 

@@ -1,0 +1,70 @@
+"""Every limit on what one request may ask of the server. The table in docs/server.md states them."""
+
+from headrace.errors import HeadraceError
+from headrace.sizes import KIB, MIB
+
+# Bodies
+BODY_BYTES = 8 * MIB
+BODY_SECONDS = 120
+LARGE_BODY_BYTES = 256 * KIB
+LARGE_BODIES_BYTES = 256 * MIB  # of all unfinished requests together
+JSON_VALUES = 500_000  # token ids apart
+JSON_LEVELS_PER_VALUE = 16  # a template may indent JSON, so a value counts once more for each of these
+
+# Prompts. One that is to be answered is limited by the context.
+TOKENS = 2**20  # that are only counted or converted; the context, if that is more
+TEXT_CHARACTERS = 2**24  # of text that grows from a body: by a template, tool references or detokenizing
+PROMPT_STRINGS = 16_384
+TEMPLATE_STEPS = 20_000_000  # some templates scan the conversation again for each message
+
+# Chats
+MESSAGES = 32_768
+TOOLS = 4096
+CHAT_OBJECTS = 100_000  # messages, content blocks, calls and tools
+NAME_CHARACTERS = 1024  # a namespace is repeated for each of its tools, and a tool's name for each result
+METADATA_ENTRIES = 1024
+TOOL_SCHEMA_STEPS = 500_000  # `$ref`, `anyOf`, `enum` and `type` multiply each other
+
+# Replies
+STOP_STRINGS = 256
+STOP_CHARACTERS = 4096
+RESPONSE_FIELDS = 256
+RESPONSE_FIELD_DEPTH = 8  # each level can repeat the whole of a schema
+TOP_LOGPROBS = 20
+REPLY_LOGPROBS = 1_000_000
+
+# Grammars
+GRAMMAR_CHARACTERS = 2**20
+GRAMMAR_SYMBOLS = 50_000
+GRAMMAR_DEPTH = 1000  # about a third of what overflows a stack of 8 MiB
+SCHEMA_NESTING = 100
+SCHEMA_FIELDS = 4000  # of a whole schema, since `allOf` can join them into one object, compiled by recursion
+COMPILE_BYTES = 512 * MIB
+COMPILE_SECONDS = 5  # of CPU time
+# The time to compile or convert grows with the square of these.
+RULE_SYMBOLS = 5000
+SCHEMA_MEMBERS = 1000
+SCHEMA_PATTERNS = 100
+GBNF_RULES = 1000
+GBNF_CHARACTERS = 2**17
+
+
+class LimitError(HeadraceError):
+    def __init__(self, field: str, limit: int, what: str) -> None:
+        super().__init__(f"{field}: more than the limit of {limit:,} {what}")
+
+
+def check(field: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise LimitError(field, limit, what)
+
+
+class Budget:
+    """A limit on a running total."""
+
+    def __init__(self, limit: int, what: str) -> None:
+        self._limit, self._what, self._spent = limit, what, 0
+
+    def spend(self, field: str, count: int) -> None:
+        self._spent += count
+        check(field, self._spent, self._limit, self._what)
