@@ -10,8 +10,8 @@ from server.scripted import PATIENCE, ScriptedEngine, running
 
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError, ModelError
+from headrace.limits import BODY_BYTES
 from headrace.server.serve import listening, serve
-from headrace.server.wire import BODY_LIMIT
 
 
 def connect(url):
@@ -166,7 +166,7 @@ def test_a_grammar_that_fails_in_mid_reply_fails_that_request_alone(client):
 
 
 def test_the_size_limit_holds_with_or_without_a_stated_length(client):
-    body = b'{"prompt": ">"}'.ljust(BODY_LIMIT)
+    body = b'{"prompt": ">"}'.ljust(BODY_BYTES)
     assert client.post("/completion", content=body).json()["content"] == "Hé\n"
     for content in (body + b" ", iter([body, b" "])):
         assert "8MiB" in refusal(client.post("/completion", content=content), 413)

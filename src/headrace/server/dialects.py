@@ -1,10 +1,9 @@
 """The routes of OpenAI's and Anthropic's APIs."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -15,6 +14,7 @@ from starlette.routing import Route
 from headrace.engine import request as engine_request
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
+from headrace.server.admission import in_thread
 from headrace.server.chat.bodies import Body, ChatBody
 from headrace.server.chat.conversation import Chat
 from headrace.server.chat.prompt import Prompt, Prompter
@@ -27,13 +27,12 @@ from headrace.server.messages.reply import MessagesReply
 from headrace.server.native import request_of
 from headrace.server.responses.body import ResponsesBody
 from headrace.server.responses.reply import ResponsesReply
-from headrace.server.wire import Json, json_response, post, read_body
+from headrace.server.wire import Json, json_response, post, preparing
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
 
 _Body = TypeVar("_Body", bound=ChatBody)
-_Result = TypeVar("_Result")
 
 
 def routes(
@@ -42,8 +41,12 @@ def routes(
     prompter_of = cache(Prompter)
     started = int(time.time())
 
-    async def prepare(chat: Chat, step: Callable[[Prompter, Chat], _Result]) -> _Result:
-        return await asyncio.to_thread(lambda: step(prompter_of(scheduler.engine), chat))
+    async def from_chat(
+        http: Request, shape: type[_Body], step: Callable[[Prompter, Chat], Json]
+    ) -> Response:
+        engine = scheduler.engine
+        async with preparing(http, shape) as body:
+            return await in_thread(lambda: json_response(step(prompter_of(engine), body.chat())))
 
     def chat_routes(
         path: str,
@@ -52,28 +55,33 @@ def routes(
         reply: Callable[["Engine", _Body, list[int]], Reply[_Body]],
     ) -> list[Route]:
         async def answer(http: Request) -> Response:
-            engine, body = scheduler.engine, await read_body(http, shape)
-            chat, events = body.chat(), exchange(scheduler, http, body)
-            prompt, request = await prepare(chat, partial(_chat_request, body))
-            await events.submit(request)
-            return await reply(engine, body, prompt.ids).respond(events, prompt.parser, chat.toolbox.parallel)
+            engine = scheduler.engine
+            async with preparing(http, shape) as body:
+                events = exchange(scheduler, http, body)
+                prompt, request, parallel = await in_thread(
+                    lambda: _chat_request(body, prompter_of(engine), events)
+                )
+                await events.submit(request)
+            return await reply(engine, body, prompt.ids).respond(events, prompt.parser, parallel)
 
         async def count(http: Request) -> Response:
-            tokens = await prepare((await read_body(http, shape)).chat(), Prompter.count)
-            return json_response({"object": "response.input_tokens", "input_tokens": tokens})
+            return await from_chat(http, shape, _input_tokens)
 
         return [post(path, answer), post(f"{path}/{counter}", count)]
 
     async def apply_template(http: Request) -> Response:
-        body = await read_body(http, ChatCompletionBody)
-        return json_response({"prompt": await prepare(body.chat(), Prompter.text)})
+        return await from_chat(
+            http, ChatCompletionBody, lambda prompter, chat: {"prompt": prompter.text(chat)}
+        )
 
     async def complete(http: Request) -> Response:
-        engine, body = scheduler.engine, await read_body(http, TextBody)
-        if len(body.prompt) > 1 and str in set(map(type, body.prompt)):
-            raise HeadraceError("prompt: give text or token ids, not both")
-        request, events = await request_of(body, engine.tokenizer), exchange(scheduler, http, body)
-        await events.submit(request)
+        engine = scheduler.engine
+        async with preparing(http, TextBody) as body:
+            if len(body.prompt) > 1 and str in set(map(type, body.prompt)):
+                raise HeadraceError("prompt: give text or token ids, not both")
+            events = exchange(scheduler, http, body)
+            request = await request_of(body, engine.tokenizer, events.context(body.has_grammar))
+            await events.submit(request)
         return await TextReply(engine, body, list(request.prompt)).respond(events)
 
     async def models(_: Request) -> Response:
@@ -102,11 +110,20 @@ def routes(
     ]
 
 
-def _chat_request(body: ChatBody, prompter: Prompter, chat: Chat) -> tuple[Prompt, engine_request.Request]:
-    prompt = prompter.prompt(chat)
+def _chat_request(
+    body: ChatBody, prompter: Prompter, events: Exchange
+) -> tuple[Prompt, engine_request.Request, bool]:
+    """Also gives whether the reply may make several calls."""
+    chat = body.chat()
+    prompt = prompter.prompt(chat, events.context(chat.has_grammar or body.has_grammar))
     plain = body.request(prompt.ids)
     grammar = prompt.grammar or plain.grammar
-    return prompt, replace(plain, special=True, grammar=grammar, boundaries=prompt.boundaries)
+    request = replace(plain, special=True, grammar=grammar, boundaries=prompt.boundaries)
+    return prompt, request, chat.toolbox.parallel
+
+
+def _input_tokens(prompter: Prompter, chat: Chat) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": prompter.count(chat)}
 
 
 def _model(engine: "Engine", created: int) -> Json:

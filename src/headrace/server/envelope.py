@@ -11,6 +11,7 @@ from headrace.engine.scheduler import UnavailableError
 from headrace.errors import ContextError, HeadraceError
 from headrace.server.wire import json_response
 
+_MESSAGE_LENGTH = 2000
 _SHARED_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _TYPES = _SHARED_TYPES | {500: "server_error", 503: "unavailable_error"}
 _ANTHROPIC_TYPES = _SHARED_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
@@ -29,6 +30,8 @@ def describe(error: Exception) -> dict[str, Any]:
             code, message = 400, str(error)
         case _:
             code, message = 500, str(error)
+    if len(message) > _MESSAGE_LENGTH:  # it may quote the request
+        message = f"{message[: _MESSAGE_LENGTH // 2]} ... {message[-_MESSAGE_LENGTH // 2 :]}"
     return {"code": code, "message": message, "type": _TYPES.get(code, "invalid_request_error")}
 
 

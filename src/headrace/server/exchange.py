@@ -12,7 +12,9 @@ from starlette.requests import Request as Http
 from headrace.engine.job import Job
 from headrace.engine.request import Event, Finished, Reading, Request, Token
 from headrace.engine.scheduler import Scheduler, UnavailableError
+from headrace.server.admission import in_thread
 from headrace.server.native_requests import CompletionBody
+from headrace.text.trial import check_cost
 
 TOKENS_AT_ONCE = 16  # that are worded together, where the client waits for the whole reply
 
@@ -28,10 +30,21 @@ class Exchange:
         self._events: deque[Event | Exception] = deque()
         self._news = asyncio.Event()
 
+    def context(self, has_grammar: bool) -> int:
+        """That of whoever will write the reply."""
+        return self._scheduler.engine.context
+
     async def submit(self, request: Request) -> None:
         """A refusal is raised here, before any of the reply is sent. Compiling a grammar may be slow."""
-        submit = partial(self._scheduler.submit, request, self._deliver)
-        job = submit() if request.grammar is None else await asyncio.to_thread(submit)
+        submit, grammar = partial(self._scheduler.submit, request, self._deliver), request.grammar
+        if grammar is None:
+            self._follow(submit())
+            return
+        await in_thread(lambda: check_cost(grammar))
+        # The thread starts the watcher, since this task is cancelled if the client leaves meanwhile.
+        await in_thread(lambda: self._loop.call_soon_threadsafe(self._follow, submit()))
+
+    def _follow(self, job: Job) -> None:
         self._watcher = asyncio.create_task(self._watch(job))
 
     async def __aiter__(self) -> AsyncIterator[Event]:

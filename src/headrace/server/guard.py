@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.hosts import AllowedHosts
 from headrace.server import envelope
+from headrace.server.admission import Admission
 
 OPEN_PATHS = ("/health", "/v1/health")  # supervisors poll these with no key
 _NAMELESS_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?")
@@ -25,6 +26,8 @@ class Guard:
     hosts: AllowedHosts = field(default_factory=AllowedHosts)
 
     def around(self, app: ASGIApp) -> ASGIApp:
+        app = Admission(app)
+
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             try:
                 self._admit(Request(scope))

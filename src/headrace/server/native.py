@@ -1,20 +1,27 @@
 """llama-server's own routes."""
 
-import asyncio
-from typing import cast
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from headrace import limits
 from headrace.engine import request as engine_request
 from headrace.engine.scheduler import Scheduler
+from headrace.server.admission import in_thread
 from headrace.server.exchange import Exchange
 from headrace.server.guard import OPEN_PATHS
 from headrace.server.native_replies import CompletionReply
 from headrace.server.native_requests import CompletionBody, DetokenizeBody, TokenizeBody
-from headrace.server.wire import Json, json_response, post, read_body
+from headrace.server.prompt_size import check_context, counted, token_limit
+from headrace.server.wire import Json, json_response, post, preparing
 from headrace.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
 
 
 def routes(scheduler: Scheduler) -> list[Route]:
@@ -23,24 +30,21 @@ def routes(scheduler: Scheduler) -> list[Route]:
         return json_response({"status": "ok"})
 
     async def tokenize(http: Request) -> Response:
-        tokenizer = scheduler.engine.tokenizer
-        body = await read_body(http, TokenizeBody)
-        ids = await asyncio.to_thread(_encode, tokenizer, body.content, body.add_special, body.parse_special)
-        tokenizer.check(ids)
-        return json_response(
-            {"tokens": [_with_piece(tokenizer, id) for id in ids] if body.with_pieces else ids}
-        )
+        engine = scheduler.engine
+        async with preparing(http, TokenizeBody) as body:
+            return await in_thread(lambda: _tokenize(engine, body))
 
     async def detokenize(http: Request) -> Response:
-        tokenizer = scheduler.engine.tokenizer
-        body = await read_body(http, DetokenizeBody)
-        return json_response({"content": tokenizer.decode(body.tokens, special=True)})
+        engine = scheduler.engine
+        async with preparing(http, DetokenizeBody) as body:
+            return await in_thread(lambda: _detokenize(engine, body))
 
     async def completion(http: Request) -> Response:
         engine = scheduler.engine
-        body = await read_body(http, CompletionBody)
-        request, events = await request_of(body, engine.tokenizer), Exchange(scheduler, http, body)
-        await events.submit(request)
+        async with preparing(http, CompletionBody) as body:
+            events = Exchange(scheduler, http, body)
+            request = await request_of(body, engine.tokenizer, events.context(body.has_grammar))
+            await events.submit(request)
         return await CompletionReply(engine, body, request).respond(events)
 
     return [
@@ -52,11 +56,39 @@ def routes(scheduler: Scheduler) -> list[Route]:
     ]
 
 
-async def request_of(body: CompletionBody, tokenizer: Tokenizer) -> engine_request.Request:
+async def request_of(body: CompletionBody, tokenizer: Tokenizer, context: int) -> engine_request.Request:
     """Text or a grammar can take seconds, and gets a thread. Ids are ready sooner than one would wake."""
-    if body.grammar or body.json_schema is not None or str in set(map(type, body.prompt)):
-        return await asyncio.to_thread(lambda: body.request(_encode(tokenizer, body.prompt)))
+
+    def request() -> engine_request.Request:
+        check_context(tokenizer, body.prompt, context)
+        return body.request(_encode(tokenizer, body.prompt))
+
+    if body.has_grammar or str in set(map(type, body.prompt)):
+        return await in_thread(request)
     return body.request(cast(list[int], body.prompt))
+
+
+def _tokenize(engine: "Engine", body: TokenizeBody) -> Response:
+    tokenizer = engine.tokenizer
+    encode = partial(_encode, tokenizer, body.content, body.add_special, body.parse_special)
+    ids = counted(engine, "content", body.content, encode, body.parse_special)
+    tokenizer.check(ids)
+    if not body.with_pieces:
+        return json_response({"tokens": ids})
+    _check_text(tokenizer, "content", ids)
+    entries = {id: _with_piece(tokenizer, id) for id in set(ids)}
+    return json_response({"tokens": [entries[id] for id in ids]})
+
+
+def _detokenize(engine: "Engine", body: DetokenizeBody) -> Response:
+    limits.check("tokens", len(body.tokens), token_limit(engine), "tokens")
+    _check_text(engine.tokenizer, "tokens", body.tokens)
+    return json_response({"content": engine.tokenizer.decode(body.tokens, special=True)})
+
+
+def _check_text(tokenizer: Tokenizer, field: str, ids: list[int]) -> None:
+    size = sum(len(tokenizer.piece(id)) * count for id, count in Counter(ids).items())
+    limits.check(field, size, limits.TEXT_CHARACTERS, "bytes of text")
 
 
 def _encode(

@@ -1,7 +1,9 @@
 """The engine's events, in the shapes of llama-server's /completion."""
 
-from collections.abc import AsyncIterable, AsyncIterator
-from typing import TYPE_CHECKING
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from starlette.responses import Response
 
@@ -14,6 +16,9 @@ if TYPE_CHECKING:
     from headrace.engine.engine import Engine
 
 
+_Result = TypeVar("_Result")
+
+_LOGPROBS_ON_LOOP = 1000  # a few milliseconds of wording
 _STOP_TYPES = {"stop_token": "eos", "stop_string": "word", "max_tokens": "limit", "context": "limit"}
 
 
@@ -25,6 +30,7 @@ class CompletionReply(Streamed):
         self._prompt = request.prompt
         self._prompt_text: str | None = None
         self._tokens: list[Token] = []
+        self._spelled: dict[int, Json] = {}  # shared by the entries for one id
         self._slot = -1
 
     async def respond(self, events: AsyncIterable[Event]) -> Response:
@@ -33,7 +39,8 @@ class CompletionReply(Streamed):
         async for event in events:
             self._note(event)
         assert isinstance(event, Finished)
-        return json_response(self._final(event, self._tokens))
+        end = event
+        return await self._worded(len(self._tokens), lambda: json_response(self._final(end, self._tokens)))
 
     def keep_alive(self) -> Json:
         return self._piece([])
@@ -45,9 +52,12 @@ class CompletionReply(Streamed):
                 case Reading() if self._body.return_progress:
                     yield self._piece([]) | {"prompt_progress": progress(event)}
                 case Token():
-                    yield self._piece([event])
+                    yield await self._worded(1, partial(self._piece, [event]))
                 case Finished():
                     yield self._final(event, [])
+
+    async def _worded(self, tokens: int, word: Callable[[], _Result]) -> _Result:
+        return await asyncio.to_thread(word) if tokens * self._body.n_probs > _LOGPROBS_ON_LOOP else word()
 
     def _note(self, event: Event) -> None:
         if isinstance(event, Token):
@@ -90,13 +100,10 @@ class CompletionReply(Streamed):
 
     def _probabilities(self, token: Token) -> Json:
         def entry(id: int, logprob: float | None) -> Json:
-            piece = self._tokenizer.piece(id, special=False)
-            return {
-                "id": id,
-                "token": piece.decode(errors="replace"),
-                "bytes": list(piece),
-                "logprob": logprob,
-            }
+            if id not in self._spelled:
+                piece = self._tokenizer.piece(id, special=False)
+                self._spelled[id] = {"id": id, "token": piece.decode(errors="replace"), "bytes": list(piece)}
+            return self._spelled[id] | {"logprob": logprob}
 
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.likeliest]}
 

@@ -3,13 +3,26 @@
 import math
 import reprlib
 from dataclasses import fields
+from operator import countOf
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt, StrictStr, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    StrictStr,
+    ValidationInfo,
+    model_validator,
+)
 
+from headrace import limits
 from headrace.engine.request import Request
 from headrace.engine.sampling import Sampling
 from headrace.errors import HeadraceError
+from headrace.server.wire import Items
 from headrace.text.grammar import from_gbnf, from_json_schema
 
 # Settings that would change the reply and are not implemented, by the values at which they do nothing.
@@ -59,8 +72,21 @@ def _one_prompt(value: object) -> object:
     return _as_list(value)
 
 
-_Parts = Annotated[list[StrictInt | StrictStr], Field(fail_fast=True)]
-_Names = Annotated[list[str], Field(max_length=256, fail_fast=True), BeforeValidator(_as_list)]
+def _few_strings(parts: list[int | str], info: ValidationInfo) -> list[int | str]:
+    strings = countOf(map(type, parts), str)
+    limits.check(str(info.field_name), strings, limits.PROMPT_STRINGS, "strings among the token ids")
+    return parts
+
+
+def _shallow(path: str) -> str:
+    limits.check("response_fields", path.count("/") + 1, limits.RESPONSE_FIELD_DEPTH, "levels in a path")
+    return path
+
+
+_Parts = Annotated[Items[StrictInt | StrictStr], AfterValidator(_few_strings)]
+_Path = Annotated[str, AfterValidator(_shallow)]
+_Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
+Stops = Annotated[Items[_Stop], Field(max_length=limits.STOP_STRINGS)]
 
 
 class TokenizeBody(BaseModel):
@@ -71,7 +97,7 @@ class TokenizeBody(BaseModel):
 
 
 class DetokenizeBody(BaseModel):
-    tokens: Annotated[list[StrictInt], Field(fail_fast=True)] = []
+    tokens: Items[StrictInt] = []
 
 
 class CompletionBody(BaseModel):
@@ -79,7 +105,7 @@ class CompletionBody(BaseModel):
     n_predict: int = Field(
         -1, ge=-1, validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens")
     )
-    stop: _Names = []
+    stop: Annotated[Stops, BeforeValidator(_as_list)] = []
     ignore_eos: bool = False
     n_probs: int = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
     cache_prompt: bool = True
@@ -100,7 +126,9 @@ class CompletionBody(BaseModel):
     stream: bool = False
     return_progress: bool = False
     return_tokens: bool = False
-    response_fields: _Names = []
+    response_fields: Annotated[
+        Items[_Path], Field(max_length=limits.RESPONSE_FIELDS), BeforeValidator(_as_list)
+    ] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -110,18 +138,41 @@ class CompletionBody(BaseModel):
                 raise HeadraceError(f"{name} is not implemented, so it cannot be {reprlib.repr(value)}")
         return given
 
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.grammar) or self.json_schema is not None
+
+    @property
+    def scored(self) -> int:
+        """How many of the likeliest tokens the engine is to report at each step."""
+        return self.n_probs
+
     def request(self, prompt: list[int]) -> Request:
         return Request(
             prompt,
-            max_tokens=None if self.n_predict < 0 else self.n_predict,
+            max_tokens=self._max_tokens(),
             sampling=Sampling(**{setting.name: getattr(self, setting.name) for setting in fields(Sampling)}),
             stop=self.stop,
             ignore_eos=self.ignore_eos,
-            n_probs=self.n_probs,
+            n_probs=self.scored,
             cache_prompt=self.cache_prompt,
             grammar=self._lark(),
             slot=None if self.id_slot < 0 else self.id_slot,
         )
+
+    def _max_tokens(self) -> int | None:
+        """A reply also ends at the limit on its log-probabilities.
+
+        Chat clients name a length that they do not expect to reach, so they are not refused for it.
+        """
+        asked = None if self.n_predict < 0 else self.n_predict
+        if self.scored <= 0:
+            return asked
+        if self.scored > limits.TOP_LOGPROBS:
+            count = self.scored * (asked or 1)
+            limits.check("n_probs times n_predict", count, limits.REPLY_LOGPROBS, "log-probabilities")
+        room = limits.REPLY_LOGPROBS // self.scored
+        return room if asked is None else min(asked, room)
 
     def _lark(self) -> str | None:
         if self.json_schema is None:

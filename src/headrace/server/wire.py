@@ -2,46 +2,68 @@
 
 import codecs
 import reprlib
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, TypeVar
 
 import pydantic
 import pydantic_core
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.errors import HeadraceError
-from headrace.sizes import MIB, format_size
+from headrace.limits import LimitError
+from headrace.server.admission import admitted, in_thread
+from headrace.server.tally import Tally
+from headrace.sizes import KIB
 
-BODY_LIMIT = 8 * MIB
+_PARSED_INLINE = 16 * KIB  # sooner than a thread would wake
 
 Json = dict[str, Any]
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
+_Item = TypeVar("_Item")
+
+Items = Annotated[list[_Item], pydantic.Field(fail_fast=True)]
+"""For every list in a body. A plain one makes an error for each bad item, and there may be millions."""
+
+
+@asynccontextmanager
+async def preparing(http: Request, shape: type[_Body]) -> AsyncIterator[_Body]:
+    """Gives the body. Few requests are inside at once, so turn it into a prompt here, and answer outside."""
+    async with admitted(http) as data:
+        small = len(data) <= _PARSED_INLINE
+        yield _parse(data, shape) if small else await in_thread(lambda: _parse(data, shape))
 
 
 async def read_body(http: Request, shape: type[_Body]) -> _Body:
+    async with preparing(http, shape) as body:
+        return body
+
+
+def _parse(data: bytes, shape: type[_Body]) -> _Body:
     """The body is JSON whatever its content type says. A field that is null counts as left out."""
-    body = bytearray()
-    async for chunk in http.stream():
-        body += chunk
-        if len(body) > BODY_LIMIT:
-            raise HTTPException(413, f"the request's body is larger than {format_size(BODY_LIMIT)}")
+    tally = Tally()
     try:
-        fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        fields = tally.read_body(data.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise HeadraceError(f"the request's body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
         raise HeadraceError(f"the request's body must be a JSON object, not {reprlib.repr(fields)}")
     try:
-        return shape.model_validate(without_nulls(fields))
+        return shape.model_validate(without_nulls(fields), context=tally)
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        given = "" if fault["type"] == "missing" else f", not {reprlib.repr(fault['input'])}"
-        path = ".".join(str(step) for step in fault["loc"] if step not in ("int", "str"))  # arms of a union
-        raise HeadraceError(f"{path}: {fault['msg'].removeprefix('Value error, ')}{given}") from error
+        raise HeadraceError(_reason(error.errors()[0])) from error
+
+
+def _reason(fault: pydantic_core.ErrorDetails) -> str:
+    path = ".".join(str(step) for step in fault["loc"] if step not in ("int", "str"))  # arms of a union
+    if fault["type"] in ("too_long", "string_too_long"):
+        what = "entries" if fault["type"] == "too_long" else "characters"
+        return str(LimitError(path, fault["ctx"]["max_length"], what))
+    given = "" if fault["type"] == "missing" else f", not {reprlib.repr(fault['input'])}"
+    return f"{path}: {fault['msg'].removeprefix('Value error, ')}{given}"
 
 
 def without_nulls(fields: Json) -> Json:

@@ -3,21 +3,23 @@
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 import logging
+import reprlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-import pydantic_core
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
 
-from headrace.engine.request import Request
+from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.chat.conversation import Chat
 from headrace.server.native_requests import CompletionBody
-from headrace.server.wire import Json, without_nulls
+from headrace.server.tally import Tally
+from headrace.server.wire import Items, Json, without_nulls
 
 _log = logging.getLogger(__name__)
+
+_Item = TypeVar("_Item")
 
 _TEXT_KEYS = {
     **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
@@ -46,9 +48,10 @@ def text_of(content: object) -> str:
     raise ValueError("Input should be a string or a list of parts, each with a type")
 
 
-def _arguments(given: object) -> object:
+def _arguments(given: object, info: ValidationInfo) -> object:
+    tally: Tally = info.context or Tally()
     try:
-        return pydantic_core.from_json(given.strip() or "{}") if isinstance(given, str) else given
+        return tally.read_string("arguments", given.strip() or "{}") if isinstance(given, str) else given
     except ValueError:
         raise ValueError("Input should be a JSON object") from None
 
@@ -60,8 +63,11 @@ def spelled_out(longhand: Callable[[str], object]) -> BeforeValidator:
 
 Content = Annotated[str, BeforeValidator(text_of)]
 Arguments = Annotated[Json, BeforeValidator(_arguments)]
-Name = Annotated[str, Field(min_length=1)]
-TopCount = Annotated[int, Field(ge=0, le=20)]
+NameOrEmpty = Annotated[str, Field(max_length=limits.NAME_CHARACTERS)]
+Name = Annotated[NameOrEmpty, Field(min_length=1)]
+TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+Messages = Annotated[Items[_Item], Field(min_length=1, max_length=limits.MESSAGES)]
+Tools = Annotated[Items[_Item], Field(max_length=limits.TOOLS)]
 
 
 class Shape(BaseModel):
@@ -69,7 +75,9 @@ class Shape(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
+    def _count_and_drop_nulls(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(info.context, Tally):
+            info.context.count_object()
         return without_nulls(given) if isinstance(given, dict) else given
 
 
@@ -113,14 +121,14 @@ class Body(CompletionBody):
         """How many of the likeliest tokens to report beside each one written. None: no log-probabilities."""
         return None
 
-    def request(self, prompt: list[int]) -> Request:
-        # The engine scores the token written only if it is asked for at least one alternative.
-        n_probs = 0 if self.alternatives is None else max(self.alternatives, 1)
-        return replace(super().request(prompt), n_probs=n_probs)
+    @property
+    def scored(self) -> int:
+        """The engine scores the token written only if it is asked for at least one alternative."""
+        return 0 if self.alternatives is None else max(self.alternatives, 1)
 
 
 class ChatBody(Body):
-    prompt: list[int | str] = []
+    prompt: Items[int | str] = []
     chat_template_kwargs: Json = {}
 
     @abstractmethod
@@ -129,4 +137,4 @@ class ChatBody(Body):
 
 def warn_of_hosted(kinds: Iterable[str]) -> None:
     if skipped := sorted(set(kinds)):
-        _log.warning("Skipped tools that only the API's vendor can define or run: %s", skipped)
+        _log.warning("Skipped tools that only the API's vendor can define or run: %s", reprlib.repr(skipped))

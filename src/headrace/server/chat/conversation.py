@@ -3,9 +3,11 @@
 import re
 import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Literal
 
+from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.wire import Json
 from headrace.text.parts import ToolCall
@@ -23,10 +25,6 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     answers: str = ""  # the id of the call whose result this is
 
-    def followed_by(self, other: "Message") -> "Message":
-        text, reasoning = paragraphs(self.text, other.text), paragraphs(self.reasoning, other.reasoning)
-        return Message(self.role, text, reasoning, self.calls + other.calls, self.answers)
-
 
 @dataclass(frozen=True)
 class Toolbox:
@@ -37,7 +35,8 @@ class Toolbox:
     deferred: Collection[str] = ()  # the names of tools that a message introduces, if anything does
 
     def __post_init__(self) -> None:
-        names = [tool["function"]["name"] for tool in self.tools]
+        limits.check("tools", len(self.tools), limits.TOOLS, "tools")
+        names = {tool["function"]["name"] for tool in self.tools}
         for name in self.only or ():
             if name not in names:
                 raise HeadraceError(f"tool_choice names {name!r}, which is not among the usable tools")
@@ -47,7 +46,8 @@ class Toolbox:
     @property
     def callable(self) -> list[Json]:
         tools = [] if self.choice == "none" else self.tools
-        return [tool for tool in tools if self.only is None or tool["function"]["name"] in self.only]
+        only = None if self.only is None else set(self.only)
+        return [tool for tool in tools if only is None or tool["function"]["name"] in only]
 
     @property
     def shown(self) -> list[Json]:
@@ -66,6 +66,10 @@ class Chat:
     continues: bool = False  # the reply carries on from the last message's text
     variables: Json = field(default_factory=dict)  # for the template
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.toolbox.choice == "required" or self.schema is not None
+
 
 def function_tool(name: str, description: str, parameters: Json) -> Json:
     """With every key that a template may take for granted."""
@@ -81,14 +85,24 @@ def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def merged(messages: Sequence[Message]) -> Message:
+    """One message in the role of the first."""
+    if len(messages) == 1:
+        return messages[0]
+    return replace(
+        messages[0],
+        text=paragraphs(*(message.text for message in messages)),
+        reasoning=paragraphs(*(message.reasoning for message in messages)),
+        calls=tuple(call for message in messages for call in message.calls),
+    )
+
+
 def gathered(pieces: Sequence[Message]) -> list[Message]:
     """Makes one turn of an assistant's pieces, for dialects that list reasoning, text and calls apart."""
     messages: list[Message] = []
-    for piece in pieces:
-        if messages and messages[-1].role == piece.role == "assistant":
-            messages[-1] = messages[-1].followed_by(piece)
-        else:
-            messages.append(piece)
+    for role, run in groupby(pieces, lambda piece: piece.role):
+        turn = list(run)
+        messages += [merged(turn)] if role == "assistant" else turn
     return messages
 
 

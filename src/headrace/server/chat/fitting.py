@@ -5,11 +5,12 @@ What a message becomes depends only on those before it, so a longer conversation
 
 import hashlib
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from headrace.errors import HeadraceError
-from headrace.server.chat.conversation import Message, own_id, paragraphs
+from headrace.server.chat.conversation import Message, merged, own_id, paragraphs
 from headrace.server.chat.habits import Habits
 from headrace.server.wire import Json
 from headrace.text.parts import ToolCall
@@ -42,35 +43,36 @@ def fit(messages: Sequence[Message], tools: Sequence[Json], habits: Habits) -> l
 
 def _folded(messages: Sequence[Message], habits: Habits) -> list[Message]:
     """One leading system message. A turn that the template cannot take where it is joins its neighbour."""
-    folded: list[Message] = []
+    folded: list[list[Message]] = []  # the messages of each turn
     demoted = False  # the last turn is a system message dressed as the user's
     for message in messages:
         if message.role == "system" and not message.text:
             continue
-        last = folded[-1].role if folded else None
+        last = folded[-1][0].role if folded else None
         misplaced = message.role == "system" and not (habits.late_system if last else habits.leading_system)
         intrudes = misplaced or (message.role == "user" and (demoted or not habits.repeated_user))
         if last == message.role == "system" or (intrudes and last in ("user", "tool")):
-            folded[-1] = folded[-1].followed_by(message)
+            folded[-1].append(message)
         else:
-            folded.append(replace(message, role="user") if misplaced else message)
+            folded.append([replace(message, role="user") if misplaced else message])
             demoted = misplaced
-    return folded
+    return list(map(merged, folded))
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """Each call comes just before its result. One that has no result is left out, unless all are."""
-    turn, unanswered = None, list[ToolCall]()
+    turn = None
+    unanswered: defaultdict[str | None, deque[ToolCall]] = defaultdict(deque)  # by id, which may repeat
     for message in messages:
-        call = next((call for call in unanswered if call.id == message.answers), None)
-        if call and message.role == "tool":
-            unanswered.remove(call)
-            yield replace(turn or Message("assistant"), calls=(call,))
+        if message.role == "tool" and (calls := unanswered.get(message.answers)):
+            yield replace(turn or Message("assistant"), calls=(calls.popleft(),))
         elif turn:
             yield replace(turn, calls=turn.calls[:1])
         turn = None
         if len(message.calls) > 1:
-            turn, unanswered = message, list(message.calls)
+            turn, unanswered = message, defaultdict(deque)
+            for call in message.calls:
+                unanswered[call.id].append(call)
         else:
             yield message
     if turn:

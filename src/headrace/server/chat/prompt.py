@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace.engine.outline import shared_length
-from headrace.errors import HeadraceError
+from headrace.errors import ContextError, HeadraceError
 from headrace.server.chat.conversation import Chat, Message
 from headrace.server.chat.fitting import fit
 from headrace.server.chat.habits import Habits
+from headrace.server.prompt_size import check_context, counted
 from headrace.server.wire import Json
 from headrace.text.replies import Parser, format_of
 
@@ -35,7 +36,7 @@ class Prompter:
     """A long chat takes seconds, so call this off the event loop."""
 
     def __init__(self, engine: "Engine") -> None:
-        self._template, self._tokenizer = engine.template, engine.tokenizer
+        self._engine, self._template, self._tokenizer = engine, engine.template, engine.tokenizer
         self._format = format_of(engine.template.source)
         self._habits = Habits(engine.template)
 
@@ -51,15 +52,20 @@ class Prompter:
         return text.rsplit(_CUT, 1)[0] if chat.continues else text
 
     def count(self, chat: Chat) -> int:
-        return len(self._template.tokenize(self.text(chat)))
+        text = self.text(chat)
+        return len(counted(self._engine, "the prompt", [text], lambda: self._template.tokenize(text)))
 
-    def prompt(self, chat: Chat) -> Prompt:
+    def prompt(self, chat: Chat, context: int | None = None) -> Prompt:
+        """Raises if it does not fit `context`, which is the engine's unless given."""
         text, tools, grammar = self.text(chat), chat.toolbox.callable, None
-        must_call = chat.toolbox.choice == "required"
-        if must_call or chat.schema is not None:
-            schema = None if must_call else chat.schema
-            grammar = self._format.grammar(text, tools=tools, schema=schema, special=self._controls)
+        context = context or self._engine.context
+        check_context(self._tokenizer, [text], context)
         ids = self._template.tokenize(text)
+        if len(ids) >= context:
+            raise ContextError(len(ids), context)
+        if chat.has_grammar:
+            schema = None if chat.toolbox.choice == "required" else chat.schema
+            grammar = self._format.grammar(text, tools=tools, schema=schema, special=self._controls)
         return Prompt(ids, self._format.parser(text, tools), grammar, self._boundaries(chat, text, ids))
 
     def _boundaries(self, chat: Chat, text: str, ids: list[int]) -> list[int]:

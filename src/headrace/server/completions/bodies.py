@@ -4,7 +4,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from headrace.errors import HeadraceError
 from headrace.server.chat.bodies import (
@@ -12,15 +12,17 @@ from headrace.server.chat.bodies import (
     Body,
     ChatBody,
     Content,
+    Messages,
     Name,
     OutputFormat,
     Shape,
+    Tools,
     TopCount,
     spelled_out,
 )
 from headrace.server.chat.conversation import Chat, Choice, Effort, Message, Toolbox, function_tool
 from headrace.server.chat.custom_tools import custom_tool
-from headrace.server.wire import Json
+from headrace.server.wire import Items, Json
 from headrace.text.parts import ToolCall
 
 
@@ -60,7 +62,7 @@ class _Call(_Flattened):
 class _ToolChoice(_Flattened):
     mode: Choice = "required"
     name: Name | None = None
-    tools: list[_Tool] | None = None
+    tools: Tools[_Tool] | None = None
 
     @property
     def only(self) -> list[str] | None:
@@ -75,7 +77,7 @@ class _Message(Shape):
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[_Call] = []
+    tool_calls: Items[_Call] = []
     tool_call_id: str = ""
 
     def message(self) -> Message:
@@ -121,13 +123,13 @@ class ChatCompletionBody(ChatBody, ChoiceBody):
         "web_search_options": "this server runs no tools",
     }
 
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[_Tool] = []
+    messages: Messages[_Message]
+    tools: Tools[_Tool] = []
     tool_choice: Annotated[_ToolChoice, spelled_out(lambda mode: {"mode": mode})] = _ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
     response_format: OutputFormat = OutputFormat()
     reasoning_effort: Effort | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
     logprobs: bool = False
     top_logprobs: TopCount = 0
     continue_final_message: bool = False

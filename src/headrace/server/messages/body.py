@@ -10,23 +10,27 @@ from pydantic import Field, model_validator
 from headrace.server.chat.bodies import (
     ChatBody,
     Content,
+    Messages,
     Name,
+    NameOrEmpty,
     OutputFormat,
     Shape,
+    Tools,
     warn_of_hosted,
 )
 from headrace.server.chat.conversation import Chat, Choice, Effort, Message, Toolbox, function_tool, gathered
-from headrace.server.messages.turns import Turn
+from headrace.server.messages.turns import Definitions, Turn
+from headrace.server.native_requests import Stops
 from headrace.server.wire import Json
 
 # Claude Code opens its system prompt with this. Its `cch=` changes every time, which would defeat the cache.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*\s*")
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*+\s*")
 _CHOICES: dict[str, Choice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
 class _Tool(Shape):
     type: str = "custom"
-    name: str = ""
+    name: NameOrEmpty = ""
     description: str = ""
     input_schema: Json = {}
     defer_loading: bool = False
@@ -40,7 +44,7 @@ class _Tool(Shape):
 
 class _ToolChoice(Shape):
     type: Literal["auto", "none", "any", "tool"] = "auto"
-    name: str = ""
+    name: NameOrEmpty = ""
     disable_parallel_tool_use: bool = False
 
 
@@ -56,10 +60,10 @@ class _OutputConfig(Shape):
 class MessagesBody(ChatBody):
     refused: ClassVar = {"mcp_servers": "this server runs no tools", "container": "this server runs no tools"}
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: Messages[Turn]
     system: Content = ""
-    stop: list[str] = Field([], max_length=256, validation_alias="stop_sequences")
-    tools: list[_Tool] = []
+    stop: Stops = Field([], validation_alias="stop_sequences")
+    tools: Tools[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
@@ -67,7 +71,7 @@ class MessagesBody(ChatBody):
 
     def chat(self) -> Chat:
         toolbox = self._toolbox()
-        tools = {tool["function"]["name"]: tool for tool in toolbox.tools}
+        tools = Definitions(toolbox.tools)
         system = Message("system", _BILLING_HEADER.sub("", self.system))
         messages = gathered(
             [system, *(message for turn in self.messages for message in turn.messages(tools))]

@@ -4,20 +4,36 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
-from headrace.server.chat.bodies import Shape, spelled_out, text_of
+from headrace import limits
+from headrace.server.chat.bodies import NameOrEmpty, Shape, spelled_out, text_of
 from headrace.server.chat.conversation import Message
-from headrace.server.wire import Json
+from headrace.server.wire import Items, Json
 from headrace.text.parts import ToolCall
 
 _VENDORS_OWN = re.compile(r"redacted_thinking|\w+_tool_(use|result)")
 _NEEDED = {"thinking": ["thinking"], "tool_use": ["id", "name"], "tool_result": ["tool_use_id"]}
 
-_Blocks = Annotated[list["_Block"], spelled_out(lambda text: [text])]
+_Blocks = Annotated[Items["_Block"], spelled_out(lambda text: [text])]
+
+
+class Definitions:
+    """Spells out the tools that one request refers to. Each reference repeats a whole definition."""
+
+    def __init__(self, tools: Iterable[Json]) -> None:
+        self._tools = {tool["function"]["name"]: tool for tool in tools}
+        self._texts: dict[str, str] = {}
+        self._size = limits.Budget(limits.TEXT_CHARACTERS, "characters of tool definitions")
+
+    def text(self, name: str) -> str:
+        if name not in self._texts:
+            self._texts[name] = json.dumps(self._tools.get(name, name), ensure_ascii=False)
+        self._size.spend("tool_reference", len(self._texts[name]))
+        return self._texts[name]
 
 
 class _Block(Shape):
@@ -26,7 +42,7 @@ class _Block(Shape):
     thinking: str = ""
 
     id: str = ""  # of a call
-    name: str = ""
+    name: NameOrEmpty = ""
     input: Json = {}
 
     content: _Blocks = []  # of a result
@@ -57,7 +73,7 @@ class Turn(Shape):
     role: Literal["user", "assistant", "system"]
     content: _Blocks
 
-    def messages(self, tools: Mapping[str, Json]) -> Iterator[Message]:
+    def messages(self, tools: Definitions) -> Iterator[Message]:
         results = self._blocks("tool_result")
         for result in results:
             yield Message("tool", _text(result.content, tools), answers=result.tool_use_id)
@@ -71,12 +87,10 @@ class Turn(Shape):
         return [block for block in self.content if block.type == kind]
 
 
-def _text(blocks: list[_Block], tools: Mapping[str, Json]) -> str:
+def _text(blocks: list[_Block], tools: Definitions) -> str:
     """A tool is defined where it is referred to, so that loading one leaves the prompt's beginning alone."""
     return "\n".join(
-        block.text
-        if block.type == "text"
-        else json.dumps(tools.get(block.name, block.name), ensure_ascii=False)
+        block.text if block.type == "text" else tools.text(block.name)
         for block in blocks
         if block.type in ("text", "reference")
     )

@@ -5,24 +5,35 @@
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.chat.bodies import (
     Arguments,
     ChatBody,
     Content,
+    Messages,
+    NameOrEmpty,
     OutputFormat,
     Shape,
+    Tools,
     TopCount,
     spelled_out,
 )
 from headrace.server.chat.conversation import Chat, Effort, Message, Toolbox, gathered
 from headrace.server.responses.tools import Tool, ToolChoice, by_flat_name, flat_name
+from headrace.server.wire import Items
 from headrace.text.parts import ToolCall
 
 _STATELESS = "nothing is stored, so send the whole conversation as input"
 _HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "tool_search_call")
+
+
+def _few_entries(metadata: object) -> object:
+    if isinstance(metadata, dict):
+        limits.check("metadata", len(metadata), limits.METADATA_ENTRIES, "entries")
+    return metadata
 
 
 class _Item(Shape):
@@ -31,12 +42,12 @@ class _Item(Shape):
     content: Content = ""
     summary: Content = ""
     call_id: str = ""
-    name: str = ""
-    namespace: str = ""
+    name: NameOrEmpty = ""
+    namespace: NameOrEmpty = ""
     arguments: Arguments = {}
     input: str = ""
     output: Content = ""
-    tools: list[Tool] = []
+    tools: Tools[Tool] = []
 
     def message(self) -> Message | None:
         match self.type:
@@ -75,21 +86,19 @@ class ResponsesBody(ChatBody):
         ("previous_response_id", "conversation", "prompt", "background"), _STATELESS
     )
 
-    input: Annotated[list[_Item], spelled_out(lambda text: [{"role": "user", "content": text}])] = Field(
-        min_length=1
-    )
+    input: Annotated[Messages[_Item], spelled_out(lambda text: [{"role": "user", "content": text}])]
     instructions: Content = ""
     n_predict: int = Field(-1, ge=-1, validation_alias="max_output_tokens")
-    tools: list[Tool] = []
+    tools: Tools[Tool] = []
     tool_choice: Annotated[ToolChoice, spelled_out(lambda mode: {"type": "mode", "mode": mode})] = ToolChoice(
         type="mode", mode="auto"
     )
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
-    include: list[str] = []
+    include: Items[str] = []
     top_logprobs: TopCount = 0
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[str, str], BeforeValidator(_few_entries)] = {}
     tools_as_given: object = Field([], validation_alias="tools")  # a response repeats these two
     choice_as_given: object = Field("auto", validation_alias="tool_choice")
 

@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import model_validator
 
 from headrace.errors import HeadraceError
-from headrace.server.chat.bodies import Shape, warn_of_hosted
+from headrace.server.chat.bodies import NameOrEmpty, Shape, Tools, warn_of_hosted
 from headrace.server.chat.conversation import Choice, function_tool
 from headrace.server.chat.custom_tools import custom_tool
 from headrace.server.wire import Json
@@ -22,12 +22,12 @@ def flat_name(namespace: str, name: str) -> str:
 
 class Tool(Shape):
     type: str
-    name: str = ""
-    namespace: str = ""
+    name: NameOrEmpty = ""
+    namespace: NameOrEmpty = ""
     description: str = ""
     parameters: Json = {}
     format: Json = {}
-    tools: list["Tool"] = []
+    tools: Tools["Tool"] = []
 
     @model_validator(mode="after")
     def _named(self) -> Self:
