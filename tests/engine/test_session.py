@@ -1,4 +1,5 @@
 import gc
+import signal
 import weakref
 
 import numpy as np
@@ -9,6 +10,8 @@ from support.placement import load_with, random_ids
 from support.twins import planned, rewrite, values_of
 
 import headrace
+from headrace.engine.drafting.drafter import Drafter
+from headrace.engine.state import StatePool
 from headrace.errors import ContextError, HeadraceError
 
 
@@ -48,6 +51,36 @@ def test_generation_goes_on_after_a_break_a_prefill_and_a_rewind(engine):
         assert session.tokens == [1, 2, 3, *right]
         assert session.rewind(5) == 5
         assert list(session.generate(7, temperature=0, ignore_eos=True)) == right[2:]
+
+
+@pytest.mark.parametrize("signalled", [True, False], ids=["SIGINT", "raised"])
+@pytest.mark.parametrize(
+    ("owner", "method"), [(StatePool, "reserve"), (StatePool, "commit"), (Drafter, "stepped")]
+)
+def test_ctrl_c_in_a_decode_step_repeats_no_token(engine, monkeypatch, owner, method, signalled):
+    right, original = reply(engine, [1, 2, 3], 6, temperature=0), getattr(owner, method)
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        original(*arguments)
+        if not signalled:
+            raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with engine.session() as session:
+            session.prefill([1, 2, 3])
+            tokens = session.generate(temperature=0, ignore_eos=True)
+            next(tokens)
+            monkeypatch.setattr(owner, method, interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                next(tokens)
+            assert session.tokens == [1, 2, 3, right[0]]
+            assert list(session.generate(5, temperature=0, ignore_eos=True)) == right[1:]
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_generation_ends_before_a_stop_token_and_at_a_full_context(engine):

@@ -13,6 +13,7 @@ from torch import Tensor
 from headrace.engine.batching import Entry
 from headrace.engine.drafting.draft import Draft
 from headrace.engine.frozen import Frozen, freeze
+from headrace.engine.interrupts import deferred_interrupt
 from headrace.engine.logits import Logits
 from headrace.engine.sampling import Sampler, Sampling
 from headrace.errors import ContextError, HeadraceError
@@ -62,10 +63,11 @@ class Session:
             raise HeadraceError(f"cannot rewind to {length} tokens")
         if length >= len(self._sequence.tokens) + len(self._drawn):
             return len(self.tokens)
-        self._drawn = []
-        if length < len(self._sequence.tokens):
-            self._logits = None
-        return self.engine._walker.pool.rewind(self._sequence, length)
+        with deferred_interrupt():
+            self._drawn = []
+            if length < len(self._sequence.tokens):
+                self._logits = None
+            return self.engine._walker.pool.rewind(self._sequence, length)
 
     def freeze(self) -> Frozen:
         """A copy on the host of the state of all that has been read."""
@@ -106,14 +108,15 @@ class Session:
     def _step(self, token: int, draft: Draft) -> Logits:
         """Append a token of a reply. If it had been guessed, it has been read already."""
         walker, sequence = self.engine._walker, self._sequence
-        if (logits := self._ahead) is not None and walker.pool.accept(sequence, token):
-            draft.accepted += 1
-        else:
-            (entry,) = self.engine._drafter.extend({draft: Entry(sequence, [token])})
-            logits = self._empty_logits(entry.outputs)
-            deque(walker.walk([entry], logits), 0)
-            self.engine._drafter.stepped()
-        self._drawn, self._logits, self._ahead = [], logits[0], logits[1:] if sequence.ahead else None
+        with deferred_interrupt(), walker.pool.all_or_nothing(sequence):
+            if (logits := self._ahead) is not None and walker.pool.accept(sequence, token):
+                draft.accepted += 1
+            else:
+                (entry,) = self.engine._drafter.extend({draft: Entry(sequence, [token])})
+                logits = self._empty_logits(entry.outputs)
+                deque(walker.walk([entry], logits), 0)
+                self.engine._drafter.stepped()
+            self._drawn, self._logits, self._ahead = [], logits[0], logits[1:] if sequence.ahead else None
         return self._logits
 
     def _append(self, ids: Iterable[int], progress: Progress = silent) -> Logits:
@@ -129,14 +132,16 @@ class Session:
         size = -(-len(tokens) // walker.store.plan.passes(len(tokens)))
         layers, silent_rows = len(walker.model.layers), len(tokens) - outputs
         out = self._empty_logits(outputs)
-        with walker.pool.all_or_nothing(sequence):
+        with deferred_interrupt() as deliver_interrupt, walker.pool.all_or_nothing(sequence):
             for first in range(0, len(tokens), size):
                 part = tokens[first : first + size]
                 rows = out[max(0, first - silent_rows) : max(0, first + size - silent_rows)]
                 with closing(walker.walk([Entry(sequence, part, len(rows))], rows)) as walk:
                     for done in walk:
+                        deliver_interrupt()
                         progress("Reading the prompt", first + len(part) * done // layers, len(tokens))
-        self._drawn, self._logits = [], out[-1]
+            deliver_interrupt()
+            self._drawn, self._logits = [], out[-1]
         return out
 
     def _empty_logits(self, rows: int) -> Logits:
