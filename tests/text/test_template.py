@@ -129,7 +129,39 @@ def test_the_extensions_of_transformers():
 def test_one_bos_at_most_and_no_eos(source, add_bos, expected):
     keys = {"add_bos_token": add_bos, "add_eos_token": True}
     tokenizer = Tokenizer(metadata(byte_pairs(**keys)))
-    assert build(source, **keys).encode(HELLO) == tokenizer.encode(expected, add_special=False)
+    template = build(source.removesuffix("a") + "{{ messages[0].content }}", **keys)
+    assert template.encode(HELLO) == tokenizer.encode(expected, add_special=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "error"),
+    [
+        ("Qwen-Qwen3-0.6B", "Hello", "must be a list like"),
+        ("Qwen-Qwen3-0.6B", HELLO[0], "must be a list like"),
+        ("Qwen-Qwen3-0.6B", [], "must be a list like"),
+        ("Qwen-Qwen3-0.6B", ["Hello"], r"messages\[0\] has no role"),
+        ("Qwen-Qwen3-0.6B", [{"role": "human", "content": "a"}], "has the role 'human'"),
+        ("Qwen-Qwen3-0.6B", [{"role": "user", "text": "a"}], "has no content"),
+        (
+            "Qwen-Qwen3-0.6B",
+            [{"role": "developer", "content": "b"}, *HELLO],
+            r"leave messages\[0\] .*developer",
+        ),
+        ("openai-gpt-oss-120b", [*HELLO, CHAT[0], *HELLO], r"leave messages\[1\] .*system"),
+        ("GLM-4.6", [{"role": "user", "content": [{"type": "input_text", "text": "a"}]}], "as one string"),
+        ("GLM-4.6", [{"role": "user", "content": [{"type": "image_url"}]}], "is not text"),
+        ("microsoft-Phi-3.5-mini-instruct", CALLS, r"leave a tool call of messages\[4\]"),
+    ],
+)
+def test_no_message_is_dropped_in_silence(name, messages, error):
+    with pytest.raises(HeadraceError, match=error):
+        build(real_source(name)).encode(messages)
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "GLM-4.6", "Kimi-K2-Instruct", "openai-gpt-oss-120b"])
+def test_a_template_may_drop_old_reasoning(name):
+    template = build(real_source(name))
+    assert template.encode(CALLS, tools=TOOLS) == template.tokenize(template.render(CALLS, tools=TOOLS))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from jinja2 import ext, nodes, parser, sandbox
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
+from headrace.text.messages import check_form, check_rendered
 from headrace.text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
@@ -44,7 +45,11 @@ class ChatTemplate:
     def encode(
         self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
-        return self.tokenize(self.render(messages, add_generation_prompt, **variables))
+        """Raises if the template would leave a message out, which `render` does not check."""
+        check_form(messages, self.source)
+        rendered = self.render(messages, add_generation_prompt, **variables)
+        check_rendered(messages, lambda marked: self.render(marked, add_generation_prompt, **variables))
+        return self.tokenize(rendered)
 
     def tokenize(self, rendered: str) -> list[int]:
         """The ids are led by one BOS if the model wants it, whoever writes it."""
