@@ -1,6 +1,7 @@
-import io
 import logging
+import os
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -17,13 +18,18 @@ def cli(monkeypatch, capsys, profiles):
     torch.set_num_threads(1)  # more only wait for each other on a tiny model
 
     def run(*words, stdin=b"", terminal=False, status=0):
-        typed = io.TextIOWrapper(io.BytesIO(stdin))
+        """`stdin` is its bytes, or a descriptor."""
+        if isinstance(stdin, bytes):
+            with tempfile.TemporaryFile() as file:
+                os.pwrite(file.fileno(), stdin, 0)
+                stdin = os.dup(file.fileno())
+        typed = open(stdin)  # noqa: PTH123, SIM115
         typed.isatty = lambda: terminal
         monkeypatch.setattr(sys, "stdin", typed)
         monkeypatch.setattr(sys, "argv", ["headrace", *map(str, words)])
         monkeypatch.setattr(logger, "handlers", [])
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ending:
+        with typed, pytest.raises(SystemExit) as ending:
             main()
         out, err = capsys.readouterr()
         assert ending.value.code == status, err

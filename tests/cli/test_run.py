@@ -9,7 +9,7 @@ import pytest
 from support import llama_cpp
 from support.twins import rewrite
 
-from headrace.cli import chat
+from headrace.cli import chat, reply, run
 from headrace.engine.walk import Walker
 from headrace.formats.gguf import GgufFile
 from headrace.text.tokenizer import Tokenizer
@@ -74,6 +74,55 @@ def test_a_file_from_windows_reads_like_the_typed_prompt(cli, tiny_gguf, tmp_pat
     assert cli("run", tiny_gguf, *GREEDY, "-n", 12, "-f", file).out == typed.out
 
 
+@pytest.fixture
+def asked(monkeypatch, cli, tiny_gguf, tokenizer):
+    """Runs the command, and gives the user's message and what was said on standard error."""
+    sent = []
+    monkeypatch.setattr(reply, "print_reply", lambda _, request: sent.append(request.prompt))
+    monkeypatch.setattr(run, "PIPE_WAIT", 0)
+
+    def ask(*flags, stdin):
+        err = cli("run", tiny_gguf, *GREEDY, *flags, stdin=stdin).err
+        return re.search("(?s)user\n(.*)<.im_end", tokenizer.decode(sent.pop(), special=True))[1], err
+
+    return ask
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_piped_input_follows_the_prompt(asked, encoding):
+    reading, writing = os.pipe()
+    os.write(writing, "Grüße\r\n5 €\r\n".encode(encoding))
+    os.close(writing)
+    assert asked("-p", "Summarise", stdin=reading)[0] == "Summarise\n\nGrüße\n5 €"
+
+
+def test_each_source_of_the_prompt_is_read_once(asked, tmp_path):
+    (file := tmp_path / "prompt.txt").write_text("two\n")
+    assert asked("-p", "one", "-f", file, stdin=b"three\n")[0] == "one\n\ntwo\n\nthree"
+    assert asked("-p", "one", "-f", "-", stdin=b"two\n")[0] == "one\n\ntwo"
+    assert asked("-f", file, stdin=os.open(file, os.O_RDONLY))[0] == "two"
+
+
+def test_the_file_of_a_while_read_loop_is_left_to_the_loop(asked, tmp_path):
+    (tmp_path / "prompts").write_text("one\ntwo\n")
+    with (tmp_path / "prompts").open("rb", buffering=0) as loop:
+        assert asked("-p", loop.readline().decode().strip(), stdin=os.dup(loop.fileno()))[0] == "one"
+        assert loop.read() == b"two\n"
+
+
+def test_an_idle_pipe_is_not_waited_for(asked):
+    reading, writing = os.pipe()
+    message, err = asked("-p", "one", stdin=reading)
+    os.close(writing)
+    assert message == "one" and "nothing has arrived on standard input" in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_piped_chat_is_decoded_like_a_file(cli, tiny_gguf, prompts, encoding):
+    cli("run", tiny_gguf, *GREEDY, "-n", 1, stdin="café\r\n/clear\r\n5 €\r\n".encode(encoding))
+    assert prompts == [asking(turn("user", "café")), asking(turn("user", "5 €"))]
+
+
 def test_a_model_without_a_template_continues_the_prompt(cli, tiny_gguf, tmp_path):
     plain = rewrite(tiny_gguf, tmp_path / "plain.gguf", keys={"tokenizer.chat_template": None})
     result = cli("run", plain, *GREEDY, "-n", 8, "-p", PROMPT)
@@ -84,23 +133,23 @@ def test_a_model_without_a_template_continues_the_prompt(cli, tiny_gguf, tmp_pat
 
 def test_the_end_of_the_context_is_reported(cli, tiny_gguf, tokenizer):
     length = len(tokenizer.encode(PROMPT))
-    run = ("run", tiny_gguf, *GREEDY, "--raw", "-p", PROMPT, "-c")
-    filled = cli(*run, length + 5).err
+    command = ("run", tiny_gguf, *GREEDY, "--raw", "-p", PROMPT, "-c")
+    filled = cli(*command, length + 5).err
     assert f"the context (-c {length + 5}) is full" in filled
     assert "Generation: 5 tokens" in filled
-    refused = cli(*run, length - 1, status=1)
+    refused = cli(*command, length - 1, status=1)
     assert refused.out == ""
     assert f"({length} tokens) exceeds the available context size ({length - 1} tokens)" in refused.err
 
 
 def test_a_chat_keeps_its_history_and_reads_only_what_is_new(cli, tiny_gguf, tokenizer, prompts):
     first = asking(turn("system", "Be brief"), turn("user", "one\ntwo"))
-    reply = cli("run", tiny_gguf, *GREEDY, "-n", 4, "--raw", "-p", first).out.removesuffix("\n")
+    answer = cli("run", tiny_gguf, *GREEDY, "-n", 4, "--raw", "-p", first).out.removesuffix("\n")
     typed = b"\xef\xbb\xbfone\\\r\ntwo\r\n\r\nthree\r\n/clear\r\nfour"
     result = cli("run", tiny_gguf, *GREEDY, "-n", 4, "-sys", "Be brief", stdin=typed)
     assert prompts == [
         first,
-        asking(first, reply, "<|im_end|>\n", turn("user", "three")),
+        asking(first, answer, "<|im_end|>\n", turn("user", "three")),
         asking(turn("system", "Be brief"), turn("user", "four")),
     ]
     assert int(re.search(r"after (\d+) reused", result.err)[1]) >= len(tokenizer.encode(first))

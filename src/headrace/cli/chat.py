@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from headrace.cli.console import say
 from headrace.cli.reply import print_reply
-from headrace.cli.text_file import MAX_CHARACTERS
+from headrace.cli.text_file import MAX_CHARACTERS, piped_lines
 from headrace.engine.request import Request
 from headrace.engine.session import Session
 from headrace.errors import HeadraceError
@@ -20,8 +20,8 @@ def chat(session: Session, opening: list[dict[str, str]], request: Callable[[lis
     attended = sys.stdin.isatty()
     if attended:
         say(HINT)
-    messages = opening
-    while (text := _next_message(attended)) not in (None, "/exit"):
+    messages, lines = opening, iter(sys.stdin.readline, "") if attended else piped_lines()
+    while (text := _next_message(lines, attended)) not in (None, "/exit"):
         if text == "/clear":
             messages = opening
         elif text:
@@ -38,13 +38,13 @@ def chat(session: Session, opening: list[dict[str, str]], request: Callable[[lis
                     messages = [*asked, {"role": "assistant", "content": reply}]
 
 
-def _next_message(attended: bool) -> str | None:
+def _next_message(lines: Iterator[str], attended: bool) -> str | None:
     """A line, and more while each ends in a backslash. None at the end of input."""
     text = ""
     while len(text) <= MAX_CHARACTERS:
         if attended:
             print("  " if text else "> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline(MAX_CHARACTERS + 1)
+        line = next(lines, "")
         if not line:
             if attended:
                 say("")

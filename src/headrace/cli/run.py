@@ -1,5 +1,6 @@
 """`headrace run`."""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,16 +9,20 @@ from typer import Option
 
 from headrace.cli.console import say
 from headrace.cli.loading import Context, Loader, loads_a_model
-from headrace.cli.text_file import read_text
+from headrace.cli.text_file import read_piped, read_text, stdin_is_piped
 from headrace.engine.sampling import Sampling
 from headrace.errors import HeadraceError
+
+PIPE_WAIT = 3.0  # seconds, for piped input to start. Loading the model counts towards them
 
 
 @loads_a_model
 def run(
     load: Loader,
     prompt: Annotated[str | None, Option("-p", "--prompt", metavar="TEXT", help="The prompt.")] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="A UTF-8 file that holds the prompt.")] = None,
+    file: Annotated[
+        Path | None, Option("-f", "--file", help="A file that holds the prompt; -: standard input.")
+    ] = None,
     system: Annotated[
         str | None, Option("-sys", "--system-prompt", metavar="TEXT", help="The system message.")
     ] = None,
@@ -45,8 +50,8 @@ def run(
     ] = False,
     context: Context = None,
 ) -> None:
-    """Answer a prompt, or chat if none is given."""
-    text = _prompt(prompt, file, raw)
+    """Answer a prompt, or chat if none is given. Piped input is added to the prompt."""
+    parts = _prompt(prompt, file, raw)
     if raw and system is not None:
         raise HeadraceError("-sys needs the chat template, which --raw leaves out")
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -62,6 +67,9 @@ def run(
         seed=seed,
     )
 
+    deadline = time.monotonic() + PIPE_WAIT
+    piped = read_piped(wait=0) if parts and stdin_is_piped(besides=file) else ""
+
     from headrace.cli.chat import chat
     from headrace.cli.reply import print_reply
     from headrace.engine.request import Request
@@ -69,12 +77,15 @@ def run(
     max_tokens = predict if predict >= 0 else None
     request = partial(Request, max_tokens=max_tokens, sampling=sampling, ignore_eos=ignore_eos)
     with load(context) as engine, engine.session() as session:
+        if piped is None and (piped := read_piped(deadline - time.monotonic())) is None:
+            say("Warning: nothing has arrived on standard input, so it is left out. To wait for it, add -f -")
+        text = "\n\n".join([*parts, _trimmed(piped, raw)] if piped and piped.strip() else parts)
         if not raw and not engine.template.present:
-            if text is None or opening:
+            if not parts or opening:
                 raise HeadraceError(f"{engine.file.path} has no chat template; give -p or -f, and no -sys")
             say("The model has no chat template, so it continues the prompt as it is.")
             raw = True
-        if text is None:
+        if not parts:
             chat(session, opening, request)
         elif raw:
             print_reply(session, request(engine.tokenizer.encode(text)))
@@ -84,14 +95,17 @@ def run(
             )
 
 
-def _prompt(prompt: str | None, file: Path | None, raw: bool) -> str | None:
-    if file is None:
-        if raw and prompt is None:
-            raise HeadraceError("--raw needs a prompt; give -p or -f")
-        if prompt == "":
-            raise HeadraceError("the prompt (-p) is empty")
-        return prompt
-    if prompt is not None:
-        raise HeadraceError("give the prompt with -p or with -f, not both")
-    text = read_text(file)
+def _prompt(prompt: str | None, file: Path | None, raw: bool) -> list[str]:
+    """The texts of -p and -f, for those that are given."""
+    if prompt == "":
+        raise HeadraceError("the prompt (-p) is empty")
+    parts = [prompt] if prompt else []
+    if file:
+        parts.append(_trimmed(read_text(file), raw))
+    if raw and not parts:
+        raise HeadraceError("--raw needs a prompt; give -p or -f")
+    return parts
+
+
+def _trimmed(text: str, raw: bool) -> str:
     return text if raw else text.lstrip("\n").rstrip()
