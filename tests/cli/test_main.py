@@ -52,10 +52,10 @@ def test_every_flag_is_in_the_help_and_the_manual(cli):
         ("serve a.gguf --api-key one,,two", "--api-key has an empty entry"),
         ("run a.gguf -f absent.txt", "cannot read absent.txt: No such file"),
         ("run a.gguf -f .", "cannot read .: Is a directory"),
-        ("run a.gguf -f wide.txt", "wide.txt is not UTF-8"),
+        ("run a.gguf -f binary.txt", "binary.txt is binary"),
         ("run a.gguf -f blank.txt", "blank.txt has no text"),
         ("run a.gguf -f long.txt", "long.txt is longer than the limit of 100"),
-        ("run a.gguf -p hi -f text.txt", "not both"),
+        ("run a.gguf -p hi -f -", "standard input has no text"),
         ("run a.gguf --prompt=", "is empty"),
         ("run a.gguf --raw", "--raw needs a prompt"),
         ("run a.gguf --raw -p hi -sys hello", "-sys needs the chat template"),
@@ -72,7 +72,7 @@ def test_every_flag_is_in_the_help_and_the_manual(cli):
         ("perplexity -m a.gguf --kl-divergence --kl-divergence-base text.txt", "text.txt is not a KL base"),
         ("perplexity -m a.gguf --kl-divergence --kl-divergence-base b.kld", "cannot read b.kld"),
         ("perplexity -m a.gguf -f text.txt --kl-divergence-base text.txt", "will not overwrite text.txt"),
-        ("perplexity -m a.gguf -f text.txt --kl-divergence-base no/b.kld", "there is no folder no"),
+        ("perplexity -m a.gguf -f text.txt --kl-divergence-base no/b.kld", "cannot write no/b.kld"),
         ("synth qwen out.gguf", "no stand-in named 'qwen'; choose from qwen3moe-30b"),
         ("synth qwen3moe-30b no/out.gguf --vocab 300", "cannot write no/out.gguf"),
     ],
@@ -80,7 +80,7 @@ def test_every_flag_is_in_the_help_and_the_manual(cli):
 def test_a_mistake_is_one_line(cli, tmp_path, monkeypatch, line, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(text_file, "MAX_CHARACTERS", 100)
-    files = {"text": b"words", "wide": "words".encode("utf-16"), "blank": b"\r\n", "long": b"x" * 101}
+    files = {"text": b"words", "binary": b"\1\0\2", "blank": b"\r\n", "long": b"x" * 101}
     for name, content in files.items():
         Path(f"{name}.txt").write_bytes(content)
     result = cli(*line.split(), status=1)

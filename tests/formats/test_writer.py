@@ -63,9 +63,9 @@ def test_writes_may_be_short_and_end_out_of_order(tmp_path, monkeypatch):
 def old_file(tmp_path):
     """Must be all that the folder holds afterwards, unchanged."""
     path = tmp_path / "out.gguf"
-    path.write_bytes(b"old")
+    path.write_bytes(b"GGUF, old")
     yield path
-    assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]
+    assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"GGUF, old")]
 
 
 def test_an_interruption(old_file):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from headrace.errors import HeadraceError
-from headrace.formats.kl_base import KlBase, check_destination, write_kl_base
+from headrace.formats.atomic import check_destination
+from headrace.formats.kl_base import KL_BASE, KlBase, write_kl_base
 
 CHUNKS = np.arange(16).reshape(2, 8)  # three scored tokens in each
 VOCABULARY = 17  # odd, so that rows are padded
@@ -71,7 +72,7 @@ def test_an_interrupted_write_keeps_the_old_file(path, log_probs):
 
 
 def test_only_a_base_file_may_be_replaced(path):
-    check_destination(path)
+    check_destination(path, KL_BASE)
     path.write_text("someone's only copy of a text")
     with pytest.raises(HeadraceError, match="will not overwrite"):
-        check_destination(path)
+        check_destination(path, KL_BASE)

@@ -6,10 +6,12 @@ import gguf
 import numpy as np
 import pytest
 from support import llama_cpp
+from support.twins import planned
 
 from headrace.cli.synth import NAMES
 from headrace.errors import HeadraceError
 from headrace.formats.types import Type
+from headrace.formats.writer import write_gguf
 from headrace.measure import standin
 from headrace.measure.standin import write_standin
 from headrace.measure.standin_parts import router
@@ -155,10 +157,13 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
             raise KeyboardInterrupt
 
     path = tmp_path / "standin.gguf"
-    path.write_text("old")
+    write_gguf(
+        path, "llama", {"general.name": "old stand-in"}, [planned("blk.0.old", np.ones(8, np.float32))]
+    )
+    old = path.read_bytes()
     with pytest.raises(KeyboardInterrupt):
         write_standin("qwen3moe-30b", path, layers=1, vocabulary_size=300, progress=interrupt)
-    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], old)
 
 
 def test_a_vocabulary_must_hold_the_bytes(tmp_path):

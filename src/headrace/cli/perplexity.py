@@ -2,7 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -10,10 +10,8 @@ from headrace.cli.console import Display, say
 from headrace.cli.loading import CONTEXT_FLAGS, Loader, loads_a_model
 from headrace.cli.text_file import read_text
 from headrace.errors import HeadraceError
-from headrace.formats.kl_base import SHORTEST_CHUNK, KlBase, check_destination
-
-if TYPE_CHECKING:
-    pass
+from headrace.formats.atomic import check_destination
+from headrace.formats.kl_base import KL_BASE, SHORTEST_CHUNK, KlBase
 
 DEFAULT_LENGTH = 512
 
@@ -21,7 +19,7 @@ DEFAULT_LENGTH = 512
 @loads_a_model
 def perplexity(
     load: Loader,
-    file: Annotated[Path | None, Option("-f", "--file", help="The UTF-8 text to score.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="The text to score.")] = None,
     length: Annotated[
         int | None,
         Option(*CONTEXT_FLAGS, min=SHORTEST_CHUNK, help=f"Tokens in a chunk. Default: {DEFAULT_LENGTH}."),
@@ -52,7 +50,7 @@ def perplexity(
 def _score(load: Loader, file: Path, length: int, max_chunks: int | None, save_to: Path | None) -> None:
     text = read_text(file).rstrip()  # blank lines at the end could make up one more chunk
     if save_to:
-        check_destination(save_to)
+        check_destination(save_to, KL_BASE)
 
     from headrace.measure.perplexity import cut_into_chunks, score
     from headrace.measure.perplexity_report import perplexity_lines

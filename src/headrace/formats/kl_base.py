@@ -17,13 +17,16 @@ from pathlib import Path
 import numpy as np
 
 from headrace.errors import HeadraceError
-from headrace.formats.atomic import atomic_file
+from headrace.formats.atomic import FileKind, atomic_file, starts_with
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8sIii")
 SHORTEST_CHUNK = 3  # the least that has a token to score
 DEPTH = 16.0  # log-probabilities further than this below the best are stored as the floor
 TOP_LEVEL = 65535
+
+# One flag names the file both to read and to write, so a slip must not cost a model or a text.
+KL_BASE = FileKind("a KL base file", starts_with(MAGIC))
 
 
 def scored_per_chunk(length: int) -> int:
@@ -77,23 +80,14 @@ class KlBase:
         return HeadraceError(f"the KL base file {self.path} is damaged or incomplete: {how}; write it again")
 
 
-def check_destination(path: Path) -> None:
-    """One flag names the file both to read and to write, so a slip must not cost a model or a text."""
-    if not path.parent.is_dir():
-        raise HeadraceError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(MAGIC)) not in (MAGIC, b""):
-                raise HeadraceError(f"will not overwrite {path}: it is not a KL base file")
-
-
 @contextmanager
 def write_kl_base(
     path: Path, chunks: np.ndarray, vocabulary_size: int
 ) -> Iterator[Callable[[np.ndarray], object]]:
     """Yields a function that appends log-probabilities, [rows, vocabulary]. The file appears at the end."""
     count, length = chunks.shape
-    with atomic_file(path, _file_size(count, length, vocabulary_size)) as draft, draft.open("wb") as file:
+    size = _file_size(count, length, vocabulary_size)
+    with atomic_file(path, size, kind=KL_BASE) as temporary, temporary.open("wb") as file:
         file.write(HEADER.pack(MAGIC, length, vocabulary_size, count))
         file.write(chunks.astype("<i4").tobytes())
         yield lambda log_probs: file.write(_quantise(log_probs).tobytes())

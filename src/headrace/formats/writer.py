@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValueType, GGUFWriter
 
-from headrace.formats.atomic import atomic_file
+from headrace.formats.atomic import FileKind, atomic_file, starts_with
 from headrace.formats.header import stored_size
 from headrace.formats.types import Type
 from headrace.progress import Progress, silent
 
 Value = int | np.int32 | float | bool | str | list[Any]
+
+GGUF = FileKind("a GGUF file", starts_with(b"GGUF"))
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def write_gguf(
     tensors: Sequence[PlannedTensor],
     progress: Progress = silent,
     threads: int = 1,
+    replaces: FileKind = GGUF,
 ) -> None:
     """Leaves `path` as it was unless the whole file is written. Progress counts bytes.
 
@@ -49,7 +52,7 @@ def write_gguf(
     """
     done, total = 0, sum(tensor.nbytes for tensor in tensors)
     with (
-        atomic_file(Path(path), total) as draft,
+        atomic_file(Path(path), total, kind=replaces) as draft,
         closing(_HeaderWriter(draft, architecture)) as writer,
         ThreadPoolExecutor(threads) as pool,
     ):

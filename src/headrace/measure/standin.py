@@ -14,7 +14,9 @@ from pathlib import Path
 import numpy as np
 from gguf import TokenType
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, ModelError
+from headrace.formats.atomic import FileKind
+from headrace.formats.gguf import GgufFile
 from headrace.formats.types import Type as Q
 from headrace.formats.writer import PlannedTensor, write_gguf
 from headrace.measure.standin_head import head_of
@@ -22,6 +24,7 @@ from headrace.measure.standin_parts import Tensor
 from headrace.measure.standin_shapes import SHAPES
 from headrace.progress import Progress, silent
 
+NAME_SUFFIX = " stand-in"  # of `general.name`, by which a later run knows the file
 POOL_BYTES = 48 << 20
 ROUTER_SKEW = 0.25  # router rows get log-normal scales, so that load is uneven as in trained models
 LEAST_ROUTER_SCALE = 0.7  # below it, one of 512 experts may get no token of a long prompt
@@ -60,7 +63,7 @@ def write_standin(
     )
     keys, parts = head_of(shape) if head else (shape.keys(), list(shape.tensors()))
     metadata = {
-        "general.name": f"{name} stand-in",
+        "general.name": name + NAME_SUFFIX,
         **_filler_vocabulary(shape.vocabulary_size),
         **{f"{shape.architecture}.{key}": value for key, value in keys.items()},
     }
@@ -69,7 +72,20 @@ def write_standin(
         PlannedTensor(tensor.name, tensor.shape, tensor.type, partial(weights.chunks, tensor))
         for tensor in parts
     ]
-    write_gguf(path, shape.architecture, metadata, tensors, progress, threads=os.cpu_count() or 1)
+    kind = FileKind(
+        f"a {'draft head' if head else 'model'} that synth wrote", partial(_is_synthetic, head=head)
+    )
+    write_gguf(path, shape.architecture, metadata, tensors, progress, os.cpu_count() or 1, replaces=kind)
+
+
+def _is_synthetic(path: Path, head: bool) -> bool:
+    """Whether `write_standin` wrote the file, with this value of `head`."""
+    try:
+        with GgufFile(path) as file:
+            has_layers = any(name.startswith("blk.0.") for name in file.tensors)
+            return file.metadata.text("general.name", "").endswith(NAME_SUFFIX) and has_layers != head
+    except ModelError:
+        return False
 
 
 def _filler_vocabulary(size: int) -> dict[str, int | str | list[str] | list[int] | list[float]]:
