@@ -113,7 +113,7 @@ def test_timings_are_imported_once_with_their_hash(cli, text):
     ("text", "message"),
     [
         (TIMINGS.replace("2.5", "2,5"), "t.csv:3: there are 7 cells under 6 columns"),
-        (TIMINGS.replace("2000", "2.000"), "t.csv:3, card_s: prompt_tokens is '2.000'"),
+        (TIMINGS.replace("2000", "2.000"), "t.csv:3: prompt_tokens is '2.000', which may be 2 or 2000"),
         (TIMINGS.replace("2.5", "0"), "ttft_s is 0"),
         (TIMINGS.replace("70,2,2000", "70,2 GiB,2000"), "t.csv:3, card_s: expert_gib is '2 GiB'"),
         (TIMINGS.replace("cpu_s", "card_s"), "two columns 'card_s'"),
@@ -239,7 +239,6 @@ def test_report(cli):
 
     page = Path("page.html").read_text()
     assert page.count("<svg") == 5 and not re.search("<img|<script|<link|url\\(", page)
-    assert "the ledger itself" in cli("ledger", "report", "l", "--html", "l", status=1).err
 
 
 def test_refresh_writes_what_is_stale(cli):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,8 +12,10 @@ from typer import Argument, Option
 
 from headrace.cli.console import say
 from headrace.errors import HeadraceError
+from headrace.formats.atomic import check_destination
 
 if TYPE_CHECKING:
+    from headrace.measure.ledger.file import Select
     from headrace.measure.ledger.recorder import Recorder
     from headrace.measure.ledger.row import Row
 
@@ -33,6 +36,17 @@ class Schedule(StrEnum):
     LAYER_MAJOR = "layer-major"
 
 
+class Decimal(StrEnum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+DECIMAL_MARKS = {Decimal.POINT: ".", Decimal.COMMA: ",", None: None}
+DecimalOption = Annotated[
+    Decimal | None, Option(help="A CSV's decimal mark, if a number such as 5.986 leaves it open.")
+]
+
+
 def recorder(ledger: Path | None, settings: list[str] | None, command: str) -> "Recorder | None":
     from headrace.measure.ledger.recorder import Recorder
 
@@ -48,25 +62,31 @@ def check(ledger: Ledger) -> None:
     print(f"{ledger}: {len(read_ledger(ledger))} rows, all valid", flush=True)
 
 
-def import_(files: Files, output: Into = None, settings: Settings = None) -> None:
+def import_(
+    files: Files, output: Into = None, settings: Settings = None, decimal: DecimalOption = None
+) -> None:
     """Make rows from llama-bench's or bench's JSON or CSV, or from a CSV of timings."""
     from headrace.measure.ledger.drafts import parse_settings
     from headrace.measure.ledger.importing import import_rows
+    from headrace.measure.ledger.reimports import new_in_import
 
     stated = parse_settings(settings or [])
     try:
-        rows = [row for file in files for row in import_rows(file, stated)]
+        rows = [
+            row for file in files for row in import_rows(file, stated, decimal_mark=DECIMAL_MARKS[decimal])
+        ]
     except HeadraceError as error:
         advice = "\nGive what the file does not say with --set FIELD=VALUE." * ("is missing" in str(error))
         raise HeadraceError(f"{error}{advice}") from None
-    _deliver(rows, output)
+    _deliver(rows, output, partial(new_in_import, stated=stated))
 
 
 def merge(files: Files, output: Into = None) -> None:
     """Join ledgers. Equal rows are kept once, and rows that conflict are refused."""
     from headrace.measure.ledger.file import read_ledger
+    from headrace.measure.ledger.reimports import new_in_merge
 
-    _deliver([row for file in files for row in read_ledger(file)], output)
+    _deliver([row for file in files for row in read_ledger(file)], output, new_in_merge)
 
 
 def fit(
@@ -75,6 +95,7 @@ def fit(
     chunk: Annotated[
         int | None, Option(min=1, metavar="N", help="Tokens in a micro-batch or pass. Default: the rows'.")
     ] = None,
+    decimal: DecimalOption = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Split each run's times into transfer, per-token and attention terms."""
@@ -84,8 +105,10 @@ def fit(
     from headrace.measure.ledger.report import fit_table
     from headrace.measure.ledger.runs import grouped, named_runs, warm
 
-    assumed = {"date": "1970-01-01", "offload": True}  # a row needs them; these rows are not kept
-    rows = import_rows(file, {}, assumed) if file.suffix.lower() == ".csv" else read_ledger(file)
+    if file.suffix.lower() in (".csv", ".tsv"):  # a row needs a date, but these rows are not kept
+        rows = import_rows(file, {"date": "1970-01-01"}, {"offload": True}, DECIMAL_MARKS[decimal])
+    else:
+        rows = read_ledger(file)
     datasets = grouped(warm(rows), lambda row: row.dataset)
     runs = {
         f"{dataset}: " * (len(datasets) > 1) + name: run
@@ -106,24 +129,29 @@ def report(
 ) -> None:
     """Print each dataset's costs, marginal rates, storage tiers and speed-ups as Markdown."""
     from headrace.measure.ledger.file import read_ledger, write
-    from headrace.measure.ledger.report import html_report, markdown_report
+    from headrace.measure.ledger.report import HTML_REPORT, html_report, markdown_report
 
     if not (rows := read_ledger(ledger)):
         raise HeadraceError(f"{ledger} has no rows")
     if html:
-        if html.exists() and html.samefile(ledger):
-            raise HeadraceError(f"--html {html} is the ledger itself")
-        write(html, html_report(rows).encode())
+        write(html, html_report(rows).encode(), HTML_REPORT)
     print(markdown_report(rows), flush=True)
 
 
 def refresh(pages: Annotated[list[Path], Argument(metavar="PAGE.md...")]) -> None:
     """Make again the tables and plots that Markdown pages take from a ledger."""
     from headrace.measure.ledger.file import write
-    from headrace.measure.ledger.pages import stale_files
+    from headrace.measure.ledger.pages import PAGE, PLOT, stale_files
 
-    for path, text in [stale for page in pages for stale in stale_files(page).items()]:
-        write(path, text.encode())
+    stale = [
+        (path, text, PAGE if path == page else PLOT)
+        for page in pages
+        for path, text in stale_files(page).items()
+    ]
+    for path, _, kind in stale:
+        check_destination(path, kind)
+    for path, text, kind in stale:
+        write(path, text.encode(), kind)
         say(f"Wrote {path}")
 
 
@@ -137,11 +165,11 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
-def _deliver(rows: list["Row"], output: Path | None) -> None:
+def _deliver(rows: list["Row"], output: Path | None, select: "Select") -> None:
     from headrace.measure.ledger.file import add_rows, json_line, merge
 
     if output:
-        say(f"Added {add_rows(output, rows)} of {len(rows)} rows to {output}")
+        say(f"Added {add_rows(output, rows, select)} of {len(rows)} rows to {output}")
     else:
-        for row in merge(rows):
+        for row in merge(select([], rows)):
             print(json_line(row), flush=True)

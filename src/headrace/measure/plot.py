@@ -10,6 +10,7 @@ from headrace.measure.tables import figure, one_line
 Points = Sequence[tuple[float, float]]
 
 WIDTH = 720
+SVG_START = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} '
 INK = "#777e87"
 COLOURS = ("#2f81f7", "#d9640d", "#1f9d55", "#b45fd6", "#e0487a", "#12979e", "#a3850a")
 # Dashes, and the outline of a mark. With the colours, they tell 21 series apart.
@@ -77,10 +78,7 @@ class _Axis:
 
 
 def _svg(title: str, height: int, parts: list[str]) -> str:
-    root = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {height}" role="img" '
-        f'font-family="system-ui, sans-serif" font-size="13" fill="{INK}">'
-    )
+    root = f'{SVG_START}{height}" role="img" font-family="system-ui, sans-serif" font-size="13" fill="{INK}">'
     return "\n".join([root, f"<title>{escape(one_line(title))}</title>", *parts, "</svg>\n"])
 
 

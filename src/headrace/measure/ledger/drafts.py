@@ -19,6 +19,7 @@ _UNSTATED = dict.fromkeys(("family", "gpu", "protocol", "store", "store_detail")
     "source": {"repo": "unknown", "commit": NO_COMMIT}
 }
 OFFLOADS = {"vram-only": False} | dict.fromkeys(("ram-all", "nvme-single", "nvme-raid0", "nvme-capped"), True)
+_BOOLEANS = dict.fromkeys(("yes", "y", "1"), True) | dict.fromkeys(("no", "n", "0"), False)
 
 
 def finish(identity: str, place: str, *layers: Fields, assumed: Fields | None = None) -> Row:
@@ -51,6 +52,8 @@ def parse_value(name: str, text: str) -> Any:
     text, known = text.strip(), Row.model_fields.get(name)
     if name.endswith("_tokens") and text.endswith(".000"):
         return text  # 12.000 is twelve in one country and twelve thousand in the next, so it is refused
+    if known and known.annotation in (bool, bool | None) and text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
     if not (name.startswith("source.") or (known and known.annotation in (str, str | None))):
         with suppress(ValueError):
             return from_json(text.lower() if text.isalpha() else text, allow_inf_nan=False)

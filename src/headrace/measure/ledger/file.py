@@ -4,26 +4,43 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
 from headrace.errors import HeadraceError
-from headrace.formats.atomic import atomic_file
+from headrace.formats.atomic import FileKind, atomic_file, check_destination
+from headrace.formats.text import decode
+from headrace.measure.ledger.reimports import new_in_merge
 from headrace.measure.ledger.row import Fields, Row, parse_row
 from headrace.sizes import MIB, format_size
 
 MAX_BYTES = 64 * MIB
 MAX_FAULTS = 20  # lines at fault that are reported
 
+Select = Callable[[list[Row], list[Row]], list[Row]]  # given a ledger's rows and others, those to add
+
+
+def _is_ledger(path: Path) -> bool:
+    """Only a first look, past any byte-order mark: `add_rows` parses every line."""
+    with path.open("rb") as file:
+        return file.read(4096).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"")
+
+
+LEDGER = FileKind("a ledger", _is_ledger)
+
 
 def read_ledger(path: Path) -> list[Row]:
     """The error names the line and the field of each fault."""
+    return _parse_ledger(path, decode(read_bytes(path), path).text)
+
+
+def _parse_ledger(path: Path, text: str) -> list[Row]:
     rows, faults = [], []
     first_use: dict[str, str] = {}
-    for place, line in numbered_lines(path, decode(path, read_bytes(path))):
+    for place, line in numbered_lines(path, text):
         try:
             rows.append(row := parse_row(parse_object(line, place), place))
             if first_use.setdefault(row.id, place) != place:
@@ -38,8 +55,9 @@ def read_ledger(path: Path) -> list[Row]:
     return rows
 
 
-def add_rows(path: Path, rows: Iterable[Row]) -> int:
-    """Adds all of them or none, and returns how many were new. Other writers wait their turn."""
+def add_rows(path: Path, rows: list[Row], select: Select = new_in_merge) -> int:
+    """Adds all that `select` finds new or none, and returns their count. Other writers wait their turn."""
+    check_destination(path, LEDGER)
     path = path.resolve()
     try:
         folder = os.open(path.parent, os.O_RDONLY)  # the file itself is replaced, so it cannot hold the lock
@@ -47,13 +65,17 @@ def add_rows(path: Path, rows: Iterable[Row]) -> int:
         raise HeadraceError(f"cannot write {path}: {error.strerror}") from error
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        old, content = (read_ledger(path), read_bytes(path)) if path.exists() else ([], b"")
-        new = merge([*old, *rows])[len(old) :]
-        content += b"\n" if old and not content.endswith(b"\n") else b""
-        content += "".join(f"{json_line(row)}\n" for row in new).encode()
+        content = read_bytes(path) if path.exists() else b""
+        text, encoding = decode(content, path)
+        old = _parse_ledger(path, text)
+        new = merge([*old, *select(old, rows)])[len(old) :]
+        content += ("\n" if old and not text.endswith("\n") else "").encode(encoding)
+        content += "".join(f"{json_line(row)}\n" for row in new).encode(
+            encoding
+        )  # JSON escapes all but ASCII
         if len(content) > MAX_BYTES:
             raise HeadraceError(f"{path} would pass the limit of {format_size(MAX_BYTES)}")
-        write(path, content)
+        write(path, content, LEDGER)
     finally:
         os.close(folder)
     return len(new)
@@ -75,9 +97,9 @@ def json_line(row: Row) -> str:
     return json.dumps(row.given)
 
 
-def write(path: Path, content: bytes) -> None:
+def write(path: Path, content: bytes, kind: FileKind) -> None:
     """A link still leads to the file, which keeps its permissions."""
-    with atomic_file(path.resolve() if path.is_symlink() else path) as draft:
+    with atomic_file(path.resolve() if path.is_symlink() else path, kind=kind) as draft:
         draft.write_bytes(content)
         if path.exists():
             shutil.copymode(path, draft)
@@ -92,14 +114,6 @@ def read_bytes(path: Path) -> bytes:
     if len(content) > MAX_BYTES:
         raise HeadraceError(f"{path} is larger than the limit of {format_size(MAX_BYTES)}")
     return content
-
-
-def decode(path: Path, content: bytes) -> str:
-    try:
-        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise HeadraceError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from error
 
 
 def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:

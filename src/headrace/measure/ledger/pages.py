@@ -11,16 +11,20 @@ import shlex
 from pathlib import Path
 
 from headrace.errors import HeadraceError
+from headrace.formats.atomic import FileKind, starts_with
 from headrace.measure.ledger.drafts import parse_value
-from headrace.measure.ledger.file import decode, read_bytes, read_ledger
+from headrace.measure.ledger.file import read_bytes, read_ledger
 from headrace.measure.ledger.row import Row
 from headrace.measure.ledger.runs import grouped, label, telling_fields, warm
-from headrace.measure.plot import line_plot
+from headrace.measure.plot import SVG_START, line_plot
 from headrace.measure.tables import figure, markdown_table, markdown_text
 
 _START = re.compile(r"^<!-- ledger (.*) -->[ \t]*$", re.MULTILINE)
 _END = "<!-- /ledger -->"
 _NAMING = ("model", "engine", "mode", "store", "ram_cap_gb")
+
+PAGE = FileKind("a page with ledger marks", lambda path: _END.encode() in read_bytes(path))
+PLOT = FileKind("a plot that ledger refresh drew", starts_with(SVG_START.encode()))
 
 Series = dict[str, dict[int, float]]  # tokens a second, by name and then by prompt length
 
@@ -101,4 +105,10 @@ def _table(series: Series) -> str:
 
 
 def _read(path: Path) -> str:
-    return decode(path, read_bytes(path))
+    """Only UTF-8, since the page is written again with text that another encoding may lack."""
+    content = read_bytes(path)
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise HeadraceError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from error

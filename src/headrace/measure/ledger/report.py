@@ -1,9 +1,11 @@
 """A ledger as Markdown, or as one page that needs no other file."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from jinja2 import Environment
 
+from headrace.formats.atomic import FileKind
 from headrace.measure.ledger.fit import Fit
 from headrace.measure.ledger.row import Row
 from headrace.measure.ledger.runs import grouped
@@ -51,6 +53,15 @@ th, td { padding: 0.2rem 0.6rem; border-bottom: 1px solid #8884; text-align: lef
 {% endfor %}{% endfor %}
 </html>
 """
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return start.startswith(b"<!doctype html>") and f"<title>{TITLE}</title>".encode() in start
+
+
+HTML_REPORT = FileKind("a page that ledger report wrote", _is_report)
 
 
 def markdown_report(rows: Sequence[Row]) -> str:

@@ -45,6 +45,7 @@ class Source(_Part):
     path: Name
     run_id: str | None = None
     sha256: str | None = None  # of an imported file
+    first_sha256: str | None = None  # of that file when it was first imported, if it has grown since
 
 
 class Io(_Part):
@@ -122,6 +123,11 @@ class Row(_Part):
         """To the first token."""
         return self.ttft_s or self.prompt_tokens / self.prefill_tok_s
 
+    @property
+    def origin(self) -> str | None:
+        """The same for all rows imported from one file, however it grew between imports."""
+        return self.source.first_sha256 or self.source.sha256
+
     def states(self, field: str) -> bool:
         """Whether the field was measured, as opposed to derived."""
         return getattr(self, field) is not None and field not in (self.derived or ())
@@ -132,6 +138,15 @@ class Row(_Part):
         for key in name.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         return value
+
+
+def numeric_fields(model: type[BaseModel]) -> set[str]:
+    """The names of the model's fields that hold a number."""
+    return {
+        name
+        for name, schema in model.model_json_schema()["properties"].items()
+        if any(each.get("type") in ("integer", "number") for each in schema.get("anyOf", [schema]))
+    }
 
 
 def parse_row(fields: Fields, place: str) -> Row:

@@ -7,7 +7,7 @@ from headrace.measure.ledger.row import Row
 
 Key = TypeVar("Key", bound=Hashable)
 
-# Rows that agree in all of these are one run. Its name has the first settings that tell runs apart.
+# Rows that agree in all of these, and in origin, are one run. Its name has the settings that tell runs apart.
 _SETTINGS = (
     "model",
     "engine",
@@ -20,7 +20,7 @@ _SETTINGS = (
     "threads",
     "build",
 )
-_RUN = (*_SETTINGS, "dataset", "emulated", "source.run_id", "source.repo", "source.commit", "source.sha256")
+_RUN = (*_SETTINGS, "dataset", "emulated", "source.run_id", "source.repo", "source.commit")
 _LONGEST = 48  # characters; a longer setting stays out of names
 _UNITS = {"threads": "{} threads", "ram_cap_gb": "{:g} GB RAM", "concurrency": "{} at once"}
 
@@ -38,7 +38,7 @@ def warm(rows: Iterable[Row]) -> list[Row]:
 
 def named_runs(rows: Sequence[Row]) -> dict[str, list[Row]]:
     """Each run's rows, from the shortest prompt to the longest."""
-    runs = list(grouped(rows, lambda row: _values(row, _RUN)).values())
+    runs = list(grouped(rows, lambda row: (row.origin, _values(row, _RUN))).values())
     brief = [field for field in _SETTINGS if all(len(str(row.get(field))) <= _LONGEST for row in rows)]
     fields = [*telling_fields([run[0] for run in runs], brief), "source.run_id"]
     named: dict[str, list[Row]] = {}
