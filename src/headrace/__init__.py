@@ -28,6 +28,8 @@ def load(
     context: int | None = None,
     vram: str | int | None = None,
     ram: str | int | None = None,
+    pin: str = "auto",
+    pin_limit: str | int | None = None,
     mirrors: Iterable[str | os.PathLike[str]] = (),
     link_limit: str | int | None = None,
     disk_limit: str | int | None = None,
@@ -50,6 +52,8 @@ def load(
     `vram` bounds all that the process takes on the card, and `ram` the host memory that holds weights.
     Each is a count of bytes or a size like "8GiB", and by default what is free.
     Experts that neither holds are read from disk, and from the copies of the model in the folders `mirrors`.
+    Experts in RAM are pinned in the file's own pages, or in a copy if the driver refuses or `pin` is "copy".
+    No more than `pin_limit` is pinned in all; by default, as much as the system grants.
     `link_limit` and `disk_limit`, like "6GB/s", emulate a slower link to the card and slower drives.
     The cache types of keys and values are "f16", or "q8_0" for about half the memory.
     The `products` of long prompts are in "fp16", in "int8", or in whichever the card is much faster at.
@@ -65,6 +69,7 @@ def load(
     check_options(context, slots, experts_used, cache_type_k, cache_type_v)
     vram_bytes, ram_bytes = (None if size is None else parse_size(size) for size in (vram, ram))
     transport = Transport.parse(mirrors, link_limit, disk_limit).with_lane(cpu_share, threads, deterministic)
+    transport = transport.with_pinning(pin, pin_limit)
     speculation = Speculation.parse(spec_type, spec_draft_n_max, spec_draft_model)
 
     # Imported here because they import torch, which takes seconds.

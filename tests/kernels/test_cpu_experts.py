@@ -19,6 +19,7 @@ from headrace.kernels.reference.rows import activated
 from headrace.measure.checks.compare import TOLERANCES
 from headrace.measure.checks.rig import Rig
 from headrace.tiers.desk import Desk
+from headrace.tiers.pinning import Pinner
 
 COUNT, CHOSEN, TOKENS = 5, 2, 19
 
@@ -40,7 +41,11 @@ def projections(rig, type, count, rows, width, affine):
 
 
 def answer(experts, x, asked, threads):
-    desk, team = Desk({0: experts}, [0], TOKENS, torch.device("cpu")), Team(threads)
+    def addresses(tensor, count):
+        return tensor.bytes.ctypes.data + tensor.nbytes // count * np.arange(count)
+
+    cpu = torch.device("cpu")
+    desk, team = Desk({0: experts}, [0], TOKENS, cpu, Pinner(cpu), addresses), Team(threads)
     box = desk.box
     box.inputs[:], box.experts[:], box.answers[:] = x.flatten(), asked.flatten(), torch.nan
     box.header[mailbox.POSTED], box.header[mailbox.TOKENS] = 1, TOKENS

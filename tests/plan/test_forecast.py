@@ -105,7 +105,7 @@ def test_a_slow_supply_takes_its_bytes_over_its_rate_once_or_for_each_micro_batc
 def test_the_lanes_expected_share_is_what_its_prices_give_it(tokens):
     bank, rates, random = Bank(256, 8, 0, 0, 0), LaneRates(20e9, 50e9, 200e9), np.random.default_rng(0)
     counts = np.sort(random.binomial(tokens, random.beta(1, 256 / 8 - 1, 400_000)))
-    counts, (first, further) = counts[counts > 0], rates.prices
+    counts, (first, further, _) = counts[counts > 0], rates.prices
     link = CROSSING * np.arange(len(counts), 0, -1)
     taken = np.cumsum(first + further * (counts - 1)) < link
     assert rates.share(bank, tokens) == pytest.approx(taken.mean(), abs=0.015)

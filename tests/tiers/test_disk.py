@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +14,7 @@ import headrace
 from headrace.engine import loading
 from headrace.engine.one_pass import Pass
 from headrace.errors import HeadraceError, ModelError
-from headrace.sizes import GIB, MIB, parse_rate
-from headrace.tiers import budgets
+from headrace.sizes import GIB, parse_rate
 from headrace.tiers.cgroups import cgroup_rooms
 from headrace.tiers.files import BLOCK
 from headrace.tiers.store import Store
@@ -115,13 +113,11 @@ def test_a_failed_read_leaves_no_slot_half_filled(tiered):
         assert torch.equal(talk(tiered), right)
 
 
-def test_a_file_emptied_under_its_embeddings_fails_politely(tiered, heavy_gguf):
-    right = talk(tiered)
+def test_a_file_emptied_under_its_embeddings_fails_politely(tiered):
+    talk(tiered)
     os.truncate(tiered.file.path, 0)
     with pytest.raises(ModelError, match=r"model\.gguf was changed while in use"):
         talk(tiered)
-    shutil.copy(heavy_gguf, tiered.file.path)
-    assert torch.equal(talk(tiered), right)
 
 
 def test_limits_mirrors_and_a_lack_of_o_direct_change_no_answer(
@@ -190,10 +186,3 @@ def test_every_cgroup_above_the_process_limits_it(tmp_path, groups, files, rooms
         for name, value in values.items():
             (folder / f"memory.{name}").write_text(f"{value}\n")
     assert list(cgroup_rooms(tmp_path)) == rooms
-
-
-@pytest.mark.parametrize(("ram", "budget"), [(None, 6 * GIB), (MIB, MIB), (32 * GIB, 6 * GIB)])
-def test_the_ram_budget_is_within_the_cgroup(monkeypatch, ram, budget):
-    monkeypatch.setattr(budgets.psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
-    monkeypatch.setattr(budgets, "cgroup_rooms", lambda: [9 * GIB, 8 * GIB])
-    assert budgets.ram_budget(torch.device("cuda"), ram) == budget

@@ -18,14 +18,16 @@ from headrace.formats.gguf import Shard, StoredTensor
 from headrace.formats.types import Type
 from headrace.progress import silent
 from headrace.sizes import MIB
-from headrace.tiers import drives, mirrors
+from headrace.tiers import drives, host_experts, mirrors
 from headrace.tiers.card_link import CardLink
 from headrace.tiers.drives import Drive, Drives
 from headrace.tiers.files import BLOCK
+from headrace.tiers.host_experts import Held, runs_of
 from headrace.tiers.link import Link
-from headrace.tiers.pinning import runs_of
+from headrace.tiers.pinning import RESERVE_BYTES
 from headrace.tiers.reads import Copy, reads_for
 from headrace.tiers.staging import BUFFERS, measure_drive
+from headrace.tiers.transport import Transport
 
 OFFSET, SIZE = 1056, 3 * MIB + 777  # neither end is at a block, and the tensor ends the file
 NOISE = np.random.default_rng(0).integers(0, 256, SIZE, np.uint8)
@@ -53,11 +55,13 @@ def open_link(tensor, device, monkeypatch):
     monkeypatch.setattr(kind, "BUFFER_BYTES", 8 * BLOCK)
     with ExitStack() as links:
 
-        def opened(ram_from=SIZE, folders=(), limit=None):
+        def opened(ram_from=SIZE, folders=(), limit=None, **pinning):
+            transport = Transport(link_limit=limit, **pinning)
             arena = torch.zeros(SIZE, dtype=torch.uint8, device=device)
-            link = links.enter_context(closing(kind(arena, Drives([tensor.shard.path], folders), limit)))
-            link.hold([(tensor, ram_from)])
-            link.finish_loading(silent)
+            link = links.enter_context(closing(kind(arena, Drives([tensor.shard.path], folders), transport)))
+            link.hold([Held(tensor, SIZE, ram_from)])  # each byte is an expert
+            link.finish_pinning(silent)
+            link.finish_loading()
             return link
 
         yield opened
@@ -80,8 +84,12 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("ram_from", [0, MIB + 96, SIZE])
-def test_any_copies_arrive_from_ram_and_disk(open_link, tensor, ram_from):
-    link, random = open_link(ram_from), np.random.default_rng(ram_from)
+@pytest.mark.parametrize("way", ["default", "copy", "limited"])
+def test_any_copies_arrive_from_ram_and_disk(open_link, tensor, device, ram_from, way, monkeypatch):
+    monkeypatch.setattr(host_experts, "LARGEST_REGION", MIB // 2)
+    limit = RESERVE_BYTES * (device == "cuda") + BUFFERS * 8 * BLOCK + MIB
+    pinning = {"default": {}, "copy": {"pin": "copy"}, "limited": {"pin_limit": limit}}[way]
+    link, random = open_link(ram_from, **pinning), np.random.default_rng(ram_from)
     pieces = random.permutation(300)
     edges = [0, *np.sort(random.choice(np.arange(1, SIZE), len(pieces) - 1, replace=False)).tolist(), SIZE]
     right, copies = np.zeros(SIZE, np.uint8), []
@@ -93,7 +101,12 @@ def test_any_copies_arrive_from_ram_and_disk(open_link, tensor, ram_from):
     link.wait(link.latest())
     assert np.array_equal(link._arena.cpu(), right)
     assert ram_from <= sum(link.drives.bytes_read.values()) <= ram_from * 1.1
-    assert link.reachable == link._arena.is_cuda
+    assert link.reachable == (link._arena.is_cuda or way != "default")
+    held = SIZE - ram_from
+    if way == "limited" and held:
+        assert link.ram.pinning[:3] == (0, MIB, held - MIB)
+    elif way == "copy":
+        assert link.ram.pinning[:3] == (0, held, 0)
 
 
 def test_neighbours_share_a_read_and_a_long_copy_is_cut_at_blocks(tensor):
@@ -153,14 +166,20 @@ def test_a_short_read_is_continued(open_link, tensor, monkeypatch):
         (lambda path: path.unlink(), "removed while in use"),
     ],
 )
-def test_a_harmed_file_is_refused_until_it_is_put_back(open_link, tensor, mirror, harm, message):
+def test_a_harmed_file_is_refused_and_only_a_removed_one_can_be_put_back(
+    open_link, tensor, mirror, harm, message
+):
     link = open_link(2 * MIB)
     harm(tensor.shard.path)
     for _ in range(2):
         with pytest.raises(ModelError, match=message):
             bring(link, tensor)
     shutil.copy(mirror, tensor.shard.path)
-    assert np.array_equal(bring(link, tensor), NOISE)
+    if message.startswith("removed"):
+        assert np.array_equal(bring(link, tensor), NOISE)
+    else:
+        with pytest.raises(ModelError, match="load the model again"):
+            bring(link, tensor)
 
 
 @pytest.mark.parametrize("ram_from", [0, SIZE])
@@ -241,8 +260,8 @@ def test_a_link_limit_is_kept_by_the_link_and_not_by_the_sender(open_link, tenso
 
 def test_tensors_that_share_a_page_are_pinned_as_one(tensor):
     a, b, c, d = (StoredTensor(n, Type.I8, (MIB,), tensor.shard, OFFSET + n * MIB, MIB) for n in range(4))
-    runs = runs_of([(d, MIB // 2), (c, MIB), (b, 0), (a, 0)])
-    assert [(run.start, run.stop, run.tensors) for run in runs] == [
+    runs = runs_of([Held(d, 2, 1), Held(c, 2, 2), Held(b, 2, 0), Held(a, 2, 0)])
+    assert [(run.start, run.stop, [held.tensor for held in run.tensors]) for run in runs] == [
         (0, OFFSET + 2 * MIB, [a, b]),
         (7 * MIB // 2, OFFSET + 4 * MIB, [d]),
     ]

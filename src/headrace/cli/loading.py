@@ -46,6 +46,12 @@ class Loader:
     ram: Annotated[
         str | None, Option(metavar="SIZE", help="Most host memory to hold weights in. Default: what is free.")
     ] = None
+    pin: Annotated[
+        str, Option(metavar="WAY", help="auto pins the file's pages if the driver can; copy pins a copy.")
+    ] = "auto"
+    pin_limit: Annotated[
+        str | None, Option(metavar="SIZE", help="Most host memory to pin. Default: what the system grants.")
+    ] = None
     mirrors: Annotated[
         list[str] | None,
         Option("--mirror", metavar="DIR", help="A copy of the model on another drive. May be repeated."),
@@ -96,6 +102,7 @@ class Loader:
         for flag, text, parse in (
             ("--vram", self.vram, parse_size),
             ("--ram", self.ram, parse_size),
+            ("--pin-limit", self.pin_limit, parse_size),
             ("--link-limit", self.link_limit, parse_rate),
             ("--disk-limit", self.disk_limit, parse_rate),
         ):

@@ -48,6 +48,7 @@ def plan(
     vram, ram = (None if size is None else parse_size(size) for size in (load.vram, load.ram))
     transport = Transport.parse(load.mirrors or (), load.link_limit, load.disk_limit)
     transport = transport.with_lane(load.cpu_share, load.threads, load.deterministic)
+    transport = transport.with_pinning(load.pin, load.pin_limit)
     with naming("--disk"):
         disk_rate = None if disk is None else parse_rate(disk)
 
@@ -86,6 +87,8 @@ def _placement(report: Report) -> Iterator[str]:
         parts = {name.replace("_", " "): size for name, size in held.items() if size}
         listed = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items())
         yield f"{title:7}" + (f"{format_size(sum(parts.values()))}{budget}: {listed}" if parts else "nothing")
+    if pinning := report["pinning"]["summary"]:
+        yield f"Experts in RAM: {pinning}"
     per_token, per_sequence = (format_size(sizes[f"state_per_{name}"]) for name in ("token", "sequence"))
     yield f"{'State':7}{per_token} for each token, and {per_sequence} for each sequence"
     if report["longest_pass"] < report["context"]:

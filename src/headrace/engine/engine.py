@@ -22,10 +22,11 @@ from headrace.tiers.status import Tiers
 class Engine:
     """Made by `headrace.load`. Use it from one thread at a time, and close it to free its memory."""
 
-    def __init__(self, walker: Walker, tokenizer: Tokenizer) -> None:
+    def __init__(self, walker: Walker, tokenizer: Tokenizer, spare_ram: int) -> None:
         self._open: Walker | None = walker
         self.file = walker.model.source.file
         self.tokenizer = tokenizer
+        self.spare_ram = spare_ram  # bytes that the weights and buffers left of what was free at load
         self.template = ChatTemplate(self.file.metadata, tokenizer)
         self.context = walker.store.plan.context
         self.slots = walker.model.source.options.slots
@@ -65,15 +66,13 @@ class Engine:
     @property
     def threads(self) -> int:
         """That compute on the CPU: the lane's, if there is one. Set it only between passes."""
-        lane = self._walker.store.lane
-        return lane.team.size if lane else torch.get_num_threads()
+        pool = self._walker.store.workers.pool
+        return pool.size if pool else torch.get_num_threads()
 
     @threads.setter
     def threads(self, count: int) -> None:
         torch.set_num_threads(count)
-        if lane := self._walker.store.lane:
-            lane.set_threads(count)
-            self._walker.store.price_lane()
+        self._walker.store.workers.set_threads(count)
 
     @property
     def closed(self) -> bool:

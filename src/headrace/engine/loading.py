@@ -17,12 +17,13 @@ from headrace.models.families import build
 from headrace.models.model import Model
 from headrace.plan.fitting import fit
 from headrace.plan.memory import MemoryPlan
-from headrace.plan.split import ram_for_experts, split_experts
+from headrace.plan.split import ram_beside_experts, ram_for_experts, split_experts
 from headrace.progress import Progress
 from headrace.sizes import format_size
 from headrace.text.tokenizer import Tokenizer
 from headrace.tiers.budgets import budgets, ram_budget
 from headrace.tiers.cores import usable_cores
+from headrace.tiers.desk import desk_bytes
 from headrace.tiers.drives import Drives
 from headrace.tiers.store import Store
 from headrace.tiers.transport import PLAIN, Transport
@@ -55,8 +56,10 @@ def load_engine(
         drives.add({weight.tensor.shard.path for weight in model.source.matrices})
 
         on_card = backend.device.type == "cuda"
-        room = ram_for_experts(model, plan, ram_budget(backend.device, ram), on_card=on_card)
-        store = Store(model, backend.device, plan, split_experts(plan, room), drives, transport)
+        budget = ram_budget(backend.device, ram, desk_bytes(model, plan) * transport.has_lane(on_card))
+        split = split_experts(plan, ram_for_experts(model, plan, budget.weights, on_card=on_card))
+        used = split.ram_bytes + ram_beside_experts(model, plan) + (0 if on_card else plan.arena_bytes)
+        store = Store(model, backend.device, plan, split, drives, transport)
         on_failure.callback(store.close)
         store.announce()
         store.load()
@@ -67,7 +70,7 @@ def load_engine(
         if on_card:
             record_graphs(walker, progress)
         store.open_for_requests()
-        engine = Engine(walker, tokenizer)
+        engine = Engine(walker, tokenizer, budget.left_after(used))
         on_failure.pop_all()
     return engine
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.kernels.operands import LEADERS, STRETCH
 from headrace.kernels.reference import Kernels
+from headrace.tiers.pinning import transfer_buffer
 
 _WITHIN = np.arange(STRETCH)
 
@@ -24,14 +25,14 @@ class Logits:
     @staticmethod
     def empty(rows: int, vocabulary: int, *, pinned: bool = False) -> "Logits":
         widths = vocabulary, -(-vocabulary // STRETCH)
-        values, peaks = (torch.empty(rows, width, pin_memory=pinned) for width in widths)
+        values, peaks = (transfer_buffer(rows, width, dtype=torch.float32, pinned=pinned) for width in widths)
         return Logits(values, peaks)
 
     @staticmethod
     def leading(rows: int, *, pinned: bool = False) -> "Logits":
         """Room for the `LEADERS` alone, each of which is its own peak."""
-        values = torch.empty(rows, LEADERS, pin_memory=pinned)
-        return Logits(values, values, torch.empty(rows, LEADERS, dtype=torch.int32, pin_memory=pinned))
+        values = transfer_buffer(rows, LEADERS, dtype=torch.float32, pinned=pinned)
+        return Logits(values, values, transfer_buffer(rows, LEADERS, dtype=torch.int32, pinned=pinned))
 
     def __len__(self) -> int:
         return self.values.shape[0]

@@ -113,7 +113,7 @@ class Pass:
         if self._padded:
             ops.kernels.dismiss(routing.experts[self.pieces[-1].rows], self.pieces[-1].batch.cells)
         with scratch.scope():
-            bank, lane = self._store.plan.footprint.banks[index], self._store.lane_for(self.plan)
+            bank, lane = self._store.plan.footprint.banks[index], self._store.workers.lane_for(self.plan)
             call = ExpertCall(ops, self.feed, self.plan, index, bank, lane)
             call.submit(layer.experts, routing)
             call.collect(self._answer(layer))

@@ -25,7 +25,9 @@ from headrace.plan.passes import PassPlan
 from headrace.tiers.card_feed import CardFeed, Keeper
 from headrace.tiers.feed import Feed
 from headrace.tiers.link import Marker
+from headrace.tiers.pinning import transfer_buffer
 from headrace.tiers.store import Store
+from headrace.tiers.workers import CpuTimeoutError
 from headrace.tiers.workspace import Workspace, Workspaces
 
 LAYERS_AHEAD = 3  # of the card: enough to hide the host's hiccups, and few enough for a prompt cancel
@@ -40,7 +42,7 @@ class Walker:
         self.pool = StatePool(store.plan.context, states)
         self.graphs = Graphs(model, store.link.drives)
         self.tapes = Tapes(backend, streams=store.plan.streams)
-        room = partial(torch.empty, dtype=torch.uint8, pin_memory=store.arena.is_cuda)
+        room = partial(transfer_buffer, dtype=torch.uint8, pinned=store.arena.is_cuda)
         self.intake = Intake(model, store.link.drives, room)
         self.keeper = Keeper(store, backend.kernels)
         self.workspaces = Workspaces(store)
@@ -50,6 +52,12 @@ class Walker:
 
         Closed early or failing, it leaves every sequence as it was.
         """
+        try:
+            yield from self._walk(entries, out)
+        except CpuTimeoutError:  # as after Ctrl-Z, or on a machine that swaps
+            yield from self._walk(entries, out)
+
+    def _walk(self, entries: Sequence[Entry], out: Logits) -> Generator[int, None, None]:
         layers = range(len(self.model.layers))
         with self.begin(entries) as current:
             if self.graphs.replay(current, cut=self.needs_host(current.plan)):
@@ -57,8 +65,7 @@ class Walker:
             else:
                 yield from self._paced(self.tapes.through(current.manifest, current.run(self.intake, layers)))
             current.write_logits(out)
-            if lane := self.store.lane_for(current.plan):
-                self.store.link.stood_still(lane.check())
+            self.store.workers.check(current.plan)
             if not out.finite:
                 path = self.model.source.file.path
                 raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
@@ -71,12 +78,14 @@ class Walker:
     def begin(self, entries: Sequence[Entry], *, guest: bool = False) -> Iterator[Pass]:
         """A pass with its memory. A `guest`, as one inside another is, leaves the expert cache as it is."""
         self.backend.activate()
-        plan = self.store.plan_for(sum(len(entry.tokens) for entry in entries))
         guest |= self.workspaces.on_loan
         self.store.check_files(idle=not guest)
+        if not guest:
+            self.store.workers.review()
+        plan = self.store.plan_for(sum(len(entry.tokens) for entry in entries))
         with (
             self.backend.passing(plan.tokens),
-            self.store.lane_attending(plan),
+            self.store.workers.serving(plan),
             self.workspaces.occupy(plan) as workspace,
         ):
             self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})

@@ -144,7 +144,8 @@ class Shelving(NamedTuple):
     totals: Tensor  # int32 [3]: experts fetched, the microseconds that it took, and experts found in slots
     addresses: Tensor  # int64 [slots]
     offsets: Tensor  # int64 [matrices], within a slot
-    parts: Tensor  # int64 [tensors, 3]: expert 0's address on the host, its size, and its offset in a slot
+    parts: Tensor  # int64 [tensors, 2]: the bytes of one expert, and their offset in a slot
+    sources: Tensor  # int64 [tensors, experts]: where kernels find those in pinned memory
     expert_bytes: int
 
 

@@ -18,8 +18,12 @@ from headrace.plan.fitting import fit
 from headrace.plan.outlook import Outlook
 from headrace.plan.steps import Steps
 from headrace.tiers.budgets import budgets, budgets_on_paper, ram_budget
+from headrace.tiers.desk import desk_bytes
+from headrace.tiers.host_experts import ASKED_TO_COPY, Pinning, try_pinning
+from headrace.tiers.pinning import RESERVE_BYTES, over_limit
 from headrace.tiers.probe import at_a_glance, is_probed, this_machine
-from headrace.tiers.rates import drives_rate
+from headrace.tiers.rates import drives_rate, staging_rate
+from headrace.tiers.staging import BUFFERS, LARGE_READ
 from headrace.tiers.transport import Transport
 
 FORMAT = 1
@@ -72,7 +76,12 @@ def plan_report(
         disk = drives_rate(file, mirrors, limit, seconds=0.2)
     else:
         disk = min(hardware.disk or USUAL_DRIVE, limit or math.inf) * (1 + len(mirrors))
-    machine = outlook.machine.but(disk=disk)
+    pinning = _pinning(file, outlook, hardware)
+    link = outlook.machine.rate("link")
+    if pinning.unpinned:  # those cross no faster than the CPU stages them
+        share, staging = pinning.unpinned / outlook.split.ram_bytes, staging_rate(hardware.transport.threads)
+        link = 1 / ((1 - share) / link + share / min(link, staging))
+    machine = outlook.machine.but(disk=disk, link=link)
     outlook = replace(outlook, machine=machine)
     estimates = {
         "gpu": hardware.gpu,
@@ -96,8 +105,24 @@ def plan_report(
         "depth": past,
         "micro_batch": micro_batch,
         "bytes": outlook.placement(),
+        "pinning": {**pinning._asdict(), "summary": pinning.describe()},
         "prompts": list(outlook.prompts(lengths, micro_batch, past)),
     }
+
+
+def _pinning(file: GgufFile, outlook: Outlook, hardware: Hardware) -> Pinning:
+    """The driver is asked for one page of the file. A cap of the system's shows only at load."""
+    transport, nbytes = hardware.transport, outlook.split.ram_bytes
+    if not outlook.machine.card:
+        return Pinning()
+    why_copied = ASKED_TO_COPY if transport.pin == "copy" else ""
+    if not (why_copied or hardware.gpu) and file.has_weights:
+        why_copied = try_pinning(next(iter(file.tensors.values())).shard, find_device(hardware.device))
+    buffers = RESERVE_BYTES + BUFFERS * LARGE_READ + outlook.plan.parking_bytes
+    buffers += desk_bytes(outlook.steps.model, outlook.plan) * transport.has_lane(True)
+    pinned = nbytes if transport.pin_limit is None else min(nbytes, max(0, transport.pin_limit - buffers))
+    in_file, why_unpinned = 0 if why_copied else pinned, over_limit(transport.pin_limit) * (pinned < nbytes)
+    return Pinning(in_file, pinned - in_file, nbytes - pinned, why_copied, why_unpinned)
 
 
 def outlook_for(file: GgufFile, options: ModelOptions, hardware: Hardware) -> Outlook:
@@ -107,17 +132,20 @@ def outlook_for(file: GgufFile, options: ModelOptions, hardware: Hardware) -> Ou
     if hardware.gpu:
         sheet = sheet_of(hardware.gpu)
         machine, limits = estimated(hardware.gpu, sheet), partial(budgets_on_paper, sheet, vram)
-        ram = ram_budget(torch.device("cuda"), None) if ram is None else ram
+        device = torch.device("cuda")
     else:
         device = find_device(hardware.device)
         machine = at_a_glance(device) if hardware.glances else this_machine(device, afresh=hardware.afresh)
-        limits, ram = partial(budgets, device, vram, ram), ram_budget(device, ram)
+        limits = partial(budgets, device, vram, ram)
     if machine.card:
         integers = machine.integers if hardware.products == "auto" else backend.integers
         backend = replace(
             backend, narrow=torch.float16, wide=torch.bfloat16, tensor_cores=True, integers=integers
         )
     model, plan = fit(draft, backend, limits)
+    if ram is None or not hardware.gpu:
+        buffers = desk_bytes(model, plan) * hardware.transport.has_lane(bool(machine.card))
+        ram = ram_budget(device, ram, buffers).weights
     machine = machine.but(link=link or None).limited(hardware.transport.link_limit)
     if hardware.transport.cpu_share == 0:
         machine = machine.without_lane()

@@ -4,6 +4,7 @@ In each layer the lane takes absent experts, the quietest first, for as long as 
 the two waits. So these prices set its share.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
@@ -25,6 +26,7 @@ class Prices(NamedTuple):
 
     first: int  # for its first token
     further: int  # for each other
+    staging: int = 0  # to copy it into pinned memory instead
 
     @staticmethod
     def for_share(share: float) -> "Prices":
@@ -43,10 +45,15 @@ class LaneRates(NamedTuple):
     link: float
     first: float  # that the lane reads and computes for one token
     further: float  # that it computes for one more
+    staging: float = math.inf  # that the CPU copies into pinned memory, if it must
 
     @property
     def prices(self) -> Prices:
-        return Prices(*(round(CROSSING * self.link / rate) for rate in (self.first, self.further)))
+        return Prices(*(round(CROSSING * self.link / rate) for rate in self[1:]))
+
+    def seconds_saved(self, expert_bytes: float) -> float:
+        """By an expert that need not cross the link."""
+        return expert_bytes / min(self.link, self.staging)
 
     def share(self, bank: Bank, tokens: int) -> float:
         """Of the absent experts that have tokens, whose loads are as uneven as `routed_share` takes them."""

@@ -45,7 +45,11 @@ def line_up(banks: tuple[Bank, ...]) -> tuple[int, ...]:
 def ram_for_experts(model: Model, plan: MemoryPlan, ram: int, *, on_card: bool) -> int:
     """What is left of `ram` by the embeddings, a parked residual and, without a card, by the arena."""
     arena = 0 if on_card else plan.arena_bytes - plan.state_bytes
-    return max(0, ram - arena - plan.parking_bytes - sum(table.tensor.nbytes for table in model.tables))
+    return max(0, ram - arena - ram_beside_experts(model, plan))
+
+
+def ram_beside_experts(model: Model, plan: MemoryPlan) -> int:
+    return plan.parking_bytes + sum(table.tensor.nbytes for table in model.tables)
 
 
 def split_experts(plan: MemoryPlan, room: int, tokens: int | None = None) -> Split:

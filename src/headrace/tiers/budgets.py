@@ -1,6 +1,7 @@
 """How much memory there is to plan with."""
 
 import os
+from typing import NamedTuple
 
 import psutil
 import pynvml
@@ -10,10 +11,13 @@ from headrace.plan.datasheets import Sheet
 from headrace.plan.memory import Budget
 from headrace.sizes import GIB, MIB
 from headrace.tiers.cgroups import cgroup_rooms
+from headrace.tiers.driver import has_watchdog, is_wsl
 
-DESKTOP_BYTES = 512 * MIB  # left free on the card when no budget is given
-SYSTEM_BYTES = 1 * GIB  # and in RAM
-GROWTH_BYTES = 1 * GIB  # that a process with a card takes after planning: kernels' code, and the staging ring
+DESKTOP_BYTES = 512 * MIB  # left free on a GPU with a display, and on any if no budget is given
+WSL_BYTES = 1 * GIB  # instead: allocations fail there well before the reported memory is gone
+SYSTEM_BYTES = 1 * GIB  # left free in RAM
+GROWTH_BYTES = 1 * GIB  # that a process with a GPU takes after planning: kernels' code and transfer buffers
+LEAST_CACHE_BYTES = 512 * MIB  # of RAM that weights leave to the prefix cache, or a sixteenth if that is less
 
 # Outside the arena: the code of our kernels and cuDNN's, and the little that PyTorch allocates by itself.
 LOOSE_BYTES = 224 * MIB
@@ -23,37 +27,71 @@ def free_ram() -> int:
     return max(0, min([int(psutil.virtual_memory().available), *cgroup_rooms()]) - SYSTEM_BYTES)
 
 
-def ram_budget(device: torch.device, ram: int | None) -> int:
+class RamBudget(NamedTuple):
+    """Free RAM is counted once, before anything is pinned: pinned pages of a file still pass for free."""
+
+    total: int  # for weights and the prefix cache
+    weights: int
+
+    def left_after(self, used: int) -> int:
+        return max(self.total - used, _least_cache(self.total))
+
+
+def ram_budget(device: torch.device, ram: int | None, buffers: int = 0) -> RamBudget:
     """Never more than is free: the system cannot take pinned pages back, and would kill a process instead."""
-    free = max(0, free_ram() - (GROWTH_BYTES if device.type == "cuda" else 0))
-    return free if ram is None else min(ram, free)
+    total = max(0, free_ram() - buffers - (GROWTH_BYTES if device.type == "cuda" else 0))
+    most = total - _least_cache(total)
+    return RamBudget(total, most if ram is None else min(ram, most))
+
+
+def _least_cache(total: int) -> int:
+    return min(LEAST_CACHE_BYTES, total // 16)
 
 
 def budgets(device: torch.device, vram: int | None, ram: int | None, loose: int) -> list[Budget]:
     """Every limit on the arena. On a CPU the arena is in RAM, and stands in for the card."""
     if device.type == "cpu":
         limits = (
-            [Budget("the free RAM", free_ram())]
+            [Budget("the free RAM", ram_budget(device, None).weights)]
             if ram is None
             else [Budget("--ram", ram, counts_state=False)]
         )
         return limits if vram is None else [*limits, Budget("--vram", vram)]
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
-    return _card_budgets(free, _taken(device), vram, loose)
+    return _card_budgets(free - _margin(device, vram), _taken(device), vram, loose)
 
 
 def budgets_on_paper(sheet: Sheet, vram: int | None, loose: int) -> list[Budget]:
     """Those of a card that nothing else is using."""
     taken = _context_bytes(sheet.processors * (2048 if sheet.hopper else 1536))
-    return _card_budgets(sheet.gibibytes * GIB - taken, taken, vram, loose)
+    margin = DESKTOP_BYTES if vram is None else 0
+    return _card_budgets(sheet.gibibytes * GIB - taken - margin, taken, vram, loose)
 
 
 def _card_budgets(free: int, taken: int, vram: int | None, loose: int) -> list[Budget]:
-    available = max(0, free + taken - (DESKTOP_BYTES if vram is None else 0))
+    available = max(0, free + taken)
     overhead = taken + LOOSE_BYTES + loose
     limits = [Budget("the card's free memory", available, overhead)]
     return limits if vram is None else [Budget("--vram", vram, overhead), *limits]
+
+
+def _margin(device: torch.device, vram: int | None) -> int:
+    """Other programs' windows come and go, so they need room whatever the budget."""
+    if is_wsl():
+        return WSL_BYTES
+    return DESKTOP_BYTES if vram is None or _has_display(device) else 0
+
+
+def _has_display(device: torch.device) -> bool:
+    try:
+        handle = nvml_handle(device)
+        drawing = pynvml.nvmlDeviceGetDisplayActive(handle) or pynvml.nvmlDeviceGetGraphicsRunningProcesses(
+            handle
+        )
+    except pynvml.NVMLError:
+        return True  # it may have
+    return bool(drawing) or has_watchdog(device)
 
 
 def nvml_handle(device: torch.device) -> object:

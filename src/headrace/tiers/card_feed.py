@@ -5,6 +5,7 @@ The host never learns the routing, so it need not wait for it, and the pass can 
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,23 +25,27 @@ class Keeper:
     def __init__(self, store: Store, kernels: Kernels) -> None:
         self.store, self._kernels, self._in_charge = store, kernels, False
         self._orders = self._on_card(np.zeros(1 + 2 * max(b.count for b in store.plan.footprint.banks), int))
-        self._shelves = [self._shelving(layer) for layer in range(len(store.packings))]
-        self._aligned = not any(np.any(np.mod(packing.sources, WIDEST_READ)) for packing in store.packings)
+        self._shelves: list[Shelving] = []  # made at the first pass, once the experts are pinned
 
     def serves(self, plan: PassPlan) -> bool:
-        """Beside the lane's share the rest lie scattered, and would cost the host a copy each."""
-        suits = plan.sparse or bool(self.store.lane_for(plan))
-        return self.store.plan.streams and suits and self.store.reachable and self._aligned
+        """Beside the lane's share the rest lie scattered, and would cost the host a copy each.
+
+        So would experts that must be staged.
+        """
+        store, workers = self.store, self.store.workers
+        suits = plan.sparse or bool(workers.lane_for(plan)) or (bool(workers.stager) and not plan.ahead)
+        return store.plan.streams and suits and store.reachable and self._aligned
 
     @contextmanager
     def feed(self, plan: PassPlan, workspace: Workspace, *, guest: bool) -> Iterator["CardFeed"]:
         """A `guest` shares the books of a pass like itself, and leaves the slots of any other alone."""
         workspace.table.forget()
+        self._shelves = self._shelves or [self._shelving(layer) for layer in range(len(self.store.packings))]
         if self._in_charge:
             yield CardFeed(self, plan, workspace)
             return
         store, cache, books = self.store, self.store.cache, self.store.cache.books.copy()
-        owners, used, totals = cache.columns(books)
+        (owners, used, totals), stager = cache.columns(books), store.workers.stager
         if guest:
             store.link.wait(store.link.latest())  # the books list experts that are still on their way
             used.fill(BARRED)
@@ -53,7 +58,10 @@ class Keeper:
         finally:
             self._in_charge = False
             torch.from_numpy(books).copy_(store.books)
-            if not guest:
+            spoiled = bool(stager and stager.timed_out)
+            if stager:
+                stager.finish()
+            if not (guest or spoiled):
                 cache.owners[:], cache.used[:] = owners, used
             store.bytes_moved += int(totals[:, 0] @ cache.expert_bytes)
             fetches, microseconds, hits = totals.sum(0).tolist()
@@ -62,10 +70,13 @@ class Keeper:
 
     def bring(self, layer: int, experts: range, tiling: Tiling, ring: int, table: torch.Tensor) -> None:
         """Those of the `experts` that have tokens, with their addresses entered in the layer's `table`."""
-        shelf = self._shelves[layer]
+        shelf, stager = self._shelves[layer], self.store.workers.stager
+        queue = stager.queue if stager and layer in stager.layers else None
         try:
             self._kernels.admit(tiling, experts, shelf, ring, table, self._orders)
-            self._kernels.fetch(self._orders, shelf, self.store.arena, self.store.link.limit)
+            if queue:
+                self._kernels.request_staging(layer, self._orders, shelf, queue)
+            self._kernels.fetch(self._orders, shelf, self.store.arena, self.store.link.limit, queue)
         except BaseException:  # an interrupt between the two would leave slots entered but not filled
             shelf.owners[int(self.store.cache.kept[layer].sum()) :] = NOBODY
             raise
@@ -73,9 +84,27 @@ class Keeper:
     def _shelving(self, layer: int) -> Shelving:
         cache, packing = self.store.cache, self.store.packings[layer]
         owners, used, totals = (column[layer] for column in cache.columns(self.store.books))
-        places = cache.addresses[layer], packing.addresses(np.zeros(1, int))[0], np.array(packing.sources)
-        addresses, offsets, parts = map(self._on_card, places)
-        return Shelving(owners, used, totals, addresses, offsets, parts, int(cache.expert_bytes[layer]))
+        offsets, sizes = (
+            packing.addresses(np.zeros(1, int))[0],
+            np.array([part[1:] for part in packing.parts]),
+        )
+        places = map(self._on_card, (cache.addresses[layer], offsets, sizes, self._sources(layer)))
+        addresses, within, parts, sources = places
+        return Shelving(
+            owners, used, totals, addresses, within, parts, sources, int(cache.expert_bytes[layer])
+        )
+
+    def _sources(self, layer: int) -> np.ndarray:
+        ram, count = self.store.link.ram, self.store.plan.footprint.banks[layer].count
+        return np.array(
+            [ram.device_addresses(part.tensor, count) for part in self.store.packings[layer].parts]
+        )
+
+    @cached_property
+    def _aligned(self) -> bool:
+        sizes = np.array([part[1:] for packing in self.store.packings for part in packing.parts])
+        sources = map(self._sources, range(len(self.store.packings)))
+        return not any(np.mod(values, WIDEST_READ).any() for values in (sizes, *sources))
 
     def _on_card(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, device=self.store.arena.device)
@@ -99,6 +128,8 @@ class CardFeed:
         store, plan = self._keeper.store, self._plan
         bank, ring = store.plan.footprint.banks[layer], store.address(self._ring)
         room = len(self._ring) // bank.expert_bytes
+        if stager := store.workers.stager:
+            room = min(room, stager.buffer_bytes // bank.expert_bytes)
         size = min(plan.group_size(bank), bank.count if plan.tokens * bank.chosen <= room else room)
         for first in range(0, bank.count, size):
             experts = range(first, min(first + size, bank.count))

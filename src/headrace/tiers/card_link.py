@@ -1,7 +1,5 @@
 """The link to a card: copies on a second stream, while the first computes."""
 
-import logging
-import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,44 +8,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headrace.formats.gguf import StoredTensor
-from headrace.progress import Progress, silent
 from headrace.tiers.driver import Driver
 from headrace.tiers.drives import Drives
+from headrace.tiers.host_experts import HostExperts
 from headrace.tiers.link import Arrival, Link, Marker
-from headrace.tiers.pinning import Pins
+from headrace.tiers.pinning import Pinner
 from headrace.tiers.staging import LARGE_READ, Fence
-
-log = logging.getLogger(__name__)
+from headrace.tiers.transport import Transport
 
 
 class CardLink(Link):
     BUFFER_BYTES = LARGE_READ
 
-    def __init__(self, arena: Tensor, drives: Drives, limit: int | None) -> None:
+    def __init__(self, arena: Tensor, drives: Drives, transport: Transport) -> None:
         self._stream, self._pacing = torch.cuda.Stream(arena.device), torch.cuda.Stream(arena.device)
-        enter = partial(_enter_context, self._stream)
-        super().__init__(arena, drives, limit, enter)
+        super().__init__(arena, drives, transport, partial(enter_context, self._stream))
         self._driver = Driver()
-        self._pins = Pins(enter)
-        self._held: Sequence[tuple[StoredTensor, int]] = ()
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = None
-        self._staging.memory[:: mmap.PAGESIZE] = 0  # pages that the driver faults in may be small ones
-        if not self._driver.pin(self._staging.memory):
-            log.warning("the system will not pin even the staging ring, so copies from it are slow")
-        self._unpin_all = weakref.finalize(self, _unpin_all, self._stream, self._pins, self._driver)
-
-    def hold(self, tensors: Sequence[tuple[StoredTensor, int]]) -> None:
-        """Other threads pin them, while loading goes on."""
-        super().hold(tensors)
-        self._held = tensors
-        self._pins.start(tensors)
-
-    def finish_loading(self, progress: Progress) -> None:
-        self._pinned = self._pins.finish(progress)
-        pinned = all(tensor.name in self._pinned or start == tensor.nbytes for tensor, start in self._held)
-        self.reachable = pinned and self._driver.shares_addresses(self._arena.device)
-        super().finish_loading(progress)
+        self._unpin_all = weakref.finalize(self, _unpin_all, arena.device, self.ram, self.pinner)
 
     def mark(self) -> Marker:
         return _mark(torch.cuda.current_stream(self._arena.device))
@@ -101,15 +79,8 @@ class CardLink(Link):
         if before and self._stalls is not None:
             self._stalls.append((before, _mark(computing, timed=True)))
 
-    def _renew(self) -> None:
-        """The pages that are pinned may be the file's no longer."""
-        torch.cuda.synchronize(self._arena.device)
-        self._pins.release()
-        self.hold(self._held)
-        self.finish_loading(silent)
 
-
-def _enter_context(stream: torch.cuda.Stream) -> None:
+def enter_context(stream: torch.cuda.Stream) -> None:
     """The driver needs the card's context to be the thread's own, which any call of the runtime sees to."""
     torch.cuda.set_device(stream.device)
     stream.query()
@@ -121,7 +92,7 @@ def _mark(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event
     return event
 
 
-def _unpin_all(stream: torch.cuda.Stream, pins: Pins, driver: Driver) -> None:
-    stream.synchronize()
-    pins.release()
-    driver.unpin_all()
+def _unpin_all(device: torch.device, ram: HostExperts, pinner: Pinner) -> None:
+    ram.close()
+    torch.cuda.synchronize(device)
+    pinner.close()

@@ -1,6 +1,7 @@
 """How many threads can compute at once without waiting for each other."""
 
 import os
+from pathlib import Path
 
 import psutil
 
@@ -15,3 +16,13 @@ def usable_cores(share: float = 1) -> int:
     return max(
         1, min(psutil.cpu_count(logical=False) or allowed, int(share * min([allowed, *cgroup_cores()])))
     )
+
+
+def performance_cores(root: Path = Path("/sys/devices")) -> int | None:
+    """How many an Intel processor with efficiency cores has. Otherwise, or under WSL2, `None`."""
+    try:
+        spans = [span.split("-") for span in (root / "cpu_core/cpus").read_text().strip().split(",")]
+        cpus = (cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
+        return len({(root / f"system/cpu/cpu{cpu}/topology/core_id").read_text() for cpu in cpus})
+    except (OSError, ValueError):
+        return None

@@ -2,15 +2,16 @@
 
 import mmap
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from headrace.blocks.basic import Linear
 from headrace.blocks.experts import Experts
 from headrace.blocks.weights import Vector
+from headrace.formats.gguf import StoredTensor
 from headrace.kernels.cpu.activations import ACTIVATIONS
 from headrace.kernels.cpu.experts import inward
 from headrace.kernels.cpu.native import multiply
@@ -18,8 +19,10 @@ from headrace.kernels.cpu.records import TILE, Network, Product, piece_rows
 from headrace.kernels.cpu.rounding import Rounding, round_row
 from headrace.kernels.decoders import DECODERS
 from headrace.kernels.mailbox import HEADER_WORDS, NOTE_WORDS, Mailbox
+from headrace.models.model import Model
 from headrace.plan.memory import MemoryPlan
 from headrace.plan.prices import within_reach
+from headrace.tiers.pinning import Pinner
 
 
 def can_compute(experts: Experts, first_in_ram: int) -> bool:
@@ -34,12 +37,28 @@ def most_tokens(plan: MemoryPlan) -> int:
     return plan.for_pass(bisect_left(lengths, True, key=lambda n: not within_reach(banks, n))).tokens
 
 
+def desk_bytes(model: Model, plan: MemoryPlan) -> int:
+    """The RAM that a `Desk` comes to use, but for a little."""
+    routed = [layer.experts for layer in model.layers if can_compute(layer.experts, 0)]
+    each = max((4 * e.width + e.chosen * (4 * e.width + 10 * e.hidden) for e in routed), default=0)
+    return most_tokens(plan) * each if each and plan.streams else 0
+
+
 class Desk:
     """For letters of up to so many `tokens`. It keeps alive all the memory whose address it gives out."""
 
     def __init__(
-        self, layers: Mapping[int, Experts], first_in_ram: Sequence[int], tokens: int, device: torch.device
+        self,
+        layers: Mapping[int, Experts],
+        first_in_ram: Sequence[int],
+        tokens: int,
+        device: torch.device,
+        pinner: Pinner,
+        addresses: Callable[[StoredTensor, int], np.ndarray],
     ) -> None:
+        """`addresses` gives the table of where a tensor's experts are in RAM. Raises `PinError`."""
+        self._addresses = addresses
+        self.expert_bytes = fmean(sum(w.layout.nbytes for w in e.matrices) for e in layers.values())
         self.layers, self.first_in_ram, self.tokens = layers, first_in_ram, tokens
         self.turns = torch.arange(len(first_in_ram), device=device)
         self._kept: list[np.ndarray] = []
@@ -47,14 +66,13 @@ class Desk:
         count, chosen, width, hidden = sizes.max(0).tolist()
         pairs, self._stride = tokens * chosen, 1 + tokens
 
-        def shared(size: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(size, dtype=dtype, pin_memory=device.type == "cuda")
-
+        words = pairs * width, tokens * width, 2 * pairs, 2 * HEADER_WORDS
+        answers, inputs, experts, header = pinner.zeros(torch.float32, *words)
         self.box = Mailbox(
-            header=shared(HEADER_WORDS, torch.int64),
-            experts=shared(pairs, torch.int64),
-            inputs=shared(tokens * width, torch.float32),
-            answers=shared(pairs * width, torch.float32),
+            header=header.view(torch.int64),
+            experts=experts.view(torch.int64),
+            inputs=inputs,
+            answers=answers,
             notes=torch.zeros(NOTE_WORDS, dtype=torch.int64, device=device),
             taken=torch.zeros(count, dtype=torch.int32, device=device),
             away=torch.zeros(pairs, dtype=torch.int32, device=device),
@@ -80,8 +98,8 @@ class Desk:
             return self._words(
                 Product(
                     self._words(kernels),
-                    weight.tensor.bytes.ctypes.data + weight.first_row * layout.row_bytes,
-                    weight.tensor.nbytes // experts.count, layout.row_bytes, layout.rows, layout.width,
+                    self._keep(self._addresses(weight.tensor, experts.count)),
+                    weight.first_row, layout.row_bytes, layout.rows, layout.width,
                     self._floats(linear.scale), self._floats(linear.bias),
                     round_row(rounding).address, inputs, rounded, rounding.nbytes(layout.width), sharing,
                     outputs, piece_rows(layout),

@@ -1,58 +1,71 @@
-"""The card's driver, called directly: a refusal through PyTorch's runtime would fail the next launch."""
+"""The CUDA driver, called directly: a refusal through PyTorch's runtime would fail the next launch."""
 
 import ctypes
+import platform
 
 import numpy as np
 import torch
 
-READ_ONLY = 0x08  # CU_MEMHOSTREGISTER_READ_ONLY
-SAME_ADDRESSES = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
-KILOHERTZ, MEMORY_KILOHERTZ, MEMORY_BITS = (
-    13,
-    36,
-    37,
-)  # more of a device's attributes
+from headrace.errors import HeadraceError
+
+DEVICE_MAP, READ_ONLY = 0x02, 0x08  # CU_MEMHOSTREGISTER_*
+KILOHERTZ, KERNEL_TIMEOUT, MEMORY_KILOHERTZ, MEMORY_BITS = 13, 17, 36, 37  # CU_DEVICE_ATTRIBUTE_*
+
+
+class PinError(HeadraceError):
+    """Host memory could not be pinned. The message says why."""
 
 
 class Driver:
     def __init__(self) -> None:
         self._cuda, self._libc = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(None)
-        self._pinned: list[np.ndarray] = []  # keeps each mapping alive until it is unpinned
 
-    def pin(self, memory: np.ndarray) -> bool:
-        flags = 0 if memory.flags.writeable else READ_ONLY
-        if self._cuda.cuMemHostRegister_v2(*_words(memory.ctypes.data, memory.nbytes), flags):
-            return False
-        self._pinned.append(memory)
-        return True
+    def register(self, memory: np.ndarray) -> int:
+        """Pins the memory. Returns its address for kernels, which under WSL2 is not the host's."""
+        host, size = _words(memory.ctypes.data, memory.nbytes)
+        flags, address = DEVICE_MAP | (0 if memory.flags.writeable else READ_ONLY), ctypes.c_uint64()
+        if status := self._cuda.cuMemHostRegister_v2(host, size, flags):
+            raise PinError(f"the driver answers {self._error_name(status)}")
+        if status := self._cuda.cuMemHostGetDevicePointer_v2(ctypes.byref(address), host, 0):
+            self.unregister(memory)
+            raise PinError(f"the driver answers {self._error_name(status)}")
+        return address.value
 
-    def shares_addresses(self, device: torch.device) -> bool:
-        """Whether kernels find pinned memory where the host does."""
-        return bool(self.attribute(device, SAME_ADDRESSES))
+    def unregister(self, memory: np.ndarray) -> None:
+        self._cuda.cuMemHostUnregister(*_words(memory.ctypes.data))
 
     def attribute(self, device: torch.device, number: int) -> int:
         answer = ctypes.c_int()
         self._cuda.cuDeviceGetAttribute(ctypes.byref(answer), number, device.index)
         return answer.value
 
-    def unpin_all(self) -> None:
-        while self._pinned:
-            self._cuda.cuMemHostUnregister(*_words(self._pinned.pop().ctypes.data))
-
     def upload(self, source: int, target: int, nbytes: int, stream: torch.cuda.Stream) -> None:
         """Queue a copy, at a fraction of what PyTorch's would cost the host. Unpinned bytes are read now."""
-        _check(self._cuda.cuMemcpyHtoDAsync_v2(*_words(target, source, nbytes, stream.cuda_stream)))
+        self._check(self._cuda.cuMemcpyHtoDAsync_v2(*_words(target, source, nbytes, stream.cuda_stream)))
 
     def sleep(self, seconds: float, stream: torch.cuda.Stream) -> None:
         """Queue a pause. The driver's own thread calls C's `usleep`, and needs no lock of Python's."""
         handle, microseconds = _words(stream.cuda_stream, round(seconds * 1e6))
-        _check(self._cuda.cuLaunchHostFunc(handle, self._libc.usleep, microseconds))
+        self._check(self._cuda.cuLaunchHostFunc(handle, self._libc.usleep, microseconds))
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise RuntimeError(f"a copy to the GPU failed with {self._error_name(status)}")
+
+    def _error_name(self, status: int) -> str:
+        name = ctypes.c_char_p()
+        self._cuda.cuGetErrorName(status, ctypes.byref(name))
+        return name.value.decode() if name.value else f"CUDA error {status}"
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
+def has_watchdog(device: torch.device) -> bool:
+    """Whether the system resets the GPU under a long kernel. It does so for a display, and on Windows."""
+    return device.type == "cuda" and (is_wsl() or bool(Driver().attribute(device, KERNEL_TIMEOUT)))
 
 
 def _words(*values: int) -> list[ctypes.c_uint64]:
     return list(map(ctypes.c_uint64, values))
-
-
-def _check(status: int) -> None:
-    if status:
-        raise RuntimeError(f"a copy to the card failed with CUDA error {status}")

@@ -87,6 +87,9 @@ class Drives:
         """Through the page cache, which is neither paced nor counted."""
         self._originals[shard].read(offset, nbytes, buffer, direct=False)
 
+    def evict(self, shard: Path, offset: int, nbytes: int) -> None:
+        self._originals[shard].evict(offset, nbytes)
+
     def read(self, shard: Path, offset: int, nbytes: int, buffer: memoryview) -> None:
         """From the drive that should finish first, which gives each a share in proportion to its rate."""
         with self._lock:

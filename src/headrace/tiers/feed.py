@@ -48,7 +48,7 @@ class Feed:
         self._free: deque[tuple[int, Marker]] = deque((slot, None) for slot in slots)
         self._waiting: deque[Group] = deque()
         self._sent: deque[Group] = deque()
-        if store.lane_for(plan):  # a layer's shelf will not change until the lane has had its pick
+        if store.workers.lane_for(plan):  # a layer's shelf will not change until the lane has had its pick
             store.books.copy_(torch.tensor(store.cache.books), non_blocking=True)
 
     def send_ahead(self, layers: Iterable[int]) -> None:

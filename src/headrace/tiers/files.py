@@ -12,7 +12,6 @@ from pathlib import Path
 from headrace.errors import ModelError
 
 BLOCK = 4096  # a direct read's offset, length and buffer are multiples of this
-SAMPLES = 256  # places at which a file that was put back must be as it was
 WRITERS_TURN = 0.1  # seconds for a writer that was kept waiting to make its change, before the next check
 
 
@@ -23,11 +22,11 @@ class File:
         self.path = path
         try:
             self._cached = _open(path, 0, closing)
-            self._stamp, self._samples = self._current_stamp(), self._sample()
+            self._stamp = self._current_stamp()
         except OSError as error:
             raise self._unreadable(error) from error
         self.size = self._stamp[0]
-        self._seen_broken = self._leased = False
+        self._leased = False
         self._direct = self._cached
         with suppress(OSError, AttributeError):  # some systems refuse the flag, and some only the read
             descriptor = _open(path, os.O_DIRECT, closing)
@@ -53,12 +52,15 @@ class File:
             self.check()
             raise ModelError(f"cannot read {self.path}: the drive gave nothing at byte {offset + done}")
 
+    def evict(self, offset: int, nbytes: int) -> None:
+        """Drops those bytes from the page cache, unless a process has them mapped."""
+        os.posix_fadvise(self._cached, offset, nbytes, os.POSIX_FADV_DONTNEED)
+
     def check(self) -> None:
         """Raises if the file has been written to since it was opened."""
         try:
             if self._current_stamp() == self._stamp:
                 return
-            self._seen_broken |= self._sample() != self._samples
         except OSError as error:
             raise self._unreadable(error) from error
         raise ModelError(f"{self.path} was changed while in use; load the model again")
@@ -77,17 +79,6 @@ class File:
                 if awaited:
                     time.sleep(WRITERS_TURN)
 
-    def take_back(self) -> bool:
-        """Trust a file that was seen cut short or overwritten, and is now as it was.
-
-        A change too small for the samples to see is never forgiven, as they could not see it undone.
-        """
-        with suppress(OSError):
-            if self._seen_broken and self._sample() == self._samples:
-                self._stamp, self._seen_broken = self._current_stamp(), False
-                return True
-        return False
-
     def _take_lease(self) -> bool:
         with suppress(OSError, AttributeError):
             fcntl.fcntl(self._cached, fcntl.F_SETSIG, signal.SIGURG)  # ignored; the usual notice is fatal
@@ -98,10 +89,6 @@ class File:
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._cached)
         return status.st_size, status.st_mtime_ns
-
-    def _sample(self) -> list[bytes]:
-        size = os.fstat(self._cached).st_size
-        return [os.pread(self._cached, 64, size * place // SAMPLES) for place in range(SAMPLES)]
 
     def _unreadable(self, error: OSError) -> ModelError:
         return ModelError(f"cannot read {self.path}: {error.strerror}")

@@ -22,6 +22,7 @@ from headrace.tiers.desk import Desk
 
 LETTERS = 25  # for each rate
 SECONDS = 0.25  # after which fewer will do
+WAKING_SECONDS, PROBE_SECONDS, FREE_SHARE = 0.005, 0.03, 0.6
 MANY = 8  # tokens for each expert, when the rate of further ones is timed
 
 
@@ -31,6 +32,15 @@ def measure_lane(desk: Desk, team: Team, target: Tensor, link_limit: int | None)
         link = min(_link_rate(desk.box.answers.view(torch.uint8), target), link_limit or np.inf)
         many, one = (_seconds_for_a_byte(desk, team, tokens) for tokens in (MANY, 1))
     return LaneRates(link, *_rates(one, many))
+
+
+def cores_are_free(team: Team) -> bool:
+    """Idle threads yield to whoever else wants their cores, so the time that they get shows what is free."""
+    with team.at_work():
+        time.sleep(WAKING_SECONDS)
+        began, used = time.monotonic(), time.process_time()
+        time.sleep(PROBE_SECONDS)
+        return time.process_time() - used > FREE_SHARE * team.size * (time.monotonic() - began)
 
 
 def try_lane(threads: int) -> tuple[float, float]:

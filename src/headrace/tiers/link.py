@@ -1,6 +1,8 @@
 """The way from RAM and disk into the arena. On a CPU, it is a thread that copies while another computes."""
 
 import ctypes
+import logging
+import mmap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,12 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.formats.gguf import StoredTensor
 from headrace.progress import Progress
 from headrace.sizes import MIB
+from headrace.tiers.driver import PinError
 from headrace.tiers.drives import Drives, sleep_until
-from headrace.tiers.reads import Copy, Read, reads_for
+from headrace.tiers.host_experts import Held, HostExperts
+from headrace.tiers.pinning import Pinner
+from headrace.tiers.reads import Copy, Gather, Read, Upload, gathers_for, reads_for
 from headrace.tiers.staging import Fence, Staging
+from headrace.tiers.transport import Transport
+
+log = logging.getLogger(__name__)
 
 Marker = torch.cuda.Event | None
 """A point in a stream of work. A CPU has none, as its work is done by the time a call returns."""
@@ -34,39 +41,51 @@ class Note(NamedTuple):
 class Link:
     """Sends arrive in the order in which they were made. One that fails spoils all after it, until `begin`.
 
-    While the model loads, everything comes through the page cache, and nothing is paced.
+    While the model loads, files are read through the page cache, and nothing is paced.
+    A CPU goes through the motions of pinning only if the transport has a say on it, which is for tests.
     """
 
     BUFFER_BYTES = 2 * MIB
 
     def __init__(
-        self, arena: Tensor, drives: Drives, limit: int | None, on_thread: Callable[[], None] | None = None
+        self, arena: Tensor, drives: Drives, transport: Transport, on_thread: Callable[[], None] | None = None
     ) -> None:
         self.drives = drives
-        self.limit = limit  # bytes a second, when a slower link is emulated
-        self.reachable = False  # whether kernels can read for themselves all that RAM holds
+        self.limit = transport.link_limit  # bytes a second, when a slower link is emulated
+        self.reachable = False  # whether kernels can fetch all that RAM holds, if need be through `staging`
+        self.staging = Staging(drives, self.BUFFER_BYTES)
+        self.staging_address = 0  # for kernels, if it is pinned
+        self.pinner = Pinner(arena.device, transport.pin_limit)
+        self._pins = arena.is_cuda or transport.pin == "copy" or transport.pin_limit is not None
+        pinner = self.pinner if self._pins else None
+        self.ram = HostExperts(drives, pinner, transport.pin == "copy", on_thread)
         self._arena = arena
-        self._staging = Staging(drives, self.BUFFER_BYTES)
         self._thread = ThreadPoolExecutor(1, "headrace-link", on_thread)
         self._loading = True
         self._ram_from: dict[str, int] = {}  # a tensor's bytes before this one are on disk
-        self._pinned: dict[str, int] = {}  # the addresses of tensors whose bytes in RAM the card can reach
         self._latest: Arrival | None = None
         self._waited = 0.0
+        if self._pins:
+            self._pin_buffers()
 
-    def hold(self, tensors: Sequence[tuple[StoredTensor, int]]) -> None:
-        """Let RAM hold each tensor from the given byte on. On a CPU, the page cache does it."""
-        self._ram_from = {tensor.name: start for tensor, start in tensors}
+    def hold(self, tensors: Sequence[Held]) -> None:
+        """Begin to fill RAM."""
+        self._ram_from = {held.tensor.name: held.start for held in tensors}
+        self.ram.start(tensors)
 
-    def finish_loading(self, progress: Progress) -> None:
+    def finish_pinning(self, progress: Progress) -> None:
+        self.ram.finish(progress)
+        self.pinner.release_reserve()
+        self.reachable = self._pins and bool(self.staging_address or not self.ram.pinning.unpinned)
+
+    def finish_loading(self) -> None:
+        self.ram.evict_copied()
         self._loading = False
 
     def begin(self) -> None:
-        """With no pass under way, leave a failure behind, and take back any file that has been mended."""
+        """With no pass under way, leave a failure behind."""
         if self._latest and self._latest.exception():
             self._latest = None
-        if [file for file in self.drives.files if file.take_back()]:
-            self._renew()
 
     def mark(self) -> Marker:
         """The point that the computation will reach once all launched so far is done."""
@@ -78,7 +97,7 @@ class Link:
         seconds = sum(copy.nbytes for copy in copies) / self.limit if self.limit and not self._loading else 0
         job = pinned, reads, notes, after, seconds, self._latest
         if reads or (self._latest and not self._latest.done()):
-            self._staging.announce(reads)
+            self.staging.announce(reads)
             self._latest = self._thread.submit(self._deliver, *job)
         else:  # there is nothing to wait for, and waking the thread would take longer
             arrival = Arrival()
@@ -111,28 +130,43 @@ class Link:
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._staging.close()
+        self.staging.close()
+        self.ram.close()
         self.drives.close()
 
-    def _sources(self, copies: Sequence[Copy]) -> tuple[list[Copy], list[Read]]:
-        """What needs no reading, and the reads for the rest."""
-        pinned: list[Copy] = []
-        cached: list[Copy] = []
-        on_disk: list[Copy] = []
+    def _pin_buffers(self) -> None:
+        """Before the experts, which take whatever the system grants."""
+        self.pinner.hold_reserve()
+        self.staging.memory[:: mmap.PAGESIZE] = 0  # pages that the driver faults in may be small ones
+        try:
+            self.staging_address = self.pinner.pin(self.staging.memory)
+        except PinError as error:
+            log.warning("even the staging buffers are not pinned, because %s; transfers are slow", error)
+
+    def _sources(self, copies: Sequence[Copy]) -> tuple[list[Upload], list[Read | Gather]]:
+        """What is pinned, and what must fill a staging buffer first."""
+        pinned, unpinned = list[Upload](), list[Upload]()
+        cached, on_disk = list[Copy](), list[Copy]()
         for tensor, start, nbytes, target in copies:
-            cut = 0 if self._loading else min(max(self._ram_from.get(tensor.name, 0) - start, 0), nbytes)
+            cut = min(max(self._ram_from.get(tensor.name, 0) - start, 0), nbytes)
             if cut:
-                on_disk.append(Copy(tensor, start, cut, target))
-            if cut < nbytes:
-                in_ram = pinned if tensor.name in self._pinned else cached
-                in_ram.append(Copy(tensor, start + cut, nbytes - cut, target + cut))
+                (cached if self._loading else on_disk).append(Copy(tensor, start, cut, target))
+            regions = self.ram.regions.get(tensor.name, ())
+            if cut < nbytes and not regions:
+                cached.append(Copy(tensor, start + cut, nbytes - cut, target + cut))
+            for region in regions:
+                first, last = max(start, region.start), min(start + nbytes, region.stop)
+                if first < last:
+                    upload = Upload(region.host + first - region.start, last - first, target + first - start)
+                    (pinned if region.device else unpinned).append(upload)
         size = self.BUFFER_BYTES
-        return pinned, reads_for(cached, size, from_disk=False) + reads_for(on_disk, size, from_disk=True)
+        reads = reads_for(cached, size, from_disk=False) + reads_for(on_disk, size, from_disk=True)
+        return pinned, [*gathers_for(unpinned, size), *reads]
 
     def _deliver(
         self,
-        pinned: list[Copy],
-        reads: list[Read],
+        pinned: list[Upload],
+        reads: list[Read | Gather],
         notes: Sequence[Note],
         after: Sequence[Marker],
         seconds: float,
@@ -146,13 +180,13 @@ class Link:
         with self._crossing(after, seconds):
             for values, place in notes:
                 self._upload(values.ctypes.data, place.data_ptr(), values.nbytes)
-            for tensor, start, nbytes, target in pinned:
-                self._upload(self._pinned[tensor.name] + start, arena + target, nbytes)
+            for source, nbytes, target in pinned:
+                self._upload(source, arena + target, nbytes)
             for read in reads:
-                buffer = self._staging.take(read)
+                buffer = self.staging.take(read)
                 for at, nbytes, target in read.parts:
                     self._upload(buffer + at, arena + target, nbytes)
-                self._staging.release(self._fence())
+                self.staging.release(self._fence())
         if reads:
             self.drives.check()
         return self._sent()
@@ -179,6 +213,3 @@ class Link:
         start = time.perf_counter()
         arrival.result()
         self.stood_still(time.perf_counter() - start)
-
-    def _renew(self) -> None:
-        """A file has been written anew."""

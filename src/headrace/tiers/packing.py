@@ -32,17 +32,12 @@ class Packing:
         for name, layout in stored_layouts(experts).items():
             self._parts[name] = Part(tensors[name], layout.nbytes, offset)
             offset += aligned(layout.nbytes)
-        self.tensors = list(tensors.values())
+        self.parts, self.tensors = list(self._parts.values()), list(tensors.values())
         self.layouts = [weight.layout for weight in experts.matrices]
         owners = [self._parts[weight.tensor.name] for weight in experts.matrices]
         self._offsets = np.array([part.offset for part in owners])
         self._strides = np.array([part.nbytes for part in owners])
         self._shifts = np.array([weight.first_row * weight.layout.row_bytes for weight in experts.matrices])
-
-    @property
-    def sources(self) -> list[tuple[int, int, int]]:
-        """As the `parts` of a `Shelving`."""
-        return [(part.tensor.bytes.ctypes.data, part.nbytes, part.offset) for part in self._parts.values()]
 
     def addresses(self, slots: np.ndarray, count: int = 1) -> np.ndarray:
         """[slots * count, matrices]: those of each expert in slots that hold `count` each."""

@@ -1,27 +1,29 @@
 """Pinned RAM for the residual of a long pass, when the card cannot hold it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.plan.passes import SEATS
-from headrace.tiers.driver import Driver
+from headrace.tiers.driver import PinError
 from headrace.tiers.link import Marker
+from headrace.tiers.pinning import Pinner
 
 
 class Parking:
     """Each seat on the card has a stream of its own, so one piece can come while another goes."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
+    def __init__(self, nbytes: int, device: torch.device, pinner: Pinner) -> None:
         self._device, memory = device, np.zeros(nbytes, np.uint8)
-        self._memory, self._driver = torch.from_numpy(memory), None
+        self._memory = torch.from_numpy(memory)
         self._streams: list[torch.cuda.Stream] = []
         if nbytes and device.type == "cuda":
-            self._streams, self._driver = [torch.cuda.Stream(device) for _ in range(SEATS)], Driver()
-            self._driver.pin(memory)  # if the system refuses, copies are only slower
+            self._streams = [torch.cuda.Stream(device) for _ in range(SEATS)]
+            with suppress(PinError):  # copies are then only slower
+                pinner.pin(memory)
 
     def rows(self, count: int, seats: Tensor) -> Tensor:
         """So many, like those of `seats` [SEATS, tokens, ...]."""
@@ -43,11 +45,6 @@ class Parking:
     def settle(self) -> None:
         for stream in self._streams:
             stream.synchronize()
-
-    def close(self) -> None:
-        self.settle()
-        if self._driver:
-            self._driver.unpin_all()
 
     def _on_stream(self, seat: int) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._streams[seat]) if self._streams else nullcontext()

@@ -4,14 +4,16 @@ import math
 import multiprocessing
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from headrace.formats.gguf import GgufFile
 from headrace.sizes import MIB
+from headrace.tiers.cores import LANE_SHARE, usable_cores
 from headrace.tiers.staging import measure_drive
 
 
@@ -34,6 +36,19 @@ def drives_rate(file: GgufFile, mirrors: Iterable[Path], limit: int | None, seco
     shard = max((tensor.shard for tensor in file.tensors.values()), key=lambda shard: len(shard.bytes)).path
     copies = {shard, *(folder / shard.name for folder in mirrors)}
     return sum(min(measure_drive(copy, seconds), limit or math.inf) for copy in copies)
+
+
+def staging_rate(threads: int | None) -> float:
+    """Bytes a second that the CPU copies from RAM into staging buffers."""
+    threads = threads or usable_cores(LANE_SHARE)
+    sources, targets = np.ones((2, threads, 32 * MIB), np.uint8)
+    times = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(3):
+            start = time.perf_counter()
+            list(pool.map(np.copyto, targets, sources))
+            times.append(time.perf_counter() - start)
+    return float(sources.nbytes / min(times))
 
 
 def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -> Rates:

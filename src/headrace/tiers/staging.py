@@ -1,11 +1,12 @@
-"""A ring of host buffers, which threads fill from the file ahead of need."""
+"""A ring of host buffers, which threads fill from the file or from unpinned RAM ahead of need."""
 
+import ctypes
 import mmap
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import takewhile
 from pathlib import Path
 
@@ -13,7 +14,8 @@ import numpy as np
 
 from headrace.sizes import MIB
 from headrace.tiers.drives import Drives
-from headrace.tiers.reads import Read
+from headrace.tiers.pinning import anonymous_memory
+from headrace.tiers.reads import Gather, Read
 
 BUFFERS = 32
 READERS = 16  # one thread reads the page cache at a tenth of a fast link's rate
@@ -28,20 +30,17 @@ class Staging:
 
     def __init__(self, drives: Drives, buffer_bytes: int) -> None:
         self.buffer_bytes = buffer_bytes
-        pages = mmap.mmap(-1, BUFFERS * buffer_bytes, mmap.MAP_PRIVATE)
-        with suppress(OSError, AttributeError):  # a drive, a copy and the card all translate each address
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        self.memory = np.frombuffer(pages, np.uint8)
+        self.memory = anonymous_memory(BUFFERS * buffer_bytes)
         self._drives = drives
         self._readers = ThreadPoolExecutor(READERS, "headrace-reader")
-        self._announced: deque[Read] = deque()
-        self._started: deque[tuple[Read, np.ndarray, Future[None]]] = deque()
+        self._announced: deque[Read | Gather] = deque()
+        self._started: deque[tuple[Read | Gather, np.ndarray, Future[None]]] = deque()
         self._free: deque[tuple[np.ndarray, Fence]] = deque((b, None) for b in np.split(self.memory, BUFFERS))
 
-    def announce(self, reads: Iterable[Read]) -> None:
+    def announce(self, reads: Iterable[Read | Gather]) -> None:
         self._announced.extend(reads)
 
-    def take(self, read: Read) -> int:
+    def take(self, read: Read | Gather) -> int:
         """The address of its bytes, once they are in. Earlier reads were of failed sends, and are dropped."""
         while self._started and self._started[0][0] is not read:
             self.release()
@@ -63,11 +62,16 @@ class Staging:
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
 
-    def _fill(self, read: Read, buffer: np.ndarray, fence: Fence) -> None:
+    def _fill(self, read: Read | Gather, buffer: np.ndarray, fence: Fence) -> None:
         if fence:
             fence()
-        source = self._drives.read if read.from_disk else self._drives.read_cached
-        source(read.shard, read.offset, read.nbytes, buffer.data)
+        if isinstance(read, Gather):
+            start = buffer.ctypes.data
+            for address, (at, nbytes, _) in zip(read.sources, read.parts, strict=True):
+                ctypes.memmove(start + at, address, nbytes)
+        else:
+            source = self._drives.read if read.from_disk else self._drives.read_cached
+            source(read.shard, read.offset, read.nbytes, buffer.data)
 
 
 def measure_drive(path: Path, seconds: float = 0.5) -> float:

@@ -1,8 +1,6 @@
 """The arena, and every weight in it."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -17,25 +15,29 @@ from headrace.kernels.operands import Matrix
 from headrace.models.model import Model
 from headrace.plan.memory import SHORT_PASS, MemoryPlan
 from headrace.plan.passes import PassPlan
-from headrace.plan.prices import LaneRates, Prices
 from headrace.plan.split import Split
 from headrace.progress import Progress
 from headrace.sizes import format_rate, format_size
 from headrace.tiers.cache import Cache
 from headrace.tiers.card_link import CardLink
-from headrace.tiers.cores import LANE_SHARE, usable_cores
 from headrace.tiers.desk import Desk, can_compute, most_tokens
+from headrace.tiers.driver import PinError, has_watchdog
 from headrace.tiers.drives import Drives
+from headrace.tiers.host_experts import Held
 from headrace.tiers.lane import Lane
-from headrace.tiers.lane_rates import measure_lane
 from headrace.tiers.link import Link
 from headrace.tiers.packing import Packing
 from headrace.tiers.parking import Parking
 from headrace.tiers.reads import Copy
+from headrace.tiers.stager import Stager
 from headrace.tiers.status import Tiers, Uses
 from headrace.tiers.transport import Transport
+from headrace.tiers.workers import CpuWorkers
 
 log = logging.getLogger(__name__)
+
+TIMEOUT = 5.0  # seconds that a kernel waits for the CPU
+WATCHDOG_TIMEOUT = 1.0  # Windows resets a GPU that it cannot interrupt for 2 s
 
 
 class Store:
@@ -48,10 +50,9 @@ class Store:
         drives: Drives,
         transport: Transport,
     ) -> None:
-        self.plan, self._split, self._share = plan, split, transport.cpu_share
+        self.plan, self._split, self._transport = plan, split, transport
         self.arena = _allocate(plan.arena_bytes, device)
-        self.link = (CardLink if self.arena.is_cuda else Link)(self.arena, drives, transport.link_limit)
-        self.parking = Parking(plan.parking_bytes, device)
+        self.link = (CardLink if self.arena.is_cuda else Link)(self.arena, drives, transport)
         self.packings = [Packing(layer.experts) for layer in model.layers]
         self.pool = range(plan.arena_bytes - plan.pool_bytes, plan.arena_bytes)
         self.cache = Cache(plan.footprint.banks, self.pool)
@@ -65,59 +66,34 @@ class Store:
             count = plan.context if state.per == "token" else plan.footprint.carry_slots
             arrays[state] = fixed.take(state.dtype, count, *state.shape)
         self.places = Places(matrices, arrays)
-        self.lane = self._open_lane(model, transport.threads or usable_cores(LANE_SHARE))
-        self.lane_rates: LaneRates | None = None  # unless there is no lane, or the user has set its share
+        self._timeout = WATCHDOG_TIMEOUT if has_watchdog(device) else TIMEOUT
+        spare = self.arena[self.pool.start - plan.for_pass(SHORT_PASS).slot_bytes : self.pool.start]
+        self.workers = CpuWorkers(self.link, self._open_lane(model), transport, split.first_in_ram, spare)
+        self.parking = Parking(plan.parking_bytes, device, self.link.pinner)
         self._planned = lru_cache(64)(plan.for_pass)
 
     @property
     def tiers(self) -> Tiers:
         split, drives = self._split, self.link.drives
         sizes = split.card_bytes, split.ram_bytes, split.disk_bytes
-        uses = Uses(self.hits, self.fetches, self.lane.computed if self.lane else 0)
+        uses = Uses(self.hits, self.fetches, lane.computed if (lane := self.workers.lane) else 0)
         return Tiers(*sizes, drives.bytes_read, self.link.limit, drives.limit, uses)
 
     @property
     def reachable(self) -> bool:
         """Whether a kernel can fetch any expert that is absent."""
-        return self._split.diskless and self.link.reachable
+        staged = self.workers.stager or not self.link.ram.pinning.unpinned
+        return self._split.diskless and self.link.reachable and bool(staged)
 
     def plan_for(self, tokens: int) -> PassPlan:
-        plan = self._planned(tokens)
-        if self.lane_rates and self._split.diskless:
-            return self.lane_rates.extended(plan, self.plan.footprint.banks)
+        plan, workers = self._planned(tokens), self.workers
+        if workers.rates and self._split.diskless and not workers.stager:
+            extended = workers.rates.extended(plan, self.plan.footprint.banks)
+            return extended if workers.lane_for(extended) else plan
         return plan
 
-    def lane_for(self, plan: PassPlan) -> Lane | None:
-        """It has no part in a pass whose experts are sent before its routers have spoken."""
-        return None if plan.ahead else self.lane
-
-    @contextmanager
-    def lane_attending(self, plan: PassPlan) -> Iterator[None]:
-        if lane := self.lane_for(plan):
-            with self.link.drives.steady(), lane.attending():
-                yield
-        else:
-            yield
-
-    def price_lane(self) -> None:
-        """Between passes. The link is timed into the end of the short passes' scratch."""
-        if self.lane and self._share:
-            self.lane.set_prices(Prices.for_share(self._share))
-        elif self.lane:
-            scratch = self.arena[
-                self.pool.start - self.plan.for_pass(SHORT_PASS).slot_bytes : self.pool.start
-            ]
-            self.lane_rates = rates = measure_lane(self.lane.desk, self.lane.team, scratch, self.link.limit)
-            self.lane.set_prices(rates.prices)
-            log.info(
-                "The CPU computes absent experts at %s with %d threads, beside a link of %s",
-                format_rate(round(rates.first)), self.lane.team.size, format_rate(round(rates.link)),
-            )  # fmt: skip
-
     def close(self) -> None:
-        if self.lane:
-            self.lane.team.close()
-        self.parking.close()
+        self.workers.close()
         self.link.close()
 
     def announce(self) -> None:
@@ -141,11 +117,7 @@ class Store:
         """Bring in all that stays on the card, and begin to fill RAM."""
         layers = zip(self.packings, self.plan.footprint.banks, self._split.first_in_ram, strict=True)
         self.link.hold(
-            [
-                (tensor, tensor.nbytes // bank.count * first)
-                for packing, bank, first in layers
-                for tensor in packing.tensors
-            ]
+            [Held(tensor, bank.count, first) for packing, bank, first in layers for tensor in packing.tensors]
         )
         for handle, array in self.places.arrays.items():
             if isinstance(handle, Vector):
@@ -159,6 +131,9 @@ class Store:
 
     def fill_cache(self, progress: Progress) -> None:
         """Put each layer's first experts in its slots, in order, which ends the link's part in loading."""
+        self.link.finish_pinning(progress)
+        if pinning := self.link.ram.pinning.describe():
+            log.info("Experts in RAM: %s", pinning)
         self.cache.clear()  # of what the passes that compiled kernels happened to ask for
         shelves = list(zip(self.cache.shelves, self.packings, strict=True))
         for done, (shelf, packing) in enumerate(shelves, 1):
@@ -169,11 +144,14 @@ class Store:
             progress("Loading", done, len(shelves))
         if self.plan.streams and self._split.diskless:
             self.cache.keep(self._split.first_in_ram)
-        self.link.finish_loading(progress)
+        self.link.finish_loading()
+        if self._can_stage():
+            banks, device = self.plan.footprint.banks, self.arena.device
+            self.workers.add_stager(Stager(self.link, self.packings, banks, device, self._timeout))
 
     def open_for_requests(self) -> None:
         self.bytes_moved = self.hits = self.fetches = 0
-        self.price_lane()
+        self.workers.calibrate()
 
     def check_files(self, *, idle: bool) -> None:
         """Before a pass, which would crash on the embeddings of a file that has been cut short."""
@@ -186,18 +164,29 @@ class Store:
                 self.cache.clear()
             raise
 
-    def _open_lane(self, model: Model, threads: int) -> Lane | None:
-        """A CPU has no slow link to get around, and has a lane only if it is given a share."""
-        firsts = self._split.first_in_ram
+    def _open_lane(self, model: Model) -> Lane | None:
+        """Where little can be pinned, its buffers shrink, and it serves shorter passes only."""
+        firsts, device = self._split.first_in_ram, self.arena.device
         layers = {
             n: layer.experts for n, layer in enumerate(model.layers) if can_compute(layer.experts, firsts[n])
         }
-        if not (
-            layers and self.plan.streams and (self.arena.is_cuda if self._share is None else self._share)
-        ):
+        if not (layers and self.plan.streams and self._transport.has_lane(self.arena.is_cuda)):
             return None
-        desk = Desk(layers, firsts, most_tokens(self.plan), self.arena.device)
-        return Lane(desk, self.cache.columns(self.books)[0], threads)
+        tokens = most_tokens(self.plan)
+        while True:
+            try:
+                desk = Desk(layers, firsts, tokens, device, self.link.pinner, self.link.ram.host_addresses)
+                return Lane(desk, self.cache.columns(self.books)[0], self._timeout)
+            except PinError as error:
+                if not (tokens := tokens // 2):
+                    log.warning("the CPU computes no experts: its buffers are not pinned, because %s", error)
+                    return None
+
+    def _can_stage(self) -> bool:
+        """Whether a device that fetches for itself would need the CPU's help, and could have it."""
+        link, largest = self.link, max(bank.expert_bytes for bank in self.plan.footprint.banks)
+        needed = link.ram.pinning.unpinned > 0 and self._split.diskless
+        return needed and link.reachable and largest <= link.staging.memory.nbytes
 
     def _bring(self, copies: list[Copy]) -> None:
         self.link.send(copies, after=[self.link.mark()])

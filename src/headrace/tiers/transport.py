@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from headrace.errors import HeadraceError
-from headrace.sizes import parse_rate
+from headrace.sizes import parse_rate, parse_size
 
 MOST_THREADS = 1024
+PIN_MODES = ("auto", "copy")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,17 @@ class Transport:
     disk_limit: int | None = None  # for each drive
     cpu_share: float | None = None  # of absent experts; by default what the measured rates favour
     threads: int | None = None
+    pin: str = "auto"  # one of PIN_MODES
+    pin_limit: int | None = None  # bytes
+
+    def has_lane(self, on_gpu: bool) -> bool:
+        """A CPU has no slow link to get around, and has a lane only if it is given a share."""
+        return on_gpu if self.cpu_share is None else self.cpu_share > 0
+
+    def with_pinning(self, pin: str, pin_limit: str | int | None) -> "Transport":
+        if pin not in PIN_MODES:
+            raise HeadraceError(f"unknown way to pin {pin!r}; use {' or '.join(PIN_MODES)}")
+        return replace(self, pin=pin, pin_limit=None if pin_limit is None else parse_size(pin_limit))
 
     def with_lane(self, cpu_share: float | None, threads: int | None, deterministic: bool) -> "Transport":
         if cpu_share is not None and not (isinstance(cpu_share, int | float) and 0 <= cpu_share <= 1):
@@ -33,8 +45,8 @@ class Transport:
         mirrors: Iterable[str | os.PathLike[str]], link_limit: str | int | None, disk_limit: str | int | None
     ) -> "Transport":
         folders = [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors
-        limits = (None if rate is None else parse_rate(rate) for rate in (link_limit, disk_limit))
-        return Transport(tuple(map(Path, folders)), *limits)
+        link, disk = (None if rate is None else parse_rate(rate) for rate in (link_limit, disk_limit))
+        return Transport(tuple(map(Path, folders)), link, disk)
 
 
 PLAIN = Transport()

@@ -73,10 +73,10 @@ class Size:
         """Read a word, and with it see all that its writer did before."""
         return Size(self.code, self.code.load_atomic((self + index * 8).to(SIZE), "acquire", 8))
 
-    def release(self, index: int, value: "Size | int") -> None:
+    def release(self, index: "Size | int", value: "Size | int") -> None:
         self.code.store_atomic(_plain(value), (self + index * 8).to(SIZE), "release", 8)
 
-    def increase(self, index: int, step: "Size | int") -> "Size":
+    def increase(self, index: "Size | int", step: "Size | int") -> "Size":
         """Atomically. Gives what the word held before."""
         place = (self + index * 8).to(SIZE)
         return Size(self.code, self.code.atomic_rmw("add", place, _plain(step), "acq_rel"))

@@ -86,7 +86,7 @@ def _outward(code: Code, address: Size, task: Size) -> None:
 def _project(code: Code, network: Network[Size], product: Product[Size], task: Size) -> None:
     expert, first, rows = _part(network, product, task)
     members, inputs, outputs = _members(network, expert), code.words(TILE), code.words(TILE)
-    weights = product.weights + expert * product.expert_bytes + first * product.row_bytes
+    weights = product.weights[expert] + (product.first_row + first) * product.row_bytes
     with code.loop(members[0], TILE) as start:
         tokens = (members[0] - start).at_most(TILE)
         with code.loop(tokens) as token:

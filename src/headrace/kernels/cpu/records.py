@@ -14,8 +14,8 @@ class Product(NamedTuple, Generic[Word]):
     """One projection of a layer's experts."""
 
     kernels: Word  # the address of those of `multiply` for 1 to TILE tokens
-    weights: Word  # expert 0's
-    expert_bytes: Word
+    weights: Word  # [experts]: the address of each one's share of the tensor
+    first_row: Word  # of this projection, within that
     row_bytes: Word
     rows: Word
     width: Word

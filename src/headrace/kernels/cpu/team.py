@@ -15,7 +15,8 @@ from llvmlite import ir
 from headrace.kernels.cpu.assembly import INT, Code, Size, native
 
 # The words of a team's board. Those that change at different times have cache lines of their own.
-LEFT, DONE, TASK, ARGUMENT, COUNT, SIZE, WANTED, LEAVING, WORDS = 0, 8, 16, 17, 18, 19, 24, 25, 32
+LEFT, DONE, TASK, ARGUMENT, COUNT, SIZE = 0, 8, 16, 17, 18, 19
+WANTED, LEAVING, URGENT, URGENT_ARGUMENT, WORDS = 24, 25, 26, 27, 32
 PATIENCE = 1 << 19  # spins before a thread that is not wanted goes to sleep: 10 to 30 ms
 MANNERS = 1 << 12  # spins before it offers its core to whoever else is waiting for one
 
@@ -26,13 +27,16 @@ Duty = tuple[int, int]
 class Team:
     """One thread hands out the tasks and works beside the rest: the caller, or one that has that `duty`.
 
-    Whatever owns the duty's `memory` is kept until the threads have ended.
+    Every thread also calls the `urgent` function, of its argument alone, whenever it is between tasks.
+    Whatever owns their `memory` is kept until the threads have ended.
     """
 
-    def __init__(self, size: int, duty: Duty | None = None, memory: object = None) -> None:
+    def __init__(
+        self, size: int, duty: Duty | None = None, memory: object = None, urgent: Duty | None = None
+    ) -> None:
         self.size, self._board = size, torch.zeros(WORDS, dtype=torch.int64).numpy()
         self.address: int = self._board.ctypes.data
-        self._board[SIZE] = size
+        self._board[[SIZE, URGENT, URGENT_ARGUMENT]] = size, *(urgent or (0, 0))
         self._called, board = threading.Event(), self._board
         called = self._called  # threads that held on to the team would keep it from ever ending
 
@@ -46,7 +50,7 @@ class Team:
             for thread in set(threads) - {threading.current_thread()}:
                 thread.join()
 
-        duties = [(_help().address, 0)] * (size - 1) + ([duty] if duty else [])
+        duties = [helping()] * (size - 1) + ([duty] if duty else [])
         threads = [threading.Thread(None, live, "headrace-team", [own], daemon=True) for own in duties]
         stay = _stay().call
         for thread in threads:
@@ -65,6 +69,11 @@ class Team:
             if not before:
                 self._called.clear()
                 self._board[WANTED] = False
+
+
+def helping() -> Duty:
+    """The duty of a thread that only takes tasks."""
+    return _help().address, 0
 
 
 def share_out(code: Code, team: Size, task: Size | int, argument: Size, count: Size) -> None:
@@ -94,6 +103,7 @@ def _help(code: Code, team: Size, _: Size) -> Size:
         with code.loop(left.at_most(wish)) as number:
             code.run(team[TASK], team[ARGUMENT], team[COUNT] - left + number)
             done[0] += 1
+            _run_urgent(code, team)
     with code.when(done[0] > 0):
         team.increase(DONE, done[0])
     return done[0]
@@ -107,9 +117,15 @@ def _stay(code: Code, team: Size, duty: Size, argument: Size) -> None:
         return ((spins[0] < PATIENCE) | (team.acquire(WANTED) > 0)) & (team.acquire(LEAVING) < 1)
 
     with code.as_long_as(stays):
+        _run_urgent(code, team)
         with code.when(code.run(duty, team, argument) > 0):
             spins[0] = 0
         _spin(code, spins)
+
+
+def _run_urgent(code: Code, team: Size) -> None:
+    with code.when(team[URGENT] > 0):
+        code.run(team[URGENT], team[URGENT_ARGUMENT])
 
 
 def _spin(code: Code, spins: Size) -> None:

@@ -12,17 +12,22 @@ from headrace.kernels.mailbox import Mailbox
 from headrace.kernels.reference import DelegatingKernels
 
 POSTED, LAYER, TOKENS, REPLIED = map(constexpr, (words.POSTED, words.LAYER, words.TOKENS, words.REPLIED))
-SENT, TAKEN, ARRIVED, LATE, WAITED, FIRST_PRICE, NEXT_PRICE = map(constexpr, range(words.NOTE_WORDS))
-CROSSING, STRIDE, RENEWAL, NO_RANK = map(constexpr, (words.CROSSING, words.STRIDE, words.RENEWAL, 2**31 - 1))
+SENT, TAKEN, ARRIVED, LATE, WAITED, FIRST_PRICE, NEXT_PRICE, STAGING_PRICE, SAVING, CREDIT = map(
+    constexpr, range(words.NOTE_WORDS)
+)
+CROSSING, STRIDE, NO_RANK = map(constexpr, (words.CROSSING, words.STRIDE, 2**31 - 1))
+RENEWAL, STAGED_RENEWAL, MOST_CREDIT = map(
+    constexpr, (words.RENEWAL, words.STAGED_RENEWAL, words.MOST_CREDIT)
+)
 
 
 class CardDelegating(DelegatingKernels):
     def apportion(
-        self, counts: Tensor, owners: Tensor, first_in_ram: int, turn: Tensor, box: Mailbox
+        self, counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, turn: Tensor, box: Mailbox
     ) -> None:
         experts, slots = counts.numel(), owners.numel()
         apportion[(1,)](
-            counts, owners, slots, first_in_ram, turn, box.notes, box.taken, experts,
+            counts, owners, slots, first_in_ram, int(staged), turn, box.notes, box.taken, experts,
             lanes(max(experts, slots)), warps=1,
         )  # fmt: skip
 
@@ -50,9 +55,9 @@ def fence() -> None:
         tl.inline_asm_elementwise("fence.acq_rel.sys; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
-@kernel(varying=["slots", "first_in_ram"], unaligned=["owners", "turn"])
+@kernel(varying=["slots", "first_in_ram", "staged"], unaligned=["owners", "turn"])
 def apportion(
-    counts: tensor, owners: tensor, slots: tensor, first_in_ram: tensor, turn: tensor,
+    counts: tensor, owners: tensor, slots: tensor, first_in_ram: tensor, staged: tensor, turn: tensor,
     notes: tensor, taken: tensor,
     EXPERTS: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
@@ -65,16 +70,25 @@ def apportion(
     tl.store(taken + owner, 0, owner >= 0)
     tl.debug_barrier()
     tokens, now = tl.load(taken + expert, real, 0), tl.load(turn) + 1
-    start, kept = (now * STRIDE % EXPERTS).to(tl.int32), tl.where(now % RENEWAL == 0, CROSSING, 0)
-    eligible = (tokens > 0) & (expert >= first_in_ram) & (tl.load(notes + LATE) == 0)
+    start = (now * STRIDE % EXPERTS).to(tl.int32)
+    kept = (now % tl.where(staged > 0, STAGED_RENEWAL, RENEWAL) == 0).to(tl.int64)
+    working = (tl.load(notes + LATE) == 0) & (tl.load(notes + CREDIT) > 0)
+    eligible = (tokens > 0) & (expert >= first_in_ram) & working
     rank = tl.where(eligible, tokens * EXPERTS + (expert + start) % EXPERTS, NO_RANK)
     first_price, next_price = tl.load(notes + FIRST_PRICE), tl.load(notes + NEXT_PRICE)
-    link, least = tl.sum((tokens > 0).to(tl.int64), 0) * CROSSING, tl.min(rank, 0)
-    lane = first_price + next_price * (least // EXPERTS - 1)
-    while (least < NO_RANK) & (lane < link) & (link > kept):
+    staging = staged * tl.load(notes + STAGING_PRICE)
+    left, least = tl.sum((tokens > 0).to(tl.int64), 0), tl.min(rank, 0)
+    price = first_price + next_price * (least // EXPERTS - 1)
+    lane = price
+    while (
+        (least < NO_RANK)
+        & ((price < staging) | (lane + staging * (left - 1) < CROSSING * left))
+        & (left > kept)
+    ):
         least = tl.min(tl.where(rank > least, rank, NO_RANK), 0)
-        lane += first_price + next_price * (least // EXPERTS - 1)
-        link -= CROSSING
+        price = first_price + next_price * (least // EXPERTS - 1)
+        lane += price
+        left -= 1
     tl.debug_barrier()
     tl.store(taken + expert, (rank < least).to(tl.int32), real)
     tl.store(turn, now)
@@ -118,11 +132,13 @@ def await_reply(header: tensor, notes: tensor, patience: tensor) -> None:
         began = tl.zeros((), tl.int64) if INTERPRETED else globaltimer()
         now, number, replied = began, tl.load(notes + SENT), tl.load(header + REPLIED, volatile=True)
         while (replied != number) & (now - began < patience):
-            now = now + 2**40 if INTERPRETED else globaltimer()
+            now = now + 2**33 if INTERPRETED else globaltimer()
             replied = tl.load(header + REPLIED, volatile=True)
         fence()
         tl.store(notes + LATE, 1, replied != number)
         tl.atomic_add(notes + WAITED, now - began)
+        credit = tl.load(notes + CREDIT) + tl.load(notes + TAKEN) * tl.load(notes + SAVING) - (now - began)
+        tl.store(notes + CREDIT, tl.minimum(credit, MOST_CREDIT))
 
 
 @kernel()

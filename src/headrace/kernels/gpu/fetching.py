@@ -6,12 +6,17 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.language.extra.cuda import globaltimer
 
-from headrace.kernels import operands
+from headrace.kernels import operands, staging
+from headrace.kernels.gpu.delegating import fence
 from headrace.kernels.gpu.kernel import INTERPRETED, kernel, lanes, take_turn
 from headrace.kernels.operands import Shelving, Tiling
 from headrace.kernels.reference import FetchingKernels
+from headrace.kernels.staging import StagingQueue
 
 BARRED = tl.constexpr(operands.BARRED)
+TASKS_LEFT, LAYER, EXPERTS, TIMED_OUT = map(
+    constexpr, (staging.TASKS_LEFT, staging.LAYER, staging.EXPERTS, staging.TIMED_OUT)
+)
 READERS, STEP = 16, 4096  # programs for each tensor, and the words that each reads at once: they fill a link
 
 
@@ -25,9 +30,22 @@ class CardFetching(FetchingKernels):
             *shelf[:5], shelf.expert_bytes, ring, table, orders, slots, lanes(slots), matrices, warps=1,
         )  # fmt: skip
 
-    def fetch(self, orders: Tensor, shelf: Shelving, store: Tensor, limit: int | None) -> None:
+    def request_staging(self, layer: int, orders: Tensor, shelf: Shelving, queue: StagingQueue) -> None:
+        tasks = shelf.parts.shape[0] * staging.SLICES
+        request_staging[(1,)](layer, orders, *queue[:4], tasks, lanes(queue.experts.numel()), warps=1)
+
+    def fetch(
+        self, orders: Tensor, shelf: Shelving, store: Tensor, limit: int | None, queue: StagingQueue | None
+    ) -> None:
         pace = 1e9 * shelf.expert_bytes / limit if limit else 0.0
-        fetch[READERS, shelf.parts.shape[0]](orders, shelf.parts, store, shelf.totals, pace, STEP, warps=8)
+        grid, common = (READERS, shelf.parts.shape[0]), (orders, shelf.parts, store, shelf.totals, pace)
+        if queue:
+            fetch_staged[grid](
+                *common, queue.header, queue.ready, queue.timed_out, queue.buffer, shelf.expert_bytes,
+                1e9 * queue.timeout, STEP, warps=8,
+            )  # fmt: skip
+        else:
+            fetch[grid](*common, shelf.sources, shelf.sources.shape[1], STEP, warps=8)
 
 
 @kernel(
@@ -76,24 +94,91 @@ def words_at(address: tensor) -> tensor:
     return tl.multiple_of(address.to(tl.pointer_type(tl.int32)), 16)
 
 
-@kernel(unaligned=["totals"])
+@triton.jit
+def acquire(word: tensor) -> tensor:
+    """Reads an int64 of the host's, and with it sees all that its writer did before."""
+    if INTERPRETED:
+        return tl.load(word)
+    else:
+        address = word.to(tl.int64)
+        return tl.inline_asm_elementwise(
+            "ld.acquire.sys.b64 $0, [$1];", "=l,l", [address], tl.int64, False, 1
+        )
+
+
+@triton.jit
+def end_fetch(began: tensor, least: tensor, totals: tensor) -> None:
+    """A program of the last tensor, which is the largest, takes `least` nanoseconds and counts the time."""
+    if not INTERPRETED:  # noqa: SIM102 (one condition is the compiler's)
+        if (tl.program_id(0) == 0) & (tl.program_id(1) == tl.num_programs(1) - 1):
+            ended = globaltimer()
+            while ended - began < least:
+                ended = globaltimer()
+            tl.atomic_add(totals + 1, ((ended - began) // 1000).to(tl.int32))
+
+
+@kernel(varying=["experts"], unaligned=["totals"])
 def fetch(
-    orders: tensor, parts: tensor, store: tensor, totals: tensor, pace: tensor, STEP: constexpr
-) -> None:
+    orders: tensor, parts: tensor, store: tensor, totals: tensor, pace: tensor,
+    sources: tensor, experts: tensor, STEP: constexpr,
+) -> None:  # fmt: skip
     """Grid: any size, tensors. An expert takes at least `pace` nanoseconds."""
     take_turn()
     began = 0 if INTERPRETED else globaltimer()
-    count, part = tl.load(orders), parts + 3 * tl.program_id(1)
-    source, size, offset = tl.load(part), tl.load(part + 1), tl.load(part + 2)
-    words = (size // 16 * 4).to(tl.int32)
+    count, part = tl.load(orders), parts + 2 * tl.program_id(1)
+    words, offset = (tl.load(part) // 16 * 4).to(tl.int32), tl.load(part + 1)
     steps = tl.cdiv(words, STEP)
     for work in range(tl.program_id(0), count.to(tl.int32) * steps, tl.num_programs(0)):
         order, word = orders + 1 + 2 * (work // steps), work % steps * STEP + tl.arange(0, STEP)
-        values = tl.load(words_at(source + tl.load(order) * size) + word, word < words)
+        source = tl.load(sources + tl.program_id(1) * experts + tl.load(order))
+        values = tl.load(words_at(source) + word, word < words)
         tl.store(words_at(store + tl.load(order + 1) + offset) + word, values, word < words)
-    if not INTERPRETED:  # noqa: SIM102 (one condition is the compiler's)
-        if (tl.program_id(0) == 0) & (tl.program_id(1) == tl.num_programs(1) - 1):  # the last is the largest
-            ended = globaltimer()
-            while ended - began < count * pace:
-                ended = globaltimer()
-            tl.atomic_add(totals + 1, ((ended - began) // 1000).to(tl.int32))
+    end_fetch(began, count * pace, totals)
+
+
+@kernel(varying=["layer", "tasks"])
+def request_staging(
+    layer: tensor, orders: tensor, header: tensor, experts: tensor, ready: tensor, timed_out: tensor,
+    tasks: tensor, LANES: constexpr,
+) -> None:  # fmt: skip
+    """Grid: one warp. An expert makes so many `tasks`."""
+    take_turn()
+    count, entry = tl.load(orders), tl.arange(0, LANES)
+    if (count > 0) & (tl.load(timed_out) == 0):
+        tl.store(experts + entry, tl.load(orders + 1 + 2 * entry, entry < count), entry < count)
+        tl.store(ready + entry, 0, entry < count)
+        tl.store(header + LAYER, layer)
+        tl.store(header + EXPERTS, count)
+        fence()
+        tl.debug_barrier()
+        tl.store(header + TASKS_LEFT, count * tasks)
+
+
+@kernel(varying=["buffer", "expert_bytes"], unaligned=["totals"])
+def fetch_staged(
+    orders: tensor, parts: tensor, store: tensor, totals: tensor, pace: tensor,
+    header: tensor, ready: tensor, timed_out: tensor, buffer: tl.int64, expert_bytes: tensor, timeout: tensor,
+    STEP: constexpr,
+) -> None:  # fmt: skip
+    """As `fetch`, but each warp waits until its expert is staged, for up to `timeout` nanoseconds in all."""
+    take_turn()
+    began = tl.zeros((), tl.int64) if INTERPRETED else globaltimer()
+    count, part = tl.load(orders), parts + 2 * tl.program_id(1)
+    words, offset = (tl.load(part) // 16 * 4).to(tl.int32), tl.load(part + 1)
+    steps, staged = tl.cdiv(words, STEP), -1
+    timeout = tl.where(tl.load(timed_out) > 0, 0, timeout)
+    for work in range(tl.program_id(0), count.to(tl.int32) * steps, tl.num_programs(0)):
+        entry, word = work // steps, work % steps * STEP + tl.arange(0, STEP)
+        if entry > staged:
+            now, there = began, acquire(ready + entry)
+            while (there == 0) & (now - began < timeout):
+                now = now + 2**33 if INTERPRETED else globaltimer()
+                there = acquire(ready + entry)
+            # Warps decide apart, so every thread reports for itself.
+            tl.store(timed_out + 0 * word, 1, there == 0)
+            tl.store(header + TIMED_OUT + 0 * word, 1, there == 0)
+            staged = entry
+        source = buffer + entry * expert_bytes.to(tl.int64) + offset
+        values = tl.load(words_at(source) + word, word < words, volatile=True)
+        tl.store(words_at(store + tl.load(orders + 2 + 2 * entry) + offset) + word, values, word < words)
+    end_fetch(began, count * pace, totals)

@@ -6,27 +6,33 @@ import torch
 from torch import Tensor
 
 from headrace.kernels import mailbox as words
-from headrace.kernels.mailbox import CROSSING, RENEWAL, STRIDE, Mailbox
+from headrace.kernels.mailbox import CROSSING, MOST_CREDIT, RENEWAL, STAGED_RENEWAL, STRIDE, Mailbox
 from headrace.kernels.operands import NOBODY
 
 
 class DelegatingKernels:
     def apportion(
-        self, counts: Tensor, owners: Tensor, first_in_ram: int, turn: Tensor, box: Mailbox
+        self, counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, turn: Tensor, box: Mailbox
     ) -> None:
         """The lane takes the absent experts with the fewest tokens, while that shortens the longer wait.
 
+        If they must be `staged`, the CPU spends time on those that it leaves, too.
         `turn` counts the layer's calls. Ties go another way with each, so that any expert may get a slot.
         """
         notes, tokens, now = box.notes.tolist(), counts.tolist(), int(turn.add_(1))
         absent = {expert for expert, count in enumerate(tokens) if count} - set(owners.tolist())
-        link, lane, taken = CROSSING * len(absent), 0, []
+        staging, kept = (
+            staged * notes[words.STAGING_PRICE],
+            now % (STAGED_RENEWAL if staged else RENEWAL) == 0,
+        )
+        left, lane, taken = len(absent), 0, []
         for expert in sorted(absent, key=lambda e: (tokens[e], (e + STRIDE * now) % len(tokens))):
-            if expert >= first_in_ram and not notes[words.LATE]:
-                lane += notes[words.FIRST_PRICE] + notes[words.NEXT_PRICE] * (tokens[expert] - 1)
-                if lane >= link or (link == CROSSING and now % RENEWAL == 0):
+            if expert >= first_in_ram and not notes[words.LATE] and notes[words.CREDIT] > 0:
+                lane += (price := notes[words.FIRST_PRICE] + notes[words.NEXT_PRICE] * (tokens[expert] - 1))
+                gains = price < staging or lane + staging * (left - 1) < CROSSING * left
+                if not gains or left <= kept:
                     break
-                link -= CROSSING
+                left -= 1
                 taken.append(expert)
         box.taken[: len(tokens)].zero_()[taken] = 1
         box.notes[words.TAKEN] = len(taken)
@@ -50,7 +56,10 @@ class DelegatingKernels:
             while box.header[words.REPLIED] != box.notes[words.SENT] and not box.notes[words.LATE]:
                 box.notes[words.LATE] = time.monotonic_ns() - began > 1e9 * seconds
                 time.sleep(0)
-            box.notes[words.WAITED] += time.monotonic_ns() - began
+            waited, notes = time.monotonic_ns() - began, box.notes
+            notes[words.WAITED] += waited
+            credit = notes[words.CREDIT] + notes[words.TAKEN] * notes[words.SAVING] - waited
+            notes[words.CREDIT] = credit.clamp(max=MOST_CREDIT)
 
     def add_reply(self, weights: Tensor, box: Mailbox, out: Tensor) -> None:
         """Add each of the lane's answers, weighted, to its token in `out`."""

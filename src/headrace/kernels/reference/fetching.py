@@ -1,10 +1,13 @@
 """The expert cache, kept by the device itself."""
 
 import ctypes
+import time
 
 from torch import Tensor
 
+from headrace.kernels import staging as words
 from headrace.kernels.operands import BARRED, Shelving, Tiling
+from headrace.kernels.staging import StagingQueue
 
 
 class FetchingKernels:
@@ -33,8 +36,26 @@ class FetchingKernels:
         orders[: 1 + len(absent)] = orders.new_tensor([len(absent) // 2, *absent])
         shelf.totals[0] += len(absent) // 2
 
-    def fetch(self, orders: Tensor, shelf: Shelving, store: Tensor, limit: int | None) -> None:
-        """Copy from the host what `admit` ordered. A card takes no more than `limit` bytes a second."""
-        for expert, place in orders[1 : 1 + 2 * int(orders[0])].view(-1, 2).tolist():
-            for source, size, offset in shelf.parts.tolist():
-                ctypes.memmove(store.data_ptr() + place + offset, source + expert * size, size)
+    def request_staging(self, layer: int, orders: Tensor, shelf: Shelving, queue: StagingQueue) -> None:
+        """Ask the CPU to copy what `admit` ordered into pinned memory."""
+        if (count := int(orders[0])) and not queue.timed_out:
+            queue.experts[:count], queue.ready[:count] = orders[1 : 1 + 2 * count : 2], 0
+            queue.header[words.LAYER], queue.header[words.EXPERTS] = layer, count
+            queue.header[words.TASKS_LEFT] = count * len(shelf.parts) * words.SLICES
+
+    def fetch(
+        self, orders: Tensor, shelf: Shelving, store: Tensor, limit: int | None, queue: StagingQueue | None
+    ) -> None:
+        """Copy from the host what `admit` ordered: from the `queue`'s buffer, if there is one.
+
+        A card takes no more than `limit` bytes a second.
+        """
+        for entry, (expert, place) in enumerate(orders[1 : 1 + 2 * int(orders[0])].view(-1, 2).tolist()):
+            deadline = time.monotonic() + (queue.timeout if queue else 0)
+            while queue and not (queue.ready[entry] or queue.timed_out):
+                if time.monotonic() > deadline:
+                    queue.timed_out[0] = queue.header[words.TIMED_OUT] = 1
+                time.sleep(0)
+            for (size, offset), pinned in zip(shelf.parts.tolist(), shelf.sources[:, expert], strict=True):
+                source = queue.buffer + entry * shelf.expert_bytes + offset if queue else int(pinned)
+                ctypes.memmove(store.data_ptr() + place + offset, source, size)

@@ -128,7 +128,7 @@ CASES = [
         kept_groups=2,
     ),
     *(_case(products.sort, tokens=tokens, count=12, chosen=3) for tokens in (1, 7, 100, 3000)),
-    *(_case(fetching.fetch, tokens=tokens) for tokens in (1, 40)),
+    *(_case(fetching.fetch, tokens=tokens, staged=staged) for tokens in (1, 40) for staged in (False, True)),
     *(_case(fetching.delegate, tokens=tokens) for tokens in (1, 12)),
     _case(products.expand_experts, type=Type.Q6_K),
     _case(products.linear, type=Type.F16, tokens=150, rows=112),
