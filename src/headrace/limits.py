@@ -5,7 +5,6 @@ from headrace.sizes import KIB, MIB
 
 # Bodies
 BODY_BYTES = 8 * MIB
-BODY_SECONDS = 120
 LARGE_BODY_BYTES = 256 * KIB
 LARGE_BODIES_BYTES = 256 * MIB  # of all unfinished requests together
 JSON_VALUES = 500_000  # token ids apart

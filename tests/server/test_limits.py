@@ -263,11 +263,9 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(http, monkeypat
     wait_until(lambda: status(2 * size) == 200)
 
 
-def test_a_body_that_stalls_or_announces_too_much_is_refused(http, monkeypatch):
-    monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
-    for size, status in ((100, b"408"), (limits.BODY_BYTES + 1, b"413")):
-        with begin_upload(http, size, 10) as connection:
-            assert connection.recv(1024).split()[1] == status
+def test_a_body_that_announces_too_much_is_refused_before_it_comes(http):
+    with begin_upload(http, limits.BODY_BYTES + 1, 0) as connection:
+        assert connection.recv(1024).split()[1] == b"413"
 
 
 def test_a_cancelled_request_keeps_its_turn_until_its_thread_ends():

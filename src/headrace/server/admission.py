@@ -39,16 +39,10 @@ class Admission:
     async def receive(self, http: Request, ticket: object) -> bytes:
         _check_size(int(http.headers.get("content-length", 0)))
         body = bytearray()
-        try:
-            async with asyncio.timeout(limits.BODY_SECONDS):
-                async for chunk in http.stream():
-                    body += chunk
-                    _check_size(len(body))
-                    self._hold(ticket, len(body))
-        except TimeoutError:
-            raise HTTPException(
-                408, f"the request's body took over {limits.BODY_SECONDS} s to come"
-            ) from None
+        async for chunk in http.stream():
+            body += chunk
+            _check_size(len(body))
+            self._hold(ticket, len(body))
         return bytes(body)
 
     def _hold(self, ticket: object, size: int) -> None:

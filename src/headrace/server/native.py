@@ -13,7 +13,6 @@ from headrace.engine import request as engine_request
 from headrace.engine.scheduler import Scheduler
 from headrace.server.admission import in_thread
 from headrace.server.exchange import Exchange
-from headrace.server.guard import OPEN_PATHS
 from headrace.server.native_replies import CompletionReply
 from headrace.server.native_requests import CompletionBody, DetokenizeBody, TokenizeBody
 from headrace.server.prompt_size import check_context, counted, token_limit
@@ -25,10 +24,6 @@ if TYPE_CHECKING:
 
 
 def routes(scheduler: Scheduler) -> list[Route]:
-    async def health(_: Request) -> Response:
-        scheduler.check_ready()
-        return json_response({"status": "ok"})
-
     async def tokenize(http: Request) -> Response:
         engine = scheduler.engine
         async with preparing(http, TokenizeBody) as body:
@@ -48,7 +43,6 @@ def routes(scheduler: Scheduler) -> list[Route]:
         return await CompletionReply(engine, body, request).respond(events)
 
     return [
-        *(Route(path, health) for path in OPEN_PATHS),
         post("/tokenize", tokenize),
         post("/detokenize", detokenize),
         post("/completion", completion),
