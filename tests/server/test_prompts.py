@@ -107,6 +107,11 @@ def test_a_forced_call_may_need_control_tokens():
     assert f"<{engine.tokenizer.encode('[TOOL_CALLS]')}>" in prompt.grammar
 
 
+def test_results_reach_a_template_that_knows_no_tool_role():
+    text = render("microsoft-Phi-3.5-mini-instruct", toolbox=Toolbox())
+    assert re.findall("Oslo|Bern|Wet|Dry", text) == ["Oslo", "Bern", "Wet", "Dry"]
+
+
 def test_a_template_with_no_system_role_and_no_tools():
     assert "user\nRules.\n\nContext.<end" in render("google-gemma-2-2b-it", CONVERSATION[:2], Toolbox())
     with pytest.raises(HeadraceError, match="no way to show or call them"):

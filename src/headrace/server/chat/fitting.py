@@ -24,6 +24,8 @@ def fit(messages: Sequence[Message], tools: Sequence[Json], habits: Habits) -> l
             raise HeadraceError("tools: this model's chat template has no way to show or call them")
         listing = "\n".join(_json(tool["function"]) for tool in tools)
         messages = [Message("system", f"You can call these tools:\n{listing}"), *messages]
+    if not habits.tool_results:
+        messages = [replace(one, role="user") if one.role == "tool" else one for one in messages]
     messages = _folded(messages, habits)
     if habits.calls and not habits.several_calls:
         messages = list(_one_call_a_turn(messages))

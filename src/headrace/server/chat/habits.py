@@ -33,6 +33,7 @@ class Habits:
                 break
         self.several_calls = self._shows(self._round(count=2))
         self.short_ids = self.calls and not self._shows(self._round(id="call_with_a_long_id_"))
+        self.tool_results = self.calls or self._shows(_turns("user", "assistant", "tool"))
 
         keys = (key for key in _REASONING_KEYS if self._shows(self._round({key: "MARK1"})))
         self.reasoning_key = next(keys, None)
