@@ -196,6 +196,17 @@ def test_a_tools_schema_cannot_multiply_itself(template):
             prompt(800, choice)
 
 
+@pytest.mark.parametrize("template", ["Qwen3.5-4B", "deepseek-ai-DeepSeek-V4", "openai-gpt-oss-120b"])
+def test_a_call_can_be_forced_among_hundreds_of_tools(template):
+    engine = ChatEngine(template, context=10**6)
+    tools = [
+        function_tool(f"t{n}", "", {"properties": {f"a{n}_{m}": {"type": "string"} for m in range(10)}})
+        for n in range(400)
+    ]
+    grammar = Prompter(engine).prompt(Chat([Message("user", "a")], Toolbox(tools, "required"))).grammar
+    assert engine.tokenizer.grammars.start(grammar).allowed.size
+
+
 def test_a_schema_that_doubles_at_each_level_is_refused(http, model, monkeypatch):
     def doubling(levels):
         below = [{"$ref": f"#/$defs/{n + 1}", "type": "object"} for n in range(levels)]

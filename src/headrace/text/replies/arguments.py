@@ -15,6 +15,7 @@ _UNENFORCED = {"allOf", "not", "if", "prefixItems", "contains", "patternProperti
 
 
 def tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
+    opening = lark.named(f'"\\n"? {_loose(lark, tags.opening)}')
     closing = tags.padding + tags.closing
 
     def values(schema: object) -> Iterator[str]:
@@ -28,8 +29,7 @@ def tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
 
     def arguments(shape: Schema) -> Iterator[str]:
         for key, schema, required in _members(lark, shape):
-            head = " ".join(_loose(lark, text) for text in (tags.opening, key))
-            argument = f'"\\n"? {head} {either(values(schema))}'
+            argument = f"{opening} {_loose(lark, key)} {lark.named(either(values(schema)))}"
             yield argument if required else optional(argument)
         yield _loose(lark, "\n" + tags.end)
 

@@ -24,7 +24,7 @@ def reasoning(lark: Lark, thinking: Thinking, prompt: str, without: tuple[str, .
 
 def calls(lark: Lark, syntax: Calls, tools: Mapping[str, Schema]) -> str:
     options = [
-        " ".join(_element(lark, element, name, _object(parameters)) for element in syntax.call)
+        lark.named(" ".join(_element(lark, element, name, _object(parameters)) for element in syntax.call))
         for name, parameters in tools.items()
     ]
     call = lark.rule("call", lambda: either(options))
@@ -50,7 +50,7 @@ def harmony_call(lark: Lark, tools: Mapping[str, Schema]) -> str:
     for name, parameters in tools.items():
         recipient = lark.literal(f" to=functions.{name}")
         header = either([f"{recipient} {channel}", f"{channel} {recipient}"])
-        options.append(f"{header} {_harmony_json(lark, _object(parameters))}")
+        options.append(lark.named(f"{header} {_harmony_json(lark, _object(parameters))}"))
     return either(options)
 
 

@@ -35,6 +35,10 @@ class Lark:
             self._rules.append(f"{head}: {body()}")
         return self._names[key]
 
+    def named(self, expression: str) -> str:
+        """One symbol for `expression`, which keeps the grammar of hundreds of tools within its limits."""
+        return self.rule(f"named {expression}", lambda: expression)
+
     def root_number(self, root: Schema) -> int:
         """Stands in a key for a tool's whole schema. Equal schemas get the same number."""
         if id(root) not in self._roots:
