@@ -5,20 +5,22 @@ their fields instead.
 """
 
 import json
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Iterable
+from functools import cache
 
 from headrace.measure.ledger.row import Fields, Row, parse_row
 from headrace.measure.ledger.runs import grouped
 
 _PER_IMPORT = {"date", "source.run_id"}  # a script may --set these anew each time that it imports the file
 
+Values = frozenset[tuple[str, object]]
 Match = Callable[[list[Row], list[Row]], set[int]]  # the indices of the later rows that repeat earlier ones
 
 
 def new_in_import(held: list[Row], rows: list[Row], stated: Fields) -> list[Row]:
     """Leaves out what is `held`, even if the file has gained columns or notes. `stated` came from --set."""
-    by_id, renewed = {row.id: row for row in held}, _PER_IMPORT.intersection(_names(stated))
+    by_id, renewed = {row.id: row for row in held}, _PER_IMPORT.intersection(_flattened(stated))
 
     def match(earlier: list[Row], later: list[Row]) -> set[int]:
         ignored = {"notes"}
@@ -31,7 +33,9 @@ def new_in_import(held: list[Row], rows: list[Row], stated: Fields) -> list[Row]
 
     def contradicts(row: Row) -> bool:
         """The same bytes with another --set are a conflict, which `merge` reports."""
-        return row.id in by_id and any(row.get(name) != by_id[row.id].get(name) for name in _names(stated))
+        return row.id in by_id and any(
+            row.get(name) != by_id[row.id].get(name) for name in _flattened(stated)
+        )
 
     return _new_rows(held, rows, match)
 
@@ -66,19 +70,30 @@ def _repeats(
 
     `compared` picks the fields that must be equal, from those that an earlier import and `later` state.
     """
-    repeats, stated = set[int](), _stated_in(later)
-    for batch in grouped(earlier, lambda row: row.source.sha256).values():
-        names = compared(_stated_in(batch), stated)
-        left = Counter(_values(row, names) for row in batch)
-        for index, row in enumerate(later):
-            if index not in repeats and left[values := _values(row, names)]:
-                left[values] -= 1
-                repeats.add(index)
+    fields = [_flattened(row.given) for row in later]
+    repeats, stated = set[int](), _stated_in(fields)
+
+    @cache
+    def indices(names: frozenset[str]) -> dict[Values, deque[int]]:
+        found: dict[Values, deque[int]] = {}
+        for index, each in enumerate(fields):
+            found.setdefault(_values(each, names), deque()).append(index)
+        return found
+
+    for rows in grouped(earlier, lambda row: row.source.sha256).values():
+        batch = [_flattened(row.given) for row in rows]
+        names = frozenset(compared(_stated_in(batch), stated))
+        for each in batch:
+            equal = indices(names).get(_values(each, names))
+            while equal and equal[0] in repeats:
+                equal.popleft()
+            if equal:
+                repeats.add(equal.popleft())
     return repeats
 
 
-def _values(row: Row, names: set[str]) -> tuple[object, ...]:
-    return tuple(repr(value) if isinstance(value, dict | list) else value for value in map(row.get, names))
+def _values(fields: Fields, names: frozenset[str]) -> Values:
+    return frozenset((name, value) for name, value in fields.items() if name in names)
 
 
 def _from_version(row: Row, first: str | None) -> Row:
@@ -91,17 +106,16 @@ def _file(row: Row) -> tuple[str, str]:
     return row.dataset, row.source.path
 
 
-def _stated_in(rows: Iterable[Row]) -> set[str]:
-    names = {name for row in rows for name in _names(row.given)}
-    return names - {"id", "source.sha256", "source.first_sha256", "source.commit"}
+def _stated_in(rows: Iterable[Fields]) -> set[str]:
+    return set[str]().union(*rows) - {"id", "source.sha256", "source.first_sha256", "source.commit"}
 
 
-def _names(fields: Fields) -> list[str]:
-    """The fields that say something, with those of `source` and `io` spelled like `source.run_id`."""
-    names = []
+def _flattened(fields: Fields) -> Fields:
+    """The fields that say something, with hashable values and names like `source.run_id`."""
+    flat: Fields = {}
     for name, value in fields.items():
         if isinstance(value, dict):
-            names += [f"{name}.{inner}" for inner in _names(value)]
+            flat |= {f"{name}.{inner}": each for inner, each in _flattened(value).items()}
         elif value not in (None, "unknown"):
-            names.append(name)
-    return names
+            flat[name] = repr(value) if isinstance(value, list) else value
+    return flat
