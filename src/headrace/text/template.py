@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
 from headrace.text.messages import check_form, check_rendered
+from headrace.text.sandbox import BoundedSandbox
 from headrace.text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
@@ -78,7 +79,7 @@ class ChatTemplate:
     @cached_property
     def _template(self) -> jinja2.Template:
         # Kimi-K2's templates change lists, as llama.cpp lets them. So a template is given only copies.
-        environment = sandbox.SandboxedEnvironment(
+        environment = BoundedSandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
