@@ -135,7 +135,7 @@ def adaptive(engine, monkeypatch):
 def test_a_lane_that_loses_time_is_suspended_and_tried_ever_more_seldom(adaptive):
     lane, prices = adaptive.workers.lane, adaptive.rates.prices
     full = adaptive.on_cpu(after=0)
-    for backoff in (0.5, 1, 2, 4, 4):
+    for backoff in (0.5, 1, 2, 2):
         lane.set_prices(prices, seconds_saved=-1)  # as if it kept the device waiting for a second
         assert 0 < adaptive.on_cpu(after=0) < full / 2  # the device itself stops asking, after one layer
         assert adaptive.on_cpu(after=backoff - 0.125) == 0

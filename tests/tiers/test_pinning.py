@@ -60,6 +60,9 @@ def driver(device, monkeypatch):
     class Picky:
         pinned, real = {}, Driver() if device == "cuda" else None
 
+        def allows(self, memory):
+            return True
+
         def register(self, memory):
             if not self.allows(memory):
                 raise PinError("the driver answers CUDA_ERROR_NOT_SUPPORTED")
@@ -148,7 +151,7 @@ def test_kernels_use_the_address_that_the_driver_gives(heavy_gguf, driver, resid
         twins[memory.ctypes.data] = memory, memory.copy()
         return twins[memory.ctypes.data][1].ctypes.data
 
-    driver.allows, driver.elsewhere = lambda memory: True, elsewhere
+    driver.elsewhere = elsewhere
     with load_with(heavy_gguf, device, 0.5, transport=replace(UNLIMITED, pin="copy")) as engine:
         for memory, _ in twins.values():
             memory[:] = 0xFF
@@ -212,7 +215,6 @@ def test_with_nothing_pinned_the_host_sends_all(heavy_gguf, device, resident, ca
 
 
 def test_the_lanes_buffers_shrink_to_a_limit(heavy_gguf, device, driver):
-    driver.allows = lambda memory: True
     transport = Transport(pin_limit=MIB + BUFFERS * Link.BUFFER_BYTES + MIB // 8, cpu_share=0.5, threads=1)
     with load_with(heavy_gguf, device, 0.5, transport=transport) as engine:
         assert 20 <= engine._walker.store.workers.lane.desk.tokens < 100

@@ -15,11 +15,13 @@ from torch import Tensor
 
 from headrace.progress import Progress
 from headrace.sizes import MIB
+from headrace.tiers.cores import LANE_SHARE, usable_cores
 from headrace.tiers.driver import PinError
 from headrace.tiers.drives import Drives, sleep_until
 from headrace.tiers.host_experts import Held, HostExperts
+from headrace.tiers.pageable import PageableSender
 from headrace.tiers.pinning import Pinner
-from headrace.tiers.reads import Copy, Gather, Read, Upload, gathers_for, reads_for
+from headrace.tiers.reads import Copy, Read, Upload, reads_for
 from headrace.tiers.staging import Fence, Staging
 from headrace.tiers.transport import Transport
 
@@ -59,7 +61,8 @@ class Link:
         self._pins = arena.is_cuda or transport.pin == "copy" or transport.pin_limit is not None
         pinner = self.pinner if self._pins else None
         self.ram = HostExperts(drives, pinner, transport.pin == "copy", on_thread)
-        self._arena = arena
+        self._pageable: PageableSender | None = None  # if some experts turn out not to be pinned
+        self._arena, self._threads = arena, transport.threads or usable_cores(LANE_SHARE)
         self._thread = ThreadPoolExecutor(1, "headrace-link", on_thread)
         self._loading = True
         self._ram_from: dict[str, int] = {}  # a tensor's bytes before this one are on disk
@@ -76,6 +79,9 @@ class Link:
     def finish_pinning(self, progress: Progress) -> None:
         self.ram.finish(progress)
         self.pinner.release_reserve()
+        if self.ram.pinning.unpinned:
+            self.wait(self.latest())
+            self._pageable = PageableSender(self.staging.give_up_half(), self._threads)
         self.reachable = self._pins and bool(self.staging_address or not self.ram.pinning.unpinned)
 
     def finish_loading(self) -> None:
@@ -93,10 +99,10 @@ class Link:
 
     def send(self, copies: Sequence[Copy], notes: Sequence[Note] = (), after: Sequence[Marker] = ()) -> None:
         """Start copying, once the computation has passed the markers. Reading starts sooner."""
-        pinned, reads = self._sources(copies)
+        pinned, unpinned, reads = self._sources(copies)
         seconds = sum(copy.nbytes for copy in copies) / self.limit if self.limit and not self._loading else 0
-        job = pinned, reads, notes, after, seconds, self._latest
-        if reads or (self._latest and not self._latest.done()):
+        job = pinned, unpinned, reads, notes, after, seconds, self._latest
+        if unpinned or reads or (self._latest and not self._latest.done()):
             self.staging.announce(reads)
             self._latest = self._thread.submit(self._deliver, *job)
         else:  # there is nothing to wait for, and waking the thread would take longer
@@ -131,6 +137,8 @@ class Link:
     def close(self) -> None:
         self._thread.shutdown()
         self.staging.close()
+        if self._pageable:
+            self._pageable.close()
         self.ram.close()
         self.drives.close()
 
@@ -143,8 +151,8 @@ class Link:
         except PinError as error:
             log.warning("even the staging buffers are not pinned, because %s; transfers are slow", error)
 
-    def _sources(self, copies: Sequence[Copy]) -> tuple[list[Upload], list[Read | Gather]]:
-        """What is pinned, and what must fill a staging buffer first."""
+    def _sources(self, copies: Sequence[Copy]) -> tuple[list[Upload], list[Upload], list[Read]]:
+        """What is pinned, what is in RAM but not pinned, and the reads for the rest."""
         pinned, unpinned = list[Upload](), list[Upload]()
         cached, on_disk = list[Copy](), list[Copy]()
         for tensor, start, nbytes, target in copies:
@@ -161,12 +169,13 @@ class Link:
                     (pinned if region.device else unpinned).append(upload)
         size = self.BUFFER_BYTES
         reads = reads_for(cached, size, from_disk=False) + reads_for(on_disk, size, from_disk=True)
-        return pinned, [*gathers_for(unpinned, size), *reads]
+        return pinned, unpinned, reads
 
     def _deliver(
         self,
         pinned: list[Upload],
-        reads: list[Read | Gather],
+        unpinned: list[Upload],
+        reads: list[Read],
         notes: Sequence[Note],
         after: Sequence[Marker],
         seconds: float,
@@ -182,6 +191,8 @@ class Link:
                 self._upload(values.ctypes.data, place.data_ptr(), values.nbytes)
             for source, nbytes, target in pinned:
                 self._upload(source, arena + target, nbytes)
+            if self._pageable and unpinned:
+                self._pageable.send(unpinned, self._upload_to_arena, self._fence)
             for read in reads:
                 buffer = self.staging.take(read)
                 for at, nbytes, target in read.parts:
@@ -190,6 +201,9 @@ class Link:
         if reads:
             self.drives.check()
         return self._sent()
+
+    def _upload_to_arena(self, upload: Upload) -> None:
+        self._upload(upload.source, self._arena.data_ptr() + upload.target, upload.nbytes)
 
     # What follows is all that a card does otherwise.
 

@@ -31,30 +31,6 @@ class Upload(NamedTuple):
     target: int  # address in the arena
 
 
-@dataclass(eq=False)
-class Gather:
-    """Bytes from unpinned RAM, packed into one staging buffer."""
-
-    nbytes: int = 0
-    sources: list[int] = field(default_factory=list)  # each part's address on the host
-    parts: list[tuple[int, int, int]] = field(default_factory=list)  # as in a `Read`
-
-
-def gathers_for(uploads: Iterable[Upload], largest: int) -> list[Gather]:
-    gathers: list[Gather] = []
-    for source, nbytes, target in uploads:
-        while nbytes:
-            if not gathers or gathers[-1].nbytes == largest:
-                gathers.append(Gather())
-            gather = gathers[-1]
-            size = min(nbytes, largest - gather.nbytes)
-            gather.sources.append(source)
-            gather.parts.append((gather.nbytes, size, target))
-            gather.nbytes += size
-            source, nbytes, target = source + size, nbytes - size, target + size
-    return gathers
-
-
 def reads_for(copies: Iterable[Copy], largest: int, *, from_disk: bool) -> list[Read]:
     """Neighbours in the file share a read, wherever they are going, and a long copy takes several."""
     reads: list[Read] = []

@@ -42,8 +42,8 @@ class Stager:
             for size in (words.HEADER_WORDS, most, most)
         )
         header, experts, ready = shared
-        timed_out = torch.zeros(1, dtype=torch.int64, device=device)
-        self.queue = StagingQueue(header, experts, ready, timed_out, link.staging_address, timeout)
+        progress = torch.zeros(2, dtype=torch.int64, device=device)
+        self.queue = StagingQueue(header, experts, ready, progress, link.staging_address, timeout)
         self._header, self._ready = header.numpy(), ready.numpy()
 
         def layer(packing: Packing, bank: Bank) -> Words:
@@ -74,7 +74,7 @@ class Stager:
             stage_experts().call(self._record.address)
         if self.timed_out:
             self._header[words.TIMED_OUT] = 0
-            self.queue.timed_out.zero_()
+            self.queue.progress.zero_()
 
     def measure(self, first_in_ram: Sequence[int]) -> float:
         """Bytes a second, between passes and with its threads at work."""

@@ -1,6 +1,5 @@
-"""A ring of host buffers, which threads fill from the file or from unpinned RAM ahead of need."""
+"""A ring of host buffers, which threads fill from the file ahead of need."""
 
-import ctypes
 import mmap
 import time
 from collections import deque
@@ -15,7 +14,7 @@ import numpy as np
 from headrace.sizes import MIB
 from headrace.tiers.drives import Drives
 from headrace.tiers.pinning import anonymous_memory
-from headrace.tiers.reads import Gather, Read
+from headrace.tiers.reads import Read
 
 BUFFERS = 32
 READERS = 16  # one thread reads the page cache at a tenth of a fast link's rate
@@ -33,14 +32,14 @@ class Staging:
         self.memory = anonymous_memory(BUFFERS * buffer_bytes)
         self._drives = drives
         self._readers = ThreadPoolExecutor(READERS, "headrace-reader")
-        self._announced: deque[Read | Gather] = deque()
-        self._started: deque[tuple[Read | Gather, np.ndarray, Future[None]]] = deque()
+        self._announced: deque[Read] = deque()
+        self._started: deque[tuple[Read, np.ndarray, Future[None]]] = deque()
         self._free: deque[tuple[np.ndarray, Fence]] = deque((b, None) for b in np.split(self.memory, BUFFERS))
 
-    def announce(self, reads: Iterable[Read | Gather]) -> None:
+    def announce(self, reads: Iterable[Read]) -> None:
         self._announced.extend(reads)
 
-    def take(self, read: Read | Gather) -> int:
+    def take(self, read: Read) -> int:
         """The address of its bytes, once they are in. Earlier reads were of failed sends, and are dropped."""
         while self._started and self._started[0][0] is not read:
             self.release()
@@ -59,19 +58,23 @@ class Staging:
         filled.exception()  # waits, for a read that was dropped
         self._free.append((buffer, fence))
 
+    def give_up_half(self) -> np.ndarray:
+        """Returns the memory of half the buffers. No read may be announced."""
+        for _, fence in self._free:
+            if fence:
+                fence()
+        kept, given = np.split(self.memory, 2)
+        self._free = deque((buffer, None) for buffer in np.split(kept, BUFFERS // 2))
+        return given
+
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
 
-    def _fill(self, read: Read | Gather, buffer: np.ndarray, fence: Fence) -> None:
+    def _fill(self, read: Read, buffer: np.ndarray, fence: Fence) -> None:
         if fence:
             fence()
-        if isinstance(read, Gather):
-            start = buffer.ctypes.data
-            for address, (at, nbytes, _) in zip(read.sources, read.parts, strict=True):
-                ctypes.memmove(start + at, address, nbytes)
-        else:
-            source = self._drives.read if read.from_disk else self._drives.read_cached
-            source(read.shard, read.offset, read.nbytes, buffer.data)
+        source = self._drives.read if read.from_disk else self._drives.read_cached
+        source(read.shard, read.offset, read.nbytes, buffer.data)
 
 
 def measure_drive(path: Path, seconds: float = 0.5) -> float:

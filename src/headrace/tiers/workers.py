@@ -23,7 +23,7 @@ from headrace.tiers.transport import Transport
 log = logging.getLogger(__name__)
 
 # Seconds for which a lane that lost time stays off. A failed retry costs a pass about 15 ms.
-FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 4.0
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 2.0
 
 
 class CpuTimeoutError(HeadraceError):
@@ -111,6 +111,8 @@ class CpuWorkers:
             soon = lane.checked_at - self._resumed_at < LONGEST_BACKOFF
             self._backoff = min(2 * self._backoff, LONGEST_BACKOFF) if soon else FIRST_BACKOFF
             self._suspend(lane, lane.checked_at + self._backoff)
+            if not soon:
+                log.info("The CPU is busy, so it computes no experts until it keeps up again")
         if self.suspended and now >= self._retry_at:
             self._resumed_at = now
             if self.rates:

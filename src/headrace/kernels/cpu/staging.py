@@ -1,4 +1,4 @@
-"""The CPU's side of the staging queue. No thread leads: any that is free takes the next task."""
+"""Copying experts into pinned memory, on many threads."""
 
 from typing import Generic, NamedTuple
 
@@ -6,9 +6,10 @@ from llvmlite import ir
 
 from headrace.kernels.cpu.assembly import BYTE, Code, Size, native
 from headrace.kernels.cpu.records import Word
+from headrace.kernels.cpu.team import share_out
 from headrace.kernels.staging import EXPERTS, LAYER, SLICES, TASKS_LEFT
 
-CACHE_LINE = 64
+CACHE_LINE, TASK_BYTES = 64, 1 << 16
 
 
 class Queue(NamedTuple, Generic[Word]):
@@ -38,7 +39,10 @@ class Part(NamedTuple, Generic[Word]):
 
 @native
 def stage_experts(code: Code, address: Size) -> Size:
-    """Takes tasks until none is left, and returns how many. The request cannot change while one is held."""
+    """Serves a device's queue. No thread leads: each takes tasks until none is left, and returns how many.
+
+    The request cannot change while one of its tasks is held.
+    """
     queue, done = address.record(Queue[Size]), code.words(1)
     with code.as_long_as(lambda: queue.header.acquire(TASKS_LEFT) > 0):
         left = queue.header.increase(TASKS_LEFT, -1)
@@ -51,10 +55,27 @@ def stage_experts(code: Code, address: Size) -> Size:
             start = (task % SLICES * size).at_most(part.nbytes)
             source = part.sources[queue.experts[entry]] + start
             target = queue.buffer + entry * layer.expert_bytes + part.offset + start
-            nbytes = size.at_most(part.nbytes - start)
-            code.borrow("memcpy", ir.PointerType(BYTE), target.to(BYTE), source.to(BYTE), nbytes.value)
+            copy_bytes(code, target, source, size.at_most(part.nbytes - start))
             with code.when(queue.done.increase(entry, 1) + 2 > each):  # it was the expert's last
                 queue.done[entry] = 0
                 queue.ready.release(entry, 1)
             done[0] += 1
     return done[0]
+
+
+@native
+def copy_all(code: Code, team: Size, copies: Size, count: Size) -> None:
+    """With the team's help. Each of the `copies` is three words: the source, the bytes and the target."""
+    with code.loop(count) as index:
+        copy = copies + index * 24
+        share_out(code, team, _copy_task().address, copy, (copy[1] + TASK_BYTES - 1) // TASK_BYTES)
+
+
+@native
+def _copy_task(code: Code, copy: Size, index: Size) -> None:
+    start = index * TASK_BYTES
+    copy_bytes(code, copy[2] + start, copy[0] + start, (copy[1] - start).at_most(TASK_BYTES))
+
+
+def copy_bytes(code: Code, target: Size, source: Size, nbytes: Size) -> None:
+    code.borrow("memcpy", ir.PointerType(BYTE), target.to(BYTE), source.to(BYTE), nbytes.value)

@@ -17,6 +17,7 @@ BARRED = tl.constexpr(operands.BARRED)
 TASKS_LEFT, LAYER, EXPERTS, TIMED_OUT = map(
     constexpr, (staging.TASKS_LEFT, staging.LAYER, staging.EXPERTS, staging.TIMED_OUT)
 )
+STAGED, GAVE_UP, LOOKAHEAD = map(constexpr, (staging.STAGED, staging.GAVE_UP, 32))
 READERS, STEP = 16, 4096  # programs for each tensor, and the words that each reads at once: they fill a link
 
 
@@ -38,14 +39,14 @@ class CardFetching(FetchingKernels):
         self, orders: Tensor, shelf: Shelving, store: Tensor, limit: int | None, queue: StagingQueue | None
     ) -> None:
         pace = 1e9 * shelf.expert_bytes / limit if limit else 0.0
-        grid, common = (READERS, shelf.parts.shape[0]), (orders, shelf.parts, store, shelf.totals, pace)
+        tensors, common = shelf.parts.shape[0], (orders, shelf.parts, store, shelf.totals, pace)
         if queue:
-            fetch_staged[grid](
-                *common, queue.header, queue.ready, queue.timed_out, queue.buffer, shelf.expert_bytes,
+            fetch_staged[READERS + 1, tensors](
+                *common, queue.header, queue.ready, queue.progress, queue.buffer, shelf.expert_bytes,
                 1e9 * queue.timeout, STEP, warps=8,
             )  # fmt: skip
         else:
-            fetch[grid](*common, shelf.sources, shelf.sources.shape[1], STEP, warps=8)
+            fetch[READERS, tensors](*common, shelf.sources, shelf.sources.shape[1], STEP, warps=8)
 
 
 @kernel(
@@ -96,13 +97,13 @@ def words_at(address: tensor) -> tensor:
 
 @triton.jit
 def acquire(word: tensor) -> tensor:
-    """Reads an int64 of the host's, and with it sees all that its writer did before."""
+    """Reads an int64 that another program writes, and with it sees all that its writer did before."""
     if INTERPRETED:
         return tl.load(word)
     else:
         address = word.to(tl.int64)
         return tl.inline_asm_elementwise(
-            "ld.acquire.sys.b64 $0, [$1];", "=l,l", [address], tl.int64, False, 1
+            "ld.acquire.gpu.b64 $0, [$1];", "=l,l", [address], tl.int64, False, 1
         )
 
 
@@ -110,7 +111,7 @@ def acquire(word: tensor) -> tensor:
 def end_fetch(began: tensor, least: tensor, totals: tensor) -> None:
     """A program of the last tensor, which is the largest, takes `least` nanoseconds and counts the time."""
     if not INTERPRETED:  # noqa: SIM102 (one condition is the compiler's)
-        if (tl.program_id(0) == 0) & (tl.program_id(1) == tl.num_programs(1) - 1):
+        if (tl.program_id(0) == 1) & (tl.program_id(1) == tl.num_programs(1) - 1):
             ended = globaltimer()
             while ended - began < least:
                 ended = globaltimer()
@@ -138,13 +139,14 @@ def fetch(
 
 @kernel(varying=["layer", "tasks"])
 def request_staging(
-    layer: tensor, orders: tensor, header: tensor, experts: tensor, ready: tensor, timed_out: tensor,
+    layer: tensor, orders: tensor, header: tensor, experts: tensor, ready: tensor, progress: tensor,
     tasks: tensor, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: one warp. An expert makes so many `tasks`."""
     take_turn()
     count, entry = tl.load(orders), tl.arange(0, LANES)
-    if (count > 0) & (tl.load(timed_out) == 0):
+    tl.store(progress + STAGED, 0)
+    if (count > 0) & (tl.load(progress + GAVE_UP) == 0):
         tl.store(experts + entry, tl.load(orders + 1 + 2 * entry, entry < count), entry < count)
         tl.store(ready + entry, 0, entry < count)
         tl.store(header + LAYER, layer)
@@ -154,31 +156,59 @@ def request_staging(
         tl.store(header + TASKS_LEFT, count * tasks)
 
 
+@triton.jit
+def latest_time(lanes: tensor) -> tensor:
+    """One reading of the clock for all warps, so that they leave a loop together."""
+    return tl.max(
+        tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l,r", [lanes], tl.int64, False, 1), 0
+    )
+
+
+@triton.jit
+def watch_staging(count: tensor, header: tensor, ready: tensor, progress: tensor, timeout: tensor) -> None:
+    """Counts in `progress` the experts that are staged. After `timeout` nanoseconds it lets all through."""
+    lane = tl.arange(0, 256)  # one for each thread
+    began = tl.zeros((), tl.int64) if INTERPRETED else latest_time(lane)
+    now, staged = began, tl.where(tl.load(progress + GAVE_UP) > 0, count, 0)
+    while (staged < count) & (now - began < timeout):
+        entry = staged + lane
+        there = tl.load(ready + entry, (lane < LOOKAHEAD) & (entry < count), 0, volatile=True)
+        first_missing = tl.min(tl.where(there > 0, count, entry), 0)
+        if first_missing > staged:
+            fence()
+            tl.atomic_xchg(progress + STAGED, first_missing, sem="release")
+            staged = first_missing
+        now = now + 2**33 if INTERPRETED else latest_time(lane)
+    if staged < count:
+        tl.store(progress + GAVE_UP, 1)
+        tl.store(header + TIMED_OUT, 1)
+    tl.atomic_xchg(progress + STAGED, count, sem="release")
+
+
 @kernel(varying=["buffer", "expert_bytes"], unaligned=["totals"])
 def fetch_staged(
     orders: tensor, parts: tensor, store: tensor, totals: tensor, pace: tensor,
-    header: tensor, ready: tensor, timed_out: tensor, buffer: tl.int64, expert_bytes: tensor, timeout: tensor,
+    header: tensor, ready: tensor, progress: tensor, buffer: tl.int64, expert_bytes: tensor, timeout: tensor,
     STEP: constexpr,
 ) -> None:  # fmt: skip
-    """As `fetch`, but each warp waits until its expert is staged, for up to `timeout` nanoseconds in all."""
+    """As `fetch`, with one more row of programs, of which the first tells the others when to read.
+
+    Reads of one word on the host take turns, at a microsecond each, so they cannot all watch for themselves.
+    """
     take_turn()
-    began = tl.zeros((), tl.int64) if INTERPRETED else globaltimer()
-    count, part = tl.load(orders), parts + 2 * tl.program_id(1)
-    words, offset = (tl.load(part) // 16 * 4).to(tl.int32), tl.load(part + 1)
-    steps, staged = tl.cdiv(words, STEP), -1
-    timeout = tl.where(tl.load(timed_out) > 0, 0, timeout)
-    for work in range(tl.program_id(0), count.to(tl.int32) * steps, tl.num_programs(0)):
-        entry, word = work // steps, work % steps * STEP + tl.arange(0, STEP)
-        if entry > staged:
-            now, there = began, acquire(ready + entry)
-            while (there == 0) & (now - began < timeout):
-                now = now + 2**33 if INTERPRETED else globaltimer()
-                there = acquire(ready + entry)
-            # Warps decide apart, so every thread reports for itself.
-            tl.store(timed_out + 0 * word, 1, there == 0)
-            tl.store(header + TIMED_OUT + 0 * word, 1, there == 0)
-            staged = entry
-        source = buffer + entry * expert_bytes.to(tl.int64) + offset
-        values = tl.load(words_at(source) + word, word < words, volatile=True)
-        tl.store(words_at(store + tl.load(orders + 2 + 2 * entry) + offset) + word, values, word < words)
-    end_fetch(began, count * pace, totals)
+    began = 0 if INTERPRETED else globaltimer()
+    count, part, reader = tl.load(orders), parts + 2 * tl.program_id(1), tl.program_id(0) - 1
+    if reader >= 0:
+        words, offset = (tl.load(part) // 16 * 4).to(tl.int32), tl.load(part + 1)
+        steps, staged = tl.cdiv(words, STEP), tl.zeros((), tl.int64)
+        for work in range(reader, count.to(tl.int32) * steps, tl.num_programs(0) - 1):
+            entry, word = work // steps, work % steps * STEP + tl.arange(0, STEP)
+            while staged <= entry:
+                staged = acquire(progress + STAGED)
+            values = tl.load(
+                words_at(buffer + entry * expert_bytes.to(tl.int64) + offset) + word, word < words
+            )
+            tl.store(words_at(store + tl.load(orders + 2 + 2 * entry) + offset) + word, values, word < words)
+        end_fetch(began, count * pace, totals)
+    elif tl.program_id(1) == 0:
+        watch_staging(count, header, ready, progress, timeout)

@@ -38,7 +38,7 @@ class FetchingKernels:
 
     def request_staging(self, layer: int, orders: Tensor, shelf: Shelving, queue: StagingQueue) -> None:
         """Ask the CPU to copy what `admit` ordered into pinned memory."""
-        if (count := int(orders[0])) and not queue.timed_out:
+        if (count := int(orders[0])) and not queue.progress[words.GAVE_UP]:
             queue.experts[:count], queue.ready[:count] = orders[1 : 1 + 2 * count : 2], 0
             queue.header[words.LAYER], queue.header[words.EXPERTS] = layer, count
             queue.header[words.TASKS_LEFT] = count * len(shelf.parts) * words.SLICES
@@ -52,9 +52,9 @@ class FetchingKernels:
         """
         for entry, (expert, place) in enumerate(orders[1 : 1 + 2 * int(orders[0])].view(-1, 2).tolist()):
             deadline = time.monotonic() + (queue.timeout if queue else 0)
-            while queue and not (queue.ready[entry] or queue.timed_out):
+            while queue and not (queue.ready[entry] or queue.progress[words.GAVE_UP]):
                 if time.monotonic() > deadline:
-                    queue.timed_out[0] = queue.header[words.TIMED_OUT] = 1
+                    queue.progress[words.GAVE_UP] = queue.header[words.TIMED_OUT] = 1
                 time.sleep(0)
             for (size, offset), pinned in zip(shelf.parts.tolist(), shelf.sources[:, expert], strict=True):
                 source = queue.buffer + entry * shelf.expert_bytes + offset if queue else int(pinned)

@@ -28,10 +28,10 @@ def fetch(rig: Rig, tokens: int, staged: bool) -> Result:
     addresses, offsets, parts, origins = (rig.given(np.array(values), torch.int64) for values in places)
     shelf = Shelving(owners, used, totals, addresses, offsets, parts, origins, expert_bytes)
     buffer = rig.given(rig.random.integers(0, 256, count * expert_bytes), torch.uint8)
-    header, asked, ready, timed_out = (
-        rig.given(np.zeros(size), torch.int64) for size in (staging.HEADER_WORDS, count, count, 1)
+    header, asked, ready, progress = (
+        rig.given(np.zeros(size), torch.int64) for size in (staging.HEADER_WORDS, count, count, 2)
     )
-    queue = StagingQueue(header, asked, ready, timed_out, buffer.data_ptr(), 1e-3) if staged else None
+    queue = StagingQueue(header, asked, ready, progress, buffer.data_ptr(), 1e-3) if staged else None
     store = rig.given(np.zeros(14 * expert_bytes), torch.uint8)
     table, orders = (rig.given(np.zeros(shape), torch.int64) for shape in ((count, 3), 1 + 2 * count))
     seen = []
@@ -44,7 +44,10 @@ def fetch(rig: Rig, tokens: int, staged: bool) -> Result:
                 seen += [part.double() for part in (header, asked, ready)]
                 ready.fill_(step < 2)
             rig.kernels.fetch(orders, shelf, store, None, queue)
-            seen += [part.flatten().double() for part in (owners, used, totals[::2], table, store, timed_out)]
+            seen += [
+                part.flatten().double()
+                for part in (owners, used, totals[::2], table, store, progress[staging.GAVE_UP])
+            ]
     return torch.cat(seen), None
 
 
