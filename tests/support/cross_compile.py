@@ -1,10 +1,13 @@
 """Compile every configuration of every kernel for a card that is not here: `cross_compile.py 86 0 1 2`.
 
 The check's cases of those numbers are launched as usual, so the compiler gets the alignment hints of a real
-launch, on which the use of shared memory depends. Prints a JSON line for each binary.
+launch, on which the use of shared memory depends. Prints a JSON line for each binary, with its bytes of
+shared memory, its registers, and its bytes of stack: a kernel has a stack if it spills registers.
 """
 
 import json
+import re
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -40,6 +43,13 @@ def compile_instead_of_launching(capability):
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, tensor_cores=True), binaries
 
 
+def resources(binary):
+    cubin = binary.metadata_group[f"{binary.name}.cubin"]
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"shared": binary.metadata.shared, "registers": registers, "stack": stack}
+
+
 def probe(rig):
     for dtype in (torch.float16, torch.int8):
         spin[(1,)](torch.ones(128, 128, dtype=dtype), torch.empty(128, 128), 1, warps=8)
@@ -51,4 +61,4 @@ if __name__ == "__main__":
         binaries.clear()
         case.run(Rig(backend))
         for binary in binaries.values():
-            print(json.dumps({"kernel": binary.name, "case": case.name, "shared": binary.metadata.shared}))
+            print(json.dumps({"kernel": binary.name, "case": case.name} | resources(binary)))
