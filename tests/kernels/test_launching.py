@@ -1,0 +1,37 @@
+"""`Kernel` launches Triton's binaries itself, so each release of Triton is checked to agree with it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import triton
+
+SUPPORT = Path(__file__).parents[1] / "support"
+
+
+def build_stub_driver(folder):
+    """Any function that Triton calls and the stub lacks only reports success."""
+    nvidia = Path(triton.__file__).parent / "backends" / "nvidia"
+    callers = (nvidia / "driver.c").read_text() + (nvidia / "driver.py").read_text()
+    names = {name + suffix for name in re.findall(r"\bcu[A-Z]\w+", callers) for suffix in ("", "_v2")}
+    (folder / "rest.c").write_text(
+        "".join(f"__attribute__((weak)) int {name}() {{ return 0; }}" for name in names)
+    )
+    sources = SUPPORT / "stub_cuda.c", folder / "rest.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", *sources], check=True)
+
+
+def test_the_driver_gets_the_binary_and_arguments_that_triton_would_give_it(tmp_path):
+    build_stub_driver(tmp_path)
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= dict.fromkeys(["LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH"], str(tmp_path))
+    command = [sys.executable, SUPPORT / "compare_launches.py", "120"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    tritons, ours = zip(*map(json.loads, done.stdout.splitlines()), strict=True)
+    assert ours == tritons
+    assert (len(ours), len({launch["binary"] for launch in ours})) == (13, 7)
+    assert ours[0]["grid, block and shared memory"] == [3, 2, 1, 128, 1, 1, 0]

@@ -1,0 +1,94 @@
+"""Launch kernels by Triton's path and by Headrace's, on a stub driver: `compare_launches.py 86 0 1 2`.
+
+The arguments are those of `cross_compile.py`. Prints a JSON line for each call, with what the driver got
+from each path. `stub_cuda.c` must be the libcuda that the process finds.
+"""
+
+import ctypes
+import json
+import re
+import sys
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia.driver import CudaDriver
+
+from headrace.kernels.backend import Backend
+from headrace.kernels.gpu.kernel import Kernel, bundle, generation, kernel, only_compiling, take_turn
+from headrace.kernels.gpu.launch import TritonKernels
+from headrace.kernels.gpu.tiles import Card
+from headrace.measure.checks.cases import CASES
+from headrace.measure.checks.rig import Rig
+from headrace.progress import silent
+
+
+@kernel(varying=["varying"], unaligned=["unaligned"])
+def every_argument(pointer, unaligned, optional, count, varying, scale, pair, SIZE: tl.constexpr):
+    take_turn()
+    tl.store(pointer + tl.arange(0, SIZE), (count + varying) * scale + tl.load(unaligned) + tl.load(pair[0]))
+
+
+def vary_each_argument():
+    """With the values that Triton compiles a special binary for, and some that it does not."""
+    x = torch.zeros(64)
+    usual = [x, x, None, 32, 32, 0.5, bundle(x, 3), 16]
+    others = [[x[4:], x[1:]], [x[1:]], [x], [48, 17, 1, 1 << 31], [1, 17], [1.0], [bundle(x[1:], 3)], []]
+    every_argument[(3, 2)](*usual)
+    for place, values in enumerate(others):
+        for value in values:
+            every_argument[(5,)](*usual[:place], value, *usual[place + 1 :])
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_long, ctypes.POINTER(ctypes.c_void_p))
+def record(config, function, parameters):
+    binary = loaded[function]
+    declarations = re.search(r"\.entry[^)]*", binary.asm["ptx"])[0]
+    sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declarations)]
+    launches.append(
+        {
+            "kernel": binary.name,
+            "binary": binary.hash,
+            "grid, block and shared memory": (ctypes.c_uint * 7).from_address(config)[:],
+            "parameters": [ctypes.string_at(parameters[n], size).hex() for n, size in enumerate(sizes)],
+        }
+    )
+
+
+def note_loading(module, function, name, files, hash):
+    loaded[function] = triton.compiler.CompiledKernel(None, files, hash)
+
+
+def launch_both_ways(self, grid, *arguments, warps=4, stages=3):
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    self._compiler[grid](*arguments, **options, launch_pdl=self._takes_turns and generation() >= 9)
+    compiler, self._compiler = self._compiler, None  # so that only Headrace's path can succeed
+    launch(self, grid, *arguments, warps=warps, stages=stages)
+    self._compiler = compiler
+    print(json.dumps(launches))
+    launches.clear()
+
+
+def run_all():
+    vary_each_argument()
+    for number in sys.argv[2:]:
+        CASES[int(number)].run(Rig(backend))
+
+
+if __name__ == "__main__":
+    capability, cpu = int(sys.argv[1]), torch.device("cpu")
+    driver = CudaDriver()
+    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: 0
+    driver.get_device_capability = lambda device: divmod(capability, 10)
+    triton.runtime.driver.set_active(driver)
+    loaded, launches = {}, []
+    triton.knobs.runtime.kernel_load_end_hook.add(note_loading)
+    hook = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "on_launch")
+    hook.value = ctypes.cast(record, ctypes.c_void_p).value
+    kernels = TritonKernels(Card(processors=100, hopper=capability == 90), cpu)
+    backend = Backend(cpu, kernels, torch.float16, torch.bfloat16, tensor_cores=True)
+
+    with only_compiling(lambda: None, silent):
+        run_all()
+    launch, Kernel._launch = Kernel._launch, launch_both_ways
+    run_all()
