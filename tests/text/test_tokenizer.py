@@ -92,6 +92,13 @@ def test_the_longest_run_of_spaces_that_is_not_refused(name):
     assert tokenizer.encode("a" + " " * 1_999_998 + "a") == [a, *[two_spaces] * 999_998, space, space, a]
 
 
+@pytest.mark.parametrize(("keys", "byte"), [(BPE, "z"), (character_pairs([("a", "b")]), "<0x7A>")])
+def test_a_byte_with_no_token_is_dropped_but_keeps_its_neighbours_apart(keys, byte):
+    tokens = ["unrelated" if text == byte else text for text in keys["tokens"]]
+    tokenizer = build(keys, tokens=tokens, token_type=None)
+    assert tokenizer.encode("azb", add_special=False) == [tokens.index("a"), tokens.index("b")]
+
+
 def test_an_added_token_in_plain_text_does_not_stand_for_a_word():
     keys = byte_pairs([("Ġ", "Ġ")], {"  ": TokenType.UNUSED, "水": TokenType.CONTROL}, pre="glm4")
     assert build(keys).encode("  ") == [keys["tokens"].index("ĠĠ")]

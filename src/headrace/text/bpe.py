@@ -4,7 +4,7 @@ Both are supported because a fresh install takes 1.x, while `transformers` holds
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tokenizers
@@ -34,12 +34,17 @@ def byte_level_encoder(
     ids: dict[str, int], merges: Merges, patterns: Sequence[str], ignore_merges: bool
 ) -> Encoder:
     """Split text by each of `patterns` in turn, and merge the bytes of each word."""
-    return _encoder(_byte_level_tokenizer(ids, merges, patterns, ignore_merges))
+    # An added token is written as plain text, and 1.x would let it stand for a word of that text.
+    is_spelled = frozenset(BYTE_OF).issuperset
+    spelled = {text: id for text, id in _with_every_byte(ids, BYTE_OF).items() if is_spelled(text)}
+    merges = [(left, right) for left, right in merges if left in spelled and right in spelled]
+    return _encoder(_byte_level_tokenizer(spelled, merges, patterns, ignore_merges), len(ids))
 
 
 def character_encoder(ids: dict[str, int], merges: Merges) -> Encoder:
     """Merge the characters of each whole text. One that has no token becomes byte tokens, like <0x0A>."""
-    return _encoder(_library.Tokenizer(_library.models.BPE(ids, merges, byte_fallback=True)))
+    complete = _with_every_byte(ids, [f"<0x{byte:02X}>" for byte in range(256)])
+    return _encoder(_library.Tokenizer(_library.models.BPE(complete, merges, byte_fallback=True)), len(ids))
 
 
 def split_words(text: str, patterns: Sequence[str]) -> list[str]:
@@ -57,7 +62,7 @@ class TokenizerJson:
         else:
             tokenizer.no_padding()
             tokenizer.no_truncation()
-        self._compiled = _compile(tokenizer)
+        self._compiled = tokenizer.compile() if _V1 else tokenizer
         # Written out again, old files have today's spelling.
         self.description: dict[str, Any] = json.loads(tokenizer.to_str())
         self.description["model"] = {"byte_fallback": False, "ignore_merges": False} | self.description[
@@ -93,13 +98,21 @@ def _byte_level_tokenizer(
     return tokenizer
 
 
-def _compile(tokenizer: Any) -> Any:
-    return tokenizer.compile() if _V1 else tokenizer
+def _with_every_byte(ids: dict[str, int], byte_tokens: Iterable[str]) -> dict[str, int]:
+    """Missing bytes get ids past the vocabulary's, so that they keep their neighbours from merging."""
+    missing = [text for text in byte_tokens if text not in ids]
+    return ids | {text: id for id, text in enumerate(missing, len(ids))}
 
 
-def _encoder(tokenizer: Any) -> Encoder:
-    encode = tokenizer.compile().encode_batch if _V1 else tokenizer.encode_batch_fast
-    return lambda texts: [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
+def _encoder(tokenizer: Any, size: int) -> Encoder:
+    """Ids past the vocabulary's `size` are dropped."""
+    encode_batch = tokenizer.compile().encode_batch if _V1 else tokenizer.encode_batch_fast
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        encodings = encode_batch(texts, add_special_tokens=False)
+        return [[id for id in encoding.ids if id < size] for encoding in encodings]
+
+    return encode
 
 
 def _split_words(text: str, tokenizer: Any) -> list[str]:

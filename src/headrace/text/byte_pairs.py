@@ -23,23 +23,15 @@ class BytePairs:
             )
         rule = RULES[name]
         self.adds_bos = rule.adds_bos
-        self._size = len(vocabulary.texts)
-
-        # A byte with no token is dropped, but only after it has kept its neighbours from merging.
-        absent = [letter for letter in BYTE_OF if letter not in vocabulary.ids]
-        ids = vocabulary.ids | {letter: self._size + n for n, letter in enumerate(absent)}
-        # An added token is written as plain text. `tokenizers` 1.x would let it match a word of that text.
-        spelled = frozenset(BYTE_OF).issuperset
-        ids = {text: token for text, token in ids.items() if spelled(text)}
-        merges = [(left, right) for left, right in vocabulary.read_merges() if left in ids and right in ids]
-        self._encode = byte_level_encoder(ids, merges, rule.patterns, rule.ignore_merges)
+        merges = vocabulary.read_merges()
+        self._encode = byte_level_encoder(vocabulary.ids, merges, rule.patterns, rule.ignore_merges)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         for text in texts:
             for start in range(0, len(text) - _LONGEST_RUN + 1, _LONGEST_RUN):
                 if _RUN.fullmatch(text, start, start + _LONGEST_RUN):
                     raise HeadraceError(f"the text has an unbroken run of {_LONGEST_RUN:,} letters or spaces")
-        return [[token for token in ids if token < self._size] for ids in self._encode(texts)]
+        return self._encode(texts)
 
     @staticmethod
     def unspell(text: str) -> bytes:
