@@ -14,6 +14,7 @@ JSON_LEVELS_PER_VALUE = 16  # a template may indent JSON, so a value counts once
 TOKENS = 2**20  # that are only counted or converted; the context, if that is more
 TEXT_CHARACTERS = 2**24  # of text that grows from a body: by a template, tool references or detokenizing
 PROMPT_STRINGS = 16_384
+RUN_CHARACTERS = 1_000_000  # that a tokenizer must take as one word
 TEMPLATE_STEPS = 20_000_000  # some templates scan the conversation again for each message
 
 # Chats

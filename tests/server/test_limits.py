@@ -300,7 +300,7 @@ def test_the_manual_states_every_limit():
     )
     figures = {figure.replace(" ", "") for figure in re.findall(r"\d+(?:,\d{3})*(?: [KM]iB)?", table)}
     stated = {
-        name: format_size(value) if name.endswith("_BYTES") else f"{value:,}"
+        name: format_size(value) if name.endswith("_BYTES") else f"{value:,.0f}"
         for name, value in vars(limits).items()
         if name.isupper() and name not in ("KIB", "MIB")
     }
