@@ -40,6 +40,7 @@ class ScriptedEngine:
 
     def __init__(self, reply="Hello", context=64, slots=1):
         self.engine = self._walker = self
+        self.spare_ram = 1 << 30
         self.tokenizer = Tokenizer(metadata(byte_pairs(merges=[])))
         self.context, self.slots = context, slots
         self.pool = StatePool(context, {})

@@ -1,11 +1,13 @@
 """How much of the GPU and of RAM an engine may take."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support.placement import EXPERTS, LAYERS, STORED_BYTES, load_with
 
+from headrace.engine.scheduler import CacheLimits
 from headrace.plan.memory import tightest
 from headrace.sizes import GIB, MIB
 from headrace.tiers import budgets
@@ -57,3 +59,19 @@ def test_a_budget_as_large_as_the_gpu_leaves_room_for_a_display(monkeypatch, sys
     monkeypatch.setattr(budgets, "is_wsl", lambda: system == "wsl")
     arena = tightest(budgets.budgets(GPU, vram, None, 0), 0).arena_bytes(0)
     assert free - arena - budgets.LOOSE_BYTES == left_free
+
+
+@pytest.mark.parametrize(
+    ("asked", "spare", "given"),
+    [
+        (None, 40 * GIB, 8 * GIB),
+        (None, 6 * GIB, 3 * GIB),
+        (None, 600 * MIB, 512 * MIB),
+        (None, 100 * MIB, 100 * MIB),
+        (GIB, 6 * GIB, GIB),
+        (16 * GIB, 6 * GIB, 6 * GIB),
+        (math.inf, 6 * GIB, math.inf),
+    ],
+)
+def test_the_prefix_cache_stays_within_what_the_weights_leave(asked, spare, given):
+    assert CacheLimits(asked).ram_within(spare) == given

@@ -16,6 +16,7 @@ from headrace.engine.batching import Entry
 from headrace.engine.logits import Logits
 from headrace.kernels.mailbox import CREDIT, CROSSING, FIRST_PRICE, RENEWAL
 from headrace.plan.prices import IDLE, LaneRates, Prices
+from headrace.tiers import cores as cores_module
 from headrace.tiers import lane as lane_module
 from headrace.tiers import workers as workers_module
 from headrace.tiers.cgroups import cgroup_cores
@@ -110,12 +111,13 @@ def test_a_late_reply_fails_only_that_request(engine, device, monkeypatch):
 @pytest.fixture
 def adaptive(engine, monkeypatch):
     """A lane whose share is its own, on a made-up clock and with made-up rates."""
-    machine = SimpleNamespace(now=0.0, free=True, rates=LaneRates(link=1e4, first=1e4, further=1e5))
+    machine = SimpleNamespace(now=0.0, free=True, idle=1, rates=LaneRates(link=1e4, first=1e4, further=1e5))
     clock = SimpleNamespace(monotonic=lambda: machine.now, sleep=time.sleep)
     for module in (workers_module, lane_module):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(workers_module, "cores_are_free", lambda pool: machine.free)
     monkeypatch.setattr(workers_module, "measure_lane", lambda *_: machine.rates)
+    monkeypatch.setattr(workers_module.LoadMeter, "idle_processors", lambda meter: machine.idle)
     machine.workers = engine._walker.store.workers
     machine.workers._share = None
     machine.workers.calibrate()
@@ -138,13 +140,33 @@ def test_a_lane_that_loses_time_is_suspended_and_tried_ever_more_seldom(adaptive
     for backoff in (0.5, 1, 2, 2):
         lane.set_prices(prices, seconds_saved=-1)  # as if it kept the device waiting for a second
         assert 0 < adaptive.on_cpu(after=0) < full / 2  # the device itself stops asking, after one layer
-        assert adaptive.on_cpu(after=backoff - 0.125) == 0
+        assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=backoff - 0.125) == 0
         assert adaptive.workers.suspended and lane.desk.box.notes[CREDIT] == 0
         adaptive.now += 0.125
         adaptive.workers.review()
         assert not adaptive.workers.suspended and lane.desk.box.notes[CREDIT] > 0
     lane.set_prices(prices)
     assert all(adaptive.on_cpu(after=1) > full / 2 for _ in range(2))
+
+
+def test_a_suspended_lane_is_not_tried_while_the_cores_are_seen_to_be_busy(adaptive):
+    adaptive.workers.lane.set_credit(0)
+    adaptive.idle = 0.25
+    assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=60) == 0
+    adaptive.idle = 1
+    assert adaptive.on_cpu(after=0.5) > 0
+
+
+def test_idle_processors_are_those_of_this_process(monkeypatch):
+    times, seconds = iter([10, 12]), iter([(5, 5, 5), (7, 5.5, 7)])
+    monkeypatch.setattr(cores_module, "time", SimpleNamespace(monotonic=times.__next__))
+    monkeypatch.setattr(cores_module, "_allowed", lambda: {0, 1})
+    monkeypatch.setattr(
+        cores_module.psutil,
+        "cpu_times",
+        lambda percpu: [SimpleNamespace(user=user, nice=1, system=1) for user in next(seconds)],
+    )
+    assert cores_module.LoadMeter().idle_processors() == 0.75
 
 
 def test_a_lane_that_was_busy_at_load_is_timed_once_the_cores_are_free(adaptive):

@@ -1,6 +1,7 @@
 """Lets many threads use one engine: theirs submit requests, and the engine's own gives each a slot."""
 
 import logging
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from headrace.engine.job import Deliver, Job
 from headrace.engine.request import Request
 from headrace.engine.writer import Writer
 from headrace.errors import HeadraceError
-from headrace.sizes import GIB
+from headrace.sizes import GIB, MIB, format_size
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -24,6 +25,7 @@ _log = logging.getLogger(__name__)
 _STOPPING = "the server is stopping"
 IDLE_SECONDS = 0.1  # without a request, before the cache is tidied
 WATCH_SECONDS = 1.0  # between two checks of the model's files, while there is no request
+LEAST_RAM = 512 * MIB
 MOST_RAM = 8 * GIB  # by default, as in llama-server
 
 _Result = TypeVar("_Result")
@@ -37,9 +39,18 @@ class UnavailableError(HeadraceError):
 class CacheLimits:
     """For conversations that have left the card."""
 
-    ram: float | None = None  # None: half of what is free once the model is loaded, up to MOST_RAM
+    ram: float | None = None  # None: half of what the weights leave, up to MOST_RAM
     folder: Path | None = None
     disk: float = 32 * GIB
+
+    def ram_within(self, spare: int) -> float:
+        """`spare` is what the weights have left of the RAM that was free."""
+        if self.ram is None:
+            return min(MOST_RAM, max(spare // 2, min(spare, LEAST_RAM)))
+        if spare < self.ram < math.inf:
+            _log.warning("--cache-ram is cut to the %s that the weights leave; see --ram", format_size(spare))
+            return spare
+        return self.ram
 
 
 class Scheduler:
@@ -196,11 +207,10 @@ def _open_slots(engine: "Engine", limits: CacheLimits) -> "Slots":
     from headrace.engine.archive import Archive, identity
     from headrace.engine.prefixes import PrefixCache
     from headrace.engine.slots import Slots
-    from headrace.tiers.budgets import free_ram
 
     pool, archive = engine._walker.pool, None
     if limits.folder:
         model = identity(engine.file, pool.states, engine.experts_used)
         archive = Archive(limits.folder, limits.disk, model, pool.states)
-    ram = min(MOST_RAM, free_ram() // 2) if limits.ram is None else limits.ram
+    ram = limits.ram_within(engine.spare_ram)
     return Slots(engine, PrefixCache(pool, engine.slots, ram, archive))

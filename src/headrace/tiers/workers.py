@@ -13,16 +13,17 @@ from headrace.kernels.cpu.team import Team, helping
 from headrace.plan.passes import PassPlan
 from headrace.plan.prices import LaneRates, Prices
 from headrace.sizes import format_rate
-from headrace.tiers.cores import LANE_SHARE, performance_cores, usable_cores
+from headrace.tiers.cores import LANE_SHARE, LoadMeter, performance_cores, usable_cores
 from headrace.tiers.lane import TRIAL_CREDIT, Lane
-from headrace.tiers.lane_rates import cores_are_free, measure_lane
+from headrace.tiers.lane_rates import FREE_SHARE, cores_are_free, measure_lane
 from headrace.tiers.link import Link
 from headrace.tiers.stager import Stager
 from headrace.tiers.transport import Transport
 
 log = logging.getLogger(__name__)
 
-# Seconds for which a lane that lost time stays off. A failed retry costs a pass about 15 ms.
+# Seconds for which a lane that lost time stays off. It is then tried again if the cores look idle. They may
+# not be: WSL2 cannot see what Windows runs.
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 2.0
 
 
@@ -59,7 +60,7 @@ class CpuWorkers:
         self._link, self._first_in_ram, self._scratch = link, first_in_ram, scratch
         self._share, self._given_threads = transport.cpu_share, transport.threads
         self._retry_at = self._resumed_at = -math.inf
-        self._backoff = FIRST_BACKOFF
+        self._backoff, self._load = FIRST_BACKOFF, LoadMeter()
         if lane:
             self._start_pool()
 
@@ -105,18 +106,19 @@ class CpuWorkers:
     def review(self) -> None:
         """Suspends the lane, or tries it again. No pass may be under way."""
         lane, now = self.lane, time.monotonic()
-        if not lane or self._share:
+        if not (lane and self.pool) or self._share:
             return
         if not self.suspended and lane.out_of_credit:
             soon = lane.checked_at - self._resumed_at < LONGEST_BACKOFF
             self._backoff = min(2 * self._backoff, LONGEST_BACKOFF) if soon else FIRST_BACKOFF
-            self._suspend(lane, lane.checked_at + self._backoff)
+            self._suspend(lane, now + self._backoff)
             if not soon:
                 log.info("The CPU is busy, so it computes no experts until it keeps up again")
-        if self.suspended and now >= self._retry_at:
-            self._resumed_at = now
-            if self.rates:
-                self.suspended = False
+        elif self.suspended and now >= self._retry_at:
+            if self._load.idle_processors() < FREE_SHARE * self.pool.size:
+                self._retry_at = now + FIRST_BACKOFF
+            elif self.rates:
+                self.suspended, self._resumed_at = False, now
                 lane.set_credit(TRIAL_CREDIT)
             else:
                 self.calibrate()
@@ -148,7 +150,7 @@ class CpuWorkers:
 
     def _suspend(self, lane: Lane, until: float) -> None:
         lane.set_credit(0)  # recorded graphs still have its kernels
-        self.suspended, self._retry_at = True, until
+        self.suspended, self._retry_at, self._load = True, until, LoadMeter()
 
     def _measure(self, lane: Lane, threads: int) -> LaneRates:
         """Efficiency cores can slow the others, which wait for them. So both counts are timed."""

@@ -1,15 +1,17 @@
 """Copying experts into pinned memory, on many threads."""
 
+import platform
 from typing import Generic, NamedTuple
 
 from llvmlite import ir
 
-from headrace.kernels.cpu.assembly import BYTE, Code, Size, native
+from headrace.kernels.cpu.assembly import BYTE, INT, Code, Size, native
 from headrace.kernels.cpu.records import Word
 from headrace.kernels.cpu.team import share_out
 from headrace.kernels.staging import EXPERTS, LAYER, SLICES, TASKS_LEFT
 
 CACHE_LINE, TASK_BYTES = 64, 1 << 16
+LINE = ir.VectorType(INT, CACHE_LINE // 4)
 
 
 class Queue(NamedTuple, Generic[Word]):
@@ -55,7 +57,7 @@ def stage_experts(code: Code, address: Size) -> Size:
             start = (task % SLICES * size).at_most(part.nbytes)
             source = part.sources[queue.experts[entry]] + start
             target = queue.buffer + entry * layer.expert_bytes + part.offset + start
-            copy_bytes(code, target, source, size.at_most(part.nbytes - start))
+            _copy_bytes(code, target, source, size.at_most(part.nbytes - start))
             with code.when(queue.done.increase(entry, 1) + 2 > each):  # it was the expert's last
                 queue.done[entry] = 0
                 queue.ready.release(entry, 1)
@@ -73,9 +75,17 @@ def copy_all(code: Code, team: Size, copies: Size, count: Size) -> None:
 
 @native
 def _copy_task(code: Code, copy: Size, index: Size) -> None:
+    """It writes past the caches, which so many bytes would only flush."""
     start = index * TASK_BYTES
-    copy_bytes(code, copy[2] + start, copy[0] + start, (copy[1] - start).at_most(TASK_BYTES))
+    source, nbytes, target = copy[0] + start, (copy[1] - start).at_most(TASK_BYTES), copy[2] + start
+    lines = (target % CACHE_LINE < 1).choose(nbytes // CACHE_LINE * CACHE_LINE, 0)
+    with code.loop(lines, CACHE_LINE) as at:
+        store = code.store((source + at).load(LINE), (target + at).to(LINE), align=CACHE_LINE)
+        store.set_metadata("nontemporal", code.module.add_metadata([INT(1)]))
+    if platform.machine() == "x86_64":
+        code.borrow("llvm.x86.sse.sfence", ir.VoidType())
+    _copy_bytes(code, target + lines, source + lines, nbytes - lines)
 
 
-def copy_bytes(code: Code, target: Size, source: Size, nbytes: Size) -> None:
+def _copy_bytes(code: Code, target: Size, source: Size, nbytes: Size) -> None:
     code.borrow("memcpy", ir.PointerType(BYTE), target.to(BYTE), source.to(BYTE), nbytes.value)
