@@ -71,6 +71,7 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
         takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
+        takes_value |= dict.fromkeys(ctx.help_option_names, False)  # no TyperOption in older versions
         words = iter(args)
         for word in words:
             if word == "--":
