@@ -111,6 +111,11 @@ def test_a_run_too_long_for_the_regex_engine_is_refused(character):
         build(BPE, pre="tekken").encode("12 " + character * 12_000_000)
 
 
+def test_a_sentence_piece_word_past_the_limit_is_refused():
+    with pytest.raises(HeadraceError, match="1,000,000 characters in an unbroken run"):
+        build(SPM).encode("a" * 1_000_001)
+
+
 @EACH_MODEL
 def test_bad_ids_and_lone_surrogates_are_named(keys):
     tokenizer = build(keys)

@@ -2,13 +2,14 @@
 
 import re
 
+from headrace import limits
 from headrace.errors import HeadraceError, ModelError
 from headrace.text.bpe import BYTE_OF, byte_level_encoder
 from headrace.text.pretokenizers import RULES
 from headrace.text.vocabulary import Vocabulary
 
 # The regex engines of `tokenizers` fail on a match of several million characters.
-_LONGEST_RUN = 1_000_000
+_LONGEST_RUN = limits.RUN_CHARACTERS
 _RUN = re.compile(r"\s++|[A-Za-z\x80-\U0010ffff]++")
 
 

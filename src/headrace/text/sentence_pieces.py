@@ -4,6 +4,7 @@ import heapq
 import re
 from functools import cache
 
+from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.text.vocabulary import Vocabulary
 
@@ -32,6 +33,7 @@ class SentencePieces:
         return self._word_start.split((self._prefix + text).replace(" ", _SPACE))
 
     def _encode_word(self, word: str) -> list[int]:
+        limits.check("the text", len(word), limits.RUN_CHARACTERS, "characters in an unbroken run")
         # A symbol is known by where it starts. `ends[start]` is 0 once it has joined the one before.
         ends = list(range(1, len(word) + 1))
         previous = list(range(-1, len(word)))
