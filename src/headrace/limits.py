@@ -3,6 +3,11 @@
 from headrace.errors import HeadraceError
 from headrace.sizes import KIB, MIB
 
+# Connections
+CONNECTIONS = 512  # or half of the process's descriptors, if that is less
+CLIENT_SECONDS = 60.0  # to send a request's headers, to send its body, and to take any more of a reply
+WAITING_REQUESTS = 64  # in each queue: for a slot, for an action on one slot, and for the decode server
+
 # Bodies
 BODY_BYTES = 8 * MIB
 LARGE_BODY_BYTES = 256 * KIB

@@ -10,7 +10,7 @@ from handoff.decoders import PATIENCE, decoder, headrace_server, subject
 from server.scripted import wait_until
 from support.logits import error, tolerance
 
-from headrace.server.waiting import MOST_WAITING
+from headrace.limits import WAITING_REQUESTS
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,9 @@ def test_abandoned_saves_of_a_busy_slot_hold_up_nothing_and_are_dropped(both):
     save = b"POST /slots/0?action=save HTTP/1.1\r\nHost: localhost\r\nContent-Length: 19\r\n\r\n"
     ours.scheduler.schedule(lambda _: release.wait(PATIENCE))
     with ExitStack() as stack:
-        clients = [stack.enter_context(socket.create_connection(address)) for _ in range(MOST_WAITING + 2)]
+        clients = [
+            stack.enter_context(socket.create_connection(address)) for _ in range(WAITING_REQUESTS + 2)
+        ]
         for client in clients:
             client.sendall(save + b'{"filename":"left"}')
         (refused,), _, _ = select.select(clients, [], [], PATIENCE)

@@ -13,6 +13,7 @@ import torch
 from server.scripted import PATIENCE, ScriptedEngine, running, wait_until
 from support.serving import serving
 
+from headrace import limits
 from headrace.engine import scheduler as scheduling
 from headrace.engine.scheduler import Scheduler
 from headrace.server import connections
@@ -45,14 +46,13 @@ def connect(client):
     return socket.create_connection((client.base_url.host, client.base_url.port), PATIENCE)
 
 
-def test_health_fails_while_the_models_file_is_changed(tiny_gguf, tmp_path):
+def test_health_fails_once_the_models_file_is_changed(tiny_gguf, tmp_path):
     model = shutil.copy(tiny_gguf, tmp_path / "model.gguf")
     with serving(model, context=64) as scheduler, client_of(scheduler) as client:
+        assert client.get("/health").status_code == 200
         os.truncate(model, 100)
         wait_until(lambda: client.get("/health").status_code == 503)
         assert "the model's file was changed" in client.get("/v1/health").text
-        shutil.copy(tiny_gguf, model)
-        wait_until(lambda: client.get("/health").status_code == 200)
 
 
 def test_health_fails_after_a_sticky_cuda_error_but_not_after_any_failure(scheduler, monkeypatch):
@@ -82,7 +82,7 @@ def test_health_fails_once_the_engines_thread_has_died(scheduler):
     ids=["nothing", "part of the headers", "part of the body"],
 )
 def test_a_client_that_stalls_is_dropped_but_one_that_waits_is_not(scheduler, monkeypatch, sent):
-    monkeypatch.setattr(connections, "CLIENT_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "CLIENT_SECONDS", 0.3)
     with client_of(scheduler) as client, connect(client) as waiting:
         waiting.sendall(
             b'POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n{"prompt":"~>"}'
@@ -96,7 +96,7 @@ def test_a_client_that_stalls_is_dropped_but_one_that_waits_is_not(scheduler, mo
 
 
 def test_idle_connections_make_way_with_one_warning(scheduler, monkeypatch, caplog):
-    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 4)
+    monkeypatch.setattr(limits, "CONNECTIONS", 4)
     monkeypatch.setattr(connections, "CROWDED_SECONDS", 0.2)
     with client_of(scheduler) as client, ExitStack() as stack:
         idle = [stack.enter_context(connect(client)) for _ in range(9)]

@@ -23,7 +23,7 @@ SlotLike = Annotated[
 @loads_a_model
 def prefill(
     load: Loader,
-    file: Annotated[Path, Option("-f", "--file", help="A UTF-8 file that holds the prompt.")],
+    file: Annotated[Path, Option("-f", "--file", help="A file that holds the prompt; -: standard input.")],
     save_slot: Annotated[Path, Option(metavar="FILE", help="The slot file to write.")],
     slot_version: SlotVersion = None,
     slot_like: SlotLike = None,
@@ -33,7 +33,7 @@ def prefill(
     text = read_text(file)
     if not save_slot.parent.is_dir() or save_slot.is_dir():
         raise HeadraceError(f"cannot write {save_slot}: it must name a file in a folder that exists")
-    if save_slot.exists() and save_slot.samefile(file):
+    if save_slot.exists() and file.exists() and save_slot.samefile(file):
         raise HeadraceError(f"--save-slot would overwrite the prompt in {file}")
 
     from headrace.handoff.files import is_another_kind, write_slot

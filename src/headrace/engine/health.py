@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 # These name no path, because `/health` asks for no key. The log has the details.
-FILE_CHANGED = "the model's file was changed while in use; put it back, or restart the server"
+FILE_CHANGED = "the model's file was changed while in use; restart the server"
 FILE_UNREADABLE = "the model's file cannot be read"
 GPU_FAILED = "the GPU has failed; restart the server"
 
@@ -32,12 +32,12 @@ class Health:
             (each for each in (GPU_FAILED, FILE_CHANGED, FILE_UNREADABLE) if each in self._faults), None
         )
 
-    def check_files(self, *, idle: bool = False) -> bool:
-        """Whether the model's files are as they were loaded. If `idle`, one that was put back is accepted."""
+    def check_files(self) -> bool:
+        """Whether the model's files are as they were loaded."""
         try:
-            self._store.check_files(idle=idle)
-        except Exception as error:
-            self._note(FILE_CHANGED if isinstance(error, HeadraceError) else GPU_FAILED, error)
+            self._store.check_files(idle=False)
+        except HeadraceError as error:
+            self._note(FILE_CHANGED, error)
             return False
         self._faults.discard(FILE_CHANGED)
         return True

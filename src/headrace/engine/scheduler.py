@@ -14,6 +14,7 @@ from headrace.engine.job import Deliver, Job
 from headrace.engine.request import Request
 from headrace.engine.writer import Writer
 from headrace.errors import HeadraceError
+from headrace.limits import WAITING_REQUESTS
 from headrace.sizes import GIB, MIB, format_size
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class CacheLimits:
 
 
 class Scheduler:
-    def __init__(self, limits: CacheLimits | None = None, queue_limit: int = 64) -> None:
+    def __init__(self, limits: CacheLimits | None = None, queue_limit: int = WAITING_REQUESTS) -> None:
         self._limits, self._queue_limit = limits or CacheLimits(), queue_limit
         self._loaded: tuple[Engine, Slots] | None = None
         self._waiting: deque[Job] = deque()
@@ -176,7 +177,7 @@ class Scheduler:
             _log.warning("The prefix cache was not tidied: %s", error)
             slots.health.failed(error)
         while not self._called(WATCH_SECONDS):
-            slots.health.check_files(idle=True)
+            slots.health.check_files()
 
     def _forget(self, result: Future[Any]) -> None:
         with self._changed:

@@ -38,20 +38,18 @@ def starts_with(magic: bytes) -> Callable[[Path], bool]:
     return recognizes
 
 
-def check_destination(path: Path, kind: FileKind | None) -> None:
+def check_destination(path: Path, kind: FileKind) -> None:
     """Raises unless `path` is new, empty or of this kind. Call it before long work, to fail early."""
     with _writing(path):
         os.stat(f"{path.parent}/")  # noqa: PTH116 (a Path would drop the slash, which asks for a folder)
         if path.exists() and not path.is_file():
             raise HeadraceError(f"cannot write {path}: it exists and is not a plain file")
-        if kind and path.exists() and path.stat().st_size and not kind.recognizes(path):
+        if path.exists() and path.stat().st_size and not kind.recognizes(path):
             raise HeadraceError(f"will not overwrite {path}: it is not {kind.name}")
 
 
 @contextmanager
-def atomic_file(
-    path: Path, size: int = 0, durable: bool = True, *, kind: FileKind | None = None
-) -> Iterator[Path]:
+def atomic_file(path: Path, size: int = 0, durable: bool = True, *, kind: FileKind) -> Iterator[Path]:
     """Yields an empty temporary file, which replaces `path` if the block ends well.
 
     `size` bytes must be free. Unless the file is to be `durable`, nothing waits for the disk.
@@ -64,7 +62,7 @@ def atomic_file(
             raise HeadraceError(
                 f"cannot write {path}: it needs {format_size(size)}, but only {format_size(free)} is free"
             )
-        mode = 0o600 if kind and kind.private else 0o666
+        mode = 0o600 if kind.private else 0o666
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
             with suppress(OSError):  # where there are no locks, `remove_abandoned` gets none either

@@ -25,6 +25,7 @@ FEWEST_COMPARED = 8  # rows; the median of fewer may be a token that rounding se
 # Unrelated states are 1.41 apart.
 ERROR_OF_A_LAYER = 0.03
 MOST_ERROR = 0.5
+PROBE_MARGIN = 3  # a file may begin with any text, and some tokens are rounded far worse than those of TEXT
 
 
 def difference(records: Iterable[Record], ours: Frozen, theirs: Frozen) -> str | None:
@@ -45,16 +46,20 @@ def difference_at_start(records: Iterable[Record], ours: Frozen, theirs: Frozen)
         if record.state.per != "token" or record.window:
             continue
         positions = saved(record, len(ours.tokens))
-        if len(positions) >= FEWEST_COMPARED and (found := _difference(record, ours, theirs, positions)):
+        if len(positions) >= FEWEST_COMPARED and (
+            found := _difference(record, ours, theirs, positions, PROBE_MARGIN)
+        ):
             return found
     return None
 
 
-def _difference(record: Record, ours: Frozen, theirs: Frozen, positions: range) -> str | None:
+def _difference(
+    record: Record, ours: Frozen, theirs: Frozen, positions: range, margin: int = 1
+) -> str | None:
     mine, other = (_values(record, state, positions) for state in (ours, theirs))
     # The median passes over a token that rounding sent to another expert.
     errors = np.linalg.norm(mine - other, axis=1) / (np.linalg.norm(mine, axis=1) + 1e-20)
-    error, limit = np.median(errors), min(MOST_ERROR, ERROR_OF_A_LAYER * (1 + (record.layer or 0)))
+    error, limit = np.median(errors), min(MOST_ERROR, margin * ERROR_OF_A_LAYER * (1 + (record.layer or 0)))
     if error <= limit:
         return None
     return (

@@ -16,11 +16,11 @@ import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from headrace import limits
+
 _log = logging.getLogger(__name__)
 
-MOST_CONNECTIONS = 512
-CLIENT_SECONDS = 60.0  # to send a request's headers, to send its body, and to take any more of a reply
-CROWDED_SECONDS = 0.5  # the same, while a new connection is waiting for room
+CROWDED_SECONDS = 0.5  # for a client to do its part, while a new connection is waiting for room
 POLL_SECONDS = 0.25
 WARNING_SECONDS = 60.0  # between two warnings
 
@@ -29,7 +29,7 @@ class BoundedServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         # The other half is for the model, the cache's files and a decode server.
-        self._limit = min(MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        self._limit = min(limits.CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         self._waits: dict[H11Protocol, tuple[object, float]] = {}  # what each waits for, and since when
         self._warned = -math.inf
 
@@ -68,7 +68,7 @@ class BoundedServer(uvicorn.Server):
 
     async def _watch(self) -> None:
         while True:
-            for connection in self._stalled(CLIENT_SECONDS):
+            for connection in self._stalled(limits.CLIENT_SECONDS):
                 connection.transport.abort()
             await asyncio.sleep(POLL_SECONDS)
 

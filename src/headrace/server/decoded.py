@@ -28,12 +28,15 @@ class DecodedExchange(Exchange):
         self._front, self._tokenizer = front, scheduler.engine.tokenizer
         self._relay: Relay | None = None
 
+    def context(self, has_grammar: bool) -> int:
+        return super().context(True) if has_grammar else self._front.handover.peer.description.context
+
     async def submit(self, request: Request) -> None:
         if request.grammar is not None:
             _log.info("Headrace writes this reply itself: the decoder cannot follow its grammar")
             await super().submit(request)
             return
-        if len(request.prompt) >= (context := self._front.handover.peer.description.context):
+        if len(request.prompt) >= (context := self.context(False)):
             raise ContextError(len(request.prompt), context)
         turn = Turn(list(request.prompt), request.cache_prompt, request.boundaries, own_tokens=True)
         self._relay = Relay(self._front, self._http, "/completion", self._body(request), turn)

@@ -13,10 +13,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from headrace import limits
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
 from headrace.server import dialects, envelope, native, page, status
-from headrace.server.connections import MOST_CONNECTIONS, BoundedServer
+from headrace.server.connections import BoundedServer
 from headrace.server.guard import UNLOCKED, Guard
 from headrace.server.waiting import cancelled_on_disconnect
 
@@ -89,7 +90,7 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(
             (host, port),
             family=socket.AF_INET6 if ":" in host else socket.AF_INET,
-            backlog=4 * MOST_CONNECTIONS,
+            backlog=4 * limits.CONNECTIONS,
         )
     except (OSError, OverflowError, TypeError) as error:
         raise HeadraceError(f"cannot listen on {host} port {port}: {error}") from error

@@ -8,8 +8,7 @@ from typing import TypeVar
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.engine.scheduler import UnavailableError
-
-MOST_WAITING = 64
+from headrace.limits import WAITING_REQUESTS
 
 _Result = TypeVar("_Result")
 
@@ -21,8 +20,8 @@ class Limiter:
         self._vacancies, self._waiting = asyncio.Semaphore(count), 0
 
     async def __aenter__(self) -> None:
-        if self._waiting >= MOST_WAITING:
-            raise UnavailableError(f"{MOST_WAITING} requests are waiting already; try again later")
+        if self._waiting >= WAITING_REQUESTS:
+            raise UnavailableError(f"{WAITING_REQUESTS} requests are waiting already; try again later")
         self._waiting += 1
         try:
             await self._vacancies.acquire()
