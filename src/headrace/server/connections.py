@@ -35,7 +35,7 @@ class BoundedServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
-        (listener,) = sockets or ()
+        (listener,) = sockets or []
         listener.setblocking(False)
         self._tasks = [asyncio.create_task(work) for work in (self._accept(listener), self._watch())]
 
