@@ -35,3 +35,10 @@ def test_the_driver_gets_the_binary_and_arguments_that_triton_would_give_it(tmp_
     assert ours == tritons
     assert (len(ours), len({launch["binary"] for launch in ours})) == (13, 7)
     assert ours[0]["grid, block and shared memory"] == [3, 2, 1, 128, 1, 1, 0]
+
+
+def test_a_command_that_loaded_triton_exits_quietly():
+    """Its objects are frozen here as `serve` freezes them."""
+    program = "import gc, triton; gc.freeze(); import headrace.__main__"
+    done = subprocess.run([sys.executable, "-c", program, "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -36,15 +36,23 @@ def main() -> None:
     logger = logging.getLogger("headrace")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
-    # Looking for garbage among PyTorch's objects costs half a second as they load, and as much at the exit.
+    # Looking for garbage among PyTorch's objects costs half a second as they load.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_prepare_last_collection)
     try:
         check_platform()
         build_app()(prog_name="headrace")  # Typer itself is quiet about Ctrl-C and a closed pipe
     except (HeadraceError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(1)
+
+
+def _prepare_last_collection() -> None:
+    """Skipping it saves half a second, but Triton 3.9 prints a page about leaks unless it is collected."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 def build_app() -> typer.Typer:
