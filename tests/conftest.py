@@ -104,5 +104,5 @@ def heavy_gguf(tiny_gguf, tmp_path_factory):
 def profiles(tmp_path_factory):
     """Keeps what a busy test machine measures out of the user's own cache."""
     folder = tmp_path_factory.mktemp("cache")
-    with patch("headrace.tiers.probe.cache_folder", lambda: folder):
+    with patch("headrace.calibration.probe.cache_folder", lambda: folder):
         yield folder / "profiles"

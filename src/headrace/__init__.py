@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from headrace.config import MOST_GUESSES, Speculation, Transport
 from headrace.errors import HeadraceError
-from headrace.platforms import check_platform
+from headrace.platforms.system import check_platform
 from headrace.progress import Progress, silent
 from headrace.sizes import parse_size
-from headrace.speculation import MOST_GUESSES, Speculation
-from headrace.tiers.transport import Transport
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -73,9 +72,9 @@ def load(
     speculation = Speculation.parse(spec_type, spec_draft_n_max, spec_draft_model)
 
     # Imported here because they import torch, which takes seconds.
-    from headrace.blocks.blueprint import ModelOptions
-    from headrace.engine.loading import load_engine
+    from headrace.engine.loader import load_engine
     from headrace.kernels.backend import open_backend
+    from headrace.layers.blueprint import ModelOptions
     from headrace.models.source import resolve
 
     backend = open_backend(str(device), products)

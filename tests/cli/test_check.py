@@ -1,8 +1,8 @@
 import math
 import re
 
-from headrace.measure.checks import compare
-from headrace.measure.checks.compare import Outcome
+from headrace.bench.kernel_checks import compare
+from headrace.bench.kernel_checks.compare import Outcome
 
 SOUND = Outcome("product", "Q4_K [b]rows[/b]", 1e-4, 1e-3)
 

@@ -8,8 +8,8 @@ import pytest
 from support import llama_cpp
 from support.ledgers import BASE, load, row, save
 
-from headrace.measure.ledger import file
-from headrace.measure.ledger.row import parse_row
+from headrace.bench.ledger import file
+from headrace.bench.ledger.row import parse_row
 
 TIMINGS = "model,expert_gib,prompt_tokens,cold,card_s,cpu_s\n70,2,1000,TRUE,4,8\n70,2,2000,false,2.5,\n"
 STATED = ["--set", "date=2026-01-02", "--set", "store=ram-all"]

@@ -12,7 +12,7 @@ from headrace.cli.main import build_app
 
 def test_the_package_the_cli_and_synth_do_not_import_torch():
     program = (
-        "import sys, headrace, headrace.cli.main, headrace.measure.standin\n"
+        "import sys, headrace, headrace.cli.main, headrace.bench.standin\n"
         "print(*{'torch', 'triton', 'starlette'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support.ledgers import load, row, save
 
-from headrace.measure import standin
-from headrace.measure.standin_shapes import SHAPES
+from headrace.bench import standin
+from headrace.bench.standin_shapes import SHAPES
 
 WRITERS = {
     "synth": "synth qwen3moe-30b {} --layers 1 --vocab 300",

@@ -10,8 +10,8 @@ from support import llama_cpp
 from support.twins import rewrite
 
 from headrace.cli import chat, reply, run
-from headrace.engine.walk import Walker
 from headrace.formats.gguf import GgufFile
+from headrace.runner.model_runner import Walker
 from headrace.text.tokenizer import Tokenizer
 
 GREEDY = ("--device", "cpu", "-c", 256, "--temp", 0, "--ignore-eos")

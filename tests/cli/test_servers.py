@@ -18,10 +18,10 @@ from support.ledgers import load
 from support.simulated_server import VOCABULARY, Machine, Simulated, serving
 
 import headrace
-from headrace.engine.scheduler import Scheduler
-from headrace.measure.servers import client, soak
-from headrace.measure.servers.play import PROBE
-from headrace.measure.servers.target import Target
+from headrace.bench.servers import client, soak
+from headrace.bench.servers.play import PROBE
+from headrace.bench.servers.target import Target
+from headrace.engine.async_engine import Scheduler
 from headrace.server.serve import listening
 
 GIB = 2**30

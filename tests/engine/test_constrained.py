@@ -7,9 +7,9 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 import headrace
+from headrace.engine.output import answer
 from headrace.engine.request import Request
-from headrace.engine.sampling import Sampling
-from headrace.engine.writer import answer
+from headrace.engine.sampler import Sampling
 from headrace.text.grammar import from_json_schema
 
 

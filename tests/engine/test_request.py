@@ -3,8 +3,8 @@ import math
 import pytest
 from server.scripted import ScriptedEngine
 
+from headrace.engine.output import answer
 from headrace.engine.request import Request
-from headrace.engine.writer import answer
 from headrace.errors import ContextError, HeadraceError
 
 

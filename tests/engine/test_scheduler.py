@@ -1,126 +1,94 @@
-from contextlib import nullcontext
-from unittest.mock import Mock
+"""Several requests at once, on real models. Every reply is held to a reading of it from the start."""
+
+import random
 
 import pytest
-from server.scripted import PATIENCE, ScriptedEngine, running, wait_until
-from support.serving import Client, together
+from server.scripted import PATIENCE, running
+from support.placement import load_with
+from support.serving import RECURRENT, WINDOWED, Asker, ids, serving, together, watch_passes
+from support.specimens import specimen
 
-from headrace.engine.request import Reading
-from headrace.engine.scheduler import Scheduler, UnavailableError
-from headrace.errors import HeadraceError, ModelError
+from headrace.engine import scheduler as slots
+from headrace.engine.async_engine import Scheduler
+from headrace.engine.request import Reading, Token
+from headrace.layers import kv_cache
+from headrace.planner import footprint
+
+both_kinds = pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 
 
-@pytest.fixture
-def scheduler():
-    scheduler = Scheduler(queue_limit=2)
-    with running(scheduler, lambda: nullcontext(ScriptedEngine())):
-        yield scheduler
+@pytest.fixture(autouse=True)
+def scarce(monkeypatch):
+    """Rings of 128, as few carries as a large model gets, and a step after every layer."""
+    monkeypatch.setattr(kv_cache, "RING_SLACK", 20)
+    monkeypatch.setattr(footprint, "CARRIES_BYTES", 0)
+    monkeypatch.setattr(slots, "TURN_SECONDS", 0)
 
 
-@pytest.fixture
-def slotted():
+@both_kinds
+def test_waiting_prompts_share_a_pass_and_their_replies_each_step(name, device):
+    lengths = [140, 1, 7, 33, 90, 2, 50, 20]
+    with serving(name, device, slots=8) as scheduler:
+        passes = watch_passes(scheduler)
+        with together(scheduler):
+            askers = [Asker(scheduler, ids(length, length), 2 + length % 2) for length in lengths]
+        for asker in askers:
+            asker.checked()
+    assert passes == [lengths, [1] * 8, [1] * 3]
+
+
+@both_kinds
+def test_a_reply_goes_on_between_the_layers_of_a_prompt(name, device):
+    log = []
+    with serving(name, device, slots=2) as scheduler:
+        passes = watch_passes(scheduler)
+        with together(scheduler):  # the prompt waits for its slot, so the reply has begun
+            reply, brief = (Asker(scheduler, ids(9, n), 10 - 9 * n, log=log, slot=n) for n in (0, 1))
+            prompt = Asker(scheduler, ids(200, 2), log=log, slot=1)
+        for asker in (reply, brief, prompt):
+            asker.checked()
+        layers = len(scheduler.engine._walker.model.layers)
+    readings = [at for at, (asker, event) in enumerate(log) if asker is prompt and isinstance(event, Reading)]
+    between = [event for asker, event in log[readings[1] : readings[-1]] if asker is reply]
+    assert [type(event) for event in between] == [Token] * (layers - 1)
+    assert passes.count([200]) == 1
+
+
+@pytest.mark.parametrize("ram", [0, None], ids=["read again", "from RAM"])
+def test_replies_that_outgrow_the_context_take_turns(device, ram):
+    with serving(RECURRENT, device, context=96, slots=3, ram=ram) as scheduler:
+        passes = watch_passes(scheduler)
+        with together(scheduler):
+            askers = [Asker(scheduler, ids(25, seed), 20) for seed in range(3)]
+        assert [asker.checked().reason for asker in askers] == ["max_tokens"] * 3
+    assert passes[:2] == [[25] * 3, [1] * 3]
+    assert any(max(lengths) > 25 for lengths in passes) == (ram == 0)
+
+
+def test_the_least_memory_that_loads_serves_the_whole_context(device):
     scheduler = Scheduler()
-    with running(scheduler, lambda: nullcontext(ScriptedEngine(context=256, slots=3))):
-        yield scheduler
+    with running(scheduler, lambda: load_with(specimen(RECURRENT).path, device, 0, 256, slots=2)):
+        passes = watch_passes(scheduler)
+        askers = Asker(scheduler, ids(40, 0)), Asker(scheduler, ids(253, 1))
+        assert [asker.checked().reason for asker in askers] == ["max_tokens", "context"]
+        assert max(map(sum, passes)) <= scheduler.engine._walker.store.plan.longest_pass < 253
 
 
-def stall(scheduler):
-    client = Client(scheduler, "~>")
-    assert scheduler.engine.stalled.wait(PATIENCE)
-    return client
-
-
-def prompts_read(engine):
-    return [text for texts in engine.passes for text in texts if len(text) > 1]
-
-
-def test_requests_are_answered_in_order_and_a_cancelled_one_frees_its_place(scheduler):
-    first, second, third = stall(scheduler), Client(scheduler, "2>"), Client(scheduler, "3>")
-    with pytest.raises(UnavailableError, match="2 requests are waiting"):
-        Client(scheduler, "4>")
-    scheduler.cancel(second.job)
-    fifth = Client(scheduler, "5>")
-    scheduler.engine.release.set()
-    assert [client.text() for client in (first, third, fifth)] == ["Hello"] * 3
-    assert prompts_read(scheduler.engine) == ["~>", "3>", "5>"]
-    assert second.events.empty()
-
-
-def test_cancelling_ends_a_prefill_between_layers(scheduler):
-    first, second = stall(scheduler), Client(scheduler, "2>")
-    scheduler.cancel(first.job)
-    assert second.text() == "Hello"
-    assert prompts_read(scheduler.engine) == ["2>"]
-
-
-def test_progress_counts_from_what_is_cached(scheduler):
-    Client(scheduler, "abc>").wait()
-    events = Client(scheduler, "abcdefghij>").wait()
-    readings = [(event.total, event.cached, event.done) for event in events if isinstance(event, Reading)]
-    assert readings == [(11, 3, done) for done in (3, 5, 7, 9, 11)]
-
-
-@pytest.mark.parametrize(("prompt", "kind"), [("!>", HeadraceError), ("^>", ZeroDivisionError)])
-def test_a_failed_request_does_not_hurt_the_next(scheduler, prompt, kind):
-    assert isinstance(Client(scheduler, prompt).wait()[-1], kind)
-    assert Client(scheduler, "2>").text() == "Hello"
-
-
-@pytest.mark.parametrize("leaver", ["~ab>", "2>"])
-def test_of_two_that_share_a_pass_only_the_one_that_leaves_ends(slotted, leaver):
-    with together(slotted):
-        clients = {prompt: Client(slotted, prompt) for prompt in ("~ab>", "2>")}
-    assert slotted.engine.stalled.wait(PATIENCE)
-    slotted.cancel(clients.pop(leaver).job)
-    wait_until(lambda: None in slotted.slots.jobs[:2])  # while the pass is still stalled
-    slotted.engine.release.set()
-    assert [client.text() for client in clients.values()] == ["Hello"]
-    assert prompts_read(slotted.engine) == list(clients)
-
-
-def test_a_prompt_that_fails_a_shared_pass_fails_alone(slotted):
-    with together(slotted):
-        first, bad, last = (Client(slotted, prompt) for prompt in ("1>", "!>", "3>"))
-    assert isinstance(bad.wait()[-1], HeadraceError)
-    assert first.text() == last.text() == "Hello"
-
-
-def test_a_request_for_a_busy_slot_holds_up_no_other(slotted):
-    with together(slotted):
-        clients = Client(slotted, "1>", slot=1), Client(slotted, "2>", slot=1), Client(slotted, "3>")
-    assert [client.wait()[0].slot for client in clients] == [1, 1, 0]
-    assert prompts_read(slotted.engine) == ["3>", "1>", "2>"]
-    with pytest.raises(HeadraceError, match="no slot 3"):
-        Client(slotted, "4>", slot=3)
-
-
-def test_stopping_fails_what_is_unfinished(scheduler):
-    clients = [stall(scheduler), Client(scheduler, "2>")]
-    scheduler.stop()
-    assert all(isinstance(client.wait()[-1], UnavailableError) for client in clients)
-    with pytest.raises(UnavailableError, match="stopping"):
-        Client(scheduler, "3>")
-
-
-def test_a_cancelled_errand_is_not_run(scheduler):
-    first, errand = stall(scheduler), Mock()
-    assert scheduler.schedule(errand, 0).cancel()
-    scheduler.engine.release.set()
-    first.wait()
-    assert scheduler.call(lambda slots: slots.jobs[0], 0) is None
-    errand.assert_not_called()
-
-
-def test_a_failure_to_tidy_does_not_stop_the_engine(scheduler, caplog):
-    scheduler.slots.cache.tidy = Mock(side_effect=MemoryError("no room"))
-    Client(scheduler, "1>").wait()
-    wait_until(lambda: "not tidied: no room" in caplog.text)
-    assert Client(scheduler, "2>").text() == "Hello"
-
-
-def test_a_failed_load_is_raised():
-    def load():
-        raise ModelError("damaged")
-
-    with pytest.raises(ModelError, match="damaged"):
-        Scheduler().run(load)
+@both_kinds
+def test_a_mixed_load_with_cancellations_in_a_small_context(name, device, tmp_path):
+    draw, histories = random.Random(7), [ids(100, 0)]
+    with serving(name, device, context=448, slots=3, ram=200_000, folder=tmp_path) as scheduler:
+        for turn in range(4):
+            askers = []
+            for client in range(4):
+                old = draw.choice(histories[-6:])
+                kept = draw.choice([len(old), len(old), len(old) - 5, draw.randrange(len(old))])
+                prompt = old[: min(kept, 180)] + ids(draw.choice([1, 10, 60]), 10 * turn + client + 1)
+                askers.append(Asker(scheduler, prompt, draw.randint(1, 6)))
+            leaver = askers.pop(draw.randrange(4))
+            leaver.events.get(timeout=PATIENCE)
+            scheduler.cancel(leaver.job)
+            for asker in askers:
+                asker.checked()
+                histories.append(asker.history)
+        assert scheduler.slots.totals.cached > 100

@@ -10,9 +10,9 @@ from support.placement import load_with, random_ids
 from support.twins import planned, rewrite, values_of
 
 import headrace
-from headrace.engine.drafting.drafter import Drafter
-from headrace.engine.state import StatePool
 from headrace.errors import ContextError, HeadraceError
+from headrace.kv_cache.manager import StatePool
+from headrace.spec_decode.drafter import Drafter
 
 
 @pytest.fixture

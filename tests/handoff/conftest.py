@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from headrace.calibration import probe
 from headrace.engine import prediction
-from headrace.tiers import probe
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from support.twins import planned, rewrite, values_of
 
 import headrace
 from headrace.cli.split import SplitOptions
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.handoff.receiver import Receiver
 from headrace.server.serve import listening
 

@@ -9,13 +9,13 @@ import torch
 from support.specimens import specimen
 
 import headrace
-from headrace.engine.frozen import freeze, thaw
 from headrace.errors import HeadraceError
 from headrace.formats.slot_reader import SlotReader
 from headrace.formats.types import Type
 from headrace.handoff.codec import Codec
 from headrace.handoff.layout import Layout
 from headrace.handoff.sections import SPARE_CELLS
+from headrace.kv_cache.host_state import freeze, thaw
 
 PLAIN = Layout(4, Type.F16, Type.F16)
 TOKENS = 100

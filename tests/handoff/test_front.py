@@ -19,8 +19,8 @@ from support.simulated_server import Machine, Simulated, serving
 from support.twins import keys_of, planned, rewrite, values_of
 
 from headrace.cli.split import SplitOptions
-from headrace.engine.scheduler import Scheduler
-from headrace.engine.snapshots import TAIL
+from headrace.engine.async_engine import Scheduler
+from headrace.engine.checkpoints import TAIL
 from headrace.errors import HeadraceError
 from headrace.handoff.decoder import Decoder
 from headrace.handoff.folders import SharedFolder

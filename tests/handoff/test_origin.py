@@ -9,7 +9,7 @@ from support.serving import RECURRENT, WINDOWED, ids
 from support.specimens import specimen
 from support.twins import planned, rewrite, values_of
 
-from headrace.engine.scheduler import CacheLimits
+from headrace.engine.async_engine import CacheLimits
 from headrace.handoff.origin import ATTRIBUTE
 
 TEXT, MORE = ids(100, 0), ids(100, 1)

@@ -7,11 +7,11 @@ from support.specimens import NAMES, RECENT
 from support.tiny import VARIANTS
 
 import headrace
-from headrace.blocks import kv_cache
-from headrace.engine.frozen import freeze, thaw
 from headrace.handoff.codec import Codec
 from headrace.handoff.files import map_slot, write_slot
 from headrace.handoff.likeness import PROBED_TOKENS, difference, difference_at_start
+from headrace.kv_cache.host_state import freeze, thaw
+from headrace.layers import kv_cache
 
 Q8_0 = 2.3 / 127 / 12**0.5  # a rounding to it, as derived where the engine's own cache is tested
 ROUNDINGS = {"q8_0": Q8_0, "bf16": BFLOAT16}

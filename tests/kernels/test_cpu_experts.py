@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.blocks.basic import Linear
-from headrace.blocks.experts import Experts
-from headrace.blocks.weights import Vector, Weight
+from headrace.bench.kernel_checks.compare import TOLERANCES
+from headrace.bench.kernel_checks.rig import Rig
 from headrace.formats.types import Type, dequantize
 from headrace.kernels import mailbox
 from headrace.kernels.backend import open_backend
@@ -16,10 +15,11 @@ from headrace.kernels.cpu.experts import attend
 from headrace.kernels.cpu.team import Team
 from headrace.kernels.operands import NOBODY, Layout
 from headrace.kernels.reference.rows import activated
-from headrace.measure.checks.compare import TOLERANCES
-from headrace.measure.checks.rig import Rig
-from headrace.tiers.desk import Desk
-from headrace.tiers.pinning import Pinner
+from headrace.layers.basic import Linear
+from headrace.layers.experts import Experts
+from headrace.layers.weights import Vector, Weight
+from headrace.offload.desk import Desk
+from headrace.offload.pinning import Pinner
 
 COUNT, CHOSEN, TOKENS = 5, 2, 19
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.bench.kernel_checks import attention, products, rows
+from headrace.bench.kernel_checks.cases import Case
+from headrace.bench.kernel_checks.compare import check
+from headrace.bench.kernel_checks.rig import Rig
 from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
 from headrace.kernels.cpu.launch import NATIVE_FORMS
 from headrace.kernels.operands import NOWHERE, Sight, Span
-from headrace.measure.checks import attention, products, rows
-from headrace.measure.checks.cases import Case
-from headrace.measure.checks.compare import check
-from headrace.measure.checks.rig import Rig
 
 
 def norm_of_heads(rig, weighted):

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from headrace.bench.kernel_checks.cases import BY_TYPE, CASES
+from headrace.bench.kernel_checks.products import experts
 from headrace.kernels.gpu import launch
 from headrace.kernels.gpu.kernel import Kernel
 from headrace.kernels.gpu.tiles import GEFORCE_SHARED_BYTES
 from headrace.kernels.operands import FEW_TOKENS
-from headrace.measure.checks.cases import BY_TYPE, CASES
-from headrace.measure.checks.products import experts
 
 SCRIPT = Path(__file__).parents[1] / "support" / "cross_compile.py"
 GEFORCE = (86, 89, 120)

@@ -10,8 +10,8 @@ from support import llama_cpp
 
 from headrace.formats.types import Type, dequantize
 from headrace.kernels.backend import open_backend
-from headrace.kernels.decoders import DECODERS
 from headrace.kernels.operands import Layout, Matrix
+from headrace.kernels.quant import DECODERS
 
 # Alone and in pairs: zeros of both signs, subnormals, the largest numbers, infinities and NaN.
 EXTREME_BYTES = [0x00, 0x01, 0x02, 0x7B, 0x7C, 0x7E, 0x7F, 0x80, 0xFC, 0xFE, 0xFF]

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.bench.kernel_checks.attention import attend_after_prefix
+from headrace.bench.kernel_checks.cases import BY_TYPE, CASES, Case
+from headrace.bench.kernel_checks.compare import check, check_kernels
+from headrace.bench.kernel_checks.rig import Rig
 from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
 from headrace.kernels.gpu import linear, prefix, tiles
 from headrace.kernels.gpu.launch import TritonKernels
 from headrace.kernels.operands import Gating, Layout, Stack, Window
 from headrace.kernels.reference import Kernels
-from headrace.measure.checks.attention import attend_after_prefix
-from headrace.measure.checks.cases import BY_TYPE, CASES, Case
-from headrace.measure.checks.compare import check, check_kernels
-from headrace.measure.checks.rig import Rig
 
 # Every decoder is held to `gguf` in test_decoders.py, so the interpreter meets each kernel with only a few.
 FEW_TYPES = Type.F16, Type.Q4_K, Type.IQ2_XS

@@ -12,13 +12,13 @@ from support.specimens import RECENT, specimen
 from support.twins import planned, rewrite, values_of
 
 import headrace
-from headrace.engine.batching import Entry
-from headrace.engine.frozen import freeze, thaw
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.types import Type
 from headrace.formats.writer import PlannedTensor
 from headrace.handoff.codec import Codec
-from headrace.tiers import scattered
+from headrace.kv_cache.host_state import freeze, thaw
+from headrace.offload import scattered
+from headrace.runner.batch import Entry
 
 
 @pytest.mark.recent

@@ -5,8 +5,8 @@ from support.logits import error, error_in_pieces, tolerance
 from support.placement import load_with
 from support.specimens import NAMES, RECENT, specimen
 
-from headrace.blocks import kv_cache
-from headrace.engine import batching
+from headrace.layers import kv_cache
+from headrace.runner import batch
 
 SHORT = [name for name in NAMES if name != "llama4-long"]
 PIECES = [13, 1, 2, 70, 1, 9, 33, 21]
@@ -32,7 +32,7 @@ def test_prefill_decode_and_uneven_pieces(name, device):
 
 @pytest.mark.parametrize("name", SHORT)
 def test_streamed_in_the_least_memory(name, device, monkeypatch):
-    monkeypatch.setattr(batching, "PIECE_TOKENS", 11)
+    monkeypatch.setattr(batch, "PIECE_TOKENS", 11)
     model = specimen(name)
     with load_with(model.path, device, 0, context=4096) as engine:
         assert error(engine.logits(model.prompt), model.by_oracles[-1]) < tolerance(device)

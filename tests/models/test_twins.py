@@ -54,7 +54,7 @@ def test_types_that_llama_cpp_makes(wide, tmp_path, device, type):
 
 def test_products_in_int8(wide, tmp_path, device, monkeypatch):
     """Each product rounds both operands to 127 steps of a group's largest, about 2.8 times their spread."""
-    monkeypatch.setattr("headrace.blocks.expansion.FEW_ROWS", 0)
+    monkeypatch.setattr("headrace.layers.expansion.FEW_ROWS", 0)
     matrices = [
         planned(name, values, Type.Q4_0)
         for name, values in values_of(wide).items()

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from server.scripted import PATIENCE, ChatEngine, running
 
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.server.serve import listening
 
 

@@ -11,15 +11,15 @@ from gguf import TokenType
 from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 
-from headrace.engine.carries import Carry
-from headrace.engine.logits import Logits
-from headrace.engine.state import StatePool
 from headrace.errors import HeadraceError
 from headrace.kernels.reference import Kernels
+from headrace.kv_cache.manager import StatePool
+from headrace.kv_cache.recurrent_state import Carry
+from headrace.offload.status import Tiers, Uses
 from headrace.progress import silent
+from headrace.runner.logits import Logits
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
-from headrace.tiers.status import Tiers, Uses
 
 PATIENCE = 30  # seconds after which a test that would hang fails
 LAYERS = 4

@@ -11,7 +11,7 @@ from support import llama_cpp
 from support.twins import planned, rewrite, values_of
 
 import headrace
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.formats.gguf import GgufFile
 from headrace.server.serve import listening
 from headrace.text.tokenizer import Tokenizer

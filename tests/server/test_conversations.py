@@ -8,8 +8,8 @@ from support.serving import RECURRENT, WINDOWED, serving
 from support.specimens import specimen
 from support.twins import rewrite
 
-from headrace.engine.outline import shared_length
-from headrace.engine.snapshots import TAIL
+from headrace.engine.checkpoints import TAIL
+from headrace.kv_cache.outline import shared_length
 from headrace.server.serve import listening
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 10}

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from server.scripted import PATIENCE, ScriptedEngine, running
 
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.errors import HeadraceError
 from headrace.hosts import AllowedHosts
 from headrace.server.guard import Guard

@@ -14,8 +14,8 @@ from server.scripted import PATIENCE, ScriptedEngine, running, wait_until
 from support.serving import serving
 
 from headrace import limits
-from headrace.engine import scheduler as scheduling
-from headrace.engine.scheduler import Scheduler
+from headrace.engine import async_engine as scheduling
+from headrace.engine.async_engine import Scheduler
 from headrace.server import connections
 from headrace.server.serve import listening
 

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 from server.scripted import ChatEngine, running
 
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.errors import HeadraceError
 from headrace.server.guard import Guard
 from headrace.server.serve import listening

@@ -7,8 +7,8 @@ import pytest
 from server.samples import WEATHER
 from server.scripted import ChatEngine
 
-from headrace.engine.outline import shared_length
 from headrace.errors import HeadraceError
+from headrace.kv_cache.outline import shared_length
 from headrace.server.chat.conversation import Chat, Message, Toolbox, function_tool, public_id
 from headrace.server.chat.prompt import Prompter
 from headrace.text.parts import ToolCall

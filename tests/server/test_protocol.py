@@ -8,7 +8,7 @@ import httpx
 import pytest
 from server.scripted import PATIENCE, ScriptedEngine, running
 
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.errors import HeadraceError, ModelError
 from headrace.limits import BODY_BYTES
 from headrace.server.serve import listening, serve

@@ -1,5 +1,5 @@
-from headrace.measure.servers.client import Client
-from headrace.measure.servers.soak import tool_faults
+from headrace.bench.servers.client import Client
+from headrace.bench.servers.soak import tool_faults
 
 
 def test_the_server_passes_soaks_tool_probe(chat_server, model):

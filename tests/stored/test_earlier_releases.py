@@ -17,9 +17,10 @@ from handoff.decoders import headrace_server
 from support.serving import Asker, serving
 
 from headrace import version
+from headrace.calibration import probe
 from headrace.models.conversion.cache import converted
+from headrace.offload import mirrors
 from headrace.progress import silent
-from headrace.tiers import mirrors, probe
 
 STORED = Path(__file__).with_name("0.1.0")
 PROMPT = list(range(10, 100))

@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver
 
+from headrace.bench.kernel_checks.cases import CASES
+from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
 from headrace.kernels.gpu.kernel import Kernel, bundle, generation, kernel, only_compiling, take_turn
 from headrace.kernels.gpu.launch import TritonKernels
 from headrace.kernels.gpu.tiles import Card
-from headrace.measure.checks.cases import CASES
-from headrace.measure.checks.rig import Rig
 from headrace.progress import silent
 
 

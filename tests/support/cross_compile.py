@@ -15,12 +15,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from headrace.bench.kernel_checks.cases import CASES, Case
+from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
 from headrace.kernels.gpu.integers import spin
 from headrace.kernels.gpu.launch import TritonKernels
 from headrace.kernels.gpu.tiles import Card
-from headrace.measure.checks.cases import CASES, Case
-from headrace.measure.checks.rig import Rig
 
 
 def compile_instead_of_launching(capability):

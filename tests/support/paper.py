@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.blocks.blueprint import ModelOptions
+from headrace.bench.planning import Hardware, outlook_for
+from headrace.bench.standin_shapes import SHAPES
+from headrace.config import PLAIN
 from headrace.formats.gguf import GgufFile, Metadata
 from headrace.formats.header import Header, TensorEntry
-from headrace.measure.planning import Hardware, outlook_for
-from headrace.measure.standin_shapes import SHAPES
+from headrace.layers.blueprint import ModelOptions
 from headrace.sizes import GIB
-from headrace.tiers.transport import PLAIN
 
 
 def header_of(name):

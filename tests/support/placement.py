@@ -5,17 +5,17 @@ from unittest.mock import patch
 
 import numpy as np
 
-from headrace.blocks.blueprint import ModelOptions
-from headrace.engine import loading
-from headrace.engine.logits import Logits
+from headrace.config import Transport
+from headrace.engine import loader
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
+from headrace.layers.blueprint import ModelOptions
 from headrace.models.families import build
-from headrace.plan.footprint import measure
-from headrace.plan.memory import SHORT_PASS, Budget
-from headrace.plan.passes import plan_pass
+from headrace.planner.footprint import measure
+from headrace.planner.memory import SHORT_PASS, Budget
+from headrace.planner.passes import plan_pass
 from headrace.progress import silent
-from headrace.tiers.transport import Transport
+from headrace.runner.logits import Logits
 from support.twins import Type, planned, rewrite
 
 LAYERS, EXPERTS, CHOSEN, WIDTH, HIDDEN = 3, 32, 3, 96, 1024
@@ -46,8 +46,8 @@ def load_with(model, device, share, context=512, ram=None, transport=DETERMINIST
         needs = measure(build(file, cache), backend)
     least = needs.weights + needs.state(context) + plan_pass(needs, SHORT_PASS, 0).nbytes + 256
     budget = Budget("the test's arena", least + int(share * needs.expert_bytes))
-    with patch.object(loading, "budgets", lambda *_: [budget]):
-        return loading.load_engine(model, backend, cache, None, ram, silent, transport)
+    with patch.object(loader, "budgets", lambda *_: [budget]):
+        return loader.load_engine(model, backend, cache, None, ram, silent, transport)
 
 
 def present(engine):

@@ -8,9 +8,9 @@ import torch
 from server.scripted import PATIENCE, running
 
 import headrace
+from headrace.engine.async_engine import CacheLimits, Scheduler
 from headrace.engine.request import Finished, Request, Token
-from headrace.engine.sampling import Sampling
-from headrace.engine.scheduler import CacheLimits, Scheduler
+from headrace.engine.sampler import Sampling
 from support.logits import error, tolerance
 from support.placement import random_ids
 from support.specimens import specimen

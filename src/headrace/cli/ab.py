@@ -7,11 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from headrace.bench.workloads import AGENT_SIZES, parse_workloads
 from headrace.cli.bench import Agent, AgentSizes, Depths, Generated, Pairs, Prompts
 from headrace.cli.console import Display
 from headrace.cli.ledger import AddTo, Settings, recorder
 from headrace.errors import HeadraceError
-from headrace.measure.workloads import AGENT_SIZES, parse_workloads
 
 SERVER = "A URL, or a command in quotes that starts a server."
 
@@ -46,9 +46,9 @@ def ab(
     timeout: Timeout = 600,
 ) -> None:
     """Compare two servers' speeds and answers, visiting them in the order A B A B A."""
-    from headrace.measure.servers.ab import alternate
-    from headrace.measure.servers.ab_report import ledger_fields, markdown, summarise
-    from headrace.measure.servers.target import Target
+    from headrace.bench.servers.ab import alternate
+    from headrace.bench.servers.ab_report import ledger_fields, markdown, summarise
+    from headrace.bench.servers.target import Target
 
     workloads = parse_workloads(prompts, generated, pairs, depths, agent_sizes if agent else None)
     sides = [name.strip() for name in names.split(",")]

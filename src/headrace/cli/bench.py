@@ -4,14 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
+from headrace.bench.bench_report import Format, report
+from headrace.bench.workloads import AGENT_SIZES, Values, Workload, parse_counts, parse_workloads
 from headrace.cli.console import Display
 from headrace.cli.ledger import AddTo, Settings, recorder
 from headrace.cli.loading import CONTEXT_FLAGS, Loader, loads_a_model
+from headrace.config import MOST_THREADS
 from headrace.errors import HeadraceError
-from headrace.measure.bench_report import Format, report
-from headrace.measure.workloads import AGENT_SIZES, Values, Workload, parse_counts, parse_workloads
 from headrace.sizes import parse_size
-from headrace.tiers.transport import MOST_THREADS
 
 Prompts = Annotated[Values, Option("-p", "--n-prompt", metavar="LIST", help="Prompt lengths. Default: 512.")]
 Generated = Annotated[
@@ -65,8 +65,8 @@ def bench(
             raise HeadraceError(f"-t {count} is not a thread count from 1 to {MOST_THREADS}")
     rows = recorder(ledger, settings, "bench")
 
-    from headrace.measure.bench import Method, bench
-    from headrace.measure.gauges import Gauges
+    from headrace.bench.bench import Method, bench
+    from headrace.bench.gauges import Gauges
 
     limits = {"vram_limit": parse_size(load.vram or 0), "ram_limit": parse_size(load.ram or 0)}
     method, gauges = Method(repetitions, not no_warmup, delay, thread_counts, limits), Gauges(load.device)

@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError
 
 def check(device: Device = "auto") -> None:
     """Compare every kernel with its reference on this device."""
-    from headrace.measure.checks.compare import check_kernels
+    from headrace.bench.kernel_checks.compare import check_kernels
 
     with Display() as display:
         outcomes = list(check_kernels(device, display))

@@ -15,9 +15,9 @@ from headrace.errors import HeadraceError
 from headrace.formats.atomic import check_destination
 
 if TYPE_CHECKING:
-    from headrace.measure.ledger.file import Select
-    from headrace.measure.ledger.recorder import Recorder
-    from headrace.measure.ledger.row import Row
+    from headrace.bench.ledger.file import Select
+    from headrace.bench.ledger.recorder import Recorder
+    from headrace.bench.ledger.row import Row
 
 Ledger = Annotated[Path, Argument(metavar="FILE", help="A ledger.")]
 Files = Annotated[list[Path], Argument(metavar="FILE...")]
@@ -48,7 +48,7 @@ DecimalOption = Annotated[
 
 
 def recorder(ledger: Path | None, settings: list[str] | None, command: str) -> "Recorder | None":
-    from headrace.measure.ledger.recorder import Recorder
+    from headrace.bench.ledger.recorder import Recorder
 
     if settings and not ledger:
         raise HeadraceError("--set needs --ledger")
@@ -57,7 +57,7 @@ def recorder(ledger: Path | None, settings: list[str] | None, command: str) -> "
 
 def check(ledger: Ledger) -> None:
     """Validate a ledger, and name the line and field of each fault."""
-    from headrace.measure.ledger.file import read_ledger
+    from headrace.bench.ledger.file import read_ledger
 
     print(f"{ledger}: {len(read_ledger(ledger))} rows, all valid", flush=True)
 
@@ -66,9 +66,9 @@ def import_(
     files: Files, output: Into = None, settings: Settings = None, decimal: DecimalOption = None
 ) -> None:
     """Make rows from llama-bench's or bench's JSON or CSV, or from a CSV of timings."""
-    from headrace.measure.ledger.drafts import parse_settings
-    from headrace.measure.ledger.importing import import_rows
-    from headrace.measure.ledger.reimports import new_in_import
+    from headrace.bench.ledger.drafts import parse_settings
+    from headrace.bench.ledger.importing import import_rows
+    from headrace.bench.ledger.reimports import new_in_import
 
     stated = parse_settings(settings or [])
     try:
@@ -83,8 +83,8 @@ def import_(
 
 def merge(files: Files, output: Into = None) -> None:
     """Join ledgers. Equal rows are kept once, and rows that conflict are refused."""
-    from headrace.measure.ledger.file import read_ledger
-    from headrace.measure.ledger.reimports import new_in_merge
+    from headrace.bench.ledger.file import read_ledger
+    from headrace.bench.ledger.reimports import new_in_merge
 
     _deliver([row for file in files for row in read_ledger(file)], output, new_in_merge)
 
@@ -99,11 +99,11 @@ def fit(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Split each run's times into transfer, per-token and attention terms."""
-    from headrace.measure.ledger.file import read_ledger
-    from headrace.measure.ledger.fit import fit
-    from headrace.measure.ledger.importing import import_rows
-    from headrace.measure.ledger.report import fit_table
-    from headrace.measure.ledger.runs import grouped, named_runs, warm
+    from headrace.bench.ledger.file import read_ledger
+    from headrace.bench.ledger.fit import fit
+    from headrace.bench.ledger.importing import import_rows
+    from headrace.bench.ledger.report import fit_table
+    from headrace.bench.ledger.runs import grouped, named_runs, warm
 
     if file.suffix.lower() in (".csv", ".tsv"):  # a row needs a date, but these rows are not kept
         rows = import_rows(file, {"date": "1970-01-01"}, {"offload": True}, DECIMAL_MARKS[decimal])
@@ -128,8 +128,8 @@ def report(
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with plots.")] = None,
 ) -> None:
     """Print each dataset's costs, marginal rates, storage tiers and speed-ups as Markdown."""
-    from headrace.measure.ledger.file import read_ledger, write
-    from headrace.measure.ledger.report import HTML_REPORT, html_report, markdown_report
+    from headrace.bench.ledger.file import read_ledger, write
+    from headrace.bench.ledger.report import HTML_REPORT, html_report, markdown_report
 
     if not (rows := read_ledger(ledger)):
         raise HeadraceError(f"{ledger} has no rows")
@@ -140,8 +140,8 @@ def report(
 
 def refresh(pages: Annotated[list[Path], Argument(metavar="PAGE.md...")]) -> None:
     """Make again the tables and plots that Markdown pages take from a ledger."""
-    from headrace.measure.ledger.file import write
-    from headrace.measure.ledger.pages import PAGE, PLOT, stale_files
+    from headrace.bench.ledger.file import write
+    from headrace.bench.ledger.pages import PAGE, PLOT, stale_files
 
     stale = [
         (path, text, PAGE if path == page else PLOT)
@@ -166,7 +166,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def _deliver(rows: list["Row"], output: Path | None, select: "Select") -> None:
-    from headrace.measure.ledger.file import add_rows, json_line, merge
+    from headrace.bench.ledger.file import add_rows, json_line, merge
 
     if output:
         say(f"Added {add_rows(output, rows, select)} of {len(rows)} rows to {output}")

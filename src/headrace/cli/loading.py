@@ -11,9 +11,9 @@ from typer import Argument, Option
 
 import headrace
 from headrace.cli.console import Display
+from headrace.config import MOST_GUESSES, Speculation
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate, parse_size
-from headrace.speculation import MOST_GUESSES, Speculation
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine

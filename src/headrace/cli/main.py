@@ -24,7 +24,7 @@ from headrace.cli.serve import serve
 from headrace.cli.soak import soak
 from headrace.cli.synth import synth
 from headrace.errors import HeadraceError
-from headrace.platforms import check_platform
+from headrace.platforms.system import check_platform
 from headrace.version import build_info
 
 

@@ -52,8 +52,8 @@ def _score(load: Loader, file: Path, length: int, max_chunks: int | None, save_t
     if save_to:
         check_destination(save_to, KL_BASE)
 
-    from headrace.measure.perplexity import cut_into_chunks, score
-    from headrace.measure.perplexity_report import perplexity_lines
+    from headrace.bench.perplexity import cut_into_chunks, score
+    from headrace.bench.perplexity_report import perplexity_lines
 
     with load(length) as engine, Display() as display:
         chunks = cut_into_chunks(engine.tokenizer.encode(text, parse_special=False), length, file)
@@ -66,8 +66,8 @@ def _compare(load: Loader, base: KlBase, length: int | None, max_chunks: int | N
     if length not in (None, stored_length):
         say(f"Warning: -c {length} is ignored, because {base.path} has chunks of {stored_length} tokens")
 
-    from headrace.measure.perplexity import compare
-    from headrace.measure.perplexity_report import comparison_lines
+    from headrace.bench.perplexity import compare
+    from headrace.bench.perplexity_report import comparison_lines
 
     with load(stored_length) as engine, Display() as display:
         display.print_results(comparison_lines(compare(engine, base, max_chunks, display)))

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 from typer import Option
 
 import headrace
+from headrace.bench.workloads import parse_counts
 from headrace.cli.loading import Context, Loader, loads_a_model, naming
+from headrace.config import Transport
 from headrace.errors import HeadraceError
-from headrace.measure.workloads import parse_counts
 from headrace.sizes import format_rate, format_size, parse_rate, parse_size
-from headrace.tiers.transport import Transport
 
 Report = dict[str, Any]
 
@@ -52,8 +52,8 @@ def plan(
     with naming("--disk"):
         disk_rate = None if disk is None else parse_rate(disk)
 
-    from headrace.blocks.blueprint import ModelOptions
-    from headrace.measure.planning import Hardware, plan_report
+    from headrace.bench.planning import Hardware, plan_report
+    from headrace.layers.blueprint import ModelOptions
     from headrace.models.source import outline
 
     options = ModelOptions(

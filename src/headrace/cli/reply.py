@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from headrace.cli.console import Display, say
+from headrace.engine.output import answer
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.session import Session
-from headrace.engine.writer import answer
 
 
 class _Stopped(Exception):

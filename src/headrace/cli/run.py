@@ -10,7 +10,7 @@ from typer import Option
 from headrace.cli.console import say
 from headrace.cli.loading import Context, Loader, loads_a_model
 from headrace.cli.text_file import read_piped, read_text, stdin_is_piped
-from headrace.engine.sampling import Sampling
+from headrace.engine.sampler import Sampling
 from headrace.errors import HeadraceError
 
 PIPE_WAIT = 3.0  # seconds, for piped input to start. Loading the model counts towards them

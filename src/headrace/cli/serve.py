@@ -54,7 +54,7 @@ def serve(
 ) -> None:
     """Answer OpenAI's, Anthropic's and llama-server's requests over HTTP."""
 
-    from headrace.engine.scheduler import CacheLimits, Scheduler
+    from headrace.engine.async_engine import CacheLimits, Scheduler
     from headrace.server.guard import Guard
     from headrace.server.serve import serve
 

@@ -28,10 +28,10 @@ def soak(
     timeout: Timeout = 600,
 ) -> None:
     """Keep a server busy, and report errors, changed answers, speed, memory and the card's state."""
-    from headrace.measure.servers.card import Card
-    from headrace.measure.servers.soak import Load, soak
-    from headrace.measure.servers.soak_report import HEADER, findings, json_line, markdown_line
-    from headrace.measure.servers.target import Target, private_bytes
+    from headrace.bench.servers.card import Card
+    from headrace.bench.servers.soak import Load, soak
+    from headrace.bench.servers.soak_report import HEADER, findings, json_line, markdown_line
+    from headrace.bench.servers.target import Target, private_bytes
 
     target, spells = Target(server, api_key, timeout), []
     if pid and private_bytes(pid) is None:

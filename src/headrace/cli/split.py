@@ -10,7 +10,7 @@ from headrace.cli.prefill import SlotLike, SlotVersion
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
-    from headrace.engine.scheduler import Scheduler
+    from headrace.engine.async_engine import Scheduler
     from headrace.server.extras import Extras
 
 

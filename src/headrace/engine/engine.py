@@ -7,16 +7,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from headrace.engine.drafting.drafter import Drafter
 from headrace.engine.session import Session
-from headrace.engine.walk import Walker
 from headrace.errors import HeadraceError
 from headrace.models.model import Model
-from headrace.plan.memory import MemoryPlan
+from headrace.offload.status import Tiers
+from headrace.planner.memory import MemoryPlan
 from headrace.progress import silent
+from headrace.runner.model_runner import Walker
+from headrace.spec_decode.drafter import Drafter
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
-from headrace.tiers.status import Tiers
 
 
 class Engine:

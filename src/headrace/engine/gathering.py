@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from headrace.engine.batching import Entry
-from headrace.engine.carries import CarrySlots
 from headrace.engine.job import Job
-from headrace.engine.state import Sequence
-from headrace.plan.memory import MemoryPlan
+from headrace.kv_cache.manager import Sequence
+from headrace.kv_cache.recurrent_state import CarrySlots
+from headrace.planner.memory import MemoryPlan
+from headrace.runner.batch import Entry
 
 Batch = dict[Job, Entry]
 

@@ -8,7 +8,7 @@ import torch
 from headrace.errors import HeadraceError, ModelError
 
 if TYPE_CHECKING:
-    from headrace.tiers.store import Store
+    from headrace.offload.store import Store
 
 _log = logging.getLogger(__name__)
 

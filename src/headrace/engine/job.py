@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from headrace.engine.output import Writer
 from headrace.engine.request import Event, Finished, Reading, Request
-from headrace.engine.writer import Writer
 
 Deliver = Callable[[Event | Exception], None]
 """Takes a request's events on the engine's thread, so it must neither block nor raise. The last is

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from headrace.calibration.rates import drives_rate
 from headrace.engine.engine import Engine
-from headrace.plan.forecast import Forecast, Prediction
-from headrace.plan.machine import Machine
-from headrace.plan.steps import Steps
-from headrace.tiers.rates import drives_rate
+from headrace.planner.forecast import Forecast, Prediction
+from headrace.planner.machine import Machine
+from headrace.planner.steps import Steps
 
 
 class Predictor:

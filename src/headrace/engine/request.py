@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from headrace.engine.sampling import Sampling
+from headrace.engine.sampler import Sampling
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
-    from headrace.engine.frozen import Frozen
+    from headrace.kv_cache.host_state import Frozen
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from headrace.engine.batching import Entry
-from headrace.engine.drafting.draft import Draft
-from headrace.engine.frozen import Frozen, freeze
 from headrace.engine.interrupts import deferred_interrupt
-from headrace.engine.logits import Logits
-from headrace.engine.sampling import Sampler, Sampling
+from headrace.engine.sampler import Sampler, Sampling
 from headrace.errors import ContextError, HeadraceError
 from headrace.kernels.operands import FEW_TOKENS
+from headrace.kv_cache.host_state import Frozen, freeze
 from headrace.progress import Progress, silent
+from headrace.runner.batch import Entry
+from headrace.runner.logits import Logits
+from headrace.spec_decode.draft import Draft
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine

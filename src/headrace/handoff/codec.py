@@ -8,9 +8,6 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from headrace.blocks.weights import Record, State
-from headrace.engine.archive import identity
-from headrace.engine.frozen import Frozen
 from headrace.formats.slot import VERSIONS, Cache, Rows, Slot, encode
 from headrace.formats.slot_reader import SlotError, SlotReader
 from headrace.handoff.layout import Layout, Target, open_sample
@@ -25,6 +22,9 @@ from headrace.handoff.sections import (
     saved,
     stored_type,
 )
+from headrace.kv_cache.disk_cache import identity
+from headrace.kv_cache.host_state import Frozen
+from headrace.layers.weights import Record, State
 from headrace.models.model import Model
 
 WINDOW_MARGIN = 2  # cells that version 2's server wants beyond those that it needs

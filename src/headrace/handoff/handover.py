@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
-from headrace.engine.outline import Imported
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.errors import HeadraceError
 from headrace.handoff.costs import FEWEST_TIMED, Costs, Lengths
 from headrace.handoff.decoder import Json
@@ -16,6 +15,7 @@ from headrace.handoff.files import passing_name
 from headrace.handoff.peer import Peer
 from headrace.handoff.seat import WINDOW_REWIND, Seat
 from headrace.handoff.turn import Turn
+from headrace.kv_cache.outline import Imported
 from headrace.sizes import format_size
 
 _log = logging.getLogger(__name__)

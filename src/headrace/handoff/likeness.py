@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from headrace.blocks.weights import Record
-from headrace.engine.frozen import Frozen
 from headrace.handoff.rows import gather, values_of
 from headrace.handoff.sections import saved
+from headrace.kv_cache.host_state import Frozen
+from headrace.layers.weights import Record
 
 TEXT = (
     "A mill needs a steady head of water. The weir holds the river back, the sluice lets 40 litres a second "

@@ -9,7 +9,6 @@ from typing import NoReturn
 import numpy as np
 
 from headrace.engine.engine import Engine
-from headrace.engine.frozen import Frozen
 from headrace.errors import HeadraceError
 from headrace.formats.slot_reader import SlotError, SlotReader
 from headrace.handoff import likeness
@@ -19,6 +18,7 @@ from headrace.handoff.decoder import Decoder, Description
 from headrace.handoff.files import passing_name
 from headrace.handoff.folders import Folder
 from headrace.handoff.layout import Layout
+from headrace.kv_cache.host_state import Frozen
 
 _log = logging.getLogger(__name__)
 

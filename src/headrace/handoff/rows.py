@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.blocks.kv_cache import hadamard
-from headrace.blocks.weights import Record, State
-from headrace.engine.carries import on_host
 from headrace.formats.slot import Rows
 from headrace.formats.types import Type
 from headrace.kernels.operands import CELL_RUN, FLOAT_DTYPES, FLOAT_TYPES
+from headrace.kv_cache.recurrent_state import on_host
+from headrace.layers.kv_cache import hadamard
+from headrace.layers.weights import Record, State
 
 SCALE_BYTES = 2  # before each run of a Q8_0 row
 ROWS_AT_ONCE = 512  # few enough to stay in the processor's cache

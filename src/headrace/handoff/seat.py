@@ -5,8 +5,8 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from headrace.engine.outline import shared_length
 from headrace.handoff.decoder import Json
+from headrace.kv_cache.outline import shared_length
 
 WINDOW_REWIND = 256  # llama-server's ring has a micro-batch of spare cells, by default twice this
 CHECKPOINT_GAP = 4  # it takes a checkpoint so far before the end of a prompt that it reads

@@ -1,12 +1,12 @@
 """Where a slot file puts the records that a model's blocks declared, and in what form."""
 
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.kv_cache import SMALLEST_ROTATION
-from headrace.blocks.weights import Record
 from headrace.formats.slot import Outline
 from headrace.formats.types import Type
 from headrace.handoff.layout import Layout
 from headrace.handoff.rows import row_bytes, width
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.kv_cache import SMALLEST_ROTATION
+from headrace.layers.weights import Record
 
 SPARE_CELLS = 32  # beyond a window, so that a later prompt may part from this one a little before its end
 IMAGE_AXES = "rope.dimension_sections"

@@ -7,9 +7,9 @@ from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from headrace.engine.frozen import Frozen
+from headrace.engine.async_engine import Scheduler
 from headrace.engine.request import Event, Finished, Request
-from headrace.engine.scheduler import Scheduler
+from headrace.kv_cache.host_state import Frozen
 
 POLL_SECONDS = 0.05  # to notice that the client has left
 

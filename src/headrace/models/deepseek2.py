@@ -1,12 +1,12 @@
 """DeepSeek-V2 and V3, Kimi-K2 and GLM-4.7-Flash: latent attention, and dense layers before the experts."""
 
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import DecoderLayer, Mixer
-from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.latent_attention import LatentAttention
-from headrace.blocks.rope import Rope
-from headrace.blocks.router import SIGMOID, SOFTMAX, stated_gating
 from headrace.kernels.operands import Gating
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import DecoderLayer, Mixer
+from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.latent_attention import LatentAttention
+from headrace.layers.rope import Rope
+from headrace.layers.router import SIGMOID, SOFTMAX, stated_gating
 from headrace.models.model import Model
 
 GLM_FLASH_VOCABULARY = 154880

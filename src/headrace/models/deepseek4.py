@@ -6,21 +6,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.blocks.attention import head_size
-from headrace.blocks.basic import Norm
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.compressed_attention import CompressedAttention
-from headrace.blocks.compressor import Compressor, EntryStore
-from headrace.blocks.decoder import Layer, Mixer
-from headrace.blocks.experts import Experts, SharedExpert, stated_swiglu
-from headrace.blocks.hash_router import HashRouter
-from headrace.blocks.indexer import Indexer, list_length
-from headrace.blocks.mixed_streams import MixedStreams, MixingBranch, Weigher
-from headrace.blocks.ops import Batch, Ops
-from headrace.blocks.rope import Rope
-from headrace.blocks.router import ROOT_SOFTPLUS, Router, Routing, stated_gating
 from headrace.formats.slot import Compression
 from headrace.kernels.operands import Entries, Gating, Matrix
+from headrace.layers.attention import head_size
+from headrace.layers.basic import Norm
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.compressed_attention import CompressedAttention
+from headrace.layers.compressor import Compressor, EntryStore
+from headrace.layers.decoder import Layer, Mixer
+from headrace.layers.experts import Experts, SharedExpert, stated_swiglu
+from headrace.layers.hash_router import HashRouter
+from headrace.layers.indexer import Indexer, list_length
+from headrace.layers.mixed_streams import MixedStreams, MixingBranch, Weigher
+from headrace.layers.ops import Batch, Ops
+from headrace.layers.rope import Rope
+from headrace.layers.router import ROOT_SOFTPLUS, Router, Routing, stated_gating
 from headrace.models.model import Model
 
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.blocks.attention import head_size
-from headrace.blocks.basic import Linear, Norm
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.compressed_attention import CompressedAttention
-from headrace.blocks.compressor import Compressor, EntryStore, Finisher
-from headrace.blocks.indexer import LARGEST_BLOCK, MOST_CHOSEN, Indexer, list_length
-from headrace.blocks.mixed_streams import MixedStreams
-from headrace.blocks.ngrams import FoldingNgramTable
-from headrace.blocks.ops import Batch, Ops, whole_lines
-from headrace.blocks.rope import Rope
-from headrace.blocks.router import ROOT_SOFTPLUS, stated_gating
 from headrace.formats.slot import Compression
 from headrace.kernels.operands import Entries, Layout, Matrix, Shortlist
+from headrace.layers.attention import head_size
+from headrace.layers.basic import Linear, Norm
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.compressed_attention import CompressedAttention
+from headrace.layers.compressor import Compressor, EntryStore, Finisher
+from headrace.layers.indexer import LARGEST_BLOCK, MOST_CHOSEN, Indexer, list_length
+from headrace.layers.mixed_streams import MixedStreams
+from headrace.layers.ngrams import FoldingNgramTable
+from headrace.layers.ops import Batch, Ops, whole_lines
+from headrace.layers.rope import Rope
+from headrace.layers.router import ROOT_SOFTPLUS, stated_gating
 from headrace.models.deepseek4 import (
     MixingLayer,
     MixingModel,

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from headrace.blocks.blueprint import Blueprint, ModelOptions
 from headrace.formats.gguf import GgufFile
+from headrace.layers.blueprint import Blueprint, ModelOptions
 from headrace.models.deepseek2 import deepseek2
 from headrace.models.deepseek4 import deepseek4
 from headrace.models.deepseek41 import DeepSeek41

@@ -10,16 +10,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.blocks.attention import head_counts, head_size
-from headrace.blocks.basic import Linear, Norm, project, projections
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.kv_cache import FullCache, RingCache, smallest_cache
-from headrace.blocks.ops import Batch, Ops
-from headrace.blocks.rope import Rope
-from headrace.blocks.router import Router, Routing
-from headrace.blocks.weights import Weight
 from headrace.kernels.operands import Matrix, Sight
+from headrace.layers.attention import head_counts, head_size
+from headrace.layers.basic import Linear, Norm, project, projections
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.kv_cache import FullCache, RingCache, smallest_cache
+from headrace.layers.ops import Batch, Ops
+from headrace.layers.rope import Rope
+from headrace.layers.router import Router, Routing
+from headrace.layers.weights import Weight
 from headrace.models.model import Model
 
 

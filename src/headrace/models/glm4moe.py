@@ -1,10 +1,10 @@
 """GLM-4.5 to 4.7: DeepSeek's experts behind ordinary attention."""
 
-from headrace.blocks.attention import Attention, head_size
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import DecoderLayer
-from headrace.blocks.rope import Rope
-from headrace.blocks.router import SIGMOID, stated_gating
+from headrace.layers.attention import Attention, head_size
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import DecoderLayer
+from headrace.layers.rope import Rope
+from headrace.layers.router import SIGMOID, stated_gating
 from headrace.models.deepseek2 import deepseek_layer
 from headrace.models.model import Model
 

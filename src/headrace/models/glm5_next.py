@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.channel_delta_net import ChannelDeltaNet
-from headrace.blocks.decoder import Mixer
-from headrace.blocks.indexer import list_length
-from headrace.blocks.mixed_streams import MixedStreams
-from headrace.blocks.router import SIGMOID, stated_gating
-from headrace.blocks.sparse_latent_attention import SparseLatentAttention
-from headrace.blocks.weights import Vector
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.channel_delta_net import ChannelDeltaNet
+from headrace.layers.decoder import Mixer
+from headrace.layers.indexer import list_length
+from headrace.layers.mixed_streams import MixedStreams
+from headrace.layers.router import SIGMOID, stated_gating
+from headrace.layers.sparse_latent_attention import SparseLatentAttention
+from headrace.layers.weights import Vector
 from headrace.models.deepseek4 import MixingLayer, MixingModel
 from headrace.models.model import Model
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.blocks.basic import Norm
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import Layer
-from headrace.blocks.indexer import list_length
-from headrace.blocks.ops import Batch, Ops, whole_lines
-from headrace.blocks.router import SIGMOID, Routing, stated_gating
-from headrace.blocks.sparse_latent_attention import SparseLatentAttention
 from headrace.kernels.operands import Matrix
+from headrace.layers.basic import Norm
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import Layer
+from headrace.layers.indexer import list_length
+from headrace.layers.ops import Batch, Ops, whole_lines
+from headrace.layers.router import SIGMOID, Routing, stated_gating
+from headrace.layers.sparse_latent_attention import SparseLatentAttention
 from headrace.models.deepseek2 import deepseek_layer, rope_and_gain
 from headrace.models.model import Model
 

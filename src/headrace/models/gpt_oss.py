@@ -1,10 +1,10 @@
 """gpt-oss: attention with sinks, every other layer in a short window, and biased, clamped experts."""
 
-from headrace.blocks.attention import Attention, head_size
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import DecoderLayer
-from headrace.blocks.experts import Experts
-from headrace.blocks.rope import Rope
+from headrace.layers.attention import Attention, head_size
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import DecoderLayer
+from headrace.layers.experts import Experts
+from headrace.layers.rope import Rope
 from headrace.models.model import Model
 
 

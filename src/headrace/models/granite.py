@@ -1,10 +1,10 @@
 """Granite 3 MoE: Mixtral with four scale factors, and sometimes a shared expert."""
 
-from headrace.blocks.attention import Attention, head_size
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import DecoderLayer
-from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.rope import Rope
+from headrace.layers.attention import Attention, head_size
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import DecoderLayer
+from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.rope import Rope
 from headrace.models.conversion.recipe import ATTENTION, EXPERT_COUNTS, Recipe
 from headrace.models.model import Model
 

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from headrace.blocks.attention import Attention, head_size
-from headrace.blocks.basic import Norm
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import DecoderLayer
-from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.ops import Batch, Ops
-from headrace.blocks.rope import Rope
-from headrace.blocks.router import Routing
 from headrace.kernels.operands import Gating
+from headrace.layers.attention import Attention, head_size
+from headrace.layers.basic import Norm
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import DecoderLayer
+from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.ops import Batch, Ops
+from headrace.layers.rope import Rope
+from headrace.layers.router import Routing
 from headrace.models.model import Model
 
 CHUNK = 8192  # files do not state it; a sliding window of 0 turns it off

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from headrace.blocks.basic import Linear, Norm
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import DecoderLayer, Layer
-from headrace.blocks.draft_head import DraftHead
-from headrace.blocks.ngrams import NgramTable
-from headrace.blocks.ops import Ops
-from headrace.blocks.weights import Weight
 from headrace.kernels.operands import Matrix
+from headrace.layers.basic import Linear, Norm
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import DecoderLayer, Layer
+from headrace.layers.draft_head import DraftHead
+from headrace.layers.ngrams import NgramTable
+from headrace.layers.ops import Ops
+from headrace.layers.weights import Weight
 
 
 class Model:

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from headrace.blocks.attention import Attention
-from headrace.blocks.basic import Linear, Norm
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import Mixer
-from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.mamba import Mamba2
-from headrace.blocks.ops import Batch, Ops
-from headrace.blocks.router import SIGMOID, Router, Routing, stated_gating
+from headrace.layers.attention import Attention
+from headrace.layers.basic import Linear, Norm
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import Mixer
+from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.mamba import Mamba2
+from headrace.layers.ops import Batch, Ops
+from headrace.layers.router import SIGMOID, Router, Routing, stated_gating
 from headrace.models.model import Model
 
 

@@ -1,11 +1,11 @@
 """Qwen3-Next, Qwen3.5 and its successors: three gated delta nets for each gated attention."""
 
-from headrace.blocks.attention import Attention, head_size
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import DecoderLayer, Mixer
-from headrace.blocks.delta_net import DeltaNet
-from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.rope import Rope
+from headrace.layers.attention import Attention, head_size
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import DecoderLayer, Mixer
+from headrace.layers.delta_net import DeltaNet
+from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.rope import Rope
 from headrace.models.model import Model
 
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headrace.blocks.attention import head_size
-from headrace.blocks.blueprint import Blueprint
-from headrace.blocks.decoder import Mixer
-from headrace.blocks.delta_net import DeltaNet
-from headrace.blocks.experts import Experts, SharedExpert
-from headrace.blocks.ngrams import NgramMemory, NgramTable
-from headrace.blocks.ops import Batch, Ops
-from headrace.blocks.rope import Rope
-from headrace.blocks.router import Router, Routing
-from headrace.blocks.sparse_attention import SparseAttention
-from headrace.blocks.streams import Branch, StreamReader, Streams
 from headrace.kernels.operands import Matrix
+from headrace.layers.attention import head_size
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.decoder import Mixer
+from headrace.layers.delta_net import DeltaNet
+from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.ngrams import NgramMemory, NgramTable
+from headrace.layers.ops import Batch, Ops
+from headrace.layers.rope import Rope
+from headrace.layers.router import Router, Routing
+from headrace.layers.sparse_attention import SparseAttention
+from headrace.layers.streams import Branch, StreamReader, Streams
 from headrace.models.model import Model
 
 

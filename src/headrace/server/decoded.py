@@ -7,8 +7,8 @@ from dataclasses import asdict
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as Http
 
+from headrace.engine.async_engine import Scheduler, UnavailableError
 from headrace.engine.request import Event, Finished, Reason, Request, Token
-from headrace.engine.scheduler import Scheduler, UnavailableError
 from headrace.errors import ContextError
 from headrace.handoff.turn import Turn
 from headrace.server.exchange import Exchange

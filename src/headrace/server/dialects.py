@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.engine import request as engine_request
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
 from headrace.server.chat.bodies import Body, ChatBody

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from headrace.engine.scheduler import UnavailableError
+from headrace.engine.async_engine import UnavailableError
 from headrace.errors import ContextError, HeadraceError
 from headrace.server.wire import json_response
 

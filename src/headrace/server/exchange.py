@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as Http
 
+from headrace.engine.async_engine import Scheduler, UnavailableError
 from headrace.engine.job import Job
 from headrace.engine.request import Event, Finished, Reading, Request, Token
-from headrace.engine.scheduler import Scheduler, UnavailableError
 from headrace.server.admission import in_thread
 from headrace.server.native_requests import CompletionBody
 from headrace.text.trial import check_cost

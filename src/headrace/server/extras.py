@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from starlette.routing import Route
 
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.handoff.decoder import Decoder
 from headrace.handoff.folders import Folder
 from headrace.handoff.layout import Target
@@ -41,13 +41,13 @@ class Extras:
         self._setups.append(routes.set_up)
 
     def decode_on(self, decoder: Decoder, folder: Folder, min_tokens: int | None, device: str) -> None:
+        from headrace.calibration.probe import this_machine
         from headrace.engine.prediction import Predictor
         from headrace.handoff.handover import Handover
         from headrace.handoff.peer import Peer
         from headrace.kernels.backend import find_device
         from headrace.server.front import Front
         from headrace.server.front_routes import FrontRoutes
-        from headrace.tiers.probe import this_machine
 
         routes, machine = FrontRoutes(self._scheduler), this_machine(find_device(device))
 

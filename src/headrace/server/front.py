@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 
 import httpx
 
-from headrace.engine.scheduler import UnavailableError
+from headrace.engine.async_engine import UnavailableError
 from headrace.errors import HeadraceError
 from headrace.handoff.handover import Handover
 from headrace.handoff.seat import Seat

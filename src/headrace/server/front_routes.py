@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from headrace.engine.scheduler import Scheduler, UnavailableError
+from headrace.engine.async_engine import Scheduler, UnavailableError
 from headrace.handoff.turn import Turn
 from headrace.server import dialects, envelope
 from headrace.server.decoded import DecodedExchange

@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from headrace import limits
 from headrace.engine import request as engine_request
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.server.admission import in_thread
 from headrace.server.exchange import Exchange
 from headrace.server.native_replies import CompletionReply

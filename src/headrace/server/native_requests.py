@@ -20,7 +20,7 @@ from pydantic import (
 
 from headrace import limits
 from headrace.engine.request import Request
-from headrace.engine.sampling import Sampling
+from headrace.engine.sampler import Sampling
 from headrace.errors import HeadraceError
 from headrace.server.wire import Items
 from headrace.text.grammar import from_gbnf, from_json_schema

@@ -8,7 +8,7 @@ import httpx
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 
-from headrace.engine.scheduler import UnavailableError
+from headrace.engine.async_engine import UnavailableError
 from headrace.handoff.turn import Turn
 from headrace.server.front import Front
 from headrace.server.wire import Json

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from headrace import limits
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.async_engine import Scheduler
 from headrace.errors import HeadraceError
 from headrace.server import dialects, envelope, native, page, status
 from headrace.server.connections import BoundedServer

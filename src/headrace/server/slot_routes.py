@@ -9,11 +9,9 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
+from headrace.engine.async_engine import Scheduler
 from headrace.engine.engine import Engine
-from headrace.engine.frozen import Frozen
-from headrace.engine.outline import Imported
-from headrace.engine.scheduler import Scheduler
-from headrace.engine.slots import Slots
+from headrace.engine.scheduler import Slots
 from headrace.errors import HeadraceError
 from headrace.formats.slot_reader import SlotError
 from headrace.handoff.codec import Codec
@@ -21,6 +19,8 @@ from headrace.handoff.files import plain_name, read_slot, write_slot
 from headrace.handoff.layout import Target
 from headrace.handoff.likeness import FEWEST_COMPARED, PROBED_TOKENS, difference_at_start
 from headrace.handoff.origin import has_origin
+from headrace.kv_cache.host_state import Frozen
+from headrace.kv_cache.outline import Imported
 from headrace.server.waiting import Limiter, result_of
 from headrace.server.wire import Json, json_response, post, read_body
 

@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from headrace.engine.async_engine import Scheduler
 from headrace.engine.job import Job
 from headrace.engine.request import Reading
-from headrace.engine.sampling import Sampling
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.sampler import Sampling
 from headrace.server.guard import OPEN_PATHS
 from headrace.server.wire import Json, json_response
 from headrace.version import build_info

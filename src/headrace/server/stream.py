@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Send
 
-from headrace.engine.scheduler import UnavailableError
+from headrace.engine.async_engine import UnavailableError
 from headrace.server import envelope
 from headrace.server.wire import Json
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.engine.scheduler import UnavailableError
+from headrace.engine.async_engine import UnavailableError
 from headrace.limits import WAITING_REQUESTS
 
 _Result = TypeVar("_Result")

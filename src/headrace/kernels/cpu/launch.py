@@ -10,8 +10,8 @@ from torch import Tensor
 from headrace.formats.types import Type
 from headrace.kernels.cpu import attention, native, products, routing, rows
 from headrace.kernels.cpu.crew import Call, Crew, make
-from headrace.kernels.decoders import DECODERS
 from headrace.kernels.operands import Matrix
+from headrace.kernels.quant import DECODERS
 from headrace.kernels.reference import Kernels
 from headrace.kernels.reference.products import times
 

@@ -10,9 +10,9 @@ from headrace.kernels.cpu.assembly import BYTE, FLOAT, INT, SIZE, WORD, Code, Si
 from headrace.kernels.cpu.floats import Floats, Variable, total_of
 from headrace.kernels.cpu.rounding import DIGIT, HALF_RUN, RUN, Rounding
 from headrace.kernels.cpu.tracing import QUADS, Address, Quad, Run, Values, picked, place_of
-from headrace.kernels.decoders import DECODERS
-from headrace.kernels.decoders.codebooks import GRIDS
 from headrace.kernels.operands import FLOAT_DTYPES
+from headrace.kernels.quant import DECODERS
+from headrace.kernels.quant.codebooks import GRIDS
 
 READ_AHEAD = 2048  # bytes; a processor's own prefetcher stops at the end of each page
 FUSED = ["contract"]

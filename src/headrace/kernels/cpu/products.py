@@ -18,7 +18,6 @@ from headrace.kernels.cpu.native import multiply, multiply_floats
 from headrace.kernels.cpu.records import Word, piece_rows
 from headrace.kernels.cpu.rounding import Rounding, round_row
 from headrace.kernels.cpu.routing import Tiles, each_row, words_of
-from headrace.kernels.decoders import DECODERS
 from headrace.kernels.operands import (
     AS_IT_IS,
     FEW_TOKENS,
@@ -31,6 +30,7 @@ from headrace.kernels.operands import (
     Stack,
     Window,
 )
+from headrace.kernels.quant import DECODERS
 
 
 class Job(NamedTuple, Generic[Word]):

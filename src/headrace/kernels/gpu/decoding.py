@@ -9,11 +9,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from headrace.formats.types import Type
-from headrace.kernels import decoders
-from headrace.kernels.decoders.codebooks import GRIDS
+from headrace.kernels import quant
 from headrace.kernels.gpu.kernel import INTERPRETED, generation
 from headrace.kernels.gpu.primitives import PRIMITIVES, as_float, permute
 from headrace.kernels.operands import Layout
+from headrace.kernels.quant.codebooks import GRIDS
 
 
 @triton.jit
@@ -140,7 +140,7 @@ def decode_for_tensor_cores(
 def _for_triton() -> dict[str, Any]:
     """The functions of `decoders` again, with their global names bound to Triton's versions."""
     names: dict[str, Any] = {
-        "__name__": decoders.__name__,
+        "__name__": quant.__name__,
         "tl": tl,
         "Address": tensor,
         "Quad": tensor,
@@ -148,7 +148,7 @@ def _for_triton() -> dict[str, Any]:
         "Values": tensor,
     }
     names |= {primitive.__name__: primitive for primitive in PRIMITIVES}
-    for module in decoders.MODULES:
+    for module in quant.MODULES:
         for name, value in vars(module).items():
             if isinstance(value, int):
                 names[name] = constexpr(value)
@@ -160,7 +160,7 @@ def _for_triton() -> dict[str, Any]:
 
 _COMPILED = _for_triton()
 _DECODERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16} | {
-    type: _COMPILED[decoder.__name__] for type, decoder in decoders.DECODERS.items()
+    type: _COMPILED[decoder.__name__] for type, decoder in quant.DECODERS.items()
 }
 
 

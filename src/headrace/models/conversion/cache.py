@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headrace.errors import HeadraceError, ModelError
-from headrace.folders import cache_folder
 from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES, weight_files
 from headrace.models.conversion.convert import VERSION, convert
+from headrace.platforms.folders import cache_folder
 from headrace.progress import Progress
 
 LOCK_POLL_SECONDS = 0.2

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headrace.engine.outline import shared_length
 from headrace.errors import ContextError, HeadraceError
+from headrace.kv_cache.outline import shared_length
 from headrace.server.chat.conversation import Chat, Message
 from headrace.server.chat.fitting import fit
 from headrace.server.chat.habits import Habits

@@ -1,0 +1,183 @@
+"""Times prefill and decode on random tokens, by llama-bench's method and with its field names."""
+
+import math
+import platform
+import random
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf import LlamaFileType
+
+from headrace.bench.gauges import Gauges
+from headrace.bench.workloads import Workload
+from headrace.engine.engine import Engine
+from headrace.engine.session import Session
+from headrace.formats.gguf import GgufFile
+from headrace.offload.status import Uses
+from headrace.progress import Progress, silent
+from headrace.version import commit
+
+
+@dataclass(frozen=True)
+class Method:
+    repetitions: int = 5
+    warm_up: bool = True
+    delay: float = 0.0  # seconds of rest before each test
+    threads: Sequence[int] = ()  # every test runs with each count; none leaves the engine's choice
+    limits: Mapping[str, int] = field(default_factory=dict)  # that the model was loaded under, for the record
+
+
+class Run(NamedTuple):
+    nanoseconds: int
+    expert_bytes: int
+    disk_bytes: int
+    waited: float  # seconds
+    uses: Uses
+    drafted: int = 0
+    accepted: int = 0
+
+
+def bench(
+    engine: Engine, workloads: Sequence[Workload], method: Method, gauges: Gauges, progress: Progress = silent
+) -> Iterator[dict[str, Any]]:
+    """One record for each test, as it ends."""
+    setting, planned = _describe(engine), gauges.planner(engine)
+    source = random.Random(0)
+    for threads in method.threads or [engine.threads]:
+        if threads != engine.threads:
+            engine.threads = threads
+        for workload in workloads:
+            time.sleep(method.delay)
+            started = datetime.now(UTC)
+            runs = _repeat(engine, workload, method, source, progress)
+            summary = summarise(runs, workload.prompt + workload.generated)
+            yield {
+                **setting,
+                **method.limits,
+                "warm_up": method.warm_up,
+                "n_threads": threads,
+                **workload.counts,
+                "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+                **summary,
+                "floor_ns": round(1e9 * gauges.floor(engine, workload, summary["avg_expert_bytes"])),
+                "predicted_ns": round(1e9 * planned(workload)),
+                "link_bytes_per_s": round(gauges.rates.link),
+                "flops": round(gauges.rates.floats),
+                "peak_bytes": gauges.memory(),  # nothing is given back while a model is loaded
+            }
+
+
+def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
+    def deviation(values: Sequence[float]) -> float:
+        return statistics.stdev(values) if len(values) > 1 else 0.0
+
+    times = [run.nanoseconds for run in runs]
+    rates = [1e9 * tokens / nanoseconds for nanoseconds in times]
+    moved = [run.expert_bytes for run in runs]
+    uses = Uses(*map(sum, zip(*(run.uses for run in runs), strict=True)))
+    return {
+        "avg_ns": sum(times) // len(runs),
+        "stddev_ns": int(deviation(times)),
+        "avg_ts": round(statistics.mean(rates), 6),
+        "stddev_ts": round(deviation(rates), 6),
+        "avg_expert_bytes": sum(moved) // len(runs),
+        "avg_disk_bytes": sum(run.disk_bytes for run in runs) // len(runs),
+        "avg_waited_ns": round(1e9 * statistics.mean(run.waited for run in runs)),
+        "hit_rate": round(uses.hit_rate, 4),
+        "cpu_share": round(uses.cpu_share, 4),
+        "n_drafted": sum(run.drafted for run in runs),
+        "n_accepted": sum(run.accepted for run in runs),
+        "samples_ns": times,
+        "samples_ts": [round(rate, 6) for rate in rates],
+        "samples_expert_bytes": moved,
+    }
+
+
+def _repeat(
+    engine: Engine, workload: Workload, method: Method, source: random.Random, progress: Progress
+) -> list[Run]:
+    brief = [replace(step, generated=min(step.generated, 1)) for step in workload.steps[:2]]
+    warm_ups = [brief] if method.warm_up else []
+    schedule = [*warm_ups, *[workload.steps] * method.repetitions]
+    runs: list[Run] = []
+    with engine.session() as session:
+        for steps in schedule:
+            progress(f"Timing {workload.name}", len(runs), len(schedule))
+            runs.append(_run(session, steps, source))
+    return runs[len(warm_ups) :]
+
+
+def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> Run:
+    """Each run draws new tokens: repeating the last run's would flatter the expert cache."""
+    engine, depth = session.engine, steps[0].depth
+    ids = source.choices(range(engine.vocabulary_size), k=steps[-1].context)
+    if engine.tokenizer.adds_bos and engine.tokenizer.bos is not None:
+        ids[0] = engine.tokenizer.bos
+    kept = session.rewind(min(depth, len(session.tokens)))
+    if kept < depth:
+        session.prefill(ids[kept:depth])
+
+    chooses = engine.model.source.options.speculation.insists  # random tokens cannot be guessed
+    drafted = accepted = 0
+    engine.waited()
+    moved, before, start = engine.bytes_moved, engine.tiers, time.perf_counter_ns()
+    for step in steps:
+        prompt_end = step.depth + step.prompt
+        if step.prompt:
+            session.prefill(ids[step.depth : prompt_end])
+        if step.generated and chooses:
+            session.prefill([ids[prompt_end]])
+            list(session.generate(step.generated, ignore_eos=True, temperature=0))
+            session.rewind(step.context)
+            drafted, accepted = drafted + session.draft.drafted, accepted + session.draft.accepted
+        else:
+            for token in ids[prompt_end : step.context]:
+                session.prefill([token])
+    nanoseconds, after = time.perf_counter_ns() - start, engine.tiers
+    read, uses = after.bytes_read - before.bytes_read, after.uses.since(before.uses)
+    return Run(nanoseconds, engine.bytes_moved - moved, read, engine.waited(), uses, drafted, accepted)
+
+
+def _describe(engine: Engine) -> dict[str, Any]:
+    tensors, plan, tiers = engine.file.tensors.values(), engine.plan, engine.tiers
+    resident = engine.device.type == "cuda" and not plan.streams
+    return {
+        "build_commit": commit(),
+        "cpu_info": _processor(),
+        "gpu_info": "" if engine.device.type == "cpu" else engine.device_name,
+        "backends": engine.device.type.upper(),
+        "model_filename": str(engine.file.path),
+        "model_type": f"{engine.file.metadata.text('general.architecture')} {_quantisation(engine.file)}",
+        "model_size": sum(tensor.nbytes for tensor in tensors),
+        "model_n_params": sum(math.prod(tensor.shape) for tensor in tensors),
+        "model_expert_bytes": plan.footprint.expert_bytes,
+        "n_ctx": engine.context,
+        "n_pass": plan.longest_pass,
+        "expert_tier": "disk" if tiers.disk_bytes else "vram" if resident else "ram",
+        "n_drives": len(tiers.read_by_drive),
+        "link_limit": tiers.link_limit or 0,
+        "disk_limit": tiers.disk_limit or 0,
+        "emulated": tiers.emulated,
+    }
+
+
+def _quantisation(file: GgufFile) -> str:
+    """The name of the file's mix of types, or else of the type that holds most of its bytes."""
+    mixes = {mix.value: mix.name.partition("_")[2] for mix in LlamaFileType}
+    sizes: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        sizes[tensor.type.name] += tensor.nbytes
+    return mixes.get(file.metadata.integer("general.file_type", -1)) or sizes.most_common(1)[0][0]
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    name = listing.exists() and re.search(r"^model name\s*: (.*)", listing.read_text(), re.MULTILINE)
+    return name[1] if name else platform.machine()

@@ -1,0 +1,153 @@
+"""A plan for this machine, or for one that the user describes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from headrace.calibration.probe import at_a_glance, is_probed, this_machine
+from headrace.calibration.rates import drives_rate, staging_rate
+from headrace.config import Transport
+from headrace.errors import HeadraceError
+from headrace.formats.gguf import GgufFile
+from headrace.kernels.backend import find_device, open_backend
+from headrace.layers.blueprint import ModelOptions
+from headrace.models.families import build
+from headrace.offload.budgets import budgets, budgets_on_paper, ram_budget
+from headrace.offload.desk import desk_bytes
+from headrace.offload.host_experts import ASKED_TO_COPY, Pinning, try_pinning
+from headrace.offload.pinning import RESERVE_BYTES, over_limit
+from headrace.offload.staging import BUFFERS, LARGE_READ
+from headrace.planner.datasheets import USUAL_DRIVE, estimated, link_rate, sheet_of
+from headrace.planner.fitting import fit
+from headrace.planner.outlook import Outlook
+from headrace.planner.steps import Steps
+
+FORMAT = 1
+USUAL_LENGTHS = (512, 2048, 8192, 32768)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The last three stand in for parts of this machine."""
+
+    device: str
+    products: str
+    vram: int | None
+    ram: int | None
+    transport: Transport
+    afresh: bool  # probe again
+    gpu: str | None
+    link: str | None
+    disk: int | None
+
+    @property
+    def glances(self) -> bool:
+        """Whether the card is yet to be probed, which takes too long to do unasked."""
+        if self.gpu or self.afresh:
+            return False
+        return (device := find_device(self.device)).type == "cuda" and not is_probed(device)
+
+
+def plan_report(
+    file: GgufFile,
+    options: ModelOptions,
+    hardware: Hardware,
+    lengths: Sequence[int],
+    past: int,
+    micro_batch: int,
+) -> dict[str, Any]:
+    """With no context given, it is the one that the engine would choose, if that holds the `lengths`."""
+    outlook = outlook_for(file, options, hardware)
+    room = outlook.context - past if past < outlook.context else USUAL_LENGTHS[0]
+    lengths = lengths or [min(length, room) for length in USUAL_LENGTHS]
+    if (needed := past + max(lengths)) > outlook.context:
+        if options.context is not None:
+            raise HeadraceError(
+                f"a prompt needs a context of {needed} tokens, and -c gives {outlook.context}"
+            )
+        outlook = outlook_for(file, replace(options, context=needed), replace(hardware, afresh=False))
+    needs_disk = outlook.split.disk_bytes > 0
+    mirrors, limit = hardware.transport.mirrors, hardware.transport.disk_limit
+    if measured := needs_disk and not hardware.disk and file.has_weights:
+        disk = drives_rate(file, mirrors, limit, seconds=0.2)
+    else:
+        disk = min(hardware.disk or USUAL_DRIVE, limit or math.inf) * (1 + len(mirrors))
+    pinning = _pinning(file, outlook, hardware)
+    link = outlook.machine.rate("link")
+    if pinning.unpinned:  # those cross no faster than the CPU stages them
+        share, staging = pinning.unpinned / outlook.split.ram_bytes, staging_rate(hardware.transport.threads)
+        link = 1 / ((1 - share) / link + share / min(link, staging))
+    machine = outlook.machine.but(disk=disk, link=link)
+    outlook = replace(outlook, machine=machine)
+    estimates = {
+        "gpu": hardware.gpu,
+        "kernels": hardware.glances,
+        "link": hardware.gpu or hardware.link,
+        "disk": needs_disk and not measured,
+    }
+
+    return {
+        "format": FORMAT,
+        "model": str(file.path),
+        "architecture": outlook.steps.model.source.architecture,
+        "device": machine.name,
+        "has_card": bool(machine.card),
+        "estimated": [part for part, is_estimated in estimates.items() if is_estimated],
+        "products": "int8" if outlook.steps.backend.integers else "fp16",
+        "link_bytes_per_s": round(machine.rate("link")),
+        "disk_bytes_per_s": round(disk) if needs_disk else None,
+        "context": outlook.context,
+        "longest_pass": outlook.plan.longest_pass,
+        "depth": past,
+        "micro_batch": micro_batch,
+        "bytes": outlook.placement(),
+        "pinning": {**pinning._asdict(), "summary": pinning.describe()},
+        "prompts": list(outlook.prompts(lengths, micro_batch, past)),
+    }
+
+
+def _pinning(file: GgufFile, outlook: Outlook, hardware: Hardware) -> Pinning:
+    """The driver is asked for one page of the file. A cap of the system's shows only at load."""
+    transport, nbytes = hardware.transport, outlook.split.ram_bytes
+    if not outlook.machine.card:
+        return Pinning()
+    why_copied = ASKED_TO_COPY if transport.pin == "copy" else ""
+    if not (why_copied or hardware.gpu) and file.has_weights:
+        why_copied = try_pinning(next(iter(file.tensors.values())).shard, find_device(hardware.device))
+    buffers = RESERVE_BYTES + BUFFERS * LARGE_READ + outlook.plan.parking_bytes
+    buffers += desk_bytes(outlook.steps.model, outlook.plan) * transport.has_lane(True)
+    pinned = nbytes if transport.pin_limit is None else min(nbytes, max(0, transport.pin_limit - buffers))
+    in_file, why_unpinned = 0 if why_copied else pinned, over_limit(transport.pin_limit) * (pinned < nbytes)
+    return Pinning(in_file, pinned - in_file, nbytes - pinned, why_copied, why_unpinned)
+
+
+def outlook_for(file: GgufFile, options: ModelOptions, hardware: Hardware) -> Outlook:
+    """Nothing is computed, so a card needs none of its kernels, which are slow to import."""
+    backend, link = open_backend("cpu", hardware.products), hardware.link and link_rate(hardware.link)
+    draft, vram, ram = build(file, options), hardware.vram, hardware.ram
+    if hardware.gpu:
+        sheet = sheet_of(hardware.gpu)
+        machine, limits = estimated(hardware.gpu, sheet), partial(budgets_on_paper, sheet, vram)
+        device = torch.device("cuda")
+    else:
+        device = find_device(hardware.device)
+        machine = at_a_glance(device) if hardware.glances else this_machine(device, afresh=hardware.afresh)
+        limits = partial(budgets, device, vram, ram)
+    if machine.card:
+        integers = machine.integers if hardware.products == "auto" else backend.integers
+        backend = replace(
+            backend, narrow=torch.float16, wide=torch.bfloat16, tensor_cores=True, integers=integers
+        )
+    model, plan = fit(draft, backend, limits)
+    if ram is None or not hardware.gpu:
+        buffers = desk_bytes(model, plan) * hardware.transport.has_lane(bool(machine.card))
+        ram = ram_budget(device, ram, buffers).weights
+    machine = machine.but(link=link or None).limited(hardware.transport.link_limit)
+    if hardware.transport.cpu_share == 0:
+        machine = machine.without_lane()
+    steps, footprint = Steps(model, backend, machine), plan.footprint
+    return Outlook(steps, footprint, plan.context, machine, limits(footprint.loose), ram)

@@ -1,0 +1,132 @@
+"""What the visits to two servers show: as a record, as Markdown, and as rows for a ledger."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import PurePath
+
+from headrace.bench.servers.ab import Visit
+from headrace.bench.servers.client import Json, Reply
+from headrace.bench.servers.intervals import compare
+from headrace.bench.servers.target import Target
+from headrace.bench.tables import figure, markdown_table
+from headrace.bench.workloads import Workload
+from headrace.sizes import format_size
+
+
+def summarise(names: Sequence[str], targets: Sequence[Target], visits: Sequence[Visit]) -> Json:
+    a, b, a_again = visits[:3]
+    return {
+        "servers": [
+            {"name": name, "target": target.description, **asdict(visits[side].identity)}
+            | {"gpu": visits[side].gpu, "peak_bytes": max(v.peak_bytes for v in visits[side::2]) or None}
+            for side, (name, target) in enumerate(zip(names, targets, strict=True))
+        ],
+        "tests": [_test(workload, visits) for workload in a.runs],
+        "answers": [
+            {"prompt": name, **_agreement(reply, b.answers[name])}
+            | {"a_repeats": reply.text == a_again.answers[name].text}
+            for name, reply in a.answers.items()
+        ],
+    }
+
+
+def markdown(summary: Json) -> str:
+    servers = [
+        [
+            f"{side}: {s['name']}".removesuffix(f": {side}"),
+            s["target"],
+            s["build"] + (" (emulated)" if s["emulated"] else ""),
+            s["model"],
+            _size(s["peak_bytes"]),
+        ]
+        for side, s in zip("AB", summary["servers"], strict=True)
+    ]
+    tests = [
+        [
+            test["test"],
+            *(_speed(test, test[side]) for side in ("a_seconds", "b_seconds")),
+            f"{test['ratio']:.3f} ({test['low']:.3f} to {test['high']:.3f})",
+            *(test["verdict"], f"{test['drift'] - 1:+z.1%}"),
+            ", ".join(_speed(test, seconds) for seconds in test["cold_seconds"]),
+        ]
+        for test in summary["tests"]
+    ]
+    answers = [
+        [
+            answer["prompt"],
+            "same" if answer["same_text"] else f"differs after {answer['shared_characters']} characters",
+            f"{answer['shared_top']} of {answer['top']} shared" if answer["top"] else "not reported",
+            "same" if answer["a_repeats"] else "differs",
+        ]
+        for answer in summary["answers"]
+    ]
+    tables = (
+        markdown_table(["Side", "Server", "Build", "Model", "Peak GPU memory"], servers),
+        markdown_table(["Test", "A", "B", "B over A (95%)", "Verdict", "A's drift", "Cold: A, B"], tests),
+        markdown_table(["Answer to", "Greedy text", "Top first tokens", "A against itself"], answers),
+    )
+    return "\n\n".join(tables)
+
+
+def ledger_fields(summary: Json, side: int) -> Iterator[Json]:
+    """A warm row and a cold one, for each test of a prompt alone."""
+    server = summary["servers"][side]
+    shared = {
+        "engine": server["name"],
+        "build": server["build"],
+        "mode": server["target"],
+        "model": PurePath(server["model"]).name.removesuffix(".gguf") or "unknown",
+        "gpu": server["gpu"] or "unknown",
+        "protocol": "headrace ab: alternating visits, random ids, no prompt cache, the client's clock",
+        "provenance": "result-json",
+        "date": datetime.now(UTC).date().isoformat(),
+        "concurrency": 1,
+        "emulated": server["emulated"],
+    }
+    for test in summary["tests"]:
+        if test["n_gen"] or test["n_depth"]:
+            continue
+        warm, traffic = test["b_seconds" if side else "a_seconds"], test["traffic"][side]
+        io = {"io": {"read_gbps": traffic["disk_bytes"] / 1e9 / warm}} if traffic.get("disk_bytes") else {}
+        yield shared | _timing(test["n_prompt"], warm, cold=False) | traffic | io
+        yield shared | _timing(test["n_prompt"], test["cold_seconds"][side], cold=True)
+
+
+def _timing(tokens: int, seconds: float, cold: bool) -> Json:
+    return {"prompt_tokens": tokens, "prefill_tok_s": tokens / seconds, "ttft_s": seconds, "cold": cold}
+
+
+def _test(workload: Workload, visits: Sequence[Visit]) -> Json:
+    warm = [visit.seconds(workload)[1:] for visit in visits]
+    ratio = compare(warm)
+    return {
+        "test": workload.name,
+        **workload.counts,
+        **asdict(ratio),
+        "verdict": ratio.verdict,
+        "warm_seconds": warm,
+        "cold_seconds": [visit.seconds(workload)[0] for visit in visits[:2]],
+        "traffic": [visit.traffic[workload] for visit in visits[:2]],
+        "tokens_reused": [sum(r.reused for r in visit.runs[workload][-1]) for visit in visits[:2]],
+    }
+
+
+def _agreement(a: Reply, b: Reply) -> Json:
+    return {
+        "same_text": a.text == b.text,
+        "shared_characters": len(os.path.commonprefix([a.text, b.text])),  # noqa: RUF071
+        "top": min(len(set(a.likeliest)), len(set(b.likeliest))),
+        "shared_top": len(set(a.likeliest) & set(b.likeliest)),
+    }
+
+
+def _speed(test: Json, seconds: float) -> str:
+    """An agent's user waits for the whole, so that is a time."""
+    tokens = test["n_prompt"] + test["n_gen"]
+    return f"{figure(seconds)} s" if test["n_turns"] else f"{figure(tokens / seconds)} t/s"
+
+
+def _size(size: int | None) -> str:
+    return format_size(size) if size else "not read"

@@ -1,0 +1,81 @@
+"""How fast this machine can move bytes to the device, and multiply there."""
+
+import math
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from headrace.formats.gguf import GgufFile
+from headrace.offload.staging import measure_drive
+from headrace.platforms.cores import LANE_SHARE, usable_cores
+from headrace.sizes import MIB
+
+
+class Rates(NamedTuple):
+    link: float  # bytes a second
+    floats: float  # operations a second: float16 on a card, float32 on a CPU
+    integers: float
+
+
+def measure_rates(device: torch.device) -> Rates:
+    """A card is measured by another process, so that cuBLAS's code stays out of this one's `--vram`."""
+    if device.type == "cpu":
+        return _measure(device, torch.float32, 512, 16 * MIB)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
+        return other.submit(_measure, device, torch.float16, 4096, 256 * MIB).result()
+
+
+def drives_rate(file: GgufFile, mirrors: Iterable[Path], limit: int | None, seconds: float = 0.5) -> float:
+    """Bytes a second from the model's own drive and its mirrors together, each paced to `limit`."""
+    shard = max((tensor.shard for tensor in file.tensors.values()), key=lambda shard: len(shard.bytes)).path
+    copies = {shard, *(folder / shard.name for folder in mirrors)}
+    return sum(min(measure_drive(copy, seconds), limit or math.inf) for copy in copies)
+
+
+def staging_rate(threads: int | None) -> float:
+    """Bytes a second that the CPU copies from RAM into staging buffers."""
+    threads = threads or usable_cores(LANE_SHARE)
+    sources, targets = np.ones((2, threads, 32 * MIB), np.uint8)
+    times = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(3):
+            start = time.perf_counter()
+            list(pool.map(np.copyto, targets, sources))
+            times.append(time.perf_counter() - start)
+    return float(sources.nbytes / min(times))
+
+
+def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -> Rates:
+    on_card = device.type == "cuda"
+
+    def rate(amount: int, work: Callable[[], object]) -> float:
+        """The best of several runs of several."""
+        times = []
+        for _ in range(4):
+            start = time.perf_counter()
+            for _ in range(repeats := 8 if on_card else 1):
+                work()
+            if on_card:
+                torch.cuda.synchronize(device)
+            times.append((time.perf_counter() - start) / repeats)
+        return amount / min(times)
+
+    source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=on_card)
+    target, floats = (
+        torch.empty_like(source, device=device),
+        torch.randn(size, size, dtype=dtype, device=device),
+    )
+    integers = (32 * floats).to(torch.int8)
+    link = rate(nbytes, lambda: target.copy_(source, non_blocking=True))
+    float_rate = rate(2 * size**3, lambda: floats @ floats.T)
+    return Rates(
+        link,
+        float_rate,
+        rate(2 * size**3, lambda: torch._int_mm(integers, integers.T)) if on_card else float_rate,
+    )

@@ -1,0 +1,87 @@
+"""Grouped-query attention."""
+
+from torch import Tensor
+
+from headrace.kernels.operands import Sight
+from headrace.layers.basic import Linear, Norm, project, projections
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.kv_cache import FullCache, smallest_cache
+from headrace.layers.ops import Batch, Ops
+from headrace.layers.rope import Rope
+
+HEAD_SIZES = (*range(1, 257), 512)
+
+
+def head_size(source: Blueprint, suffix: str = "") -> int:
+    key, value = f"attention.key_length{suffix}", f"attention.value_length{suffix}"
+    size = source.count(key, 0) or source.count("embedding_length") // source.count("attention.head_count")
+    if size not in HEAD_SIZES or source.count(value, size) != size:
+        source.refuse(f"keys and values must have one head size, of 512 or up to 256; the keys have {size}")
+    return size
+
+
+def head_counts(source: Blueprint) -> tuple[int, int]:
+    heads = source.count("attention.head_count")
+    kv_heads = source.count("attention.head_count_kv", heads)
+    if heads % kv_heads:
+        source.refuse(f"{heads} query heads cannot share {kv_heads} KV heads")
+    return heads, kv_heads
+
+
+class Attention:
+    """With `gated`, each query head is followed by a gate for its output."""
+
+    def __init__(
+        self,
+        source: Blueprint,
+        rope: Rope | None,
+        *,
+        head_norms: bool = False,
+        gated: bool = False,
+        sinks: bool = False,
+        scale: float = 0,
+        window: int = 0,
+        chunked: bool = False,
+    ) -> None:
+        (heads, kv_heads), size = head_counts(source), head_size(source)
+        q_rows, kv_rows = heads * size * (1 + gated), kv_heads * size
+        self.qkv = projections(source, "attn_qkv", attn_q=q_rows, attn_k=kv_rows, attn_v=kv_rows)
+        self.norms = [Norm.load(source, name, size) for name in ("attn_q_norm", "attn_k_norm") if head_norms]
+        self.rope, self.size, self.gated = rope, size, gated
+        self.sinks = source.vector("attn_sinks.weight", heads) if sinks else None
+        self.sight = Sight(scale or size**-0.5, window, chunked)
+        self.cache = smallest_cache(source, kv_heads, size, window)
+        source.records += self.cache.records(source.index, self.sight)
+        self.output = Linear.load(source, "attn_output", source.count("embedding_length"), heads * size)
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        q, k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.narrow))
+        q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
+        q, k = self.position(ops, q, k, batch)
+        mixed = self.attend(ops, x, q, k, v, batch)
+        if gate is not None:
+            ops.kernels.gate(mixed, gate)
+        return self.output(ops, mixed.flatten(1))
+
+    def remember(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        """Only write the keys and values."""
+        assert isinstance(self.cache, FullCache)
+        k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv[1:], ops.narrow))
+        if self.norms:
+            self.norms[1](ops, k, out=k)
+        if self.rope:
+            self.rope(ops, k, batch)
+        self.cache.write(ops, k, v, batch)
+
+    def position(self, ops: Ops, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Queries and keys as they are compared."""
+        if self.norms:
+            q, k = self.norms[0](ops, q, out=None if self.gated else q), self.norms[1](ops, k, out=k)
+        if self.rope:
+            self.rope(ops, q, batch)
+            self.rope(ops, k, batch)
+        return q, k
+
+    def attend(self, ops: Ops, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        sight = self.sight._replace(sinks=ops[self.sinks]) if self.sinks else self.sight
+        return self.cache.attend(ops, q, k, v, batch, sight)

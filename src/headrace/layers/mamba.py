@@ -1,0 +1,49 @@
+"""Mamba-2: each head keeps a fading sum of outer products."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.operands import Decay
+from headrace.layers.basic import Linear, Norm
+from headrace.layers.blueprint import Blueprint
+from headrace.layers.convolution import Convolution
+from headrace.layers.ops import Batch, Ops
+from headrace.layers.weights import Record, State
+
+STATE_SIZES = (16, 32, 64, 128)
+
+
+class Mamba2:
+    def __init__(self, source: Blueprint) -> None:
+        width, inner = source.count("embedding_length"), source.count("ssm.inner_size")
+        heads, groups = source.count("ssm.time_step_rank"), source.count("ssm.group_count")
+        state_size = source.count("ssm.state_size")
+        if inner % heads or heads % groups:
+            source.refuse(f"{inner} channels do not make {heads} Mamba heads in {groups} groups")
+        if state_size not in STATE_SIZES:
+            source.refuse(f"a Mamba state of size {state_size} is not implemented ({STATE_SIZES} are)")
+        channels = inner + 2 * groups * state_size
+        rows, block = [inner, channels, heads], math.gcd(channels, 128)
+        self.gate, self.xbc, self.step = Linear.load_fused(source, "ssm_in", rows, sum(rows), width)
+        self.convolution = Convolution(source, channels // block, block)
+        self.bias, self.rate, self.skip = (
+            source.vector(name, heads) for name in ("ssm_dt.bias", "ssm_a", "ssm_d")
+        )
+        self.norm = Norm.load(source, "ssm_norm", groups, inner // groups)
+        self.output = Linear.load(source, "ssm_out", width, inner)
+        self.state = source.state(State("sequence", (heads, inner // heads, state_size), torch.float32))
+        source.records.append(Record("matrices", source.index, self.state))
+        self.groups = groups
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        tokens = x.shape[0]
+        mixed = ops.scratch.take(torch.float32, tokens, *self.state.shape[:2])
+        with ops.scratch.scope():
+            xbc = self.convolution(ops, self.xbc(ops, x, ops.narrow), batch).flatten(1)
+            decay = Decay(self.step(ops, x), ops[self.bias], ops[self.rate])
+            ops.kernels.scan(xbc, decay, ops[self.skip], ops[self.state], batch.legs, mixed)
+        by_group = mixed.view(tokens, self.groups, -1)
+        gate = self.gate(ops, x, ops.narrow).view_as(by_group)
+        return self.output(ops, self.norm(ops, by_group, before=gate).flatten(1))

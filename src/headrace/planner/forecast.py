@@ -1,0 +1,171 @@
+"""How long a prompt takes: device, host, link and drives, overlapped as in the engine."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from headrace.planner.footprint import Bank
+from headrace.planner.machine import FETCH_RATE, Machine
+from headrace.planner.memory import MemoryPlan
+from headrace.planner.passes import PIECE_TOKENS, USUAL_UNIT, PassPlan, plan_pass
+from headrace.planner.split import split_experts
+from headrace.planner.steps import Steps, routed_share
+from headrace.planner.tally import Tally
+
+COPY_SECONDS = 2e-6  # that the link loses to each copy
+
+# The host's other work, in the time of one launch.
+GROUP_LAUNCHES = 8  # to send for a group of experts, and wait for it
+ROUTER_LAUNCHES = 12  # to read a router's choices, and find the slots
+COPY_LAUNCHES = 0.4
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    busy: dict[str, float]  # the seconds that each would need alone: compute, host, link, disk
+    passes: int
+    moved_bytes: int  # of experts, over the link
+    read_bytes: int  # of those, from the drives
+
+    @property
+    def limit(self) -> str:
+        return max(self.busy, key=self.busy.__getitem__)
+
+
+class Phases(NamedTuple):
+    """The seconds of one layer."""
+
+    alone: float  # in which no absent expert is needed
+    fed: float = 0  # in which they are
+    parts: float = 1  # that they arrive in: the first must be waited for, and the last computed after
+
+
+class Layer(NamedTuple):
+    device: Phases
+    host: Phases
+    compute: float = 0  # seconds, with nothing to wait for
+    moved: float = 0  # bytes
+    read: float = 0
+    crossing: float = 0  # seconds of the link
+    slot: float = math.inf  # bytes of it in a slot of the ring, if they can arrive before they are needed
+
+
+def overlapped(layers: Sequence[Phases], supply: Sequence[float], most_ahead: float) -> float:
+    """A supply takes so many seconds for each layer, and stops when it is `most_ahead`: its ring is full."""
+    total = ahead = 0.0
+    for layer, needed in zip(layers, supply, strict=True):
+        ahead = min(most_ahead, ahead + layer.alone)
+        first, last = needed / layer.parts, layer.fed / layer.parts
+        fed = max(layer.fed, first - ahead + layer.fed, needed - ahead + last)
+        total, ahead = total + layer.alone + fed, ahead + fed - needed
+    return total
+
+
+class Forecast:
+    def __init__(self, steps: Steps, machine: Machine) -> None:
+        """The machine's link and disk may differ from those that the steps were made for."""
+        self._model, self._machine, self._steps = steps.model, machine, steps
+
+    def __call__(self, plan: MemoryPlan, room: int, tokens: int, past: int = 0) -> Prediction:
+        """To read `tokens` after `past`, with `room` bytes of RAM for experts."""
+        passes, rate = plan.passes(tokens), self._machine.rate
+        size = math.ceil(tokens / passes)
+        layers = self._pass(plan, room, size, past + (tokens - size) // 2)  # the middle one stands for all
+        moved, read = sum(layer.moved for layer in layers), sum(layer.read for layer in layers)
+        supplies = {"link": [layer.crossing for layer in layers]}
+        if read:
+            supplies["disk"] = [layer.read / rate("disk") for layer in layers]
+        busy = {
+            "compute": sum(layer.compute for layer in layers),
+            "host": sum(layer.host.alone + layer.host.fed for layer in layers),
+            **{name: sum(supplies.get(name, ())) for name in ("link", "disk")},
+        }
+        ring = _usual(plan, size).ring_slots * min(layer.slot for layer in layers)
+        seconds = max(  # the slower of device and host sets the pace, with the slower supply
+            overlapped(phases, supply, ring / rate(name))
+            for phases in ([layer.device for layer in layers], [layer.host for layer in layers])
+            for name, supply in supplies.items()
+        )
+        busy = {name: passes * share for name, share in busy.items()}
+        return Prediction(passes * seconds, busy, passes, round(passes * moved), round(passes * read))
+
+    def _pass(self, memory: MemoryPlan, room: int, tokens: int, past: int) -> list[Layer]:
+        """The embeddings and the head count as layers."""
+        plan, split, rate = _usual(memory, tokens), split_experts(memory, room, tokens), self._machine.rate
+        in_ram, lane, banks = split.diskless, self._machine.lane, memory.footprint.banks
+        if lane and in_ram and memory.streams:
+            plan = lane.extended(plan, banks)
+        fetches = bool(self._machine.card and in_ram and (plan.sparse or (lane and not plan.ahead)))
+        # A graph needs no launches.
+        replayed = fetches or (self._machine.card and not memory.streams and plan.tokens <= PIECE_TOKENS)
+        launch = 0 if replayed else 1 / rate("launches")
+
+        @cache
+        def layer(like: int, on_card: int, first_in_ram: int) -> Layer:
+            bank, mixer = banks[like], self._steps.mixer(like, range(past, past + plan.tokens))
+            absent, on_disk = bank.count - on_card, max(0, first_in_ram - on_card)
+            share = 1 if plan.ahead else routed_share(bank, tokens)  # padding is routed nowhere
+            if lane and fetches and bank.chosen < bank.count:
+                share *= 1 - lane.share(bank, tokens)
+            sent = self._layer(like, bank, plan, mixer, share, absent, on_disk, launch)
+            if plan.parked:
+                sent = self._parked(sent, plan.tokens * memory.footprint.parkable)
+            return self._fetched(sent) if fetches else sent
+
+        lookup = plan.tokens * sum(table.layout.row_bytes for table in self._model.tables) / rate("lookup")
+        head = Phases(self._steps.head.seconds)
+        return [
+            Layer(Phases(lookup), Phases(lookup)),
+            *map(layer, self._steps.likes, split.on_card, split.first_in_ram),
+            Layer(head, Phases(0), head.alone),
+        ]
+
+    def _layer(
+        self,
+        like: int,
+        bank: Bank,
+        plan: PassPlan,
+        mixer: Tally,
+        share: float,
+        absent: int,
+        on_disk: int,
+        launch: float,
+    ) -> Layer:
+        per_slot = min(plan.slot_bytes // bank.expert_bytes, plan.group_size(bank))
+        groups = max(1, share * absent / per_slot, bank.count / plan.group_size(bank))
+        experts = self._steps.experts(like, bank, plan, groups)
+        # Neighbours travel together, so there is a copy of each matrix for each slot and each gap.
+        copies = len(self._model.layers[like].experts.matrices) * share * absent * (1 / per_slot + 1 - share)
+        launches = experts.launches + groups * GROUP_LAUNCHES + copies * COPY_LAUNCHES
+        device, host = (mixer.seconds, experts.seconds), (launch * mixer.launches, launch * launches)
+        if not self._machine.card:  # the host is the device
+            device = device[0] + host[0], device[1] + host[1]
+        compute, sent = sum(device), share * bank.expert_bytes
+        if not absent:
+            return Layer(Phases(compute), Phases(sum(host)), compute)
+        if plan.ahead:
+            slot, late = per_slot * bank.expert_bytes, absent / bank.count
+        else:  # nothing is sent until the host has heard the router, so neither can run ahead of the other
+            slot, late = 0, 1
+            device = max(device[0], host[0]) + launch * ROUTER_LAUNCHES, max(device[1], host[1])
+        parts = max(1, sent * absent / max(USUAL_UNIT / 3, bank.expert_bytes))  # of the largest slots
+        on_device, on_host = (Phases(a + (1 - late) * b, late * b, parts) for a, b in (device, host))
+        crossing = sent * absent / self._machine.rate("link") + copies * COPY_SECONDS
+        return Layer(on_device, on_host, compute, sent * absent, sent * on_disk, crossing, slot)
+
+    def _parked(self, layer: Layer, nbytes: int) -> Layer:
+        """A seat's piece comes, is worked on and goes, while the other seat's does the same."""
+        trip, alone = nbytes / self._machine.rate("link"), layer.device.alone
+        device = layer.device._replace(alone=max(alone, trip + alone / 2))
+        return layer._replace(device=device, crossing=layer.crossing + trip)
+
+    def _fetched(self, layer: Layer) -> Layer:
+        """By a kernel, while no other runs."""
+        crossing = layer.moved / min(FETCH_RATE, self._machine.rate("link"))
+        return Layer(Phases(layer.compute), Phases(0), layer.compute, layer.moved, crossing=crossing, slot=0)
+
+
+def _usual(memory: MemoryPlan, tokens: int) -> PassPlan:
+    """A larger unit gains up to 6%, which is left out: a model that just fits has to do without."""
+    return plan_pass(memory.footprint, tokens, min(memory.unit, USUAL_UNIT), memory.parks(tokens))

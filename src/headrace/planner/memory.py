@@ -1,0 +1,133 @@
+"""How the arena is divided.
+
+| weights | state | short passes | expert cache ...      <- a long pass borrows from this end |
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from headrace.errors import BudgetError
+from headrace.layers.scratch import ALIGNMENT, aligned
+from headrace.planner.footprint import GRAPH_BYTES, Footprint
+from headrace.planner.passes import PADDED_SIZES, UNIT_STEP, USUAL_UNIT, PassPlan, plan_pass
+from headrace.sizes import GIB, MIB, format_size
+
+SHORT_PASS = 32  # tokens; decode and short prompts have a workspace of their own, and borrow nothing
+LARGEST_UNIT = 1280 * MIB  # larger groups of experts gain next to nothing
+SMALLEST_UNIT = 128 * MIB  # below this, small launches cost more than another pass would
+MOST_PARKED_BYTES = 4 * GIB  # by then, a pass's residual outweighs a layer's experts
+DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: str  # what to call it in an error
+    nbytes: int
+    overhead: int = 0  # spent outside the arena
+    counts_state: bool = True
+
+    def arena_bytes(self, state_bytes: int) -> int:
+        return self.nbytes - self.overhead + (0 if self.counts_state else state_bytes)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    footprint: Footprint
+    context: int
+    unit: int
+    short_bytes: int
+    pool_bytes: int  # the expert cache, and what long passes borrow
+    longest_pass: int
+    spare_bytes: int  # of the budget, beyond the arena
+    longest_held: int  # a longer pass parks its residual
+
+    @property
+    def state_bytes(self) -> int:
+        return aligned(self.footprint.state(self.context))
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.footprint.weights + self.state_bytes + self.short_bytes + self.pool_bytes
+
+    @cached_property
+    def streams(self) -> bool:
+        """Whether an expert can ever be absent."""
+        return self.pool_bytes < self.footprint.expert_bytes + self.largest_loan
+
+    @cached_property
+    def largest_loan(self) -> int:
+        return max(self.for_pass(tokens).nbytes for tokens in (self.longest_held, self.longest_pass))
+
+    def for_pass(self, tokens: int) -> PassPlan:
+        return plan_pass(self.footprint, tokens, self.unit, self.parks(tokens))
+
+    def parks(self, tokens: int) -> bool:
+        return self.longest_held < min(tokens, self.longest_pass)
+
+    @property
+    def parking_bytes(self) -> int:
+        return self.parks(self.longest_pass) * self.longest_pass * self.footprint.parkable
+
+    def passes(self, tokens: int) -> int:
+        """Parking costs each layer a trip of the residual, and another pass costs it one of the experts."""
+        held, parked = (-(-tokens // longest) for longest in (self.longest_held, self.longest_pass))
+        trips = tokens * self.footprint.parkable * len(self.footprint.banks)
+        return parked if trips < (held - parked) * self.footprint.expert_bytes else held
+
+
+def tightest(budgets: list[Budget], state_bytes: int) -> Budget:
+    return min(budgets, key=lambda budget: budget.arena_bytes(state_bytes))
+
+
+def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> MemoryPlan:
+    """More memory lengthens the passes first, and then enlarges the unit."""
+    state = aligned(footprint.state(context))
+    budget = tightest(budgets, state)
+    room = budget.arena_bytes(state) - footprint.weights - state
+    spare = room - plan_pass(footprint, SHORT_PASS, 0).nbytes
+    if spare < 0:
+        remedy = ", or a smaller context (-c)" if budget.counts_state else ""
+        raise BudgetError(
+            f"{budget.name} ({format_size(budget.nbytes)}) is too small for this model with a context of "
+            f"{context}: it needs at least {format_size(budget.nbytes - spare)}{remedy}"
+        )
+    smallest = min(SMALLEST_UNIT, spare // 10) // UNIT_STEP * UNIT_STEP
+    units = range(smallest, min(LARGEST_UNIT, spare // 7) + 1, UNIT_STEP)
+
+    def workspaces(unit: int) -> int:
+        return sum(plan_pass(footprint, tokens, unit).nbytes for tokens in (SHORT_PASS, context))
+
+    unit = units[max(0, bisect_right(units, room, key=workspaces) - 1)]
+    if unit > USUAL_UNIT and (beside := room - footprint.expert_bytes) >= workspaces(USUAL_UNIT):
+        # It is worth less than holding every expert, and less than the graphs of a model that is held whole.
+        beside -= PADDED_SIZES * len(footprint.banks) * GRAPH_BYTES
+        unit = max(USUAL_UNIT, units[max(0, bisect_right(units, beside, key=workspaces) - 1)])
+    return _divide(footprint, context, room, unit)
+
+
+def plan_default_context(plan_for: Callable[[int], MemoryPlan], trained: int) -> MemoryPlan:
+    """The longest usual context that is read in one pass, or else the shortest."""
+    *longer, shortest = (min(context, trained) for context in DEFAULT_CONTEXTS)
+    for context in longer:
+        try:
+            plan = plan_for(context)
+        except BudgetError:
+            continue
+        if plan.passes(context) == 1:
+            return plan
+    return plan_for(shortest)
+
+
+def _divide(footprint: Footprint, context: int, room: int, unit: int) -> MemoryPlan:
+    def workspace(tokens: int, parked: bool = False) -> int:
+        return plan_pass(footprint, tokens, unit, parked).nbytes
+
+    short = workspace(SHORT_PASS)
+    pool = min((room - short) // ALIGNMENT * ALIGNMENT, footprint.expert_bytes + workspace(context))
+    held = max(bisect_right(range(1, context + 1), pool, key=workspace), SHORT_PASS)
+    lengths = range(1, min(context, MOST_PARKED_BYTES // footprint.parkable) + 1 if footprint.parkable else 0)
+    longest = max(held, bisect_right(lengths, pool, key=partial(workspace, parked=True)))
+    plan = MemoryPlan(footprint, context, unit, short, pool, longest, room - short - pool, held)
+    return plan if plan.passes(context) < -(-context // held) else replace(plan, longest_pass=held)

@@ -1,0 +1,109 @@
+"""All that `headrace plan` tells: where the bytes go, how long prompts take, and what would help."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from headrace.planner.footprint import Footprint
+from headrace.planner.forecast import Forecast, Prediction
+from headrace.planner.machine import Machine
+from headrace.planner.memory import Budget, MemoryPlan, plan_memory, tightest
+from headrace.planner.split import Split, ram_for_experts, split_experts
+from headrace.planner.steps import Steps
+
+
+@dataclass(frozen=True)
+class Outlook:
+    steps: Steps
+    footprint: Footprint
+    context: int
+    machine: Machine
+    budgets: list[Budget]
+    ram: int
+
+    @cached_property
+    def plan(self) -> MemoryPlan:
+        return plan_memory(self.footprint, self.context, self.budgets)
+
+    @cached_property
+    def room(self) -> int:
+        return ram_for_experts(self.steps.model, self.plan, self.ram, on_card=bool(self.machine.card))
+
+    @cached_property
+    def split(self) -> Split:
+        return split_experts(self.plan, self.room)
+
+    def predict(self, tokens: int, past: int = 0) -> Prediction:
+        return Forecast(self.steps, self.machine)(self.plan, self.room, tokens, past)
+
+    def micro_batched(self, tokens: int, micro_batch: int, past: int = 0) -> float:
+        """With the same kernels and memory, but every absent expert sent again for each micro-batch."""
+        split, rate = split_experts(self.plan, self.room, min(tokens, micro_batch)), self.machine.rate
+        transfer = (self.footprint.expert_bytes - split.card_bytes) / rate("link")
+        if split.disk_bytes:
+            transfer = max(transfer, split.disk_bytes / rate("disk"))
+        return math.ceil(tokens / micro_batch) * transfer + self.predict(tokens, past).busy["compute"]
+
+    def doubled(self) -> dict[str, "Outlook"]:
+        """With twice the VRAM, RAM, drives or link. Without a card, only `--vram` is not RAM."""
+        machine = self.machine
+
+        def budgets(*, vram: bool) -> list[Budget]:
+            chosen = [each for each in self.budgets if vram == bool(machine.card or each.name == "--vram")]
+            return [replace(each, nbytes=each.nbytes * (1 + (each in chosen))) for each in self.budgets]
+
+        return {
+            "vram": replace(self, budgets=budgets(vram=True)),
+            "ram": replace(self, budgets=budgets(vram=False), ram=2 * self.ram),
+            "drives": replace(self, machine=machine.but(disk=2 * machine.rate("disk"))),
+            "link": replace(self, machine=machine.but(link=2 * machine.rate("link"))),
+        }
+
+    def placement(self) -> dict[str, Any]:
+        """In bytes, during the longest pass."""
+        plan, split, states = self.plan, self.split, self.steps.model.source.states
+        budget = tightest(self.budgets, plan.state_bytes)
+        return {
+            "card": {
+                "budget": budget.nbytes,
+                "experts": split.card_bytes,
+                "other_weights": self.footprint.weights,
+                "state": plan.state_bytes,
+                "workspace": plan.short_bytes + plan.pool_bytes - split.card_bytes,
+                "driver": budget.overhead,
+            },
+            "ram": {
+                "budget": self.ram,
+                "experts": split.ram_bytes,
+                "embeddings": sum(table.tensor.nbytes for table in self.steps.model.tables),
+                "parked_streams": plan.parking_bytes,
+            },
+            "disk": {"experts": split.disk_bytes},
+            "all_experts": self.footprint.expert_bytes,
+            "state_per_token": self.footprint.state.slope,
+            "state_per_sequence": sum(state.nbytes for state in states if state.per == "sequence"),
+        }
+
+    def prompts(self, lengths: Sequence[int], micro_batch: int, past: int) -> Iterator[dict[str, Any]]:
+        """The marginal rate is the tokens added since the length before, over the seconds added."""
+        doubled, shorter, sooner = self.doubled(), 0, 0.0
+        for tokens in sorted(set(lengths)):
+            seconds, busy, passes, moved, read = prediction = self.predict(tokens, past)
+            marginal = (tokens - shorter) / (seconds - sooner) if seconds > sooner else None
+            bought = {part: other.predict(tokens, past).seconds for part, other in doubled.items()}
+            yield {
+                "tokens": tokens,
+                "seconds": seconds,
+                "tokens_per_s": tokens / seconds,
+                "marginal_tokens_per_s": marginal,
+                "limit": prediction.limit,
+                "busy_seconds": busy,
+                "passes": passes,
+                "moved_bytes": moved,
+                "read_bytes": read,
+                "micro_batched_seconds": self.micro_batched(tokens, micro_batch, past),
+                "seconds_with_twice": bought,
+            }
+            shorter, sooner = tokens, seconds

@@ -1,0 +1,67 @@
+"""A pass's answer, on the host."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.kernels.operands import LEADERS, STRETCH
+from headrace.kernels.reference import Kernels
+from headrace.offload.pinning import transfer_buffer
+
+_WITHIN = np.arange(STRETCH)
+
+
+@dataclass(frozen=True)
+class Logits:
+    """The device finds the highest, so that the host need not read a whole vocabulary for each token."""
+
+    values: Tensor  # float32 [..., vocabulary], or only those of the `ids`
+    peaks: Tensor  # float32 [..., stretches]: the highest of each, or NaN if any is not finite
+    ids: Tensor | None = None  # int32 [..., LEADERS], ascending
+
+    @staticmethod
+    def empty(rows: int, vocabulary: int, *, pinned: bool = False) -> "Logits":
+        widths = vocabulary, -(-vocabulary // STRETCH)
+        values, peaks = (transfer_buffer(rows, width, dtype=torch.float32, pinned=pinned) for width in widths)
+        return Logits(values, peaks)
+
+    @staticmethod
+    def leading(rows: int, *, pinned: bool = False) -> "Logits":
+        """Room for the `LEADERS` alone, each of which is its own peak."""
+        values = transfer_buffer(rows, LEADERS, dtype=torch.float32, pinned=pinned)
+        return Logits(values, values, transfer_buffer(rows, LEADERS, dtype=torch.int32, pinned=pinned))
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __getitem__(self, rows: int | slice) -> "Logits":
+        return Logits(self.values[rows], self.peaks[rows], None if self.ids is None else self.ids[rows])
+
+    def take(self, kernels: Kernels, values: Tensor) -> None:
+        """From the device's [rows, vocabulary]. The last copy waits for all."""
+        kernels.peaks(values, peaks := values.new_empty(len(values), -(-values.shape[1] // STRETCH)))
+        if self.ids is None:
+            self.values.copy_(values, non_blocking=True)
+            self.peaks.copy_(peaks)
+        else:
+            ids, highest = (torch.empty_like(own, device=values.device) for own in (self.ids, self.values))
+            kernels.leaders(values, peaks, ids, highest)
+            self.ids.copy_(ids, non_blocking=True)
+            self.values.copy_(highest)
+
+    @property
+    def finite(self) -> bool:
+        return not math.isnan(self.peaks.numpy().max(initial=0))
+
+    def shortlist(self, count: int) -> np.ndarray:
+        """Ascending ids, among which are a row's `count` highest and all that equal the last of those."""
+        values, peaks = self.values.numpy(), self.peaks.numpy()
+        if count > len(peaks):
+            return np.arange(len(values))
+        floor = np.partition(peaks, -count)[-count]
+        ids = ((peaks >= floor).nonzero()[0][:, None] * STRETCH + _WITHIN).ravel()
+        ids = ids[values.take(ids, mode="clip") >= floor]
+        return np.asarray(ids[: ids.searchsorted(len(values))])

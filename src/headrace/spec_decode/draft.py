@@ -1,0 +1,22 @@
+"""One reply's guessing."""
+
+import math
+from dataclasses import dataclass, field
+
+from headrace.spec_decode.lookup import Lookup
+
+
+@dataclass(eq=False)
+class Draft:
+    end: float = math.inf  # the sequence will not be read beyond this length
+    drafted: int = 0  # guesses that were checked
+    accepted: int = 0
+    checks: int = 0  # steps that had any
+    fresh: bool = True  # it has had no step
+    lookup: Lookup | None = None
+    unscored: list[tuple[int, int, int]] = field(default_factory=list)  # the head's: position, token and kind
+
+    @staticmethod
+    def up_to(prompt: int, max_tokens: int | None) -> "Draft":
+        """A reply's last token is not read."""
+        return Draft(math.inf if max_tokens is None else prompt + max_tokens - 1)

@@ -1,0 +1,99 @@
+"""Which guesses a step checks. They never decide a token: they only spare a step if the sampler agrees."""
+
+import math
+import time
+from bisect import bisect
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+
+from headrace.kv_cache.manager import Sequence
+from headrace.runner.batch import Entry
+from headrace.runner.model_runner import Walker
+from headrace.spec_decode.draft import Draft
+from headrace.spec_decode.head import HeadStep
+from headrace.spec_decode.lookup import PRIORS, Lookup
+from headrace.spec_decode.odds import Odds
+from headrace.spec_decode.pace import Pace
+
+CONFIDENCES = (0.3, 0.6, 0.8, 0.95)  # of the head, which divide its guesses into kinds
+HEAD_PRIORS = (0.2, 0.45, 0.7, 0.85, 0.95)
+LONGEST_REST = 32  # steps, after which a head that has not been paying is tried again
+
+
+class Drafter:
+    """What it learns of the machine and the text serves all replies."""
+
+    def __init__(self, walker: Walker) -> None:
+        self._wishes = walker.model.source.options.speculation
+        self.most_tokens = walker.store.plan.footprint.draft_tokens
+        self.head = HeadStep(walker, walker.model.draft_head) if walker.model.draft_head else None
+        self._pace, self._lookup_odds, self._head_odds = Pace(), Odds(PRIORS), Odds(HEAD_PRIORS)
+        self._head_seconds, self._rest = math.inf, LONGEST_REST
+        self._guesses, self._started = 0, 0.0
+
+    def extend(self, step: Mapping[Draft, Entry]) -> list[Entry]:
+        """The entries of a plain step, with guesses. Call `stepped` once the pass has ended."""
+        entries, room = list(step.values()), self.most_tokens - len(step)
+        settled = all(entry.positions.stop <= entry.sequence.room for entry in entries)  # nothing will move
+        if room > 0 and self._pace.begin(len(step), any(draft.fresh for draft in step)) and settled:
+            for place, (draft, entry) in enumerate(step.items()):
+                sequence, share = entry.sequence, -(-room // (len(step) - place))
+                cells = min(draft.end, sequence.room) - entry.positions.stop
+                if guesses := self._guess(draft, entry, int(max(0, min(share, self._wishes.depth, cells)))):
+                    tokens = entry.tokens + guesses
+                    entries[place] = replace(entry, tokens=tokens, outputs=len(tokens), guesses=len(guesses))
+                    draft.checks, draft.drafted = draft.checks + 1, draft.drafted + len(guesses)
+                    room -= len(guesses)
+        for draft in step:
+            draft.fresh = False
+        self._guesses, self._started = self.most_tokens - len(step) - room, time.perf_counter()
+        return entries
+
+    def stepped(self) -> None:
+        self._pace.end(self._guesses, time.perf_counter() - self._started)
+
+    def _guess(self, draft: Draft, entry: Entry, most: int) -> list[int]:
+        guesses, chance = [], 1.0
+        for token, odds in islice(self._offers(draft, entry.sequence, entry.tokens[0]), most):
+            if not self._pace.buys(chance := chance * odds):
+                break
+            guesses.append(token)
+        return guesses
+
+    def _offers(self, draft: Draft, sequence: Sequence, last: int) -> Iterator[tuple[int, float]]:
+        """From the source whose first guess is likelier to be right."""
+        self._score_head(draft, sequence.tokens, last)
+        if self._wishes.lookup:
+            draft.lookup = draft.lookup or Lookup(self._lookup_odds)
+            draft.lookup.follow(sequence.tokens, last)
+            first = next(draft.lookup.offers(), None)
+            if first and (not self.head or first[1] >= self._head_odds.promise()):
+                return draft.lookup.offers()
+        return self._ask_head(draft, sequence, last)
+
+    def _ask_head(self, draft: Draft, sequence: Sequence, token: int) -> Iterator[tuple[int, float]]:
+        position, chance = len(sequence.tokens), 1.0
+        self._rest += 1
+        while self.head and (self._rest > LONGEST_REST or self._head_pays(chance)):
+            start = time.perf_counter()
+            token, confidence = self.head(token, position, sequence.first_cell)
+            self._head_seconds = min(time.perf_counter() - start, 1.1 * self._head_seconds)
+            position, kind, self._rest = position + 1, bisect(CONFIDENCES, confidence), 0
+            draft.unscored.append((position, token, kind))
+            chance *= self._head_odds[kind]
+            yield token, self._head_odds[kind]
+
+    def _head_pays(self, chance: float) -> bool:
+        return self._head_odds.promise(chance, self._pace.price) > self._pace.worth(self._head_seconds)
+
+    def _score_head(self, draft: Draft, tokens: list[int], last: int) -> None:
+        for position, guess, kind in draft.unscored:
+            if position > len(tokens):
+                break
+            self._head_odds.note(
+                kind, right := guess == (tokens[position] if position < len(tokens) else last)
+            )
+            if not right:
+                break
+        draft.unscored.clear()

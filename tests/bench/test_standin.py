@@ -1,0 +1,171 @@
+import math
+import os
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+from support import llama_cpp
+from support.twins import planned
+
+from headrace.bench import standin
+from headrace.bench.standin import write_standin
+from headrace.bench.standin_parts import router
+from headrace.bench.standin_shapes import SHAPES
+from headrace.cli.synth import NAMES
+from headrace.errors import HeadraceError
+from headrace.formats.types import Type
+from headrace.formats.writer import write_gguf
+
+
+@pytest.fixture(autouse=True)
+def small_pools(monkeypatch):
+    monkeypatch.setattr(standin, "POOL_BYTES", 1 << 20)
+
+
+# In billions of parameters, without vision towers and draft blocks.
+PUBLISHED = {
+    "qwen3moe-30b": 30.5,
+    "qwen35moe-35b": 34.7,
+    "qwen35moe-122b": 122.1,
+    "qwen35-27b": 26.9,
+    "qwen3-coder-next": 79.7,
+    "qwen38-flash-next": 176.9,
+    "mixtral-8x7b": 46.7,
+    "mixtral-8x22b": 140.6,
+    "llama31-8b": 8.0,
+    "llama4-scout": 107.8,
+    "gpt-oss-20b": 20.9,
+    "gpt-oss-120b": 116.8,
+    "glm45-air": 106.9,
+    "glm47-flash": 29.9,
+    "glm52": 743.4,
+    "glm53-flash": 313.3,
+    "deepseek-v4-flash": 284.3,
+    "deepseek-v41-flash": 748.5,  # of which 196.6 are n-grams
+    "gemma4-26b": 25.2,
+    "nemotron-nano-9b": 8.9,
+    "nemotron-nano-30b": 31.6,
+}
+
+
+@pytest.fixture
+def write_narrow(monkeypatch, tmp_path):
+    """Writes a stand-in of megabytes. The experts' rows are no multiple of 256, as in some real models."""
+
+    def write(name, layers, seed=0):
+        real = SHAPES[name]
+        width = max(256, 32 * getattr(real, "ngram_heads", 0))  # a head of n-grams is a block or more
+        narrow = replace(real, width=width, ff=256, expert_ff=32, experts=min(real.experts, 64))
+        shape = replace(narrow, heads=real.kv_heads * 4, layers=layers, vocabulary_size=300)
+        monkeypatch.setitem(SHAPES, name, replace(shape, layers=99))
+        write_standin(name, tmp_path / "standin.gguf", layers, seed=seed)
+        return shape, tmp_path / "standin.gguf"
+
+    yield write
+    (tmp_path / "standin.gguf").unlink()
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_shapes_add_up_to_the_real_model(name):
+    count = sum(math.prod(tensor.shape) for tensor in SHAPES[name].tensors())
+    assert round(count / 1e9, 1) == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("name", ["qwen35-27b", "gemma4-26b", "nemotron-nano-30b"])
+@pytest.mark.parametrize("layers", [1, 7, 100])
+def test_lists_by_layer_agree_with_the_tensors_at_any_depth(name, layers):
+    shape = replace(SHAPES[name], layers=layers)
+    names, keys = {tensor.name for tensor in shape.tensors()}, shape.keys()
+    key, tensor = {
+        "qwen35-27b": ("attention.recurrent_layers", "ssm_a"),
+        "gemma4-26b": ("attention.sliding_window_pattern", "attn_v.weight"),
+        "nemotron-nano-30b": ("feed_forward_length", "ffn_up_exps.weight"),
+    }[name]
+    assert [bool(entry) for entry in keys[key]] == [f"blk.{i}.{tensor}" in names for i in range(layers)]
+
+
+def test_a_long_prompt_reaches_every_expert_unevenly():
+    tokens = np.random.default_rng(1).standard_normal((32768, 512), np.float32)
+    (rows,) = standin._RandomWeights(0).chunks(router(512, 512))
+    load = np.bincount(np.argpartition(tokens @ rows.T, -10)[:, -10:].ravel(), minlength=512)
+    assert load.min() > 0
+    assert load.max() > 3 * load.mean()
+
+
+def test_help_lists_every_name():
+    assert all(name in NAMES for name in SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),  # a layer of each kind; between them, every type
+    [
+        ("qwen3moe-30b", 2),
+        ("qwen35-27b", 4),
+        ("qwen3-coder-next", 4),
+        pytest.param("qwen38-flash-next", 4, marks=pytest.mark.recent),
+        ("llama4-scout", 4),
+        ("gpt-oss-20b", 2),
+        ("glm45-air", 2),
+        ("glm47-flash", 2),
+        *(
+            pytest.param(name, 4, marks=pytest.mark.recent)
+            for name in ("glm52", "glm53-flash", "deepseek-v4-flash", "deepseek-v41-flash")
+        ),
+        ("gemma4-26b", 2),
+        ("nemotron-nano-30b", 6),
+    ],
+)
+def test_values_have_the_planned_statistics_and_llama_cpp_runs_them(name, layers, write_narrow):
+    shape, path = write_narrow(name, layers)
+    planned = {tensor.name: tensor for tensor in shape.tensors()}
+    stored = gguf.GGUFReader(path).tensors
+    assert [tensor.name for tensor in stored] == list(planned)
+    for tensor in stored:
+        plan = planned[tensor.name]
+        assert (tuple(tensor.shape[::-1]), tensor.tensor_type) == (plan.shape, plan.type)
+        if plan.name.endswith("ssm_a"):
+            assert tensor.data.max() < 0
+        if plan.type == Type.I32:
+            assert all(len(set(row) & set(range(plan.below))) == len(row) for row in tensor.data.tolist())
+            continue
+        if plan.type == Type.F32 and not plan.router:
+            continue
+        rows = gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1024], plan.type)
+        assert abs(rows.mean()) < 0.01 * plan.std + 4 * plan.std / math.sqrt(rows.size)
+        if plan.router:  # each row has a log-normal scale of its own; allow three standard errors
+            scales, error = np.log(rows.std(axis=1) / plan.std), 0.25 / math.sqrt(len(rows))
+            assert scales.mean() == pytest.approx(0, abs=3 * error)
+            assert scales.std() == pytest.approx(0.25, abs=3 * error / math.sqrt(2))
+        else:  # MXFP4's scale is a power of two, so its spread can be off by the root of two
+            assert abs(math.log2(rows.std() / plan.std)) < (0.5 if plan.type.name == "MXFP4" else 0.2)
+    command = [llama_cpp.tool("llama-bench"), "-m", path, "-p", "1", "-n", "0", "-r", "1", "-t", "1"]
+    assert "pp1" in llama_cpp.run(*command)
+
+
+def test_the_seed_alone_decides_the_file(write_narrow, monkeypatch):
+    def contents(seed, cores):
+        monkeypatch.setattr(os, "cpu_count", lambda: cores)
+        return write_narrow("qwen3moe-30b", 2, seed)[1].read_bytes()
+
+    assert contents(1, cores=1) == contents(1, cores=16) != contents(2, cores=16)
+
+
+def test_an_interrupted_write_keeps_the_old_file(tmp_path):
+    def interrupt(stage, done, total):
+        if done > 1 << 20:
+            raise KeyboardInterrupt
+
+    path = tmp_path / "standin.gguf"
+    write_gguf(
+        path, "llama", {"general.name": "old stand-in"}, [planned("blk.0.old", np.ones(8, np.float32))]
+    )
+    old = path.read_bytes()
+    with pytest.raises(KeyboardInterrupt):
+        write_standin("qwen3moe-30b", path, layers=1, vocabulary_size=300, progress=interrupt)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], old)
+
+
+def test_a_vocabulary_must_hold_the_bytes(tmp_path):
+    with pytest.raises(HeadraceError, match="258 is too small; a stand-in needs 259"):
+        write_standin("qwen3moe-30b", tmp_path / "standin.gguf", vocabulary_size=258)

@@ -1,0 +1,83 @@
+import json
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from headrace.calibration import probe, trials
+from headrace.kernels.backend import open_backend
+from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.reference import Kernels
+from headrace.planner.datasheets import SHEETS, estimated
+from headrace.planner.tally import Tally
+
+CPU = torch.device("cpu")
+ON_PAPER = estimated("card", SHEETS["rtx-3090"])
+
+
+@pytest.fixture
+def probed(monkeypatch, tmp_path):
+    monkeypatch.setattr(probe, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(probe, "_probe", stub := Mock(return_value=ON_PAPER))
+    return stub
+
+
+def test_the_probe_finds_the_rates_of_a_card_that_keeps_to_the_formulas(monkeypatch):
+    scale = trials.CARD_SCALE._replace(tokens=2048, width=256, hidden=256, experts=16, heads=2)
+    scale = scale._replace(attention=((64, 0), (576, 0), (64, 4096)))
+    kernels = Mock(Kernels, card=Card(82, hopper=False), sort=Kernels().sort)
+    backend = replace(open_backend("cpu"), kernels=kernels, narrow=torch.float16, wide=torch.bfloat16)
+    latest, every_trial = [], trials.Trials.__iter__
+
+    def noting(self):
+        for trial in every_trial(self):
+            trial.tally(tally := Tally(ON_PAPER, backend))
+            latest[:] = [tally.seconds]
+            yield trial
+
+    monkeypatch.setattr(trials.Trials, "__iter__", noting)
+    monkeypatch.setattr(probe, "_seconds", lambda *_: latest[0] if latest else 1)
+    machine = probe.measure(backend, scale, "card")
+    assert machine.is_whole()
+    for name in machine.rates.keys() - {"link", "lookup", "launches", "lane", "lane_further"}:
+        assert machine.rates[name] == pytest.approx(ON_PAPER.rate(*name.split()), rel=0.01), name
+
+
+def test_only_the_cards_own_rates_fall_in_a_whole_pass():
+    machine = probe.sustained(ON_PAPER)
+    fallen = {name for name, rate in machine.rates.items() if rate < ON_PAPER.rates[name]}
+    assert fallen == ON_PAPER.rates.keys() - {"link", "lookup", "launches", "lane", "lane_further"}
+
+
+def test_a_profile_is_kept_until_a_new_one_is_asked_for(probed):
+    assert [probe.this_machine(CPU), probe.this_machine(CPU), probed.call_count] == [ON_PAPER, ON_PAPER, 1]
+    path = probe.profile_path(CPU)
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert (probe.this_machine(CPU), probed.call_count) == (ON_PAPER, 1)
+    probed.return_value = faster = ON_PAPER.but(link=1e12)
+    assert [probe.this_machine(CPU, afresh=True), probe.this_machine(CPU)] == [faster, faster]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda profile: profile.update(format=2),
+        lambda profile: profile.pop("machine"),
+        lambda profile: profile["machine"]["rates"].pop("prefix"),
+        lambda profile: profile["machine"]["rates"].update(link=0),
+        lambda profile: profile["machine"]["rates"].update(link=float("nan")),
+    ],
+)
+def test_a_profile_that_is_stale_or_damaged_is_made_again(probed, spoil):
+    probe.this_machine(CPU)
+    path = probe.profile_path(CPU)
+    spoil(profile := json.loads(path.read_text()))
+    path.write_text(json.dumps(profile))
+    assert [probe.this_machine(CPU), probe.this_machine(CPU), probed.call_count] == [ON_PAPER, ON_PAPER, 2]
+
+
+def test_a_profile_that_cannot_be_saved_is_still_used(probed, tmp_path, caplog):
+    (tmp_path / "profiles").touch()
+    assert probe.this_machine(CPU) == ON_PAPER
+    assert "profile was not saved" in caplog.text

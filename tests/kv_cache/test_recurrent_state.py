@@ -1,0 +1,102 @@
+"""Recurrent state and window rings: snapshots, rewinding, cancelling, and more sessions than slots."""
+
+import pytest
+import torch
+from support.logits import error, tolerance
+from support.placement import load_with, run
+from support.specimens import specimen
+
+import headrace
+from headrace.layers import kv_cache
+from headrace.planner import footprint
+from headrace.runner import batch
+from headrace.runner.batch import Entry
+
+SLACK = 20
+every_kind = pytest.mark.parametrize("name", ["qwen35moe", "nemotron_h", "gpt-oss"])
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    """Rings of 128, and pieces that cut across spans."""
+    monkeypatch.setattr(kv_cache, "RING_SLACK", SLACK)
+    monkeypatch.setattr(batch, "PIECE_TOKENS", 48)
+
+
+@every_kind
+def test_a_sequence_rolls_back_to_a_named_snapshot(name, device):
+    model = specimen(name)
+    ids, right = model.prompt, model.by_transformers
+    with load_with(model.path, device, 99, 4096) as engine:
+        pool = engine._walker.pool
+        sequence, other = pool.open(), pool.open()
+        entries = (
+            Entry(other, ids[:7]),
+            Entry(sequence, ids[:135] + [0] * 200, 0, snapshots={5, 131, 135, 300}),
+        )
+        assert error(run(engine, *entries), right[6:7]) < tolerance(device)
+        for length, kept in ((200, 135), (131, 131), (5, 5)):
+            assert pool.rewind(sequence, length) == kept
+            assert error(run(engine, Entry(sequence, ids[kept:], 3)), right[-3:]) < tolerance(device)
+
+
+@every_kind
+@pytest.mark.parametrize("tokens", [3, 17, 200], ids=["short", "one pass", "several passes"])
+def test_a_cancelled_prompt_leaves_no_trace(name, device, tokens, monkeypatch):
+    def cancel(stage, done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(footprint, "MOST_CARRIES", 2)
+    model = specimen(name)
+    with load_with(model.path, device, 0, 4096) as engine, engine.session() as session:
+        session.prefill(model.prompt[:140])
+        with pytest.raises(KeyboardInterrupt):
+            session.prefill([0] * tokens, cancel)
+        assert session.tokens == model.prompt[:140]
+        assert error(session.prefill(model.prompt[140:]), model.by_transformers[-1]) < tolerance(device)
+
+
+@every_kind
+def test_sessions_beyond_the_slots_wait_on_the_host(name, device, monkeypatch):
+    monkeypatch.setattr(footprint, "MOST_CARRIES", 2)
+    model = specimen(name)
+    with load_with(model.path, device, 99, 4096) as engine:
+        sessions = {length: engine.session() for length in (9, 70, 131, 140)}
+        for length, session in sessions.items():
+            session.prefill(model.prompt[:length])
+        for step in range(3):
+            ours = torch.stack([session.prefill([model.prompt[n + step]]) for n, session in sessions.items()])
+            assert error(ours, model.by_transformers[[n + step for n in sessions]]) < tolerance(device)
+
+
+def test_a_ring_rewinds_as_far_as_its_slack(device):
+    model = specimen("gpt-oss")
+    ids, right = model.prompt, model.by_transformers
+    with load_with(model.path, device, 99, 4096) as engine, engine.session() as session:
+        session.prefill(ids[:100])
+        assert session.rewind(2) == 2  # it has not gone around yet
+        session.prefill(ids[2:140])
+        for _ in range(SLACK):
+            session.prefill([0])
+        assert session.rewind(140) == 140
+        assert error(session.prefill(ids[140:]), right[-1]) < tolerance(device)
+        assert session.rewind(139) == 0
+        assert error(session.prefill(ids), right[-1]) < tolerance(device)
+
+
+def test_a_short_default_context_gets_cells_and_not_rings():
+    with headrace.load(specimen("llama4").path, device="cpu") as engine:
+        assert engine.context == 4096
+        assert {state.per for state in engine._walker.model.source.states} == {"token"}
+
+
+def test_window_layers_take_no_memory_for_a_longer_context():
+    def state_bytes(context):
+        with headrace.load(specimen("gpt-oss").path, device="cpu", context=context) as engine:
+            windowed, whole = (layer.mixer for layer in engine._walker.model.layers)
+            assert windowed.sight.window and not whole.sight.window
+            return engine._walker.store.plan.state_bytes, 2 * whole.cache.keys.values.nbytes
+
+    (short, one_layer), (long, _) = state_bytes(1024), state_bytes(4096)
+    assert long - short == (4096 - 1024) * one_layer

@@ -1,0 +1,73 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from support.logits import error, tolerance
+from support.placement import load_with, run
+from support.specimens import RECENT, specimen
+
+from headrace.engine import loader
+from headrace.planner import passes
+from headrace.planner.footprint import Bank, Footprint, Line
+from headrace.planner.memory import Budget, plan_memory
+from headrace.runner import batch as batching
+from headrace.runner import forward as one_pass
+from headrace.runner.batch import Entry
+from headrace.runner.logits import Logits
+from headrace.sizes import GIB, MIB
+
+PIECE, HELD = 16, 32
+
+
+def load_parking(path, device, monkeypatch):
+    """A plan by which all but the shortest passes park. Kernels are warmed up for the usual pieces."""
+    fit = loader.fit
+
+    def fit_with_parking(*arguments):
+        model, plan = fit(*arguments)
+        footprint = replace(plan.footprint, parkable=4 * math.prod(model.carried_shape))
+        return model, replace(plan, footprint=footprint, longest_held=HELD)
+
+    monkeypatch.setattr(loader, "fit", fit_with_parking)
+    engine = load_with(path, device, 99)
+    for module in (batching, one_pass, passes):
+        monkeypatch.setattr(module, "PIECE_TOKENS", PIECE)
+    engine._walker.store._planned.cache_clear()
+    return engine
+
+
+@pytest.mark.parametrize("name", RECENT)
+def test_a_parked_residual_gives_the_right_logits(name, device, monkeypatch):
+    model = specimen(name)
+    with load_parking(model.path, device, monkeypatch) as engine:
+        for length in (3 * PIECE, 4 * PIECE + 1, 6 * PIECE - 3):  # whole and not; an odd and an even count
+            assert engine._walker.store.plan_for(length).parked
+            logits = run(engine, Entry(engine._walker.pool.open(), model.prompt[:length], outputs=length))
+            assert error(logits, model.by_transformers[:length]) < tolerance(device)
+
+
+def test_a_parked_pass_survives_a_guest_and_follows_a_cancelled_one(device, monkeypatch):
+    model = specimen("deepseek4")
+    with load_parking(model.path, device, monkeypatch) as engine:
+        walker, out = engine._walker, Logits.empty(1, engine.vocabulary_size)
+        alone = run(engine, Entry(walker.pool.open(), model.prompt[:70]))
+        cancelled = walker.walk([Entry(walker.pool.open(), model.prompt[5:90])], out)
+        next(cancelled)
+        cancelled.close()
+        for _ in walker.walk([Entry(walker.pool.open(), model.prompt[:70])], out):
+            run(engine, Entry(walker.pool.open(), model.prompt[:1]))
+        assert torch.equal(out.values, alone)
+
+
+@pytest.mark.parametrize(("expert_bytes", "parks"), [(8 * MIB, True), (MIB // 4, False)])
+def test_the_residual_is_parked_where_that_moves_less_than_another_pass(expert_bytes, parks):
+    residual, banks = 64 << 10, (Bank(256, 8, expert_bytes, 0, 4096),) * 40
+    small = Line(0, 1024)
+    footprint = Footprint(GIB, small, Line(0, residual + 8192), small, small, banks, parkable=residual)
+    plan = plan_memory(footprint, 32768, [Budget("the card", 5 * GIB // 2)])
+    assert plan.longest_held < 32768
+    assert (plan.passes(32768) == 1) == plan.for_pass(plan.longest_pass).parked == parks
+    assert plan.parking_bytes == parks * 32768 * residual
+    assert not plan.for_pass(plan.longest_held).parked
+    assert plan.for_pass(plan.longest_pass).nbytes <= plan.pool_bytes

@@ -1,0 +1,175 @@
+import os
+import shutil
+from unittest.mock import Mock
+
+import pytest
+import torch
+from support.logits import error, tolerance
+from support.placement import (
+    CHOSEN,
+    EXPERTS,
+    LAYERS,
+    STORED_BYTES,
+    load_with,
+    present,
+    random_ids,
+    watch_link,
+)
+
+from headrace.errors import ModelError
+from headrace.kernels.backend import open_backend
+from headrace.planner import footprint
+from headrace.runner.batch import Entry
+from headrace.runner.logits import Logits
+
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
+RESIDENT, STREAMED = 9, 0.5
+EVERY_EXPERT = {(layer, expert) for layer in range(LAYERS) for expert in range(EXPERTS)}
+
+
+def conversation(engine, lengths=(400, 1, 1, 5, 40, 1)):
+    with engine.session() as session:
+        return torch.stack([session.prefill(random_ids(length, seed)) for seed, length in enumerate(lengths)])
+
+
+@pytest.mark.parametrize(("share", "products"), [(0.4, "fp16"), (0.8, "fp16"), (0.8, "int8")])
+def test_every_placement_gives_the_same_bits(heavy_gguf, device, share, products, monkeypatch):
+    monkeypatch.setattr(footprint, "EXPAND_EXPERTS_FROM", 176)
+    device = open_backend(device, products)
+    lengths = (1900, 1, 1, 5, 350, 40, 1)  # experts expanded, decoded in the product, ahead and on demand
+    with load_with(heavy_gguf, device, RESIDENT, 2304) as engine:
+        right = conversation(engine, lengths)
+        assert engine.bytes_moved == 0
+    with load_with(heavy_gguf, device, share, 2304) as engine:
+        assert engine._walker.store.plan.longest_pass >= max(lengths)
+        for _ in range(2):  # the second time, the cache holds other experts
+            assert torch.equal(conversation(engine, lengths), right)
+        assert engine.bytes_moved > 0
+
+
+def test_the_smallest_budget_reads_a_full_context_in_several_passes(heavy_gguf, device):
+    ids = random_ids(512)
+    with load_with(heavy_gguf, device, RESIDENT) as engine:
+        right = engine.logits(ids, first=200)
+    with load_with(heavy_gguf, device, 0) as engine:
+        assert engine._walker.store.plan.passes(512) > 1
+        assert not present(engine)
+        ours = engine.logits(ids, first=200)
+    # Other kernels round otherwise, and that can tip a router's near-tie at a few positions.
+    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).quantile(0.95) < tolerance(device)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3"])
+def test_a_dense_model_streams(tiny, name, device):
+    with load_with(tiny.gguf(name), device, 99) as engine:
+        right = conversation(engine, (20, 1, 1))
+    with load_with(tiny.gguf(name), device, 0) as engine:
+        assert torch.equal(conversation(engine, (20, 1, 1)), right)
+        assert engine.bytes_moved > 0
+
+
+def test_a_long_prompt_moves_each_absent_expert_once(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        before, crossings = present(engine), watch_link(engine)
+        engine.session().prefill(random_ids(500))
+        kept = before & present(engine)
+        assert set(crossings.values()) == {1}
+        assert set(crossings) == EVERY_EXPERT - kept
+        assert engine.bytes_moved == len(crossings) * STORED_BYTES
+        assert len(before) / 4 < len(kept) < len(before)  # the pass borrowed some of the cache, not all
+
+
+def test_borrowed_cache_is_given_back(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine, engine.session() as session:
+        slots = len(present(engine))
+        session.prefill(random_ids(400))
+        for token in random_ids(60):
+            session.prefill([token])
+        assert len(present(engine)) == slots
+
+
+def test_the_device_fetches_just_what_the_host_would_send(heavy_gguf, device):
+    """A CPU does not fetch for itself unless it is told to, since a file cut short would crash it."""
+    seen = []
+    for reachable in (False, True):
+        with load_with(heavy_gguf, device, STREAMED) as engine:
+            store = engine._walker.store
+            store.cache.clear()
+            store.link.reachable, crossings = reachable, watch_link(engine)
+            seen.append((conversation(engine, (1, 1, 3, 1, 1)), present(engine), engine.bytes_moved))
+            assert bool(crossings) != reachable
+            seen.append((conversation(engine, (40, 1, 400, 1, 20)), None, None))
+    for (sent, *books), (fetched, *same_books) in zip(seen[:2], seen[2:], strict=True):
+        assert torch.equal(sent, fetched)
+        assert books == same_books
+
+
+@pytest.mark.parametrize("length", [40, 400])
+def test_a_guest_that_fetches_for_itself_disturbs_no_long_pass(heavy_gguf, device, length):
+    ids = random_ids(length)
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        walker, out = engine._walker, Logits.empty(1, engine.vocabulary_size)
+        right, short = engine.logits(ids, length - 1), [engine.logits([token]) for token in range(4)]
+        walker.store.link.reachable = True
+        for done in walker.walk([Entry(walker.pool.open(), ids)], out):
+            assert torch.equal(engine.logits([done]), short[done])
+        assert torch.equal(out.values, right)
+        assert all(torch.equal(engine.logits([token]), short[token]) for token in range(4))
+
+
+def test_books_that_never_come_back_from_the_device_are_not_trusted(heavy_gguf, device, monkeypatch):
+    def interrupted_at_the_end(*arguments):
+        monkeypatch.setattr(torch, "from_numpy", Mock(side_effect=KeyboardInterrupt))
+
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        right = [engine.logits([token]) for token in range(12)]
+        engine._walker.store.link.reachable = True
+        monkeypatch.setattr(engine._walker.pool, "commit", interrupted_at_the_end)
+        with pytest.raises(KeyboardInterrupt):
+            engine.logits([20, 21, 22])
+        monkeypatch.undo()
+        assert all(torch.equal(engine.logits([token]), right[token]) for token in range(12))
+
+
+def test_a_token_moves_only_its_absent_experts_and_then_none(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        engine._walker.store.link.reachable = False
+        before, crossings = present(engine), watch_link(engine)
+        engine.logits([7])
+        moved = engine.bytes_moved
+        assert 0 < len(crossings) <= LAYERS * CHOSEN
+        assert not set(crossings) & before
+        engine.logits([7])
+        assert engine.bytes_moved == moved
+
+
+def test_triton_kernels_run_a_streamed_model(tiny, triton_backend):
+    ids = tiny.prompt("qwen3moe")[:20]
+    with load_with(tiny.gguf("qwen3moe"), triton_backend, 0.3) as engine, engine.session() as session:
+        ours = torch.stack([session.prefill(ids[:19]), session.prefill(ids[19:])])
+        assert engine.bytes_moved > 0
+    assert error(ours, tiny.logits("qwen3moe", ids)[18:]) < tolerance("cuda")
+
+
+def test_a_failed_copy_fails_the_pass_and_leaves_no_slot_trusted(heavy_gguf, device):
+    with load_with(heavy_gguf, device, STREAMED) as engine:
+        right, link = conversation(engine), engine._walker.store.link
+        send, link.reachable = link.send, False
+
+        def broken(copies, notes=(), after=()):
+            raise ModelError("the disk is gone")
+
+        link.send = broken
+        with pytest.raises(ModelError, match="the disk is gone"):
+            engine.logits(random_ids(9))
+        link.send = send
+        assert torch.equal(conversation(engine), right)
+
+
+def test_a_file_cut_short_fails_politely(heavy_gguf, tmp_path, device):
+    copy = shutil.copy(heavy_gguf, tmp_path)
+    with load_with(copy, device, STREAMED, ram=0) as engine:
+        conversation(engine)
+        os.truncate(copy, heavy_gguf.stat().st_size // 2)
+        with pytest.raises(ModelError, match="changed while in use"):
+            conversation(engine)

@@ -1,0 +1,73 @@
+"""The cache's policy on a trained model's routing. Run with `pytest -m granite -s`."""
+
+import argparse
+import inspect
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from support.granite import TEXT, q4_k_m
+
+import headrace
+from headrace.offload.cache import Cache
+from headrace.planner.footprint import Bank
+from headrace.runner.moe import ExpertCall
+
+pytestmark = pytest.mark.granite
+
+TOKENS, EXPERTS = 1024, 32
+TEXTS = {"prose": TEXT, "code": inspect.getsource(argparse.HelpFormatter)}
+
+
+@pytest.fixture(scope="module")
+def traces():
+    """For each text, bool [layers, tokens, experts]."""
+    submit, masks = ExpertCall.submit, []
+
+    def spy(call, experts, routing):
+        masks.append(np.eye(EXPERTS, dtype=bool)[routing.experts.numpy()].any(1))
+        submit(call, experts, routing)
+
+    with headrace.load(q4_k_m(), device="cpu", context=TOKENS) as engine:
+        for text in TEXTS.values():
+            with patch.object(ExpertCall, "submit", spy), engine.session() as session:
+                session.prefill(engine.tokenizer.encode(text)[:TOKENS])
+    return dict(zip(TEXTS, np.split(np.array(masks), len(TEXTS)), strict=True))
+
+
+def hits_of_the_cache(trace, slots):
+    (shelf,), hits = Cache([Bank(EXPERTS, 0, 1, 0, 0)], range(slots)).shelves, 0
+    for wanted in trace:
+        hits += np.count_nonzero(wanted & shelf.present)
+        shelf.touch(wanted)
+        absent, free = np.flatnonzero(wanted & ~shelf.present), shelf.vacate(wanted)
+        shelf.put(absent[: len(free)], free)
+    return hits
+
+
+def hits_of_favourites(trace, slots, learned_on):
+    return trace[:, np.argsort(-learned_on.sum(0))[:slots]].sum()
+
+
+def hits_with_foresight(trace, slots):
+    """Belady's rule, which no policy can beat: keep those that are wanted soonest."""
+    uses = np.where(trace, np.arange(len(trace))[:, None], len(trace))
+    next_uses, held, hits = np.minimum.accumulate(uses[::-1])[::-1], np.zeros(EXPERTS, bool), 0
+    for wanted, following in zip(trace, [*next_uses[1:], next_uses[-1]], strict=True):
+        hits += np.count_nonzero(wanted & held)
+        held |= wanted
+        held[np.argsort(np.where(held, following, np.inf))[slots:]] = False
+    return hits
+
+
+@pytest.mark.parametrize("slots", [8, 16, 24])
+@pytest.mark.parametrize(("name", "other"), [("prose", "code"), ("code", "prose")])
+def test_the_cache_beats_a_fixed_share(traces, name, other, slots):
+    layers, uses = traces[name], traces[name].sum()
+    ours, best = (
+        sum(rule(t, slots) for t in layers) / uses for rule in (hits_of_the_cache, hits_with_foresight)
+    )
+    pairs = zip(layers, traces[other], strict=True)
+    favourites = sum(hits_of_favourites(trace, slots, lesson) for trace, lesson in pairs) / uses
+    print(f"{name}, {slots} slots: {ours:.1%}; {other}'s favourites {favourites:.1%}; foresight {best:.1%}")
+    assert slots / EXPERTS < ours <= best

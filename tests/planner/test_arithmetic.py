@@ -1,0 +1,51 @@
+import pytest
+import torch
+from support.specimens import specimen
+from torch.utils.flop_counter import FlopCounterMode
+
+import headrace
+from headrace.bench.gauges import Gauges
+from headrace.bench.workloads import Workload
+from headrace.calibration.rates import Rates
+from headrace.planner.arithmetic import Arithmetic
+
+
+def arithmetic_of(path):
+    with headrace.load(path, device="cpu", context=4096) as engine:
+        return Arithmetic(engine._walker.model, engine._walker.backend), engine._walker.model
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral"])
+def test_one_token_costs_what_pytorch_counts_in_transformers(tiny, name):
+    model = tiny.model(name)
+    model.set_experts_implementation("eager")
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(torch.tensor([[5]]))
+    counts = counter.get_flop_counts()
+    rotation = sum(sum(ops.values()) for module, ops in counts.items() if module.endswith("rotary_emb"))
+    arithmetic, _ = arithmetic_of(tiny.gguf(name))
+    assert arithmetic.products(1, 1) + arithmetic.mixing(range(1)) == counter.get_total_flops() - rotation
+
+
+def test_a_window_layer_costs_no_more_past_its_window():
+    arithmetic, model = arithmetic_of(specimen("gpt-oss").path)
+    one_key, window = arithmetic.mixing(range(1)) // 2, model.layers[0].mixer.sight.window
+    assert arithmetic.mixing(range(1000, 1002)) == one_key * (1001 + 1002 + 2 * window)
+
+
+def test_past_its_budget_sparse_attention_grows_by_its_indexer_alone():
+    arithmetic, _ = arithmetic_of(specimen("qwen4exp").path)
+    heads, size, block = 5, 32, 4
+    assert (
+        arithmetic.mixing(range(2000, 2001)) - arithmetic.mixing(range(1000, 1001))
+        == 2 * heads * size * 1000 / block
+    )
+
+
+def test_the_floor_is_the_longer_of_link_and_arithmetic(tiny_gguf, profiles):
+    gauges, (arithmetic, _) = Gauges("cpu"), arithmetic_of(tiny_gguf)
+    operations = arithmetic.products(12, outputs=3) + arithmetic.mixing(range(5, 17))
+    gauges.rates = Rates(link=1000, floats=operations / 2, integers=1)
+    with headrace.load(tiny_gguf, device="cpu", context=32) as engine:
+        floors = [gauges.floor(engine, Workload(10, 2, 5), nbytes) for nbytes in (1000, 3000)]
+    assert floors == pytest.approx([2, 3])

@@ -1,0 +1,174 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.paper import on_paper
+from support.placement import STORED_BYTES, load_with, random_ids
+
+from headrace.calibration.probe import this_machine
+from headrace.config import Transport
+from headrace.engine.prediction import Predictor
+from headrace.kernels.backend import find_device
+from headrace.kernels.mailbox import CROSSING
+from headrace.planner.footprint import Bank
+from headrace.planner.forecast import Phases, overlapped
+from headrace.planner.memory import SHORT_PASS, Budget
+from headrace.planner.passes import plan_pass, tile_rows
+from headrace.planner.prices import LaneRates
+from headrace.planner.steps import busy_tiles, routed_share
+from headrace.platforms.files import BLOCK
+from headrace.sizes import GIB, MIB
+
+seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
+
+ROUNDING = 1.005  # whole experts and tiles make steps in what is otherwise a slope
+
+machines = st.sampled_from(
+    [
+        ("qwen35moe-35b", "h100"),
+        ("gpt-oss-120b", "rtx-3060"),
+        ("glm47-flash", "rtx-4090"),
+        ("qwen35-27b", "h100"),
+    ]
+)
+sizes = st.floats(22, 36).map(lambda power: int(2**power))
+
+
+def under(outlook, spare, ram=512 * GIB, link=25e9, disk=3e9):
+    """With so much more than the least memory that works."""
+    needs = outlook.footprint
+    least = needs.weights + needs.state(outlook.context) + plan_pass(needs, SHORT_PASS, 0).nbytes + 256
+    budget = Budget("--vram", least + 700 * MIB + spare, 700 * MIB)
+    return replace(outlook, budgets=[budget], ram=ram, machine=outlook.machine.but(link=link, disk=disk))
+
+
+@seeded
+@given(machines, sizes, sizes)
+def test_a_plan_is_within_its_budgets_and_every_expert_is_somewhere(machine, spare, ram):
+    placed = under(on_paper(*machine), spare, GIB + ram).placement()
+    for place in ("card", "ram"):
+        assert placed[place].pop("budget") >= sum(placed[place].values())
+    experts = sum(placed[place]["experts"] for place in ("card", "ram", "disk"))
+    assert experts == placed["all_experts"] or (
+        experts > placed["all_experts"] and not placed["disk"]["experts"]
+    )
+
+
+@seeded
+@given(
+    machines,
+    sizes,
+    sizes,
+    sizes,
+    st.floats(0, 15),
+    st.sampled_from([6e9, 43e9]),
+    st.sampled_from([1e9, 14e9]),
+)
+def test_more_memory_never_predicts_a_slower_run(machine, spare, ram, more, power, link, disk):
+    def seconds(spare, ram):
+        return under(on_paper(*machine), spare, ram, link, disk).predict(int(2**power)).seconds
+
+    assert seconds(spare, ram + more) <= seconds(spare, ram)
+    assert seconds(spare + more, ram) <= seconds(spare, ram) * ROUNDING
+
+
+def test_a_supply_runs_ahead_only_as_far_as_its_ring():
+    layers, supply = [Phases(alone=3, fed=1, parts=4)] * 10, [4] * 10
+    assert overlapped(layers, supply, most_ahead=0) == 10 * (3 + 4 + 1 / 4)
+    assert overlapped(layers, supply, most_ahead=2) == 10 * (3 + 2 + 1 / 4)
+    assert overlapped(layers, supply, most_ahead=99) == 10 * 4 + 1 / 4
+    assert overlapped(layers, [1] * 10, most_ahead=99) == 10 * (3 + 1)
+
+
+@pytest.mark.parametrize(
+    ("link", "disk", "ram", "limit"), [(1e9, 7e9, 99 * GIB, "link"), (25e9, 1e9, 0, "disk")]
+)
+def test_a_slow_supply_takes_its_bytes_over_its_rate_once_or_for_each_micro_batch(link, disk, ram, limit):
+    outlook = under(on_paper("qwen35moe-35b"), 4 * GIB, ram, link, disk)
+    prediction, resident = outlook.predict(8192), on_paper("qwen35moe-35b").predict(8192)
+    assert (prediction.limit, resident.limit, resident.moved_bytes) == (limit, "compute", 0)
+    assert 14 * GIB < prediction.moved_bytes < 16 * GIB  # of 18.2, as the pass borrows over one of the four
+    assert prediction.seconds == pytest.approx(prediction.moved_bytes / 1e9, rel=0.01)
+    assert outlook.micro_batched(8193, 2048) == pytest.approx(
+        5 * prediction.seconds + resident.seconds, rel=0.03
+    )
+    bought = {
+        name: other.predict(8192).seconds / prediction.seconds for name, other in outlook.doubled().items()
+    }
+    assert bought["drives" if limit == "disk" else "link"] == pytest.approx(0.5, abs=0.01)
+    assert bought["link" if limit == "disk" else "drives"] == 1
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 512, 1920])
+def test_the_lanes_expected_share_is_what_its_prices_give_it(tokens):
+    bank, rates, random = Bank(256, 8, 0, 0, 0), LaneRates(20e9, 50e9, 200e9), np.random.default_rng(0)
+    counts = np.sort(random.binomial(tokens, random.beta(1, 256 / 8 - 1, 400_000)))
+    counts, (first, further, _) = counts[counts > 0], rates.prices
+    link = CROSSING * np.arange(len(counts), 0, -1)
+    taken = np.cumsum(first + further * (counts - 1)) < link
+    assert rates.share(bank, tokens) == pytest.approx(taken.mean(), abs=0.015)
+
+
+def test_the_lane_shortens_a_turn_and_fades_out_without_a_cliff():
+    outlook = under(on_paper("qwen35moe-35b"), 4 * GIB, link=43e9)
+    alone = replace(outlook, machine=outlook.machine.without_lane())
+    assert outlook.predict(512).seconds < 0.8 * alone.predict(512).seconds
+    assert outlook.predict(2048) == alone.predict(2048)
+    seconds = np.array([outlook.predict(tokens).seconds for tokens in range(512, 2300, 32)])
+    assert np.abs(seconds[1:] / seconds[:-1] - 1).max() < 0.1
+
+
+def test_cached_tokens_cost_attention_only():
+    outlook = on_paper("qwen35moe-35b")
+    whole, first, second = outlook.predict(32768), outlook.predict(16384), outlook.predict(16384, past=16384)
+    assert first.seconds < second.seconds < whole.seconds < first.seconds + second.seconds
+    operations = 10 * 16 * 256 * 4 * 16384**2  # ten layers of 16 heads of 256
+    assert second.seconds - first.seconds == pytest.approx(
+        operations / outlook.machine.rate("prefix"), rel=0.1
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 512, 8192])
+def test_expected_experts_and_tiles_are_those_of_uneven_routing(tokens):
+    bank, random = Bank(128, 4, 0, 0, 0), np.random.default_rng(0)
+    counts = random.binomial(tokens, random.beta(1, 128 / 4 - 1, 400_000))
+    assert routed_share(bank, tokens) == pytest.approx(np.mean(counts > 0), rel=0.02)
+    assert busy_tiles(bank, tokens) == pytest.approx(
+        128 * np.mean(-(-counts // tile_rows(bank, tokens))), rel=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "per_token", "per_sequence"),
+    [
+        ("qwen3moe-30b", 48 * 2 * 4 * 128 * 2, 0),
+        (
+            "qwen35moe-35b",
+            10 * 2 * 2 * 256 * 2,
+            30 * 4 * (32 * 128 * 128 + 3 * 8192),
+        ),  # 30 of 40 are recurrent
+        ("gpt-oss-120b", 18 * 2 * 8 * 64 * 2, 18 * 2 * 8 * 64 * 2 * (128 + 256)),  # 18 of 36 see 128 tokens
+        ("glm47-flash", 47 * (512 + 64) * 2, 0),  # one latent serves as key and value
+    ],
+)
+def test_state_is_that_of_the_published_shapes(name, per_token, per_sequence):
+    placed = on_paper(name).placement()
+    assert (placed["state_per_token"], placed["state_per_sequence"]) == (per_token, per_sequence)
+
+
+def test_an_engine_moves_and_reads_what_was_predicted(heavy_gguf, device, profiles):
+    transport, machine = (
+        Transport(link_limit=2 * 10**9, disk_limit=10**8, cpu_share=0),
+        this_machine(find_device(device)),
+    )
+    with (
+        load_with(heavy_gguf, device, 0.6, ram=0, transport=transport) as engine,
+        engine.session() as session,
+    ):
+        predicted = Predictor(engine, machine)(400)
+        session.prefill(random_ids(400))
+        assert predicted.moved_bytes == predicted.read_bytes == engine.bytes_moved > 0
+        assert 1 <= engine.tiers.bytes_read / predicted.read_bytes <= 1 + 2 * BLOCK / (STORED_BYTES / 3)
+    assert predicted.busy["disk"] >= predicted.read_bytes / 1e8 * 0.999

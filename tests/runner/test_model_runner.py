@@ -1,0 +1,112 @@
+import pytest
+import torch
+from support.logits import error, tolerance
+from support.placement import load_with, present, random_ids, run
+from support.specimens import specimen
+
+import headrace
+from headrace.runner import batch
+from headrace.runner.batch import Entry
+from headrace.runner.forward import Pass
+from headrace.runner.logits import Logits
+
+needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
+
+
+def test_a_ragged_batch_cut_into_pieces_matches_transformers(tiny, tiny_gguf, device, monkeypatch):
+    monkeypatch.setattr(batch, "PIECE_TOKENS", 16)
+    ids = tiny.prompt("qwen3moe")
+    right = tiny.logits("qwen3moe", ids)
+    with headrace.load(tiny_gguf, device=device, context=128) as engine:
+        a, b, c = (engine._walker.pool.open() for _ in range(3))
+        first = run(engine, Entry(a, ids[:21], 2), Entry(b, ids[:1]), Entry(c, ids[:10], 0))
+        second = run(engine, Entry(c, ids[10:13], 3), Entry(a, ids[21:22]), Entry(b, ids[1:70]))
+    assert error(torch.cat([first, second]), right[[19, 20, 0, 10, 11, 12, 21, 69]]) < tolerance(device)
+
+
+def test_decode_goes_on_between_the_layers_of_a_long_prompt(heavy_gguf, device):
+    ids = random_ids(400)
+    with load_with(heavy_gguf, device, 0.5, 1024) as engine:
+        right_long = engine.session().prefill(ids)
+        with engine.session() as session:
+            right_steps = [session.prefill([token]) for token in (1, 2, 3)]
+        out = Logits.empty(1, engine.vocabulary_size)
+        with engine.session() as session:
+            for done in engine._walker.walk([Entry(engine._walker.pool.open(), ids)], out):
+                cached = present(engine)
+                assert torch.equal(session.prefill([done]), right_steps[done - 1])
+                assert present(engine) == cached
+                with pytest.raises(RuntimeError, match="another pass"):
+                    engine.logits(random_ids(100))
+    assert torch.equal(out.values[0], right_long)
+
+
+@needs_card
+@pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "nemotron_h", "deepseek-v3"])
+def test_graphs_give_the_bits_of_the_launches_that_they_replace(name, monkeypatch):
+    def conversation():
+        with engine.session() as other, engine.session() as session:
+            other.prefill([1] * 77)  # so that the cells and slots differ from those recorded
+            return torch.stack(
+                [session.prefill(random_ids(n, n, 264)) for n in (700, 1, 1, 3, 17, 40, 2100, 1)]
+            )
+
+    with headrace.load(specimen(name).path, device="cuda", context=4096) as engine:
+        with monkeypatch.context() as patched:
+            patched.setattr(Pass, "layers", None)
+            replayed = conversation()
+        engine._walker.graphs._by_shape.clear()
+        assert torch.equal(conversation(), replayed)
+
+
+def test_padding_reaches_no_cell_and_no_expert(tiny, tiny_gguf, triton_backend):
+    ids, moved = tiny.prompt("qwen3moe")[:3], {}
+    for backend in ("cpu", triton_backend):
+        with load_with(tiny_gguf, backend, 0, context=3) as engine:
+            assert error(engine.logits(ids), tiny.logits("qwen3moe", ids)) < tolerance("cuda")
+            moved[engine._walker.store.plan.for_pass(3).tokens] = engine.bytes_moved
+    assert moved[4] == moved[3] > 0
+
+
+@needs_card
+def test_prompts_around_65536_pairs_agree(tiny_gguf, tmp_path):
+    from support.twins import rewrite
+
+    model = rewrite(tiny_gguf, tmp_path / "eight.gguf", {"qwen3moe.expert_used_count": 8})
+    ids = random_ids(8193)
+    with headrace.load(model, device="cuda", context=8193) as engine:
+        ours = [engine.logits(ids[:length], first=8180) for length in (8191, 8192, 8193)]
+    with headrace.load(model, device="cpu", context=8193) as engine:
+        right = engine.logits(ids, first=8180)
+    assert max(error(logits, right[: len(logits)]) for logits in ours) < tolerance("cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [("heavy", "f16"), ("qwen35moe", "q8_0"), ("gpt-oss", "f16"), ("deepseek-v3", "f16")]
+)
+def test_a_step_has_the_same_bits_whatever_is_beside_it(name, cache, heavy_gguf, device):
+    def started():
+        engine.threads = 1  # a CPU's change a prompt's last bits
+        sequences = [engine._walker.pool.open() for _ in range(8)]
+        for seed, sequence in enumerate(sequences):
+            run(engine, Entry(sequence, random_ids(20 + 60 * seed, seed, 264)))
+        return [Entry(sequence, [7]) for sequence in sequences]
+
+    model = heavy_gguf if name == "heavy" else specimen(name).path
+    with headrace.load(model, device=device, context=4096, slots=8, cache_type_k=cache) as engine:
+        alone = torch.cat([run(engine, entry) for entry in started()])
+        for threads, count in (1, 2), (2, 3), (2, 8):
+            entries, engine.threads = started()[:count], threads
+            assert torch.equal(run(engine, *entries), alone[:count])
+
+
+def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
+    def started():
+        run(engine, Entry(sequence := engine._walker.pool.open(), random_ids(100)))
+        return sequence
+
+    with headrace.load(heavy_gguf, device="cpu", context=256, threads=2) as engine:
+        first, second = started(), started()
+        plain = torch.cat([run(engine, Entry(first, [token])) for token in (7, 8)])
+        assert torch.equal(run(engine, Entry(second, [7, 8], outputs=2, guesses=1)), plain)
+        assert engine.threads == engine.backend.kernels.crew.team.size == 2

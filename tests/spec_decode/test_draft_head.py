@@ -1,0 +1,185 @@
+"""The head's guesses are held to those in llama-server's log."""
+
+import re
+import shutil
+import time
+from collections import defaultdict
+from unittest.mock import patch
+
+import httpx
+import pytest
+import torch
+from support import llama_cpp
+from support.drafting import HEADED, with_head
+from support.logits import error, tolerance
+from support.serving import Client, ids, serving
+from support.specimens import specimen
+from support.twins import rewrite
+
+import headrace
+from headrace.kv_cache.host_state import Frozen, freeze, thaw
+from headrace.runner import batch
+
+LOGGED = re.compile(r"draft candidate +(\d+), pos +\d+: +(\d+) \( *([\d.]+)\)|new n_tokens = (\d+)")
+PROMPT, REPLY = ids(40, 3), 12
+
+
+@pytest.fixture(scope="module")
+def headed(tmp_path_factory):
+    return with_head("qwen35moe", tmp_path_factory.mktemp("head") / "headed.gguf")
+
+
+def head_logits(engine, sequence, tokens):
+    """After each of the tokens, which follow the sequence. A graph must give the same guess."""
+    head, rows = engine._drafter.head, []
+    compute = head._logits
+
+    def spy(ops):
+        rows.append((logits := compute(ops)).to("cpu", copy=True))
+        return logits
+
+    for position, token in enumerate(tokens, len(sequence.tokens)):
+        with patch.multiple(head, _logits=spy, _graph=None):
+            head(token, position, sequence.first_cell)
+        probability, guess = rows[-1].softmax(0).max(0)
+        assert head(token, position, sequence.first_cell) == (guess, pytest.approx(probability.item(), 1e-5))
+    return torch.stack(rows)
+
+
+def drafts_of_llama_server(model, log):
+    """All the tokens and, by length, each guess's likeliest tokens with their shares of the best ten."""
+    flags = "--spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0 -t 1 -c 256 -np 1 -v"
+    body = {
+        "prompt": PROMPT,
+        "n_predict": REPLY,
+        "seed": 1,
+        "return_tokens": True,
+        "grammar": "root ::= [A-z]{99}",
+    }
+    with llama_cpp.server(model, *flags.split(), "--log-file", log) as url:
+        reply = httpx.post(f"{url}/completion", json=body, trust_env=False)
+        for _ in range(100):  # another thread writes the log
+            if "total time" in (text := log.read_text(errors="replace")):
+                break
+            time.sleep(0.02)
+    steps, length = defaultdict(list), len(PROMPT)
+    for rank, token, share, new_length in LOGGED.findall(text):
+        if new_length:
+            length = int(new_length)
+        else:
+            steps[length] += [{}] * (rank == "0")
+            steps[length][-1][int(token)] = float(share)
+    return PROMPT + reply.json()["tokens"], steps
+
+
+def assert_guesses_alike(model, log, most_steps=None):
+    history, steps = drafts_of_llama_server(model, log)
+    assert len(steps) >= 5
+    with headrace.load(model, device="cpu", context=256) as engine, engine.session() as session:
+        for length, step in list(steps.items())[:most_steps]:
+            session.prefill(history[len(session.tokens) : length])
+            guesses = [next(iter(shares)) for shares in step]
+            rows = head_logits(engine, session._sequence, [history[length], *guesses[:-1]])
+            for row, shares in zip(rows, step, strict=True):
+                slack, best = 2 * tolerance("cpu") * row.std(), row.topk(10).values
+                assert torch.allclose(row[list(shares)], best[: len(shares)], rtol=0, atol=slack)
+                if len(shares) > 1:  # to three places
+                    ours = (row[list(shares)] - best.logsumexp(0)).exp()
+                    assert torch.allclose(ours, torch.tensor([*shares.values()]), rtol=slack, atol=5e-4)
+    return steps.values()
+
+
+def test_it_guesses_what_llama_cpp_guesses(tmp_path):
+    """Build 9222 logs only the best token, and gives the head its states before the last norm."""
+    assert_guesses_alike(with_head("qwen35moe", tmp_path / "a.gguf", plain_norms=True), tmp_path / "log")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", HEADED)
+def test_its_probabilities_are_those_of_a_recent_llama_cpp(name, tmp_path):
+    if "--spec-draft-sampling" not in llama_cpp.run(llama_cpp.tool("llama-server"), "--help"):
+        pytest.skip("this llama-server is too old")
+    # After a miss it reads this family's token again, and gives the head the state of the last wrong guess.
+    most_steps = 1 if name == "qwen3next" else None
+    steps = assert_guesses_alike(with_head(name, tmp_path / "a.gguf"), tmp_path / "log", most_steps)
+    assert all(len(shares) == 3 for step in steps for shares in step)
+
+
+def guesses_after(model, pieces, device="cpu", **options):
+    with headrace.load(model, device=device, context=256, **options) as engine, engine.session() as session:
+        for piece in pieces:
+            last = session.prefill(piece)
+        return last, head_logits(engine, session._sequence, [7, 8])
+
+
+@pytest.mark.parametrize("name", ["qwen35", "glm4-moe-lite"])
+def test_it_follows_a_prompt_however_that_is_read(name, device, tmp_path, monkeypatch):
+    model = with_head(name, tmp_path / "a.gguf")
+    last, whole = guesses_after(model, [PROMPT], device)
+    with headrace.load(model, device=device, context=256, spec_type="none") as engine:
+        assert engine._drafter.head is None
+        assert torch.equal(engine.session().prefill(PROMPT), last)
+    monkeypatch.setattr(batch, "PIECE_TOKENS", 16)
+    _, in_pieces = guesses_after(model, [PROMPT[:1], PROMPT[1:38], PROMPT[38:39], PROMPT[39:]], device)
+    assert error(in_pieces, whole) < 2**0.5 * tolerance(device)
+    assert error(guesses_after(model, [PROMPT[1:]], device)[1], whole) > 10 * tolerance("cpu")
+
+
+def test_it_may_be_in_a_file_of_its_own(headed, tmp_path):
+    model = shutil.copy(specimen("qwen35moe").path, tmp_path / "model.gguf")
+    (mirror := tmp_path / "mirror").mkdir()
+    shutil.copy(model, mirror)
+    alone, (_, right) = (
+        with_head("qwen35moe", tmp_path / "head.gguf", alone=True),
+        guesses_after(headed, [PROMPT]),
+    )
+    assert torch.equal(guesses_after(model, [PROMPT], spec_draft_model=alone)[1], right)
+    alone.rename(tmp_path / "mtp-model.gguf")
+    assert torch.equal(guesses_after(model, [PROMPT], mirrors=[mirror])[1], right)
+
+
+def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, tmp_path):
+    plain, other = specimen("qwen35moe").path, specimen("glm4moe").path
+    broken = rewrite(headed, tmp_path / "broken.gguf", drop=["blk.3.nextn.hnorm.weight"])
+    for model, options, message in [
+        (plain, {"spec_type": "draft-mtp"}, "has no draft head"),
+        (other, {"spec_draft_model": headed}, "has no draft head .* for glm4moe"),
+        (plain, {"spec_draft_model": tmp_path / "absent"}, "cannot read .*absent"),
+        (broken, {"spec_type": "draft-mtp"}, "hnorm.weight is missing"),
+        (plain, {"spec_type": "draft-eagle3"}, "is not implemented"),
+        (plain, {"spec_type": "none", "spec_draft_model": headed}, "of no use"),
+        (plain, {"spec_draft_n_max": -1}, "from 0 up"),
+    ]:
+        with pytest.raises(headrace.HeadraceError, match=message):
+            headrace.load(model, device="cpu", context=64, **options)
+    with headrace.load(broken, device="cpu", context=64) as engine:
+        assert engine.drafts and engine._drafter.head is None
+
+
+def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
+    _, right = guesses_after(headed, [PROMPT], device)
+    with serving(headed, device, context=256, folder=tmp_path) as scheduler:
+        Client(scheduler, PROMPT, max_tokens=1).wait()
+    with serving(headed, device, context=256, folder=tmp_path) as scheduler:
+
+        def resumed(slots):
+            sequence, _ = slots.cache.take([*PROMPT, 7], True, [])
+            return head_logits(scheduler.engine, sequence, [7, 8])
+
+        assert error(scheduler.call(resumed), right) < 2**0.5 * tolerance(device)
+
+
+def test_a_slot_file_has_none_of_its_state_and_needs_none(headed):
+    with headrace.load(headed, device="cpu", context=256) as engine, engine.session() as session:
+        pool, records = engine._walker.pool, engine._walker.model.source.records
+        session.prefill(PROMPT)
+        arrays = freeze(pool, session._sequence).arrays
+        saved = {record.state: arrays[record.state] for record in records}
+        assert len(saved) == len(arrays) - 3  # its keys, values and hidden states
+        right = list(session.generate(6, seed=1))
+        session.rewind(0)
+        for cells in pool._cells.values():
+            cells.fill_(torch.nan)
+        session._sequence = thaw(pool, Frozen.of(PROMPT, saved))
+        session.prefill(right[:1])
+        assert head_logits(engine, session._sequence, right[1:2]).isfinite().all()
