@@ -25,13 +25,6 @@ def pytest_configure(config):
         llama_cpp.give_up = pytest.fail
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Loading with `threads` sets PyTorch's for the whole process."""
-    yield
-    torch.set_num_threads(1)
-
-
 @pytest.fixture(params=["cpu", "cuda"] if HAS_CARD else ["cpu"])
 def device(request):
     return request.param

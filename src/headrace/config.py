@@ -1,87 +1,136 @@
-"""The user's say in how experts travel."""
+"""All of `load`'s options, validated. This module does not import PyTorch."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate, parse_size
 
-MOST_THREADS = 1024
-PIN_MODES = ("auto", "copy")
+MAX_CONTEXT = 1 << 30  # KV entries are indexed in 32 bits
+MAX_SLOTS = 32  # a decode step of them all is still a short pass
+MAX_THREADS = 1024
+MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
+CACHE_TYPES, PIN_MODES = ("f16", "q8_0"), ("auto", "copy")
+SIZES, RATES = ("vram", "ram", "pin_limit"), ("link_limit", "disk_limit")  # of the options
+NGRAM, MTP = "ngram-simple", "draft-mtp"
 
 
 @dataclass(frozen=True)
-class Transport:
-    mirrors: tuple[Path, ...] = ()  # folders that hold copies of the model's files
-    link_limit: int | None = None  # bytes a second
-    disk_limit: int | None = None  # for each drive
-    cpu_share: float | None = None  # of absent experts; by default what the measured rates favour
-    threads: int | None = None
-    pin: str = "auto"  # one of PIN_MODES
-    pin_limit: int | None = None  # bytes
+class SpeculativeConfig:
+    """Speculative decoding, in llama.cpp's terms. By default there is none."""
 
-    def has_lane(self, on_gpu: bool) -> bool:
-        """A CPU has no slow link to get around, and has a lane only if it is given a share."""
-        return on_gpu if self.cpu_share is None else self.cpu_share > 0
-
-    def with_pinning(self, pin: str, pin_limit: str | int | None) -> "Transport":
-        if pin not in PIN_MODES:
-            raise HeadraceError(f"unknown way to pin {pin!r}; use {' or '.join(PIN_MODES)}")
-        return replace(self, pin=pin, pin_limit=None if pin_limit is None else parse_size(pin_limit))
-
-    def with_lane(self, cpu_share: float | None, threads: int | None, deterministic: bool) -> "Transport":
-        if cpu_share is not None and not (isinstance(cpu_share, int | float) and 0 <= cpu_share <= 1):
-            raise HeadraceError(f"the CPU's share must be from 0 to 1, not {cpu_share!r}")
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
-            raise HeadraceError(f"there must be from 1 to {MOST_THREADS} threads, not {threads!r}")
-        if deterministic and cpu_share:
-            raise HeadraceError("--deterministic turns the CPU lane off, so it cannot go with --cpu-share")
-        return replace(self, cpu_share=0 if deterministic else cpu_share, threads=threads)
-
-    @staticmethod
-    def parse(
-        mirrors: Iterable[str | os.PathLike[str]], link_limit: str | int | None, disk_limit: str | int | None
-    ) -> "Transport":
-        folders = [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors
-        link, disk = (None if rate is None else parse_rate(rate) for rate in (link_limit, disk_limit))
-        return Transport(tuple(map(Path, folders)), link, disk)
-
-
-PLAIN = Transport()
-
-
-# MERGED: What the user asks of speculative decoding, in llama.cpp's terms.
-LOOKUP, HEAD = "ngram-simple", "draft-mtp"
-MOST_GUESSES = 7  # with the token before them, as many as get the bits that each would get alone
-
-
-@dataclass(frozen=True)
-class Speculation:
     lookup: bool = False
     head: bool = False
-    depth: int = 0  # the most guesses that one step checks for a sequence
+    depth: int = 0  # the most draft tokens that one decode step verifies for a sequence
     insists: bool = False  # it was asked for by name, so it may take memory that the experts could use
     head_path: Path | None = None
 
     @classmethod
-    def parse(cls, types: str, depth: int, head_path: str | os.PathLike[str] | None) -> "Speculation":
+    def parse(cls, types: str, depth: int, head_path: str | os.PathLike[str] | None) -> "SpeculativeConfig":
         names = {name.strip() for name in str(types).split(",")}
-        if names not in ({"auto"}, {"none"}) and not names <= {LOOKUP, HEAD}:
+        if names not in ({"auto"}, {"none"}) and not names <= {NGRAM, MTP}:
             raise HeadraceError(
-                f"--spec-type {types!r} is not implemented; use auto, none, or any of {LOOKUP},{HEAD}"
+                f"--spec-type {types!r} is not implemented; use auto, none, or any of {NGRAM},{MTP}"
             )
         if not (isinstance(depth, int) and depth >= 0):
             raise HeadraceError(f"--spec-draft-n-max must be a whole number from 0 up, not {depth!r}")
-        if head_path is not None and not names & {"auto", HEAD}:
-            raise HeadraceError(f"a draft head (-md) is of no use with --spec-type {types}; add {HEAD}")
+        if head_path is not None and not names & {"auto", MTP}:
+            raise HeadraceError(f"a draft head (-md) is of no use with --spec-type {types}; add {MTP}")
         if "none" in names or not depth:
             return cls()
         return cls(
-            lookup=bool(names & {"auto", LOOKUP}),
-            head=bool(names & {"auto", HEAD}),
-            depth=min(depth, MOST_GUESSES),
+            lookup=bool(names & {"auto", NGRAM}),
+            head=bool(names & {"auto", MTP}),
+            depth=min(depth, MAX_DRAFT_TOKENS),
             insists="auto" not in names or head_path is not None,
             head_path=None if head_path is None else Path(head_path),
         )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What a model's layers are built for."""
+
+    context: int | None = None  # if the user chose one
+    quantised_keys: bool = False
+    quantised_values: bool = False
+    slots: int = 1  # sequences that may be in forward passes at once
+    experts_used: int | None = None  # by each token, if fewer than the model was trained with
+    speculation: SpeculativeConfig = field(default_factory=SpeculativeConfig)
+
+    def __post_init__(self) -> None:
+        _check_count(self.context, 0, MAX_CONTEXT, "the context must be from {} to {} tokens")
+        _check_count(self.slots or 0, 1, MAX_SLOTS, "there must be from {} to {} slots")
+        _check_count(self.experts_used, 1, MAX_CONTEXT, "a token must use {} expert or more")
+
+
+@dataclass(frozen=True)
+class OffloadConfig:
+    """Where experts may live, and how they move. Sizes are in bytes, and rates in bytes a second."""
+
+    vram: int | None = None
+    ram: int | None = None
+    pin: str = "auto"
+    pin_limit: int | None = None
+    mirrors: tuple[Path, ...] = ()  # folders that hold copies of the model's files
+    link_limit: int | None = None
+    disk_limit: int | None = None  # for each drive
+    cpu_share: float | None = None  # of missed experts; by default what the measured rates favor
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        share = self.cpu_share
+        if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise HeadraceError(f"the CPU's share must be from 0 to 1, not {share!r}")
+        if self.pin not in PIN_MODES:
+            raise HeadraceError(f"unknown way to pin {self.pin!r}; use {' or '.join(PIN_MODES)}")
+        _check_count(self.threads, 1, MAX_THREADS, "there must be from {} to {} threads")
+
+    def has_cpu_experts(self, on_gpu: bool) -> bool:
+        """The CPU device has no transfers to avoid, so it has CPU experts only if they are given a share."""
+        return on_gpu if self.cpu_share is None else self.cpu_share > 0
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    device: str = "auto"
+    products: str = "auto"
+    model: ModelConfig = field(default_factory=ModelConfig)
+    offload: OffloadConfig = field(default_factory=OffloadConfig)
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "EngineConfig":
+        """From the arguments of `headrace.load`, by name."""
+        cache_types = options["cache_type_k"], options["cache_type_v"]
+        for name in cache_types:
+            if name not in CACHE_TYPES:
+                raise HeadraceError(f"the cache type {name!r} is not implemented; use f16 or q8_0")
+        if options["deterministic"] and options["cpu_share"]:
+            raise HeadraceError("--deterministic turns CPU experts off, so it cannot go with --cpu-share")
+        keys, values = (name == "q8_0" for name in cache_types)
+        drafts = SpeculativeConfig.parse(
+            options["spec_type"], options["spec_draft_n_max"], options["spec_draft_model"]
+        )
+        model = ModelConfig(
+            options["context"], keys, values, options["slots"], options["experts_used"], drafts
+        )
+
+        sizes = {name: parse_size(options[name]) for name in SIZES if options[name] is not None}
+        limits: Any = sizes | {name: parse_rate(options[name]) for name in RATES if options[name] is not None}
+        mirrors = options["mirrors"] or ()
+        offload = OffloadConfig(
+            pin=options["pin"],
+            mirrors=tuple(map(Path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)),
+            cpu_share=0 if options["deterministic"] else options["cpu_share"],
+            threads=options["threads"],
+            **limits,
+        )
+        return cls(str(options["device"]), options["products"], model, offload)
+
+
+def _check_count(count: object, least: int, most: int, rule: str) -> None:
+    if count is not None and not (isinstance(count, int) and least <= count <= most):
+        raise HeadraceError(f"{rule.format(least, most)}, not {count!r}")

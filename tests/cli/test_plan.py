@@ -18,7 +18,7 @@ def test_the_plan_is_the_engines(cli, heavy_gguf):
     flags = "--device", "cpu", "-c", 256, "--vram", "20M"
     report = json.loads(cli("plan", heavy_gguf, *flags, "--json").out)
     with headrace.load(heavy_gguf, device="cpu", context=256, vram="20M") as engine:
-        plan, tiers, card = engine._walker.store.plan, engine.tiers, report["bytes"]["card"]
+        plan, tiers, card = engine.plan, engine.tiers, report["bytes"]["card"]
     assert (card.pop("budget"), sum(card.values())) == (20 << 20, plan.arena_bytes)
     assert (report["longest_pass"], report["estimated"]) == (plan.longest_pass, [])
     experts = [report["bytes"][place]["experts"] for place in ("card", "ram", "disk")]

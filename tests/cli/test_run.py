@@ -11,7 +11,7 @@ from support.twins import rewrite
 
 from headrace.cli import chat, reply, run
 from headrace.formats.gguf import GgufFile
-from headrace.runner.model_runner import Walker
+from headrace.runner.model_runner import ModelRunner
 from headrace.text.tokenizer import Tokenizer
 
 GREEDY = ("--device", "cpu", "-c", 256, "--temp", 0, "--ignore-eos")
@@ -166,15 +166,15 @@ def test_a_message_too_long_ends_a_script_but_not_a_persons_chat(cli, tiny_gguf,
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monkeypatch, steps):
     first = asking(turn("user", "one"))
     partial = cli("run", tiny_gguf, *GREEDY, "-n", steps + 1, "--raw", "-p", first).out.removesuffix("\n")
-    calls, walk, handler = [], Walker.walk, signal.getsignal(signal.SIGINT)
+    calls, forward, handler = [], ModelRunner.forward, signal.getsignal(signal.SIGINT)
 
-    def pressing(walker, *arguments):
+    def pressing(runner, *arguments, **options):
         if len(calls) == steps:
             signal.raise_signal(signal.SIGINT)
         calls.append(arguments)
-        return walk(walker, *arguments)
+        return forward(runner, *arguments, **options)
 
-    monkeypatch.setattr(Walker, "walk", pressing)
+    monkeypatch.setattr(ModelRunner, "forward", pressing)
     result = cli("run", tiny_gguf, *GREEDY, "-n", 8, "--spec-type", "none", stdin=b"one\ntwo\n")
     kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped while reading, a message is dropped
     assert prompts[1] == asking(*kept, turn("user", "two"))

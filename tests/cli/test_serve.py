@@ -67,8 +67,8 @@ def test_status_is_llama_servers_and_sigterm_saves_the_cache(tiny_gguf, tmp_path
         process.terminate()
         assert process.wait(PATIENCE) == 0
         assert "Traceback" not in process.stderr.read()
-    with serving(tiny_gguf, context=256, folder=tmp_path / "new") as scheduler:
-        assert Client(scheduler, [*REQUEST["prompt"], 70, 71], max_tokens=0).wait()[-1].cached == 31
+    with serving(tiny_gguf, context=256, folder=tmp_path / "new") as async_engine:
+        assert Client(async_engine, [*REQUEST["prompt"], 70, 71], max_tokens=0).wait()[-1].cached == 31
 
 
 def test_a_closed_terminal_saves_the_cache(tiny_gguf, tmp_path):

@@ -21,7 +21,7 @@ import headrace
 from headrace.bench.servers import client, soak
 from headrace.bench.servers.play import PROBE
 from headrace.bench.servers.target import Target
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.server.serve import listening
 
 GIB = 2**30
@@ -154,10 +154,12 @@ def test_a_server_that_skips_work_is_refused(cli, start, dialect, habit, message
 
 def test_headrace_and_a_started_llama_server_agree(cli, tiny_gguf):
     command = shlex.join(map(str, [llama_cpp.tool("llama-server"), "-m", tiny_gguf, "-c", 256, "-t", 1]))
-    scheduler, children = Scheduler(), psutil.Process().children()
+    async_engine, children = AsyncEngine(), psutil.Process().children()
     with (
-        listening(scheduler, "127.0.0.1", 0) as url,
-        running(scheduler, lambda: headrace.load(tiny_gguf, device="cpu", context=256, link_limit="9GB/s")),
+        listening(async_engine, "127.0.0.1", 0) as url,
+        running(
+            async_engine, lambda: headrace.load(tiny_gguf, device="cpu", context=256, link_limit="9GB/s")
+        ),
     ):
         flags = ["-p", 8, "-n", 2, "-d", 6, "-r", 1, "--api-key", "sluice", "--json"]
         out = cli("ab", url, f"{command} --api-key sluice", *flags).out

@@ -5,28 +5,28 @@ import pytest
 from server.scripted import PATIENCE, ScriptedEngine, running, wait_until
 from support.serving import Client, together
 
-from headrace.engine.async_engine import Scheduler, UnavailableError
-from headrace.engine.request import Reading
+from headrace.engine.async_engine import AsyncEngine, UnavailableError
+from headrace.engine.request import PrefillProgress
 from headrace.errors import HeadraceError, ModelError
 
 
 @pytest.fixture
-def scheduler():
-    scheduler = Scheduler(queue_limit=2)
-    with running(scheduler, lambda: nullcontext(ScriptedEngine())):
-        yield scheduler
+def async_engine():
+    async_engine = AsyncEngine(queue_limit=2)
+    with running(async_engine, lambda: nullcontext(ScriptedEngine())):
+        yield async_engine
 
 
 @pytest.fixture
 def slotted():
-    scheduler = Scheduler()
-    with running(scheduler, lambda: nullcontext(ScriptedEngine(context=256, slots=3))):
-        yield scheduler
+    async_engine = AsyncEngine()
+    with running(async_engine, lambda: nullcontext(ScriptedEngine(context=256, slots=3))):
+        yield async_engine
 
 
-def stall(scheduler):
-    client = Client(scheduler, "~>")
-    assert scheduler.engine.stalled.wait(PATIENCE)
+def stall(async_engine):
+    client = Client(async_engine, "~>")
+    assert async_engine.engine.stalled.wait(PATIENCE)
     return client
 
 
@@ -34,36 +34,38 @@ def prompts_read(engine):
     return [text for texts in engine.passes for text in texts if len(text) > 1]
 
 
-def test_requests_are_answered_in_order_and_a_cancelled_one_frees_its_place(scheduler):
-    first, second, third = stall(scheduler), Client(scheduler, "2>"), Client(scheduler, "3>")
+def test_requests_are_answered_in_order_and_a_cancelled_one_frees_its_place(async_engine):
+    first, second, third = stall(async_engine), Client(async_engine, "2>"), Client(async_engine, "3>")
     with pytest.raises(UnavailableError, match="2 requests are waiting"):
-        Client(scheduler, "4>")
-    scheduler.cancel(second.job)
-    fifth = Client(scheduler, "5>")
-    scheduler.engine.release.set()
+        Client(async_engine, "4>")
+    async_engine.cancel(second.job)
+    fifth = Client(async_engine, "5>")
+    async_engine.engine.release.set()
     assert [client.text() for client in (first, third, fifth)] == ["Hello"] * 3
-    assert prompts_read(scheduler.engine) == ["~>", "3>", "5>"]
+    assert prompts_read(async_engine.engine) == ["~>", "3>", "5>"]
     assert second.events.empty()
 
 
-def test_cancelling_ends_a_prefill_between_layers(scheduler):
-    first, second = stall(scheduler), Client(scheduler, "2>")
-    scheduler.cancel(first.job)
+def test_cancelling_ends_a_prefill_between_layers(async_engine):
+    first, second = stall(async_engine), Client(async_engine, "2>")
+    async_engine.cancel(first.job)
     assert second.text() == "Hello"
-    assert prompts_read(scheduler.engine) == ["2>"]
+    assert prompts_read(async_engine.engine) == ["2>"]
 
 
-def test_progress_counts_from_what_is_cached(scheduler):
-    Client(scheduler, "abc>").wait()
-    events = Client(scheduler, "abcdefghij>").wait()
-    readings = [(event.total, event.cached, event.done) for event in events if isinstance(event, Reading)]
+def test_progress_counts_from_what_is_cached(async_engine):
+    Client(async_engine, "abc>").wait()
+    events = Client(async_engine, "abcdefghij>").wait()
+    readings = [
+        (event.total, event.cached, event.done) for event in events if isinstance(event, PrefillProgress)
+    ]
     assert readings == [(11, 3, done) for done in (3, 5, 7, 9, 11)]
 
 
 @pytest.mark.parametrize(("prompt", "kind"), [("!>", HeadraceError), ("^>", ZeroDivisionError)])
-def test_a_failed_request_does_not_hurt_the_next(scheduler, prompt, kind):
-    assert isinstance(Client(scheduler, prompt).wait()[-1], kind)
-    assert Client(scheduler, "2>").text() == "Hello"
+def test_a_failed_request_does_not_hurt_the_next(async_engine, prompt, kind):
+    assert isinstance(Client(async_engine, prompt).wait()[-1], kind)
+    assert Client(async_engine, "2>").text() == "Hello"
 
 
 @pytest.mark.parametrize("leaver", ["~ab>", "2>"])
@@ -72,7 +74,7 @@ def test_of_two_that_share_a_pass_only_the_one_that_leaves_ends(slotted, leaver)
         clients = {prompt: Client(slotted, prompt) for prompt in ("~ab>", "2>")}
     assert slotted.engine.stalled.wait(PATIENCE)
     slotted.cancel(clients.pop(leaver).job)
-    wait_until(lambda: None in slotted.slots.jobs[:2])  # while the pass is still stalled
+    wait_until(lambda: None in slotted.scheduler.slots[:2])  # while the pass is still stalled
     slotted.engine.release.set()
     assert [client.text() for client in clients.values()] == ["Hello"]
     assert prompts_read(slotted.engine) == list(clients)
@@ -89,33 +91,33 @@ def test_a_request_for_a_busy_slot_holds_up_no_other(slotted):
     with together(slotted):
         clients = Client(slotted, "1>", slot=1), Client(slotted, "2>", slot=1), Client(slotted, "3>")
     assert [client.wait()[0].slot for client in clients] == [1, 1, 0]
-    assert prompts_read(slotted.engine) == ["3>", "1>", "2>"]
+    assert prompts_read(slotted.engine) == ["1>", "3>", "2>"]
     with pytest.raises(HeadraceError, match="no slot 3"):
         Client(slotted, "4>", slot=3)
 
 
-def test_stopping_fails_what_is_unfinished(scheduler):
-    clients = [stall(scheduler), Client(scheduler, "2>")]
-    scheduler.stop()
+def test_stopping_fails_what_is_unfinished(async_engine):
+    clients = [stall(async_engine), Client(async_engine, "2>")]
+    async_engine.stop()
     assert all(isinstance(client.wait()[-1], UnavailableError) for client in clients)
     with pytest.raises(UnavailableError, match="stopping"):
-        Client(scheduler, "3>")
+        Client(async_engine, "3>")
 
 
-def test_a_cancelled_errand_is_not_run(scheduler):
-    first, errand = stall(scheduler), Mock()
-    assert scheduler.schedule(errand, 0).cancel()
-    scheduler.engine.release.set()
+def test_a_cancelled_errand_is_not_run(async_engine):
+    first, errand = stall(async_engine), Mock()
+    assert async_engine.schedule(errand, 0).cancel()
+    async_engine.engine.release.set()
     first.wait()
-    assert scheduler.call(lambda slots: slots.jobs[0], 0) is None
+    assert async_engine.schedule(lambda scheduler: scheduler.slots[0], 0).result() is None
     errand.assert_not_called()
 
 
-def test_a_failure_to_tidy_does_not_stop_the_engine(scheduler, caplog):
-    scheduler.slots.cache.tidy = Mock(side_effect=MemoryError("no room"))
-    Client(scheduler, "1>").wait()
+def test_a_failure_to_tidy_does_not_stop_the_engine(async_engine, caplog):
+    async_engine.scheduler.cache.tidy = Mock(side_effect=MemoryError("no room"))
+    Client(async_engine, "1>").wait()
     wait_until(lambda: "not tidied: no room" in caplog.text)
-    assert Client(scheduler, "2>").text() == "Hello"
+    assert Client(async_engine, "2>").text() == "Hello"
 
 
 def test_a_failed_load_is_raised():
@@ -123,4 +125,4 @@ def test_a_failed_load_is_raised():
         raise ModelError("damaged")
 
     with pytest.raises(ModelError, match="damaged"):
-        Scheduler().run(load)
+        AsyncEngine().run(load)

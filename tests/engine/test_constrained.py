@@ -7,7 +7,6 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 import headrace
-from headrace.engine.output import answer
 from headrace.engine.request import Request
 from headrace.engine.sampler import Sampling
 from headrace.text.grammar import from_json_schema
@@ -27,7 +26,7 @@ def test_replies_fit_their_schema(tiny, model):
         prompt = engine.tokenizer.encode("A gate:")
         for seed in range(4):
             sampling = Sampling(temperature=1, top_k=40 * (seed % 2), seed=seed)
-            _, *tokens, end = answer(session, Request(prompt, sampling=sampling, grammar=grammar))
+            _, *tokens, end = session.answer(Request(prompt, sampling=sampling, grammar=grammar))
             reply = "".join(token.text for token in tokens)
             assert end.reason == "stop_token"
             assert Gate.model_validate_json(reply).model_dump() == json.loads(reply)

@@ -3,15 +3,14 @@ import math
 import pytest
 from server.scripted import ScriptedEngine
 
-from headrace.engine.output import answer
 from headrace.engine.request import Request
 from headrace.errors import ContextError, HeadraceError
 
 
 def ask(engine, prompt="Q>", **fields):
     """The texts of the tokens written, and the end."""
-    _, *tokens, end = answer(engine, Request(engine.tokenizer.encode(prompt), **fields))
-    assert (end.held, end.written) == (len(engine.tokens), len(tokens))
+    _, *tokens, end = engine.session.answer(Request(engine.tokenizer.encode(prompt), **fields))
+    assert (end.held, end.generated) == (len(engine.tokens), len(tokens))
     return [token.text for token in tokens], end
 
 
@@ -63,7 +62,7 @@ def test_a_grammar_that_needs_a_banned_token_fails():
 def test_no_tokens_only_reads_the_prompt():
     engine = ScriptedEngine()
     texts, end = ask(engine, max_tokens=0)
-    assert (texts, end.reason, end.read, end.held) == ([], "max_tokens", 2, 2)
+    assert (texts, end.reason, end.prefilled, end.held) == ([], "max_tokens", 2, 2)
 
 
 def test_ignoring_stop_tokens_runs_to_the_end_of_the_context():
@@ -72,7 +71,7 @@ def test_ignoring_stop_tokens_runs_to_the_end_of_the_context():
     assert ("".join(texts), end.reason) == ("abcdef", "context")
 
     engine = ScriptedEngine("")
-    _, token, _ = answer(engine, Request(engine.tokenizer.encode(">"), 1, ignore_eos=True))
+    _, token, _ = engine.session.answer(Request(engine.tokenizer.encode(">"), 1, ignore_eos=True))
     assert token.id not in engine.tokenizer.stop_tokens
 
 
@@ -91,21 +90,24 @@ def test_only_the_new_part_of_a_prompt_is_read(prompt, cache_prompt, cached):
     ask(engine, "abc>")
     engine.passes.clear()
     texts, end = ask(engine, prompt, cache_prompt=cache_prompt)
-    assert ("".join(texts), end.cached, end.read) == ("Hello", cached, len(prompt) - cached)
+    assert ("".join(texts), end.cached, end.prefilled) == ("Hello", cached, len(prompt) - cached)
     assert engine.passes[0] == [prompt[cached:]]
 
 
 def test_a_session_that_keeps_less_than_asked():
     engine = ScriptedEngine()
     ask(engine, "abc>")
-    engine.rewind = lambda length: ScriptedEngine.rewind(engine, min(length, 1))
+    rewind = engine.kv_cache.rewind
+    engine.kv_cache.rewind = lambda sequence, length: rewind(sequence, min(length, 1))
     assert ask(engine, "abcd>")[1].cached == 1
     assert engine.tokenizer.decode(engine.tokens) == "abcd>Hello"
 
 
 def test_probabilities_are_the_models_own_even_for_a_banned_token():
     engine = ScriptedEngine("")
-    _, token, _ = answer(engine, Request(engine.tokenizer.encode(">"), 1, ignore_eos=True, n_probs=1000))
+    _, token, _ = engine.session.answer(
+        Request(engine.tokenizer.encode(">"), 1, ignore_eos=True, n_probs=1000)
+    )
     assert token.logprob == pytest.approx(-50)
     assert token.likeliest[0] == (engine.tokenizer.eos, pytest.approx(0))
     assert len(token.likeliest) == engine.tokenizer.size
@@ -127,5 +129,5 @@ def test_a_refused_request_leaves_the_session_alone(fields, kind, message):
     engine = ScriptedEngine()
     ask(engine)
     with pytest.raises(kind, match=message):
-        list(answer(engine, Request(**fields)))
+        list(engine.session.answer(Request(**fields)))
     assert engine.tokenizer.decode(engine.tokens) == "Q>Hello"

@@ -110,7 +110,7 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_does(settings, penalty):
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 5}, {"top_k": 62, "top_p": 0.9}])
 def test_the_leaders_alone_draw_what_the_whole_vocabulary_does(settings):
     values = torch.randn(1, 20_001, generator=torch.Generator().manual_seed(0)).round(decimals=1)
-    (leaders := Logits.leading(1)).take(Kernels(), values)
+    (leaders := Logits.empty(1, 0, top_k_only=True)).copy_from(Kernels(), values)
     banned = values[0].topk(2).indices.tolist()
     short, whole = (Sampler(Sampling(**OFF | settings), banned) for _ in range(2))
     assert short.reach <= LEADERS

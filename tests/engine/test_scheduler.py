@@ -9,8 +9,8 @@ from support.serving import RECURRENT, WINDOWED, Asker, ids, serving, together, 
 from support.specimens import specimen
 
 from headrace.engine import scheduler as slots
-from headrace.engine.async_engine import Scheduler
-from headrace.engine.request import Reading, Token
+from headrace.engine.async_engine import AsyncEngine
+from headrace.engine.request import PrefillProgress, Token
 from headrace.layers import kv_cache
 from headrace.planner import footprint
 
@@ -22,7 +22,7 @@ def scarce(monkeypatch):
     """Rings of 128, as few carries as a large model gets, and a step after every layer."""
     monkeypatch.setattr(kv_cache, "RING_SLACK", 20)
     monkeypatch.setattr(footprint, "CARRIES_BYTES", 0)
-    monkeypatch.setattr(slots, "TURN_SECONDS", 0)
+    monkeypatch.setattr(slots, "PREFILL_SLICE", 0)
 
 
 @both_kinds
@@ -47,8 +47,10 @@ def test_a_reply_goes_on_between_the_layers_of_a_prompt(name, device):
             prompt = Asker(scheduler, ids(200, 2), log=log, slot=1)
         for asker in (reply, brief, prompt):
             asker.checked()
-        layers = len(scheduler.engine._walker.model.layers)
-    readings = [at for at, (asker, event) in enumerate(log) if asker is prompt and isinstance(event, Reading)]
+        layers = len(scheduler.engine.model.layers)
+    readings = [
+        at for at, (asker, event) in enumerate(log) if asker is prompt and isinstance(event, PrefillProgress)
+    ]
     between = [event for asker, event in log[readings[1] : readings[-1]] if asker is reply]
     assert [type(event) for event in between] == [Token] * (layers - 1)
     assert passes.count([200]) == 1
@@ -66,12 +68,12 @@ def test_replies_that_outgrow_the_context_take_turns(device, ram):
 
 
 def test_the_least_memory_that_loads_serves_the_whole_context(device):
-    scheduler = Scheduler()
+    scheduler = AsyncEngine()
     with running(scheduler, lambda: load_with(specimen(RECURRENT).path, device, 0, 256, slots=2)):
         passes = watch_passes(scheduler)
         askers = Asker(scheduler, ids(40, 0)), Asker(scheduler, ids(253, 1))
         assert [asker.checked().reason for asker in askers] == ["max_tokens", "context"]
-        assert max(map(sum, passes)) <= scheduler.engine._walker.store.plan.longest_pass < 253
+        assert max(map(sum, passes)) <= scheduler.engine.plan.longest_pass < 253
 
 
 @both_kinds
@@ -91,4 +93,4 @@ def test_a_mixed_load_with_cancellations_in_a_small_context(name, device, tmp_pa
             for asker in askers:
                 asker.checked()
                 histories.append(asker.history)
-        assert scheduler.slots.totals.cached > 100
+        assert scheduler.scheduler.totals.cached > 100

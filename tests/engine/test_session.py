@@ -191,7 +191,15 @@ def test_closing_frees_the_arena_at_once(heavy_gguf, device):
     try:
         with load_with(heavy_gguf, device, 0.5) as engine:
             engine.logits([1, 2, 3])
-            arena = weakref.ref(engine._walker.store.arena)
+            arena = weakref.ref(engine.runner.arena.memory)
         assert arena() is None
     finally:
         gc.enable()
+
+
+def test_the_engine_sets_pytorchs_threads_only_while_it_works(tiny_gguf):
+    during = []
+    with headrace.load(tiny_gguf, device="cpu", context=64, threads=2) as engine:
+        assert torch.get_num_threads() == 1
+        engine.session().prefill(list(range(20)), lambda *_: during.append(torch.get_num_threads()))
+        assert (torch.get_num_threads(), engine.threads, set(during)) == (1, 2, {2})

@@ -13,7 +13,7 @@ from support.twins import planned, rewrite, values_of
 
 import headrace
 from headrace.cli.split import SplitOptions
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.handoff.receiver import Receiver
 from headrace.server.serve import listening
 
@@ -116,15 +116,15 @@ def decoder(model, folder, flags="-np 1", context=1024):
 @contextmanager
 def headrace_server(model, context=1024, slots=1, limits=None, **options):
     """`options` are those of `serve`, by their names in Python."""
-    scheduler = Scheduler(limits)
-    extras = SplitOptions(**options).extras(scheduler, "cpu")
+    async_engine = AsyncEngine(limits)
+    extras = SplitOptions(**options).extras(async_engine, "cpu")
     engine = extras.load(lambda: headrace.load(model, device="cpu", context=context, slots=slots))
     with (
-        listening(scheduler, "127.0.0.1", 0, first=extras.routes) as url,
-        running(scheduler, lambda: engine),
+        listening(async_engine, "127.0.0.1", 0, first=extras.routes) as url,
+        running(async_engine, lambda: engine),
         connected(url) as server,
     ):
-        server.scheduler = scheduler
+        server.async_engine = async_engine
         yield server
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support.placement import continue_from
 from support.specimens import specimen
 
 import headrace
@@ -24,10 +25,10 @@ TOKENS = 100
 class Saved:
     def __init__(self, name, context=4096):
         self.engine = headrace.load(specimen(name).path, device="cpu", context=context)
-        self.codec, self.prompt = Codec(self.engine._walker.model), specimen(name).prompt[:TOKENS]
+        self.codec, self.prompt = Codec(self.engine.model), specimen(name).prompt[:TOKENS]
         with self.engine.session() as session:
             session.prefill(self.prompt)
-            self.state = freeze(self.engine._walker.pool, session._sequence)
+            self.state = freeze(self.engine.kv_cache, session._sequence)
         self.data = self.encode(self.state)
 
     def encode(self, state, layout=PLAIN):
@@ -55,13 +56,13 @@ def test_a_restored_window_goes_back_only_as_far_as_its_cells(context):
     saved = Saved("gpt-oss", context)
     state, _ = saved.decode(saved.data)
     assert saved.encode(state) == saved.data
-    pool, reach = saved.engine._walker.pool, TOKENS - SPARE_CELLS
+    pool, reach = saved.engine.kv_cache, TOKENS - SPARE_CELLS
     assert len(thaw(pool, state, reach - 1).tokens) == 0
     with saved.engine.session() as session:
-        session._sequence = thaw(pool, state, reach)
+        continue_from(session, thaw(pool, state, reach))
         assert len(session.tokens) == reach
         restored = session.prefill(saved.prompt[reach:])
-        session._sequence = pool.open()
+        continue_from(session, pool.open())
         session.prefill(saved.prompt[:reach])
         assert torch.allclose(restored, session.prefill(saved.prompt[reach:]), atol=1e-2)
 

@@ -19,7 +19,7 @@ from support.simulated_server import Machine, Simulated, serving
 from support.twins import keys_of, planned, rewrite, values_of
 
 from headrace.cli.split import SplitOptions
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.checkpoints import TAIL
 from headrace.errors import HeadraceError
 from headrace.handoff.decoder import Decoder
@@ -95,13 +95,13 @@ def test_its_last_reply_counts_as_cached(plain, fresh):
 )
 def test_a_later_turn_takes_the_quickest_way(plain, forecast, monkeypatch, seconds, reuse, read, fresh):
     monkeypatch.setattr(forecast, "seconds_per_token", seconds)
-    prompt, totals = fresh(100), plain.front.scheduler.slots.totals
+    prompt, totals = fresh(100), plain.front.async_engine.scheduler.totals
     plain.front.complete(prompt, n_predict=101)
-    prompt, before = prompt + [PLAIN_TOKEN] * 100 + fresh(50), totals.read
+    prompt, before = prompt + [PLAIN_TOKEN] * 100 + fresh(50), totals.prefilled
     reused, handed = plain.front.scores(prompt, cache_prompt=reuse)
-    assert (reused, totals.read - before) == (249, read)
+    assert (reused, totals.prefilled - before) == (249, read)
     assert error(handed, plain.back.scores(prompt, cache_prompt=False)[1]) < LIMIT
-    shared = plain.front.scheduler.slots.cache.reusable(prompt, slot=0)
+    shared = plain.front.async_engine.scheduler.cache.reusable(prompt, slot=0)
     assert shared == (99 if read == 49 else 249)  # what the decoder computed serves only hand-overs
 
 
@@ -223,7 +223,7 @@ def test_stopping_ends_a_request_that_waits_for_the_decoder(plain, tiny_gguf, mo
     with headrace_server(tiny_gguf, handoff_min_tokens=9, **options) as front, ThreadPoolExecutor(1) as pool:
         reply = pool.submit(front.client.post, "/completion", json={"prompt": fresh(20)})
         assert waiting.wait(PATIENCE)
-        front.scheduler.stop()
+        front.async_engine.stop()
         assert reply.result().json()["error"]["message"] == "the server is stopping"
     wait_until(lambda: not list(plain.folder.iterdir()))
 
@@ -265,7 +265,7 @@ def test_a_hybrid_whose_prompt_ends_otherwise_is_not_read_again(tmp_path_factory
         both.front.complete(prompt)
         reused, scores = both.front.scores(later)
         assert reused == (149 - TAIL if "version 4" in log.text else len(later) - 1)
-        assert both.front.scheduler.slots.totals.read < 180
+        assert both.front.async_engine.scheduler.totals.prefilled < 180
         assert error(scores, both.back.scores(later, cache_prompt=False)[1]) < LIMIT
 
 
@@ -327,4 +327,4 @@ def test_a_wrong_key_shows_before_the_model_loads(tmp_path):
     server = Simulated(Machine())
     server.answer = lambda *_: (401, {"error": {"message": "Invalid API Key"}})
     with serving(server) as url, pytest.raises(HeadraceError, match="Invalid API Key"):
-        SplitOptions(decode_on=url, slot_dir=str(tmp_path)).extras(Scheduler(), "cpu")
+        SplitOptions(decode_on=url, slot_dir=str(tmp_path)).extras(AsyncEngine(), "cpu")

@@ -37,7 +37,7 @@ def test_a_file_of_this_model_joins_the_cache(tmp_path):
         server.slot("restore", "own")
         (tmp_path / "own").write_bytes(data + bytes(1))  # in place, so the attribute stays
         server.slot("restore", "own", id=1)
-        assert [outline.imported is None for outline in server.scheduler.slots.latest] == [True, False]
+        assert [outline.imported is None for outline in server.async_engine.scheduler.latest] == [True, False]
         server.slot("erase", id=1)
         assert reused(server, TEXT + MORE[:9], id_slot=1) == 100
     assert len(list(tmp_path.glob("*.conversation"))) == 1

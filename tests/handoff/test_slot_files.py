@@ -3,6 +3,7 @@
 import pytest
 from handoff.decoders import TWINS, decoder, subject
 from support.logits import BFLOAT16, GAIN, LAYERS, error, tolerance
+from support.placement import continue_from
 from support.specimens import NAMES, RECENT
 from support.tiny import VARIANTS
 
@@ -62,7 +63,7 @@ def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, t
         headrace.load(model, device=device, context=context, **types) as engine,
         engine.session() as session,
     ):
-        codec, pool = Codec(engine._walker.model), engine._walker.pool
+        codec, pool = Codec(engine.model), engine.kv_cache
         server.complete(prompt[:-1], id_slot=0)
         server.slot("save", "theirs")
         _, alone = server.scores(prompt, id_slot=0)
@@ -82,6 +83,6 @@ def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, t
         assert error(handed, alone) < limit
 
         own = session.prefill(prompt[-1:])
-        session._sequence = thaw(pool, theirs)
+        continue_from(session, thaw(pool, theirs))
         assert session.tokens == prompt[:-1]
         assert error(session.prefill(prompt[-1:]), own) < limit

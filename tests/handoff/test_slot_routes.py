@@ -80,7 +80,7 @@ def test_abandoned_saves_of_a_busy_slot_hold_up_nothing_and_are_dropped(both):
     ours, _, _, folder = both
     address, release = (ours.client.base_url.host, ours.client.base_url.port), threading.Event()
     save = b"POST /slots/0?action=save HTTP/1.1\r\nHost: localhost\r\nContent-Length: 19\r\n\r\n"
-    ours.scheduler.schedule(lambda _: release.wait(PATIENCE))
+    ours.async_engine.schedule(lambda _: release.wait(PATIENCE))
     with ExitStack() as stack:
         clients = [
             stack.enter_context(socket.create_connection(address)) for _ in range(WAITING_REQUESTS + 2)
@@ -90,7 +90,7 @@ def test_abandoned_saves_of_a_busy_slot_hold_up_nothing_and_are_dropped(both):
         (refused,), _, _ = select.select(clients, [], [], PATIENCE)
         assert refused.recv(12) == b"HTTP/1.1 503"
         assert ours.post("/tokenize", content="Hi")["tokens"]
-    wait_until(lambda: not ours.scheduler._errands)
+    wait_until(lambda: not ours.async_engine._errands)
     assert ours.post("/tokenize", content="Hi")["tokens"]
     release.set()
     ours.slot("erase")

@@ -18,7 +18,7 @@ from headrace.kernels.reference.rows import activated
 from headrace.layers.basic import Linear
 from headrace.layers.experts import Experts
 from headrace.layers.weights import Vector, Weight
-from headrace.offload.desk import Desk
+from headrace.offload.cpu_experts import CpuExperts
 from headrace.offload.pinning import Pinner
 
 COUNT, CHOSEN, TOKENS = 5, 2, 19
@@ -45,12 +45,15 @@ def answer(experts, x, asked, threads):
         return tensor.bytes.ctypes.data + tensor.nbytes // count * np.arange(count)
 
     cpu = torch.device("cpu")
-    desk, team = Desk({0: experts}, [0], TOKENS, cpu, Pinner(cpu), addresses), Team(threads)
-    box = desk.box
+    desk, team = (
+        CpuExperts({0: experts}, [0], TOKENS, torch.zeros(1, 2), Pinner(cpu), addresses),
+        Team(threads),
+    )
+    box = desk.queue
     box.inputs[:], box.experts[:], box.answers[:] = x.flatten(), asked.flatten(), torch.nan
     box.header[mailbox.POSTED], box.header[mailbox.TOKENS] = 1, TOKENS
     with team.at_work():
-        assert attend().call(team.address, desk.address_for(box.header.numpy()))
+        assert attend().call(team.address, desk.duty[1])
     assert box.header[mailbox.REPLIED] == 1
     assert box.header[mailbox.ANSWERED] == len(set(asked.flatten().tolist()) - {NOBODY})
     return box.answers.view(TOKENS, CHOSEN, -1)

@@ -4,7 +4,7 @@ from support.placement import load_with, run
 from support.specimens import specimen
 
 from headrace.kv_cache.host_state import Frozen, freeze, thaw
-from headrace.runner.batch import Entry
+from headrace.runner.batch import BatchEntry
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss"])
@@ -12,13 +12,13 @@ def test_a_copy_goes_on_as_its_source_would(name, device):
     model = specimen(name)
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine:
-        pool = engine._walker.pool
+        pool = engine.kv_cache
         sequence = pool.open()
-        run(engine, Entry(sequence, ids[:140], snapshots={100}))
+        run(engine, BatchEntry(sequence, ids[:140], snapshots={100}))
         frozen = freeze(pool, sequence)
         bare = Frozen.of(frozen.tokens, frozen.arrays)
         for source, length in ((frozen, 140), (frozen, 100), (bare, 140), (sequence, 100), (sequence, 140)):
             copy = thaw(pool, source, length)
             assert copy.tokens == ids[:length]
-            assert error(run(engine, Entry(copy, ids[length:])), right[-1:]) < tolerance(device)
-        assert error(run(engine, Entry(sequence, ids[140:])), right[-1:]) < tolerance(device)
+            assert error(run(engine, BatchEntry(copy, ids[length:])), right[-1:]) < tolerance(device)
+        assert error(run(engine, BatchEntry(sequence, ids[140:])), right[-1:]) < tolerance(device)

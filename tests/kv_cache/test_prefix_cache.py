@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from server.scripted import PATIENCE
 from support.serving import RECURRENT, WINDOWED, Asker, ids, serving, watch_passes
 from support.specimens import specimen
 
@@ -29,7 +30,7 @@ def ask(scheduler, prompt, tokens=2, **fields):
 
 
 def held(scheduler):
-    return [tier.conversations for tier in scheduler.slots.cache.holdings()]
+    return [tier.conversations for tier in scheduler.scheduler.cache.holdings()]
 
 
 @both_kinds
@@ -38,7 +39,12 @@ def held(scheduler):
     [(512, 0, [2, 0, 0]), (288, None, [1, 1, 0]), (288, 0, [1, 0, 1])],
     ids=["card", "RAM", "disk"],
 )
-def test_only_the_tail_is_read_after_another_conversation(name, device, context, ram, tiers, tmp_path):
+def test_only_the_tail_is_read_after_another_conversation(
+    name, device, context, ram, tiers, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        "headrace.engine.async_engine.IDLE_SECONDS", PATIENCE
+    )  # or it may be tidied meanwhile
     with serving(name, device, context, ram=ram, folder=tmp_path) as scheduler:
         _, history = ask(scheduler, MAIN)
         ask(scheduler, OTHER)
@@ -86,7 +92,7 @@ def test_a_long_conversation_keeps_few_snapshots():
     with serving(RECURRENT) as scheduler:
         for length in range(100, 300, 10):
             Asker(scheduler, (MAIN + OTHER)[:length], 1).wait()
-        (outline,) = scheduler.slots.cache._card
+        (outline,) = scheduler.scheduler.cache._card
     assert 4 <= len(outline.reaches) <= checkpoints.PARTS + 2
 
 
@@ -108,7 +114,7 @@ def test_each_tier_keeps_to_its_limit_and_loses_the_oldest(tmp_path):
     (tmp_path / "notes.txt").write_text("not the cache's")
     with serving(RECURRENT, context=128) as scheduler:
         ask(scheduler, ids(100, 0), 1)
-        size = scheduler.slots.cache.holdings()[0].nbytes
+        size = scheduler.scheduler.cache.holdings()[0].nbytes
     with serving(RECURRENT, context=128, ram=2.5 * size, folder=tmp_path, disk=2.9 * size) as scheduler:
         for seed in range(7):
             Asker(scheduler, ids(100, seed), 1).wait()
@@ -186,14 +192,7 @@ def test_a_killed_servers_temporary_file_goes_and_a_removed_folder_comes_back(tm
 def test_state_computed_while_the_model_changed_is_not_kept(tmp_path):
     model = shutil.copy(specimen(RECURRENT).path, tmp_path / "model.gguf")
     with serving(model, folder=tmp_path) as scheduler:
-        walker = scheduler.engine._walker
-        walk = walker.walk
-
-        def walk_then_change(entries, out):
-            yield from walk(entries, out)
-            os.utime(model, (0, 0))
-
-        walker.walk = walk_then_change
+        scheduler.engine.runner.workers.check = lambda plan: os.utime(model, (0, 0))  # as a pass ends
         Asker(scheduler, MAIN[:80], 1).wait()
         assert held(scheduler) == [0, 0, 0]
 

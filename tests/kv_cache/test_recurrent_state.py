@@ -10,7 +10,7 @@ import headrace
 from headrace.layers import kv_cache
 from headrace.planner import footprint
 from headrace.runner import batch
-from headrace.runner.batch import Entry
+from headrace.runner.batch import BatchEntry
 
 SLACK = 20
 every_kind = pytest.mark.parametrize("name", ["qwen35moe", "nemotron_h", "gpt-oss"])
@@ -28,16 +28,16 @@ def test_a_sequence_rolls_back_to_a_named_snapshot(name, device):
     model = specimen(name)
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine:
-        pool = engine._walker.pool
+        pool = engine.kv_cache
         sequence, other = pool.open(), pool.open()
         entries = (
-            Entry(other, ids[:7]),
-            Entry(sequence, ids[:135] + [0] * 200, 0, snapshots={5, 131, 135, 300}),
+            BatchEntry(other, ids[:7]),
+            BatchEntry(sequence, ids[:135] + [0] * 200, 0, snapshots={5, 131, 135, 300}),
         )
         assert error(run(engine, *entries), right[6:7]) < tolerance(device)
         for length, kept in ((200, 135), (131, 131), (5, 5)):
             assert pool.rewind(sequence, length) == kept
-            assert error(run(engine, Entry(sequence, ids[kept:], 3)), right[-3:]) < tolerance(device)
+            assert error(run(engine, BatchEntry(sequence, ids[kept:], 3)), right[-3:]) < tolerance(device)
 
 
 @every_kind
@@ -88,15 +88,15 @@ def test_a_ring_rewinds_as_far_as_its_slack(device):
 def test_a_short_default_context_gets_cells_and_not_rings():
     with headrace.load(specimen("llama4").path, device="cpu") as engine:
         assert engine.context == 4096
-        assert {state.per for state in engine._walker.model.source.states} == {"token"}
+        assert {state.per for state in engine.model.source.states} == {"token"}
 
 
 def test_window_layers_take_no_memory_for_a_longer_context():
     def state_bytes(context):
         with headrace.load(specimen("gpt-oss").path, device="cpu", context=context) as engine:
-            windowed, whole = (layer.mixer for layer in engine._walker.model.layers)
+            windowed, whole = (layer.mixer for layer in engine.model.layers)
             assert windowed.sight.window and not whole.sight.window
-            return engine._walker.store.plan.state_bytes, 2 * whole.cache.keys.values.nbytes
+            return engine.plan.state_bytes, 2 * whole.cache.keys.values.nbytes
 
     (short, one_layer), (long, _) = state_bytes(1024), state_bytes(4096)
     assert long - short == (4096 - 1024) * one_layer

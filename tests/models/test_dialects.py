@@ -139,7 +139,7 @@ def test_yarn_without_rounding_has_the_frequencies_of_transformers(tmp_path):
         path, tmp_path / "twin.gguf", {f"gpt-oss.rope.{key}": value for key, value in settings.items()}
     )
     with headrace.load(twin, device="cpu", context=8) as engine:
-        ours = engine._walker.model.layers[0].mixer.rope
+        ours = engine.model.layers[0].mixer.rope
         frequencies, gain = ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")
         assert (ours.frequencies.read(), ours.gain) == (
             pytest.approx(frequencies.numpy(), 1e-5),

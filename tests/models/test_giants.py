@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from handoff.decoders import centred, decoder
 from support.logits import error, tolerance
-from support.placement import load_with, run
+from support.placement import continue_from, load_with, run
 from support.specimens import RECENT, specimen
 from support.twins import planned, rewrite, values_of
 
@@ -17,7 +17,7 @@ from headrace.formats.types import Type
 from headrace.formats.writer import PlannedTensor
 from headrace.handoff.codec import Codec
 from headrace.kv_cache.host_state import freeze, thaw
-from headrace.offload import scattered
+from headrace.offload import disk
 from headrace.runner.batch import Entry
 
 
@@ -47,7 +47,7 @@ def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, devic
     model = specimen(name)
     prompt, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, slots=2) as engine:
-        pool = engine._walker.pool
+        pool = engine.kv_cache
         first, second = pool.open(), pool.open()
         run(engine, Entry(first, prompt[:61] + prompt[:20], snapshots=[61]), Entry(second, prompt[:47]))
         assert pool.rewind(first, 61) == 61
@@ -59,10 +59,10 @@ def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, devic
 def test_a_state_goes_on_after_a_slot_file(name):
     model = specimen(name)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
-        codec, pool = Codec(engine._walker.model), engine._walker.pool
+        codec, pool = Codec(engine.model), engine.kv_cache
         session.prefill(model.prompt[:101])
         data = b"".join(codec.encode(freeze(pool, session._sequence), codec.sections.own_layout(4)))
-        session._sequence = thaw(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0])
+        continue_from(session, thaw(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0]))
         assert error(session.prefill(model.prompt[101:131]), model.by_transformers[130]) < tolerance("cpu")
 
 
@@ -121,7 +121,7 @@ def test_a_quantised_cache_is_read_where_it_is_listed(name, device):
 
 @pytest.mark.parametrize("most", [50, 9999], ids=["by threads", "alone"])
 def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tmp_path, monkeypatch):
-    monkeypatch.setattr(scattered, "MOST_ROWS_READ", most)
+    monkeypatch.setattr(disk, "MOST_ROWS_READ", most)
     model = specimen("qwen4exp")
     values = values_of(model.path)
     merged = [name for name in values if "down_inject" in name]

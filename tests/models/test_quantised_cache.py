@@ -47,9 +47,9 @@ def test_it_takes_34_bytes_for_64_and_keys_are_rotated(tiny):
     def load(**flags):
         with headrace.load(tiny.gguf("qwen3moe-wide"), device="cpu", context=64, **flags) as engine:
             engine.logits([5, 6, 7])
-            keys, arrays = engine._walker.model.layers[0].mixer.cache.keys, engine._walker.store.places.arrays
+            keys, arrays = engine.model.layers[0].mixer.cache.keys, engine.runner.arena.places.arrays
             scales = arrays[keys.scales].repeat_interleave(32, -1) if keys.scales else 1
-            return engine._walker.store.plan.footprint.state.slope, (arrays[keys.values].float() * scales)[:3]
+            return engine.plan.footprint.state.slope, (arrays[keys.values].float() * scales)[:3]
 
     (plain_bytes, plain), (quantised_bytes, rotated) = load(), load(**BOTH)
     assert quantised_bytes * 64 == plain_bytes * 34

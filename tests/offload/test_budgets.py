@@ -10,6 +10,7 @@ from support.placement import EXPERTS, LAYERS, STORED_BYTES, load_with
 from headrace.engine.async_engine import CacheLimits
 from headrace.offload import budgets
 from headrace.planner.memory import tightest
+from headrace.platforms import cpu
 from headrace.sizes import GIB, MIB
 
 GPU = torch.device("cuda")
@@ -21,8 +22,8 @@ GPU = torch.device("cuda")
 def test_weights_and_buffers_leave_room_for_the_prefix_cache_within_the_cgroup(
     monkeypatch, ram, buffers, weights
 ):
-    monkeypatch.setattr(budgets.psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
-    monkeypatch.setattr(budgets, "cgroup_rooms", lambda: [20 * GIB, 12 * GIB])
+    monkeypatch.setattr(cpu.psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
+    monkeypatch.setattr(cpu, "cgroup_ram", lambda: [20 * GIB, 12 * GIB])
     budget = budgets.ram_budget(GPU, ram, buffers)
     assert budget.weights == weights
     assert buffers + weights + budget.left_after(weights) == 10 * GIB

@@ -8,16 +8,24 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support.placement import EXPERTS, LAYERS, STORED_BYTES, load_with, present, random_ids
+from support.placement import (
+    EXPERTS,
+    LAYERS,
+    STORED_BYTES,
+    let_the_device_fetch,
+    load_with,
+    present,
+    random_ids,
+)
 
 import headrace
-from headrace.config import Transport
+from headrace.config import OffloadConfig
 from headrace.engine import loader
 from headrace.errors import HeadraceError, ModelError
-from headrace.offload.store import Store
-from headrace.platforms.cgroups import cgroup_rooms
+from headrace.offload.streamer import WeightStreamer
+from headrace.platforms.cpu import cgroup_ram
 from headrace.platforms.files import BLOCK
-from headrace.runner.forward import Pass
+from headrace.runner.forward import ForwardPass
 from headrace.sizes import GIB, parse_rate
 
 IN_RAM = 8  # experts of each layer
@@ -60,20 +68,20 @@ def test_card_and_ram_that_hold_all_between_them_never_need_the_disk(
         right = talk(resident, lengths)
     room = LAYERS * (EXPERTS - lacking) * STORED_BYTES
     monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: room)
-    fill = Store.fill_cache
+    fill = WeightStreamer.finish_loading
 
-    def fill_after_compiling(store, progress):
+    def fill_after_compiling(streamer, *arguments):
         """On a card, that leaves any experts in the cache."""
-        store.cache.shelves[0].put(np.array([EXPERTS - 1]), np.array([0]))
-        fill(store, progress)
+        streamer._cache.layers[0].put(np.array([EXPERTS - 1]), np.array([0]))
+        fill(streamer, *arguments)
 
-    monkeypatch.setattr(Store, "fill_cache", fill_after_compiling)
+    monkeypatch.setattr(WeightStreamer, "finish_loading", fill_after_compiling)
     with load_with(heavy_gguf, device, 0.5, CONTEXT) as engine:
-        store = engine._walker.store
-        store.link.reachable = reachable
+        runner = engine.runner
+        let_the_device_fetch(engine, reachable)
         for _ in range(2):
             assert torch.equal(talk(engine, lengths), right)
-            store.cache.clear()  # as after a fault
+            runner.arena.cache.clear()  # as after a fault
         assert present(engine) == {(layer, expert) for layer in range(LAYERS) for expert in range(lacking)}
         assert engine.tiers.uses.fetched > 0 == engine.tiers.bytes_read
 
@@ -85,7 +93,7 @@ def test_a_step_that_reads_the_disk_is_replayed_in_parts(heavy_gguf, device, mon
     with load_with(heavy_gguf, device, 0.8, CONTEXT) as engine:  # a ring slot must hold a token's experts
         assert all(map(engine.plan.for_pass(1).takes_at_once, engine.plan.footprint.banks))
         if device == "cuda":  # a CPU has no graphs
-            monkeypatch.setattr(Pass, "layers", None)
+            monkeypatch.setattr(ForwardPass, "_run_layers", None)
         assert torch.equal(talk(engine, [1] * 20), right)
         assert engine.tiers.bytes_read > 0
 
@@ -136,7 +144,7 @@ def test_limits_mirrors_and_a_lack_of_o_direct_change_no_answer(
     shutil.copy(tiny_gguf, tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(os, "open", refusing)
-    transport = Transport((tmp_path,), 6 * 10**9, 500 * 10**6, cpu_share=0)
+    transport = OffloadConfig(mirrors=(tmp_path,), link_limit=6 * 10**9, disk_limit=500 * 10**6, cpu_share=0)
     with caplog.at_level(logging.WARNING), load_with(tiny_gguf, device, 0, 64, 0, transport) as engine:
         assert torch.equal(talk(engine), right)
         assert engine.tiers.emulated and engine.tiers.bytes_read and len(engine.tiers.read_by_drive) == 2
@@ -185,4 +193,4 @@ def test_every_cgroup_above_the_process_limits_it(tmp_path, groups, files, rooms
         (folder := tmp_path / "sys/fs/cgroup" / group).mkdir(parents=True, exist_ok=True)
         for name, value in values.items():
             (folder / f"memory.{name}").write_text(f"{value}\n")
-    assert list(cgroup_rooms(tmp_path)) == rooms
+    assert list(cgroup_ram(tmp_path)) == rooms

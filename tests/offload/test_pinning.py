@@ -15,18 +15,27 @@ import numpy as np
 import pytest
 import torch
 from support.logits import tolerance
-from support.placement import DETERMINISTIC, EXPERTS, LAYERS, STORED_BYTES, load_with, random_ids
+from support.placement import (
+    DETERMINISTIC,
+    EXPERTS,
+    LAYERS,
+    STORED_BYTES,
+    Forward,
+    load_with,
+    plan_for,
+    random_ids,
+)
 
 import headrace
-from headrace.config import Transport
+from headrace.config import OffloadConfig
 from headrace.formats.gguf import GgufFile
-from headrace.offload import host_experts, link, pinning
-from headrace.offload.card_link import CardLink
-from headrace.offload.link import Link
+from headrace.offload import host_experts, pinning, transfer
 from headrace.offload.pinning import Pinner
 from headrace.offload.staging import BUFFERS
+from headrace.offload.transfer import CudaTransferQueue, TransferQueue
+from headrace.planner.execution import TransferMode
 from headrace.platforms.cuda import Driver, PinError
-from headrace.runner.batch import Entry
+from headrace.runner.batch import BatchEntry
 from headrace.runner.logits import Logits
 from headrace.sizes import GIB, MIB
 
@@ -83,10 +92,10 @@ def driver(device, monkeypatch):
         return pinner
 
     picky = Picky()
-    monkeypatch.setattr(link, "Pinner", with_driver)
+    monkeypatch.setattr(transfer, "Pinner", with_driver)
     monkeypatch.setattr(pinning, "RESERVE_BYTES", MIB)
     monkeypatch.setattr(host_experts, "THREADS", 1)  # so that the first layer gets what little there is
-    for kind in (Link, CardLink):
+    for kind in (TransferQueue, CudaTransferQueue):
         monkeypatch.setattr(kind, "BUFFER_BYTES", 16 * 4096)  # all of them hold six experts
     return picky
 
@@ -94,7 +103,7 @@ def driver(device, monkeypatch):
 @pytest.fixture
 def capped(driver):
     """The system grants the buffers, and one layer."""
-    cap = MIB + BUFFERS * Link.BUFFER_BYTES + LAYER_BYTES + 4 * mmap.PAGESIZE
+    cap = MIB + BUFFERS * TransferQueue.BUFFER_BYTES + LAYER_BYTES + 4 * mmap.PAGESIZE
     driver.allows = lambda memory: sum(driver.pinned.values()) + memory.nbytes <= cap
     return driver
 
@@ -105,10 +114,10 @@ def test_a_file_that_cannot_be_pinned_is_copied_in_pieces(
     right = resident(device)
     monkeypatch.setattr(host_experts, "LARGEST_REGION", 5 * STORED_BYTES // 3)
     driver.allows = lambda memory: memory.flags.writeable and memory.nbytes <= 2 * MIB
-    with caplog.at_level(logging.INFO), load_with(heavy_gguf, device, 0.5, transport=UNLIMITED) as engine:
-        store = engine._walker.store
-        assert store.link.ram.pinning[:3] == (0, ALL_BYTES, 0)
-        assert store.reachable and not store.workers.stager
+    with caplog.at_level(logging.INFO), load_with(heavy_gguf, device, 0.5, offload=UNLIMITED) as engine:
+        runner = engine.runner
+        assert runner.streamer.transfers.ram.pinning[:3] == (0, ALL_BYTES, 0)
+        assert engine.runner.streamer.fetch and not runner.workers.stager
         assert torch.equal(conversation(engine), right)
     assert (
         "pinned in a copy, because the file cannot be pinned (the driver answers CUDA_ERROR_NOT"
@@ -135,7 +144,7 @@ def test_copied_experts_leave_the_page_cache(heavy_gguf, device, driver, tmp_pat
             pytest.skip("this file system cannot give up its pages")
         assert path.read_bytes() and cached_bytes(tensor) >= tensor.nbytes
     driver.allows = lambda memory: memory.flags.writeable
-    with load_with(path, device, 0.5, transport=replace(UNLIMITED, cpu_share=0.5, threads=1)) as engine:
+    with load_with(path, device, 0.5, offload=replace(UNLIMITED, cpu_share=0.5, threads=1)) as engine:
         conversation(engine)
         tensors = [tensor for name, tensor in engine.file.tensors.items() if "_exps" in name]
         assert sum(map(cached_bytes, tensors)) < ALL_BYTES / 4  # large pages at its ends may stay
@@ -152,7 +161,7 @@ def test_kernels_use_the_address_that_the_driver_gives(heavy_gguf, driver, resid
         return twins[memory.ctypes.data][1].ctypes.data
 
     driver.elsewhere = elsewhere
-    with load_with(heavy_gguf, device, 0.5, transport=replace(UNLIMITED, pin="copy")) as engine:
+    with load_with(heavy_gguf, device, 0.5, offload=replace(UNLIMITED, pin="copy")) as engine:
         for memory, _ in twins.values():
             memory[:] = 0xFF
         assert torch.equal(conversation(engine, LENGTHS[:4]), right[:4])
@@ -162,13 +171,13 @@ def test_kernels_use_the_address_that_the_driver_gives(heavy_gguf, driver, resid
 @pytest.mark.parametrize("cpu_share", [0, 0.5])
 def test_experts_beyond_a_cap_are_staged(heavy_gguf, device, capped, resident, cpu_share, caplog):
     right, transport = resident(device), replace(UNLIMITED, cpu_share=cpu_share, threads=1)
-    with caplog.at_level(logging.INFO), load_with(heavy_gguf, device, 0.5, transport=transport) as engine:
-        store = engine._walker.store
-        assert store.workers.stager.layers == {1, 2}
-        assert not engine._walker.needs_host(store.plan_for(100))
+    with caplog.at_level(logging.INFO), load_with(heavy_gguf, device, 0.5, offload=transport) as engine:
+        runner = engine.runner
+        assert runner.workers.stager.layers == {1, 2}
+        assert plan_for(engine, 100).transfer is TransferMode.DEVICE_ON_DEMAND
         ours = conversation(engine)
         assert (engine.tiers.uses.on_cpu > 0) == bool(cpu_share) and engine.tiers.bytes_read == 0
-        assert store.workers.stager.measure([0] * LAYERS) > 0
+        assert runner.workers.stager.measure([0] * LAYERS) > 0
     if cpu_share:
         assert ((ours - right).norm(dim=1) / right.norm(dim=1)).median() < tolerance(device)
     else:
@@ -181,22 +190,21 @@ def test_experts_beyond_a_cap_are_staged(heavy_gguf, device, capped, resident, c
 def test_a_staged_step_inside_a_prompt_disturbs_nothing(heavy_gguf, device, capped, length):
     """They share the staging buffers."""
     ids = random_ids(length)
-    with load_with(heavy_gguf, device, 0.5, transport=replace(UNLIMITED, threads=1)) as engine:
-        walker, out = engine._walker, Logits.empty(1, engine.vocabulary_size)
+    with load_with(heavy_gguf, device, 0.5, offload=replace(UNLIMITED, threads=1)) as engine:
         right, short = engine.logits(ids, length - 1), [engine.logits([token]) for token in range(4)]
-        for done in walker.walk([Entry(walker.pool.open(), ids)], out):
+        for done in (out := Forward(engine, BatchEntry(engine.kv_cache.open(), ids))):
             assert torch.equal(engine.logits([done]), short[done])
         assert torch.equal(out.values, right)
-        with closing(walker.walk([Entry(walker.pool.open(), ids)], out)) as cancelled:
+        with closing(Forward(engine, BatchEntry(engine.kv_cache.open(), ids))) as cancelled:
             next(cancelled), next(cancelled)
         assert torch.equal(engine.logits([0]), short[0])
 
 
 def test_experts_that_were_never_staged_do_not_stay_in_the_cache(heavy_gguf, device, capped):
-    with load_with(heavy_gguf, device, 0.5, transport=replace(UNLIMITED, threads=1)) as engine:
-        workers, ids = engine._walker.store.workers, random_ids(35)
+    with load_with(heavy_gguf, device, 0.5, offload=replace(UNLIMITED, threads=1)) as engine:
+        workers, ids = engine.runner.workers, random_ids(35)
         right, queue = engine.logits(ids), workers.stager.queue
-        engine._walker.store.cache.clear()
+        engine.runner.arena.cache.clear()
         workers.pool.close()
         workers.stager.queue = queue._replace(timeout=0.01)
         with pytest.raises(headrace.HeadraceError, match="the CPU took too long"):
@@ -207,17 +215,19 @@ def test_experts_that_were_never_staged_do_not_stay_in_the_cache(heavy_gguf, dev
 
 def test_with_nothing_pinned_the_host_sends_all(heavy_gguf, device, resident, caplog):
     right = resident(device)
-    with load_with(heavy_gguf, device, 0.5, transport=Transport(pin_limit=0, cpu_share=0.5)) as engine:
+    with load_with(heavy_gguf, device, 0.5, offload=OffloadConfig(pin_limit=0, cpu_share=0.5)) as engine:
         assert torch.equal(conversation(engine), right)
-        assert not engine._walker.store.reachable
+        assert not engine.runner.streamer.fetch
     assert "even the staging buffers are not pinned" in caplog.text
     assert "the CPU computes no experts" in caplog.text
 
 
 def test_the_lanes_buffers_shrink_to_a_limit(heavy_gguf, device, driver):
-    transport = Transport(pin_limit=MIB + BUFFERS * Link.BUFFER_BYTES + MIB // 8, cpu_share=0.5, threads=1)
-    with load_with(heavy_gguf, device, 0.5, transport=transport) as engine:
-        assert 20 <= engine._walker.store.workers.lane.desk.tokens < 100
+    transport = OffloadConfig(
+        pin_limit=MIB + BUFFERS * TransferQueue.BUFFER_BYTES + MIB // 8, cpu_share=0.5, threads=1
+    )
+    with load_with(heavy_gguf, device, 0.5, offload=transport) as engine:
+        assert 20 <= engine.runner.workers.experts.tokens < 100
         engine.logits(random_ids(100))
         assert engine.tiers.uses.on_cpu == 0
         engine.logits(random_ids(20, seed=1))
@@ -225,7 +235,7 @@ def test_the_lanes_buffers_shrink_to_a_limit(heavy_gguf, device, driver):
 
 
 def test_experts_leave_a_reserve_for_buffers_that_are_pinned_later(heavy_gguf, device, capped):
-    with load_with(heavy_gguf, device, 0.5, transport=replace(UNLIMITED, threads=1)):
+    with load_with(heavy_gguf, device, 0.5, offload=replace(UNLIMITED, threads=1)):
         assert capped.allows(np.empty(MIB, np.uint8))
 
 

@@ -7,11 +7,11 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 from support.granite import TEXT, q4_k_m
+from support.placement import bare_cache
 
 import headrace
-from headrace.offload.cache import Cache
 from headrace.planner.footprint import Bank
-from headrace.runner.moe import ExpertCall
+from headrace.runner.moe import run_experts
 
 pytestmark = pytest.mark.granite
 
@@ -22,25 +22,25 @@ TEXTS = {"prose": TEXT, "code": inspect.getsource(argparse.HelpFormatter)}
 @pytest.fixture(scope="module")
 def traces():
     """For each text, bool [layers, tokens, experts]."""
-    submit, masks = ExpertCall.submit, []
+    masks = []
 
-    def spy(call, experts, routing):
+    def spy(ops, plan, weights, layer, spec, experts, routing, *rest):
         masks.append(np.eye(EXPERTS, dtype=bool)[routing.experts.numpy()].any(1))
-        submit(call, experts, routing)
+        run_experts(ops, plan, weights, layer, spec, experts, routing, *rest)
 
     with headrace.load(q4_k_m(), device="cpu", context=TOKENS) as engine:
         for text in TEXTS.values():
-            with patch.object(ExpertCall, "submit", spy), engine.session() as session:
+            with patch("headrace.runner.forward.run_experts", spy), engine.session() as session:
                 session.prefill(engine.tokenizer.encode(text)[:TOKENS])
     return dict(zip(TEXTS, np.split(np.array(masks), len(TEXTS)), strict=True))
 
 
 def hits_of_the_cache(trace, slots):
-    (shelf,), hits = Cache([Bank(EXPERTS, 0, 1, 0, 0)], range(slots)).shelves, 0
+    (shelf,), hits = bare_cache([Bank(EXPERTS, 0, 1, 0, 0)], range(slots)).layers, 0
     for wanted in trace:
         hits += np.count_nonzero(wanted & shelf.present)
         shelf.touch(wanted)
-        absent, free = np.flatnonzero(wanted & ~shelf.present), shelf.vacate(wanted)
+        absent, free = np.flatnonzero(wanted & ~shelf.present), shelf.evict_for(wanted)
         shelf.put(absent[: len(free)], free)
     return hits
 

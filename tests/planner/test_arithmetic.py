@@ -12,7 +12,7 @@ from headrace.planner.arithmetic import Arithmetic
 
 def arithmetic_of(path):
     with headrace.load(path, device="cpu", context=4096) as engine:
-        return Arithmetic(engine._walker.model, engine._walker.backend), engine._walker.model
+        return Arithmetic(engine.model, engine.backend), engine.model
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mixtral"])

@@ -8,7 +8,7 @@ from support.paper import on_paper
 from support.placement import STORED_BYTES, load_with, random_ids
 
 from headrace.calibration.probe import this_machine
-from headrace.config import Transport
+from headrace.config import OffloadConfig
 from headrace.engine.prediction import Predictor
 from headrace.kernels.backend import find_device
 from headrace.kernels.mailbox import CROSSING
@@ -160,11 +160,11 @@ def test_state_is_that_of_the_published_shapes(name, per_token, per_sequence):
 
 def test_an_engine_moves_and_reads_what_was_predicted(heavy_gguf, device, profiles):
     transport, machine = (
-        Transport(link_limit=2 * 10**9, disk_limit=10**8, cpu_share=0),
+        OffloadConfig(link_limit=2 * 10**9, disk_limit=10**8, cpu_share=0),
         this_machine(find_device(device)),
     )
     with (
-        load_with(heavy_gguf, device, 0.6, ram=0, transport=transport) as engine,
+        load_with(heavy_gguf, device, 0.6, ram=0, offload=transport) as engine,
         engine.session() as session,
     ):
         predicted = Predictor(engine, machine)(400)

@@ -12,12 +12,11 @@ from support.serving import RECURRENT, WINDOWED, Asker, ids, together, watch_pas
 from support.specimens import specimen
 
 import headrace
-from headrace.config import Speculation
-from headrace.engine.async_engine import Scheduler
+from headrace.config import ModelConfig, SpeculativeConfig
+from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import BudgetError, HeadraceError
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
-from headrace.layers.blueprint import ModelOptions
 from headrace.models.families import build
 from headrace.planner.fitting import fit
 from headrace.planner.footprint import Bank, Footprint, Line
@@ -110,7 +109,7 @@ def test_a_bad_size_is_named(text):
 @pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 def test_every_slot_fills_the_context_together_in_the_least_memory_that_loads(name, device):
     """Scratch refuses to hand out a byte beyond its plan, so a right answer shows that the plan held."""
-    path, scheduler = specimen(name).path, Scheduler()
+    path, scheduler = specimen(name).path, AsyncEngine()
     with running(scheduler, lambda: load_with(path, device, 0, 4 * (8 + 24), slots=4)):
         passes = watch_passes(scheduler)
         with together(scheduler):
@@ -126,7 +125,9 @@ def test_only_idle_memory_keeps_the_state_of_resting_conversations():
 
     def plan_in(nbytes):
         with GgufFile(specimen(RECURRENT).path) as file:
-            model = build(file, ModelOptions(256, slots=4, speculation=Speculation.parse("none", 0, None)))
+            model = build(
+                file, ModelConfig(256, slots=4, speculation=SpeculativeConfig.parse("none", 0, None))
+            )
             return fit(model, card, lambda loose: [Budget("--vram", nbytes, loose)])[1]
 
     roomy, tight = plan_in(8 * GIB), plan_in(64 * MIB)

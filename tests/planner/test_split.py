@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from support.placement import bare_cache
 
-from headrace.offload.cache import Cache
 from headrace.planner.footprint import Bank, Footprint, Line
 from headrace.planner.memory import Budget, plan_memory
 from headrace.planner.split import split_experts
@@ -21,10 +21,10 @@ def planned(banks, vram):
 @pytest.mark.parametrize("room", [0, GIB, 3 * GIB, 9 * GIB])
 def test_the_split_counts_what_the_shelves_and_ram_lack(banks, tokens, room):
     plan = planned(banks, 2 * GIB)
-    split, cache = split_experts(plan, room, tokens), Cache(banks, range(plan.pool_bytes))
+    split, cache = split_experts(plan, room, tokens), bare_cache(banks, range(plan.pool_bytes))
     cache.end_at(plan.pool_bytes - (plan.for_pass(tokens).nbytes if tokens > 1 else 0))
     card = ram = disk = 0
-    for bank, shelf, first in zip(banks, cache.shelves, split.first_in_ram, strict=True):
+    for bank, shelf, first in zip(banks, cache.layers, split.first_in_ram, strict=True):
         kept = len(shelf.vacate(np.ones(bank.count, bool)))
         card += kept * bank.expert_bytes
         ram += (bank.count - first) * bank.expert_bytes

@@ -1,17 +1,15 @@
 import pytest
 import torch
-from support.placement import random_ids, run
+from support.placement import Forward, random_ids, run
 from support.specimens import specimen
 
 import headrace
-from headrace.runner.batch import Entry
-from headrace.runner.cpu_graphs import Tapes
-from headrace.runner.forward import Pass
-from headrace.runner.logits import Logits
+from headrace.runner.batch import BatchEntry
+from headrace.runner.forward import ForwardPass
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "nemotron_h", "deepseek-v3", "gemma4-edge"])
-def test_tapes_give_the_bits_of_the_calls_that_they_replace(name, monkeypatch):
+def test_graphs_give_the_bits_of_the_calls_that_they_replace(name, monkeypatch):
     def conversation(*lengths):
         with engine.session() as other, engine.session() as session:
             other.prefill([1] * lengths[0])
@@ -20,23 +18,21 @@ def test_tapes_give_the_bits_of_the_calls_that_they_replace(name, monkeypatch):
     with headrace.load(specimen(name).path, device="cpu", context=256) as engine:
         conversation(1, 3, 8)  # in other cells, at other positions
         with monkeypatch.context() as patched:
-            patched.setattr(Pass, "_layer", None)
+            patched.setattr(ForwardPass, "_layer", None)
             replayed = conversation(8, 1, 1, 3, 1)
-        engine._walker.tapes = Tapes(engine.backend, streams=True)
+        engine.runner.graphs._recorder = None
         assert torch.equal(conversation(8, 1, 1, 3, 1), replayed)
 
 
 def test_a_step_cancelled_while_it_is_recorded_or_replayed_leaves_no_trace():
     def steps(*, cancelling):
         with headrace.load(specimen("qwen35moe").path, device="cpu", context=64) as engine:
-            sequence = engine._walker.pool.open()
+            sequence = engine.kv_cache.open()
             for token in (5, 6, 7):
                 if cancelling:
-                    walk = engine._walker.walk(
-                        [Entry(sequence, [9])], Logits.empty(1, engine.vocabulary_size)
-                    )
-                    assert next(walk) == 1
-                    walk.close()
-                yield run(engine, Entry(sequence, [token]))
+                    forward = Forward(engine, BatchEntry(sequence, [9]))
+                    assert next(forward) == 1
+                    forward.close()
+                yield run(engine, BatchEntry(sequence, [token]))
 
     assert torch.equal(torch.cat([*steps(cancelling=True)]), torch.cat([*steps(cancelling=False)]))

@@ -1,14 +1,13 @@
 import pytest
 import torch
 from support.logits import error, tolerance
-from support.placement import load_with, present, random_ids, run
+from support.placement import Forward, load_with, present, random_ids, run
 from support.specimens import specimen
 
 import headrace
 from headrace.runner import batch
-from headrace.runner.batch import Entry
-from headrace.runner.forward import Pass
-from headrace.runner.logits import Logits
+from headrace.runner.batch import BatchEntry
+from headrace.runner.forward import ForwardPass
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
 
@@ -18,9 +17,11 @@ def test_a_ragged_batch_cut_into_pieces_matches_transformers(tiny, tiny_gguf, de
     ids = tiny.prompt("qwen3moe")
     right = tiny.logits("qwen3moe", ids)
     with headrace.load(tiny_gguf, device=device, context=128) as engine:
-        a, b, c = (engine._walker.pool.open() for _ in range(3))
-        first = run(engine, Entry(a, ids[:21], 2), Entry(b, ids[:1]), Entry(c, ids[:10], 0))
-        second = run(engine, Entry(c, ids[10:13], 3), Entry(a, ids[21:22]), Entry(b, ids[1:70]))
+        a, b, c = (engine.kv_cache.open() for _ in range(3))
+        first = run(engine, BatchEntry(a, ids[:21], 2), BatchEntry(b, ids[:1]), BatchEntry(c, ids[:10], 0))
+        second = run(
+            engine, BatchEntry(c, ids[10:13], 3), BatchEntry(a, ids[21:22]), BatchEntry(b, ids[1:70])
+        )
     assert error(torch.cat([first, second]), right[[19, 20, 0, 10, 11, 12, 21, 69]]) < tolerance(device)
 
 
@@ -30,9 +31,8 @@ def test_decode_goes_on_between_the_layers_of_a_long_prompt(heavy_gguf, device):
         right_long = engine.session().prefill(ids)
         with engine.session() as session:
             right_steps = [session.prefill([token]) for token in (1, 2, 3)]
-        out = Logits.empty(1, engine.vocabulary_size)
         with engine.session() as session:
-            for done in engine._walker.walk([Entry(engine._walker.pool.open(), ids)], out):
+            for done in (out := Forward(engine, BatchEntry(engine.kv_cache.open(), ids))):
                 cached = present(engine)
                 assert torch.equal(session.prefill([done]), right_steps[done - 1])
                 assert present(engine) == cached
@@ -53,9 +53,9 @@ def test_graphs_give_the_bits_of_the_launches_that_they_replace(name, monkeypatc
 
     with headrace.load(specimen(name).path, device="cuda", context=4096) as engine:
         with monkeypatch.context() as patched:
-            patched.setattr(Pass, "layers", None)
+            patched.setattr(ForwardPass, "_run_layers", None)
             replayed = conversation()
-        engine._walker.graphs._by_shape.clear()
+        engine.runner.graphs._by_shape.clear()
         assert torch.equal(conversation(), replayed)
 
 
@@ -64,7 +64,7 @@ def test_padding_reaches_no_cell_and_no_expert(tiny, tiny_gguf, triton_backend):
     for backend in ("cpu", triton_backend):
         with load_with(tiny_gguf, backend, 0, context=3) as engine:
             assert error(engine.logits(ids), tiny.logits("qwen3moe", ids)) < tolerance("cuda")
-            moved[engine._walker.store.plan.for_pass(3).tokens] = engine.bytes_moved
+            moved[engine.plan.for_pass(3).tokens] = engine.bytes_moved
     assert moved[4] == moved[3] > 0
 
 
@@ -87,10 +87,10 @@ def test_prompts_around_65536_pairs_agree(tiny_gguf, tmp_path):
 def test_a_step_has_the_same_bits_whatever_is_beside_it(name, cache, heavy_gguf, device):
     def started():
         engine.threads = 1  # a CPU's change a prompt's last bits
-        sequences = [engine._walker.pool.open() for _ in range(8)]
+        sequences = [engine.kv_cache.open() for _ in range(8)]
         for seed, sequence in enumerate(sequences):
-            run(engine, Entry(sequence, random_ids(20 + 60 * seed, seed, 264)))
-        return [Entry(sequence, [7]) for sequence in sequences]
+            run(engine, BatchEntry(sequence, random_ids(20 + 60 * seed, seed, 264)))
+        return [BatchEntry(sequence, [7]) for sequence in sequences]
 
     model = heavy_gguf if name == "heavy" else specimen(name).path
     with headrace.load(model, device=device, context=4096, slots=8, cache_type_k=cache) as engine:
@@ -102,11 +102,12 @@ def test_a_step_has_the_same_bits_whatever_is_beside_it(name, cache, heavy_gguf,
 
 def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
     def started():
-        run(engine, Entry(sequence := engine._walker.pool.open(), random_ids(100)))
+        run(engine, BatchEntry(sequence := engine.kv_cache.open(), random_ids(100)))
         return sequence
 
     with headrace.load(heavy_gguf, device="cpu", context=256, threads=2) as engine:
         first, second = started(), started()
-        plain = torch.cat([run(engine, Entry(first, [token])) for token in (7, 8)])
-        assert torch.equal(run(engine, Entry(second, [7, 8], outputs=2, guesses=1)), plain)
-        assert engine.threads == engine.backend.kernels.crew.team.size == 2
+        plain = torch.cat([run(engine, BatchEntry(first, [token])) for token in (7, 8)])
+        assert torch.equal(run(engine, BatchEntry(second, [7, 8], outputs=2, guesses=1)), plain)
+        with engine.using_threads():
+            assert engine.threads == engine.backend.kernels.crew.team.size == 2

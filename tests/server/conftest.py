@@ -6,14 +6,14 @@ import httpx
 import pytest
 from server.scripted import PATIENCE, ChatEngine, running
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.server.serve import listening
 
 
 @pytest.fixture(scope="module")
 def chat_server():
-    scheduler, engine = Scheduler(), ChatEngine()
-    with listening(scheduler, "127.0.0.1", 0) as url, running(scheduler, lambda: nullcontext(engine)):
+    async_engine, engine = AsyncEngine(), ChatEngine()
+    with listening(async_engine, "127.0.0.1", 0) as url, running(async_engine, lambda: nullcontext(engine)):
         yield url, engine
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,13 +11,15 @@ from gguf import TokenType
 from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 
+from headrace.engine.scheduler import Scheduler
+from headrace.engine.session import Session
 from headrace.errors import HeadraceError
 from headrace.kernels.reference import Kernels
 from headrace.kv_cache.manager import StatePool
-from headrace.kv_cache.recurrent_state import Carry
-from headrace.offload.status import Tiers, Uses
-from headrace.progress import silent
+from headrace.kv_cache.prefix_cache import PrefixCache
+from headrace.offload.stats import ExpertUses, Tiers
 from headrace.runner.logits import Logits
+from headrace.runner.model_runner import ForwardHandle
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
@@ -26,63 +28,58 @@ LAYERS = 4
 
 
 class ScriptedEngine:
-    """Its own session and walker. A token is a byte. After the last ">" it writes `reply`, then stop tokens.
+    """Its own runner. A token is a byte. After the last ">" it writes `reply`, and then stop tokens.
 
-    A prompt with "~" in it is read until `release` is set. One with "!" fails, and one with "^" crashes.
+    A prompt with "~" in it is prefilled until `release` is set. One with "!" fails, and one with "^" crashes.
     """
 
     file = SimpleNamespace(path=Path("scripted.gguf"))
-    model = SimpleNamespace(layers=range(LAYERS))
     bytes_moved = device_bytes = draft_carries = 0
-    drafts = False
-    _drafter = SimpleNamespace(most_tokens=0, extend=lambda step: list(step.values()), stepped=lambda: None)
-    tiers = Tiers(3 << 30, 1 << 29, 0, {}, None, None, Uses(0, 0, 0))
+    drafts, spare_ram, using_threads = False, 1 << 30, nullcontext
+    streamer = SimpleNamespace(check_files=lambda idle: None)
+    tiers = Tiers(3 << 30, 1 << 29, 0, {}, None, None, ExpertUses(0, 0, 0))
 
     def __init__(self, reply="Hello", context=64, slots=1):
-        self.engine = self._walker = self
-        self.spare_ram = 1 << 30
+        self.engine = self.model = self
         self.tokenizer = Tokenizer(metadata(byte_pairs(merges=[])))
         self.context, self.slots = context, slots
-        self.pool = StatePool(context, {})
-        plan = SimpleNamespace(longest_pass=context, passes=lambda tokens: 1, footprint=self)
-        self.store = SimpleNamespace(plan=plan, check_files=lambda idle: None)
+        self.kv_cache = StatePool(context, {})
+        self.memory_plan = SimpleNamespace(longest_pass=context, passes=lambda tokens: 1, footprint=self)
         self.reply = self.tokenizer.encode(reply)
-        self.tokens = []  # as a session
-        self.passes = []  # the texts that each one read
+        self.passes = []  # the texts that each one computed
         self.stalled, self.release = threading.Event(), threading.Event()
+        self.scheduler, self.session = self.serving(PrefixCache(self.kv_cache, 1, 0, None)), Session(self)
 
     @property
     def vocabulary_size(self):
         return self.tokenizer.size
 
-    def rewind(self, length):
-        self.tokens = self.tokens[:length]
-        return len(self.tokens)
+    @property
+    def tokens(self):
+        """Those that its session has computed."""
+        return self.session._sequence.tokens
 
-    def _append(self, ids, progress=silent):
-        self.passes.append([self.tokenizer.decode(ids)])
-        self.tokens = self.tokens + list(ids)
-        return self.answer(self.tokens, Logits.empty(1, self.vocabulary_size))[0]
+    def serving(self, cache):
+        proposer = SimpleNamespace(extend=lambda step: list(step.values()), stepped=lambda: None)
+        return Scheduler(self, self.kv_cache, proposer, cache, self.slots)
 
-    def _step(self, token, draft):
-        return self._append([token])
+    def forward(self, entries, top_k_only=False):
+        return ForwardHandle(LAYERS, self._run(entries, top_k_only))
 
-    def walk(self, entries, out):
+    def _run(self, entries, top_k_only):
         texts = [self.tokenizer.decode(entry.tokens) for entry in entries]
-        self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
-        try:
-            self.fail_on_cue("".join(texts))
-            while self.stalls("".join(texts)) and not self.release.wait(0.01):
-                self.stalled.set()
-                yield 0
-            yield from range(1, LAYERS + 1)
-            self.passes.append(texts)
-            for row, entry in enumerate(entries):
-                self.pool.commit(entry.sequence, entry.tokens, {entry.positions.stop: Carry()}, set())
-                self.answer(entry.sequence.tokens, out[row : row + 1])
-        finally:
-            for entry in entries:
-                entry.sequence.reserved = len(entry.sequence.tokens)
+        self.fail_on_cue("".join(texts))
+        while self.stalls("".join(texts)) and not self.release.wait(0.01):
+            self.stalled.set()
+            yield 0
+        yield from range(1, LAYERS + 1)
+        self.passes.append(texts)
+        values = torch.zeros(len(entries), self.vocabulary_size)
+        for row, entry in enumerate(entries):
+            values[row, self.next_token(entry.sequence.tokens + entry.tokens)] = 50
+        logits = Logits.empty(*values.shape, top_k_only=top_k_only)
+        logits.copy_from(Kernels(), values)
+        return logits
 
     def fail_on_cue(self, text):
         if "!" in text:
@@ -92,12 +89,6 @@ class ScriptedEngine:
 
     def stalls(self, text):
         return "~" in text
-
-    def answer(self, tokens, out):
-        values = torch.zeros(1, self.vocabulary_size)
-        values[0, self.next_token(tokens)] = 50
-        out.take(Kernels(), values)
-        return out
 
     def next_token(self, tokens):
         written = tokens[::-1].index(*self.tokenizer.encode(">"))
@@ -113,6 +104,7 @@ class ChatEngine(ScriptedEngine):
         keys = metadata(byte_pairs(merges=[], added=dict.fromkeys(controls, TokenType.CONTROL)), source)
         self.tokenizer = Tokenizer(keys)
         self.template = ChatTemplate(keys, self.tokenizer)
+        self._seen = []
         self.say("")
 
     def say(self, reply):
@@ -128,10 +120,10 @@ class ChatEngine(ScriptedEngine):
         return True
 
     def next_token(self, tokens):
-        if tokens[:-1] != self.tokens:  # a new prompt
+        if tokens[:-1] != self._seen:  # a new prompt
             self.prompt = self.tokenizer.decode(tokens, special=True)
             self.unsaid = iter(self.tokenizer.encode(self.reply))
-        self.tokens = list(tokens)
+        self._seen = list(tokens)
         return next(self.unsaid, self.tokenizer.eos)
 
 
@@ -143,22 +135,22 @@ def wait_until(condition, patience=PATIENCE):
 
 
 @contextmanager
-def running(scheduler, load):
-    """Runs `scheduler` on a thread, and waits for the engine."""
-    thread = threading.Thread(target=scheduler.run, args=(load,), daemon=True)
+def running(async_engine, load):
+    """Runs `async_engine` on a thread, and waits for the engine."""
+    thread = threading.Thread(target=async_engine.run, args=(load,), daemon=True)
     thread.start()
     try:
-        wait_until(lambda: is_ready(scheduler) or not thread.is_alive())
-        yield scheduler.engine
+        wait_until(lambda: is_ready(async_engine) or not thread.is_alive())
+        yield async_engine.engine
     finally:
-        scheduler.stop()
+        async_engine.stop()
         thread.join(PATIENCE)
         assert not thread.is_alive()
 
 
-def is_ready(scheduler):
+def is_ready(async_engine):
     try:
-        scheduler.check_ready()
+        async_engine.check_ready()
     except HeadraceError:
         return False
     return True

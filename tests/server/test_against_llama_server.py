@@ -11,7 +11,7 @@ from support import llama_cpp
 from support.twins import planned, rewrite, values_of
 
 import headrace
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.formats.gguf import GgufFile
 from headrace.server.serve import listening
 from headrace.text.tokenizer import Tokenizer
@@ -37,13 +37,13 @@ SAME = (
 @contextmanager
 def servers(model):
     """Gives a function that posts a body to each server, and returns our reply and theirs."""
-    scheduler = Scheduler()
+    async_engine = AsyncEngine()
     with ExitStack() as stack:
         flags = ["-c", CONTEXT, "-np", 1, "-t", 1, "--cache-ram", 0]
         theirs = stack.enter_context(llama_cpp.server(model, *flags))
-        ours = stack.enter_context(listening(scheduler, "127.0.0.1", 0))
+        ours = stack.enter_context(listening(async_engine, "127.0.0.1", 0))
         options = {"device": "cpu", "context": CONTEXT, "spec_type": "none"}  # theirs does not draft unasked
-        stack.enter_context(running(scheduler, lambda: headrace.load(model, **options)))
+        stack.enter_context(running(async_engine, lambda: headrace.load(model, **options)))
         client = stack.enter_context(httpx.Client(timeout=PATIENCE, trust_env=False))
         yield lambda route, body: [client.post(url + route, json=body) for url in (ours, theirs)]
 

@@ -26,18 +26,18 @@ def test_only_the_changed_tail_is_read_whatever_comes_between(name, tmp_path):
     template = (llama_cpp.source() / "models/templates/Qwen3.5-4B.jinja").read_text()
     model = rewrite(specimen(name).path, tmp_path / "model.gguf", {"tokenizer.chat_template": template})
     with (
-        serving(model, context=2048) as scheduler,
-        listening(scheduler, "127.0.0.1", 0) as url,
+        serving(model, context=2048) as async_engine,
+        listening(async_engine, "127.0.0.1", 0) as url,
         httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client,
     ):
-        assert scheduler.engine._walker.pool.slots.count
+        assert async_engine.engine.kv_cache.slots.count
 
         def ask(*messages):
             """The prompt's ids, and how many were reused."""
             body = {"messages": messages, "max_tokens": 1}
             text = client.post("/apply-template", json=body).json()["prompt"]
             reused = client.post("/v1/chat/completions", json=body).json()["timings"]["cache_n"]
-            return scheduler.engine.template.tokenize(text), reused
+            return async_engine.engine.template.tokenize(text), reused
 
         turn = [SYSTEM, user("Rain?")]
         first, _ = ask(*turn)

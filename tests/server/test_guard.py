@@ -7,7 +7,7 @@ import httpx
 import pytest
 from server.scripted import PATIENCE, ScriptedEngine, running
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.hosts import AllowedHosts
 from headrace.server.guard import Guard
@@ -18,11 +18,11 @@ PAGE = "http://localhost:3000"
 
 @pytest.fixture(scope="module")
 def locked():
-    scheduler = Scheduler()
+    async_engine = AsyncEngine()
     guard = Guard(("one", "twö"), (PAGE,), AllowedHosts(names=["llm.example"]))
     with (
-        listening(scheduler, "127.0.0.1", 0, guard) as url,
-        running(scheduler, lambda: nullcontext(ScriptedEngine())),
+        listening(async_engine, "127.0.0.1", 0, guard) as url,
+        running(async_engine, lambda: nullcontext(ScriptedEngine())),
         httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client,
     ):
         yield client

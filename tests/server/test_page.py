@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 from server.scripted import ChatEngine, running
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.server.guard import Guard
 from headrace.server.serve import listening
@@ -39,14 +39,14 @@ def engine():
 @pytest.fixture
 def page(browser, engine, expect):
     """Opened with a key, and before the model has loaded."""
-    scheduler, faults = Scheduler(), []
-    with listening(scheduler, "127.0.0.1", 0, Guard(keys=("secret",))) as url:
+    async_engine, faults = AsyncEngine(), []
+    with listening(async_engine, "127.0.0.1", 0, Guard(keys=("secret",))) as url:
         page = browser.new_page(http_credentials={"username": "", "password": "secret"})
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
         page.goto(url)
         expect(page.locator("#model")).to_have_text("Loading model")
-        with running(scheduler, lambda: nullcontext(engine)):
+        with running(async_engine, lambda: nullcontext(engine)):
             expect(page.locator("#model")).to_have_text("scripted.gguf, context 8,192")
             yield page
         page.close()

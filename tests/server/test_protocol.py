@@ -8,7 +8,7 @@ import httpx
 import pytest
 from server.scripted import PATIENCE, ScriptedEngine, running
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError, ModelError
 from headrace.limits import BODY_BYTES
 from headrace.server.serve import listening, serve
@@ -25,10 +25,10 @@ def engine():
 
 @pytest.fixture(scope="module")
 def client(engine):
-    scheduler = Scheduler()
+    async_engine = AsyncEngine()
     with (
-        listening(scheduler, "127.0.0.1", 0) as url,
-        running(scheduler, lambda: nullcontext(engine)),
+        listening(async_engine, "127.0.0.1", 0) as url,
+        running(async_engine, lambda: nullcontext(engine)),
         connect(url) as client,
     ):
         yield client
@@ -209,11 +209,11 @@ def test_the_port_answers_503_while_loading_and_closes_if_that_fails():
         raise ModelError("damaged")
 
     with pytest.raises(ModelError, match="damaged"):
-        serve(Scheduler(), load, "127.0.0.1", port)
+        serve(AsyncEngine(), load, "127.0.0.1", port)
     socket.create_server(("127.0.0.1", port)).close()
 
 
 def test_a_port_that_cannot_be_had_is_refused_before_loading(client):
     for port, message in ((client.base_url.port, "in use"), (70000, "0-65535")):
         with pytest.raises(HeadraceError, match=f"cannot listen on 127.0.0.1 port {port}.*{message}"):
-            serve(Scheduler(), pytest.fail, "127.0.0.1", port)
+            serve(AsyncEngine(), pytest.fail, "127.0.0.1", port)

@@ -12,6 +12,7 @@ import torch
 from support import llama_cpp
 from support.drafting import HEADED, with_head
 from support.logits import error, tolerance
+from support.placement import continue_from
 from support.serving import Client, ids, serving
 from support.specimens import specimen
 from support.twins import rewrite
@@ -31,7 +32,7 @@ def headed(tmp_path_factory):
 
 def head_logits(engine, sequence, tokens):
     """After each of the tokens, which follow the sequence. A graph must give the same guess."""
-    head, rows = engine._drafter.head, []
+    head, rows = engine._parts.proposer.head, []
     compute = head._logits
 
     def spy(ops):
@@ -117,7 +118,7 @@ def test_it_follows_a_prompt_however_that_is_read(name, device, tmp_path, monkey
     model = with_head(name, tmp_path / "a.gguf")
     last, whole = guesses_after(model, [PROMPT], device)
     with headrace.load(model, device=device, context=256, spec_type="none") as engine:
-        assert engine._drafter.head is None
+        assert engine._parts.proposer.head is None
         assert torch.equal(engine.session().prefill(PROMPT), last)
     monkeypatch.setattr(batch, "PIECE_TOKENS", 16)
     _, in_pieces = guesses_after(model, [PROMPT[:1], PROMPT[1:38], PROMPT[38:39], PROMPT[39:]], device)
@@ -153,7 +154,7 @@ def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, 
         with pytest.raises(headrace.HeadraceError, match=message):
             headrace.load(model, device="cpu", context=64, **options)
     with headrace.load(broken, device="cpu", context=64) as engine:
-        assert engine.drafts and engine._drafter.head is None
+        assert engine.drafts and engine._parts.proposer.head is None
 
 
 def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
@@ -166,12 +167,12 @@ def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
             sequence, _ = slots.cache.take([*PROMPT, 7], True, [])
             return head_logits(scheduler.engine, sequence, [7, 8])
 
-        assert error(scheduler.call(resumed), right) < 2**0.5 * tolerance(device)
+        assert error(scheduler.schedule(resumed).result(), right) < 2**0.5 * tolerance(device)
 
 
 def test_a_slot_file_has_none_of_its_state_and_needs_none(headed):
     with headrace.load(headed, device="cpu", context=256) as engine, engine.session() as session:
-        pool, records = engine._walker.pool, engine._walker.model.source.records
+        pool, records = engine.kv_cache, engine.model.source.records
         session.prefill(PROMPT)
         arrays = freeze(pool, session._sequence).arrays
         saved = {record.state: arrays[record.state] for record in records}
@@ -180,6 +181,6 @@ def test_a_slot_file_has_none_of_its_state_and_needs_none(headed):
         session.rewind(0)
         for cells in pool._cells.values():
             cells.fill_(torch.nan)
-        session._sequence = thaw(pool, Frozen.of(PROMPT, saved))
+        continue_from(session, thaw(pool, Frozen.of(PROMPT, saved)))
         session.prefill(right[:1])
         assert head_logits(engine, session._sequence, right[1:2]).isfinite().all()

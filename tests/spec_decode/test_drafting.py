@@ -11,13 +11,12 @@ from support.serving import RECURRENT, WINDOWED, Client, ids, serving, together,
 from support.specimens import NAMES, specimen
 
 import headrace
-from headrace.config import Speculation
-from headrace.engine.output import answer
+from headrace.config import SpeculativeConfig
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.sampler import Sampling
 from headrace.layers import kv_cache
 from headrace.planner import footprint
-from headrace.runner.batch import Entry
+from headrace.runner.batch import BatchEntry
 from headrace.spec_decode.lookup import PRIORS, Lookup
 from headrace.spec_decode.odds import Odds
 from headrace.spec_decode.pace import Pace
@@ -40,14 +39,14 @@ def scarce(monkeypatch):
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "llama4-long"])
 def test_a_guess_gets_the_bits_of_a_plain_step_and_a_wrong_one_leaves_no_trace(name, device):
     with headrace.load(specimen(name).path, device=device, context=512) as engine:
-        pool, tokens = engine._walker.pool, ids(131, 1)
+        pool, tokens = engine.kv_cache, ids(131, 1)
         plain, drafting = pool.open(), pool.open()
         for sequence in (plain, drafting):
-            run(engine, Entry(sequence, tokens[:124], snapshots=[124]))
-        right = torch.cat([run(engine, Entry(plain, [token])) for token in tokens[124:]])
-        first = run(engine, Entry(drafting, tokens[124:127] + [0] * 5, outputs=8, guesses=7))
+            run(engine, BatchEntry(sequence, tokens[:124], snapshots=[124]))
+        right = torch.cat([run(engine, BatchEntry(plain, [token])) for token in tokens[124:]])
+        first = run(engine, BatchEntry(drafting, tokens[124:127] + [0] * 5, outputs=8, guesses=7))
         assert [pool.accept(drafting, token) for token in tokens[125:128]] == [True, True, False]
-        second = run(engine, Entry(drafting, tokens[127:], outputs=4, guesses=3))
+        second = run(engine, BatchEntry(drafting, tokens[127:], outputs=4, guesses=3))
         assert torch.equal(torch.cat([first[:3], second]), right)
         assert (drafting.tokens, set(drafting.carries)) == (tokens[:128], {0, 124, 128})
 
@@ -84,7 +83,7 @@ def test_a_session_may_be_used_between_two_tokens_of_one_step(device):
             session.prefill(ids(9, 0))
             return session, session.generate(ignore_eos=True, temperature=0)
 
-        engine._drafter._guess = lambda *_: []
+        engine._parts.proposer._guess = lambda *_: []
         session, tokens = begun()
         history = ids(9, 0) + list(tokens)
         assert len(history) == 40
@@ -118,7 +117,7 @@ def test_the_slots_write_the_same_replies_in_fewer_steps(name, device):
         ]
 
     with serving(name, device, context=512, slots=3) as scheduler:
-        scheduler.engine._drafter._guess = lambda *_: []
+        scheduler.engine._parts.proposer._guess = lambda *_: []
         right, _ = replies(scheduler)
     with serving(name, device, context=512, slots=3) as scheduler:
         histories = [ids(9, n) + [token.id for token in own] + [0] * 8 for n, own in enumerate(right)]
@@ -126,10 +125,10 @@ def test_the_slots_write_the_same_replies_in_fewer_steps(name, device):
         passes = watch_passes(scheduler)
         tokens, ends = replies(scheduler)
         assert tokens == right
-        assert all(0 < end.accepted < end.drafted and end.held == 8 + end.written for end in ends)
-        assert sum(map(len, passes[1:])) == sum(end.written - 1 - end.accepted for end in ends)
+        assert all(0 < end.accepted < end.drafted and end.held == 8 + end.generated for end in ends)
+        assert sum(map(len, passes[1:])) == sum(end.generated - 1 - end.accepted for end in ends)
         assert max(map(sum, passes[1:])) == 8
-        assert scheduler.slots.totals.accepted == sum(end.accepted for end in ends)
+        assert scheduler.scheduler.totals.accepted == sum(end.accepted for end in ends)
         assert Client(scheduler, histories[0][:29], max_tokens=1).wait()[-1].cached == 28
 
 
@@ -143,9 +142,9 @@ def test_a_head_and_lookup_draft_unaided(tmp_path, device, monkeypatch):
     tokens, ends = {}, {}
     for kind in ("none", "draft-mtp", "ngram-simple"):
         with headrace.load(model, device=device, context=64, spec_type=kind, spec_draft_n_max=2) as engine:
-            *tokens[kind], ends[kind] = islice(answer(engine.session(), request), 1, None)
+            *tokens[kind], ends[kind] = islice(engine.session().answer(request), 1, None)
             assert tokens[kind] == tokens["none"] and isinstance(ends[kind], Finished)
-            assert ends[kind].checks <= ends[kind].drafted <= 2 * ends[kind].checks
+            assert ends[kind].verify_steps <= ends[kind].drafted <= 2 * ends[kind].verify_steps
     assert ends["none"].drafted == 0 < ends["draft-mtp"].drafted
     assert ends["ngram-simple"].accepted > 0
 
@@ -154,8 +153,8 @@ def test_drafting_takes_memory_only_where_that_is_cheap_or_asked_for(tmp_path):
     model = with_head("qwen35moe", tmp_path / "a.gguf")
 
     def drafts(share, kind):
-        with load_with(model, "cpu", share, 64, speculation=Speculation.parse(kind, 7, None)) as engine:
-            return engine._drafter.most_tokens, bool(engine._drafter.head)
+        with load_with(model, "cpu", share, 64, speculation=SpeculativeConfig.parse(kind, 7, None)) as engine:
+            return engine._parts.proposer.most_tokens, bool(engine._parts.proposer.head)
 
     assert drafts(0, "auto") == (2, False)  # what the carries allow as they are
     assert drafts(20, "auto") == (8, True)

@@ -19,7 +19,7 @@ from support.serving import Asker, serving
 from headrace import version
 from headrace.calibration import probe
 from headrace.models.conversion.cache import converted
-from headrace.offload import mirrors
+from headrace.offload import disk
 from headrace.progress import silent
 
 STORED = Path(__file__).with_name("0.1.0")
@@ -81,5 +81,5 @@ def test_a_mirrors_verdict(monkeypatch):
     files = [SimpleNamespace(path=Path(f"/{name}/model.gguf"), _cached=-1) for name in ("models", "mirror")]
     with monkeypatch.context() as patch:
         patch.setattr(os, "fstat", lambda _: SimpleNamespace(st_size=5, st_ctime_ns=MODIFIED * 10**9))
-        name = mirrors._identity(*files)
+        name = disk._identity(*files)
     assert name == "7233724c391322815a80c408cffb3520e0637b0dd473b992b53db3ec8dfc6e14"

@@ -7,10 +7,9 @@ import numpy as np
 
 from headrace.bench.planning import Hardware, outlook_for
 from headrace.bench.standin_shapes import SHAPES
-from headrace.config import PLAIN
+from headrace.config import ModelConfig, OffloadConfig
 from headrace.formats.gguf import GgufFile, Metadata
 from headrace.formats.header import Header, TensorEntry
-from headrace.layers.blueprint import ModelOptions
 from headrace.sizes import GIB
 
 
@@ -25,5 +24,5 @@ def header_of(name):
 
 @cache
 def on_paper(name, gpu="h100", context=32768):
-    hardware = Hardware("cpu", "auto", None, 512 * GIB, PLAIN, False, gpu, None, None)
-    return outlook_for(header_of(name), ModelOptions(context), hardware)
+    hardware = Hardware("cpu", "auto", OffloadConfig(ram=512 * GIB), False, gpu, None, None)
+    return outlook_for(header_of(name), ModelConfig(context), hardware)

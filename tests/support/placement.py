@@ -1,26 +1,30 @@
 """A model whose experts outweigh its scratch, and ways to load it with few of them present."""
 
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
-from headrace.config import Transport
+from headrace.config import EngineConfig, ModelConfig, OffloadConfig
 from headrace.engine import loader
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
-from headrace.layers.blueprint import ModelOptions
 from headrace.models.families import build
+from headrace.offload.expert_cache import ExpertCache
 from headrace.planner.footprint import measure
 from headrace.planner.memory import SHORT_PASS, Budget
 from headrace.planner.passes import plan_pass
 from headrace.progress import silent
-from headrace.runner.logits import Logits
+from headrace.runner.allocation import Allocation
+from headrace.runner.batch import BatchEntry
 from support.twins import Type, planned, rewrite
 
 LAYERS, EXPERTS, CHOSEN, WIDTH, HIDDEN = 3, 32, 3, 96, 1024
 STORED_BYTES = 3 * WIDTH * HIDDEN // 32 * 34  # of one expert
-DETERMINISTIC = Transport().with_lane(None, None, deterministic=True)
+DETERMINISTIC = OffloadConfig(cpu_share=0)
 
 
 def write_heavy(tiny_gguf, out):
@@ -38,27 +42,29 @@ def write_heavy(tiny_gguf, out):
     return rewrite(tiny_gguf, out, keys, add=tensors)
 
 
-def load_with(model, device, share, context=512, ram=None, transport=DETERMINISTIC, **options):
+def load_with(model, device, share, context=512, ram=None, offload=DETERMINISTIC, **options):
     """With the least arena that works, plus room for a `share` of the experts. `device` may be a backend."""
     backend = open_backend(device) if isinstance(device, str) else device
-    cache = ModelOptions(context, **options)
+    cache = ModelConfig(context, **options)
     with GgufFile(model) as file:
         needs = measure(build(file, cache), backend)
     least = needs.weights + needs.state(context) + plan_pass(needs, SHORT_PASS, 0).nbytes + 256
     budget = Budget("the test's arena", least + int(share * needs.expert_bytes))
     with patch.object(loader, "budgets", lambda *_: [budget]):
-        return loader.load_engine(model, backend, cache, None, ram, silent, transport)
+        return loader.load_file(
+            model, backend, EngineConfig(model=cache, offload=replace(offload, ram=ram)), silent
+        )
 
 
 def present(engine):
     """(layer, expert) of all in the cache."""
-    shelves = engine._walker.store.cache.shelves
-    return {(layer, int(e)) for layer, shelf in enumerate(shelves) for e in np.flatnonzero(shelf.present)}
+    layers = engine.runner.arena.cache.layers
+    return {(layer, int(e)) for layer, own in enumerate(layers) for e in np.flatnonzero(own.present)}
 
 
 def watch_link(engine):
     """Counts how often each (layer, expert) crosses the link, from the file offsets of the copies."""
-    link, crossings = engine._walker.store.link, Counter()
+    link, crossings = engine.runner.streamer.transfers, Counter()
     send, size = link.send, STORED_BYTES // 3
 
     def spy(copies, notes=(), after=()):
@@ -72,12 +78,57 @@ def watch_link(engine):
     return crossings
 
 
+class Forward:
+    """A forward pass outside the scheduler, as an iterator over its layers. `values` are then its logits."""
+
+    def __init__(self, engine, *entries):
+        self._layers = self._run(engine, entries)
+        self.close = self._layers.close
+
+    def __iter__(self):
+        return self._layers
+
+    def __next__(self):
+        return next(self._layers)
+
+    def _run(self, engine, entries):
+        allocation, handle = Allocation(engine.kv_cache, entries), engine.runner.forward(entries)
+        try:
+            with engine.using_threads():
+                while handle.done < handle.layers:
+                    handle.advance()
+                    yield handle.done
+                self.values = handle.result().values
+            allocation.commit()
+        finally:
+            handle.cancel()
+            allocation.release()
+
+
 def run(engine, *entries):
-    out = Logits.empty(sum(entry.outputs for entry in entries), engine.vocabulary_size)
-    for _ in engine._walker.walk(entries, out):
-        pass
-    return out.values
+    list(forward := Forward(engine, *entries))
+    return forward.values
+
+
+def let_the_device_fetch(engine, fetches=True):
+    """The CPU device does not by default, since a file cut short would crash it."""
+    streamer = engine.runner.streamer
+    streamer.fetch = (streamer.fetch or streamer.fetch_kernels(engine.backend.kernels)) if fetches else None
+
+
+def plan_for(engine, tokens):
+    return engine.runner.plan([BatchEntry(None, [0] * tokens)])
 
 
 def random_ids(count, seed=0, vocabulary=400):
     return np.random.default_rng(seed).integers(0, vocabulary, count).tolist()
+
+
+def bare_cache(specs, pool):
+    """An expert cache for layers of these sizes, which has no weights."""
+    layouts = [SimpleNamespace(count=spec.count, copies_to_cache=lambda *_: []) for spec in specs]
+    return ExpertCache(specs, layouts, pool, torch.device("cpu"))
+
+
+def continue_from(session, sequence):
+    session._sequence, session._tokens[:], session._logits = sequence, sequence.tokens, None

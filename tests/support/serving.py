@@ -8,7 +8,7 @@ import torch
 from server.scripted import PATIENCE, running
 
 import headrace
-from headrace.engine.async_engine import CacheLimits, Scheduler
+from headrace.engine.async_engine import AsyncEngine, CacheLimits
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.sampler import Sampling
 from support.logits import error, tolerance
@@ -24,10 +24,10 @@ def ids(count, seed):
 
 
 class Client:
-    def __init__(self, scheduler, prompt, log=None, **fields):
-        self.prompt = scheduler.engine.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    def __init__(self, async_engine, prompt, log=None, **fields):
+        self.prompt = async_engine.engine.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         self.events, self._log = SimpleQueue(), [] if log is None else log
-        self.job = scheduler.submit(Request(self.prompt, **fields), self._take)
+        self.job = async_engine.submit(Request(self.prompt, **fields), self._take)
 
     def _take(self, event):
         self._log.append((self, event))
@@ -46,17 +46,17 @@ class Client:
 class Asker(Client):
     """Asks a real model, for the probability of every token at each step."""
 
-    def __init__(self, scheduler, prompt, tokens=3, **fields):
-        self._engine = scheduler.engine
+    def __init__(self, async_engine, prompt, tokens=3, **fields):
+        self._engine = async_engine.engine
         fixed = {"sampling": Sampling(seed=1), "ignore_eos": True, "n_probs": VOCABULARY}
-        super().__init__(scheduler, prompt, max_tokens=tokens, **fixed, **fields)
+        super().__init__(async_engine, prompt, max_tokens=tokens, **fixed, **fields)
 
     def checked(self):
         """The end of the reply. `history` is then the prompt with the reply."""
         *events, end = self.wait()
         assert isinstance(end, Finished), end
         tokens = [event for event in events if isinstance(event, Token)]
-        assert len(tokens) == self.job.request.max_tokens
+        assert len(tokens) == self.job.output.request.max_tokens
         self.history = self.prompt + [token.id for token in tokens]
         ours = torch.tensor([[logprob for _, logprob in sorted(token.likeliest)] for token in tokens])
         right = _reference(self._engine.file.path).logits(self.history[:-1], len(self.prompt) - 1)
@@ -65,30 +65,30 @@ class Asker(Client):
         return end
 
 
-def together(scheduler):
+def together(async_engine):
     """What is submitted inside arrives at once."""
-    return scheduler._changed
+    return async_engine._changed
 
 
 @contextmanager
 def serving(model, device="cpu", context=1024, slots=1, experts_used=None, **limits):
     path = specimen(model).path if isinstance(model, str) else model
-    scheduler = Scheduler(CacheLimits(**limits))
+    async_engine = AsyncEngine(CacheLimits(**limits))
     options = {"device": device, "context": context, "slots": slots, "experts_used": experts_used}
-    with running(scheduler, lambda: headrace.load(path, **options)):
-        yield scheduler
+    with running(async_engine, lambda: headrace.load(path, **options)):
+        yield async_engine
 
 
-def watch_passes(scheduler):
+def watch_passes(async_engine):
     """A list that gets the count of each sequence's tokens, for each pass."""
-    walker, passes = scheduler.engine._walker, []
-    walk = walker.walk
+    runner, passes = async_engine.engine.runner, []
+    forward = runner.forward
 
-    def spy(entries, out):
+    def spy(entries, **options):
         passes.append([len(entry.tokens) for entry in entries])
-        return walk(entries, out)
+        return forward(entries, **options)
 
-    walker.walk = spy
+    runner.forward = spy
     return passes
 
 

@@ -20,7 +20,7 @@ from headrace.bench.workloads import Workload
 from headrace.engine.engine import Engine
 from headrace.engine.session import Session
 from headrace.formats.gguf import GgufFile
-from headrace.offload.status import Uses
+from headrace.offload.stats import ExpertUses
 from headrace.progress import Progress, silent
 from headrace.version import commit
 
@@ -39,7 +39,7 @@ class Run(NamedTuple):
     expert_bytes: int
     disk_bytes: int
     waited: float  # seconds
-    uses: Uses
+    uses: ExpertUses
     drafted: int = 0
     accepted: int = 0
 
@@ -81,7 +81,7 @@ def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
     times = [run.nanoseconds for run in runs]
     rates = [1e9 * tokens / nanoseconds for nanoseconds in times]
     moved = [run.expert_bytes for run in runs]
-    uses = Uses(*map(sum, zip(*(run.uses for run in runs), strict=True)))
+    uses = ExpertUses(*map(sum, zip(*(run.uses for run in runs), strict=True)))
     return {
         "avg_ns": sum(times) // len(runs),
         "stddev_ns": int(deviation(times)),

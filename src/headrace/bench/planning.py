@@ -10,14 +10,13 @@ import torch
 
 from headrace.calibration.probe import at_a_glance, is_probed, this_machine
 from headrace.calibration.rates import drives_rate, staging_rate
-from headrace.config import Transport
+from headrace.config import ModelConfig, OffloadConfig
 from headrace.errors import HeadraceError
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import find_device, open_backend
-from headrace.layers.blueprint import ModelOptions
 from headrace.models.families import build
-from headrace.offload.budgets import budgets, budgets_on_paper, ram_budget
-from headrace.offload.desk import desk_bytes
+from headrace.offload.budgets import budgets, estimated_budgets, ram_budget
+from headrace.offload.cpu_experts import cpu_expert_bytes
 from headrace.offload.host_experts import ASKED_TO_COPY, Pinning, try_pinning
 from headrace.offload.pinning import RESERVE_BYTES, over_limit
 from headrace.offload.staging import BUFFERS, LARGE_READ
@@ -36,9 +35,7 @@ class Hardware:
 
     device: str
     products: str
-    vram: int | None
-    ram: int | None
-    transport: Transport
+    offload: OffloadConfig
     afresh: bool  # probe again
     gpu: str | None
     link: str | None
@@ -54,7 +51,7 @@ class Hardware:
 
 def plan_report(
     file: GgufFile,
-    options: ModelOptions,
+    options: ModelConfig,
     hardware: Hardware,
     lengths: Sequence[int],
     past: int,
@@ -71,7 +68,7 @@ def plan_report(
             )
         outlook = outlook_for(file, replace(options, context=needed), replace(hardware, afresh=False))
     needs_disk = outlook.split.disk_bytes > 0
-    mirrors, limit = hardware.transport.mirrors, hardware.transport.disk_limit
+    mirrors, limit = hardware.offload.mirrors, hardware.offload.disk_limit
     if measured := needs_disk and not hardware.disk and file.has_weights:
         disk = drives_rate(file, mirrors, limit, seconds=0.2)
     else:
@@ -79,7 +76,7 @@ def plan_report(
     pinning = _pinning(file, outlook, hardware)
     link = outlook.machine.rate("link")
     if pinning.unpinned:  # those cross no faster than the CPU stages them
-        share, staging = pinning.unpinned / outlook.split.ram_bytes, staging_rate(hardware.transport.threads)
+        share, staging = pinning.unpinned / outlook.split.ram_bytes, staging_rate(hardware.offload.threads)
         link = 1 / ((1 - share) / link + share / min(link, staging))
     machine = outlook.machine.but(disk=disk, link=link)
     outlook = replace(outlook, machine=machine)
@@ -112,26 +109,26 @@ def plan_report(
 
 def _pinning(file: GgufFile, outlook: Outlook, hardware: Hardware) -> Pinning:
     """The driver is asked for one page of the file. A cap of the system's shows only at load."""
-    transport, nbytes = hardware.transport, outlook.split.ram_bytes
+    offload, nbytes = hardware.offload, outlook.split.ram_bytes
     if not outlook.machine.card:
         return Pinning()
-    why_copied = ASKED_TO_COPY if transport.pin == "copy" else ""
+    why_copied = ASKED_TO_COPY if offload.pin == "copy" else ""
     if not (why_copied or hardware.gpu) and file.has_weights:
         why_copied = try_pinning(next(iter(file.tensors.values())).shard, find_device(hardware.device))
     buffers = RESERVE_BYTES + BUFFERS * LARGE_READ + outlook.plan.parking_bytes
-    buffers += desk_bytes(outlook.steps.model, outlook.plan) * transport.has_lane(True)
-    pinned = nbytes if transport.pin_limit is None else min(nbytes, max(0, transport.pin_limit - buffers))
-    in_file, why_unpinned = 0 if why_copied else pinned, over_limit(transport.pin_limit) * (pinned < nbytes)
+    buffers += cpu_expert_bytes(outlook.steps.model, outlook.plan) * offload.has_cpu_experts(True)
+    pinned = nbytes if offload.pin_limit is None else min(nbytes, max(0, offload.pin_limit - buffers))
+    in_file, why_unpinned = 0 if why_copied else pinned, over_limit(offload.pin_limit) * (pinned < nbytes)
     return Pinning(in_file, pinned - in_file, nbytes - pinned, why_copied, why_unpinned)
 
 
-def outlook_for(file: GgufFile, options: ModelOptions, hardware: Hardware) -> Outlook:
+def outlook_for(file: GgufFile, options: ModelConfig, hardware: Hardware) -> Outlook:
     """Nothing is computed, so a card needs none of its kernels, which are slow to import."""
     backend, link = open_backend("cpu", hardware.products), hardware.link and link_rate(hardware.link)
-    draft, vram, ram = build(file, options), hardware.vram, hardware.ram
+    draft, vram, ram = build(file, options), hardware.offload.vram, hardware.offload.ram
     if hardware.gpu:
         sheet = sheet_of(hardware.gpu)
-        machine, limits = estimated(hardware.gpu, sheet), partial(budgets_on_paper, sheet, vram)
+        machine, limits = estimated(hardware.gpu, sheet), partial(estimated_budgets, sheet, vram)
         device = torch.device("cuda")
     else:
         device = find_device(hardware.device)
@@ -144,10 +141,10 @@ def outlook_for(file: GgufFile, options: ModelOptions, hardware: Hardware) -> Ou
         )
     model, plan = fit(draft, backend, limits)
     if ram is None or not hardware.gpu:
-        buffers = desk_bytes(model, plan) * hardware.transport.has_lane(bool(machine.card))
+        buffers = cpu_expert_bytes(model, plan) * hardware.offload.has_cpu_experts(bool(machine.card))
         ram = ram_budget(device, ram, buffers).weights
-    machine = machine.but(link=link or None).limited(hardware.transport.link_limit)
-    if hardware.transport.cpu_share == 0:
+    machine = machine.but(link=link or None).limited(hardware.offload.link_limit)
+    if hardware.offload.cpu_share == 0:
         machine = machine.without_lane()
     steps, footprint = Steps(model, backend, machine), plan.footprint
     return Outlook(steps, footprint, plan.context, machine, limits(footprint.loose), ram)

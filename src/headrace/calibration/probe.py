@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 
+from headrace.calibration.rates import cpu_expert_rates
 from headrace.calibration.trials import CARD_SCALE, CPU_SCALE, Scale, Trials
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file
 from headrace.kernels.backend import Backend, open_backend
-from headrace.offload.lane_rates import try_lane
 from headrace.planner.datasheets import Sheet, estimated
 from headrace.planner.machine import OF_THE_HOST, Machine
 from headrace.planner.tally import Tally
-from headrace.platforms.cores import LANE_SHARE, usable_cores
+from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.platforms.cuda import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
-from headrace.platforms.folders import cache_folder
+from headrace.platforms.system import cache_folder
 from headrace.sizes import GIB, MIB
 from headrace.version import VERSION
 
@@ -104,7 +104,7 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
     rates["lookup"] = rows.nbytes / timed(look_up)
     rates["launches"] = 1 / timed(trials.idle_launch())
     if machine.card:
-        rates["lane"], rates["lane_further"] = try_lane(usable_cores(LANE_SHARE))
+        rates["lane"], rates["lane_further"] = cpu_expert_rates(usable_cores(WORKER_SHARE))
     for trial in trials:
         seconds, low, high = timed(trial.run), 1.0, 1e17
         while high > 1.001 * low:

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -12,8 +13,14 @@ import numpy as np
 import torch
 
 from headrace.formats.gguf import GgufFile
+from headrace.formats.types import Type
+from headrace.kernels.cpu.native import multiply
+from headrace.kernels.cpu.records import TILE
+from headrace.kernels.cpu.rounding import Rounding
+from headrace.kernels.operands import Layout
+from headrace.offload.cpu_experts import MANY_TOKENS, rates_from
 from headrace.offload.staging import measure_drive
-from headrace.platforms.cores import LANE_SHARE, usable_cores
+from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.sizes import MIB
 
 
@@ -40,7 +47,7 @@ def drives_rate(file: GgufFile, mirrors: Iterable[Path], limit: int | None, seco
 
 def staging_rate(threads: int | None) -> float:
     """Bytes a second that the CPU copies from RAM into staging buffers."""
-    threads = threads or usable_cores(LANE_SHARE)
+    threads = threads or usable_cores(WORKER_SHARE)
     sources, targets = np.ones((2, threads, 32 * MIB), np.uint8)
     times = []
     with ThreadPoolExecutor(threads) as pool:
@@ -79,3 +86,28 @@ def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -
         float_rate,
         rate(2 * size**3, lambda: torch._int_mm(integers, integers.T)) if on_card else float_rate,
     )
+
+
+def cpu_expert_rates(threads: int) -> tuple[float, float]:
+    """Its first and further rates, without a model: each thread multiplies a matrix of its own."""
+    layout, rounding = Layout(Type.Q4_K, 16384, 2048), Rounding.of(2048, 1)
+    matrices = np.full((threads, layout.nbytes), 0x21, np.uint8)
+    x, out = np.zeros(rounding.nbytes(layout.width), np.uint8), np.zeros((threads, layout.rows), np.float32)
+
+    def seconds_for_a_byte(tokens: int) -> float:
+        product, times = multiply(layout.type, rounding, tokens).call, []
+
+        def work(own: int) -> None:
+            places = np.array([[x.ctypes.data] * tokens, [out[own].ctypes.data] * tokens])
+            product(
+                matrices[own].ctypes.data, layout.rows, layout.width, *(row.ctypes.data for row in places)
+            )
+
+        for _ in range(9):
+            start = time.perf_counter()
+            list(pool.map(work, range(threads)))
+            times.append(time.perf_counter() - start)
+        return statistics.median(times) / matrices.nbytes
+
+    with ThreadPoolExecutor(threads) as pool:
+        return rates_from(seconds_for_a_byte(1), seconds_for_a_byte(TILE) * MANY_TOKENS / TILE)

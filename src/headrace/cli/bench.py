@@ -9,7 +9,7 @@ from headrace.bench.workloads import AGENT_SIZES, Values, Workload, parse_counts
 from headrace.cli.console import Display
 from headrace.cli.ledger import AddTo, Settings, recorder
 from headrace.cli.loading import CONTEXT_FLAGS, Loader, loads_a_model
-from headrace.config import MOST_THREADS
+from headrace.config import MAX_THREADS
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_size
 
@@ -61,8 +61,8 @@ def bench(
         _check_fits(largest, context)
     thread_counts = parse_counts("-t", threads or [])
     for count in thread_counts:
-        if not 1 <= count <= MOST_THREADS:
-            raise HeadraceError(f"-t {count} is not a thread count from 1 to {MOST_THREADS}")
+        if not 1 <= count <= MAX_THREADS:
+            raise HeadraceError(f"-t {count} is not a thread count from 1 to {MAX_THREADS}")
     rows = recorder(ledger, settings, "bench")
 
     from headrace.bench.bench import Method, bench

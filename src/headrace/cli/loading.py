@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import headrace
 from headrace.cli.console import Display
-from headrace.config import MOST_GUESSES, Speculation
+from headrace.config import MAX_DRAFT_TOKENS, EngineConfig
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate, parse_size
 
@@ -88,7 +88,7 @@ class Loader:
     ] = "auto"
     spec_draft_n_max: Annotated[
         int, Option(min=0, metavar="N", help="Most guesses that a step checks for a reply.")
-    ] = MOST_GUESSES
+    ] = MAX_DRAFT_TOKENS
     spec_draft_model: Annotated[
         str | None,
         Option("-md", "--spec-draft-model", "--model-draft", metavar="FILE", help="Has the MTP head."),
@@ -109,14 +109,13 @@ class Loader:
             if text is not None:
                 with naming(flag):
                     parse(text)
-        self.speculation()
+        self.config(None)
 
-    def speculation(self) -> Speculation:
-        return Speculation.parse(self.spec_type, self.spec_draft_n_max, self.spec_draft_model)
+    def config(self, context: int | None, slots: int = 1) -> EngineConfig:
+        return EngineConfig.parse(dict(vars(self), context=context, slots=slots))
 
     def __call__(self, context: int | None, slots: int = 1) -> "Engine":
-        options: dict[str, Any] = dict(vars(self), slots=slots)
-        options["mirrors"] = self.mirrors or ()
+        options: dict[str, Any] = dict(vars(self), slots=slots, mirrors=self.mirrors or ())
         names = options.pop("model"), options.pop("model_flag")
         with Display() as display:
             return headrace.load(names[0] or names[1], context=context, progress=display, **options)

@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
 
-import headrace
 from headrace.bench.workloads import parse_counts
 from headrace.cli.loading import Context, Loader, loads_a_model, naming
-from headrace.config import Transport
 from headrace.errors import HeadraceError
-from headrace.sizes import format_rate, format_size, parse_rate, parse_size
+from headrace.sizes import format_rate, format_size, parse_rate
 
 Report = dict[str, Any]
 
@@ -43,30 +42,17 @@ def plan(
     lengths = parse_counts("-p", prompts or [])
     if 0 in lengths:
         raise HeadraceError("-p 0 is not a prompt; give lengths of 1 or more")
-    headrace.check_options(context, slots, load.experts_used, load.cache_type_k, load.cache_type_v)
-    headrace.check_options(depth + max(lengths, default=1), slots)
-    vram, ram = (None if size is None else parse_size(size) for size in (load.vram, load.ram))
-    transport = Transport.parse(load.mirrors or (), load.link_limit, load.disk_limit)
-    transport = transport.with_lane(load.cpu_share, load.threads, load.deterministic)
-    transport = transport.with_pinning(load.pin, load.pin_limit)
+    config = load.config(context, slots)
+    replace(config.model, context=depth + max(lengths, default=1))  # which refuses too long a one
     with naming("--disk"):
         disk_rate = None if disk is None else parse_rate(disk)
 
     from headrace.bench.planning import Hardware, plan_report
-    from headrace.layers.blueprint import ModelOptions
     from headrace.models.source import outline
 
-    options = ModelOptions(
-        context,
-        load.cache_type_k == "q8_0",
-        load.cache_type_v == "q8_0",
-        slots,
-        load.experts_used,
-        load.speculation(),
-    )
-    hardware = Hardware(load.device, load.products, vram, ram, transport, probe, gpu, link, disk_rate)
+    hardware = Hardware(config.device, config.products, config.offload, probe, gpu, link, disk_rate)
     with outline(load.model or load.model_flag or "") as file:
-        report = plan_report(file, options, hardware, lengths, depth, micro_batch)
+        report = plan_report(file, config.model, hardware, lengths, depth, micro_batch)
     print(json.dumps(report, indent=2) if as_json else "\n".join([*_placement(report), *_times(report)]))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from headrace.cli.console import Display, say
-from headrace.engine.output import answer
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.session import Session
 
@@ -23,7 +22,7 @@ def print_reply(session: Session, request: Request, stop: Callable[[], bool] = l
             raise _Stopped
         display(stage, done, total)
 
-    with display, suppress(_Stopped), closing(answer(session, request, progress)) as events:
+    with display, suppress(_Stopped), closing(session.answer(request, progress)) as events:
         for event in events:
             if isinstance(event, Token):
                 display.clear()
@@ -48,6 +47,6 @@ def _timing(end: Finished) -> str:
     reused = f" after {end.cached} reused" if end.cached else ""
     drafts = f" | Drafts: {end.accepted} of {end.drafted} accepted" if end.drafted else ""
     return (
-        f"[Prompt: {end.read} tokens{reused}{rate(end.read, end.read_seconds)}"
-        f" | Generation: {end.written} tokens{rate(end.written - 1, end.write_seconds)}{drafts}]"
+        f"[Prompt: {end.prefilled} tokens{reused}{rate(end.prefilled, end.prefill_seconds)}"
+        f" | Generation: {end.generated} tokens{rate(end.generated - 1, end.decode_seconds)}{drafts}]"
     )

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from headrace import MOST_SLOTS
 from headrace.cli.listening import AllowedNames, entries
 from headrace.cli.loading import Context, Loader, loads_a_model, naming, spread
 from headrace.cli.split import SplitOptions
+from headrace.config import MAX_SLOTS
 from headrace.errors import HeadraceError
 from headrace.hosts import AllowedHosts
 from headrace.sizes import MIB, parse_size
@@ -40,7 +40,7 @@ def serve(
     allowed_hosts: AllowedNames = None,
     slots: Annotated[
         int,
-        Option("-np", "--parallel", min=1, max=MOST_SLOTS, metavar="N", help="Requests to run at once."),
+        Option("-np", "--parallel", min=1, max=MAX_SLOTS, metavar="N", help="Requests to run at once."),
     ] = 1,
     cache_ram: Annotated[
         str | None,
@@ -54,7 +54,7 @@ def serve(
 ) -> None:
     """Answer OpenAI's, Anthropic's and llama-server's requests over HTTP."""
 
-    from headrace.engine.async_engine import CacheLimits, Scheduler
+    from headrace.engine.async_engine import AsyncEngine, CacheLimits
     from headrace.server.guard import Guard
     from headrace.server.serve import serve
 
@@ -62,21 +62,21 @@ def serve(
     guard = Guard(entries("--api-key", api_key), entries("--cors-origins", cors_origins), hosts)
     ram = None if cache_ram is None else _cache_size("--cache-ram", cache_ram)
     disk = _cache_size("--cache-disk", cache_disk)
-    scheduler = Scheduler(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
-    extras = split.extras(scheduler, load.device)
+    async_engine = AsyncEngine(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
+    extras = split.extras(async_engine, load.device)
 
     def load_engine() -> "Engine":
         engine = extras.load(lambda: load(context, slots))
         gc.freeze()  # or else a collection walks all of PyTorch now and then, in the middle of a request
         for number in (signal.SIGTERM, signal.SIGINT):
-            _on_first(number, scheduler.stop)
+            _on_first(number, async_engine.stop)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # for the second one, which a closing terminal sends
-            _on_first(signal.SIGHUP, scheduler.stop)
+            _on_first(signal.SIGHUP, async_engine.stop)
         return engine
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    serve(scheduler, load_engine, host, port, guard, extras.routes)
+    serve(async_engine, load_engine, host, port, guard, extras.routes)
 
 
 def _on_first(number: int, stop: Callable[[], None]) -> None:

@@ -10,7 +10,7 @@ from headrace.cli.prefill import SlotLike, SlotVersion
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
-    from headrace.engine.async_engine import Scheduler
+    from headrace.engine.async_engine import AsyncEngine
     from headrace.server.extras import Extras
 
 
@@ -47,14 +47,14 @@ class SplitOptions:
                 "--slot-token goes with a --slot-dir that is a receiver's URL, which needs one"
             )
 
-    def extras(self, scheduler: "Scheduler", device: str) -> "Extras":
+    def extras(self, async_engine: "AsyncEngine", device: str) -> "Extras":
         from headrace.handoff.decoder import Decoder
         from headrace.handoff.files import open_folder
         from headrace.handoff.folders import RemoteFolder, SharedFolder
         from headrace.handoff.layout import Target
         from headrace.server.extras import Extras
 
-        extras = Extras(scheduler)
+        extras = Extras(async_engine)
         if self.slot_save_path:
             extras.keep_slots(open_folder(self.slot_save_path), Target(self.slot_version, self.slot_like))
         if self.decode_on is not None and self.slot_dir:

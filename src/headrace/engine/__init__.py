@@ -1,1 +1,1 @@
-"""The layer walk, and the sessions and requests that drive it."""
+"""Requests, the scheduler that batches them, and the engines that own it."""

@@ -1,89 +1,134 @@
 """A loaded model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from headrace.engine.scheduler import Scheduler
 from headrace.engine.session import Session
 from headrace.errors import HeadraceError
+from headrace.kv_cache.manager import StatePool
+from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.models.model import Model
-from headrace.offload.status import Tiers
+from headrace.offload.stats import ExpertUses, Tiers
 from headrace.planner.memory import MemoryPlan
-from headrace.progress import silent
-from headrace.runner.model_runner import Walker
+from headrace.runner.model_runner import ModelRunner
 from headrace.spec_decode.drafter import Drafter
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
 
+class _Parts(NamedTuple):
+    """All that refers to the device's memory."""
+
+    runner: ModelRunner
+    kv_cache: StatePool
+    proposer: Drafter
+    scheduler: Scheduler  # of the sessions
+
+
 class Engine:
     """Made by `headrace.load`. Use it from one thread at a time, and close it to free its memory."""
 
-    def __init__(self, walker: Walker, tokenizer: Tokenizer, spare_ram: int) -> None:
-        self._open: Walker | None = walker
-        self.file = walker.model.source.file
-        self.tokenizer = tokenizer
-        self.spare_ram = spare_ram  # bytes that the weights and buffers left of what was free at load
+    def __init__(
+        self,
+        runner: ModelRunner,
+        kv_cache: StatePool,
+        proposer: Drafter,
+        tokenizer: Tokenizer,
+        threads: int,
+        spare_ram: int,
+    ) -> None:
+        source = runner.model.source
+        self.file, self.tokenizer = source.file, tokenizer
         self.template = ChatTemplate(self.file.metadata, tokenizer)
-        self.context = walker.store.plan.context
-        self.slots = walker.model.source.options.slots
-        self.experts_used = walker.model.source.options.experts_used
-        self.vocabulary_size = walker.model.vocabulary_size
-        self.backend, self.device = walker.backend, walker.backend.device
-        self._drafter = Drafter(walker)
-        self.drafts = self._drafter.most_tokens > 0
+        self.context, self.vocabulary_size = kv_cache.context, runner.model.vocabulary_size
+        self.slots, self.experts_used = source.options.slots, source.options.experts_used
+        self.backend, self.device, self.drafts = (
+            runner.backend,
+            runner.backend.device,
+            proposer.most_tokens > 0,
+        )
+        self.spare_ram = spare_ram  # bytes that the weights and buffers left of what was free at load
+        scheduler = Scheduler(runner, kv_cache, proposer, PrefixCache(kv_cache, 1, 0, None), slots=0)
+        self._open: _Parts | None = _Parts(runner, kv_cache, proposer, scheduler)
+        self._threads = threads
+
+    @property
+    def runner(self) -> ModelRunner:
+        return self._parts.runner
+
+    @property
+    def kv_cache(self) -> StatePool:
+        return self._parts.kv_cache
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._parts.scheduler
+
+    @property
+    def model(self) -> Model:
+        return self.runner.model
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.runner.memory_plan
+
+    @property
+    def closed(self) -> bool:
+        return self._open is None
 
     @cached_property
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
     @property
+    def device_bytes(self) -> int:
+        """What PyTorch holds on the GPU, the arena included. Any thread may ask."""
+        return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+
+    @property
     def bytes_moved(self) -> int:
-        """Bytes of experts that have crossed the link since loading."""
-        return self._walker.store.bytes_moved
+        """Bytes of experts that have been sent to the device since loading."""
+        return self.runner.arena.cache.bytes_moved
 
     @property
     def tiers(self) -> Tiers:
         """Where the experts are, what has been read from disk, and any limits. Any thread may ask."""
-        return self._walker.store.tiers
-
-    @property
-    def device_bytes(self) -> int:
-        """What PyTorch holds on the card, the arena included. Any thread may ask."""
-        return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
-
-    @property
-    def model(self) -> Model:
-        return self._walker.model
-
-    @property
-    def plan(self) -> MemoryPlan:
-        return self._walker.store.plan
+        cache, streamer, on_cpu = self.runner.arena.cache, self.runner.streamer, self.runner.workers.experts
+        placement, transfers = streamer.placement, streamer.transfers
+        sizes = placement.card_bytes, placement.ram_bytes, placement.disk_bytes
+        uses = ExpertUses(cache.hits, cache.misses, on_cpu.computed if on_cpu else 0)
+        return Tiers(*sizes, transfers.drives.bytes_read, transfers.limit, transfers.drives.limit, uses)
 
     @property
     def threads(self) -> int:
-        """That compute on the CPU: the lane's, if there is one. Set it only between passes."""
-        pool = self._walker.store.workers.pool
-        return pool.size if pool else torch.get_num_threads()
+        """Those that compute on the CPU. Set it only between passes."""
+        pool = self.runner.workers.pool
+        return pool.size if pool else self._threads
 
     @threads.setter
     def threads(self, count: int) -> None:
-        torch.set_num_threads(count)
-        self._walker.store.workers.set_threads(count)
+        self._threads = count
+        self.runner.workers.set_threads(count)
 
-    @property
-    def closed(self) -> bool:
-        return self._open is None
+    def using_threads(self) -> AbstractContextManager[None]:
+        return torch_threads(self._threads)
 
     def waited(self) -> float:
         """Seconds that the device has stood still for experts since the last call. Ignore the first."""
-        return self._walker.store.link.waited()
+        return self.runner.streamer.transfers.stalled()
 
     def session(self) -> Session:
         return Session(self)
+
+    def serving(self, cache: PrefixCache) -> Scheduler:
+        """A scheduler with slots and this prefix cache, for a server."""
+        return Scheduler(self.runner, self.kv_cache, self._parts.proposer, cache, self.slots)
 
     def logits(self, ids: Iterable[int], first: int = 0) -> Tensor:
         """float32 [len(ids) - first, vocabulary], on the host: what follows each token from `first` on."""
@@ -91,13 +136,12 @@ class Engine:
         if ids and not 0 <= first < len(ids):
             raise HeadraceError(f"there is no position {first} in {len(ids)} tokens")
         with self.session() as session:
-            return session._read(ids, len(ids) - first, silent).values
+            return session.logits(ids, len(ids) - first)
 
     def close(self) -> None:
         if self._open:
-            self._open.store.close()
+            self.runner.close()
             self._open = None
-            del self._drafter
             self.file.close()
             torch.cuda.empty_cache()
 
@@ -108,7 +152,20 @@ class Engine:
         self.close()
 
     @property
-    def _walker(self) -> Walker:
+    def _parts(self) -> _Parts:
         if self._open is None:
             raise HeadraceError("the engine is closed")
         return self._open
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """PyTorch's count of threads is the whole process's, so the engine sets it only while it works."""
+    before = torch.get_num_threads()
+    try:
+        if count != before:
+            torch.set_num_threads(count)
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)

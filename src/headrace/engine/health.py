@@ -1,14 +1,11 @@
 """Whether the engine can still serve, for `/health`."""
 
 import logging
-from typing import TYPE_CHECKING
 
 import torch
 
 from headrace.errors import HeadraceError, ModelError
-
-if TYPE_CHECKING:
-    from headrace.offload.store import Store
+from headrace.offload.streamer import WeightStreamer
 
 _log = logging.getLogger(__name__)
 
@@ -21,8 +18,8 @@ GPU_FAILED = "the GPU has failed; restart the server"
 class Health:
     """The engine's thread updates it. Any thread may read `fault`."""
 
-    def __init__(self, store: "Store") -> None:
-        self._store = store
+    def __init__(self, streamer: WeightStreamer) -> None:
+        self._streamer = streamer
         self._faults: set[str] = set()
 
     @property
@@ -35,7 +32,7 @@ class Health:
     def check_files(self) -> bool:
         """Whether the model's files are as they were loaded."""
         try:
-            self._store.check_files(idle=False)
+            self._streamer.check_files(idle=False)
         except HeadraceError as error:
             self._note(FILE_CHANGED, error)
             return False

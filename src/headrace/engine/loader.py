@@ -1,90 +1,112 @@
-"""From a file to an engine. Everything that can be refused is refused before memory is taken."""
+"""From a model's name to an engine. Everything that can be refused is refused before memory is taken."""
 
 import logging
+import os
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from headrace.config import PLAIN, Transport
-from headrace.engine.engine import Engine
+from headrace.config import EngineConfig
+from headrace.engine.engine import Engine, torch_threads
 from headrace.formats.gguf import GgufFile
-from headrace.kernels.backend import Backend
-from headrace.layers.blueprint import ModelOptions
+from headrace.kernels.backend import Backend, open_backend
+from headrace.kv_cache.manager import StatePool
+from headrace.layers.weights import State
 from headrace.models.families import build
 from headrace.models.model import Model
+from headrace.models.source import resolve
+from headrace.offload.arena import Arena
 from headrace.offload.budgets import budgets, ram_budget
-from headrace.offload.desk import desk_bytes
-from headrace.offload.drives import Drives
-from headrace.offload.store import Store
+from headrace.offload.cpu_experts import cpu_expert_bytes
+from headrace.offload.cpu_workers import CpuWorkers
+from headrace.offload.disk import Drives
+from headrace.offload.streamer import WeightStreamer
+from headrace.offload.transfer import CudaTransferQueue, TransferQueue
 from headrace.planner.fitting import fit
 from headrace.planner.memory import MemoryPlan
-from headrace.planner.split import ram_beside_experts, ram_for_experts, split_experts
-from headrace.platforms.cores import usable_cores
+from headrace.planner.split import Split, ram_beside_experts, ram_for_experts, split_experts
+from headrace.platforms.cpu import usable_cores
 from headrace.progress import Progress
-from headrace.runner.model_runner import Walker
-from headrace.runner.warmup import compile_kernels, record_graphs
-from headrace.sizes import format_size
+from headrace.runner.graphs import CudaGraphs
+from headrace.runner.model_runner import ModelRunner
+from headrace.runner.warmup import capture_graphs, compile_kernels
+from headrace.sizes import format_rate, format_size
+from headrace.spec_decode.drafter import Drafter
 from headrace.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def load_engine(
-    path: Path,
-    backend: Backend,
-    options: ModelOptions,
-    vram: int | None,
-    ram: int | None,
-    progress: Progress,
-    transport: Transport = PLAIN,
-) -> Engine:
-    with ExitStack() as on_failure:
+def load_engine(name: str | os.PathLike[str], config: EngineConfig, progress: Progress) -> Engine:
+    backend = open_backend(config.device, config.products)
+    return load_file(resolve(name, progress), backend, config, progress)
+
+
+def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Progress) -> Engine:
+    offload, device, on_gpu = config.offload, backend.device, backend.device.type == "cuda"
+    threads = offload.threads or min(torch.get_num_threads(), usable_cores())
+    with ExitStack() as on_failure, torch_threads(threads):
         file = on_failure.enter_context(GgufFile(path))
-        model, tokenizer = build(file, options), Tokenizer(file.metadata)
+        model, tokenizer = build(file, config.model), Tokenizer(file.metadata)
         if tokenizer.size != model.vocabulary_size:
             model.source.refuse(f"it has {tokenizer.size} tokens but embeddings for {model.vocabulary_size}")
         shards = sorted({tensor.shard.path for tensor in file.tensors.values()})
         drives = on_failure.enter_context(
-            closing(Drives(shards, transport.mirrors, transport.disk_limit, progress))
+            closing(Drives(shards, offload.mirrors, offload.disk_limit, progress))
         )
-        backend.activate()
-        torch.set_num_threads(transport.threads or min(torch.get_num_threads(), usable_cores()))
-        model, plan = fit(model, backend, partial(budgets, backend.device, vram, ram))
-        _announce(model, backend, plan)
-        drives.add({weight.tensor.shard.path for weight in model.source.matrices})
 
-        on_card = backend.device.type == "cuda"
-        budget = ram_budget(backend.device, ram, desk_bytes(model, plan) * transport.has_lane(on_card))
-        split = split_experts(plan, ram_for_experts(model, plan, budget.weights, on_card=on_card))
-        used = split.ram_bytes + ram_beside_experts(model, plan) + (0 if on_card else plan.arena_bytes)
-        store = Store(model, backend.device, plan, split, drives, transport)
-        on_failure.callback(store.close)
-        store.announce()
-        store.load()
-        walker = Walker(model, backend, store)
-        if on_card:
-            compile_kernels(walker, progress)
-        store.fill_cache(progress)
-        if on_card:
-            record_graphs(walker, progress)
-        store.open_for_requests()
-        engine = Engine(walker, tokenizer, budget.left_after(used))
+        backend.activate()
+        model, plan = fit(model, backend, partial(budgets, device, offload.vram, offload.ram))
+        ram = ram_budget(device, offload.ram, cpu_expert_bytes(model, plan) * offload.has_cpu_experts(on_gpu))
+        placement = split_experts(plan, ram_for_experts(model, plan, ram.weights, on_card=on_gpu))
+        ram_used = placement.ram_bytes + ram_beside_experts(model, plan) + (0 if on_gpu else plan.arena_bytes)
+        drives.add({weight.tensor.shard.path for weight in model.source.matrices})
+        _log_plan(model, backend, plan)
+        _log_offload(plan, placement, drives, config, on_gpu)
+
+        arena = Arena(model, plan, device)
+        transfers = (CudaTransferQueue if on_gpu else TransferQueue)(arena.memory, drives, offload)
+        on_failure.callback(transfers.close)
+        workers = on_failure.enter_context(
+            closing(CpuWorkers(model, arena, transfers, placement.first_in_ram, offload))
+        )
+        runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
+        kv_cache = StatePool(
+            plan.context, {key: own for key, own in arena.places.arrays.items() if isinstance(key, State)}
+        )
+        _warm_up(runner, kv_cache, progress)
+        engine = Engine(runner, kv_cache, Drafter(runner), tokenizer, threads, ram.left_after(ram_used))
         on_failure.pop_all()
     return engine
 
 
-def _announce(model: Model, backend: Backend, plan: MemoryPlan) -> None:
-    resident = min(1, plan.pool_bytes / plan.footprint.expert_bytes)
+def _warm_up(runner: ModelRunner, kv_cache: StatePool, progress: Progress) -> None:
+    """Kernels compile while other threads fill RAM."""
+    streamer, cache, graphs = runner.streamer, runner.arena.cache, runner.graphs
+    streamer.start_loading()
+    runner.arena.load_weights(streamer.transfers)
+    if runner.backend.device.type == "cuda":
+        compile_kernels(runner, kv_cache, progress)
+    streamer.finish_loading(runner.backend.kernels, progress)
+    if streamer.fetch and streamer.fetch.stager:
+        runner.workers.add_stager(streamer.fetch.stager)
+    if isinstance(graphs, CudaGraphs):
+        capture_graphs(runner, graphs, kv_cache, progress)
+    cache.hits = cache.misses = cache.bytes_moved = 0
+    runner.workers.calibrate()
+
+
+def _log_plan(model: Model, backend: Backend, plan: MemoryPlan) -> None:
     log.info(
         "%s on %s%s: a context of %d in %s, with room for %d%% of the experts",
         model.source.architecture,
         backend.device,
-        " with int8 products" if backend.integers else "",
+        " with int8 GEMMs" if backend.integers else "",
         plan.context,
         format_size(plan.arena_bytes),
-        100 * resident,
+        100 * min(1, plan.pool_bytes / plan.footprint.expert_bytes),
     )
     if model.draft_head:
         log.info("The draft head is loaded, for steps of up to %d tokens", plan.footprint.draft_tokens)
@@ -92,6 +114,23 @@ def _announce(model: Model, backend: Backend, plan: MemoryPlan) -> None:
         log.warning("the model was trained on a context of only %d tokens", model.trained_context)
     if plan.longest_pass < plan.context:
         log.warning(
-            "memory is tight: prompts are read %d tokens at a time, and experts move again for each part",
+            "memory is tight: prompts are prefilled %d tokens at a time, and experts move for each part",
             plan.longest_pass,
         )
+
+
+def _log_offload(
+    plan: MemoryPlan, placement: Split, drives: Drives, config: EngineConfig, on_gpu: bool
+) -> None:
+    if plan.streams and not placement.diskless:
+        sizes = map(format_size, (placement.ram_bytes, placement.disk_bytes))
+        log.info("RAM holds %s of experts, and a long prompt reads %s from disk", *sizes)
+        if on_gpu:
+            kept = max(0, plan.pool_bytes - plan.largest_loan)
+            lacking = format_size(plan.footprint.expert_bytes - kept - placement.ram_bytes)
+            log.info("With %s more of RAM, decode would need no disk, and be much faster", lacking)
+        for folder in dict.fromkeys(file.path.parent for file in drives.files if not file.is_direct):
+            log.warning("the file system of %s has no O_DIRECT, so reads go through the page cache", folder)
+    for name, limit in (("a link", config.offload.link_limit), ("drives", config.offload.disk_limit)):
+        if limit:
+            log.warning("speeds are emulated: those of %s of %s", name, format_rate(limit))

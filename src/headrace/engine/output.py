@@ -1,121 +1,127 @@
-"""Writing a reply, a token for each row of logits."""
+"""Turns logits into a reply: samples, applies the grammar, detokenizes and stops."""
 
 import math
 import time
-from collections.abc import Generator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headrace.engine.request import Event, Finished, Reading, Reason, Request, Token
+from headrace.engine.request import Deliver, Event, Finished, PrefillProgress, Reason, Request, Token
 from headrace.engine.sampler import Sampler, likeliest
 from headrace.errors import ContextError
-from headrace.kv_cache.outline import shared_length
-from headrace.progress import Progress, silent
 from headrace.spec_decode.draft import Draft
 from headrace.text.stops import StopStrings
 
 if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
-    from headrace.engine.session import Session
+    from headrace.kv_cache.manager import Sequence
     from headrace.runner.logits import Logits
+    from headrace.text.tokenizer import Tokenizer
 
 
-class Writer:
-    """Any thread may make one. That refuses a bad grammar, and a prompt that the engine cannot answer."""
+def check_prompt(request: Request, tokenizer: "Tokenizer", context: int) -> None:
+    """Raises unless the prompt is made of tokens, and leaves room for a reply."""
+    if len(request.prompt) >= context:
+        raise ContextError(len(request.prompt), context)
+    tokenizer.check(request.prompt)
 
-    def __init__(self, engine: "Engine", request: Request) -> None:
-        self._tokenizer, self._context, self._request = engine.tokenizer, engine.context, request
-        if len(request.prompt) >= engine.context:
-            raise ContextError(len(request.prompt), engine.context)
-        engine.tokenizer.check(request.prompt)
-        banned, grammar = engine.tokenizer.banned(request.ignore_eos), request.grammar
-        self._constraint = None if grammar is None else engine.tokenizer.grammars.start(grammar, banned)
+
+class OutputProcessor:
+    """Appends to `tokens`, which begin with the prompt. Any thread may make one; a bad grammar raises."""
+
+    def __init__(self, request: Request, tokens: list[int], tokenizer: "Tokenizer", context: int) -> None:
+        self.request, self.tokens, self._tokenizer, self._context = request, tokens, tokenizer, context
+        banned, grammar = tokenizer.banned(request.ignore_eos), request.grammar
+        self._constraint = None if grammar is None else tokenizer.grammars.start(grammar, banned)
         self._sampler = Sampler(request.sampling, banned)
-        self._characters, self._stops = engine.tokenizer.stream(request.special), StopStrings(request.stop)
-
+        self._characters, self._stops = tokenizer.stream(request.special), StopStrings(request.stop)
+        # How many of the highest logits it needs.
         self.reach = math.inf if self._constraint or request.n_probs else self._sampler.reach
-        self.history = list(request.prompt)
-        self.cached = 0
+        self.prompt_tokens, self.cached, self.generated = len(request.prompt), 0, 0
         self.draft = Draft.up_to(len(request.prompt), request.max_tokens)
         self.reason: Reason | None = None  # why the reply has ended
-        self.start = self._first = self._last = time.perf_counter()
+        self.started_at = self._first_at = self._last_at = time.perf_counter()
 
     @property
-    def written(self) -> int:
-        return len(self.history) - len(self._request.prompt)
+    def decode_seconds(self) -> float:
+        return self._last_at - self._first_at
 
-    @property
-    def write_seconds(self) -> float:
-        return self._last - self._first
+    def progress(self, done: int, slot: int = 0) -> PrefillProgress:
+        return PrefillProgress(
+            self.prompt_tokens, self.cached, done, time.perf_counter() - self.started_at, slot
+        )
 
-    def reading(self, done: int, slot: int = 0) -> Reading:
-        return Reading(len(self._request.prompt), self.cached, done, time.perf_counter() - self.start, slot)
-
-    def write(self, logits: "Logits") -> Token | None:
-        """The token after the history, unless the reply is to have none at all."""
+    def process(self, logits: "Logits") -> Token | None:
+        """Samples the next token, unless the reply is to have none at all."""
         complete = self._constraint and self._constraint.complete
-        self.reason = "stop_token" if complete else "max_tokens" if self._request.max_tokens == 0 else None
-        token = None if self.reason else self._draw(logits)
-        self._last = time.perf_counter()
-        if self.written <= 1:
-            self._first = self._last
+        self.reason = "stop_token" if complete else "max_tokens" if self.request.max_tokens == 0 else None
+        token = None if self.reason else self._sample(logits)
+        self._last_at = time.perf_counter()
+        if self.generated <= 1:
+            self._first_at = self._last_at
         return token
 
     def finished(self) -> Finished:
         assert self.reason
-        total, written = len(self._request.prompt), self.written
-        counts = self.cached, total - self.cached, written, total + max(written - 1, 0)
-        seconds = self._first - self.start, self.write_seconds
-        guessing = self.draft.drafted, self.draft.accepted, self.draft.checks
-        return Finished(self.reason, self._stops.found, *counts, *seconds, *guessing)
+        total, generated = self.prompt_tokens, self.generated
+        counts = self.cached, total - self.cached, generated, total + max(generated - 1, 0)
+        seconds = self._first_at - self.started_at, self.decode_seconds
+        drafts = self.draft.drafted, self.draft.accepted, self.draft.checks
+        return Finished(self.reason, self._stops.found, *counts, *seconds, *drafts)
 
-    def _draw(self, logits: "Logits") -> Token:
+    def _sample(self, logits: "Logits") -> Token:
         constraint = self._constraint
-        token = self._sampler.pick(logits, self.history, constraint.allowed if constraint else None)
-        self.history.append(token)
+        token = self._sampler.pick(logits, self.tokens, constraint.allowed if constraint else None)
+        self.tokens.append(token)
+        self.generated += 1
 
         stopped = token in self._tokenizer.stop_tokens
         if constraint and not stopped:
             constraint.advance(token)
         if stopped or (constraint and constraint.complete):
             self.reason = "stop_token"
-        elif len(self.history) == self._context:
+        elif len(self.tokens) == self._context:
             self.reason = "context"
-        elif self.written == self._request.max_tokens:
+        elif self.generated == self.request.max_tokens:
             self.reason = "max_tokens"
 
-        piece = "" if self._request.special and stopped else self._characters.push(token)
-        text = self._stops.push(piece + (self._characters.flush() if self.reason else ""))
+        text = "" if self.request.special and stopped else self._characters.push(token)
+        text = self._stops.push(text + (self._characters.flush() if self.reason else ""))
         if self._stops.found:
             self.reason = "stop_string"
         elif self.reason:
             text += self._stops.flush()
-        n_probs = self._request.n_probs
-        return _scored(token, text, logits.values.numpy(), n_probs) if n_probs else Token(token, text)
+        n_probs = self.request.n_probs
+        return _with_logprobs(token, text, logits.values.numpy(), n_probs) if n_probs else Token(token, text)
 
 
-def answer(session: "Session", request: Request, progress: Progress = silent) -> Generator[Event, None, None]:
-    """One `Reading` before any work, a `Token` for each token written, then `Finished`.
+@dataclass(eq=False)
+class RequestState:
+    """A request on its way through the scheduler.
 
-    `progress` follows the reading of the prompt. Raising from it, or closing the generator, cancels the
-    request and leaves the session fit for the next.
+    A session's is `detached`: it brings its own sequence, takes no slot, and leaves after each token.
     """
-    writer = Writer(session.engine, request)
-    # The last token is read again even if it is held, because its logits were not kept.
-    shared = shared_length(session.tokens, writer.history[:-1]) if request.cache_prompt else 0
-    writer.cached = session.rewind(shared)
-    yield writer.reading(writer.cached)
-    logits = session._append(writer.history[writer.cached :], progress)
-    while token := writer.write(logits):
-        yield token
-        if writer.reason:
-            break
-        logits = session._step(token.id, writer.draft)
-    yield writer.finished()
+
+    output: OutputProcessor
+    deliver: Deliver
+    sequence: "Sequence | None" = None  # while it runs
+    detached: bool = False
+    logits: "Logits | None" = None  # after the sequence's last token, and after each verified draft token
+    first_logit: int | None = None  # from this position on, the prompt's logits go to `prompt_logits`
+    prompt_logits: "list[Logits]" = field(default_factory=list)
+    cancelled: bool = False  # any thread may set it
+    isolated: bool = False  # its last pass failed, so its next is its own
+    slot: int = 0
+    chunk_tokens: int = 0  # of the prompt, in each pass
+    progress: PrefillProgress | None = None  # the latest
+    checkpoint_lengths: list[int] = field(default_factory=list)  # to be taken, the most useful first
+
+    def send(self, event: Event | Exception) -> None:
+        if not self.cancelled:
+            self.deliver(event)
 
 
-def _scored(token: int, text: str, logits: np.ndarray, n_probs: int) -> Token:
+def _with_logprobs(token: int, text: str, logits: np.ndarray, n_probs: int) -> Token:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     ids = likeliest(logits, n_probs)

@@ -16,7 +16,7 @@ class Predictor:
         tiers = engine.tiers
         mirrors = [Path(folder) for folder in tiers.read_by_drive][1:]
         disk = drives_rate(engine.file, mirrors, tiers.disk_limit) if tiers.disk_bytes else None
-        lane = engine._walker.store.workers.rates
+        lane = engine.runner.workers.rates
         machine = machine.but(lane=lane.first, lane_further=lane.further) if lane else machine.without_lane()
         self.machine = machine.but(disk=disk).limited(tiers.link_limit)
         self._forecast = Forecast(Steps(engine.model, engine.backend, machine), self.machine)

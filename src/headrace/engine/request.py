@@ -1,6 +1,6 @@
 """The engine's one kind of request, and the events that answer it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -17,12 +17,12 @@ class Request:
     max_tokens: int | None = None  # None: until the model stops or the context is full
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
-    ignore_eos: bool = False  # stop tokens are never chosen
+    ignore_eos: bool = False  # stop tokens are never sampled
     n_probs: int = 0  # how many of the likeliest tokens to report at each step
     cache_prompt: bool = True  # reuse what the prompt shares with earlier ones
     special: bool = False  # control tokens are spelled out in the text, stop tokens apart
     grammar: str | None = None  # what the reply must match, in llguidance's Lark syntax
-    boundaries: Sequence[int] = ()  # of messages: where later prompts may part from this one, in order
+    boundaries: Sequence[int] = ()  # of messages: where later prompts may diverge from this one, in order
     slot: int | None = None  # None: any
     returns_state: bool = False
 
@@ -35,8 +35,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How far the prompt has been read, in tokens. `done` includes `cached`."""
+class PrefillProgress:
+    """In tokens. `done` includes `cached`."""
 
     total: int
     cached: int
@@ -61,15 +61,37 @@ class Finished:
     reason: Reason  # "stop_token" also when the grammar lets nothing more follow
     stop_string: str | None
     cached: int  # prompt tokens reused
-    read: int  # prompt tokens evaluated
-    written: int
-    held: int  # tokens whose state is kept: the last one written is not among them
-    read_seconds: float  # until the first token
-    write_seconds: float  # from the first token to the last, so for `written - 1` steps
-    drafted: int = 0  # guesses that were checked
-    accepted: int = 0  # those that were right, each of which spared a step
-    checks: int = 0  # steps that had any
+    prefilled: int  # prompt tokens computed
+    generated: int
+    held: int  # tokens whose state is kept: the last one generated is not among them
+    prefill_seconds: float  # until the first token
+    decode_seconds: float  # from the first token to the last, so for `generated - 1` steps
+    drafted: int = 0  # draft tokens that were verified
+    accepted: int = 0  # those that were right, each of which saved a step
+    verify_steps: int = 0  # decode steps that had any
     state: "Frozen | None" = None  # if the request asked for it
 
 
-Event = Reading | Token | Finished
+Event = PrefillProgress | Token | Finished
+
+Deliver = Callable[[Event | Exception], None]
+"""Takes a request's events on the engine's thread, so it must neither block nor raise. The last is
+`Finished` or an exception, unless the request is cancelled."""
+
+
+@dataclass
+class Totals:
+    """Sums over the requests that have finished."""
+
+    cached: int = 0
+    prefilled: int = 0
+    generated: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+    verify_steps: int = 0
+
+    def add(self, end: Finished) -> None:
+        for name, total in list(vars(self).items()):
+            setattr(self, name, total + getattr(end, name))

@@ -1,216 +1,356 @@
-"""The requests being answered. Prompts share a pass, and replies are written in steps of a token or a few."""
+"""Batches requests into forward passes. Prompts share a prefill, and replies share decode steps."""
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import replace
+from collections import deque
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
-
-import torch
 
 from headrace.engine import checkpoints
-from headrace.engine.gathering import Batch, prompts, step
 from headrace.engine.health import Health
-from headrace.engine.job import Job, Totals
-from headrace.engine.request import Token
+from headrace.engine.output import RequestState
+from headrace.engine.request import Token, Totals
 from headrace.errors import HeadraceError
 from headrace.kernels.operands import LEADERS
 from headrace.kv_cache.host_state import SLOT_FILE_CARRIES, freeze
-from headrace.kv_cache.manager import Sequence
+from headrace.kv_cache.manager import Sequence, StatePool
 from headrace.kv_cache.outline import Outline
 from headrace.kv_cache.prefix_cache import PrefixCache
+from headrace.offload.cpu_workers import CpuTimeoutError
 from headrace.planner.memory import SHORT_PASS
+from headrace.runner.allocation import Allocation
+from headrace.runner.batch import BatchEntry
 from headrace.runner.logits import Logits
-
-if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+from headrace.runner.model_runner import ForwardHandle, ModelRunner
+from headrace.spec_decode.drafter import Drafter
 
 _log = logging.getLogger(__name__)
 
-HEADROOM = 256  # cells for each request to grow into, so that sequences are seldom moved
-TURN_SECONDS = 0.05  # that a long pass has to itself between two steps
+HEADROOM = 256  # KV entries for each request to grow into, so that sequences are seldom moved
+PREFILL_SLICE = 0.05  # seconds that a long prefill has to itself between two decode steps
+
+Scheduled = dict[RequestState, BatchEntry]
 
 
-class Slots:
-    """Other threads may read `jobs`, `totals`, `health.fault` and the cache's holdings."""
+@dataclass
+class _Pass:
+    batch: Scheduled
+    allocation: Allocation
+    handle: ForwardHandle
+    speculative: bool  # the proposer has had its say, and wants the time
 
-    def __init__(self, engine: "Engine", cache: PrefixCache) -> None:
-        self.jobs: list[Job | None] = [None] * engine.slots
-        self.latest: list[Outline | None] = [None] * engine.slots  # the conversation that each has left
-        self.cache, self.totals, self.health = cache, Totals(), Health(engine._walker.store)
-        self._walker, self._pool, self._drafter = engine._walker, engine._walker.pool, engine._drafter
-        self._headroom = min(HEADROOM, engine.context // 32)
-        self._sequences: dict[Job, Sequence] = {}  # of the jobs that have started, the oldest first
-        self._unsent: list[tuple[Job, Token]] = []
-        self._reading = False  # whether the last pass was of prompts
-        rows, on_card = max(engine.slots, self._drafter.most_tokens), torch.cuda.is_initialized()
-        self._logits = Logits.empty(rows, engine.vocabulary_size, pinned=on_card)
-        self._leaders = Logits.leading(rows, pinned=on_card)
 
-    def has_room(self, job: Job) -> bool:
-        jobs = [job, *filter(None, self.jobs)]
-        cells = sum(len(job.writer.history) + self._headroom for job in jobs)
-        return len(jobs) == 1 or cells <= self._pool.context
+class Scheduler:
+    """It has no thread. Others may read `slots`, `totals`, `health.fault` and the cache's usage."""
 
-    def seat(self, job: Job) -> bool:
-        """Gives it a slot, if there is one. The work starts with the next `advance`."""
-        free = [
-            slot for slot, other in enumerate(self.jobs) if not other and job.request.slot in (None, slot)
-        ]
-        if free:
-            job.slot = self.cache.best_slot(job.writer.history, free)
-            self.jobs[job.slot] = job
-        return bool(free)
+    def __init__(
+        self, runner: ModelRunner, kv_cache: StatePool, proposer: Drafter, cache: PrefixCache, slots: int
+    ) -> None:
+        self.slots: list[RequestState | None] = [None] * slots
+        self.latest: list[Outline | None] = [None] * slots  # the conversation that each slot has left
+        self.cache, self.totals, self.health = cache, Totals(), Health(runner.streamer)
+        self._runner, self._kv_cache, self._proposer = runner, kv_cache, proposer
+        self._headroom = min(HEADROOM, kv_cache.context // 32)
+        self._waiting: deque[RequestState] = deque()
+        self._running: dict[RequestState, Sequence] = {}  # the oldest first
+        self._passes: list[_Pass] = []  # one, or a prefill and the decode step between two of its layers
+        self._unsent: list[tuple[RequestState, Token]] = []
+        self._prefilled_last, self._decode_due, self._decoded_at = False, False, 0.0
 
-    def advance(self) -> list[Job]:
-        """One pass: prompts and replies take turns. Returns the jobs that must wait for cells again."""
-        displaced = []
+    def __contains__(self, state: RequestState) -> bool:
+        return state in self._running or state in self._waiting
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    @property
+    def in_pass(self) -> bool:
+        """Whether a pass is under way, in which case no sequence may be moved."""
+        return bool(self._passes)
+
+    def add(self, state: RequestState) -> None:
+        self._waiting.append(state)
+
+    def abort(self, state: RequestState) -> None:
+        state.cancelled = True
+        self._drop_cancelled()
+
+    def step(self) -> None:
+        """Starts a pass if one is due, and launches one layer or graph. After the last, it samples."""
+        self._drop_cancelled()
         try:
-            for job in filter(None, self.jobs):
-                if job.cancelled:
-                    _log.info("A request was cancelled")
-                    self._release(job)
-                elif job not in self._sequences:
-                    self._start(job)
-            displaced = self._make_room()
-            replies, plan = step(self._sequences), self._walker.store.plan
-            self._reading = len(replies) < len(self._sequences) and not (self._reading and replies)
-            if self._reading:
-                self._run(prompts(self._sequences, plan, self._pool.slots))
-            elif replies:
-                entries = self._drafter.extend({job.writer.draft: entry for job, entry in replies.items()})
-                self._run(dict(zip(replies, entries, strict=True)), self._drafter.stepped)
+            if not self._passes:
+                self._admit()
+                self._schedule()
+            elif self._decode_due:
+                self._decode_due = False
+                self._launch(self._decode_batch(interleaved=True))
         except Exception as error:  # not one request's fault, as when the host has no memory for a copy
-            for job in filter(None, self.jobs):
-                self._fail(job, error)
-        return displaced
+            for state in self._running.keys() - {state for own in self._passes for state in own.batch}:
+                self._fail(state, error)
+        if self._passes:
+            self._advance(self._passes[-1])
 
     def close(self) -> None:
-        for job in filter(None, self.jobs):
-            self._release(job)
+        for state in [*self._running, *self._waiting]:
+            state.cancelled = True
+        self._drop_cancelled()
         self.cache.save()
 
-    def _release(self, job: Job, displaced: bool = False) -> None:
-        """Frees its slot, and leaves what it has read and written in the cache."""
-        self.jobs[job.slot] = None
-        if not (sequence := self._sequences.pop(job, None)):
-            return
-        computed = job.writer.written or len(sequence.tokens) > job.writer.cached
-        if computed and not self.health.check_files():  # its last pass may have read other weights
-            self._pool.rewind(sequence, 0)
-        else:
-            lasting = displaced or job.request.cache_prompt
-            self.latest[job.slot] = self.cache.keep(sequence, checkpoints.settled(job.request), lasting)
+    # Who runs.
 
-    def _start(self, job: Job) -> None:
-        self._send_tokens()
-        request, writer, start = job.request, job.writer, time.perf_counter()
-        reuse, slack = request.cache_prompt or writer.written > 0, self._pool.slots.slack
-        slot = None if request.returns_state else job.slot
-        sequence, branch = self.cache.take(writer.history, reuse, self._sequences.values(), slot)
-        self._sequences[job] = sequence
-        held = len(sequence.tokens)
-        job.snapshots = checkpoints.wanted(request, held, branch, slack)
-        kept = checkpoints.retained(request, sequence.snapshots, slack)
-        self._pool.thin(sequence, kept | {held}.intersection(job.snapshots))
-        if not writer.written:
-            writer.start, writer.cached = start, held
-            self._report(job, held)
-
-    def _make_room(self) -> list[Job]:
-        """If the replies have outgrown the pool between them, the latest request makes way."""
-        displaced: list[Job] = []
-        while True:
-            cells = sum(len(job.writer.history) - len(own.tokens) for job, own in self._sequences.items())
-            headroom = self._headroom * len(self._sequences)
-            if self.cache.make_room(cells + headroom) or cells <= self._pool.free:
-                return displaced
-            displaced.append(next(reversed(self._sequences)))
-            self._send_tokens()
-            self._release(displaced[-1], displaced=True)
-
-    def _run(self, batch: Batch, walked: Callable[[], None] = lambda: None) -> None:
-        *rows, end = accumulate((entry.outputs for entry in batch.values()), initial=0)
-        brief = max(job.writer.reach for job in batch) <= LEADERS <= self._logits.values.shape[1]
-        # They are filled as a pass ends, so a step inside it can use them too.
-        logits = (self._leaders if brief else self._logits)[:end]
-        try:
-            if not self._walk(batch, logits):
+    def _admit(self) -> None:
+        for state in list(self._waiting):
+            if state.detached and state.sequence:
+                self._start(state, state.sequence)
+            elif all(self.slots) or not self._has_room(state):
+                break
+            elif free := [
+                n for n, own in enumerate(self.slots) if not own and state.output.request.slot in (None, n)
+            ]:
+                state.slot = self.cache.best_slot(state.output.tokens, free)
+                self._start_in_slot(state)
+        # If the replies have outgrown the KV cache between them, the latest request is preempted.
+        while self._running:
+            needed = sum(len(state.output.tokens) - len(own.tokens) for state, own in self._running.items())
+            if (
+                self.cache.make_room(needed + self._headroom * len(self._running))
+                or needed <= self._kv_cache.free
+            ):
                 return
-        except Exception as error:
-            for job, entry in batch.items():
-                if len(batch) == 1:
-                    self._fail(job, error)
-                else:  # only the one at fault is to fail
-                    self._run({job: replace(entry)})
-            return
-        walked()
-        self.health.succeeded()
-        for row, (job, entry) in zip(rows, batch.items(), strict=True):
-            sequence, history = entry.sequence, job.writer.history
-            if len(sequence.tokens) == len(history):
-                self._write(job, logits[row])
-            while job in self._sequences and sequence.ahead and self._pool.accept(sequence, history[-1]):
-                job.writer.draft.accepted += 1
-                self._write(job, logits[row := row + 1])
-            sequence.ahead = []
+            self._waiting.appendleft(state := next(reversed(self._running)))
+            self._release(state, preempted=True)
 
-    def _walk(self, batch: Batch, logits: Logits) -> bool:
-        """False if it was given up, because starting again without the cancelled requests is less work."""
-        layers, tokens = len(self._walker.model.layers), sum(len(entry.tokens) for entry in batch.values())
-        reading = {job: entry.positions for job, entry in batch.items() if not job.writer.written}
-        stepped = time.perf_counter()
-        with closing(self._walker.walk(list(batch.values()), logits)) as walk:
-            for done in walk:
-                self._send_tokens()
-                for job, positions in reading.items():
-                    self._report(job, positions.start + len(positions) * done // layers)
-                wanted = sum(len(entry.tokens) for job, entry in batch.items() if not job.cancelled)
-                if wanted * layers < tokens * (layers - done):
-                    return False
-                if tokens > SHORT_PASS and done < layers and time.perf_counter() - stepped >= TURN_SECONDS:
-                    self._step_beside(batch)
-                    stepped = time.perf_counter()
-        return True
+    def _has_room(self, state: RequestState) -> bool:
+        needed = sum(len(own.output.tokens) + self._headroom for own in (state, *self._running))
+        return not self._running or needed <= self._kv_cache.context
 
-    def _step_beside(self, batch: Batch) -> None:
-        """Nothing can be moved now, so a reply that has reached its neighbour's cells waits."""
-        others = {job: own for job, own in self._sequences.items() if not (job in batch or job.cancelled)}
-        if guests := step({job: own for job, own in others.items() if own.reserved < own.room}):
-            self._run(guests)
-            self._send_tokens()
-
-    def _write(self, job: Job, logits: Logits) -> None:
+    def _start_in_slot(self, state: RequestState) -> None:
+        """Takes as much of the prompt as the prefix cache has."""
+        self._send_tokens()
+        output, request, slack = state.output, state.output.request, self._kv_cache.slots.slack
+        if not output.generated:
+            output.started_at = time.perf_counter()
+        reuse, slot = (
+            request.cache_prompt or output.generated > 0,
+            None if request.returns_state else state.slot,
+        )
         try:
-            if token := job.writer.write(logits):
-                self._unsent.append((job, token))
+            sequence, branch = self.cache.take(output.tokens, reuse, self._running.values(), slot)
         except Exception as error:
-            self._fail(job, error)
+            self._waiting.remove(state)
+            self._fail(state, error)
             return
-        if job.writer.reason or job.writer.written == 1:
+        self.slots[state.slot], held = state, len(sequence.tokens)
+        state.checkpoint_lengths = checkpoints.wanted(request, held, branch, slack)
+        kept = checkpoints.retained(request, sequence.snapshots, slack)
+        self._kv_cache.thin(sequence, kept | {held}.intersection(state.checkpoint_lengths))
+        self._start(state, sequence)
+
+    def _start(self, state: RequestState, sequence: Sequence) -> None:
+        self._running[state] = state.sequence = sequence
+        self._waiting.remove(state)
+        new = max(1, len(state.output.tokens) - len(sequence.tokens))
+        state.chunk_tokens = -(-new // self._runner.memory_plan.passes(new))
+        if not state.output.generated:
+            state.output.cached = len(sequence.tokens)
+            self._report(state, len(sequence.tokens))
+        self._generate(state, sequence)  # a session may have its logits already
+
+    def _release(self, state: RequestState, preempted: bool = False) -> None:
+        """Frees its slot, and leaves what it has computed in the prefix cache."""
+        self._send_tokens()
+        sequence, request = self._running.pop(state, None), state.output.request
+        if not sequence or state.detached:
+            return
+        self.slots[state.slot] = state.sequence = state.logits = None
+        sequence.ahead = []
+        computed = state.output.generated or len(sequence.tokens) > state.output.cached
+        if computed and not self.health.check_files():  # its last pass may have read other weights
+            self._kv_cache.rewind(sequence, 0)
+        else:
+            lasting = preempted or request.cache_prompt
+            self.latest[state.slot] = self.cache.keep(sequence, checkpoints.settled(request), lasting)
+
+    def _drop_cancelled(self) -> None:
+        """A pass is given up if starting again without its cancelled requests is less work."""
+        while self._passes:
+            handle, batch = self._passes[-1].handle, self._passes[-1].batch
+            wanted = sum(len(entry.tokens) for state, entry in batch.items() if not state.cancelled)
+            if wanted * handle.layers >= _tokens(batch) * (handle.layers - handle.done):
+                return
+            handle.cancel()
+            self._passes.pop().allocation.release()
+        for state in [state for state in (*self._running, *self._waiting) if state.cancelled]:
+            if state in self._waiting:
+                self._waiting.remove(state)
+            elif not state.detached:
+                _log.info("A request was cancelled")
+            self._release(state)
+
+    # What runs next.
+
+    def _schedule(self) -> None:
+        """Prefill and decode take turns."""
+        decode = self._decode_batch()
+        self._prefilled_last = len(decode) < len(self._running) and not (self._prefilled_last and decode)
+        if self._prefilled_last:
+            self._launch(self._prefill_batch(decode))
+        elif decode := _without_mixing_isolated(decode):
+            entries = self._proposer.extend({state.output.draft: entry for state, entry in decode.items()})
+            self._launch(dict(zip(decode, entries, strict=True)), speculative=True)
+
+    def _decode_batch(self, interleaved: bool = False) -> Scheduled:
+        """The last token of each reply. No prompt joins them, so none can change their kernels.
+
+        Nothing can be moved during a prefill, so a reply that has reached its neighbor's KV entries waits.
+        """
+        return {
+            state: BatchEntry(own, state.output.tokens[-1:])
+            for state, own in self._running.items()
+            if state.output.generated and len(own.tokens) + 1 == len(state.output.tokens)
+            if not (interleaved and (state.cancelled or own.reserved >= own.room))
+        }
+
+    def _prefill_batch(self, decode: Scheduled) -> Scheduled:
+        """As many prompts as there is memory for, so that they share one transfer of the experts."""
+        plan, places = self._runner.memory_plan, self._kv_cache.slots.count
+        prompts = [(state, own) for state, own in self._running.items() if state not in decode]
+        # A decode step may be interleaved, and each of its sequences reads one state and writes another.
+        tokens, states = plan.longest_pass, places - plan.footprint.draft_carries - 2 * len(decode)
+        batch: Scheduled = {}
+        for number, (state, sequence) in enumerate(prompts):
+            start = len(sequence.tokens)
+            stop = start + len(new := state.output.tokens[start : start + state.chunk_tokens])
+            inside = [length for length in state.checkpoint_lengths if start < length < stop]
+            ends = 1 + bool(start)  # a new sequence reads no state
+            if batch and (len(new) > tokens or (places and ends + bool(inside) > states)):
+                continue
+            inside = inside[: max(0, min(states, max(ends + 1, states // (len(prompts) - number))) - ends)]
+            outputs = 1 if state.first_logit is None else max(1, stop - max(start, state.first_logit))
+            lengths = {*inside, *{stop}.intersection(state.checkpoint_lengths)}
+            batch[state] = BatchEntry(sequence, new, outputs, lengths)
+            tokens, states = tokens - len(new), states - ends - len(inside)
+        return batch
+
+    # Running it.
+
+    def _launch(self, batch: Scheduled, speculative: bool = False) -> None:
+        self._decoded_at, batch = time.perf_counter(), _without_mixing_isolated(batch)
+        if not batch:
+            return
+        entries, vocabulary = list(batch.values()), self._runner.model.vocabulary_size
+        top_k_only = all(
+            not state.detached and state.output.reach <= LEADERS <= vocabulary for state in batch
+        )
+        try:
+            allocation = Allocation(self._kv_cache, entries)
+        except Exception as error:
+            self._retry_or_fail(batch, error)
+            return
+        self._passes.append(
+            _Pass(batch, allocation, self._runner.forward(entries, top_k_only=top_k_only), speculative)
+        )
+
+    def _advance(self, current: _Pass) -> None:
+        handle = current.handle
+        try:
+            handle.advance()
             self._send_tokens()
-        if job.writer.reason:
-            self.totals.add(end := job.writer.finished())
-            if job.request.returns_state:
-                end = replace(end, state=freeze(self._pool, self._sequences[job], SLOT_FILE_CARRIES))
-            self._release(job)
-            job.send(end)
+            for state, entry in current.batch.items():
+                if not state.output.generated:
+                    self._report(
+                        state, entry.positions.start + len(entry.tokens) * handle.done // handle.layers
+                    )
+            if handle.done < handle.layers:
+                long = _tokens(current.batch) > SHORT_PASS
+                self._decode_due = long and time.perf_counter() - self._decoded_at >= PREFILL_SLICE
+                return
+            logits = handle.result()
+        except BaseException as error:
+            handle.cancel()
+            self._passes.pop().allocation.release()
+            if not isinstance(error, Exception):
+                raise
+            self._retry_or_fail(current.batch, error)
+            return
+        self._passes.pop().allocation.commit()
+        self._process(current, logits)
+
+    def _process(self, finished: _Pass, logits: Logits) -> None:
+        if finished.speculative:
+            self._proposer.stepped()
+        self.health.succeeded()
+        ends = accumulate(entry.outputs for entry in finished.batch.values())
+        for end, (state, entry) in zip(ends, finished.batch.items(), strict=True):
+            state.isolated, sequence = False, entry.sequence
+            if state.first_logit is not None and len(sequence.tokens) > state.first_logit:
+                state.prompt_logits.append(logits[end - entry.outputs : end])
+            if len(sequence.tokens) == len(state.output.tokens):
+                state.logits = logits[end - 1 - entry.guesses : end]
+                self._generate(state, sequence)
+        if self._passes:  # back to the prefill, whose next layer may be slow to launch
+            self._decoded_at = time.perf_counter()
+            self._send_tokens()
+
+    def _generate(self, state: RequestState, sequence: Sequence) -> None:
+        """Samples a token, and goes on for as long as each is the draft token that was verified next."""
+        output = state.output
+        while state.logits is not None and state in self._running:
+            if missing := len(output.tokens) - len(sequence.tokens):
+                if missing > 1 or not self._kv_cache.accept(sequence, output.tokens[-1]):
+                    state.logits = None
+                    return
+                state.logits, output.draft.accepted = state.logits[1:], output.draft.accepted + 1
+            try:
+                if token := output.process(state.logits[0]):
+                    self._unsent.append((state, token))
+                end = output.finished() if output.reason else None
+                if end and output.request.returns_state:
+                    end = replace(end, state=freeze(self._kv_cache, sequence, SLOT_FILE_CARRIES))
+            except Exception as error:
+                self._fail(state, error)
+                return
+            if end or state.detached:
+                self._release(state)
+            elif output.generated == 1:
+                self._send_tokens()
+            if end:
+                self.totals.add(end)
+                state.send(end)
 
     def _send_tokens(self) -> None:
-        """Best done once the next pass is launched: the threads that take them then run beside the card."""
-        for job, token in self._unsent:
-            job.send(token)
+        """Best done once the next pass is launched: the threads that take them then run beside the GPU."""
+        for state, token in self._unsent:
+            state.send(token)
         self._unsent.clear()
 
-    def _report(self, job: Job, done: int) -> None:
-        job.reading = job.writer.reading(done, job.slot)
-        job.send(job.reading)
+    def _report(self, state: RequestState, done: int) -> None:
+        state.progress = state.output.progress(done, state.slot)
+        state.send(state.progress)
 
-    def _fail(self, job: Job, error: Exception) -> None:
-        _log.error("A request failed: %s", error, exc_info=not isinstance(error, HeadraceError))
-        self.health.failed(error)
-        self._send_tokens()
-        self._release(job)
-        job.send(error)
+    def _retry_or_fail(self, batch: Scheduled, error: Exception) -> None:
+        """Only the request at fault is to fail. A time-out, as after Ctrl-Z, may be nobody's."""
+        for state in batch:
+            if len(batch) > 1 or (isinstance(error, CpuTimeoutError) and not state.isolated):
+                state.isolated = True
+            else:
+                self._fail(state, error)
+
+    def _fail(self, state: RequestState, error: Exception) -> None:
+        if not state.detached:
+            _log.error(
+                "A request failed: %s", error, exc_info=None if isinstance(error, HeadraceError) else error
+            )
+            self.health.failed(error)
+        self._release(state)
+        state.send(error)
+
+
+def _tokens(batch: Scheduled) -> int:
+    return sum(len(entry.tokens) for entry in batch.values())
+
+
+def _without_mixing_isolated(batch: Scheduled) -> Scheduled:
+    return next(({state: entry} for state, entry in batch.items() if state.isolated), batch)

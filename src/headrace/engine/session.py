@@ -1,22 +1,21 @@
-"""A growing sequence of tokens."""
+"""A growing sequence of tokens, which steps the scheduler on the caller's thread."""
 
 import operator
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from itertools import count
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from headrace.engine.interrupts import deferred_interrupt
-from headrace.engine.sampler import Sampler, Sampling
+from headrace.engine.output import OutputProcessor, RequestState, check_prompt
+from headrace.engine.request import Event, PrefillProgress, Request
+from headrace.engine.sampler import Sampling
 from headrace.errors import ContextError, HeadraceError
-from headrace.kernels.operands import FEW_TOKENS
 from headrace.kv_cache.host_state import Frozen, freeze
+from headrace.kv_cache.outline import shared_length
 from headrace.progress import Progress, silent
-from headrace.runner.batch import Entry
 from headrace.runner.logits import Logits
 from headrace.spec_decode.draft import Draft
 
@@ -30,48 +29,83 @@ class Session:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
         self.draft = Draft()  # of the latest `generate`
-        self._sequence = engine._walker.pool.open()
-        self._logits: Logits | None = None  # after the sequence's last token
-        self._ahead: Logits | None = None  # after each of the sequence's guesses
-        self._drawn: list[int] = []  # generated, but not read until something follows
+        self._sequence = engine.kv_cache.open()
+        self._tokens: list[int] = []  # the sequence's, and any that are generated but not yet computed
+        self._logits: Logits | None = None  # as in a `RequestState`
 
     @property
     def tokens(self) -> list[int]:
-        return self._sequence.tokens + self._drawn
+        return list(self._tokens)
 
     def prefill(self, ids: Iterable[int], progress: Progress = silent) -> Tensor:
-        """Append the tokens, and return the logits after the last. If it fails, nothing is appended."""
-        return torch.from_numpy(self._append(ids, progress).values.numpy().copy())
+        """Appends the tokens, and returns the logits after the last. If it fails, nothing is appended."""
+        return self.logits(ids, 1, progress)[0].clone()
+
+    def logits(self, ids: Iterable[int], count: int, progress: Progress = silent) -> Tensor:
+        """As `prefill`, but returns the logits [count, vocabulary] after each of the last tokens."""
+        new = checked_ids(ids, self.engine.vocabulary_size)
+        if not new and len(self._tokens) == len(self._sequence.tokens):
+            raise HeadraceError("the prompt is empty")
+        self.engine.kv_cache.check_room({self._sequence: len(self._tokens) + len(new)})
+        with self._all_or_nothing():
+            self._tokens += new
+            state = self._state(Request(self._tokens, max_tokens=0))
+            state.first_logit = len(self._tokens) - count
+            self._run(state, None, progress)
+        parts = [part.values for part in state.prompt_logits]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def generate(
         self, max_tokens: int | None = None, *, ignore_eos: bool = False, **sampling: Any
     ) -> Iterator[int]:
-        """Append and yield tokens, up to a stop token (which is neither), `max_tokens` or a full context.
+        """Appends and yields tokens, up to a stop token (which is neither), `max_tokens` or a full context.
 
         `sampling` takes temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n,
         presence_penalty, frequency_penalty and seed, with llama.cpp's meanings and defaults.
         """
         if max_tokens is not None and max_tokens < 0:
             raise HeadraceError(f"max_tokens is {max_tokens}; leave it out to have no limit")
-        banned = self.engine.tokenizer.banned(ignore_eos)
-        self.draft = Draft.up_to(len(self._sequence.tokens) + len(self._drawn), max_tokens)
-        return self._generate(Sampler(Sampling(**sampling), banned), max_tokens)
+        # An empty session is refused only when a token is asked for, and may have been prefilled by then.
+        state = self._state(
+            Request(self._tokens or [0], max_tokens, Sampling(**sampling), ignore_eos=ignore_eos)
+        )
+        self.draft = state.output.draft
+        return self._generate(state)
+
+    def answer(self, request: Request, progress: Progress = silent) -> Generator[Event, None, None]:
+        """Replaces the tokens with a request's prompt, reusing what the two share, and answers it.
+
+        Yields one `PrefillProgress` before any work, each `Token`, and `Finished`. Raising from `progress`,
+        or closing the generator, cancels the request and leaves the session fit for the next.
+        """
+        check_prompt(request, self.engine.tokenizer, self.engine.context)
+        state = self._state(request)
+        # The last token is computed again even if it is held, because its logits may be gone.
+        shared = shared_length(self._sequence.tokens, request.prompt[:-1]) if request.cache_prompt else 0
+        kept = self.rewind(shared)
+        yield PrefillProgress(len(request.prompt), kept, kept, 0.0)
+        with self._all_or_nothing():
+            self._tokens += request.prompt[kept:]
+            events = self._run(state, None, progress)
+        yield from events
+        while not state.output.reason:
+            with self._all_or_nothing():
+                events = self._run(state, self._logits)
+            yield from events
 
     def rewind(self, length: int) -> int:
-        """Forget all after `length` tokens. Returns how many are kept: fewer if the state cannot go there."""
+        """Forgets all after `length` tokens. Returns how many are kept, which may be fewer."""
         if length < 0:
             raise HeadraceError(f"cannot rewind to {length} tokens")
-        if length >= len(self._sequence.tokens) + len(self._drawn):
-            return len(self.tokens)
         with deferred_interrupt():
-            self._drawn = []
             if length < len(self._sequence.tokens):
-                self._logits = None
-            return self.engine._walker.pool.rewind(self._sequence, length)
+                self._logits, length = None, self.engine.kv_cache.rewind(self._sequence, length)
+            del self._tokens[length:]
+        return len(self._tokens)
 
     def freeze(self) -> Frozen:
-        """A copy on the host of the state of all that has been read."""
-        return freeze(self.engine._walker.pool, self._sequence)
+        """A copy on the host of the state of all that has been computed."""
+        return freeze(self.engine.kv_cache, self._sequence)
 
     def close(self) -> None:
         if not self.engine.closed:
@@ -83,70 +117,65 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _generate(self, sampler: Sampler, max_tokens: int | None) -> Iterator[int]:
-        for _ in count() if max_tokens is None else range(max_tokens):
+    def _generate(self, state: RequestState) -> Iterator[int]:
+        kv_cache, output = self.engine.kv_cache, state.output
+        while output.generated != output.request.max_tokens:
+            if not self._tokens:
+                raise HeadraceError("there is nothing to continue: prefill a prompt first")
             try:
-                logits = self._next_logits()
-                self.engine._walker.pool.check_room({self._sequence: len(self._sequence.tokens) + 1})
+                kv_cache.check_room({self._sequence: len(self._tokens) + 1})
             except ContextError:
                 return
-            token = sampler.pick(logits, self._sequence.tokens)
-            if token in self.engine.tokenizer.stop_tokens:
-                return
-            self._drawn = [token]
-            yield token
+            if self._logits is None and len(self._tokens) == len(self._sequence.tokens):
+                kv_cache.rewind(self._sequence, len(self._tokens) - 1)  # to compute its logits again
+            with self._all_or_nothing():
+                self._run(state, self._logits)
+                if output.reason == "stop_token":
+                    self._tokens.pop()
+                    return
+            yield self._tokens[-1]
 
-    def _next_logits(self) -> Logits:
-        if self._drawn:
-            return self._step(self._drawn[0], self.draft)
-        if self._logits is not None:
-            return self._logits
-        if not (tokens := self.tokens):
-            raise HeadraceError("there is nothing to continue: prefill a prompt first")
-        return self._append(tokens[self.rewind(len(tokens) - 1) :])
+    def _state(self, request: Request) -> RequestState:
+        output = OutputProcessor(request, self._tokens, self.engine.tokenizer, self.engine.context)
+        return RequestState(output, lambda event: None, self._sequence, detached=True)
 
-    def _step(self, token: int, draft: Draft) -> Logits:
-        """Append a token of a reply. If it had been guessed, it has been read already."""
-        walker, sequence = self.engine._walker, self._sequence
-        with deferred_interrupt(), walker.pool.all_or_nothing(sequence):
-            if (logits := self._ahead) is not None and walker.pool.accept(sequence, token):
-                draft.accepted += 1
-            else:
-                (entry,) = self.engine._drafter.extend({draft: Entry(sequence, [token])})
-                logits = self._empty_logits(entry.outputs)
-                deque(walker.walk([entry], logits), 0)
-                self.engine._drafter.stepped()
-            self._drawn, self._logits, self._ahead = [], logits[0], logits[1:] if sequence.ahead else None
-        return self._logits
+    def _run(self, state: RequestState, logits: Logits | None, progress: Progress = silent) -> list[Event]:
+        """Steps the scheduler until the request has its next token, or has finished. Returns those events."""
+        scheduler, events, start = (
+            self.engine.scheduler,
+            list[Event | Exception](),
+            len(self._sequence.tokens),
+        )
+        state.deliver, state.logits, results = events.append, logits, list[Event]()
+        with self.engine.using_threads(), deferred_interrupt() as deliver_interrupt:
+            scheduler.add(state)
+            try:
+                while state in scheduler:
+                    scheduler.step()
+                    deliver_interrupt()
+                    while events:
+                        if isinstance(event := events.pop(0), Exception):
+                            raise event
+                        if not isinstance(event, PrefillProgress):
+                            results.append(event)
+                        elif event.done > start:
+                            progress("Reading the prompt", event.done - start, event.total - start)
+            except BaseException:
+                scheduler.abort(state)
+                raise
+            self._logits = state.logits
+        return results
 
-    def _append(self, ids: Iterable[int], progress: Progress = silent) -> Logits:
-        return self._read(ids, 1, progress)[0]
-
-    def _read(self, ids: Iterable[int], outputs: int, progress: Progress) -> Logits:
-        """Logits [outputs, vocabulary] of the last tokens, in the fewest passes that fit the memory."""
-        walker, sequence = self.engine._walker, self._sequence
-        tokens, start = self._drawn + checked_ids(ids, self.engine.vocabulary_size), len(sequence.tokens)
-        if not tokens:
-            raise HeadraceError("the prompt is empty")
-        walker.pool.check_room({sequence: start + len(tokens)})
-        size = -(-len(tokens) // walker.store.plan.passes(len(tokens)))
-        layers, silent_rows = len(walker.model.layers), len(tokens) - outputs
-        out = self._empty_logits(outputs)
-        with deferred_interrupt() as deliver_interrupt, walker.pool.all_or_nothing(sequence):
-            for first in range(0, len(tokens), size):
-                part = tokens[first : first + size]
-                rows = out[max(0, first - silent_rows) : max(0, first + size - silent_rows)]
-                with closing(walker.walk([Entry(sequence, part, len(rows))], rows)) as walk:
-                    for done in walk:
-                        deliver_interrupt()
-                        progress("Reading the prompt", first + len(part) * done // layers, len(tokens))
-            deliver_interrupt()
-            self._drawn, self._logits = [], out[-1]
-        return out
-
-    def _empty_logits(self, rows: int) -> Logits:
-        pinned = rows <= FEW_TOKENS and self.engine.device.type == "cuda"
-        return Logits.empty(rows, self.engine.vocabulary_size, pinned=pinned)
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        length, logits = len(self._tokens), self._logits
+        try:
+            with self.engine.kv_cache.all_or_nothing(self._sequence):
+                yield
+        except BaseException:
+            del self._tokens[length:]
+            self._logits = logits
+            raise
 
 
 def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.handoff.costs import FEWEST_TIMED, Costs, Lengths
 from headrace.handoff.decoder import Json
@@ -26,12 +26,12 @@ class Handover:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        async_engine: AsyncEngine,
         peer: Peer,
         prefill_seconds: Callable[[int, int], float],
         min_tokens: int | None,
     ) -> None:
-        self.scheduler, self.peer = scheduler, peer
+        self.async_engine, self.peer = async_engine, peer
         self._costs = Costs(prefill_seconds, peer.size, peer.reading, peer.transfer, min_tokens)
         sections = peer.codec.sections
         rewind = 0 if sections.recurrent else WINDOW_REWIND if sections.window else math.inf
@@ -49,7 +49,7 @@ class Handover:
                 return
             if self._costs.brings_back(self._lengths(seat, turn, hopeful=True)):
                 self._bring_back(seat, turn)
-            state, read = turn.read(self.scheduler)
+            state, read = turn.read(self.async_engine)
             _log.info("Read %d of the prompt's %d tokens for the decoder", read, len(turn.prompt))
 
             start, codec, layout = time.perf_counter(), self.peer.codec, self.peer.layout
@@ -93,7 +93,7 @@ class Handover:
         imported = Imported(
             None, len(state.tokens)
         )  # a greeting cannot tell a light fine-tune from the model
-        adoption = self.scheduler.schedule(lambda slots: slots.cache.adopt(state, imported))
+        adoption = self.async_engine.schedule(lambda slots: slots.cache.adopt(state, imported))
         try:
             turn.result_of(adoption)
         finally:
@@ -111,7 +111,7 @@ class Handover:
         prompt, total = turn.prompt, len(turn.handed)
         if not turn.reuse:
             return Lengths(total)
-        ours = self.scheduler.slots.cache.reusable(turn.handed)
+        ours = self.async_engine.scheduler.cache.reusable(turn.handed)
         return Lengths(
             total, ours, seat.reusable(prompt, hopeful), seat.returnable(prompt, hopeful), seat.held
         )

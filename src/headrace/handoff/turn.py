@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import Event, Finished, Request
 from headrace.kv_cache.host_state import Frozen
 
@@ -43,7 +43,7 @@ class Turn:
                 raise CancelledError
         return work.result()
 
-    def read(self, scheduler: Scheduler) -> tuple[Frozen, int]:
+    def read(self, async_engine: AsyncEngine) -> tuple[Frozen, int]:
         """The state of the tokens to be handed, and how many of them were not cached."""
         ending: Future[Finished] = Future()
 
@@ -56,11 +56,14 @@ class Turn:
         start, total = time.perf_counter(), len(self.handed)
         boundaries = [place for place in self.boundaries if place < total]
         request = Request(self.handed, 0, cache_prompt=self.reuse, boundaries=boundaries, returns_state=True)
-        job = scheduler.submit(request, deliver)
+        job = async_engine.submit(request, deliver)
         try:
             end = self.result_of(ending)
         finally:
-            scheduler.cancel(job)
+            async_engine.cancel(job)
         assert end.state
-        self.seconds |= {"read": end.read_seconds, "saved": time.perf_counter() - start - end.read_seconds}
-        return end.state, end.read
+        self.seconds |= {
+            "read": end.prefill_seconds,
+            "saved": time.perf_counter() - start - end.prefill_seconds,
+        }
+        return end.state, end.prefilled

@@ -3,11 +3,11 @@
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from headrace.config import Speculation
+from headrace.config import ModelConfig
 from headrace.formats.gguf import GgufFile, StoredTensor
 from headrace.formats.slot import Compression
 from headrace.formats.types import Type, dequantize
@@ -19,23 +19,13 @@ OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")  # vision, audio and drafting, which 
 FP8_SCALES = (".input_scale", ".k_scale", ".v_scale")  # for engines that keep activations in 8 bits
 
 
-@dataclass(frozen=True)
-class ModelOptions:
-    context: int | None = None  # if the user chose one
-    quantised_keys: bool = False
-    quantised_values: bool = False
-    slots: int = 1  # sequences that may be in passes at once
-    experts_used: int | None = None  # by each token, if fewer than the model was trained with
-    speculation: Speculation = field(default_factory=Speculation)
-    head_file: GgufFile | None = None  # from which a draft head is to be loaded: the model's own, or another
-
-
 class Blueprint(Settings):
     """Reads nothing but the header, and lists what the blocks will need in memory."""
 
-    def __init__(self, file: GgufFile, options: ModelOptions) -> None:
+    def __init__(self, file: GgufFile, options: ModelConfig, head_file: GgufFile | None = None) -> None:
         super().__init__(file)
         self.options = options
+        self.head_file = head_file  # to load a draft head from: the model file itself, or another
         self.matrices: list[Weight] = []  # those that stay on the card
         self.vectors: list[Vector] = []
         self.states: list[State] = []

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from headrace.config import ModelConfig
 from headrace.formats.gguf import GgufFile
-from headrace.layers.blueprint import Blueprint, ModelOptions
+from headrace.layers.blueprint import Blueprint
 from headrace.models.deepseek2 import deepseek2
 from headrace.models.deepseek4 import deepseek4
 from headrace.models.deepseek41 import DeepSeek41
@@ -45,9 +46,9 @@ FAMILIES: dict[str, Callable[[Blueprint], Model]] = {
 RECIPES = (GRANITE_MOE, LLAMA, MIXTRAL, QWEN3, QWEN3_MOE)
 
 
-def build(file: GgufFile, options: ModelOptions) -> Model:
+def build(file: GgufFile, options: ModelConfig, head_file: GgufFile | None = None) -> Model:
     """The model that the file describes. Only its header is read."""
-    source = Blueprint(file, options)
+    source = Blueprint(file, options, head_file)
     if source.architecture not in FAMILIES:
         source.refuse(f"architecture {source.architecture!r} is not supported ({', '.join(FAMILIES)} are)")
     model = FAMILIES[source.architecture](source)

@@ -41,7 +41,7 @@ class Model:
         self._head = Linear.load(source, head, self.vocabulary_size, width)
         self._logit_scale, self._logit_cap = logit_scale, logit_cap
         self.draft_head = None
-        if draft_layer and (file := source.options.head_file) and (block := source.draft_block(file)):
+        if draft_layer and (file := source.head_file) and (block := source.draft_block(file)):
             self.draft_head = DraftHead(block, draft_layer(block), self._norm, self._head)
             self.layers = self.draft_head.following(layers)
         self.expert_width = max(layer.experts.width for layer in self.layers)  # of the widest answer

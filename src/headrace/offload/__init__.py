@@ -1,1 +1,1 @@
-"""Where weights live and how they move: file, link, ring and card cache."""
+"""Where weights live (GPU, RAM or disk), and how they reach the device."""

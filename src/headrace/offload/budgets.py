@@ -1,15 +1,14 @@
-"""How much memory there is to plan with."""
+"""The budgets of GPU memory and of RAM."""
 
 import os
 from typing import NamedTuple
 
-import psutil
 import pynvml
 import torch
 
 from headrace.planner.datasheets import Sheet
 from headrace.planner.memory import Budget
-from headrace.platforms.cgroups import cgroup_rooms
+from headrace.platforms.cpu import available_ram
 from headrace.platforms.cuda import has_watchdog, is_wsl
 from headrace.sizes import GIB, MIB
 
@@ -24,7 +23,7 @@ LOOSE_BYTES = 224 * MIB
 
 
 def free_ram() -> int:
-    return max(0, min([int(psutil.virtual_memory().available), *cgroup_rooms()]) - SYSTEM_BYTES)
+    return max(0, available_ram() - SYSTEM_BYTES)
 
 
 class RamBudget(NamedTuple):
@@ -49,7 +48,7 @@ def _least_cache(total: int) -> int:
 
 
 def budgets(device: torch.device, vram: int | None, ram: int | None, loose: int) -> list[Budget]:
-    """Every limit on the arena. On a CPU the arena is in RAM, and stands in for the card."""
+    """Every limit on the arena. On a CPU the arena is in RAM, and stands in for the GPU."""
     if device.type == "cpu":
         limits = (
             [Budget("the free RAM", ram_budget(device, None).weights)]
@@ -59,20 +58,20 @@ def budgets(device: torch.device, vram: int | None, ram: int | None, loose: int)
         return limits if vram is None else [*limits, Budget("--vram", vram)]
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
-    return _card_budgets(free - _margin(device, vram), _taken(device), vram, loose)
+    return _gpu_budgets(free - _margin(device, vram), _taken(device), vram, loose)
 
 
-def budgets_on_paper(sheet: Sheet, vram: int | None, loose: int) -> list[Budget]:
-    """Those of a card that nothing else is using."""
+def estimated_budgets(sheet: Sheet, vram: int | None, loose: int) -> list[Budget]:
+    """Those of a GPU that nothing else is using."""
     taken = _context_bytes(sheet.processors * (2048 if sheet.hopper else 1536))
     margin = DESKTOP_BYTES if vram is None else 0
-    return _card_budgets(sheet.gibibytes * GIB - taken - margin, taken, vram, loose)
+    return _gpu_budgets(sheet.gibibytes * GIB - taken - margin, taken, vram, loose)
 
 
-def _card_budgets(free: int, taken: int, vram: int | None, loose: int) -> list[Budget]:
+def _gpu_budgets(free: int, taken: int, vram: int | None, loose: int) -> list[Budget]:
     available = max(0, free + taken)
     overhead = taken + LOOSE_BYTES + loose
-    limits = [Budget("the card's free memory", available, overhead)]
+    limits = [Budget("the GPU's free memory", available, overhead)]
     return limits if vram is None else [Budget("--vram", vram, overhead), *limits]
 
 
@@ -100,12 +99,12 @@ def nvml_handle(device: torch.device) -> object:
 
 
 def _taken(device: torch.device) -> int:
-    """What this process holds on the card already: mostly the CUDA context.
+    """What this process holds on the GPU already: mostly the CUDA context.
 
     WSL2 and containers hide the driver's figure, so an estimate is the floor.
     """
-    card = torch.cuda.get_device_properties(device)
-    threads = card.multi_processor_count * card.max_threads_per_multi_processor
+    properties = torch.cuda.get_device_properties(device)
+    threads = properties.multi_processor_count * properties.max_threads_per_multi_processor
     estimate = int(_context_bytes(threads) + torch.cuda.memory_reserved(device))
     try:
         processes = pynvml.nvmlDeviceGetComputeRunningProcesses(nvml_handle(device))
@@ -115,5 +114,5 @@ def _taken(device: torch.device) -> int:
 
 
 def _context_bytes(threads: int) -> int:
-    """A fixed part, and a 1 KiB stack for each thread that the card can run."""
+    """A fixed part, and a 1 KiB stack for each thread that the GPU can run."""
     return 320 * MIB + 1024 * threads

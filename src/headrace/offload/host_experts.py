@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from headrace.formats.gguf import Shard, StoredTensor
-from headrace.offload.drives import Drives
+from headrace.offload.disk import Drives
 from headrace.offload.pinning import Pinner, anonymous_memory
 from headrace.platforms.cuda import PinError
 from headrace.progress import Progress
@@ -33,7 +33,7 @@ ASKED_TO_COPY = "of --pin copy"
 MADV_POPULATE_READ = 22  # since Linux 5.14; before it, the driver faults the pages in by itself
 
 
-class Held(NamedTuple):
+class HeldTensor(NamedTuple):
     """A tensor of experts, which RAM holds from the `first` to the last."""
 
     tensor: StoredTensor
@@ -84,7 +84,7 @@ class Run:
     shard: Shard
     start: int
     stop: int
-    tensors: list[Held]
+    tensors: list[HeldTensor]
 
 
 class HostExperts:
@@ -103,7 +103,7 @@ class HostExperts:
         self._copies: list[np.ndarray] = []
         self._host_addresses: dict[str, np.ndarray] = {}
 
-    def start(self, tensors: Sequence[Held]) -> None:
+    def start(self, tensors: Sequence[HeldTensor]) -> None:
         """Other threads read and pin them, in the file's order, while loading goes on."""
         if self._pinner:
             self._jobs = [
@@ -156,7 +156,7 @@ class HostExperts:
                 self._why_copied = _refusal(error)
         return {held.tensor.name: list(self._copy(pinner, held)) for held in run.tensors}
 
-    def _copy(self, pinner: Pinner, held: Held) -> Iterator[Region]:
+    def _copy(self, pinner: Pinner, held: HeldTensor) -> Iterator[Region]:
         tensor, size = held.tensor, max(1, LARGEST_REGION // held.stride) * held.stride
         for start in range(held.start, tensor.nbytes, size):
             self._copies.append(memory := anonymous_memory(min(size, tensor.nbytes - start)))
@@ -182,7 +182,7 @@ def try_pinning(shard: Shard, device: torch.device) -> str:
     return ""
 
 
-def runs_of(tensors: Iterable[Held]) -> list[Run]:
+def runs_of(tensors: Iterable[HeldTensor]) -> list[Run]:
     runs: list[Run] = []
     for held in sorted(tensors, key=lambda held: (held.tensor.shard.path, held.tensor.offset)):
         tensor = held.tensor

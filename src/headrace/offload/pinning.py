@@ -24,7 +24,7 @@ class Pinner:
 
     def __init__(self, device: torch.device, limit: int | None = None) -> None:
         self._driver = Driver() if device.type == "cuda" else None
-        self._on_gpu = device.type == "cuda"
+        self.on_gpu = device.type == "cuda"
         self._limit, self._taken, self._lock = limit, 0, threading.Lock()
         self._pinned: dict[int, np.ndarray] = {}  # by address; keeps each mapping alive until it is unpinned
         self._reserve: np.ndarray | None = None
@@ -59,7 +59,7 @@ class Pinner:
         nbytes = sum(1 << (size * dtype.itemsize - 1).bit_length() for size in sizes)  # as PyTorch rounds
         self._take(nbytes)
         try:
-            return [torch.zeros(size, dtype=dtype, pin_memory=self._on_gpu) for size in sizes]
+            return [torch.zeros(size, dtype=dtype, pin_memory=self.on_gpu) for size in sizes]
         except RuntimeError as error:
             self._take(-nbytes)
             raise PinError("the system grants no more") from error

@@ -1,6 +1,6 @@
 """Staging for a device that fetches its own experts, when not all of them are pinned.
 
-The device names the experts that a layer lacks, CPU threads copy them into the link's pinned buffers, and
+The device names the experts that a layer lacks, CPU threads copy them into the staging buffers, and
 the device fetches each as soon as it is there. So a decode step is still one CUDA graph.
 """
 
@@ -16,51 +16,46 @@ from headrace.kernels import staging as words
 from headrace.kernels.cpu.crew import Argument, Words
 from headrace.kernels.cpu.staging import Layer, Part, Queue, stage_experts
 from headrace.kernels.staging import SLICES, StagingQueue
-from headrace.offload.link import Link
-from headrace.offload.packing import Packing
-from headrace.planner.footprint import Bank
+from headrace.offload.expert_cache import ExpertCache, ExpertLayout
+from headrace.offload.transfer import TransferQueue
+from headrace.platforms.cuda import kernel_timeout
 
-TRIALS = 15  # requests, when the rate is timed
+TRIALS, TRIAL_EXPERTS = 15, 8  # requests and their size, when the rate is timed
 
 
 class Stager:
-    """It shares the buffers with the link, which must be idle while a request is under way."""
+    """It shares the buffers with the transfer queue, which must be idle while a request is under way."""
 
-    def __init__(
-        self,
-        link: Link,
-        packings: Sequence[Packing],
-        banks: Sequence[Bank],
-        device: torch.device,
-        timeout: float,
-    ) -> None:
-        self.layers = {n for n, packing in enumerate(packings) if not link.ram.are_pinned(packing.tensors)}
-        self.buffer_bytes = link.staging.memory.nbytes
-        self._packings, self._banks, most = packings, banks, max(bank.count for bank in banks)
+    def __init__(self, transfers: TransferQueue, cache: ExpertCache, device: torch.device) -> None:
+        self._layouts, self._expert_bytes = [own.layout for own in cache.layers], cache.expert_bytes.tolist()
+        ram, most = transfers.ram, max(layout.count for layout in self._layouts)
+        self.layers = {
+            n for n, own in enumerate(self._layouts) if not ram.are_pinned(p.tensor for p in own.parts)
+        }
+        self.buffer_bytes = transfers.staging.memory.nbytes
         shared = (
             torch.zeros(size, dtype=torch.int64, pin_memory=device.type == "cuda")
             for size in (words.HEADER_WORDS, most, most)
         )
         header, experts, ready = shared
         progress = torch.zeros(2, dtype=torch.int64, device=device)
-        self.queue = StagingQueue(header, experts, ready, progress, link.staging_address, timeout)
+        self.queue = StagingQueue(
+            header, experts, ready, progress, transfers.staging_address, kernel_timeout(device)
+        )
         self._header, self._ready = header.numpy(), ready.numpy()
 
-        def layer(packing: Packing, bank: Bank) -> Words:
+        def layer(layout: ExpertLayout, expert_bytes: int) -> Words:
             parts = [
                 Words(
-                    Part[Argument](
-                        torch.from_numpy(link.ram.host_addresses(tensor, bank.count)), nbytes, offset
-                    )
+                    Part[Argument](torch.from_numpy(ram.host_addresses(tensor, layout.count)), nbytes, offset)
                 )
-                for tensor, nbytes, offset in packing.parts
+                for tensor, nbytes, offset in layout.parts
             ]
-            return Words(Layer[Argument](bank.expert_bytes, len(parts), Words(parts)))
+            return Words(Layer[Argument](expert_bytes, len(parts), Words(parts)))
 
-        done, buffer = torch.zeros(most, dtype=torch.int64), torch.from_numpy(link.staging.memory)
-        self._record = Words(
-            Queue[Argument](header, experts, ready, done, buffer, Words(map(layer, packings, banks)))
-        )
+        done, buffer = torch.zeros(most, dtype=torch.int64), torch.from_numpy(transfers.staging.memory)
+        layers = Words(map(layer, self._layouts, self._expert_bytes))
+        self._record = Words(Queue[Argument](header, experts, ready, done, buffer, layers))
         self.job = stage_experts().address, self._record.address  # for the threads that serve it
 
     @property
@@ -80,13 +75,13 @@ class Stager:
         """Bytes a second, between passes and with its threads at work."""
         random, rates = np.random.default_rng(), []
         for layer in islice(cycle(self.layers), TRIALS):
-            bank = self._banks[layer]
-            held = np.arange(first_in_ram[layer], bank.count)
-            experts = random.permutation(held)[: min(bank.chosen, self.buffer_bytes // bank.expert_bytes)]
+            layout, nbytes = self._layouts[layer], self._expert_bytes[layer]
+            held = np.arange(first_in_ram[layer], layout.count)
+            experts = random.permutation(held)[: min(TRIAL_EXPERTS, self.buffer_bytes // nbytes)]
             self.queue.experts.numpy()[: len(experts)], self._ready[:] = experts, 0
             self._header[[words.LAYER, words.EXPERTS]] = layer, len(experts)
             start = time.perf_counter()
-            self._header[words.TASKS_LEFT] = len(experts) * len(self._packings[layer].parts) * SLICES
+            self._header[words.TASKS_LEFT] = len(experts) * len(layout.parts) * SLICES
             self.finish()
-            rates.append(len(experts) * bank.expert_bytes / (time.perf_counter() - start))
-        return statistics.median(rates)
+            rates.append(len(experts) * nbytes / (time.perf_counter() - start))
+        return float(statistics.median(rates))

@@ -51,7 +51,7 @@ def _with_head(model: Model) -> Model | None:
         if wishes.head_path or (not source.draft_block(file) and beside.exists()):
             file = file.companion(wishes.head_path or beside)
         if source.draft_block(file):
-            headed = build(source.file, replace(source.options, head_file=file))
+            headed = build(source.file, source.options, file)
             if not headed.draft_head:
                 source.refuse(f"the draft head of {source.architecture} is not implemented")
             return headed

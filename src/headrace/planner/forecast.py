@@ -1,14 +1,16 @@
 """How long a prompt takes: device, host, link and drives, overlapped as in the engine."""
 
 import math
+import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from headrace.planner.execution import Capabilities, GraphMode, TransferMode, plan_execution
 from headrace.planner.footprint import Bank
 from headrace.planner.machine import FETCH_RATE, Machine
 from headrace.planner.memory import MemoryPlan
-from headrace.planner.passes import PIECE_TOKENS, USUAL_UNIT, PassPlan, plan_pass
+from headrace.planner.passes import USUAL_UNIT, PassPlan, plan_pass
 from headrace.planner.split import split_experts
 from headrace.planner.steps import Steps, routed_share
 from headrace.planner.tally import Tally
@@ -92,13 +94,12 @@ class Forecast:
 
     def _pass(self, memory: MemoryPlan, room: int, tokens: int, past: int) -> list[Layer]:
         """The embeddings and the head count as layers."""
-        plan, split, rate = _usual(memory, tokens), split_experts(memory, room, tokens), self._machine.rate
-        in_ram, lane, banks = split.diskless, self._machine.lane, memory.footprint.banks
-        if lane and in_ram and memory.streams:
-            plan = lane.extended(plan, banks)
-        fetches = bool(self._machine.card and in_ram and (plan.sparse or (lane and not plan.ahead)))
-        # A graph needs no launches.
-        replayed = fetches or (self._machine.card and not memory.streams and plan.tokens <= PIECE_TOKENS)
+        split, rate, banks = split_experts(memory, room, tokens), self._machine.rate, memory.footprint.banks
+        gpu, lane = bool(self._machine.card), self._machine.lane if split.diskless else None
+        machine = Capabilities(gpu, gpu and split.diskless, False, sys.maxsize if lane else 0, lane)
+        execution = plan_execution(memory, machine, _usual(memory, tokens))
+        plan, fetches = execution.workspace, execution.transfer is TransferMode.DEVICE_ON_DEMAND
+        replayed = gpu and execution.graph is GraphMode.FULL  # a graph needs no launches
         launch = 0 if replayed else 1 / rate("launches")
 
         @cache

@@ -1,0 +1,1 @@
+"""The operating system, the CPU and the CUDA driver."""

@@ -40,11 +40,11 @@ class Driver:
         return answer.value
 
     def upload(self, source: int, target: int, nbytes: int, stream: torch.cuda.Stream) -> None:
-        """Queue a copy, at a fraction of what PyTorch's would cost the host. Unpinned bytes are read now."""
+        """Queues a copy, at a fraction of what PyTorch's would cost the host. Unpinned bytes are read now."""
         self._check(self._cuda.cuMemcpyHtoDAsync_v2(*_words(target, source, nbytes, stream.cuda_stream)))
 
     def sleep(self, seconds: float, stream: torch.cuda.Stream) -> None:
-        """Queue a pause. The driver's own thread calls C's `usleep`, and needs no lock of Python's."""
+        """Queues a pause. The driver's own thread calls C's `usleep`, and needs no lock of Python's."""
         handle, microseconds = _words(stream.cuda_stream, round(seconds * 1e6))
         self._check(self._cuda.cuLaunchHostFunc(handle, self._libc.usleep, microseconds))
 
@@ -65,6 +65,11 @@ def is_wsl() -> bool:
 def has_watchdog(device: torch.device) -> bool:
     """Whether the system resets the GPU under a long kernel. It does so for a display, and on Windows."""
     return device.type == "cuda" and (is_wsl() or bool(Driver().attribute(device, KERNEL_TIMEOUT)))
+
+
+def kernel_timeout(device: torch.device) -> float:
+    """Seconds that a kernel may wait for the CPU. Windows resets a GPU that it cannot interrupt for 2 s."""
+    return 1.0 if has_watchdog(device) else 5.0
 
 
 def _words(*values: int) -> list[ctypes.c_uint64]:

@@ -1,6 +1,8 @@
-"""The operating systems that Headrace runs on."""
+"""The operating systems that Headrace runs on, and its cache folder."""
 
+import os
 import platform
+from pathlib import Path
 
 from headrace.errors import HeadraceError
 
@@ -12,3 +14,8 @@ def check_platform() -> None:
             "Headrace does not run on native Windows; install it in WSL2 (`wsl --install`, "
             "https://learn.microsoft.com/windows/wsl/install)"
         )
+
+
+def cache_folder() -> Path:
+    """Where Headrace keeps what it could make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"

@@ -1,0 +1,1 @@
+"""Runs a model's forward passes on one device."""

@@ -1,8 +1,9 @@
-"""Cutting a ragged batch of sequences into pieces that a layer takes at once."""
+"""A ragged batch of sequences, as the device is told of it: in chunks that a layer takes at once."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
@@ -10,25 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import FEW_TOKENS, NOWHERE, Span, Spans
+from headrace.kernels.operands import FEW_TOKENS, NOWHERE, Layout, Span, Spans
 from headrace.kv_cache import manager
 from headrace.kv_cache.recurrent_state import Carry
+from headrace.layers.ngrams import NgramTable
 from headrace.layers.ops import Batch
+from headrace.layers.scratch import Scratch
+from headrace.layers.weights import Weight
+from headrace.models.model import Model
+from headrace.offload.disk import Drives, read_scattered
+from headrace.offload.pinning import transfer_buffer
 from headrace.planner.passes import PIECE_TOKENS
 
-PADDED_LEGS = 4
+PADDED_SEGMENTS = 4
+Rows = tuple[Layout, Tensor]  # of a table, and uint8 [tokens, bytes]
 _NOWHERE = array("q", [NOWHERE])
 
 
 @dataclass(frozen=True)
-class Entry:
+class BatchEntry:
     """One sequence's part in a pass."""
 
     sequence: manager.Sequence
     tokens: list[int]
     outputs: int = 1  # how many of the last tokens need logits
     snapshots: Collection[int] = ()  # lengths that the sequence can be rewound to afterwards
-    guesses: int = 0  # how many of the last tokens are; only in a step
+    guesses: int = 0  # how many of the last tokens are draft tokens
     carries: dict[int, Carry] = field(default_factory=dict, init=False)  # what the pass writes, by length
 
     @property
@@ -41,37 +49,40 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     rows: slice
     batch: Batch
 
 
-class Manifest:
-    """The entries in pieces, as the device is to be told of them. Their cells and carries must have places.
+class ForwardBatch:
+    """Token ids, positions, KV indices and sequence slices, in one buffer. The entries must be allocated.
 
-    Rows beyond the entries' tokens are padding: they are in no span, and have no cell. A `padded` prompt
-    gets empty legs too, so that one graph serves it wherever its snapshots are. A guess is a span of its own,
-    which gives it a step's kernels and graph, and so the bits that it would get in a step of its own.
+    Rows beyond the entries' tokens are padding: they are in no slice, and have no KV entry. A `padded` prompt
+    gets empty segments too, so that one graph serves it wherever its checkpoints are. A draft token is a
+    slice of its own, which gives it a decode step's kernels, and so the bits that it would get alone.
     """
 
-    def __init__(self, entries: Sequence[Entry], rows: int, *, padded: bool) -> None:
+    def __init__(self, entries: Sequence[BatchEntry], rows: int, *, padded: bool) -> None:
         self.entries, self.rows, size = entries, rows, PIECE_TOKENS
-        legs, ids, positions, cells = list[Span](), array("q"), array("q"), array("q")
+        segments, ids, positions, cells = list[Span](), array("q"), array("q"), array("q")
         for entry in entries:
             own, cell = entry.positions, entry.sequence.first_cell
-            legs += _legs(entry, len(ids), size)
+            segments += _segments(entry, len(ids), size)
             ids.fromlist(entry.tokens)
             positions.extend(own)
             cells.extend(range(cell + own.start, cell + own.stop))
-        real, spans = len(ids), legs
-        if len(legs) > len(entries) and not any(entry.guesses for entry in entries):
-            spans = [_joined(list(own)) for _, own in groupby(legs, lambda leg: (leg.row // size, leg.cell))]
+        real, spans = len(ids), segments
+        if len(segments) > len(entries) and not any(entry.guesses for entry in entries):
+            spans = [
+                _joined(list(own))
+                for _, own in groupby(segments, lambda segment: (segment.row // size, segment.cell))
+            ]
         if fills_up := padded and len(entries) == 1 and FEW_TOKENS < rows <= size:
             empty = spans[0]._replace(tokens=0, past=entries[0].positions.stop, source=spans[0].target)
-            legs = legs + [empty] * (PADDED_LEGS - len(legs))
+            segments = segments + [empty] * (PADDED_SEGMENTS - len(segments))
 
         self.slices = [slice(at, at + size if at + size < real else rows) for at in range(0, real, size)]
-        self._tables = _tables(spans, rows, size) + _tables(legs, rows, size)
+        self._tables = _tables(spans, rows, size) + _tables(segments, rows, size)
         if fills_up:
             self._tables[-1] = self._tables[-1]._replace(longest=rows)
         zeros, fields = array("q", [0]) * (rows - real), array("i")
@@ -82,28 +93,28 @@ class Manifest:
 
     @property
     def shape(self) -> tuple[object, ...]:
-        """All that a pass's launches depend on, but for where a `sole` span lies."""
+        """All that a pass's launches depend on, but for where a `sole` slice lies."""
         return self.rows, *((len(table.spans), table.longest) for table in self._tables)
 
     @property
     def sole(self) -> Span | None:
         return self._tables[0].sole
 
-    def pieces(self, data: Tensor) -> list[Piece]:
+    def chunks(self, data: Tensor) -> list[Chunk]:
         """`data` is where the device has, or will have, a copy of this one's."""
         columns = data[: 3 * self.ids.nbytes].view(torch.int64).view(3, -1)
         fields = data[columns.nbytes :].view(torch.int32).view(-1, len(Span._fields))
         parts = zip(fields.split([len(table.spans) for table in self._tables]), self._tables, strict=True)
         tables = [Spans(part, table.longest, table.sole) for part, table in parts]
-        pieces = []
-        for own, spans, legs in zip(self.slices, tables, tables[len(self.slices) :], strict=False):
+        chunks = []
+        for own, spans, segments in zip(self.slices, tables, tables[len(self.slices) :], strict=False):
             ids, positions, cells = columns[:, own].unbind()
-            pieces.append(Piece(own, Batch(ids, positions, cells, spans, legs)))
-        return pieces
+            chunks.append(Chunk(own, Batch(ids, positions, cells, spans, segments)))
+        return chunks
 
 
 class _Table(NamedTuple):
-    spans: list[Span]  # whose rows count from the piece's first
+    spans: list[Span]  # whose rows count from the chunk's first
     longest: int
 
     @property
@@ -111,29 +122,68 @@ class _Table(NamedTuple):
         return self.spans[0] if len(self.spans) == 1 else None
 
 
-def _legs(entry: Entry, row: int, size: int) -> list[Span]:
-    """A leg ends where a piece does and at each snapshot, since blocks emit their state at a leg's end."""
+def _segments(entry: BatchEntry, row: int, size: int) -> list[Span]:
+    """A segment ends with a chunk and at each checkpoint, since layers emit their state at its end."""
     start, stop = entry.positions.start, entry.positions.stop
     edges = sorted({start, *entry.carries, *range(start + -row % size, stop, size)})
     edges = [*range(start, stop + 1)] if entry.guesses else edges
-    legs, source = [], entry.sequence.carries[start]
+    segments, source = [], entry.sequence.carries[start]
     for first, last in pairwise(edges):
         target = entry.carries.get(last, entry.carries[stop])
         slots = source.slot or 0, target.slot or 0
-        legs.append(Span(row + first - start, last - first, entry.sequence.first_cell, first, *slots))
+        segments.append(Span(row + first - start, last - first, entry.sequence.first_cell, first, *slots))
         source = target
-    return legs
+    return segments
 
 
-def _joined(legs: list[Span]) -> Span:
-    return legs[0]._replace(tokens=sum(leg.tokens for leg in legs), target=legs[-1].target)
+def _joined(segments: list[Span]) -> Span:
+    return segments[0]._replace(
+        tokens=sum(segment.tokens for segment in segments), target=segments[-1].target
+    )
 
 
 def _tables(spans: list[Span], rows: int, size: int) -> list[_Table]:
-    """One for each piece. A sole span may be as long as the piece, when a graph is replayed."""
+    """One for each chunk. A sole slice may be as long as the chunk, when a graph is replayed."""
     tables = []
-    for piece, group in groupby(spans, lambda span: span.row // size):
-        own = [span._replace(row=span.row % size) if piece else span for span in group]
-        longest = min(size, rows - piece * size) if len(own) == 1 else max(span.tokens for span in own)
+    for chunk, group in groupby(spans, lambda span: span.row // size):
+        own = [span._replace(row=span.row % size) if chunk else span for span in group]
+        longest = min(size, rows - chunk * size) if len(own) == 1 else max(span.tokens for span in own)
         tables.append(_Table(own, longest))
     return tables
+
+
+class InputReader:
+    """Lays out a batch and its tokens' embeddings on the host: in `memory`, or else in new buffers."""
+
+    def __init__(
+        self, model: Model, drives: Drives, *, pinned: bool = False, memory: Scratch | None = None
+    ) -> None:
+        self._model, self._drives = model, drives
+        fresh = partial(transfer_buffer, dtype=torch.uint8, pinned=pinned)
+        self._buffer: Callable[..., Tensor] = partial(memory.take, torch.uint8) if memory else fresh
+
+    def data(self, batch: ForwardBatch) -> Tensor:
+        out = self._buffer(len(batch.data))
+        out.numpy().data[:] = batch.data
+        return out
+
+    def embeddings(self, batch: ForwardBatch) -> Iterator[list[Rows]]:
+        """Each table's rows, for each chunk in turn."""
+        ngrams = [self._ngrams(self._model.ngrams, batch)] if self._model.ngrams else []
+        for own in batch.slices:
+            found = [self._look_up(table, batch.ids[own]) for table in self._model.tables]
+            yield found + [(layout, rows[own]) for layout, rows in ngrams]
+
+    def _look_up(self, table: Weight, ids: np.ndarray) -> Rows:
+        layout = table.layout
+        rows = self._buffer(len(ids), layout.row_bytes)
+        self._drives.rows(table.tensor, ids, rows.numpy())
+        return (layout, rows)
+
+    def _ngrams(self, table: NgramTable, batch: ForwardBatch) -> Rows:
+        """Those of the whole pass, in one batch."""
+        ids = np.concatenate([table.rows(entry.sequence.tokens, entry.tokens) for entry in batch.entries])
+        ids = np.pad(ids, ((0, batch.rows - len(ids)), (0, 0)), "edge")
+        rows = self._buffer(len(ids), table.layout.row_bytes)
+        read_scattered(self._drives, table.tensor, ids.ravel(), rows.view(ids.size, -1).numpy())
+        return (table.layout, rows)

@@ -1,4 +1,4 @@
-"""The work of one pass, in the memory that it has been given."""
+"""The work of one forward pass: embeddings, the loop over the layers, and logits."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -15,113 +15,135 @@ from headrace.layers.ops import Ops
 from headrace.layers.router import Routing
 from headrace.layers.scratch import Scratch
 from headrace.models.model import Model
-from headrace.offload.parking import Shuttle
-from headrace.offload.store import Store
-from headrace.planner.passes import HEAD_ROWS, PIECE_TOKENS, SEATS, PassPlan
-from headrace.runner.batch import Entry, Manifest, Piece
-from headrace.runner.inputs import Intake
+from headrace.offload.activations import HostActivations, OffloadedResidual
+from headrace.offload.arena import Arena
+from headrace.offload.cpu_experts import ExpertExecutor
+from headrace.offload.sources import WeightSource
+from headrace.planner.execution import ExecutionPlan
+from headrace.planner.memory import SHORT_PASS
+from headrace.planner.passes import HEAD_ROWS, PIECE_TOKENS, SEATS
+from headrace.runner.batch import BatchEntry, Chunk, ForwardBatch, InputReader
 from headrace.runner.logits import Logits
-from headrace.runner.moe import ExpertCall, Supply
+from headrace.runner.moe import run_experts
 
 
-class Pass:
+class ForwardPass:
+    """Layers see the tokens in chunks, which bounds their scratch memory. Experts see them all at once."""
+
     def __init__(
         self,
         model: Model,
         backend: Backend,
-        store: Store,
-        entries: Sequence[Entry],
-        plan: PassPlan,
+        arena: Arena,
+        entries: Sequence[BatchEntry],
+        plan: ExecutionPlan,
         scratch: Scratch,
-        feed: Supply,
+        weights: WeightSource,
+        executor: ExpertExecutor | None,
+        inputs: InputReader,
+        activations: HostActivations,
     ) -> None:
-        self._model, self._store, self._entries, self.feed = model, store, entries, feed
-        self.plan, self._scratch = plan, scratch
-        expansion = scratch.take(torch.uint8, plan.expansion_bytes) if plan.expansion_bytes else None
-        self._ops = Ops(backend, store.places, scratch, expansion)
-        rows = (SEATS, PIECE_TOKENS) if plan.parked else (plan.tokens,)
+        self.plan, self.weights, self.inputs, self.all_layers = (
+            plan,
+            weights,
+            inputs,
+            range(len(model.layers)),
+        )
+        self._model, self._scratch, self._executor, self._activations = model, scratch, executor, activations
+        self._specs, self._sizes, tokens = arena.plan.footprint.banks, plan.workspace, plan.workspace.tokens
+        dequantized = (
+            scratch.take(torch.uint8, self._sizes.expansion_bytes) if self._sizes.expansion_bytes else None
+        )
+        self._ops = Ops(backend, arena.places, scratch, dequantized)
+        rows = (SEATS, PIECE_TOKENS) if self._sizes.parked else (tokens,)
         self._x = scratch.take(torch.float32, *rows, *model.carried_shape)
-        self._answers = scratch.take(torch.float32, plan.tokens * model.expert_width)
-        self._padded = store.plan.footprint.pads and 2 < plan.tokens <= PIECE_TOKENS
-        self.manifest = Manifest(entries, plan.tokens, padded=self._padded)
-        self._data = scratch.take(torch.uint8, len(self.manifest.data))
+        self._expert_outputs = scratch.take(torch.float32, tokens * model.expert_width)
+        self._padded = arena.plan.footprint.pads and 2 < tokens <= PIECE_TOKENS
+        self.batch = ForwardBatch(entries, tokens, padded=self._padded)
+        self._batch_data = scratch.take(torch.uint8, len(self.batch.data))
 
-    @cached_property
-    def pieces(self) -> list[Piece]:
-        return self.manifest.pieces(self._data)
+    def start(self, layers: Sequence[int]) -> Iterator[int]:
+        """Embeds the tokens now, while the first experts travel. The layers run as the result is consumed."""
+        self.weights.prefetch(layers)
+        self._batch_data.copy_(self.inputs.data(self.batch), non_blocking=True)
+        for (_, x), tables in zip(self._residuals(), self.inputs.embeddings(self.batch), strict=True):
+            with self._scratch.scope():
+                self._model.embed(self._ops, [self._upload(*table) for table in tables], x)
+        return self._run_layers(layers)
 
-    @cached_property
-    def _shuttle(self) -> Shuttle:
-        return Shuttle(self._store.parking, self._x, [piece.rows for piece in self.pieces])
+    def logits(self, top_k_only: bool = False) -> Logits:
+        """Those of each entry's last `outputs` tokens, on the host. This waits for the device."""
+        entries = self.batch.entries
+        ends = zip(entries, accumulate(len(entry.tokens) for entry in entries), strict=True)
+        rows = np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
+        pinned, vocabulary = self._x.is_cuda and len(rows) <= SHORT_PASS, self._model.vocabulary_size
+        out = Logits.empty(len(rows), vocabulary, top_k_only=top_k_only, pinned=pinned)
+        for first in range(0, len(rows), HEAD_ROWS):
+            some = torch.from_numpy(rows[first : first + HEAD_ROWS])
+            with self._scratch.scope():
+                x = self._scratch.take(torch.float32, len(some), *self._model.carried_shape)
+                if self._sizes.parked:
+                    self._offloaded.select(some, x)
+                else:
+                    torch.index_select(self._x, 0, some.to(x.device, non_blocking=True), out=x)
+                out[first : first + HEAD_ROWS].copy_from(self._ops.kernels, self._model.logits(self._ops, x))
+        return out
 
     def close(self) -> None:
         """No copy may be under way once its memory goes back."""
-        if self.plan.parked:
-            self._store.parking.settle()
+        if self._sizes.parked:
+            self._activations.synchronize()
 
-    def run(self, intake: Intake, indices: Sequence[int]) -> Iterator[int]:
-        """Embed the tokens now, while the first experts travel. The layers run as the result is consumed."""
-        self.feed.send_ahead(indices)
-        self._data.copy_(intake.data(self.manifest), non_blocking=True)
-        for (_, x), found in zip(self._sweep(), intake.embeddings(self.manifest), strict=True):
-            with self._scratch.scope():
-                self._model.embed(self._ops, [self._upload(*each) for each in found], x)
-        return self.layers(indices)
-
-    def layers(self, indices: Iterable[int]) -> Iterator[int]:
-        """A layer is finished as the next begins, so a parked piece comes to the card once for both."""
+    def _run_layers(self, layers: Iterable[int]) -> Iterator[int]:
+        """A layer is finished as the next begins, so an offloaded chunk comes to the device once for both."""
         previous = None
-        for done, index in enumerate(indices, 1):
+        for done, index in enumerate(layers, 1):
             with self._scratch.scope():
                 self._layer(index, previous)
             previous = self._model.layers[index]
             yield done
-        for piece, x in self._sweep():
-            self._finish(previous, piece, x)
+        for chunk, x in self._residuals():
+            self._finish(previous, chunk, x)
 
-    def write_logits(self, out: Logits) -> None:
-        ends = zip(self._entries, accumulate(len(entry.tokens) for entry in self._entries), strict=True)
-        rows = np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
-        for first in range(0, len(rows), HEAD_ROWS):
-            chosen = torch.from_numpy(rows[first : first + HEAD_ROWS])
+    def _layer(self, index: int, previous: Layer | None) -> None:
+        ops, scratch, layer = self._ops, self._scratch, self._model.layers[index]
+        routing = Routing.empty(ops, self._sizes.tokens, layer.experts)
+        for chunk, x in self._residuals():
+            self._finish(previous, chunk, x)
+            with scratch.scope():
+                layer.mix(ops, x, chunk.batch)
+            with scratch.scope():
+                layer.route(ops, x, chunk.batch, routing[chunk.rows])
+        if self._padded:
+            ops.kernels.dismiss(routing.experts[self._chunks[-1].rows], self._chunks[-1].batch.cells)
+        executor = self._executor if self._executor and index in self._executor.layers else None
+        with scratch.scope():
+            out, spec = self._expert_output(layer), self._specs[index]
+            run_experts(ops, self._sizes, self.weights, index, spec, layer.experts, routing, out, executor)
+
+    def _finish(self, layer: Layer | None, chunk: Chunk, x: Tensor) -> None:
+        if layer:
             with self._scratch.scope():
-                x = self._scratch.take(torch.float32, len(chosen), *self._model.carried_shape)
-                if self.plan.parked:
-                    self._shuttle.select(chosen, x)
-                else:
-                    torch.index_select(self._x, 0, chosen.to(x.device, non_blocking=True), out=x)
-                out[first : first + HEAD_ROWS].take(self._ops.kernels, self._model.logits(self._ops, x))
+                layer.finish(self._ops, x, chunk.batch, self._expert_output(layer)[chunk.rows])
+
+    def _expert_output(self, layer: Layer) -> Tensor:
+        return self._expert_outputs[: self._sizes.tokens * layer.experts.width].view(self._sizes.tokens, -1)
+
+    def _residuals(self) -> Iterator[tuple[Chunk, Tensor]]:
+        """Each chunk with its residual on the device."""
+        residuals = (
+            self._offloaded.chunks() if self._sizes.parked else (self._x[c.rows] for c in self._chunks)
+        )
+        return zip(self._chunks, residuals, strict=True)
 
     def _upload(self, layout: Layout, rows: Tensor) -> Matrix:
         data = self._scratch.take(torch.uint8, rows.numel()).copy_(rows.flatten(), non_blocking=True)
         return Matrix(layout._replace(rows=len(rows)), data)
 
-    def _sweep(self) -> Iterator[tuple[Piece, Tensor]]:
-        """Each piece with its residual on the device."""
-        residuals = self._shuttle.sweep() if self.plan.parked else (self._x[p.rows] for p in self.pieces)
-        return zip(self.pieces, residuals, strict=True)
+    @cached_property
+    def _chunks(self) -> list[Chunk]:
+        return self.batch.chunks(self._batch_data)
 
-    def _layer(self, index: int, previous: Layer | None) -> None:
-        ops, scratch, layer = self._ops, self._scratch, self._model.layers[index]
-        routing = Routing.empty(ops, self.plan.tokens, layer.experts)
-        for piece, x in self._sweep():
-            self._finish(previous, piece, x)
-            with scratch.scope():
-                layer.mix(ops, x, piece.batch)
-            with scratch.scope():
-                layer.route(ops, x, piece.batch, routing[piece.rows])
-        if self._padded:
-            ops.kernels.dismiss(routing.experts[self.pieces[-1].rows], self.pieces[-1].batch.cells)
-        with scratch.scope():
-            bank, lane = self._store.plan.footprint.banks[index], self._store.workers.lane_for(self.plan)
-            call = ExpertCall(ops, self.feed, self.plan, index, bank, lane)
-            call.submit(layer.experts, routing)
-            call.collect(self._answer(layer))
-
-    def _finish(self, layer: Layer | None, piece: Piece, x: Tensor) -> None:
-        if layer:
-            with self._scratch.scope():
-                layer.finish(self._ops, x, piece.batch, self._answer(layer)[piece.rows])
-
-    def _answer(self, layer: Layer) -> Tensor:
-        return self._answers[: self.plan.tokens * layer.experts.width].view(self.plan.tokens, -1)
+    @cached_property
+    def _offloaded(self) -> OffloadedResidual:
+        return OffloadedResidual(self._activations, self._x, [chunk.rows for chunk in self._chunks])

@@ -1,95 +1,113 @@
-"""Passes recorded as CUDA graphs.
+"""Short passes, captured once and replayed: launching their kernels from Python takes longer than they do.
 
-A short pass takes the card less time than the host needs to launch it. Its size is one of a few, its
-addresses follow from its size, and its positions and lengths are on the card. Where the host has experts to
-send, a step is cut into several graphs, after each router.
+A pass's size is one of a few, its addresses follow from its size, and its positions and lengths are tensors.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch.cuda import CUDAGraph
 
+from headrace.kernels.backend import Backend
+from headrace.kernels.cpu.crew import Call, make
+from headrace.kernels.cpu.launch import CpuKernels
 from headrace.kernels.gpu import prefix
-from headrace.kernels.operands import Stack, Tiling
+from headrace.kernels.operands import Tiling
+from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import ALIGNMENT, Scratch
 from headrace.models.model import Model
-from headrace.offload.drives import Drives
-from headrace.offload.feed import Feed
+from headrace.offload.sources import HostStreamer, WeightGroup, WeightSource
+from headrace.offload.transfer import Marker, TransferQueue
+from headrace.planner.execution import ExecutionPlan, GraphMode
 from headrace.planner.footprint import INDEX_BYTES
 from headrace.planner.passes import PIECE_TOKENS
-from headrace.runner.forward import Pass
-from headrace.runner.inputs import Intake
+from headrace.runner.batch import InputReader
+from headrace.runner.forward import ForwardPass
+
+LAYERS_AHEAD = 3  # of the GPU: enough to hide the host's hiccups, and few enough to cancel promptly
 
 
-class Recording(NamedTuple):
+class Graphs(Protocol):
+    def backend_for(self, plan: ExecutionPlan) -> Backend:
+        """What such a pass must be built on."""
+
+    def run(self, forward: ForwardPass) -> Iterator[int]:
+        """Replays the pass if it was captured, or else runs it. Yields the count of layers launched."""
+
+
+class _Capture(NamedTuple):
+    mode: GraphMode
     graphs: list[CUDAGraph]
-    tilings: list[Tiling]  # where the routers' choices are, at each cut
+    routings: list[Tiling]  # where each router's choices are, if the graphs end there
 
 
-class Cutter:
-    """Takes the place of the host's feed in a recording. Each layer's experts must arrive as one group."""
+class CudaGraphs:
+    """They are captured at load, and begin by copying their inputs from fixed places on the host."""
 
-    def __init__(self, feed: Feed, cut: Callable[[], None]) -> None:
-        self._feed, self._cut, self.tilings = feed, cut, list[Tiling]()
+    def __init__(self, backend: Backend, model: Model, transfers: TransferQueue) -> None:
+        self._backend, self._transfers = backend, transfers
+        self._by_shape: dict[tuple[object, ...], _Capture] = {}
+        sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in model.tables)]
+        sizes += [model.ngrams.layout.row_bytes] if model.ngrams else []
+        self._input_bytes, self._model = PIECE_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT, model
+        # Graphs share their memory only if they were captured on the same stream.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._replayed = torch.cuda.Event()
 
-    def send_ahead(self, layers: Iterable[int]) -> None:
-        """That is for each replay to do."""
+    def backend_for(self, plan: ExecutionPlan) -> Backend:
+        return self._backend
 
-    def ask(self, layer: int, tiling: Tiling) -> None:
-        self.tilings.append(tiling)
-        self._cut()
+    def run(self, forward: ForwardPass) -> Iterator[int]:
+        batch, capture = forward.batch, self._by_shape.get(forward.batch.shape)
+        # The host hands a long prefix to cuDNN, in calls that depend on its length.
+        if (
+            capture
+            and capture.mode is forward.plan.graph
+            and not (batch.sole and any(prefix.key_blocks(batch.sole)))
+        ):
+            self._replay(forward, capture)
+            yield len(forward.all_layers)
+            return
+        marks: deque[Marker] = deque()
+        for done in forward.start(forward.all_layers):
+            marks.append(self._transfers.mark())
+            if len(marks) > LAYERS_AHEAD and (mark := marks.popleft()):
+                mark.synchronize()
+            yield done
 
-    def take(self, layer: int) -> Iterator[tuple[range, list[Stack]]]:
-        experts = range(len(self.tilings[layer].counts))
-        yield experts, self._feed.table.stacks(layer, experts)
+    def capture(self, forward: ForwardPass) -> None:
+        """Nothing is computed."""
+        capture, forward.inputs = _Capture(forward.plan.graph, [], []), self._inputs
+        if isinstance(forward.weights, HostStreamer):
+            forward.weights = _GraphBreaks(
+                forward.weights, capture.routings, partial(self._begin, capture.graphs)
+            )
+        with self._input_memory.scope(), self._capturing(capture.graphs):
+            deque(forward.start(forward.all_layers), 0)
+        self._by_shape[forward.batch.shape] = capture
 
-
-class Graphs:
-    """They begin by copying from fixed places on the host, so one call sets the card to work."""
-
-    def __init__(self, model: Model, drives: Drives) -> None:
-        self._model, self._drives = model, drives
-        self._by_shape: dict[tuple[object, ...], Recording] = {}
-
-    def record(self, current: Pass, layers: range, *, cut: bool) -> None:
-        """Nothing is computed. Unless it is `cut`, the pass's table of addresses must be filled already."""
-        graphs, tilings = list[CUDAGraph](), list[Tiling]()
-        if cut:
-            assert isinstance(current.feed, Feed)
-            current.feed = Cutter(current.feed, partial(self._begin, graphs))
-            tilings = current.feed.tilings
-        with self._staging.scope(), self._capturing(graphs):
-            list(current.run(self._intake, layers))
-        self._by_shape[current.manifest.shape] = Recording(graphs, tilings)
-
-    def capture(self, launch: Callable[[], None]) -> CUDAGraph:
+    def capture_call(self, launch: Callable[[], None]) -> CUDAGraph:
         with self._capturing(graphs := list[CUDAGraph]()):
             launch()
         return graphs[0]
 
-    def replay(self, current: Pass, *, cut: bool) -> bool:
-        """False if there is none of that shape, or the host must hand the sequence's past to cuDNN."""
-        manifest = current.manifest
-        graphs, tilings = self._by_shape.get(manifest.shape, ((), ()))
-        if not graphs or cut != bool(tilings) or (manifest.sole and any(prefix.key_blocks(manifest.sole))):
-            return False
-        self._replayed.synchronize()  # a cancelled pass may not have taken its bytes yet
-        with self._staging.scope():
-            self._intake.data(manifest)
-            deque(self._intake.embeddings(manifest), 0)
-        graphs[0].replay()
+    def _replay(self, forward: ForwardPass, capture: _Capture) -> None:
+        self._replayed.synchronize()  # a cancelled pass may not have taken its inputs yet
+        with self._input_memory.scope():
+            self._inputs.data(forward.batch)
+            deque(self._inputs.embeddings(forward.batch), 0)
+        capture.graphs[0].replay()
         self._replayed.record()
-        current.feed.send_ahead(range(len(tilings)))
-        for layer, tiling in enumerate(tilings):
-            current.feed.ask(layer, tiling)
-            for _ in current.feed.take(layer):
-                graphs[layer + 1].replay()
-        return True
+        forward.weights.prefetch(range(len(capture.routings)))
+        for layer, routing in enumerate(capture.routings):
+            forward.weights.request(layer, routing)
+            for _ in forward.weights.groups(layer):
+                capture.graphs[layer + 1].replay()
 
     @contextmanager
     def _capturing(self, graphs: list[CUDAGraph]) -> Iterator[None]:
@@ -101,32 +119,85 @@ class Graphs:
                 graphs[-1].capture_end()
 
     def _begin(self, graphs: list[CUDAGraph]) -> None:
-        """Another graph, where the last of these ends."""
+        """Starts another graph, where the last of these ends."""
         if graphs:
             graphs[-1].capture_end()
         graphs.append(CUDAGraph())
         graphs[-1].capture_begin(self._pool, "thread_local")
 
     @cached_property
-    def _pool(self) -> "torch.cuda._POOL_HANDLE":
-        return torch.cuda.graph_pool_handle()
+    def _input_memory(self) -> Scratch:
+        """It is pinned at the first capture, out of the reserve."""
+        return Scratch(
+            torch.empty(self._input_bytes, dtype=torch.uint8, pin_memory=self._transfers.pinner.on_gpu)
+        )
 
     @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        """Graphs share their memory only if they were recorded on the same one."""
-        return torch.cuda.Stream()
+    def _inputs(self) -> InputReader:
+        return InputReader(self._model, self._transfers.drives, memory=self._input_memory)
 
-    @cached_property
-    def _replayed(self) -> torch.cuda.Event:
-        return torch.cuda.Event()
 
-    @cached_property
-    def _staging(self) -> Scratch:
-        sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in self._model.tables)]
-        sizes += [self._model.ngrams.layout.row_bytes] if self._model.ngrams else []
-        nbytes = PIECE_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT
-        return Scratch(torch.empty(nbytes, dtype=torch.uint8, pin_memory=True))
+class _GraphBreaks(WeightSource):
+    """Takes the host's place in a capture, and starts a new graph after each router. A layer is one group."""
 
-    @cached_property
-    def _intake(self) -> Intake:
-        return Intake(self._model, self._drives, partial(self._staging.take, torch.uint8))
+    def __init__(self, host: HostStreamer, routings: list[Tiling], begin: Callable[[], None]) -> None:
+        self._host, self._routings, self._begin = host, routings, begin
+
+    def request(self, layer: int, tiling: Tiling) -> None:
+        self._routings.append(tiling)
+        self._begin()
+
+    def groups(self, layer: int) -> Iterator[WeightGroup]:
+        experts = range(len(self._routings[layer].counts))
+        yield experts, self._host.table.stacks(layer, experts)
+
+
+class CpuGraphs:
+    """The first pass of each shape records its native calls, and later ones make them without the layers."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, kernels = backend, backend.kernels
+        self._recorder = _Recorder(kernels) if isinstance(kernels, CpuKernels) else None
+        self._by_shape: dict[tuple[object, ...], list[list[Call]]] = {}
+
+    def backend_for(self, plan: ExecutionPlan) -> Backend:
+        if self._recorder and plan.graph is GraphMode.FULL:
+            return replace(self._backend, kernels=cast(Kernels, self._recorder))
+        return self._backend
+
+    def run(self, forward: ForwardPass) -> Iterator[int]:
+        layers = forward.start(forward.all_layers)
+        if not self._recorder or forward.plan.graph is GraphMode.EAGER:
+            yield from layers
+        elif graph := self._by_shape.get(forward.batch.shape):
+            for done, calls in enumerate(graph[:-1], 1):
+                make(calls)
+                yield done
+            make(graph[-1])
+        else:
+            self._by_shape[forward.batch.shape] = yield from self._recorder.record(layers)
+
+
+class _Recorder:
+    """Stands in for the kernels."""
+
+    def __init__(self, kernels: CpuKernels) -> None:
+        self._kernels, self._calls = kernels, list[list[Call]]()
+
+    def record(self, layers: Iterator[int]) -> Generator[int, None, list[list[Call]]]:
+        """Returns the calls of each layer, and then those that finish the last."""
+        try:
+            self._calls = [[]]
+            for done in layers:
+                yield done
+                self._calls.append([])
+            return self._calls
+        finally:
+            self._calls = []
+
+    def __getattr__(self, kernel: str) -> Any:
+        return partial(self._record, kernel) if self._calls else getattr(self._kernels, kernel)
+
+    def _record(self, kernel: str, *arguments: Any, **keywords: Any) -> None:
+        make(calls := self._kernels.calls_for(kernel, *arguments, **keywords))
+        self._calls[-1] += calls

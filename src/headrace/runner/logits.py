@@ -1,7 +1,8 @@
-"""A pass's answer, on the host."""
+"""A forward pass's logits, on the host."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,16 +24,12 @@ class Logits:
     ids: Tensor | None = None  # int32 [..., LEADERS], ascending
 
     @staticmethod
-    def empty(rows: int, vocabulary: int, *, pinned: bool = False) -> "Logits":
-        widths = vocabulary, -(-vocabulary // STRETCH)
-        values, peaks = (transfer_buffer(rows, width, dtype=torch.float32, pinned=pinned) for width in widths)
-        return Logits(values, peaks)
-
-    @staticmethod
-    def leading(rows: int, *, pinned: bool = False) -> "Logits":
-        """Room for the `LEADERS` alone, each of which is its own peak."""
-        values = transfer_buffer(rows, LEADERS, dtype=torch.float32, pinned=pinned)
-        return Logits(values, values, transfer_buffer(rows, LEADERS, dtype=torch.int32, pinned=pinned))
+    def empty(rows: int, vocabulary: int, *, top_k_only: bool = False, pinned: bool = False) -> "Logits":
+        """With `top_k_only`, there is room for the highest alone, each of which is its own peak."""
+        floats = partial(transfer_buffer, rows, dtype=torch.float32, pinned=pinned)
+        if not top_k_only:
+            return Logits(floats(vocabulary), floats(-(-vocabulary // STRETCH)))
+        return Logits(values := floats(LEADERS), values, floats(LEADERS).view(torch.int32))
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -40,8 +37,8 @@ class Logits:
     def __getitem__(self, rows: int | slice) -> "Logits":
         return Logits(self.values[rows], self.peaks[rows], None if self.ids is None else self.ids[rows])
 
-    def take(self, kernels: Kernels, values: Tensor) -> None:
-        """From the device's [rows, vocabulary]. The last copy waits for all."""
+    def copy_from(self, kernels: Kernels, values: Tensor) -> None:
+        """Takes the device's [rows, vocabulary]. The last copy waits for all."""
         kernels.peaks(values, peaks := values.new_empty(len(values), -(-values.shape[1] // STRETCH)))
         if self.ids is None:
             self.values.copy_(values, non_blocking=True)

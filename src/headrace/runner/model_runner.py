@@ -1,128 +1,120 @@
-"""The one walk: every token of a ragged batch goes through a layer before any goes through the next.
+"""Runs forward passes. Every token of a ragged batch goes through a layer before any goes through the next.
 
-Prefill, decode and the checking of drafts differ only in their entries.
+Prefill, decode and the verification of draft tokens differ only in their batch entries.
 """
 
-from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
-from functools import partial
-
-import torch
+from contextlib import closing, contextmanager
+from functools import lru_cache
 
 from headrace.errors import HeadraceError
 from headrace.kernels.backend import Backend
-from headrace.kv_cache.manager import StatePool
-from headrace.layers.weights import State
 from headrace.models.model import Model
-from headrace.offload.card_feed import CardFeed, Keeper
-from headrace.offload.feed import Feed
-from headrace.offload.link import Marker
-from headrace.offload.pinning import transfer_buffer
-from headrace.offload.store import Store
-from headrace.offload.workers import CpuTimeoutError
-from headrace.offload.workspace import Workspace, Workspaces
-from headrace.planner.passes import PassPlan
-from headrace.runner.batch import Entry
-from headrace.runner.cpu_graphs import Tapes
-from headrace.runner.forward import Pass
-from headrace.runner.graphs import Graphs
-from headrace.runner.inputs import Intake
+from headrace.offload.activations import HostActivations
+from headrace.offload.arena import Arena
+from headrace.offload.cpu_workers import CpuWorkers
+from headrace.offload.streamer import WeightStreamer
+from headrace.planner.execution import Capabilities, ExecutionPlan, plan_execution
+from headrace.planner.memory import SHORT_PASS
+from headrace.runner.batch import BatchEntry, InputReader
+from headrace.runner.forward import ForwardPass
+from headrace.runner.graphs import CpuGraphs, CudaGraphs, Graphs
 from headrace.runner.logits import Logits
 
-LAYERS_AHEAD = 3  # of the card: enough to hide the host's hiccups, and few enough for a prompt cancel
 
+class ForwardHandle:
+    """A forward pass under way. It owns its workspace and weights until it ends or is cancelled."""
 
-class Walker:
-    """A model on a device."""
+    def __init__(self, layers: int, run: Generator[int, None, Logits]) -> None:
+        self.layers, self.done, self._run = layers, 0, run
 
-    def __init__(self, model: Model, backend: Backend, store: Store) -> None:
-        self.model, self.backend, self.store = model, backend, store
-        states = {key: array for key, array in store.places.arrays.items() if isinstance(key, State)}
-        self.pool = StatePool(store.plan.context, states)
-        self.graphs = Graphs(model, store.link.drives)
-        self.tapes = Tapes(backend, streams=store.plan.streams)
-        room = partial(transfer_buffer, dtype=torch.uint8, pinned=store.arena.is_cuda)
-        self.intake = Intake(model, store.link.drives, room)
-        self.keeper = Keeper(store, backend.kernels)
-        self.workspaces = Workspaces(store)
+    def advance(self) -> None:
+        """Launches the next layer, or all that are left if they are one graph."""
+        self.done = next(self._run)
 
-    def walk(self, entries: Sequence[Entry], out: Logits) -> Generator[int, None, None]:
-        """Yield the count of layers done, then write the entries' logits to `out`, and commit.
-
-        Closed early or failing, it leaves every sequence as it was.
-        """
+    def result(self) -> Logits:
+        """Launches the rest, and waits for the logits of the rows that the entries asked for."""
         try:
-            yield from self._walk(entries, out)
-        except CpuTimeoutError:  # as after Ctrl-Z, or on a machine that swaps
-            yield from self._walk(entries, out)
+            while True:
+                self.advance()
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
 
-    def _walk(self, entries: Sequence[Entry], out: Logits) -> Generator[int, None, None]:
-        layers = range(len(self.model.layers))
-        with self.begin(entries) as current:
-            if self.graphs.replay(current, cut=self.needs_host(current.plan)):
-                yield len(layers)
-            else:
-                yield from self._paced(self.tapes.through(current.manifest, current.run(self.intake, layers)))
-            current.write_logits(out)
-            self.store.workers.check(current.plan)
-            if not out.finite:
-                path = self.model.source.file.path
-                raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
-            for entry in entries:
-                self.pool.commit(
-                    entry.sequence, entry.tokens, entry.carries, entry.own_snapshots, entry.guesses
-                )
+    def cancel(self) -> None:
+        self._run.close()
+
+
+class ModelRunner:
+    """A model on one device. A short pass may run between two layers of a long one; nothing else overlaps."""
+
+    def __init__(
+        self, model: Model, backend: Backend, arena: Arena, streamer: WeightStreamer, workers: CpuWorkers
+    ) -> None:
+        self.model, self.backend, self.arena, self.memory_plan = model, backend, arena, arena.plan
+        self.streamer, self.workers, transfers = streamer, workers, streamer.transfers
+        self._on_gpu = backend.device.type == "cuda"
+        self._inputs = InputReader(model, transfers.drives, pinned=self._on_gpu)
+        self._activations = HostActivations(arena.plan.parking_bytes, backend.device, transfers.pinner)
+        self.graphs: Graphs = CudaGraphs(backend, model, transfers) if self._on_gpu else CpuGraphs(backend)
+        self._workspace_for = lru_cache(64)(arena.plan.for_pass)
+        self._active: list[ForwardPass] = []
+
+    def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle:
+        """The entries must have an `Allocation`. With `top_k_only`, only the highest logits are returned."""
+        return ForwardHandle(len(self.model.layers), self._run(entries, top_k_only))
+
+    def plan(self, entries: Sequence[BatchEntry], *, interleaved: bool = False) -> ExecutionPlan:
+        workers = self.workers
+        machine = Capabilities(
+            gpu=self._on_gpu,
+            device_fetch=bool(self.streamer.fetch),
+            staged=bool(workers.stager),
+            cpu_expert_tokens=workers.max_tokens,
+            cpu_rates=workers.rates if self.streamer.placement.diskless else None,
+        )
+        workspace = self._workspace_for(sum(len(entry.tokens) for entry in entries))
+        decode = all(len(entry.tokens) == 1 + entry.guesses for entry in entries)
+        return plan_execution(self.memory_plan, machine, workspace, decode=decode, interleaved=interleaved)
 
     @contextmanager
-    def begin(self, entries: Sequence[Entry], *, guest: bool = False) -> Iterator[Pass]:
-        """A pass with its memory. A `guest`, as one inside another is, leaves the expert cache as it is."""
+    def open(self, entries: Sequence[BatchEntry], *, read_only_cache: bool = False) -> Iterator[ForwardPass]:
+        """Plans a pass, and gives it its threads, its workspace and the source of its weights."""
         self.backend.activate()
-        guest |= self.workspaces.on_loan
-        self.store.check_files(idle=not guest)
-        if not guest:
-            self.store.workers.review()
-        plan = self.store.plan_for(sum(len(entry.tokens) for entry in entries))
+        outer = self._active[-1] if self._active else None
+        self.streamer.check_files(idle=not outer)
+        if not outer:
+            self.workers.review()
+        plan = self.plan(entries, interleaved=read_only_cache or bool(outer))
+        if outer and not plan.workspace.tokens <= SHORT_PASS < outer.plan.workspace.tokens:
+            raise RuntimeError("another pass is under way")
         with (
-            self.backend.passing(plan.tokens),
-            self.store.workers.serving(plan),
-            self.workspaces.occupy(plan) as workspace,
+            self.backend.passing(plan.workspace.tokens),
+            self.workers.serving(plan),
+            self.arena.workspace(plan.workspace) as workspace,
+            self.streamer.open(plan, workspace, outer.weights if outer else None) as weights,
         ):
-            self.pool.reserve({entry.sequence: entry.positions.stop for entry in entries})
-            try:
-                with self._carrying(entries), self._feed(plan, workspace, guest) as feed:
-                    backend = self.tapes.backend_for(plan.tokens)
-                    current = Pass(self.model, backend, self.store, entries, plan, workspace.scratch, feed)
-                    with closing(current):
-                        yield current
-            finally:
-                for entry in entries:
-                    entry.sequence.reserved = len(entry.sequence.tokens)
+            executor, backend = (
+                self.workers.experts if plan.cpu_experts else None,
+                self.graphs.backend_for(plan),
+            )
+            parts = workspace.scratch, weights, executor, self._inputs, self._activations
+            with closing(ForwardPass(self.model, backend, self.arena, entries, plan, *parts)) as forward:
+                self._active.append(forward)
+                try:
+                    yield forward
+                finally:
+                    self._active.remove(forward)
 
-    def needs_host(self, plan: PassPlan) -> bool:
-        """Whether the pass has experts that the host must send, and so cannot be one graph."""
-        return self.store.plan.streams and not self.keeper.serves(plan)
+    def close(self) -> None:
+        self.workers.close()
+        self.streamer.transfers.close()
 
-    def _feed(self, plan: PassPlan, space: Workspace, guest: bool) -> AbstractContextManager[Feed | CardFeed]:
-        if self.keeper.serves(plan):
-            return self.keeper.feed(plan, space, guest=guest)
-        return closing(Feed(self.store, plan, space, guest=guest))
-
-    def _paced(self, steps: Iterator[int]) -> Iterator[int]:
-        marks: deque[Marker] = deque()
-        for done in steps:
-            marks.append(self.store.link.mark())
-            if len(marks) > LAYERS_AHEAD and (mark := marks.popleft()):
-                mark.synchronize()
-            yield done
-
-    def _carrying(self, entries: Sequence[Entry]) -> AbstractContextManager[None]:
-        """Slots for the carries that the entries read and write. A new sequence reads none."""
-        carries = [
-            entry.sequence.carries[entry.positions.start] for entry in entries if entry.sequence.tokens
-        ]
-        for entry in entries:
-            lengths = {*entry.own_snapshots, entry.positions.stop}
-            entry.carries.update(self.pool.carries_for(entry.sequence, lengths, entry.guesses))
-            carries += entry.carries.values()
-        return self.pool.slots.seated(carries)
+    def _run(self, entries: Sequence[BatchEntry], top_k_only: bool) -> Generator[int, None, Logits]:
+        with self.open(entries) as forward:
+            yield from self.graphs.run(forward)
+            logits = forward.logits(top_k_only)
+            self.workers.check(forward.plan)
+        if not logits.finite:
+            path = self.model.source.file.path
+            raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
+        return logits

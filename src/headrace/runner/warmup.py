@@ -1,6 +1,7 @@
-"""Compiling every kernel and recording every graph at load, so that no request waits for one."""
+"""Compiles every kernel and captures every CUDA graph at load, so that no request waits for one."""
 
 import gc
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,85 +9,97 @@ from headrace.kernels.backend import card_of
 from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
 from headrace.kernels.gpu.tiles import MANY_TOKENS, Card, of_linear
 from headrace.kernels.operands import LEADERS, Layout
+from headrace.kv_cache.manager import StatePool
 from headrace.kv_cache.recurrent_state import Carry
 from headrace.layers.expansion import worth_expanding
+from headrace.planner.execution import GraphMode
 from headrace.planner.footprint import GRAPH_BYTES, PROMPT_GRAPHS
 from headrace.planner.memory import SHORT_PASS, MemoryPlan
 from headrace.planner.passes import HEAD_ROWS, PIECE_TOKENS, expands, padded, tile_rows
 from headrace.progress import Progress
-from headrace.runner.batch import Entry
-from headrace.runner.forward import Pass
-from headrace.runner.logits import Logits
-from headrace.runner.model_runner import Walker
+from headrace.runner.allocation import Allocation
+from headrace.runner.batch import BatchEntry
+from headrace.runner.forward import ForwardPass
+from headrace.runner.graphs import CudaGraphs
+from headrace.runner.model_runner import ModelRunner
 
 
-def compile_kernels(walker: Walker, progress: Progress) -> None:
-    """Take a prompt of each length that has kernels of its own through one layer of each kind."""
-    from headrace.kernels.gpu.kernel import only_compiling  # Triton is only there where a card may be
+def compile_kernels(runner: ModelRunner, kv_cache: StatePool, progress: Progress) -> None:
+    """Takes a prompt of each length that has kernels of its own through one layer of each kind."""
+    from headrace.kernels.gpu.kernel import only_compiling  # Triton is installed only where a GPU may be
 
-    plan, layouts = walker.store.plan, {weight.layout for weight in walker.model.source.matrices}
-    lengths = _distinct_lengths(plan, layouts, card_of(walker.backend.device))
-    layers, shapes = plan.footprint.distinct_layers, [(0, length) for length in lengths]
+    plan, layouts = runner.memory_plan, {weight.layout for weight in runner.model.source.matrices}
+    shapes = [(0, length) for length in _distinct_lengths(plan, layouts, card_of(runner.backend.device))]
     if plan.longest_pass >= QUERIES:
         shapes += [(past, QUERIES) for past in KEY_BLOCKS if past + QUERIES <= plan.context]
-    with only_compiling(walker.backend.activate, progress):
+    with only_compiling(runner.backend.activate, progress):
         for past, length in shapes:
-            with _dummy_pass(walker, past, [length]) as current:
-                list(current.run(walker.intake, layers))
-                current.write_logits(Logits.empty(min(length, HEAD_ROWS), walker.model.vocabulary_size))
-                if length == 1 and walker.model.vocabulary_size >= LEADERS:
-                    current.write_logits(Logits.leading(1))
+            with _dummy_pass(runner, kv_cache, _dummy_entries(runner, kv_cache, [length]), past) as forward:
+                deque(forward.start(plan.footprint.distinct_layers), 0)
+                forward.logits()
+                if length == 1 and runner.model.vocabulary_size >= LEADERS:
+                    forward.logits(top_k_only=True)
 
 
-def record_graphs(walker: Walker, progress: Progress) -> None:
-    """Decoding first, and then the shortest prompts, as far as the memory goes. The cache must be full."""
-    plan, layers = walker.store.plan, range(len(walker.model.layers))
-    lengths = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 1, -1)}
+def capture_graphs(runner: ModelRunner, graphs: CudaGraphs, kv_cache: StatePool, progress: Progress) -> None:
+    """Decode steps first, then the shortest prompts, as far as memory goes. The cache must be full."""
+    plan, layers = runner.memory_plan, range(len(runner.model.layers))
+    prompts = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 1, -1)}
     steps = [[1] * count for count in range(1, min(plan.footprint.step_graphs, plan.context) + 1)]
-    batches = steps + [[length] for length in sorted(lengths.values())]
-    batches = [batch for batch in batches if _recordable(walker, batch)]
-    batches = batches[: len(steps) + PROMPT_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers))]
-    gc.collect()  # an old engine's finalisers call the driver, which would spoil a recording
-    for done, batch in enumerate(batches, 1):
-        if batch in ([1], [SHORT_PASS + 1]):  # the first to use each table of addresses fills it
-            with _dummy_pass(walker, 0, batch, guest=True) as current:
-                list(current.run(walker.intake, layers))
-        with _dummy_pass(walker, 0, batch) as current:
-            walker.graphs.record(current, layers, cut=walker.needs_host(current.plan))
-        progress("Recording graphs", done, len(batches))
+    batches = [
+        _dummy_entries(runner, kv_cache, own) for own in steps + [[n] for n in sorted(prompts.values())]
+    ]
+    batches = [entries for entries in batches if runner.plan(entries).graph is not GraphMode.EAGER]
+    del batches[len(steps) + PROMPT_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers)) :]
+    gc.collect()  # an old engine's finalizers call the driver, which would spoil a capture
+    for done, entries in enumerate(batches, 1):
+        # Some kernels compile at their first launch, which must not be inside a capture.
+        if (lengths := [len(entry.tokens) for entry in entries]) in ([1], [SHORT_PASS + 1]):
+            with _dummy_pass(
+                runner, kv_cache, _dummy_entries(runner, kv_cache, lengths), read_only=True
+            ) as forward:
+                deque(forward.start(layers), 0)
+        with _dummy_pass(runner, kv_cache, entries) as forward:
+            graphs.capture(forward)
+        progress("Capturing graphs", done, len(batches))
 
 
-def _recordable(walker: Walker, batch: list[int]) -> bool:
-    """If the host sends experts, only a step, whose launches do not depend on how many are absent."""
-    plan = walker.store.plan.for_pass(sum(batch))
-    whole = max(batch) == 1 and all(map(plan.takes_at_once, walker.store.plan.footprint.banks))
-    return whole or not walker.needs_host(plan)
+def _dummy_entries(runner: ModelRunner, kv_cache: StatePool, lengths: list[int]) -> list[BatchEntry]:
+    if len(lengths) > runner.model.source.options.slots:  # only draft tokens make so many slices
+        return [BatchEntry(kv_cache.open(), [0] * len(lengths), guesses=len(lengths) - 1)]
+    return [BatchEntry(kv_cache.open(), [0] * length, outputs=min(length, HEAD_ROWS)) for length in lengths]
 
 
 @contextmanager
-def _dummy_pass(walker: Walker, past: int, lengths: list[int], *, guest: bool = False) -> Iterator[Pass]:
-    pool = walker.pool
-    entries = [Entry(pool.open(), [0] * length, outputs=min(length, HEAD_ROWS)) for length in lengths]
-    if len(lengths) > walker.model.source.options.slots:  # only guesses make so many spans
-        entries = [Entry(pool.open(), [0] * len(lengths), guesses=len(lengths) - 1)]
+def _dummy_pass(
+    runner: ModelRunner,
+    kv_cache: StatePool,
+    entries: list[BatchEntry],
+    past: int = 0,
+    *,
+    read_only: bool = False,
+) -> Iterator[ForwardPass]:
     for entry in entries:
-        pool.reserve({entry.sequence: past})
-        pool.commit(entry.sequence, [0] * past, {past: Carry()}, set())  # with whatever the cells hold
-    with walker.begin(entries, guest=guest) as current:
-        yield current
+        kv_cache.reserve({entry.sequence: past})
+        kv_cache.commit(entry.sequence, [0] * past, {past: Carry()}, set())  # with whatever the memory holds
+    allocation = Allocation(kv_cache, entries)
+    with runner.open(entries, read_only_cache=read_only) as forward:
+        yield forward
+    allocation.release()
     for entry in entries:
-        pool.rewind(entry.sequence, 0)
+        kv_cache.rewind(entry.sequence, 0)
+        entry.carries.clear()
 
 
-def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], card: Card) -> list[int]:
-    """`layouts` are those of the matrices that stay on the card."""
-    banks, longest = set(plan.footprint.banks), min(plan.longest_pass, plan.context)
+def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: Card) -> list[int]:
+    """`layouts` are those of the resident matrices."""
+    specs, longest = set(plan.footprint.banks), min(plan.longest_pass, plan.context)
     lengths = [*range(1, min(longest, PIECE_TOKENS)), *range(longest, 0, -1024)]
     first_of_kind = dict[object, int]()
     for tokens in sorted(set(map(padded, lengths))):
-        piece = min(tokens, PIECE_TOKENS)
-        experts = tuple((tile_rows(bank, tokens), expands(bank, tokens)) for bank in banks)
-        dense = tuple(of_linear(card, layout, worth_expanding(layout, piece), piece) for layout in layouts)
+        chunk = min(tokens, PIECE_TOKENS)
+        experts = tuple((tile_rows(spec, tokens), expands(spec, tokens)) for spec in specs)
+        dense = tuple(of_linear(gpu, layout, worth_expanding(layout, chunk), chunk) for layout in layouts)
         # The other kernels switch by the tokens alone, at these.
         switches = min(tokens, 48), tokens > 64, tokens > MANY_TOKENS
         first_of_kind.setdefault((experts, dense, switches), min(tokens, longest))

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as Http
 
-from headrace.engine.async_engine import Scheduler, UnavailableError
+from headrace.engine.async_engine import AsyncEngine, UnavailableError
 from headrace.engine.request import Event, Finished, Reason, Request, Token
 from headrace.errors import ContextError
 from headrace.handoff.turn import Turn
@@ -23,9 +23,9 @@ _REASONS: dict[str, Reason] = {"eos": "stop_token", "word": "stop_string"}
 
 
 class DecodedExchange(Exchange):
-    def __init__(self, front: Front, scheduler: Scheduler, http: Http, body: CompletionBody) -> None:
-        super().__init__(scheduler, http, body)
-        self._front, self._tokenizer = front, scheduler.engine.tokenizer
+    def __init__(self, front: Front, async_engine: AsyncEngine, http: Http, body: CompletionBody) -> None:
+        super().__init__(async_engine, http, body)
+        self._front, self._tokenizer = front, async_engine.engine.tokenizer
         self._relay: Relay | None = None
 
     def context(self, has_grammar: bool) -> int:
@@ -93,11 +93,11 @@ def _finished(piece: Json) -> Finished:
         _REASONS.get(piece["stop_type"], "context" if piece["truncated"] else "max_tokens"),
         piece["stopping_word"] or None,
         cached=timings["cache_n"],
-        read=timings["prompt_n"],
-        written=timings["predicted_n"],
+        prefilled=timings["prompt_n"],
+        generated=timings["predicted_n"],
         held=piece["tokens_cached"],
-        read_seconds=timings["prompt_ms"] / 1e3,
-        write_seconds=timings["predicted_ms"] / 1e3,
+        prefill_seconds=timings["prompt_ms"] / 1e3,
+        decode_seconds=timings["predicted_ms"] / 1e3,
         drafted=timings.get("draft_n", 0),
         accepted=timings.get("draft_n_accepted", 0),
     )

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.engine import request as engine_request
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
 from headrace.server.chat.bodies import Body, ChatBody
@@ -36,7 +36,7 @@ _Body = TypeVar("_Body", bound=ChatBody)
 
 
 def routes(
-    scheduler: Scheduler, exchange: Callable[[Scheduler, Request, Body], Exchange] = Exchange
+    async_engine: AsyncEngine, exchange: Callable[[AsyncEngine, Request, Body], Exchange] = Exchange
 ) -> list[Route]:
     prompter_of = cache(Prompter)
     started = int(time.time())
@@ -44,7 +44,7 @@ def routes(
     async def from_chat(
         http: Request, shape: type[_Body], step: Callable[[Prompter, Chat], Json]
     ) -> Response:
-        engine = scheduler.engine
+        engine = async_engine.engine
         async with preparing(http, shape) as body:
             return await in_thread(lambda: json_response(step(prompter_of(engine), body.chat())))
 
@@ -55,9 +55,9 @@ def routes(
         reply: Callable[["Engine", _Body, list[int]], Reply[_Body]],
     ) -> list[Route]:
         async def answer(http: Request) -> Response:
-            engine = scheduler.engine
+            engine = async_engine.engine
             async with preparing(http, shape) as body:
-                events = exchange(scheduler, http, body)
+                events = exchange(async_engine, http, body)
                 prompt, request, parallel = await in_thread(
                     lambda: _chat_request(body, prompter_of(engine), events)
                 )
@@ -75,22 +75,22 @@ def routes(
         )
 
     async def complete(http: Request) -> Response:
-        engine = scheduler.engine
+        engine = async_engine.engine
         async with preparing(http, TextBody) as body:
             if len(body.prompt) > 1 and str in set(map(type, body.prompt)):
                 raise HeadraceError("prompt: give text or token ids, not both")
-            events = exchange(scheduler, http, body)
+            events = exchange(async_engine, http, body)
             request = await request_of(body, engine.tokenizer, events.context(body.has_grammar))
             await events.submit(request)
         return await TextReply(engine, body, list(request.prompt)).respond(events)
 
     async def models(_: Request) -> Response:
-        model = _model(scheduler.engine, started)
+        model = _model(async_engine.engine, started)
         paging = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
         return json_response({"object": "list", "data": [model], **paging})
 
     async def model(http: Request) -> Response:
-        name, model = http.path_params["name"], _model(scheduler.engine, started)
+        name, model = http.path_params["name"], _model(async_engine.engine, started)
         if name != model["id"]:
             raise HTTPException(404, f"there is no model {name!r} here, only {model['id']!r}")
         return json_response(model)

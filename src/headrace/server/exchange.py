@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as Http
 
-from headrace.engine.async_engine import Scheduler, UnavailableError
-from headrace.engine.job import Job
-from headrace.engine.request import Event, Finished, Reading, Request, Token
+from headrace.engine.async_engine import AsyncEngine, UnavailableError
+from headrace.engine.output import RequestState
+from headrace.engine.request import Event, Finished, PrefillProgress, Request, Token
 from headrace.server.admission import in_thread
 from headrace.server.native_requests import CompletionBody
 from headrace.text.trial import check_cost
@@ -22,8 +22,8 @@ TOKENS_AT_ONCE = 16  # that are worded together, where the client waits for the 
 class Exchange:
     """The HTTP thread takes turns with the engine's at the interpreter, so it is woken only for news."""
 
-    def __init__(self, scheduler: Scheduler, http: Http, body: CompletionBody) -> None:
-        self._scheduler, self._http = scheduler, http
+    def __init__(self, async_engine: AsyncEngine, http: Http, body: CompletionBody) -> None:
+        self._async_engine, self._http = async_engine, http
         self._backlog = 1 if body.stream else TOKENS_AT_ONCE
         self._wants_progress = body.stream and body.return_progress
         self._loop = asyncio.get_running_loop()
@@ -32,11 +32,11 @@ class Exchange:
 
     def context(self, has_grammar: bool) -> int:
         """That of whoever will write the reply."""
-        return self._scheduler.engine.context
+        return self._async_engine.engine.context
 
     async def submit(self, request: Request) -> None:
         """A refusal is raised here, before any of the reply is sent. Compiling a grammar may be slow."""
-        submit, grammar = partial(self._scheduler.submit, request, self._deliver), request.grammar
+        submit, grammar = partial(self._async_engine.submit, request, self._deliver), request.grammar
         if grammar is None:
             self._follow(submit())
             return
@@ -44,8 +44,8 @@ class Exchange:
         # The thread starts the watcher, since this task is cancelled if the client leaves meanwhile.
         await in_thread(lambda: self._loop.call_soon_threadsafe(self._follow, submit()))
 
-    def _follow(self, job: Job) -> None:
-        self._watcher = asyncio.create_task(self._watch(job))
+    def _follow(self, state: RequestState) -> None:
+        self._watcher = asyncio.create_task(self._watch(state))
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         """Ends after `Finished`, or raises."""
@@ -64,7 +64,7 @@ class Exchange:
     def _deliver(self, event: Event | Exception) -> None:
         self._events.append(event)
         match event:
-            case Reading():  # at the last one, the card has work in hand and the engine's thread has none
+            case PrefillProgress():  # at the last one, the GPU is busy and the engine's thread is not
                 is_news = self._wants_progress or event.done == event.total
             case Token():
                 is_news = len(self._events) >= self._backlog
@@ -73,11 +73,11 @@ class Exchange:
         if is_news:
             self._loop.call_soon_threadsafe(self._news.set)
 
-    async def _watch(self, job: Job) -> None:
+    async def _watch(self, state: RequestState) -> None:
         """The body has been read, so the next message comes when the client leaves or the reply ends."""
         try:
             await self._http.receive()
         finally:
-            self._scheduler.cancel(job)
+            self._async_engine.cancel(state)
             self._events.append(ClientDisconnect())
             self._news.set()

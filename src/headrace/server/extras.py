@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from starlette.routing import Route
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.handoff.decoder import Decoder
 from headrace.handoff.folders import Folder
 from headrace.handoff.layout import Target
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 
 class Extras:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, async_engine: AsyncEngine) -> None:
         self.routes: list[Route] = []
-        self._scheduler = scheduler
+        self._async_engine = async_engine
         self._setups: list[Callable[[Engine], None]] = []
 
     def load(self, load: Callable[[], "Engine"]) -> "Engine":
@@ -36,7 +36,7 @@ class Extras:
     def keep_slots(self, folder: Path, target: Target) -> None:
         from headrace.server.slot_routes import SlotRoutes
 
-        routes = SlotRoutes(self._scheduler, folder, target)
+        routes = SlotRoutes(self._async_engine, folder, target)
         self.routes.append(routes.route)
         self._setups.append(routes.set_up)
 
@@ -49,12 +49,12 @@ class Extras:
         from headrace.server.front import Front
         from headrace.server.front_routes import FrontRoutes
 
-        routes, machine = FrontRoutes(self._scheduler), this_machine(find_device(device))
+        routes, machine = FrontRoutes(self._async_engine), this_machine(find_device(device))
 
         def set_up(engine: "Engine") -> None:
             peer, predict = Peer(engine, decoder, folder), Predictor(engine, machine)
             routes.front = Front(
-                Handover(self._scheduler, peer, lambda *sizes: predict(*sizes).seconds, min_tokens)
+                Handover(self._async_engine, peer, lambda *sizes: predict(*sizes).seconds, min_tokens)
             )
 
         self.routes += routes.routes

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from headrace.engine.async_engine import Scheduler, UnavailableError
+from headrace.engine.async_engine import AsyncEngine, UnavailableError
 from headrace.handoff.turn import Turn
 from headrace.server import dialects, envelope
 from headrace.server.decoded import DecodedExchange
@@ -26,15 +26,15 @@ class _AnyBody(BaseModel, extra="allow"):
 class FrontRoutes:
     front: Front  # set before the scheduler is ready
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, async_engine: AsyncEngine) -> None:
+        self._async_engine = async_engine
         self.routes = [
             *(post(path, self._relayed) for path in RELAYED),
-            *dialects.routes(scheduler, lambda *rest: DecodedExchange(self.front, *rest)),
+            *dialects.routes(async_engine, lambda *rest: DecodedExchange(self.front, *rest)),
         ]
 
     async def _relayed(self, http: Request) -> Response:
-        self._scheduler.check_ready()
+        self._async_engine.check_ready()
         route, body = http.scope["path"], (await read_body(http, _AnyBody)).model_dump()
         prompt = await self.front.prompt_of(body, "chat" in route)
         fits = len(prompt) < self.front.handover.peer.description.context  # or the decoder will refuse it

@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from headrace import limits
 from headrace.engine import request as engine_request
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.server.admission import in_thread
 from headrace.server.exchange import Exchange
 from headrace.server.native_replies import CompletionReply
@@ -23,21 +23,21 @@ if TYPE_CHECKING:
     from headrace.engine.engine import Engine
 
 
-def routes(scheduler: Scheduler) -> list[Route]:
+def routes(async_engine: AsyncEngine) -> list[Route]:
     async def tokenize(http: Request) -> Response:
-        engine = scheduler.engine
+        engine = async_engine.engine
         async with preparing(http, TokenizeBody) as body:
             return await in_thread(lambda: _tokenize(engine, body))
 
     async def detokenize(http: Request) -> Response:
-        engine = scheduler.engine
+        engine = async_engine.engine
         async with preparing(http, DetokenizeBody) as body:
             return await in_thread(lambda: _detokenize(engine, body))
 
     async def completion(http: Request) -> Response:
-        engine = scheduler.engine
+        engine = async_engine.engine
         async with preparing(http, CompletionBody) as body:
-            events = Exchange(scheduler, http, body)
+            events = Exchange(async_engine, http, body)
             request = await request_of(body, engine.tokenizer, events.context(body.has_grammar))
             await events.submit(request)
         return await CompletionReply(engine, body, request).respond(events)

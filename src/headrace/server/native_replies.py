@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from starlette.responses import Response
 
-from headrace.engine.request import Event, Finished, Reading, Request, Token
+from headrace.engine.request import Event, Finished, PrefillProgress, Request, Token
 from headrace.server.native_requests import CompletionBody
 from headrace.server.stream import Streamed
 from headrace.server.wire import Json, json_response
@@ -49,7 +49,7 @@ class CompletionReply(Streamed):
         async for event in events:
             self._note(event)
             match event:
-                case Reading() if self._body.return_progress:
+                case PrefillProgress() if self._body.return_progress:
                     yield self._piece([]) | {"prompt_progress": progress(event)}
                 case Token():
                     yield await self._worded(1, partial(self._piece, [event]))
@@ -62,10 +62,10 @@ class CompletionReply(Streamed):
     def _note(self, event: Event) -> None:
         if isinstance(event, Token):
             self._tokens.append(event)
-        elif isinstance(event, Reading):
+        elif isinstance(event, PrefillProgress):
             self._slot = event.slot
         # Spelling out a long prompt takes milliseconds, so it is done as soon as the card has work in hand.
-        idle = isinstance(event, Reading) and event.done == event.cached
+        idle = isinstance(event, PrefillProgress) and event.done == event.cached
         if self._prompt_text is None and not idle:
             self._prompt_text = self._tokenizer.decode(self._prompt, special=True)
 
@@ -108,7 +108,7 @@ class CompletionReply(Streamed):
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.likeliest]}
 
 
-def progress(reading: Reading) -> Json:
+def progress(reading: PrefillProgress) -> Json:
     return {
         "total": reading.total,
         "cache": reading.cached,
@@ -128,8 +128,8 @@ def timings(end: Finished) -> Json:
 
     return {
         "cache_n": end.cached,
-        **rates("prompt", end.read, end.read, end.read_seconds),
-        **rates("predicted", end.written, end.written - 1, end.write_seconds),
+        **rates("prompt", end.prefilled, end.prefilled, end.prefill_seconds),
+        **rates("predicted", end.generated, end.generated - 1, end.decode_seconds),
         **({"draft_n": end.drafted, "draft_n_accepted": end.accepted} if end.drafted else {}),
     }
 

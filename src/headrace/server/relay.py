@@ -60,7 +60,7 @@ class Relay:
         message = asyncio.ensure_future(http.receive())
         try:
             while not (await asyncio.wait([message], timeout=POLL_SECONDS))[0]:
-                self._front.handover.scheduler.check_ready()
+                self._front.handover.async_engine.check_ready()
             self._fail(ClientDisconnect())
         except UnavailableError as error:
             self._fail(error)

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from headrace import limits
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.server import dialects, envelope, native, page, status
 from headrace.server.connections import BoundedServer
@@ -39,7 +39,7 @@ _SETTINGS: dict[str, Any] = {
 
 
 def serve(
-    scheduler: Scheduler,
+    async_engine: AsyncEngine,
     load: Callable[[], "Engine"],
     host: str,
     port: int,
@@ -50,20 +50,20 @@ def serve(
 
     The engine keeps the calling thread, so Ctrl-C and a failed load surface here as they would anywhere.
     """
-    with listening(scheduler, host, port, guard, first) as url:
+    with listening(async_engine, host, port, guard, first) as url:
         _log.info("Listening on %s", url)
-        scheduler.run(load)
+        async_engine.run(load)
 
 
 @contextmanager
 def listening(
-    scheduler: Scheduler, host: str, port: int, guard: Guard = UNLOCKED, first: Sequence[Route] = ()
+    async_engine: AsyncEngine, host: str, port: int, guard: Guard = UNLOCKED, first: Sequence[Route] = ()
 ) -> Iterator[str]:
     """Answers HTTP on a thread of its own, and gives the URL. Port 0 is any free one.
 
     The routes in `first` take the place of any usual ones at their paths.
     """
-    server = BoundedServer(uvicorn.Config(_app(scheduler, guard, first), **_SETTINGS))
+    server = BoundedServer(uvicorn.Config(_app(async_engine, guard, first), **_SETTINGS))
     with _listen(host, port) as listener:
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -75,8 +75,8 @@ def listening(
             thread.join()
 
 
-def _app(scheduler: Scheduler, guard: Guard, first: Sequence[Route]) -> ASGIApp:
-    usual = [route for part in (status, native, dialects) for route in part.routes(scheduler)]
+def _app(async_engine: AsyncEngine, guard: Guard, first: Sequence[Route]) -> ASGIApp:
+    usual = [route for part in (status, native, dialects) for route in part.routes(async_engine)]
     app = guard.around(
         Starlette(routes=[*first, *usual, *page.routes()], exception_handlers=envelope.HANDLERS)
     )

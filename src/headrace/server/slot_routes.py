@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
-from headrace.engine.async_engine import Scheduler
+from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.engine import Engine
-from headrace.engine.scheduler import Slots
+from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
 from headrace.formats.slot_reader import SlotError
 from headrace.handoff.codec import Codec
@@ -34,8 +34,8 @@ class _FileBody(BaseModel):
 class SlotRoutes:
     """A slot has one action at a time. No thread waits for a slot, and none is shared with other routes."""
 
-    def __init__(self, scheduler: Scheduler, folder: Path, target: Target) -> None:
-        self._scheduler, self._folder, self._target = scheduler, folder, target
+    def __init__(self, async_engine: AsyncEngine, folder: Path, target: Target) -> None:
+        self._async_engine, self._folder, self._target = async_engine, folder, target
         self._queues: defaultdict[int, Limiter] = defaultdict(lambda: Limiter(1))
         self._threads = ThreadPoolExecutor(FILE_THREADS, "slot-files")
         self.route = post("/slots/{slot}", self._act)
@@ -47,7 +47,7 @@ class SlotRoutes:
 
     async def _act(self, http: Request) -> Response:
         slot, action = http.path_params["slot"], http.query_params.get("action", "")
-        ids = list(map(str, range(self._scheduler.engine.slots)))
+        ids = list(map(str, range(self._async_engine.engine.slots)))
         if slot not in ids:
             raise HeadraceError(f"there is no slot {slot!r}, only 0 to {ids[-1]} (-np)")
         id = int(slot)
@@ -65,46 +65,46 @@ class SlotRoutes:
         return json_response({"id_slot": id, "filename": name, **counts, "timings": timings})
 
     async def _save(self, id: int, path: Path) -> Json:
-        def copy_latest(slots: Slots) -> tuple[Frozen, str | None]:
-            latest = slots.latest[id]
+        def copy_latest(scheduler: Scheduler) -> tuple[Frozen, str | None]:
+            latest = scheduler.latest[id]
             origin = self._codec.origin_for(self._layout) if latest and not latest.imported else None
-            return slots.cache.copy(latest) or Frozen([], {}, {}), origin
+            return scheduler.cache.copy(latest) or Frozen([], {}, {}), origin
 
         def write() -> int:
             return write_slot(path, self._codec.encode(state, self._layout), durable=True, origin=origin)
 
-        state, origin = await result_of(self._scheduler.schedule(copy_latest, id))
+        state, origin = await result_of(self._async_engine.schedule(copy_latest, id))
         return {"n_saved": len(state.tokens), "n_written": await result_of(self._threads.submit(write))}
 
     async def _restore(self, id: int, path: Path) -> Json:
         def read() -> tuple[Frozen, int, bool]:
-            data = read_slot(path, self._scheduler.engine.context)
+            data = read_slot(path, self._async_engine.engine.context)
             return self._codec.decode(data, path.name)[0], len(data), has_origin(path, data, self._origin)
 
-        def replace_latest(slots: Slots) -> None:
+        def replace_latest(scheduler: Scheduler) -> None:
             imported = None if proved else Imported(id, len(state.tokens))
             if imported:
-                self._compare(slots, state, path.name)
-            slots.cache.drop(slots.latest[id])
-            slots.latest[id] = slots.cache.adopt(state, imported) if state.tokens else None
+                self._compare(scheduler, state, path.name)
+            scheduler.cache.drop(scheduler.latest[id])
+            scheduler.latest[id] = scheduler.cache.adopt(state, imported) if state.tokens else None
 
         state, size, proved = await result_of(self._threads.submit(read))
-        await result_of(self._scheduler.schedule(replace_latest, id))
+        await result_of(self._async_engine.schedule(replace_latest, id))
         return {"n_restored": len(state.tokens), "n_read": size}
 
     async def _erase(self, id: int) -> Json:
-        def drop_latest(slots: Slots) -> int:
-            latest, slots.latest[id] = slots.latest[id], None
-            return slots.cache.drop(latest)
+        def drop_latest(scheduler: Scheduler) -> int:
+            latest, scheduler.latest[id] = scheduler.latest[id], None
+            return scheduler.cache.drop(latest)
 
-        return {"n_erased": await result_of(self._scheduler.schedule(drop_latest, id))}
+        return {"n_erased": await result_of(self._async_engine.schedule(drop_latest, id))}
 
-    def _compare(self, slots: Slots, state: Frozen, name: str) -> None:
+    def _compare(self, scheduler: Scheduler, state: Frozen, name: str) -> None:
         """Refuses a state whose first tokens the engine computes otherwise. A light fine-tune may pass."""
         if len(tokens := state.tokens[:PROBED_TOKENS]) < FEWEST_COMPARED:
             return
-        slots.cache.make_room(len(tokens))
-        with self._scheduler.engine.session() as session:
+        scheduler.cache.make_room(len(tokens))
+        with self._async_engine.engine.session() as session:
             session.prefill(tokens)
             ours = session.freeze()
         if difference := difference_at_start(self._codec.sections.records, ours, state):

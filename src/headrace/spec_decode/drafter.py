@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import islice
 
 from headrace.kv_cache.manager import Sequence
-from headrace.runner.batch import Entry
-from headrace.runner.model_runner import Walker
+from headrace.runner.batch import BatchEntry
+from headrace.runner.model_runner import ModelRunner
 from headrace.spec_decode.draft import Draft
-from headrace.spec_decode.head import HeadStep
 from headrace.spec_decode.lookup import PRIORS, Lookup
+from headrace.spec_decode.mtp import MtpProposer
 from headrace.spec_decode.odds import Odds
 from headrace.spec_decode.pace import Pace
 
@@ -24,15 +24,15 @@ LONGEST_REST = 32  # steps, after which a head that has not been paying is tried
 class Drafter:
     """What it learns of the machine and the text serves all replies."""
 
-    def __init__(self, walker: Walker) -> None:
-        self._wishes = walker.model.source.options.speculation
-        self.most_tokens = walker.store.plan.footprint.draft_tokens
-        self.head = HeadStep(walker, walker.model.draft_head) if walker.model.draft_head else None
+    def __init__(self, runner: ModelRunner) -> None:
+        self._wishes = runner.model.source.options.speculation
+        self.most_tokens = runner.memory_plan.footprint.draft_tokens
+        self.head = MtpProposer(runner, runner.model.draft_head) if runner.model.draft_head else None
         self._pace, self._lookup_odds, self._head_odds = Pace(), Odds(PRIORS), Odds(HEAD_PRIORS)
         self._head_seconds, self._rest = math.inf, LONGEST_REST
         self._guesses, self._started = 0, 0.0
 
-    def extend(self, step: Mapping[Draft, Entry]) -> list[Entry]:
+    def extend(self, step: Mapping[Draft, BatchEntry]) -> list[BatchEntry]:
         """The entries of a plain step, with guesses. Call `stepped` once the pass has ended."""
         entries, room = list(step.values()), self.most_tokens - len(step)
         settled = all(entry.positions.stop <= entry.sequence.room for entry in entries)  # nothing will move
@@ -53,7 +53,7 @@ class Drafter:
     def stepped(self) -> None:
         self._pace.end(self._guesses, time.perf_counter() - self._started)
 
-    def _guess(self, draft: Draft, entry: Entry, most: int) -> list[int]:
+    def _guess(self, draft: Draft, entry: BatchEntry, most: int) -> list[int]:
         guesses, chance = [], 1.0
         for token, odds in islice(self._offers(draft, entry.sequence, entry.tokens[0]), most):
             if not self._pace.buys(chance := chance * odds):

@@ -33,7 +33,7 @@ from headrace.kernels.operands import (
 from headrace.kernels.quant import DECODERS
 
 
-class Job(NamedTuple, Generic[Word]):
+class RequestState(NamedTuple, Generic[Word]):
     """A row of float32 inputs times a matrix."""
 
     inputs: Word  # 0 if there is nothing to do
@@ -59,7 +59,7 @@ class Products(NamedTuple, Generic[Word]):
     biases: Word
 
 
-JOB_BYTES = 8 * len(Job._fields)
+JOB_BYTES = 8 * len(RequestState._fields)
 
 
 def linear(crew: Crew, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = AS_IT_IS) -> list[Call]:
@@ -73,7 +73,7 @@ def linear(crew: Crew, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = 
         return of.data_ptr() + token * pitch(of) + head * pitch(of, 1)
 
     jobs = [
-        Job(row(x, token, head), weights[head], 0, head, row(out, token, head))
+        RequestState(row(x, token, head), weights[head], 0, head, row(out, token, head))
         for head in range(heads)
         for token in range(x.shape[0])
     ]
@@ -147,7 +147,7 @@ def _list_jobs(
     with each_row(window) as (row, token, expert):
         inputs = x + (gathers > 0).choose(token, row) * x_pitch
         matrix = store + (addresses + (expert - window.first_expert) * addresses_pitch)[0]
-        for field, word in enumerate(Job(inputs, matrix, expert, expert, out + row * out_pitch)):
+        for field, word in enumerate(RequestState(inputs, matrix, expert, expert, out + row * out_pitch)):
             (jobs + row * JOB_BYTES)[field] = word
 
 
@@ -155,7 +155,7 @@ def _list_jobs(
 def _round_each(code: Code, address: Size, count: Size) -> None:
     work = address.record(Products[Size])
     with code.loop(count) as number:
-        job = (work.jobs + number * JOB_BYTES).record(Job[Size])
+        job = (work.jobs + number * JOB_BYTES).record(RequestState[Size])
         with code.when(job.inputs > 0):
             code.run(work.round, job.inputs, work.width, work.rounded + number * work.rounded_bytes)
 
@@ -165,7 +165,10 @@ def _multiply_piece(code: Code, address: Size, task: Size) -> None:
     work, places = address.record(Products[Size]), code.words(2)
     pieces = work.rows.in_parts_of(work.piece)
     number, first = task // pieces, task % pieces * work.piece
-    job, rows = (work.jobs + number * JOB_BYTES).record(Job[Size]), (work.rows - first).at_most(work.piece)
+    job, rows = (
+        (work.jobs + number * JOB_BYTES).record(RequestState[Size]),
+        (work.rows - first).at_most(work.piece),
+    )
     with code.when(job.inputs > 0):
         out = Floats(job.outputs + first * 4)
         places[0] = (work.round > 0).choose(work.rounded + number * work.rounded_bytes, job.inputs)

@@ -5,8 +5,9 @@ import time
 
 from torch import Tensor
 
+from headrace.kernels import lru
 from headrace.kernels import staging as words
-from headrace.kernels.operands import BARRED, Shelving, Tiling
+from headrace.kernels.operands import Shelving, Tiling
 from headrace.kernels.staging import StagingQueue
 
 
@@ -19,22 +20,19 @@ class FetchingKernels:
         An absent one takes the least recently used slot that the layer does not want now, or else the next
         place from `ring` on. `orders` gets their count, and then each one's number and place.
         """
-        owners, used, open = shelf.owners, shelf.used, shelf.used != BARRED
-        now, absent = 1 + max([0, *used[open].tolist()]), []
-        used[open & (owners >= 0) & (tiling.counts[owners] > 0)] = now
-        for expert in filter(tiling.counts.__getitem__, experts):
-            present = expert in owners
-            shelf.totals[2] += present
-            if not present and used.min() < now:
-                owners[used.argmin()], used[used.argmin()] = expert, now
-            if expert in owners:
-                place = int(shelf.addresses[owners == expert])
-            else:
-                place, ring = ring, ring + shelf.expert_bytes
-            table[expert] = place + shelf.offsets
-            absent += [] if present else [expert, place]
-        orders[: 1 + len(absent)] = orders.new_tensor([len(absent) // 2, *absent])
-        shelf.totals[0] += len(absent) // 2
+        owners, last_used, wanted = shelf.owners.numpy(), shelf.used.numpy(), tiling.counts.numpy() > 0
+        now, routed = lru.touch(owners, last_used, wanted), [expert for expert in experts if wanted[expert]]
+        missed = [expert for expert in routed if expert not in owners]
+        indices = lru.victims(owners, last_used, wanted, len(missed))
+        owners[indices], last_used[indices] = missed[: len(indices)], now
+        places = dict(zip(owners.tolist(), shelf.addresses.tolist(), strict=True))
+        places |= {expert: ring + n * shelf.expert_bytes for n, expert in enumerate(missed[len(indices) :])}
+        for expert in routed:
+            table[expert] = places[expert] + shelf.offsets
+        pairs = [word for expert in missed for word in (expert, places[expert])]
+        orders[: 1 + len(pairs)] = orders.new_tensor([len(missed), *pairs])
+        shelf.totals[0] += len(missed)
+        shelf.totals[2] += len(routed) - len(missed)
 
     def request_staging(self, layer: int, orders: Tensor, shelf: Shelving, queue: StagingQueue) -> None:
         """Ask the CPU to copy what `admit` ordered into pinned memory."""

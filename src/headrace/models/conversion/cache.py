@@ -11,7 +11,7 @@ from pathlib import Path
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES, weight_files
 from headrace.models.conversion.convert import VERSION, convert
-from headrace.platforms.folders import cache_folder
+from headrace.platforms.system import cache_folder
 from headrace.progress import Progress
 
 LOCK_POLL_SECONDS = 0.2

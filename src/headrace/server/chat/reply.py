@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from starlette.responses import Response
 
-from headrace.engine.request import Event, Finished, Reading, Token
+from headrace.engine.request import Event, Finished, PrefillProgress, Token
 from headrace.server.chat.bodies import Body
 from headrace.server.native_replies import progress
 from headrace.server.stream import Streamed
@@ -74,7 +74,7 @@ class Reply(Streamed, Generic[_Body]):
 
     def _word(self, event: Event, parser: Parser | None, parallel: bool) -> Iterator[Json]:
         match event:
-            case Reading() if self._body.return_progress:
+            case PrefillProgress() if self._body.return_progress:
                 yield self.keep_alive() | {"prompt_progress": progress(event)}
             case Token():
                 if event.id not in self._tokenizer.stop_tokens:

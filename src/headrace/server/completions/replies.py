@@ -48,8 +48,8 @@ class _ChoiceReply(Reply[_Body]):
         reason = "length" if cut_short(end) else "tool_calls" if self._called else "stop"
         usage = {
             "prompt_tokens": len(self._prompt),
-            "completion_tokens": end.written,
-            "total_tokens": len(self._prompt) + end.written,
+            "completion_tokens": end.generated,
+            "total_tokens": len(self._prompt) + end.generated,
             "prompt_tokens_details": {"cached_tokens": end.cached},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }

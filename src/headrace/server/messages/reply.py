@@ -57,7 +57,7 @@ class MessagesReply(Reply[MessagesBody]):
         yield from self._stop()
         reason = "tool_use" if self._called and end.reason == "stop_token" else _STOP_REASONS[end.reason]
         stop = {"stop_reason": reason, "stop_sequence": end.stop_string}
-        totals = {"usage": self._usage(end.cached, end.written), "timings": timings(end)}
+        totals = {"usage": self._usage(end.cached, end.generated), "timings": timings(end)}
         self._outcome = stop | totals
         yield {"type": "message_delta", "delta": stop, **totals}
         yield {"type": "message_stop"}

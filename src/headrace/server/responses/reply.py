@@ -62,9 +62,9 @@ class ResponsesReply(Reply[ResponsesBody]):
         usage = {
             "input_tokens": len(self._prompt),
             "input_tokens_details": {"cached_tokens": end.cached, "cache_write_tokens": 0},
-            "output_tokens": end.written,
+            "output_tokens": end.generated,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": len(self._prompt) + end.written,
+            "total_tokens": len(self._prompt) + end.generated,
         }
         details = {"reason": "max_output_tokens"} if cut_short(end) else None
         self._outcome |= {

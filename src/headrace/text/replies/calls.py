@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.text.parts import ToolCall
-from headrace.text.replies.reader import MalformedError, Reader, Reading
+from headrace.text.replies.reader import MalformedError, PrefillProgress, Reader
 from headrace.text.replies.schemas import Schema
 from headrace.text.replies.syntax import Element, Envelope, Field, Maybe, Tags, words
 from headrace.text.replies.values import decode, read_gemma, read_json, typed
 
 
-def read_call(reader: Reader, elements: Sequence[Element], tools: Mapping[str, Schema]) -> Reading[ToolCall]:
+def read_call(
+    reader: Reader, elements: Sequence[Element], tools: Mapping[str, Schema]
+) -> PrefillProgress[ToolCall]:
     name: Any = None
     arguments: Any = None
     id: Any = None
@@ -45,7 +47,7 @@ def read_call(reader: Reader, elements: Sequence[Element], tools: Mapping[str, S
     return ToolCall(name, arguments, id if isinstance(id, str) else None)
 
 
-def _read_word(reader: Reader) -> Reading[str]:
+def _read_word(reader: Reader) -> PrefillProgress[str]:
     yield from reader.spaces()
     return (yield from reader.run(r"[\w.:/-]"))
 
@@ -58,7 +60,7 @@ def _arguments_in(envelope: dict[str, Any]) -> Any:
     return {} if envelope.keys() <= {"name", "id", "type"} else None
 
 
-def _read_tags(reader: Reader, tags: Tags, parameters: Schema) -> Reading[dict[str, Any]]:
+def _read_tags(reader: Reader, tags: Tags, parameters: Schema) -> PrefillProgress[dict[str, Any]]:
     arguments = {}
     yield from reader.spaces()
     while (yield from reader.accept(tags.opening)):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from headrace.text.parts import Reasoning, Text, ToolCall
 from headrace.text.replies.parser import Parser, Prose
-from headrace.text.replies.reader import MalformedError, Reading
+from headrace.text.replies.reader import MalformedError, PrefillProgress
 from headrace.text.replies.schemas import Schema
 from headrace.text.replies.values import read_json
 
@@ -21,7 +21,7 @@ class HarmonyParser(Parser):
         super().__init__(tools)
         self._begun = open_header(prompt)
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> PrefillProgress[None]:
         reader, header = self._reader, self._begun
         if not header and (yield from reader.peek(" to=", "to=")):
             header = yield from self._read_header()
@@ -29,7 +29,7 @@ class HarmonyParser(Parser):
             self._drop_markup()
             header = "" if (yield from reader.accept(*_ENDS)) else (yield from self._read_header())
 
-    def _read_header(self) -> Reading[str]:
+    def _read_header(self) -> PrefillProgress[str]:
         pieces: list[str] = []
         yield from self._reader.pass_on((MESSAGE, *_ENDS), pieces.append)
         header = "".join(pieces)
@@ -39,7 +39,7 @@ class HarmonyParser(Parser):
             self._say(Text, header)
         return ""
 
-    def _read_body(self, header: str) -> Reading[str | None]:
+    def _read_body(self, header: str) -> PrefillProgress[str | None]:
         kind = _kind(header)
         if self._tools and (recipient := _RECIPIENT.search(header)):
             try:

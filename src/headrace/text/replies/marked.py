@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from headrace.text.parts import Reasoning, Text
 from headrace.text.replies.calls import read_call
 from headrace.text.replies.parser import Parser, Prose
-from headrace.text.replies.reader import MalformedError, Reading
+from headrace.text.replies.reader import MalformedError, PrefillProgress
 from headrace.text.replies.schemas import Schema
 from headrace.text.replies.syntax import Calls, Thinking, words
 
@@ -21,21 +21,21 @@ class MarkedParser(Parser):
         self._dividers = calls.dividers if calls else ()
         self._opened = thinking.is_open(prompt)
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> PrefillProgress[None]:
         yield from self._reader.run(r"\n")
         if (yield from self._skip(self._thinking.opening)) or self._opened:
             yield from self._read_reasoning()
         yield from self._skip(self._thinking.closing)
         yield from self._read_answer()
 
-    def _read_reasoning(self) -> Reading[None]:
+    def _read_reasoning(self) -> PrefillProgress[None]:
         """A call ends it too: models forget to close it."""
         markers = (self._thinking.closing, *self._triggers)
         while (yield from self._read_prose(Reasoning, markers)) in self._triggers:
             if (yield from self._read_calls(Reasoning)):
                 break
 
-    def _read_answer(self) -> Reading[None]:
+    def _read_answer(self) -> PrefillProgress[None]:
         while True:
             if self._calls and (yield from self._reader.peek(*self._calls.bare)):
                 yield from self._read_calls(Text)
@@ -44,7 +44,7 @@ class MarkedParser(Parser):
             if not (yield from self._skip(*self._dividers)):
                 yield from self._read_calls(Text)
 
-    def _read_calls(self, kind: Prose) -> Reading[bool]:
+    def _read_calls(self, kind: Prose) -> PrefillProgress[bool]:
         """Whether there was one, whole or cut off. A mere mention of the marker stays in its `kind`."""
         reader, calls, found = self._reader, self._calls, False
         assert calls
@@ -72,7 +72,7 @@ class MarkedParser(Parser):
             self._say(Text if found else kind, reader.taken())
         return found
 
-    def _skip(self, *markers: str) -> Reading[bool]:
+    def _skip(self, *markers: str) -> PrefillProgress[bool]:
         """One of `markers` and its padding, if it comes next."""
         if not (yield from self._reader.accept(*markers)):
             return False

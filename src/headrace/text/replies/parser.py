@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from headrace.text.parts import Part, Reasoning, Text, ToolCall
-from headrace.text.replies.reader import Reader, Reading
+from headrace.text.replies.reader import PrefillProgress, Reader
 from headrace.text.replies.schemas import Schema
 
 Prose = type[Text] | type[Reasoning]
@@ -34,10 +34,10 @@ class Parser(ABC):
         return self.push("")
 
     @abstractmethod
-    def _read(self) -> Reading[None]:
+    def _read(self) -> PrefillProgress[None]:
         """The whole reply."""
 
-    def _read_prose(self, kind: Prose, markers: Sequence[str]) -> Reading[str | None]:
+    def _read_prose(self, kind: Prose, markers: Sequence[str]) -> PrefillProgress[str | None]:
         """Up to the next marker, which is left unread."""
         marker = yield from self._reader.pass_on(markers, lambda text: self._say(kind, text))
         self._reader.taken()

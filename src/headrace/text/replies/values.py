@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from headrace.text.replies.reader import MalformedError, Reader, Reading
+from headrace.text.replies.reader import MalformedError, PrefillProgress, Reader
 from headrace.text.replies.schemas import Schema, alternatives, kind_of, properties
 from headrace.text.replies.syntax import GEMMA_QUOTE
 
@@ -49,7 +49,7 @@ def typed(text: str, key: str, parameters: Schema) -> Any:
     return value if fits and kind != "string" else text
 
 
-def read_json(reader: Reader) -> Reading[Any]:
+def read_json(reader: Reader) -> PrefillProgress[Any]:
     """An object, found by its brackets, so that a string in it may hold any marker."""
     yield from reader.expect("{")
     pieces, depth = ["{"], 1
@@ -62,7 +62,7 @@ def read_json(reader: Reader) -> Reading[Any]:
     return decode("".join(pieces))
 
 
-def read_gemma(reader: Reader) -> Reading[Any]:
+def read_gemma(reader: Reader) -> PrefillProgress[Any]:
     """An object in Gemma's notation, by way of JSON."""
     yield from reader.expect("{")
     pieces, depth = ["{"], 1
@@ -76,7 +76,7 @@ def read_gemma(reader: Reader) -> Reading[Any]:
     return decode("".join(pieces))
 
 
-def _rest_of_string(reader: Reader) -> Reading[str]:
+def _rest_of_string(reader: Reader) -> PrefillProgress[str]:
     pieces = []
     while True:
         pieces.append((yield from reader.run(r'[^"\\]')))

@@ -1,6 +1,6 @@
 import numpy as np
+from support.placement import bare_cache
 
-from headrace.offload.cache import Cache
 from headrace.planner.footprint import Bank
 
 
@@ -12,13 +12,13 @@ def use(shelf, *experts):
     wanted = mask(*experts)
     shelf.touch(wanted)
     absent = np.flatnonzero(wanted & ~shelf.present)
-    slots = shelf.vacate(wanted)
+    slots = shelf.evict_for(wanted)
     shelf.put(absent[: len(slots)], slots)
     return np.flatnonzero(shelf.present).tolist()
 
 
 def test_the_least_recently_used_expert_goes_first_and_a_wanted_one_never():
-    (shelf,) = Cache([Bank(8, 2, 10, 0, 0)], range(30)).shelves
+    (shelf,) = bare_cache([Bank(8, 2, 10, 0, 0)], range(30)).layers
     assert use(shelf, 0, 1) == [0, 1]
     assert use(shelf, 2) == [0, 1, 2]
     assert use(shelf, 0) == [0, 1, 2]
@@ -27,8 +27,8 @@ def test_the_least_recently_used_expert_goes_first_and_a_wanted_one_never():
 
 
 def test_a_loan_takes_the_slots_that_it_touches():
-    cache = Cache([Bank(8, 2, 10, 0, 0)], range(30))
-    (shelf,) = cache.shelves
+    cache = bare_cache([Bank(8, 2, 10, 0, 0)], range(30))
+    (shelf,) = cache.layers
     use(shelf, 0, 1, 2)
     cache.end_at(29)
     assert use(shelf, 0, 1, 2) == [0, 1]
@@ -38,7 +38,7 @@ def test_a_loan_takes_the_slots_that_it_touches():
 
 def test_slots_of_different_sizes_fill_the_pool_without_overlap():
     banks = [Bank(4, 1, 30, 0, 0), Bank(1, 1, 100, 0, 0), Bank(4, 1, 20, 0, 0)]
-    shelves = Cache(banks, range(1000, 1225)).shelves
+    shelves = bare_cache(banks, range(1000, 1225)).layers
     assert [len(shelf.addresses) for shelf in shelves] == [2, 1, 3]
     taken = [
         a + i for s, b in zip(shelves, banks, strict=True) for a in s.addresses for i in range(b.expert_bytes)
@@ -47,6 +47,6 @@ def test_slots_of_different_sizes_fill_the_pool_without_overlap():
 
 
 def test_resident_dense_layers_are_spread_over_the_depth():
-    shelves = Cache([Bank(1, 1, 1, 0, 0)] * 32, range(16)).shelves
+    shelves = bare_cache([Bank(1, 1, 1, 0, 0)] * 32, range(16)).layers
     pattern = "".join(str(len(shelf.addresses)) for shelf in shelves)
     assert "000" not in pattern

@@ -13,18 +13,17 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.config import Transport
+from headrace.config import OffloadConfig
 from headrace.errors import ModelError
 from headrace.formats.gguf import Shard, StoredTensor
 from headrace.formats.types import Type
-from headrace.offload import drives, host_experts, mirrors
-from headrace.offload.card_link import CardLink
-from headrace.offload.drives import Drive, Drives
-from headrace.offload.host_experts import Held, runs_of
-from headrace.offload.link import Link
+from headrace.offload import disk, host_experts
+from headrace.offload import disk as mirrors
+from headrace.offload.disk import Drive, Drives
+from headrace.offload.host_experts import HeldTensor, runs_of
 from headrace.offload.pinning import RESERVE_BYTES
-from headrace.offload.reads import Copy, reads_for
-from headrace.offload.staging import BUFFERS, measure_drive
+from headrace.offload.staging import BUFFERS, Copy, measure_drive, reads_for
+from headrace.offload.transfer import CudaTransferQueue, TransferQueue
 from headrace.platforms.files import BLOCK
 from headrace.progress import silent
 from headrace.sizes import MIB
@@ -51,15 +50,15 @@ def mirror(tensor, tmp_path):
 @pytest.fixture
 def open_link(tensor, device, monkeypatch):
     """Its buffers are so small that the ring goes round."""
-    kind = Link if device == "cpu" else CardLink
+    kind = TransferQueue if device == "cpu" else CudaTransferQueue
     monkeypatch.setattr(kind, "BUFFER_BYTES", 8 * BLOCK)
     with ExitStack() as links:
 
         def opened(ram_from=SIZE, folders=(), limit=None, **pinning):
-            transport = Transport(link_limit=limit, **pinning)
+            transport = OffloadConfig(link_limit=limit, **pinning)
             arena = torch.zeros(SIZE, dtype=torch.uint8, device=device)
             link = links.enter_context(closing(kind(arena, Drives([tensor.shard.path], folders), transport)))
-            link.hold([Held(tensor, SIZE, ram_from)])  # each byte is an expert
+            link.hold([HeldTensor(tensor, SIZE, ram_from)])  # each byte is an expert
             link.finish_pinning(silent)
             link.finish_loading()
             return link
@@ -69,12 +68,12 @@ def open_link(tensor, device, monkeypatch):
 
 def bring(link, tensor):
     """The whole tensor, in several sends."""
-    link.begin()
-    link._arena.zero_()
+    link.reset()
+    link._memory.zero_()
     for start in range(0, SIZE, MIB):
         link.send([Copy(tensor, start, min(MIB, SIZE - start), start)], after=[link.mark()])
-    link.wait(link.latest())
-    return link._arena.cpu().numpy()
+    link.wait(link.latest)
+    return link._memory.cpu().numpy()
 
 
 def flip_a_bit(path):
@@ -98,10 +97,10 @@ def test_any_copies_arrive_from_ram_and_disk(open_link, tensor, device, ram_from
         right[SIZE - stop : SIZE - start] = NOISE[start:stop]
     for some in (copies[:1], copies[1:20], copies[20:]):
         link.send(some, after=[link.mark()])
-    link.wait(link.latest())
-    assert np.array_equal(link._arena.cpu(), right)
+    link.wait(link.latest)
+    assert np.array_equal(link._memory.cpu(), right)
     assert ram_from <= sum(link.drives.bytes_read.values()) <= ram_from * 1.1
-    assert link.reachable == (link._arena.is_cuda or way != "default")
+    assert link.pins == (link._memory.is_cuda or way != "default")
     held = SIZE - ram_from
     if way == "limited" and held:
         assert link.ram.pinning[:3] == (0, MIB, held - MIB)
@@ -128,8 +127,8 @@ def test_later_sends_are_read_while_an_earlier_one_is_held_up(open_link, tensor,
     for start in (0, MIB, 2 * MIB):
         link.send([Copy(tensor, start, 100, start)])
     announced.set()
-    link.wait(link.latest())
-    assert np.array_equal(link._arena[MIB : MIB + 100].cpu(), NOISE[MIB : MIB + 100])
+    link.wait(link.latest)
+    assert np.array_equal(link._memory[MIB : MIB + 100].cpu(), NOISE[MIB : MIB + 100])
 
 
 @pytest.mark.parametrize("fault", ["Input/output error", "gave nothing"])
@@ -234,7 +233,7 @@ def test_a_mirror_is_compared_once_and_refused_if_one_bit_differs(tensor, mirror
 def test_drives_add_their_rates(rates, monkeypatch):
     """On a made-up clock, with 16 reads in flight. A drive's own limit stands in for its speed."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(drives, "time", clock)
+    monkeypatch.setattr(disk, "time", clock)
     some, under_way, size = [Drive(None, {}, rate * MIB) for rate in rates], [], 8 * MIB
     for _ in range(2000):
         drive = min(some, key=lambda drive: drive.seconds_for(size))
@@ -247,20 +246,20 @@ def test_drives_add_their_rates(rates, monkeypatch):
 
 def test_a_link_limit_is_kept_by_the_link_and_not_by_the_sender(open_link, tensor, monkeypatch):
     link, pauses = open_link(limit=1000 * MIB), []
-    crossing = link._crossing
+    crossing = link._paced
 
     def spy(after, seconds):
         pauses.append((seconds, threading.current_thread() is threading.main_thread()))
         return crossing(after, seconds)
 
-    monkeypatch.setattr(link, "_crossing", spy)
+    monkeypatch.setattr(link, "_paced", spy)
     assert np.array_equal(bring(link, tensor), NOISE)
     assert pauses == [(0.001, False)] * 3 + [(777 / (1000 * MIB), False)]
 
 
 def test_tensors_that_share_a_page_are_pinned_as_one(tensor):
     a, b, c, d = (StoredTensor(n, Type.I8, (MIB,), tensor.shard, OFFSET + n * MIB, MIB) for n in range(4))
-    runs = runs_of([Held(d, 2, 1), Held(c, 2, 2), Held(b, 2, 0), Held(a, 2, 0)])
+    runs = runs_of([HeldTensor(d, 2, 1), HeldTensor(c, 2, 2), HeldTensor(b, 2, 0), HeldTensor(a, 2, 0)])
     assert [(run.start, run.stop, [held.tensor for held in run.tensors]) for run in runs] == [
         (0, OFFSET + 2 * MIB, [a, b]),
         (7 * MIB // 2, OFFSET + 4 * MIB, [d]),

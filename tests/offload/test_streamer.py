@@ -10,6 +10,8 @@ from support.placement import (
     EXPERTS,
     LAYERS,
     STORED_BYTES,
+    Forward,
+    let_the_device_fetch,
     load_with,
     present,
     random_ids,
@@ -19,8 +21,7 @@ from support.placement import (
 from headrace.errors import ModelError
 from headrace.kernels.backend import open_backend
 from headrace.planner import footprint
-from headrace.runner.batch import Entry
-from headrace.runner.logits import Logits
+from headrace.runner.batch import BatchEntry
 
 needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
 RESIDENT, STREAMED = 9, 0.5
@@ -41,7 +42,7 @@ def test_every_placement_gives_the_same_bits(heavy_gguf, device, share, products
         right = conversation(engine, lengths)
         assert engine.bytes_moved == 0
     with load_with(heavy_gguf, device, share, 2304) as engine:
-        assert engine._walker.store.plan.longest_pass >= max(lengths)
+        assert engine.plan.longest_pass >= max(lengths)
         for _ in range(2):  # the second time, the cache holds other experts
             assert torch.equal(conversation(engine, lengths), right)
         assert engine.bytes_moved > 0
@@ -52,7 +53,7 @@ def test_the_smallest_budget_reads_a_full_context_in_several_passes(heavy_gguf, 
     with load_with(heavy_gguf, device, RESIDENT) as engine:
         right = engine.logits(ids, first=200)
     with load_with(heavy_gguf, device, 0) as engine:
-        assert engine._walker.store.plan.passes(512) > 1
+        assert engine.plan.passes(512) > 1
         assert not present(engine)
         ours = engine.logits(ids, first=200)
     # Other kernels round otherwise, and that can tip a router's near-tie at a few positions.
@@ -93,9 +94,10 @@ def test_the_device_fetches_just_what_the_host_would_send(heavy_gguf, device):
     seen = []
     for reachable in (False, True):
         with load_with(heavy_gguf, device, STREAMED) as engine:
-            store = engine._walker.store
-            store.cache.clear()
-            store.link.reachable, crossings = reachable, watch_link(engine)
+            runner = engine.runner
+            runner.arena.cache.clear()
+            let_the_device_fetch(engine, reachable)
+            crossings = watch_link(engine)
             seen.append((conversation(engine, (1, 1, 3, 1, 1)), present(engine), engine.bytes_moved))
             assert bool(crossings) != reachable
             seen.append((conversation(engine, (40, 1, 400, 1, 20)), None, None))
@@ -108,10 +110,9 @@ def test_the_device_fetches_just_what_the_host_would_send(heavy_gguf, device):
 def test_a_guest_that_fetches_for_itself_disturbs_no_long_pass(heavy_gguf, device, length):
     ids = random_ids(length)
     with load_with(heavy_gguf, device, STREAMED) as engine:
-        walker, out = engine._walker, Logits.empty(1, engine.vocabulary_size)
         right, short = engine.logits(ids, length - 1), [engine.logits([token]) for token in range(4)]
-        walker.store.link.reachable = True
-        for done in walker.walk([Entry(walker.pool.open(), ids)], out):
+        let_the_device_fetch(engine)
+        for done in (out := Forward(engine, BatchEntry(engine.kv_cache.open(), ids))):
             assert torch.equal(engine.logits([done]), short[done])
         assert torch.equal(out.values, right)
         assert all(torch.equal(engine.logits([token]), short[token]) for token in range(4))
@@ -123,8 +124,8 @@ def test_books_that_never_come_back_from_the_device_are_not_trusted(heavy_gguf, 
 
     with load_with(heavy_gguf, device, STREAMED) as engine:
         right = [engine.logits([token]) for token in range(12)]
-        engine._walker.store.link.reachable = True
-        monkeypatch.setattr(engine._walker.pool, "commit", interrupted_at_the_end)
+        let_the_device_fetch(engine)
+        monkeypatch.setattr(engine.runner.workers, "check", interrupted_at_the_end)
         with pytest.raises(KeyboardInterrupt):
             engine.logits([20, 21, 22])
         monkeypatch.undo()
@@ -133,7 +134,7 @@ def test_books_that_never_come_back_from_the_device_are_not_trusted(heavy_gguf, 
 
 def test_a_token_moves_only_its_absent_experts_and_then_none(heavy_gguf, device):
     with load_with(heavy_gguf, device, STREAMED) as engine:
-        engine._walker.store.link.reachable = False
+        let_the_device_fetch(engine, False)
         before, crossings = present(engine), watch_link(engine)
         engine.logits([7])
         moved = engine.bytes_moved
@@ -153,8 +154,9 @@ def test_triton_kernels_run_a_streamed_model(tiny, triton_backend):
 
 def test_a_failed_copy_fails_the_pass_and_leaves_no_slot_trusted(heavy_gguf, device):
     with load_with(heavy_gguf, device, STREAMED) as engine:
-        right, link = conversation(engine), engine._walker.store.link
-        send, link.reachable = link.send, False
+        right, link = conversation(engine), engine.runner.streamer.transfers
+        send = link.send
+        let_the_device_fetch(engine, False)
 
         def broken(copies, notes=(), after=()):
             raise ModelError("the disk is gone")

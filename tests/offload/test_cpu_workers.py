@@ -9,21 +9,28 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.logits import tolerance
-from support.placement import CHOSEN, LAYERS, STORED_BYTES, load_with, present, random_ids
+from support.placement import (
+    CHOSEN,
+    LAYERS,
+    STORED_BYTES,
+    Forward,
+    let_the_device_fetch,
+    load_with,
+    present,
+    random_ids,
+)
 
 import headrace
-from headrace.config import Transport
+from headrace.config import OffloadConfig
 from headrace.kernels.mailbox import CREDIT, CROSSING, FIRST_PRICE, RENEWAL
-from headrace.offload import lane as lane_module
-from headrace.offload import workers as workers_module
+from headrace.offload import cpu_experts as lane_module
+from headrace.offload import cpu_workers as workers_module
 from headrace.planner.prices import IDLE, LaneRates, Prices
-from headrace.platforms import cores as cores_module
-from headrace.platforms.cgroups import cgroup_cores
-from headrace.platforms.cores import performance_cores
-from headrace.runner.batch import Entry
-from headrace.runner.logits import Logits
+from headrace.platforms import cpu as cores_module
+from headrace.platforms.cpu import cgroup_cores, performance_cores
+from headrace.runner.batch import BatchEntry
 
-HALF = Transport(cpu_share=0.5, threads=1)
+HALF = OffloadConfig(cpu_share=0.5, threads=1)
 LENGTHS = 1, 1, 3, 8, 20, 100, 1, 345, 1  # each kind of pass, up to one that sends its experts ahead
 
 
@@ -40,7 +47,7 @@ def assert_close(ours, right, device):
 
 @pytest.fixture
 def engine(heavy_gguf, device):
-    with load_with(heavy_gguf, device, 0.5, transport=HALF) as engine:
+    with load_with(heavy_gguf, device, 0.5, offload=HALF) as engine:
         yield engine
 
 
@@ -48,23 +55,24 @@ def test_any_share_gives_the_logits_of_none(heavy_gguf, device, engine):
     with load_with(heavy_gguf, device, 0.5) as plain:
         right = conversation(plain)
         assert plain.tiers.uses.on_cpu == 0
-    store = engine._walker.store
-    for share, store.link.reachable in ((0.5, True), (1, False)):
-        store.workers.lane.set_prices(Prices.for_share(share))
+    runner = engine.runner
+    for share, fetches in ((0.5, True), (1, False)):
+        let_the_device_fetch(engine, fetches)
+        runner.workers.experts.set_costs(Prices.for_share(share))
         before = engine.tiers.uses
         assert_close(conversation(engine), right, device)
         _, fetched, on_cpu = engine.tiers.uses.since(before)
         assert on_cpu / (on_cpu + fetched) == pytest.approx(share, abs=0.15)
-    store.workers.lane.set_prices(IDLE)
+    runner.workers.experts.set_costs(IDLE)
     assert torch.equal(conversation(engine, LENGTHS[:4]), right[:4])
 
 
 @pytest.mark.parametrize("reachable", [False, True])
 def test_every_use_is_counted_and_the_cache_is_renewed_whatever_the_share(engine, reachable):
-    store = engine._walker.store
-    store.link.reachable = reachable
-    store.workers.lane.set_prices(Prices.for_share(1))
-    store.cache.clear()
+    runner = engine.runner
+    let_the_device_fetch(engine, reachable)
+    runner.workers.experts.set_costs(Prices.for_share(1))
+    runner.arena.cache.clear()
     for _ in range(steps := CHOSEN * RENEWAL):
         engine.logits([7])
     uses = engine.tiers.uses
@@ -77,30 +85,31 @@ def test_experts_on_disk_are_left_to_the_link(heavy_gguf, device):
     with load_with(heavy_gguf, device, 0.5) as plain:
         right, arena = conversation(plain, LENGTHS[:6]), plain.plan.arena_bytes * (device == "cpu")
     ram = arena + 16 * LAYERS * STORED_BYTES
-    with load_with(heavy_gguf, device, 0.5, ram=ram, transport=Transport(cpu_share=1, threads=1)) as engine:
-        lane = engine._walker.store.workers.lane
+    with load_with(heavy_gguf, device, 0.5, ram=ram, offload=OffloadConfig(cpu_share=1, threads=1)) as engine:
+        lane = engine.runner.workers.experts
         assert_close(conversation(engine, LENGTHS[:6]), right, device)
-        assert min(set(lane.desk.box.experts.tolist()) - {-1, 0}) >= min(lane.desk.first_in_ram) > 0
+        assert min(set(lane.queue.experts.tolist()) - {-1, 0}) >= min(lane.first_in_ram) > 0
         assert engine.tiers.bytes_read and engine.tiers.uses.on_cpu
 
 
 def test_a_step_inside_a_prompt_and_a_cancelled_prompt_disturb_nothing(engine, device):
-    ids, walker, out = random_ids(150), engine._walker, Logits.empty(1, engine.vocabulary_size)
+    ids = random_ids(150)
     right, short = engine.logits(ids, 149), engine.logits([1])
-    with closing(walker.walk([Entry(walker.pool.open(), ids)], out)) as cancelled:
+    with closing(Forward(engine, BatchEntry(engine.kv_cache.open(), ids))) as cancelled:
         next(cancelled)
-    steps = [engine.logits([1]) for _ in walker.walk([Entry(walker.pool.open(), ids)], out)]
-    assert_close(torch.cat([out.values, *steps]), torch.cat([right, *[short] * len(steps)]), device)
+    prefill = Forward(engine, BatchEntry(engine.kv_cache.open(), ids))
+    steps = [engine.logits([1]) for _ in prefill]
+    assert_close(torch.cat([prefill.values, *steps]), torch.cat([right, *[short] * len(steps)]), device)
 
 
 def test_a_late_reply_fails_only_that_request(engine, device, monkeypatch):
-    workers, ids = engine._walker.store.workers, random_ids(21)
+    workers, ids = engine.runner.workers, random_ids(21)
     with engine.session() as session:
         right = engine.logits(ids, 20)
         session.prefill(ids[:1])
         workers.pool.close()
         with monkeypatch.context() as patch:
-            patch.setattr(workers.lane, "timeout", 0.01)
+            patch.setattr(workers.experts, "timeout", 0.01)
             for _ in range(2):  # the second time, the first letter is still unanswered
                 with pytest.raises(headrace.HeadraceError, match="the CPU took too long"):
                     session.prefill(ids[1:])
@@ -116,16 +125,17 @@ def adaptive(engine, monkeypatch):
     for module in (workers_module, lane_module):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(workers_module, "cores_are_free", lambda pool: machine.free)
-    monkeypatch.setattr(workers_module, "measure_lane", lambda *_: machine.rates)
+    monkeypatch.setattr(workers_module, "_transfer_rate", lambda *_: machine.rates.link)
+    monkeypatch.setattr(lane_module.CpuExperts, "measure", lambda *_: machine.rates[1:3])
     monkeypatch.setattr(workers_module.LoadMeter, "idle_processors", lambda meter: machine.idle)
-    machine.workers = engine._walker.store.workers
+    machine.workers = engine.runner.workers
     machine.workers._share = None
     machine.workers.calibrate()
 
     def on_cpu(after):
         """The experts that the lane computes in a short prompt, so many seconds later."""
         machine.now += after
-        engine._walker.store.cache.clear()
+        engine.runner.arena.cache.clear()
         before = engine.tiers.uses.on_cpu
         engine.logits(random_ids(20))
         return engine.tiers.uses.on_cpu - before
@@ -135,22 +145,22 @@ def adaptive(engine, monkeypatch):
 
 
 def test_a_lane_that_loses_time_is_suspended_and_tried_ever_more_seldom(adaptive):
-    lane, prices = adaptive.workers.lane, adaptive.rates.prices
+    lane, prices = adaptive.workers.experts, adaptive.rates.prices
     full = adaptive.on_cpu(after=0)
     for backoff in (0.5, 1, 2, 2):
-        lane.set_prices(prices, seconds_saved=-1)  # as if it kept the device waiting for a second
+        lane.set_costs(prices, seconds_saved=-1)  # as if it kept the device waiting for a second
         assert 0 < adaptive.on_cpu(after=0) < full / 2  # the device itself stops asking, after one layer
         assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=backoff - 0.125) == 0
-        assert adaptive.workers.suspended and lane.desk.box.notes[CREDIT] == 0
+        assert adaptive.workers.suspended and lane.queue.notes[CREDIT] == 0
         adaptive.now += 0.125
         adaptive.workers.review()
-        assert not adaptive.workers.suspended and lane.desk.box.notes[CREDIT] > 0
-    lane.set_prices(prices)
+        assert not adaptive.workers.suspended and lane.queue.notes[CREDIT] > 0
+    lane.set_costs(prices)
     assert all(adaptive.on_cpu(after=1) > full / 2 for _ in range(2))
 
 
 def test_a_suspended_lane_is_not_tried_while_the_cores_are_seen_to_be_busy(adaptive):
-    adaptive.workers.lane.set_credit(0)
+    adaptive.workers.experts.set_credit(0)
     adaptive.idle = 0.25
     assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=60) == 0
     adaptive.idle = 1
@@ -184,7 +194,7 @@ def test_a_pass_that_waited_in_vain_is_run_again_without_the_lane(adaptive, engi
     adaptive.rates = adaptive.rates._replace(link=1e12, first=1e12, further=1e13)
     adaptive.workers.calibrate()
     adaptive.workers.pool.close()
-    adaptive.workers.lane.timeout = 0.05
+    adaptive.workers.experts.timeout = 0.05
     assert torch.equal(engine.logits(random_ids(40), 39), right)
     assert adaptive.workers.suspended
 
@@ -192,9 +202,7 @@ def test_a_pass_that_waited_in_vain_is_run_again_without_the_lane(adaptive, engi
 @pytest.mark.parametrize(("rates", "threads"), [({3: 1e9, 2: 2e9}, 2), ({3: 3e9, 2: 2e9}, 3)])
 def test_efficiency_cores_are_used_only_if_that_is_faster(adaptive, engine, monkeypatch, rates, threads):
     monkeypatch.setattr(workers_module, "performance_cores", lambda: 2)
-    monkeypatch.setattr(
-        workers_module, "measure_lane", lambda _, pool, *rest: LaneRates(1e9, rates[pool.size], 1e9)
-    )
+    monkeypatch.setattr(lane_module.CpuExperts, "measure", lambda _, pool: (rates[pool.size], 1e9))
     adaptive.workers._given_threads = None
     adaptive.workers._start_pool(3)
     adaptive.workers.calibrate()
@@ -212,7 +220,7 @@ def test_performance_cores_are_counted_without_their_second_threads(tmp_path):
 
 def test_the_threads_end_with_the_engine(heavy_gguf, device):
     before = set(threading.enumerate())
-    with load_with(heavy_gguf, device, 0.5, transport=Transport(cpu_share=0.5, threads=3)) as engine:
+    with load_with(heavy_gguf, device, 0.5, offload=OffloadConfig(cpu_share=0.5, threads=3)) as engine:
         assert engine.threads == len(
             lane := {t for t in set(threading.enumerate()) - before if "team" in t.name}
         )
@@ -221,20 +229,20 @@ def test_the_threads_end_with_the_engine(heavy_gguf, device):
 
 def test_a_slower_link_makes_the_lane_cheaper(engine, monkeypatch):
     monkeypatch.setattr(workers_module, "cores_are_free", lambda pool: True)
-    store, prices = engine._walker.store, []
-    store.workers._share = None
-    for store.link.limit in (None, 1000):
-        store.workers.calibrate()
-        prices.append(int(store.workers.lane.desk.box.notes[FIRST_PRICE]))
+    runner, prices = engine.runner, []
+    runner.workers._share = None
+    for runner.streamer.transfers.limit in (None, 1000):
+        runner.workers.calibrate()
+        prices.append(int(runner.workers.experts.queue.notes[FIRST_PRICE]))
     assert prices[0] > prices[1] == 0
     assert LaneRates(link=12e9, first=48e9, further=96e9).prices == (CROSSING / 4, CROSSING / 8, 0)
 
 
 def test_a_lane_that_pays_serves_longer_prompts(engine, device):
-    store, ids = engine._walker.store, random_ids(345)
+    runner, ids = engine.runner, random_ids(345)
     right = engine.logits(ids, 344)
     for further, helps in ((1e7, False), (1e12, True)):
-        store.workers.rates, before = LaneRates(1e9, 1e9, further), engine.tiers.uses.on_cpu
+        runner.workers.rates, before = LaneRates(1e9, 1e9, further), engine.tiers.uses.on_cpu
         assert_close(engine.logits(ids, 344), right, device)
         assert (engine.tiers.uses.on_cpu > before) == helps
 
@@ -273,7 +281,7 @@ def test_a_container_limits_the_cores(tmp_path, groups, files, cores):
 
 def test_a_file_cut_short_under_the_lane_fails_politely(heavy_gguf, device, tmp_path):
     path = shutil.copy(heavy_gguf, tmp_path)
-    with load_with(Path(path), device, 0.5, transport=HALF) as engine:
+    with load_with(Path(path), device, 0.5, offload=HALF) as engine:
         ids, cutter = random_ids(20), threading.Thread(target=os.truncate, args=(path, 0))
         right = engine.logits(ids, 19)
 

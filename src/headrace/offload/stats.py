@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Uses(NamedTuple):
-    """How often a layer wanted an expert, by what became of it. A pass that sends them all is not counted."""
+class ExpertUses(NamedTuple):
+    """How often a layer wanted an expert, by what became of it. Prefetches are not counted."""
 
     cached: int = 0
     fetched: int = 0
@@ -14,29 +14,29 @@ class Uses(NamedTuple):
 
     @property
     def hit_rate(self) -> float:
-        """1 if none was ever absent."""
+        """1 if none was ever missed."""
         return self.cached / sum(self) if any(self) else 1.0
 
     @property
     def cpu_share(self) -> float:
-        """Of those that were absent."""
+        """Of those that were missed."""
         return self.on_cpu / max(1, self.fetched + self.on_cpu)
 
-    def since(self, earlier: "Uses") -> "Uses":
-        return Uses(*map(operator.sub, self, earlier))
+    def since(self, earlier: "ExpertUses") -> "ExpertUses":
+        return ExpertUses(*map(operator.sub, self, earlier))
 
 
 @dataclass(frozen=True)
 class Tiers:
-    """The sizes are those during the longest pass, when the card keeps least."""
+    """The sizes are those during the longest pass, when the GPU keeps least."""
 
     card_bytes: int
     ram_bytes: int
-    disk_bytes: int  # neither on the card nor in RAM
+    disk_bytes: int  # neither on the GPU nor in RAM
     read_by_drive: dict[str, int]  # bytes since loading, by the folder of each copy of the model
     link_limit: int | None  # bytes a second
     disk_limit: int | None  # for each drive
-    uses: Uses  # since loading
+    uses: ExpertUses  # since loading
 
     @property
     def bytes_read(self) -> int:

@@ -4,17 +4,15 @@ from dataclasses import replace
 import pytest
 import torch
 from support.logits import error, tolerance
-from support.placement import load_with, run
+from support.placement import Forward, load_with, plan_for, run
 from support.specimens import RECENT, specimen
 
 from headrace.engine import loader
 from headrace.planner import passes
 from headrace.planner.footprint import Bank, Footprint, Line
 from headrace.planner.memory import Budget, plan_memory
-from headrace.runner import batch as batching
-from headrace.runner import forward as one_pass
-from headrace.runner.batch import Entry
-from headrace.runner.logits import Logits
+from headrace.runner import batch, forward
+from headrace.runner.batch import BatchEntry
 from headrace.sizes import GIB, MIB
 
 PIECE, HELD = 16, 32
@@ -31,9 +29,9 @@ def load_parking(path, device, monkeypatch):
 
     monkeypatch.setattr(loader, "fit", fit_with_parking)
     engine = load_with(path, device, 99)
-    for module in (batching, one_pass, passes):
+    for module in (batch, forward, passes):
         monkeypatch.setattr(module, "PIECE_TOKENS", PIECE)
-    engine._walker.store._planned.cache_clear()
+    engine.runner._workspace_for.cache_clear()
     return engine
 
 
@@ -42,21 +40,20 @@ def test_a_parked_residual_gives_the_right_logits(name, device, monkeypatch):
     model = specimen(name)
     with load_parking(model.path, device, monkeypatch) as engine:
         for length in (3 * PIECE, 4 * PIECE + 1, 6 * PIECE - 3):  # whole and not; an odd and an even count
-            assert engine._walker.store.plan_for(length).parked
-            logits = run(engine, Entry(engine._walker.pool.open(), model.prompt[:length], outputs=length))
+            assert plan_for(engine, length).workspace.parked
+            logits = run(engine, BatchEntry(engine.kv_cache.open(), model.prompt[:length], outputs=length))
             assert error(logits, model.by_transformers[:length]) < tolerance(device)
 
 
 def test_a_parked_pass_survives_a_guest_and_follows_a_cancelled_one(device, monkeypatch):
     model = specimen("deepseek4")
     with load_parking(model.path, device, monkeypatch) as engine:
-        walker, out = engine._walker, Logits.empty(1, engine.vocabulary_size)
-        alone = run(engine, Entry(walker.pool.open(), model.prompt[:70]))
-        cancelled = walker.walk([Entry(walker.pool.open(), model.prompt[5:90])], out)
+        alone = run(engine, BatchEntry(engine.kv_cache.open(), model.prompt[:70]))
+        cancelled = Forward(engine, BatchEntry(engine.kv_cache.open(), model.prompt[5:90]))
         next(cancelled)
         cancelled.close()
-        for _ in walker.walk([Entry(walker.pool.open(), model.prompt[:70])], out):
-            run(engine, Entry(walker.pool.open(), model.prompt[:1]))
+        for _ in (out := Forward(engine, BatchEntry(engine.kv_cache.open(), model.prompt[:70]))):
+            run(engine, BatchEntry(engine.kv_cache.open(), model.prompt[:1]))
         assert torch.equal(out.values, alone)
 
 

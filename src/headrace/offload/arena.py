@@ -1,0 +1,117 @@
+"""The device's memory, allocated once at load.
+
+| resident weights | KV cache | short passes | expert cache ...      <- a long pass borrows from this end |
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.errors import BudgetError
+from headrace.kernels.operands import Matrix, Stack
+from headrace.layers.ops import Places
+from headrace.layers.scratch import Scratch
+from headrace.layers.weights import State, Vector
+from headrace.models.model import Model
+from headrace.offload.expert_cache import ExpertCache, ExpertLayout
+from headrace.offload.staging import Copy
+from headrace.offload.transfer import TableUpdate, TransferQueue
+from headrace.planner.memory import SHORT_PASS, MemoryPlan
+from headrace.planner.passes import PassPlan
+from headrace.sizes import format_size
+
+
+class AddressTable:
+    """Where kernels find each expert. A copy on the host saves sending entries that have not changed."""
+
+    def __init__(self, memory: Tensor, layouts: Sequence[ExpertLayout], scratch: Scratch) -> None:
+        self._memory, self._layouts = memory, layouts
+        shapes = [(layout.count, len(layout.matrices)) for layout in layouts]
+        sizes = list(map(math.prod, shapes))
+        parts = scratch.take(torch.int64, sum(sizes)).split(sizes)
+        self.layers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._known = dict[int, np.ndarray]()  # by layer
+
+    def stacks(self, layer: int, experts: range) -> list[Stack]:
+        addresses = self.layers[layer][experts.start : experts.stop].unbind(1)
+        return list(map(Stack, self._layouts[layer].matrices, repeat(self._memory), addresses))
+
+    def update(self, layer: int, experts: range, addresses: np.ndarray) -> list[TableUpdate]:
+        """What must be sent for the entries of `experts` to be `addresses`."""
+        entries = slice(experts.start, experts.stop)
+        if layer not in self._known:
+            self._known[layer] = np.full(self.layers[layer].shape, -1)
+        known = self._known[layer][entries]
+        if np.array_equal(known, addresses):
+            return []
+        known[:] = addresses
+        return [TableUpdate(addresses, self.layers[layer][entries])]
+
+    def invalidate(self) -> None:
+        self._known.clear()
+
+
+class Workspace(NamedTuple):
+    scratch: Scratch
+    table: AddressTable
+
+
+class Arena:
+    """A short pass has a workspace of its own, so it can run between the layers of a long one."""
+
+    def __init__(self, model: Model, plan: MemoryPlan, device: torch.device) -> None:
+        try:
+            self.memory = torch.empty(plan.arena_bytes, dtype=torch.uint8, device=device)
+        except RuntimeError as error:
+            size = format_size(plan.arena_bytes)
+            raise BudgetError(f"{device} has no {size} free; lower --vram, --ram or -c") from error
+        self.plan, cache_start = plan, plan.arena_bytes - plan.pool_bytes
+        layouts = [ExpertLayout(layer.experts) for layer in model.layers]
+        self.cache = ExpertCache(plan.footprint.banks, layouts, range(cache_start, plan.arena_bytes), device)
+
+        source, fixed = model.source, Scratch(self.memory[: cache_start - plan.short_bytes])
+        matrices = {w: Matrix(w.layout, fixed.take(torch.uint8, w.layout.nbytes)) for w in source.matrices}
+        arrays: dict[Vector | State, Tensor] = {v: fixed.take(torch.float32, v.size) for v in source.vectors}
+        for state in source.states:
+            count = plan.context if state.per == "token" else plan.footprint.carry_slots
+            arrays[state] = fixed.take(state.dtype, count, *state.shape)
+        self.places = Places(matrices, arrays)
+
+        scratch = Scratch(self.memory[cache_start - plan.short_bytes : cache_start])
+        self.short = Workspace(scratch, AddressTable(self.memory, layouts, scratch))
+        self._long_table = AddressTable(self.memory, layouts, scratch)
+        # Free between passes, since it is the end of the short workspace.
+        self.spare = self.memory[cache_start - plan.for_pass(SHORT_PASS).slot_bytes : cache_start]
+
+    def load_weights(self, transfers: TransferQueue) -> None:
+        """Copies in all the weights that stay on the device, which are all but the experts."""
+        for handle, array in self.places.arrays.items():
+            if isinstance(handle, Vector):
+                array.copy_(torch.tensor(handle.read()))
+        transfers.send_now(
+            [
+                Copy(w.tensor, w.first_row * w.layout.row_bytes, w.layout.nbytes, self.address(matrix.data))
+                for w, matrix in self.places.matrices.items()
+            ]
+        )
+
+    def address(self, view: Tensor) -> int:
+        return view.data_ptr() - self.memory.data_ptr()
+
+    @contextmanager
+    def workspace(self, plan: PassPlan) -> Iterator[Workspace]:
+        if plan.tokens <= SHORT_PASS:
+            with self.short.scratch.scope():
+                yield self.short
+            return
+        self.cache.end_at(len(self.memory) - plan.nbytes)
+        try:
+            yield Workspace(Scratch(self.memory[-plan.nbytes :]), self._long_table)
+        finally:
+            self.cache.end_at(len(self.memory))

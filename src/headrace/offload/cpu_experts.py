@@ -1,0 +1,250 @@
+"""Computes some missed experts on the CPU, where they lie in RAM, while the device fetches the others.
+
+Kernels post requests to a task queue in pinned memory and native threads reply, so the host is never asked.
+"""
+
+import math
+import statistics
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, islice
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.formats.gguf import StoredTensor
+from headrace.kernels import mailbox as words
+from headrace.kernels.cpu.activations import ACTIVATIONS
+from headrace.kernels.cpu.crew import Argument, Words
+from headrace.kernels.cpu.experts import attend, inward
+from headrace.kernels.cpu.native import multiply
+from headrace.kernels.cpu.records import TILE, Network, Product, piece_rows
+from headrace.kernels.cpu.rounding import Rounding, round_row
+from headrace.kernels.cpu.team import Team
+from headrace.kernels.mailbox import Mailbox
+from headrace.kernels.quant import DECODERS
+from headrace.kernels.reference import Kernels
+from headrace.layers.basic import Linear
+from headrace.layers.experts import Experts
+from headrace.layers.router import Routing
+from headrace.layers.weights import Vector
+from headrace.models.model import Model
+from headrace.offload.pinning import Pinner, anonymous_memory
+from headrace.planner.memory import MemoryPlan
+from headrace.planner.prices import IDLE, Prices, within_reach
+from headrace.platforms.cuda import kernel_timeout
+
+TRIALS, TRIAL_SECONDS = 25, 0.25  # requests that are timed for a rate, and the time after which fewer will do
+MANY_TOKENS = 8  # for each expert, when the rate of further tokens is timed
+
+
+class ExpertExecutor(Protocol):
+    """Computes some of a layer's experts away from the device. Both calls must be capturable in a graph."""
+
+    layers: Mapping[int, Experts]  # those that it can serve
+
+    def submit(self, kernels: Kernels, layer: int, routing: Routing, counts: Tensor) -> None:
+        """Takes its share out of the routing, by its costs and each expert's `counts` of tokens."""
+
+    def collect(self, kernels: Kernels, routing: Routing, out: Tensor) -> None:
+        """Adds its weighted outputs to `out` [tokens, width]."""
+
+
+class CpuExperts(ExpertExecutor):
+    """Serves passes of up to so many `tokens`, once it has costs and a thread pool does its `duty`."""
+
+    def __init__(
+        self,
+        layers: Mapping[int, Experts],
+        first_in_ram: Sequence[int],
+        tokens: int,
+        owners: Tensor,
+        pinner: Pinner,
+        addresses: Callable[[StoredTensor, int], np.ndarray],
+    ) -> None:
+        """`owners` is that column of the device's LRU table, and `addresses` finds a tensor's experts in RAM.
+
+        Raises `PinError`.
+        """
+        self.layers, self.first_in_ram, self.tokens = layers, first_in_ram, tokens
+        self.expert_bytes = statistics.fmean(
+            sum(w.layout.nbytes for w in e.matrices) for e in layers.values()
+        )
+        self.staged: set[int] = set()  # layers whose other misses the CPU must copy into pinned memory
+        self.timeout = kernel_timeout(device := owners.device)
+        self.late = self.out_of_credit = False  # as of `checked_at`
+        self.checked_at, self._waited, self._owners = -math.inf, 0, owners
+        self._turns = torch.arange(len(first_in_ram), device=device)
+
+        sizes = np.array([(e.count, e.chosen, e.width, e.hidden) for e in layers.values()])
+        count, top_k, width, hidden = sizes.max(0).tolist()
+        pairs = tokens * top_k
+        outputs, inputs, experts, header = pinner.zeros(
+            torch.float32, pairs * width, tokens * width, 2 * pairs, 2 * words.HEADER_WORDS
+        )
+        self.queue = Mailbox(
+            header.view(torch.int64),
+            experts.view(torch.int64),
+            inputs,
+            outputs,
+            torch.zeros(words.NOTE_WORDS, dtype=torch.int64, device=device),
+            torch.zeros(count, dtype=torch.int32, device=device),
+            torch.zeros(pairs, dtype=torch.int32, device=device),
+        )
+        self._header, self._status = self.queue.header.numpy(), self.queue.notes
+        networks = _Networks(self.queue, tokens, count, top_k, width, hidden, addresses)
+        self._networks = Words(networks.of(layers[n]) if n in layers else 0 for n in range(max(layers) + 1))
+        self._record = Words([self.queue.header, self.queue.experts, self._networks])
+        self.duty = attend().address, self._record.address
+        self.set_costs(IDLE)
+
+    @property
+    def computed(self) -> int:
+        """Experts, since loading."""
+        return int(self._header[words.ANSWERED])
+
+    def submit(self, kernels: Kernels, layer: int, routing: Routing, counts: Tensor) -> None:
+        turn, staged = self._turns[layer : layer + 1], layer in self.staged
+        kernels.apportion(counts, self._owners[layer], self.first_in_ram[layer], staged, turn, self.queue)
+        kernels.post(layer, routing.inputs, routing.experts, self.queue)
+
+    def collect(self, kernels: Kernels, routing: Routing, out: Tensor) -> None:
+        kernels.await_reply(self.queue, self.timeout)
+        kernels.add_reply(routing.weights, self.queue, out)
+
+    def set_costs(self, costs: Prices, seconds_saved: float = 1e3) -> None:
+        """Graphs read them from the device, so they need not be captured again.
+
+        Each expert that the CPU takes earns it `seconds_saved` of credit: by default more than it can lose.
+        """
+        values = torch.tensor([*costs, round(1e9 * seconds_saved), words.MOST_CREDIT])
+        self._status[words.FIRST_PRICE : words.CREDIT + 1], self.out_of_credit = values, False
+
+    def set_credit(self, nanoseconds: int) -> None:
+        self._status[words.CREDIT], self.out_of_credit = nanoseconds, nanoseconds <= 0
+
+    def check(self) -> float:
+        """Waits for the device and reads its status. Returns the seconds that it has waited for the CPU."""
+        status, before = self._status.tolist(), self._waited
+        self._waited, self.checked_at = status[words.WAITED], time.monotonic()
+        self.late, self.out_of_credit = bool(status[words.LATE]), status[words.CREDIT] <= 0
+        return float(self._waited - before) / 1e9
+
+    def clear_timeout(self) -> None:
+        """Lets the device post requests again. No pass may be under way."""
+        self._status[words.LATE], self.late = 0, False
+
+    def drain(self) -> bool:
+        """Waits for the reply to a request that a failed pass has left. False if it does not come."""
+        deadline = time.monotonic() + self.timeout
+        while self._header[words.REPLIED] < self._header[words.POSTED]:
+            if time.monotonic() > deadline:
+                self.out_of_credit, self.checked_at = True, time.monotonic()
+                return False
+            time.sleep(0)
+        return True
+
+    def measure(self, pool: Team) -> tuple[float, float]:
+        """Times the model's own experts between passes. Returns rates as `rates_from` does."""
+        with pool.at_work():
+            many, one = (self._seconds_per_byte(pool, tokens) for tokens in (MANY_TOKENS, 1))
+        return rates_from(one, many)
+
+    def _seconds_per_byte(self, pool: Team, tokens: int) -> float:
+        """This thread serves requests of its own, with the pool. Random experts are not cached."""
+        random, times, header = np.random.default_rng(), list[float](), np.zeros(words.HEADER_WORDS, np.int64)
+        record = Words([torch.from_numpy(header), self.queue.experts, self._networks])
+        deadline, tokens = time.perf_counter() + TRIAL_SECONDS, min(tokens, self.tokens)
+        for number, (layer, experts) in enumerate(islice(cycle(self.layers.items()), TRIALS), 1):
+            picked = random.choice(
+                range(self.first_in_ram[layer], experts.count), experts.chosen, replace=False
+            )
+            self.queue.experts.numpy()[: tokens * len(picked)] = np.tile(picked, tokens)
+            header[[words.POSTED, words.LAYER, words.TOKENS]] = number, layer, tokens
+            start = time.perf_counter()
+            attend().call(pool.address, record.address)
+            nbytes = len(picked) * sum(weight.layout.nbytes for weight in experts.matrices)
+            times.append((time.perf_counter() - start) / nbytes)
+            if start > deadline:
+                break
+        return statistics.median(times)
+
+
+class _Networks:
+    """Describes layers to the native code. They share its buffers, which take no RAM until they are used."""
+
+    def __init__(
+        self,
+        queue: Mailbox,
+        tokens: int,
+        count: int,
+        top_k: int,
+        width: int,
+        hidden: int,
+        addresses: Callable[[StoredTensor, int], np.ndarray],
+    ) -> None:
+        self._queue, self._stride, self._addresses, pairs = queue, 1 + tokens, addresses, tokens * top_k
+        sizes = [8 * count, 8 * count * self._stride, 4 * pairs * hidden, 4 * pairs * hidden]
+        sizes += [
+            rows * Rounding.of(size, 1).nbytes(size) for rows, size in ((tokens, width), (pairs, hidden))
+        ]
+        self._buffers = [torch.from_numpy(anonymous_memory(size)) for size in sizes]
+
+    def of(self, experts: Experts) -> Words:
+        jobs, members, gates, hidden, quantized_inputs, quantized_hidden = self._buffers
+
+        def gemv(linear: Linear, inputs: Tensor, quantized: Tensor, sharing: int, outputs: Tensor) -> Words:
+            weight, layout = linear.weight, linear.weight.layout
+            rounding = Rounding.of(layout.width, 1)
+            return Words(
+                Product[Argument](
+                    Words(multiply(layout.type, rounding, tokens) for tokens in range(1, TILE + 1)),
+                    torch.from_numpy(self._addresses(weight.tensor, experts.count)),
+                    weight.first_row, layout.row_bytes, layout.rows, layout.width,
+                    _floats(linear.scale), _floats(linear.bias),
+                    round_row(rounding), inputs, quantized, rounding.nbytes(layout.width), sharing,
+                    outputs, piece_rows(layout),
+                )
+            )  # fmt: skip
+
+        *gate, up, down = experts.projections
+        x = self._queue.inputs, quantized_inputs, experts.chosen
+        return Words(
+            Network[Argument](
+                gemv(gate[0] if gate else up, *x, gates),
+                gemv(up, *x, hidden),
+                gemv(down, hidden, quantized_hidden, 1, self._queue.answers),
+                inward(experts.activation), experts.count, experts.chosen, jobs, members, self._stride,
+            )
+        )  # fmt: skip
+
+
+def can_compute(experts: Experts, first_in_ram: int) -> bool:
+    """Whether they are routed and quantized, and RAM holds more of them than a token chooses."""
+    quantized = all(weight.layout.type in DECODERS for weight in experts.matrices)
+    return quantized and experts.chosen < experts.count - first_in_ram and experts.activation in ACTIVATIONS
+
+
+def max_tokens(plan: MemoryPlan) -> int:
+    """The size of the longest pass that may wait for its routers, padding included."""
+    lengths, specs = range(1, plan.longest_pass + 1), plan.footprint.banks
+    return plan.for_pass(bisect_left(lengths, True, key=lambda n: not within_reach(specs, n))).tokens
+
+
+def cpu_expert_bytes(model: Model, plan: MemoryPlan) -> int:
+    """About the RAM that the buffers come to use."""
+    routed = [layer.experts for layer in model.layers if can_compute(layer.experts, 0)]
+    each = max((4 * e.width + e.chosen * (4 * e.width + 10 * e.hidden) for e in routed), default=0)
+    return max_tokens(plan) * each if each and plan.streams else 0
+
+
+def rates_from(one: float, many: float) -> tuple[float, float]:
+    """Bytes a second for an expert's first token and for each further one, from the seconds for a byte."""
+    return 1 / one, (MANY_TOKENS - 1) / max(many - one, one)
+
+
+def _floats(vector: Vector | None) -> Tensor | None:
+    return torch.tensor(vector.read(), dtype=torch.float32) if vector else None

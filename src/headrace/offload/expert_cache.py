@@ -1,0 +1,160 @@
+"""The experts on the device: an LRU cache for each layer. It keeps the tables; callers move the bytes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.formats.gguf import StoredTensor
+from headrace.kernels import lru
+from headrace.kernels.operands import BARRED, NEVER, NOBODY
+from headrace.layers.experts import Experts
+from headrace.layers.scratch import aligned
+from headrace.offload.staging import Copy
+from headrace.planner.footprint import Bank, stored_layouts
+from headrace.planner.split import line_up
+
+COUNTERS = 3  # after each layer's row of the LRU table, as in a `Shelving`
+Table = TypeVar("Table", np.ndarray, Tensor)
+
+
+class ExpertPart(NamedTuple):
+    """One expert's share of a tensor."""
+
+    tensor: StoredTensor
+    nbytes: int
+    offset: int  # in a buffer for one expert
+
+
+class ExpertLayout:
+    """Where a layer's experts lie in a device buffer, and the copies that put them there.
+
+    A buffer for n experts has each tensor's n parts side by side, as the file does, so neighbors travel in
+    one copy. In the cache n is 1.
+    """
+
+    def __init__(self, experts: Experts) -> None:
+        tensors = {weight.tensor.name: weight.tensor for weight in experts.matrices}
+        parts, offset = {}, 0
+        for name, layout in stored_layouts(experts).items():
+            parts[name] = ExpertPart(tensors[name], layout.nbytes, offset)
+            offset += aligned(layout.nbytes)
+        self.count, self.parts = experts.count, list(parts.values())
+        self.matrices = [weight.layout for weight in experts.matrices]
+        self._offsets = np.array([parts[weight.tensor.name].offset for weight in experts.matrices])
+        self._strides = np.array([parts[weight.tensor.name].nbytes for weight in experts.matrices])
+        self._shifts = np.array([weight.first_row * weight.layout.row_bytes for weight in experts.matrices])
+
+    def addresses(self, buffers: np.ndarray, count: int = 1) -> np.ndarray:
+        """[buffers * count, matrices]: those of each expert's matrices, in buffers that hold `count` each."""
+        within = count * self._offsets + np.arange(count)[:, None] * self._strides + self._shifts
+        return np.asarray(buffers[:, None, None] + within).reshape(-1, len(self.matrices))
+
+    def copies_to_cache(self, experts: np.ndarray, addresses: np.ndarray) -> list[Copy]:
+        return [
+            Copy(part.tensor, expert * part.nbytes, part.nbytes, address + part.offset)
+            for expert, address in zip(experts.tolist(), addresses.tolist(), strict=True)
+            for part in self.parts
+        ]
+
+    def copies_to_buffer(self, experts: np.ndarray, buffer: int) -> list[Copy]:
+        """Those that fill one buffer with the experts, which are in ascending order."""
+        starts = [0, *(np.flatnonzero(np.diff(experts) != 1) + 1).tolist()]
+        return [
+            Copy(
+                part.tensor,
+                int(experts[start]) * part.nbytes,
+                (stop - start) * part.nbytes,
+                buffer + len(experts) * part.offset + start * part.nbytes,
+            )
+            for start, stop in zip(starts, [*starts[1:], len(experts)], strict=True)
+            for part in self.parts
+        ]
+
+
+class LayerCache:
+    """One layer's cache. `wanted` is always a mask of its experts."""
+
+    def __init__(
+        self, layout: ExpertLayout, addresses: list[int], owners: np.ndarray, used: np.ndarray
+    ) -> None:
+        self.layout, self.addresses = layout, np.array(addresses, np.int64)  # by cache index, ascending
+        self._owners, self._last_used = owners[: len(addresses)], used[: len(addresses)]
+
+    @property
+    def present(self) -> np.ndarray:
+        return np.asarray(np.bincount(self._owners - NOBODY, minlength=self.layout.count + 1)[1:] > 0)
+
+    def addresses_of(self, experts: range) -> np.ndarray:
+        """[experts, matrices]. Those of an expert that is not cached mean nothing."""
+        starts = np.zeros(self.layout.count + 1, np.int64)  # the last is NOBODY's
+        starts[self._owners] = self.addresses
+        return self.layout.addresses(starts[experts.start : experts.stop])
+
+    def touch(self, wanted: np.ndarray) -> None:
+        lru.touch(self._owners, self._last_used, wanted)
+
+    def evict_for(self, wanted: np.ndarray) -> np.ndarray:
+        """Frees a cache index for each wanted expert that is missing, as far as unwanted ones allow."""
+        indices = lru.victims(self._owners, self._last_used, wanted, int((wanted & ~self.present).sum()))
+        self._owners[indices], self._last_used[indices] = NOBODY, NEVER
+        return indices
+
+    def put(self, experts: np.ndarray, indices: np.ndarray) -> list[Copy]:
+        """Enters the experts, and returns the copies that must follow."""
+        self._owners[indices], self._last_used[indices] = experts, lru.latest(self._last_used)
+        return self.layout.copies_to_cache(experts, self.addresses[indices])
+
+
+class ExpertCache:
+    """The layers' caches share one LRU `table`, so that the device can take it over for a pass."""
+
+    def __init__(
+        self, specs: Sequence[Bank], layouts: Sequence[ExpertLayout], pool: range, device: torch.device
+    ) -> None:
+        places = _deal(specs, pool)
+        width = max(2, *map(len, places))
+        self.addresses = np.array([own + [pool.stop] * (width - len(own)) for own in places])
+        self.expert_bytes = np.array([spec.expert_bytes for spec in specs])
+        self.table = np.zeros((len(specs), 2 * width + COUNTERS), np.int32)
+        self.owners, self.last_used, _ = self.columns(self.table)
+        self.layers = list(map(LayerCache, layouts, places, self.owners, self.last_used))
+        self.locked = np.zeros_like(self.owners, bool)
+        self.clear()
+        self.end_at(pool.stop)
+        self.device_table = torch.tensor(self.table, device=device)  # valid during a pass that uses it
+        self.hits = self.misses = self.bytes_moved = 0  # since loading
+
+    def columns(self, table: Table) -> tuple[Table, Table, Table]:
+        """The owners, the times of last use and the counters, each [layers, ...]."""
+        width = self.addresses.shape[1]
+        return table[:, :width], table[:, width:-COUNTERS], table[:, -COUNTERS:]
+
+    def lock(self, counts: Sequence[int]) -> None:
+        """So many of each layer's first cache indices keep their experts. No pass may borrow them."""
+        self.locked = np.arange(self.owners.shape[1]) < np.array(counts)[:, None]
+        self.last_used[self.locked] = BARRED
+
+    def clear(self) -> None:
+        """Forgets all that a pass could have written."""
+        self.owners[~self.locked] = NOBODY
+        self.last_used[self.last_used != BARRED] = NEVER
+
+    def end_at(self, address: int) -> None:
+        """Uses only the memory below `address`, and forgets the experts above it."""
+        beyond = self.addresses + self.expert_bytes[:, None] > address
+        self.last_used[(self.last_used == BARRED) & ~self.locked] = NEVER
+        self.owners[beyond], self.last_used[beyond] = NOBODY, BARRED
+
+
+def _deal(specs: Sequence[Bank], pool: range) -> list[list[int]]:
+    """Gives the pool's addresses to the layers in turn, so that borrowing its end costs each alike."""
+    addresses: list[list[int]] = [[] for _ in specs]
+    address = pool.start
+    for layer in line_up(tuple(specs)):
+        if address + specs[layer].expert_bytes <= pool.stop:
+            addresses[layer].append(address)
+            address += specs[layer].expert_bytes
+    return addresses

@@ -1,0 +1,84 @@
+"""How one forward pass runs. The runner, warm-up and the cost model all get their plan here."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from headrace.kernels.operands import FEW_TOKENS
+from headrace.planner.memory import MemoryPlan
+from headrace.planner.passes import PIECE_TOKENS, PassPlan
+from headrace.planner.prices import LaneRates
+
+
+class TransferMode(Enum):
+    RESIDENT = auto()  # every expert is on the device
+    PREFETCH = auto()  # the host sends every offloaded expert, ahead of the routers
+    HOST_ON_DEMAND = auto()  # the host waits for each router, and sends the experts that miss the cache
+    DEVICE_ON_DEMAND = auto()  # a kernel fetches the misses, and the host never learns the routing
+
+
+class GraphMode(Enum):
+    """A pass whose shape was not captured runs eagerly in any mode."""
+
+    EAGER = auto()
+    FULL = auto()
+    PIECEWISE = auto()  # a graph from each router to the next, with the host's transfers between them
+
+
+class Capabilities(NamedTuple):
+    """What the machine can do at present."""
+
+    gpu: bool
+    device_fetch: bool = False  # a kernel can reach every offloaded expert
+    staged: bool = False  # some of those only once the CPU has copied them into pinned memory
+    cpu_expert_tokens: int = 0  # the longest pass that CPU experts can serve
+    cpu_rates: LaneRates | None = None  # if measured, and no expert is on disk
+
+
+@dataclass(frozen=True)
+class ExecutionPlan:
+    workspace: PassPlan  # with the padded token count, and whether activations are offloaded
+    transfer: TransferMode
+    cpu_experts: bool  # the CPU computes some of the misses
+    graph: GraphMode
+    read_only_cache: bool  # it is interleaved with a prefill, which relies on the expert cache
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether each token gets the bits that it would get alone."""
+        return self.workspace.tokens <= FEW_TOKENS and not self.cpu_experts
+
+
+def plan_execution(
+    memory: MemoryPlan,
+    machine: Capabilities,
+    workspace: PassPlan,
+    *,
+    decode: bool = False,
+    interleaved: bool = False,
+) -> ExecutionPlan:
+    """Plans a pass of the `workspace`'s size. In a `decode` step each token is a slice of its own."""
+    specs, tokens = memory.footprint.banks, workspace.tokens
+    cpu_can = memory.streams and tokens <= machine.cpu_expert_tokens
+    if cpu_can and machine.cpu_rates and not machine.staged:
+        workspace = machine.cpu_rates.extended(workspace, specs)
+    cpu_experts = cpu_can and not workspace.ahead
+
+    # Misses that are staged, or left by the CPU, lie scattered, and would cost the host a copy each.
+    scattered = (cpu_experts or machine.staged) and not workspace.ahead
+    if not memory.streams:
+        transfer = TransferMode.RESIDENT
+    elif machine.device_fetch and (workspace.sparse or scattered):
+        transfer = TransferMode.DEVICE_ON_DEMAND
+    else:
+        transfer = TransferMode.PREFETCH if workspace.ahead else TransferMode.HOST_ON_DEMAND
+
+    if not machine.gpu:
+        graph = GraphMode.FULL if not memory.streams and tokens <= FEW_TOKENS else GraphMode.EAGER
+    elif transfer in (TransferMode.RESIDENT, TransferMode.DEVICE_ON_DEMAND):
+        graph = GraphMode.FULL if tokens <= PIECE_TOKENS else GraphMode.EAGER
+    else:  # the launches must not depend on how many experts miss
+        graph = (
+            GraphMode.PIECEWISE if decode and all(map(workspace.takes_at_once, specs)) else GraphMode.EAGER
+        )
+    return ExecutionPlan(workspace, transfer, cpu_experts, graph, interleaved)
