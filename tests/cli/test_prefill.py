@@ -1,5 +1,5 @@
 import pytest
-from handoff.decoders import decoder
+from support.handoff import decode_server
 
 TEXT = "A headrace is the channel that carries water to a turbine.\nThe tailrace carries it away again."
 
@@ -12,7 +12,7 @@ def prefill(cli, tiny_gguf, tmp_path, monkeypatch):
 
 
 def test_llama_server_has_only_the_last_token_left_to_read(prefill, tiny_gguf, tmp_path):
-    with decoder(tiny_gguf, tmp_path, "-np 2 -fa off") as server:
+    with decode_server(tiny_gguf, tmp_path, "-np 2 -fa off") as server:
         server.slot("save", "empty")
         assert "an empty slot" in prefill("-f text --save-slot out --slot-like empty", status=1).err
         server.complete("Hello", id_slot=0)

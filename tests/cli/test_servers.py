@@ -22,7 +22,7 @@ from headrace.bench.servers import client, soak
 from headrace.bench.servers.play import PROBE
 from headrace.bench.servers.target import Target
 from headrace.engine.async_engine import AsyncEngine
-from headrace.server.serve import listening
+from headrace.server.app import listening
 
 GIB = 2**30
 SOAK = ["--duration", 20, "--interval", 4, "-p", 800, "-n", 11]

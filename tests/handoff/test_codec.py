@@ -13,7 +13,7 @@ import headrace
 from headrace.errors import HeadraceError
 from headrace.formats.slot_reader import SlotReader
 from headrace.formats.types import Type
-from headrace.handoff.codec import Codec
+from headrace.handoff.codec import SlotCodec
 from headrace.handoff.layout import Layout
 from headrace.handoff.sections import SPARE_CELLS
 from headrace.kv_cache.host_state import freeze, thaw
@@ -25,7 +25,7 @@ TOKENS = 100
 class Saved:
     def __init__(self, name, context=4096):
         self.engine = headrace.load(specimen(name).path, device="cpu", context=context)
-        self.codec, self.prompt = Codec(self.engine.model), specimen(name).prompt[:TOKENS]
+        self.codec, self.prompt = SlotCodec(self.engine.model), specimen(name).prompt[:TOKENS]
         with self.engine.session() as session:
             session.prefill(self.prompt)
             self.state = freeze(self.engine.kv_cache, session._sequence)

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import pytest
-from handoff.decoders import PATIENCE, PLAIN_TOKEN, TOKEN, decoder, headrace_server, receiver, subject
 from server.scripted import wait_until
 from support import llama_cpp
+from support.handoff import PATIENCE, PLAIN_TOKEN, TOKEN, decode_server, headrace_server, receiver, subject
 from support.logits import error, tolerance
 from support.simulated_server import Machine, Simulated, serving
 from support.twins import keys_of, planned, rewrite, values_of
@@ -22,8 +22,8 @@ from headrace.cli.split import SplitOptions
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.checkpoints import TAIL
 from headrace.errors import HeadraceError
-from headrace.handoff.decoder import Decoder
-from headrace.handoff.folders import SharedFolder
+from headrace.handoff.client import DecodeClient
+from headrace.handoff.slot_dir import SharedSlotDir
 
 pytestmark = pytest.mark.usefixtures("forecast")
 
@@ -43,7 +43,7 @@ def fresh(request):
 def split(model, folder, flags="-np 1", **options):
     options = {"slot_dir": str(folder), "handoff_min_tokens": THRESHOLD} | options
     with (
-        decoder(model, folder, flags) as back,
+        decode_server(model, folder, flags) as back,
         headrace_server(model, decode_on=back.url, **options) as front,
     ):
         yield SimpleNamespace(front=front, back=back, folder=folder)
@@ -146,7 +146,7 @@ def test_the_decoder_answers_alone_after_a_failure_here(plain, log, monkeypatch,
     assert "reads the prompt alone: the request (599 tokens) exceeds" in log.text
     with monkeypatch.context() as patch:
         patch.setattr(
-            SharedFolder, "put", lambda self, name, pieces: (plain.folder / name).write_bytes(bytes(99))
+            SharedSlotDir, "put", lambda self, name, pieces: (plain.folder / name).write_bytes(bytes(99))
         )
         assert counts(plain.front.complete(fresh(90)))[1] == 90
     assert "action=restore with:" in log.text
@@ -156,20 +156,20 @@ def test_the_decoder_answers_alone_after_a_failure_here(plain, log, monkeypatch,
 def test_a_decoder_that_changes_during_the_prefill_gets_no_state(plain, log, monkeypatch, fresh):
     def put_then_restart(*arguments):
         put(*arguments)
-        patch.setattr(Decoder, "describe", lambda self: replace(describe(self), run="another"))
+        patch.setattr(DecodeClient, "describe", lambda self: replace(describe(self), run="another"))
 
-    put, describe = SharedFolder.put, Decoder.describe
+    put, describe = SharedSlotDir.put, DecodeClient.describe
     with monkeypatch.context() as patch:
-        patch.setattr(SharedFolder, "put", put_then_restart)
+        patch.setattr(SharedSlotDir, "put", put_then_restart)
         assert counts(plain.front.complete(fresh(90)))[1] == 90
     assert "changed during the hand-over" in log.text
 
 
 def test_our_tokens_do_not_go_to_a_decoder_that_now_has_others(plain, monkeypatch):
-    describe = Decoder.describe
+    describe = DecodeClient.describe
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "describe", lambda self: replace(describe(self), model="other.gguf"))
-        patch.setattr(Decoder, "tokenize", lambda *_, **__: [1])
+        patch.setattr(DecodeClient, "describe", lambda self: replace(describe(self), model="other.gguf"))
+        patch.setattr(DecodeClient, "tokenize", lambda *_, **__: [1])
         reply = plain.front.client.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1})
     assert reply.status_code == 503 and "does not run this model" in reply.text
     assert plain.front.post("/v1/responses", input="Hi", max_output_tokens=1)["output"]
@@ -274,7 +274,7 @@ def test_a_decoder_that_comes_back_with_another_model_gets_no_state(tiny_gguf, t
     folder, other = tmp_path_factory.mktemp("slots"), tmp_path_factory.mktemp("model") / "other.gguf"
     rewrite(tiny_gguf, other, {"qwen3moe.rope.freq_base": 500.0})
     with ExitStack() as first, ExitStack() as stack:
-        back = first.enter_context(decoder(tiny_gguf, folder))
+        back = first.enter_context(decode_server(tiny_gguf, folder))
         options = {"decode_on": back.url, "slot_dir": str(folder), "handoff_min_tokens": THRESHOLD}
         front = stack.enter_context(headrace_server(tiny_gguf, **options))
         first.close()
@@ -320,7 +320,7 @@ def test_another_folder_is_refused(plain, tiny_gguf, tmp_path):
 
 
 def test_the_address_may_be_the_one_for_openais_clients(plain):
-    assert Decoder(plain.back.url.rstrip("/") + "/v1/").describe().context == 1024
+    assert DecodeClient(plain.back.url.rstrip("/") + "/v1/").describe().context == 1024
 
 
 def test_a_wrong_key_shows_before_the_model_loads(tmp_path):

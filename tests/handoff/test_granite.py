@@ -4,9 +4,9 @@ import anthropic
 import numpy as np
 import pytest
 from cli.test_serve import started
-from handoff.decoders import Server, decoder
 from models.test_granite import REPOSITORY, TEXT
 from server.samples import WEATHER
+from support.handoff import Server, decode_server
 
 from headrace.models.source import resolve
 from headrace.progress import silent
@@ -21,7 +21,7 @@ def servers(tmp_path_factory):
     model, folder = resolve(REPOSITORY, silent), tmp_path_factory.mktemp("slots")
     flags = "-c", CONTEXT, "--slot-dir", folder, "--handoff-min-tokens", 16
     with (
-        decoder(model, folder, context=CONTEXT) as back,
+        decode_server(model, folder, context=CONTEXT) as back,
         started(model, *flags, "--decode-on", back.url, patience=1200) as (_, client),
     ):
         client.timeout = back.client.timeout = 600

@@ -4,13 +4,13 @@ import os
 import shutil
 
 import pytest
-from handoff.decoders import headrace_server
+from support.handoff import headrace_server
 from support.serving import RECURRENT, WINDOWED, ids
 from support.specimens import specimen
 from support.twins import planned, rewrite, values_of
 
 from headrace.engine.async_engine import CacheLimits
-from headrace.handoff.origin import ATTRIBUTE
+from headrace.handoff.files import ATTRIBUTE
 
 TEXT, MORE = ids(100, 0), ids(100, 1)
 

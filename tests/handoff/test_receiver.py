@@ -7,14 +7,13 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
-from handoff.decoders import PATIENCE, TOKEN, receiver
+from support.handoff import PATIENCE, TOKEN, receiver
 
 from headrace.errors import HeadraceError
-from headrace.handoff import receiver as module
+from headrace.handoff.client import authorization
 from headrace.handoff.files import STALE_SECONDS, passing_name
-from headrace.handoff.folders import RemoteFolder
-from headrace.handoff.network import authorization
-from headrace.handoff.receiver import CHECKSUM, ROUTE
+from headrace.handoff.slot_dir import CHECKSUM, ROUTE, RemoteSlotDir
+from headrace.server import receiver as module
 
 LIMIT = 3 << 20
 
@@ -36,7 +35,7 @@ def put(server, name, body=b"new", token=TOKEN, summed=b"new"):
 
 
 def test_a_file_goes_there_and_back(served):
-    folder, data = RemoteFolder(served.url, TOKEN), b"qsgg" + os.urandom(LIMIT - 4)
+    folder, data = RemoteSlotDir(served.url, TOKEN), b"qsgg" + os.urandom(LIMIT - 4)
     folder.put("a.slot", [data[:5], memoryview(data)[5:]])
     assert (served.folder / "a.slot").read_bytes() == data
     assert folder.get("a.slot").tobytes() == data
@@ -48,7 +47,7 @@ def test_a_file_goes_there_and_back(served):
 
 def test_every_method_needs_the_token(served):
     with pytest.raises(HeadraceError, match="the token is missing or wrong"):
-        RemoteFolder(served.url, "another")
+        RemoteSlotDir(served.url, "another")
     for method in ("GET", "PUT", "DELETE"):
         assert (
             httpx.request(method, served.url + ROUTE + "old", trust_env=False, verify=False).status_code
@@ -72,13 +71,13 @@ def test_only_plain_names(served, name):
 def test_a_link_is_not_followed(served):
     (link := served.folder / "link").symlink_to("old")
     with pytest.raises(HeadraceError, match="is a link"):
-        RemoteFolder(served.url, TOKEN).get("link")
+        RemoteSlotDir(served.url, TOKEN).get("link")
     link.unlink()
 
 
 def test_only_slot_files_are_written_read_or_deleted(served):
     (model := served.folder / "model.gguf").write_bytes(b"GGUF")
-    folder = RemoteFolder(served.url, TOKEN)
+    folder = RemoteSlotDir(served.url, TOKEN)
     for act in (folder.get, folder.delete, lambda name: folder.put(name, [b"qsgg"])):
         with pytest.raises(HeadraceError, match=r"model\.gguf is not a slot file"):
             act(model.name)
@@ -93,7 +92,7 @@ def test_idle_connections_do_not_keep_a_client_out(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "CROWDED_SECONDS", 0.2)
     with receiver(tmp_path) as server, ExitStack() as stack:
         idle = [stack.enter_context(socket.create_connection(server.server_address, PATIENCE)) for _ in "abc"]
-        RemoteFolder(server.url, TOKEN).put("new", [b"qsgg"])
+        RemoteSlotDir(server.url, TOKEN).put("new", [b"qsgg"])
         assert idle[0].recv(1) == b""
 
 
@@ -101,13 +100,13 @@ def test_idle_connections_do_not_keep_a_client_out(tmp_path, monkeypatch):
 def test_a_file_is_private_unless_the_folder_is_shared_with_a_group(tmp_path, folder_mode, mode):
     tmp_path.chmod(folder_mode)
     with receiver(tmp_path) as server:
-        RemoteFolder(server.url, TOKEN).put("new", [b"qsgg"])
+        RemoteSlotDir(server.url, TOKEN).put("new", [b"qsgg"])
     assert (tmp_path / "new").stat().st_mode & 0o777 == mode
 
 
 def test_too_large_or_damaged_replaces_nothing(served):
     with pytest.raises(HeadraceError, match="--max-size is 3MiB"):
-        RemoteFolder(served.url, TOKEN).put("old", [bytes(LIMIT + 1)])
+        RemoteSlotDir(served.url, TOKEN).put("old", [bytes(LIMIT + 1)])
     assert "does not match its checksum" in put(served, "old", b"mew").text
 
 
@@ -131,7 +130,7 @@ def test_the_command_needs_no_torch_and_sweeps_what_a_crash_left(tmp_path):
     command = [sys.executable, "-c", program, "receive", tmp_path, "--token", TOKEN, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            RemoteFolder(process.stderr.readline().split()[-1], TOKEN).put("new", [b"qsgg state"])
+            RemoteSlotDir(process.stderr.readline().split()[-1], TOKEN).put("new", [b"qsgg state"])
         finally:
             process.terminate()
     assert process.returncode == 0

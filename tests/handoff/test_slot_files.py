@@ -1,16 +1,16 @@
 """Slot files to and from a real llama-server, which is the judge of both."""
 
 import pytest
-from handoff.decoders import TWINS, decoder, subject
+from support.handoff import TWINS, decode_server, subject
 from support.logits import BFLOAT16, GAIN, LAYERS, error, tolerance
 from support.placement import continue_from
 from support.specimens import NAMES, RECENT
 from support.tiny import VARIANTS
 
 import headrace
-from headrace.handoff.codec import Codec
+from headrace.handoff.codec import SlotCodec
 from headrace.handoff.files import map_slot, write_slot
-from headrace.handoff.likeness import PROBED_TOKENS, difference, difference_at_start
+from headrace.handoff.model_check import PROBED_TOKENS, difference, difference_at_start
 from headrace.kv_cache.host_state import freeze, thaw
 from headrace.layers import kv_cache
 
@@ -59,11 +59,11 @@ def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, t
     roundings = sum(2 * ROUNDINGS.get(type, 0) ** 2 for type in (layout, own_type))
     limit = (2 * tolerance(device) ** 2 + GAIN**2 * LAYERS * roundings) ** 0.5
     with (
-        decoder(model, tmp_path, FLAGS[layout], context) as server,
+        decode_server(model, tmp_path, FLAGS[layout], context) as server,
         headrace.load(model, device=device, context=context, **types) as engine,
         engine.session() as session,
     ):
-        codec, pool = Codec(engine.model), engine.kv_cache
+        codec, pool = SlotCodec(engine.model), engine.kv_cache
         server.complete(prompt[:-1], id_slot=0)
         server.slot("save", "theirs")
         _, alone = server.scores(prompt, id_slot=0)

@@ -6,8 +6,8 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-from handoff.decoders import PATIENCE, decoder, headrace_server, subject
 from server.scripted import wait_until
+from support.handoff import PATIENCE, decode_server, headrace_server, subject
 from support.logits import error, tolerance
 
 from headrace.limits import WAITING_REQUESTS
@@ -17,7 +17,7 @@ from headrace.limits import WAITING_REQUESTS
 def both(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slots")
     model, prompt = subject("qwen35moe", None, folder)
-    with decoder(model, folder) as theirs:
+    with decode_server(model, folder) as theirs:
         theirs.complete(prompt[:-1])
         theirs.slot("save", "theirs")
         with headrace_server(model, slots=2, slot_save_path=folder, slot_like=folder / "theirs") as ours:

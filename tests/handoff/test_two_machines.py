@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from cli.test_serve import started
-from handoff.decoders import TOKEN, Server, connected
 from server.scripted import wait_until
 from support import llama_cpp
+from support.handoff import TOKEN, Server, connected
 from support.logits import error, tolerance
 
 NEAR, FAR = "192.0.2.1", "192.0.2.2"
@@ -53,9 +53,18 @@ def in_the_near_namespace(stack, model, folder, *ids):
     taker = start(*far, sys.executable, "-m", "headrace", "receive", folder, "--token", TOKEN, "--host", FAR)
     for process in (back, taker):
         next(line for line in process.stdout if "listening on" in line.lower())
-    decoder = stack.enter_context(connected(f"http://{FAR}:8080"))
-    decoder.client.headers["Authorization"] = "Bearer key"
-    flags = ["--decode-on", decoder.url, "--decode-key", "key", "--handoff-min-tokens", 9, "-c", CONTEXT]
+    decode_server = stack.enter_context(connected(f"http://{FAR}:8080"))
+    decode_server.client.headers["Authorization"] = "Bearer key"
+    flags = [
+        "--decode-on",
+        decode_server.url,
+        "--decode-key",
+        "key",
+        "--handoff-min-tokens",
+        9,
+        "-c",
+        CONTEXT,
+    ]
     _, client = stack.enter_context(
         started(model, *flags, "--slot-dir", f"http://{FAR}:8081", "--slot-token", TOKEN, patience=300)
     )
@@ -63,7 +72,7 @@ def in_the_near_namespace(stack, model, folder, *ids):
     front, prompt = Server(client), list(map(int, ids))
     reused, handed = front.scores(prompt)
     assert reused == len(prompt) - 1
-    assert error(handed, decoder.scores(prompt, cache_prompt=False)[1]) < 2**0.5 * tolerance("cpu")
+    assert error(handed, decode_server.scores(prompt, cache_prompt=False)[1]) < 2**0.5 * tolerance("cpu")
     wait_until(lambda: not list(Path(folder).iterdir()))
     taker.kill()
     taker.wait()

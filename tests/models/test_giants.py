@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from handoff.decoders import centred, decoder
+from support.handoff import centered, decode_server
 from support.logits import error, tolerance
 from support.placement import continue_from, load_with, run
 from support.specimens import RECENT, specimen
@@ -15,7 +15,7 @@ import headrace
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.types import Type
 from headrace.formats.writer import PlannedTensor
-from headrace.handoff.codec import Codec
+from headrace.handoff.codec import SlotCodec
 from headrace.kv_cache.host_state import freeze, thaw
 from headrace.offload import disk
 from headrace.runner.batch import Entry
@@ -26,11 +26,11 @@ from headrace.runner.batch import Entry
 def test_a_current_llama_server_agrees(name, tmp_path, device):
     model = specimen(name)
     prompt, ends = model.prompt, range(1, len(model.prompt) + 1)
-    with decoder(model.path, tmp_path, "-np 1 -fa off") as server:
+    with decode_server(model.path, tmp_path, "-np 1 -fa off") as server:
         by_token = np.stack([server.scores(prompt[:end])[1] for end in ends])
         whole = np.stack([server.scores(prompt[:end], cache_prompt=False)[1] for end in ends[::7]])
     with load_with(model.path, device, 99) as engine:
-        ours = np.stack([centred(row) for row in engine.logits(prompt)])
+        ours = np.stack([centered(row) for row in engine.logits(prompt)])
     assert max(error(ours, by_token), error(ours[::7], whole)) < 2**0.5 * tolerance(device)
 
 
@@ -59,9 +59,9 @@ def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, devic
 def test_a_state_goes_on_after_a_slot_file(name):
     model = specimen(name)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
-        codec, pool = Codec(engine.model), engine.kv_cache
+        codec, pool = SlotCodec(engine.model), engine.kv_cache
         session.prefill(model.prompt[:101])
-        data = b"".join(codec.encode(freeze(pool, session._sequence), codec.sections.own_layout(4)))
+        data = b"".join(codec.encode(freeze(pool, session._sequence), codec.sections.native_layout(4)))
         continue_from(session, thaw(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0]))
         assert error(session.prefill(model.prompt[101:131]), model.by_transformers[130]) < tolerance("cpu")
 
@@ -82,9 +82,9 @@ def test_a_layer_that_reuses_a_choice_may_have_an_indexer_of_its_own(tmp_path):
 def test_a_damaged_file_of_compressed_history_never_crashes():
     model, random = specimen("deepseek4"), np.random.default_rng(0)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
-        codec = Codec(engine.model)
+        codec = SlotCodec(engine.model)
         session.prefill(model.prompt[:6])
-        data = b"".join(codec.encode(session.freeze(), codec.sections.own_layout(4)))
+        data = b"".join(codec.encode(session.freeze(), codec.sections.native_layout(4)))
     for end in random.integers(len(data), size=20):
         with pytest.raises(HeadraceError, match="ends early"):
             codec.decode(np.frombuffer(data[:end], np.uint8), "the file")

@@ -7,7 +7,7 @@ import pytest
 from server.scripted import PATIENCE, ChatEngine, running
 
 from headrace.engine.async_engine import AsyncEngine
-from headrace.server.serve import listening
+from headrace.server.app import listening
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from support.twins import planned, rewrite, values_of
 import headrace
 from headrace.engine.async_engine import AsyncEngine
 from headrace.formats.gguf import GgufFile
-from headrace.server.serve import listening
+from headrace.server.app import listening
 from headrace.text.tokenizer import Tokenizer
 
 CONTEXT = 256

@@ -124,7 +124,7 @@ def test_the_list_of_models(sdk):
 
 
 def test_a_long_silence_has_more_than_pings_and_the_message_is_the_same(sdk, model, monkeypatch):
-    monkeypatch.setattr("headrace.server.stream.KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr("headrace.server.sse.KEEP_ALIVE_SECONDS", 0.001)
     model.release.clear()
     with sdk.messages.stream(model="any", messages=ASK, max_tokens=500) as events:
         assert [next(events).type for _ in range(3)] == ["message_start", "message_delta", "message_delta"]

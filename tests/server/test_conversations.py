@@ -10,7 +10,7 @@ from support.twins import rewrite
 
 from headrace.engine.checkpoints import TAIL
 from headrace.kv_cache.outline import shared_length
-from headrace.server.serve import listening
+from headrace.server.app import listening
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 10}
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}

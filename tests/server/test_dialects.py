@@ -78,7 +78,7 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_counts(http, route):
     ],
 )
 def test_real_events_keep_a_long_prefill_alive(http, model, monkeypatch, route, filler):
-    monkeypatch.setattr("headrace.server.stream.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("headrace.server.sse.KEEP_ALIVE_SECONDS", 0.01)
     model.release.clear()
     with http.stream("POST", route, json=asking(route) | {"stream": True}) as response:
         stream = events(response.iter_lines())
@@ -89,7 +89,7 @@ def test_real_events_keep_a_long_prefill_alive(http, model, monkeypatch, route, 
 
 
 def test_the_native_stream_is_kept_alive_too(http, model, monkeypatch):
-    monkeypatch.setattr("headrace.server.stream.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("headrace.server.sse.KEEP_ALIVE_SECONDS", 0.01)
     model.release.clear()
     with http.stream("POST", "/completion", json={"prompt": "Rain?", "stream": True}) as response:
         filler = next(events(response.iter_lines()))

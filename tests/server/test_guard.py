@@ -10,8 +10,8 @@ from server.scripted import PATIENCE, ScriptedEngine, running
 from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.hosts import AllowedHosts
-from headrace.server.guard import Guard
-from headrace.server.serve import listening
+from headrace.server.app import listening
+from headrace.server.auth import AccessPolicy
 
 PAGE = "http://localhost:3000"
 
@@ -19,7 +19,7 @@ PAGE = "http://localhost:3000"
 @pytest.fixture(scope="module")
 def locked():
     async_engine = AsyncEngine()
-    guard = Guard(("one", "twö"), (PAGE,), AllowedHosts(names=["llm.example"]))
+    guard = AccessPolicy(("one", "twö"), (PAGE,), AllowedHosts(names=["llm.example"]))
     with (
         listening(async_engine, "127.0.0.1", 0, guard) as url,
         running(async_engine, lambda: nullcontext(ScriptedEngine())),

@@ -17,7 +17,7 @@ from headrace import limits
 from headrace.engine import async_engine as scheduling
 from headrace.engine.async_engine import AsyncEngine
 from headrace.server import connections
-from headrace.server.serve import listening
+from headrace.server.app import listening
 
 
 @pytest.fixture(autouse=True)

@@ -14,12 +14,12 @@ from server.scripted import PATIENCE, ChatEngine, wait_until
 from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
+from headrace.server.anthropic.messages import MessagesBody
 from headrace.server.chat.conversation import Chat, Message, Toolbox, function_tool
 from headrace.server.chat.prompt import Prompter
-from headrace.server.completions.bodies import ChatCompletionBody, TextBody
-from headrace.server.messages.body import MessagesBody
-from headrace.server.native_requests import CompletionBody, DetokenizeBody, TokenizeBody
-from headrace.server.responses.body import ResponsesBody
+from headrace.server.openai.chat import ChatCompletionBody, TextBody
+from headrace.server.openai.responses import ResponsesBody
+from headrace.server.protocol import CompletionBody, DetokenizeBody, TokenizeBody
 from headrace.sizes import format_size
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"

@@ -8,8 +8,8 @@ from server.scripted import ChatEngine, running
 
 from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
-from headrace.server.guard import Guard
-from headrace.server.serve import listening
+from headrace.server.app import listening
+from headrace.server.auth import AccessPolicy
 
 pytestmark = pytest.mark.browser
 
@@ -40,7 +40,7 @@ def engine():
 def page(browser, engine, expect):
     """Opened with a key, and before the model has loaded."""
     async_engine, faults = AsyncEngine(), []
-    with listening(async_engine, "127.0.0.1", 0, Guard(keys=("secret",))) as url:
+    with listening(async_engine, "127.0.0.1", 0, AccessPolicy(keys=("secret",))) as url:
         page = browser.new_page(http_credentials={"username": "", "password": "secret"})
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))

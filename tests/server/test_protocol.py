@@ -11,7 +11,7 @@ from server.scripted import PATIENCE, ScriptedEngine, running
 from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError, ModelError
 from headrace.limits import BODY_BYTES
-from headrace.server.serve import listening, serve
+from headrace.server.app import listening, serve
 
 
 def connect(url):

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from handoff.decoders import headrace_server
+from support.handoff import headrace_server
 from support.serving import Asker, serving
 
 from headrace import version

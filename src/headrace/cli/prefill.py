@@ -36,17 +36,17 @@ def prefill(
     if save_slot.exists() and file.exists() and save_slot.samefile(file):
         raise HeadraceError(f"--save-slot would overwrite the prompt in {file}")
 
-    from headrace.handoff.files import is_another_kind, write_slot
-    from headrace.handoff.layout import Target
+    from headrace.handoff.files import is_foreign_file, write_slot
+    from headrace.handoff.layout import LayoutOptions
 
-    if is_another_kind(save_slot):
+    if is_foreign_file(save_slot):
         raise HeadraceError(f"--save-slot would overwrite {save_slot}, which is not a slot file")
-    target = Target(slot_version, slot_like)
+    target = LayoutOptions(slot_version, slot_like)
 
-    from headrace.handoff.codec import Codec
+    from headrace.handoff.codec import SlotCodec
 
     with load(context) as engine, engine.session() as session:
-        codec = Codec(engine.model)
+        codec = SlotCodec(engine.model)
         layout = codec.layout_for(target)
         origin = codec.origin_for(layout)
         # The file holds no logits, so the server must have a token left to read.

@@ -21,10 +21,10 @@ def receive(
     allowed_hosts: AllowedNames = None,
 ) -> None:
     """Take slot files from another machine's `serve --decode-on`, for a llama-server on this one."""
-    from headrace.handoff.receiver import Receiver
+    from headrace.server.receiver import receiving
 
     names = entries("--allowed-hosts", allowed_hosts)
-    with Receiver(folder, host, port, token, parse_size(max_size), names) as receiver:
+    with receiving(folder, host, port, token, parse_size(max_size), names) as url:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        say(f"Listening on {receiver.url}")
-        receiver.serve_forever()
+        say(f"Listening on {url}")
+        signal.pause()

@@ -55,11 +55,11 @@ def serve(
     """Answer OpenAI's, Anthropic's and llama-server's requests over HTTP."""
 
     from headrace.engine.async_engine import AsyncEngine, CacheLimits
-    from headrace.server.guard import Guard
-    from headrace.server.serve import serve
+    from headrace.server.app import serve
+    from headrace.server.auth import AccessPolicy
 
     hosts = AllowedHosts(host, entries("--allowed-hosts", allowed_hosts))
-    guard = Guard(entries("--api-key", api_key), entries("--cors-origins", cors_origins), hosts)
+    guard = AccessPolicy(entries("--api-key", api_key), entries("--cors-origins", cors_origins), hosts)
     ram = None if cache_ram is None else _cache_size("--cache-ram", cache_ram)
     disk = _cache_size("--cache-disk", cache_disk)
     async_engine = AsyncEngine(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))

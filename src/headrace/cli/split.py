@@ -11,7 +11,7 @@ from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
     from headrace.engine.async_engine import AsyncEngine
-    from headrace.server.extras import Extras
+    from headrace.server.handoff_routes import HandoffRoutes
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,25 @@ class SplitOptions:
                 "--slot-token goes with a --slot-dir that is a receiver's URL, which needs one"
             )
 
-    def extras(self, async_engine: "AsyncEngine", device: str) -> "Extras":
-        from headrace.handoff.decoder import Decoder
-        from headrace.handoff.files import open_folder
-        from headrace.handoff.folders import RemoteFolder, SharedFolder
-        from headrace.handoff.layout import Target
-        from headrace.server.extras import Extras
+    def extras(self, async_engine: "AsyncEngine", device: str) -> "HandoffRoutes":
+        from headrace.handoff.client import DecodeClient
+        from headrace.handoff.files import open_slot_dir
+        from headrace.handoff.layout import LayoutOptions
+        from headrace.handoff.slot_dir import RemoteSlotDir, SharedSlotDir
+        from headrace.server.handoff_routes import HandoffRoutes
 
-        extras = Extras(async_engine)
+        extras = HandoffRoutes(async_engine)
         if self.slot_save_path:
-            extras.keep_slots(open_folder(self.slot_save_path), Target(self.slot_version, self.slot_like))
+            extras.enable_slot_files(
+                open_slot_dir(self.slot_save_path), LayoutOptions(self.slot_version, self.slot_like)
+            )
         if self.decode_on is not None and self.slot_dir:
-            decoder, place, token = Decoder(self.decode_on, self.decode_key), self.slot_dir, self.slot_token
-            folder = SharedFolder(Path(place)) if token is None else RemoteFolder(place, token)
+            decoder, place, token = (
+                DecodeClient(self.decode_on, self.decode_key),
+                self.slot_dir,
+                self.slot_token,
+            )
+            folder = SharedSlotDir(Path(place)) if token is None else RemoteSlotDir(place, token)
             decoder.check()
             extras.decode_on(decoder, folder, self.handoff_min_tokens, device)
         return extras

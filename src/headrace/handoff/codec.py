@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.formats.slot import VERSIONS, Cache, Rows, Slot, encode
 from headrace.formats.slot_reader import SlotError, SlotReader
-from headrace.handoff.layout import Layout, Target, open_sample
+from headrace.handoff.layout import Layout, LayoutOptions, open_sample
 from headrace.handoff.rows import biased, gather, own_type, recoded, row_bytes, scatter, width
 from headrace.handoff.sections import (
     SPARE_CELLS,
@@ -30,7 +30,7 @@ from headrace.models.model import Model
 WINDOW_MARGIN = 2  # cells that version 2's server wants beyond those that it needs
 
 
-class Codec:
+class SlotCodec:
     def __init__(self, model: Model) -> None:
         self.sections = Sections(model.source)
         self._source, self._vocabulary_size = model.source, model.vocabulary_size
@@ -38,18 +38,18 @@ class Codec:
     @cached_property
     def origin(self) -> str:
         """Names all that the engine's state depends on: the model, the experts used and the cache types."""
-        own = self.sections.own_layout(max(VERSIONS))
+        own = self.sections.native_layout(max(VERSIONS))
         model = identity(self._source.file, [], self._source.options.experts_used)
         return f"{model} {own.keys:d} {own.values:d}"
 
     def origin_for(self, layout: Layout) -> str | None:
         """None if the layout has other cache types, so that the file's state is not the engine's own."""
-        own = self.sections.own_layout(layout.version)
+        own = self.sections.native_layout(layout.version)
         return self.origin if (layout.keys, layout.values) == (own.keys, own.values) else None
 
-    def layout_for(self, target: Target) -> Layout:
+    def layout_for(self, target: LayoutOptions) -> Layout:
         if target.like is None:
-            return self.sections.own_layout(target.version or max(VERSIONS))
+            return self.sections.native_layout(target.version or max(VERSIONS))
         return Layout.of(open_sample(target.like).slot(self.sections.outline))
 
     def encode(self, state: Frozen, layout: Layout) -> Iterator[bytes | memoryview]:

@@ -1,5 +1,7 @@
 """Slot files on a disk."""
 
+import hashlib
+import os
 import re
 import secrets
 import stat
@@ -14,7 +16,6 @@ from headrace.errors import ContextError, HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file, remove_abandoned, starts_with
 from headrace.formats.slot import MAGIC
 from headrace.formats.slot_reader import SlotReader
-from headrace.handoff.origin import record_origin
 
 LONGEST_NAME = 200  # in bytes, which leaves room for a draft's suffix
 _PLAIN_NAME = re.compile(r"[\w-]([\w .+=@,()-]*[\w)-])?")
@@ -38,7 +39,7 @@ def passing_name() -> str:
     return f"headrace-{secrets.token_hex(8)}.slot"
 
 
-def open_folder(path: Path) -> Path:
+def open_slot_dir(path: Path) -> Path:
     """Checks that it is one, and deletes what a crash left in it."""
     if not path.is_dir():
         raise HeadraceError(f"{path} is not a folder")
@@ -68,7 +69,7 @@ def write_slot(path: Path, pieces: Pieces, durable: bool = False, origin: str | 
     return size
 
 
-def is_another_kind(path: Path) -> bool:
+def is_foreign_file(path: Path) -> bool:
     """Whether something is there that is not a slot file, such as a model. A passing file is always one."""
     if _PASSING_NAME.fullmatch(path.name) or not path.exists():
         return False
@@ -109,3 +110,30 @@ def _remove_stale(folder: Path) -> None:
             with suppress(OSError):
                 if _PASSING_NAME.fullmatch(file.name) and time.time() - file.stat().st_mtime > STALE_SECONDS:
                     file.unlink()
+
+
+# MERGED: Proof of which model wrote a slot file.
+# MERGED: llama.cpp's format has no room for it, so it is kept in an extended attribute: a format version, and a SHA-256
+# MERGED: of the model's identity and the file's bytes. A file that lacks it, or has changed since, proves nothing.
+ATTRIBUTE = "user.headrace.origin"
+FORMAT = 1
+
+
+def record_origin(path: Path, data: np.ndarray, model: str) -> None:
+    """`data` is the file's bytes. Does nothing on a file system without extended attributes."""
+    with suppress(OSError):
+        os.setxattr(path, ATTRIBUTE, _proof(data, model))
+
+
+def has_origin(path: Path, data: np.ndarray, model: str) -> bool:
+    """Whether this model wrote `data`, the bytes that were read from the file."""
+    try:
+        return os.getxattr(path, ATTRIBUTE) == _proof(data, model)
+    except OSError:
+        return False
+
+
+def _proof(data: np.ndarray, model: str) -> bytes:
+    digest = hashlib.sha256(model.encode())
+    digest.update(data.data)
+    return f"{FORMAT} {digest.hexdigest()}".encode()

@@ -37,7 +37,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Target:
+class LayoutOptions:
     """What a user says of the server that is to restore a file."""
 
     version: int | None = None

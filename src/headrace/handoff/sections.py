@@ -54,7 +54,7 @@ class Sections:
             own = self.outline._replace(values=False, planar=source.says("ple.layers"))
             self.outline = self.outline._replace(indexer=own)
 
-    def own_layout(self, version: int) -> Layout:
+    def native_layout(self, version: int) -> Layout:
         """That of a llama-server with the engine's cache types, and otherwise its defaults."""
         keys, values = self._options.quantised_keys, self._options.quantised_values
         return Layout(version, Type.Q8_0 if keys else Type.F16, Type.Q8_0 if values else Type.F16)

@@ -15,19 +15,17 @@ from headrace.engine import request as engine_request
 from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
-from headrace.server.chat.bodies import Body, ChatBody
+from headrace.server.anthropic.messages import MessagesBody, MessagesReply
 from headrace.server.chat.conversation import Chat
 from headrace.server.chat.prompt import Prompt, Prompter
-from headrace.server.chat.reply import Reply
-from headrace.server.completions.bodies import ChatCompletionBody, TextBody
-from headrace.server.completions.replies import ChatCompletionReply, TextReply
-from headrace.server.exchange import Exchange
-from headrace.server.messages.body import MessagesBody
-from headrace.server.messages.reply import MessagesReply
-from headrace.server.native import request_of
-from headrace.server.responses.body import ResponsesBody
-from headrace.server.responses.reply import ResponsesReply
-from headrace.server.wire import Json, json_response, post, preparing
+from headrace.server.chat.protocol import Body, ChatBody
+from headrace.server.chat.writer import Reply
+from headrace.server.generation import Exchange
+from headrace.server.json_io import Json, json_response, post, preparing
+from headrace.server.llama_cpp.tokenize import request_of
+from headrace.server.openai.chat import ChatCompletionBody, TextBody
+from headrace.server.openai.completions import ChatCompletionReply, TextReply
+from headrace.server.openai.responses import ResponsesBody, ResponsesReply
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine

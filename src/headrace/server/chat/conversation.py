@@ -9,7 +9,7 @@ from typing import Literal
 
 from headrace import limits
 from headrace.errors import HeadraceError
-from headrace.server.wire import Json
+from headrace.server.json_io import Json
 from headrace.text.parts import ToolCall
 
 Role = Literal["system", "user", "assistant", "tool"]

@@ -1,8 +1,8 @@
 """OpenAI's custom tools take free text. Open models know only functions, so they see one with one string."""
 
 from headrace.server.chat.conversation import function_tool, paragraphs
-from headrace.server.chat.reply import arguments_text
-from headrace.server.wire import Json
+from headrace.server.chat.writer import arguments_text
+from headrace.server.json_io import Json
 from headrace.text.parts import ToolCall
 
 

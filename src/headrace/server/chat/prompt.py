@@ -11,10 +11,9 @@ import numpy as np
 from headrace.errors import ContextError, HeadraceError
 from headrace.kv_cache.outline import shared_length
 from headrace.server.chat.conversation import Chat, Message
-from headrace.server.chat.fitting import fit
-from headrace.server.chat.habits import Habits
-from headrace.server.prompt_size import check_context, counted
-from headrace.server.wire import Json
+from headrace.server.chat.template_caps import Habits, fit
+from headrace.server.json_io import Json
+from headrace.server.tokenization import check_context, counted
 from headrace.text.replies import Parser, format_of
 
 if TYPE_CHECKING:

@@ -1,0 +1,69 @@
+"""Who may use the server."""
+
+import os
+import re
+import secrets
+from base64 import b64decode
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.hosts import AllowedHosts
+from headrace.server import errors
+from headrace.server.admission import Admission
+
+OPEN_PATHS = ("/health", "/v1/health")  # supervisors poll these with no key
+_NAMELESS_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class AccessPolicy:
+    keys: tuple[str, ...] = ()  # with none, none is asked for
+    origins: tuple[str, ...] = ()  # of the web pages that may call; "*" is any
+    hosts: AllowedHosts = field(default_factory=AllowedHosts)
+
+    def around(self, app: ASGIApp) -> ASGIApp:
+        app = Admission(app)
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                self._admit(Request(scope))
+            except HTTPException as refusal:
+                await errors.failure(scope["path"], refusal)(scope, receive, send)
+            else:
+                await app(scope, receive, send)
+
+        return guarded
+
+    def _admit(self, http: Request) -> None:
+        if refusal := self.hosts.refusal(http.headers.get("host")):
+            raise HTTPException(403, refusal)
+        # A browser sends a page's plain POST without asking first, so withholding CORS headers is not enough.
+        origin = http.headers.get("origin")
+        if origin is not None and not {origin, "*"} & set(self.origins) and not self._is_own(origin, http):
+            raise HTTPException(403, f"requests from the web page {origin!r} need --cors-origins")
+        if self.keys and http.scope["path"] not in OPEN_PATHS and not self._has_key(http):
+            # A browser then asks for a password, and sends it with all of the page's requests.
+            challenge = {"WWW-Authenticate": 'Basic realm="Headrace"'} if http.scope["path"] == "/" else None
+            raise HTTPException(401, "the API key is missing or wrong", challenge)
+
+    def _has_key(self, http: Request) -> bool:
+        authorization = http.headers.get("authorization", "").encode("latin-1")
+        given = [authorization.removeprefix(b"Bearer "), http.headers.get("x-api-key", "").encode("latin-1")]
+        if authorization.startswith(b"Basic "):
+            with suppress(ValueError):
+                given.append(b64decode(authorization.removeprefix(b"Basic ")).partition(b":")[2])
+        return any(secrets.compare_digest(one, os.fsencode(key)) for one in given for key in self.keys)
+
+    def _is_own(self, origin: str, http: Request) -> bool:
+        """Whether it is the server's own page. An unlisted name proves nothing: anyone can point one here."""
+        host = http.headers.get("host", "")
+        if self.hosts.lists(host):
+            return origin in (f"http://{host}", f"https://{host}")  # a reverse proxy may add TLS
+        return origin == f"http://{host}" and bool(_NAMELESS_HOST.fullmatch(host))
+
+
+UNLOCKED = AccessPolicy()  # to programs on this machine; web pages are still refused
