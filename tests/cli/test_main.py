@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from headrace.cli import text_file
+from headrace.cli import text_input
 from headrace.cli.main import build_app
 
 
 def test_the_package_the_cli_and_synth_do_not_import_torch():
     program = (
-        "import sys, headrace, headrace.cli.main, headrace.bench.standin\n"
+        "import sys, headrace, headrace.cli.main, headrace.bench.synthetic.writer\n"
         "print(*{'torch', 'triton', 'starlette'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
@@ -79,7 +79,7 @@ def test_every_flag_is_in_the_help_and_the_manual(cli):
 )
 def test_a_mistake_is_one_line(cli, tmp_path, monkeypatch, line, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(text_file, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(text_input, "MAX_CHARACTERS", 100)
     files = {"text": b"words", "binary": b"\1\0\2", "blank": b"\r\n", "long": b"x" * 101}
     for name, content in files.items():
         Path(f"{name}.txt").write_bytes(content)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support.ledgers import load, row, save
 
-from headrace.bench import standin
-from headrace.bench.standin_shapes import SHAPES
+from headrace.bench.synthetic import writer
+from headrace.bench.synthetic.presets import SHAPES
 
 WRITERS = {
     "synth": "synth qwen3moe-30b {} --layers 1 --vocab 300",
@@ -60,7 +60,7 @@ def test_synth_replaces_its_own_model_but_not_with_a_draft_head(cli, monkeypatch
     kind = type(SHAPES["qwen35-27b"])
     tensors = kind.tensors
     monkeypatch.setattr(kind, "tensors", one_tensor)
-    monkeypatch.setattr(standin, "POOL_BYTES", 1 << 20)
+    monkeypatch.setattr(writer, "POOL_BYTES", 1 << 20)
     synth = ("synth", "qwen35-27b", "out.gguf", "--layers", 4, "--vocab", 300)
     cli(*synth)
     first = Path("out.gguf").read_bytes()

@@ -9,7 +9,8 @@ import pytest
 from support import llama_cpp
 from support.twins import rewrite
 
-from headrace.cli import chat, reply, run
+from headrace.cli import chat, run
+from headrace.cli import chat as reply
 from headrace.formats.gguf import GgufFile
 from headrace.runner.model_runner import ModelRunner
 from headrace.text.tokenizer import Tokenizer

@@ -18,7 +18,7 @@ from support.logits import error, tolerance
 from support.simulated_server import Machine, Simulated, serving
 from support.twins import keys_of, planned, rewrite, values_of
 
-from headrace.cli.split import SplitOptions
+from headrace.cli.handoff import HandoffOptions
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.checkpoints import TAIL
 from headrace.errors import HeadraceError
@@ -327,4 +327,4 @@ def test_a_wrong_key_shows_before_the_model_loads(tmp_path):
     server = Simulated(Machine())
     server.answer = lambda *_: (401, {"error": {"message": "Invalid API Key"}})
     with serving(server) as url, pytest.raises(HeadraceError, match="Invalid API Key"):
-        SplitOptions(decode_on=url, slot_dir=str(tmp_path)).extras(AsyncEngine(), "cpu")
+        HandoffOptions(decode_on=url, slot_dir=str(tmp_path)).build_routes(AsyncEngine(), "cpu")

@@ -4,7 +4,7 @@ from support.specimens import specimen
 from torch.utils.flop_counter import FlopCounterMode
 
 import headrace
-from headrace.bench.gauges import Gauges
+from headrace.bench.throughput import HardwareBaseline
 from headrace.bench.workloads import Workload
 from headrace.calibration.rates import Rates
 from headrace.planner.arithmetic import Arithmetic
@@ -43,9 +43,9 @@ def test_past_its_budget_sparse_attention_grows_by_its_indexer_alone():
 
 
 def test_the_floor_is_the_longer_of_link_and_arithmetic(tiny_gguf, profiles):
-    gauges, (arithmetic, _) = Gauges("cpu"), arithmetic_of(tiny_gguf)
+    baseline, (arithmetic, _) = HardwareBaseline("cpu"), arithmetic_of(tiny_gguf)
     operations = arithmetic.products(12, outputs=3) + arithmetic.mixing(range(5, 17))
-    gauges.rates = Rates(link=1000, floats=operations / 2, integers=1)
+    baseline.rates = Rates(link=1000, floats=operations / 2, integers=1)
     with headrace.load(tiny_gguf, device="cpu", context=32) as engine:
-        floors = [gauges.floor(engine, Workload(10, 2, 5), nbytes) for nbytes in (1000, 3000)]
+        floors = [baseline.floor_seconds(engine, Workload(10, 2, 5), nbytes) for nbytes in (1000, 3000)]
     assert floors == pytest.approx([2, 3])

@@ -8,7 +8,7 @@ import numpy as np
 from server.scripted import running
 
 import headrace
-from headrace.cli.split import SplitOptions
+from headrace.cli.handoff import HandoffOptions
 from headrace.engine.async_engine import AsyncEngine
 from headrace.server.app import listening
 from headrace.server.receiver import Receiver
@@ -117,7 +117,7 @@ def decode_server(model, folder, flags="-np 1", context=1024):
 def headrace_server(model, context=1024, slots=1, limits=None, **options):
     """`options` are those of `serve`, by their names in Python."""
     async_engine = AsyncEngine(limits)
-    extras = SplitOptions(**options).extras(async_engine, "cpu")
+    extras = HandoffOptions(**options).extras(async_engine, "cpu")
     engine = extras.load(lambda: headrace.load(model, device="cpu", context=context, slots=slots))
     with (
         listening(async_engine, "127.0.0.1", 0, extra_routes=extras.routes) as url,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace.bench.planning import Hardware, outlook_for
-from headrace.bench.standin_shapes import SHAPES
+from headrace.bench.plan_report import Hardware, build_scenario
+from headrace.bench.synthetic.presets import SHAPES
 from headrace.config import ModelConfig, OffloadConfig
 from headrace.formats.gguf import GgufFile, Metadata
 from headrace.formats.header import Header, TensorEntry
@@ -25,4 +25,4 @@ def header_of(name):
 @cache
 def on_paper(name, gpu="h100", context=32768):
     hardware = Hardware("cpu", "auto", OffloadConfig(ram=512 * GIB), False, gpu, None, None)
-    return outlook_for(header_of(name), ModelConfig(context), hardware)
+    return build_scenario(header_of(name), ModelConfig(context), hardware)

@@ -1,14 +1,17 @@
 """`headrace bench`."""
 
+import json
+import signal
+import sys
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from headrace.bench.bench_report import Format, report
+from headrace.bench.throughput_report import Format, report
 from headrace.bench.workloads import AGENT_SIZES, Values, Workload, parse_counts, parse_workloads
-from headrace.cli.console import Display
+from headrace.cli.console import Display, say
 from headrace.cli.ledger import AddTo, Settings, recorder
-from headrace.cli.loading import CONTEXT_FLAGS, Loader, loads_a_model
+from headrace.cli.options import CONTEXT_FLAGS, Loader, loads_a_model
 from headrace.config import MAX_THREADS
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_size
@@ -65,14 +68,16 @@ def bench(
             raise HeadraceError(f"-t {count} is not a thread count from 1 to {MAX_THREADS}")
     rows = recorder(ledger, settings, "bench")
 
-    from headrace.bench.bench import Method, bench
-    from headrace.bench.gauges import Gauges
+    from headrace.bench.throughput import HardwareBaseline, Method, bench
 
     limits = {"vram_limit": parse_size(load.vram or 0), "ram_limit": parse_size(load.ram or 0)}
-    method, gauges = Method(repetitions, not no_warmup, delay, thread_counts, limits), Gauges(load.device)
+    method, baseline = (
+        Method(repetitions, not no_warmup, delay, thread_counts, limits),
+        HardwareBaseline(load.device),
+    )
     with load(largest.context if context is None else context) as engine, Display() as display:
         _check_fits(largest, engine.context)
-        records = bench(engine, workloads, method, gauges, display)
+        records = bench(engine, workloads, method, baseline, display)
         display.print_results(report(rows.following(records) if rows else records, output))
 
 
@@ -81,3 +86,124 @@ def _check_fits(workload: Workload, context: int) -> None:
         raise HeadraceError(
             f"the test {workload.name} needs a context of {workload.context} tokens, and -c gives {context}"
         )
+
+
+# MERGED: `headrace ab`, and the options of the commands that drive a server.
+SERVER = "A URL, or a command in quotes that starts a server."
+
+ApiKey = Annotated[str | None, Option(metavar="KEY", help="Sent with every request.")]
+Gpu = Annotated[int, Option(min=0, metavar="N", help="The card to watch, as nvidia-smi numbers it.")]
+Timeout = Annotated[int, Option(min=1, max=86400, help="Seconds to wait for a start or a reply.")]
+
+
+def ab(
+    a: Annotated[str, Argument(metavar="A", help=SERVER)],
+    b: Annotated[str, Argument(metavar="B", help=SERVER)],
+    prompts: Prompts = None,
+    generated: Generated = None,
+    pairs: Pairs = None,
+    depths: Depths = None,
+    agent: Agent = False,
+    agent_sizes: AgentSizes = AGENT_SIZES,
+    repetitions: Annotated[
+        int, Option("-r", "--repetitions", min=1, max=1000, help="Warm runs of each test in a visit.")
+    ] = 3,
+    rounds: Annotated[int, Option(min=2, max=10, help="Visits to B. A gets one more.")] = 2,
+    names: Annotated[str, Option(metavar="A,B", help="What to call the two.")] = "A,B",
+    fail_slower: Annotated[
+        float | None, Option(min=0, max=100, metavar="PERCENT", help="Fail if B is slower by more than this.")
+    ] = None,
+    fail_changed: Annotated[bool, Option("--fail-changed", help="Fail if a greedy answer differs.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    ledger: AddTo = None,
+    settings: Settings = None,
+    api_key: ApiKey = None,
+    gpu: Gpu = 0,
+    timeout: Timeout = 600,
+) -> None:
+    """Compare two servers' speeds and answers, visiting them in the order A B A B A."""
+    from headrace.bench.serving.ab import alternate, ledger_fields, markdown, summarise
+    from headrace.bench.serving.target import Target
+
+    workloads = parse_workloads(prompts, generated, pairs, depths, agent_sizes if agent else None)
+    sides = [name.strip() for name in names.split(",")]
+    if len(sides) != 2 or len(set(sides) - {""}) != 2:
+        raise HeadraceError(f"--names {names!r} is not two different names, like old,new")
+    targets = [Target(text, api_key, timeout) for text in (a, b)]
+    recorders = [recorder(ledger, _settings_of(side, settings or []), "ab") for side in "AB"]
+
+    unwind_on_signals()
+    with Display() as display:
+        visits = alternate(targets, workloads, rounds, repetitions, gpu, display)
+    summary = summarise(sides, targets, visits)
+    print(json.dumps(summary, indent=2) if as_json else markdown(summary), flush=True)
+    for side, rows in enumerate(recorders):
+        if rows:
+            rows.add(ledger_fields(summary, side))
+
+    failures = [
+        f"{test['test']} is {1 - test['ratio']:.1%} slower"
+        for test in summary["tests"]
+        if fail_slower is not None and test["high"] < 1 and test["ratio"] < 1 - fail_slower / 100
+    ]
+    if fail_changed and not all(answer["same_text"] for answer in summary["answers"]):
+        failures.append("the greedy text differs")
+    if failures:
+        raise HeadraceError(f"under B, {'; '.join(failures)}")
+
+
+def unwind_on_signals() -> None:
+    """So that a server which was started is stopped."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is signal.SIG_DFL:  # not under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+
+
+def _settings_of(side: str, settings: list[str]) -> list[str]:
+    """Those for both sides and then, so that they win, those that start with this one's letter."""
+    shared = [setting for setting in settings if not setting.startswith(("A:", "B:"))]
+    return shared + [setting[2:] for setting in settings if setting.startswith(f"{side}:")]
+
+
+# MERGED: `headrace soak`.
+def soak(
+    server: Annotated[str, Argument(metavar="SERVER", help=SERVER)],
+    duration: Annotated[int, Option(min=1, max=10**7, help="Seconds to run for.")] = 600,
+    interval: Annotated[int, Option(min=1, max=10**7, help="Seconds of load between probes.")] = 30,
+    slots: Annotated[int, Option("-np", "--parallel", min=1, max=256, help="Conversations at once.")] = 4,
+    prompt: Annotated[
+        int, Option("-p", "--n-prompt", min=1, max=10**7, help="The longest first prompt.")
+    ] = 2048,
+    generated: Annotated[int, Option("-n", "--n-gen", min=1, max=10**6, help="Tokens in a reply.")] = 64,
+    no_tools: Annotated[bool, Option("--no-tools", help="Skip the tool-call probe.")] = False,
+    pid: Annotated[
+        int | None, Option(min=1, max=2**31 - 1, help="The process behind a URL, to watch its memory.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each spell.")] = False,
+    api_key: ApiKey = None,
+    gpu: Gpu = 0,
+    timeout: Timeout = 600,
+) -> None:
+    """Keep a server busy, and report errors, changed answers, speed, memory and the card's state."""
+    from headrace.bench.serving.gpu_monitor import Card
+    from headrace.bench.serving.soak import HEADER, Load, findings, json_line, markdown_line, soak
+    from headrace.bench.serving.target import Target, private_bytes
+
+    target, spells = Target(server, api_key, timeout), []
+    if pid and private_bytes(pid) is None:
+        raise HeadraceError(f"--pid {pid} is not a running process")
+    load = Load(duration, interval, slots, prompt, generated, tools=not no_tools)
+    unwind_on_signals()
+    with target.running() as client, Card(gpu if target.is_local else None) as card:
+        say(f"Watching {card.name}" if card.name else "No card is watched")
+        if not as_json:
+            print(HEADER, flush=True)
+        try:
+            for spell in soak(client, load, card, pid or target.pid):
+                spells.append(spell)
+                print(json_line(spell) if as_json else markdown_line(spell), flush=True)
+        finally:
+            if spells:
+                say("\n".join(findings(spells)))
+        if any(spell.errors for spell in spells):
+            raise HeadraceError("the soak found errors")

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from headrace.cli.console import Display
-from headrace.cli.loading import Device
+from headrace.cli.options import Device
 from headrace.errors import HeadraceError
 
 

@@ -16,7 +16,7 @@ from headrace.formats.atomic import check_destination
 
 if TYPE_CHECKING:
     from headrace.bench.ledger.file import Select
-    from headrace.bench.ledger.recorder import Recorder
+    from headrace.bench.ledger.records import Recorder
     from headrace.bench.ledger.row import Row
 
 Ledger = Annotated[Path, Argument(metavar="FILE", help="A ledger.")]
@@ -48,7 +48,7 @@ DecimalOption = Annotated[
 
 
 def recorder(ledger: Path | None, settings: list[str] | None, command: str) -> "Recorder | None":
-    from headrace.bench.ledger.recorder import Recorder
+    from headrace.bench.ledger.records import Recorder
 
     if settings and not ledger:
         raise HeadraceError("--set needs --ledger")
@@ -66,9 +66,9 @@ def import_(
     files: Files, output: Into = None, settings: Settings = None, decimal: DecimalOption = None
 ) -> None:
     """Make rows from llama-bench's or bench's JSON or CSV, or from a CSV of timings."""
-    from headrace.bench.ledger.drafts import parse_settings
-    from headrace.bench.ledger.importing import import_rows
-    from headrace.bench.ledger.reimports import new_in_import
+    from headrace.bench.ledger.dedup import new_in_import
+    from headrace.bench.ledger.importer import import_rows
+    from headrace.bench.ledger.row import parse_settings
 
     stated = parse_settings(settings or [])
     try:
@@ -83,8 +83,8 @@ def import_(
 
 def merge(files: Files, output: Into = None) -> None:
     """Join ledgers. Equal rows are kept once, and rows that conflict are refused."""
+    from headrace.bench.ledger.dedup import new_in_merge
     from headrace.bench.ledger.file import read_ledger
-    from headrace.bench.ledger.reimports import new_in_merge
 
     _deliver([row for file in files for row in read_ledger(file)], output, new_in_merge)
 
@@ -101,7 +101,7 @@ def fit(
     """Split each run's times into transfer, per-token and attention terms."""
     from headrace.bench.ledger.file import read_ledger
     from headrace.bench.ledger.fit import fit
-    from headrace.bench.ledger.importing import import_rows
+    from headrace.bench.ledger.importer import import_rows
     from headrace.bench.ledger.report import fit_table
     from headrace.bench.ledger.runs import grouped, named_runs, warm
 

@@ -11,17 +11,14 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from headrace.cli import ledger
-from headrace.cli.ab import ab
-from headrace.cli.bench import bench
+from headrace.cli.bench import ab, bench, soak
 from headrace.cli.check import check
 from headrace.cli.console import LogHandler, say
+from headrace.cli.handoff import prefill, receive
 from headrace.cli.perplexity import perplexity
 from headrace.cli.plan import plan
-from headrace.cli.prefill import prefill
-from headrace.cli.receive import receive
 from headrace.cli.run import run
 from headrace.cli.serve import serve
-from headrace.cli.soak import soak
 from headrace.cli.synth import synth
 from headrace.errors import HeadraceError
 from headrace.platforms.system import check_platform

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.console import Display, say
-from headrace.cli.loading import CONTEXT_FLAGS, Loader, loads_a_model
-from headrace.cli.text_file import read_text
+from headrace.cli.options import CONTEXT_FLAGS, Loader, loads_a_model
+from headrace.cli.text_input import read_text
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import check_destination
 from headrace.formats.kl_base import KL_BASE, SHORTEST_CHUNK, KlBase
@@ -52,8 +52,7 @@ def _score(load: Loader, file: Path, length: int, max_chunks: int | None, save_t
     if save_to:
         check_destination(save_to, KL_BASE)
 
-    from headrace.bench.perplexity import cut_into_chunks, score
-    from headrace.bench.perplexity_report import perplexity_lines
+    from headrace.bench.perplexity import cut_into_chunks, perplexity_lines, score
 
     with load(length) as engine, Display() as display:
         chunks = cut_into_chunks(engine.tokenizer.encode(text, parse_special=False), length, file)
@@ -66,8 +65,7 @@ def _compare(load: Loader, base: KlBase, length: int | None, max_chunks: int | N
     if length not in (None, stored_length):
         say(f"Warning: -c {length} is ignored, because {base.path} has chunks of {stored_length} tokens")
 
-    from headrace.bench.perplexity import compare
-    from headrace.bench.perplexity_report import comparison_lines
+    from headrace.bench.perplexity import compare, comparison_lines
 
     with load(stored_length) as engine, Display() as display:
         display.print_results(comparison_lines(compare(engine, base, max_chunks, display)))

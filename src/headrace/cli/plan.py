@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from headrace.bench.workloads import parse_counts
-from headrace.cli.loading import Context, Loader, loads_a_model, naming
+from headrace.cli.options import Context, Loader, loads_a_model, naming
 from headrace.errors import HeadraceError
 from headrace.sizes import format_rate, format_size, parse_rate
 
@@ -47,7 +47,7 @@ def plan(
     with naming("--disk"):
         disk_rate = None if disk is None else parse_rate(disk)
 
-    from headrace.bench.planning import Hardware, plan_report
+    from headrace.bench.plan_report import Hardware, plan_report
     from headrace.models.source import outline
 
     hardware = Hardware(config.device, config.products, config.offload, probe, gpu, link, disk_rate)

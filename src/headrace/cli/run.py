@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.console import say
-from headrace.cli.loading import Context, Loader, loads_a_model
-from headrace.cli.text_file import read_piped, read_text, stdin_is_piped
+from headrace.cli.options import Context, Loader, loads_a_model
+from headrace.cli.text_input import read_piped, read_text, stdin_is_piped
 from headrace.engine.sampler import Sampling
 from headrace.errors import HeadraceError
 
@@ -70,8 +70,7 @@ def run(
     deadline = time.monotonic() + PIPE_WAIT
     piped = read_piped(wait=0) if parts and stdin_is_piped(besides=file) else ""
 
-    from headrace.cli.chat import chat
-    from headrace.cli.reply import print_reply
+    from headrace.cli.chat import chat, print_reply
     from headrace.engine.request import Request
 
     max_tokens = predict if predict >= 0 else None

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from headrace.cli.listening import AllowedNames, entries
-from headrace.cli.loading import Context, Loader, loads_a_model, naming, spread
-from headrace.cli.split import SplitOptions
+from headrace.cli.handoff import HandoffOptions
+from headrace.cli.options import AllowedNames, Context, Loader, entries, loads_a_model, naming, spread
 from headrace.config import MAX_SLOTS
 from headrace.errors import HeadraceError
 from headrace.hosts import AllowedHosts
@@ -25,10 +24,10 @@ if TYPE_CHECKING:
 
 
 @loads_a_model
-@spread(SplitOptions)
+@spread(HandoffOptions)
 def serve(
     load: Loader,
-    split: SplitOptions,
+    split: HandoffOptions,
     host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8080,
     api_key: Annotated[
@@ -63,7 +62,7 @@ def serve(
     ram = None if cache_ram is None else _cache_size("--cache-ram", cache_ram)
     disk = _cache_size("--cache-disk", cache_disk)
     async_engine = AsyncEngine(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
-    extras = split.extras(async_engine, load.device)
+    extras = split.build_routes(async_engine, load.device)
 
     def load_engine() -> "Engine":
         engine = extras.load(lambda: load(context, slots))

@@ -25,7 +25,7 @@ def synth(
     mtp: Annotated[bool, Option("--mtp", help="Write only its draft head, for -md.")] = False,
 ) -> None:
     """Write a stand-in: a real model's shapes, with random weights."""
-    from headrace.bench.standin import write_standin
+    from headrace.bench.synthetic.writer import write_standin
 
     with Display() as display:
         write_standin(name, out, layers, vocab, seed, display, head=mtp)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from headrace.bench.ledger.reimports import new_in_merge
+from headrace.bench.ledger.dedup import new_in_merge
 from headrace.bench.ledger.row import Fields, Row, parse_row
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file, check_destination

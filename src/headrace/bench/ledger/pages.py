@@ -10,11 +10,10 @@ import re
 import shlex
 from pathlib import Path
 
-from headrace.bench.ledger.drafts import parse_value
 from headrace.bench.ledger.file import read_bytes, read_ledger
-from headrace.bench.ledger.row import Row
+from headrace.bench.ledger.plot import SVG_START, line_plot
+from headrace.bench.ledger.row import Row, parse_value
 from headrace.bench.ledger.runs import grouped, label, telling_fields, warm
-from headrace.bench.plot import SVG_START, line_plot
 from headrace.bench.tables import figure, markdown_table, markdown_text
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, starts_with

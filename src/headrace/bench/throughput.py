@@ -7,22 +7,67 @@ import re
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+import pynvml
+import torch
 from gguf import LlamaFileType
 
-from headrace.bench.gauges import Gauges
 from headrace.bench.workloads import Workload
+from headrace.calibration.probe import this_machine
+from headrace.calibration.rates import measure_rates
 from headrace.engine.engine import Engine
+from headrace.engine.prediction import Predictor
 from headrace.engine.session import Session
 from headrace.formats.gguf import GgufFile
+from headrace.kernels.backend import find_device
+from headrace.offload.budgets import nvml_handle
 from headrace.offload.stats import ExpertUses
+from headrace.planner.arithmetic import Arithmetic
 from headrace.progress import Progress, silent
 from headrace.version import commit
+
+
+# MERGED: What a benchmark reads besides the clock: the least and the planned time, and the memory in use.
+class HardwareBaseline:
+    """Made before the model loads, while the card is idle and empty."""
+
+    def __init__(self, device: str) -> None:
+        self._device = find_device(device)
+        self._others = self._card_bytes() if self._device.type == "cuda" else 0
+        self.rates = measure_rates(self._device)
+        self._machine = this_machine(self._device).but(link=self.rates.link)
+
+    def memory(self) -> int:
+        """What the card's use has grown by, as the driver counts; on a CPU, the resident memory."""
+        if self._device.type == "cpu":
+            return int(psutil.Process().memory_info().rss)
+        return self._card_bytes() - self._others
+
+    def floor_seconds(self, engine: Engine, workload: Workload, expert_bytes: int) -> float:
+        """Seconds: the link's time or the arithmetic's, whichever is longer."""
+        arithmetic, rates = Arithmetic(engine.model, engine.backend), self.rates
+        positions = range(workload.depth, workload.context)
+        products = arithmetic.products(len(positions), outputs=bool(workload.prompt) + workload.generated)
+        computing = products / (rates.integers if engine.backend.integers else rates.floats)
+        return max(expert_bytes / rates.link, computing + arithmetic.mixing(positions) / rates.floats)
+
+    def planner(self, engine: Engine) -> Callable[[Workload], float]:
+        """The seconds that the planner gives a test; 0 if it generates, which is not predicted."""
+        predict = Predictor(engine, self._machine)
+        return lambda test: 0 if test.generated else predict(test.prompt, test.depth).seconds
+
+    def _card_bytes(self) -> int:
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(nvml_handle(self._device)).used)
+        except pynvml.NVMLError:  # then the context itself goes uncounted
+            free, total = torch.cuda.mem_get_info(self._device)
+            return total - free
 
 
 @dataclass(frozen=True)
@@ -45,10 +90,14 @@ class Run(NamedTuple):
 
 
 def bench(
-    engine: Engine, workloads: Sequence[Workload], method: Method, gauges: Gauges, progress: Progress = silent
+    engine: Engine,
+    workloads: Sequence[Workload],
+    method: Method,
+    baseline: HardwareBaseline,
+    progress: Progress = silent,
 ) -> Iterator[dict[str, Any]]:
     """One record for each test, as it ends."""
-    setting, planned = _describe(engine), gauges.planner(engine)
+    setting, planned = _describe(engine), baseline.planner(engine)
     source = random.Random(0)
     for threads in method.threads or [engine.threads]:
         if threads != engine.threads:
@@ -66,11 +115,13 @@ def bench(
                 **workload.counts,
                 "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
                 **summary,
-                "floor_ns": round(1e9 * gauges.floor(engine, workload, summary["avg_expert_bytes"])),
+                "floor_ns": round(
+                    1e9 * baseline.floor_seconds(engine, workload, summary["avg_expert_bytes"])
+                ),
                 "predicted_ns": round(1e9 * planned(workload)),
-                "link_bytes_per_s": round(gauges.rates.link),
-                "flops": round(gauges.rates.floats),
-                "peak_bytes": gauges.memory(),  # nothing is given back while a model is loaded
+                "link_bytes_per_s": round(baseline.rates.link),
+                "flops": round(baseline.rates.floats),
+                "peak_bytes": baseline.memory(),  # nothing is given back while a model is loaded
             }
 
 

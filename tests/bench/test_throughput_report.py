@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from headrace.bench.bench_report import Format, report
+from headrace.bench.throughput_report import Format, report
 
 
 def test_csv_keeps_a_file_name_as_text():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from headrace.bench.standin_families import (
+from headrace.bench.synthetic.families import (
     Gemma4,
     Glm4,
     GptOss,
@@ -15,7 +15,7 @@ from headrace.bench.standin_families import (
     Qwen3,
     Shape,
 )
-from headrace.bench.standin_giants import DeepSeek4, DeepSeek41, Glm5Next, GlmDsa, Qwen4
+from headrace.bench.synthetic.sparse_families import DeepSeek4, DeepSeek41, Glm5Next, GlmDsa, Qwen4
 from headrace.formats.types import Type as Q
 
 # fmt: off

@@ -1,7 +1,8 @@
 """A client for llama-server's /completion, or else OpenAI's completions."""
 
 import json
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -13,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic_core import from_json
 
 from headrace.bench.tables import one_line
+from headrace.bench.workloads import Workload
 from headrace.errors import HeadraceError
 
 Json = dict[str, Any]
@@ -201,3 +203,39 @@ def parsed(text: str) -> Any:
     """None if it is not JSON."""
     with suppress(ValueError):
         return from_json(text)
+
+
+# MERGED: A workload as requests, and the probe of a server's answers.
+DEFAULT_VOCABULARY = 32000
+SALT = 4  # ids
+PROBE = "A mill stands where a river falls. To bring the water to its wheel, the miller first has to"
+PROBE_TOKENS = 32
+
+
+def play(client: Client, workload: Workload, source: random.Random, vocabulary: int) -> Iterator[Reply]:
+    """The replies to the timed requests. A server that does less work than it was asked to is an error."""
+
+    def draw(count: int) -> list[int]:
+        return source.choices(range(vocabulary), k=count)
+
+    history: list[int] = []
+    for step in (Workload(workload.depth, 0, 0),) * bool(workload.depth) + workload.steps:
+        held, count = len(history), max(1, step.generated)
+        history += draw(max(1, step.prompt))
+        if not held and (workload.depth or workload.turns):
+            # The next request has the cache on, and must not find an earlier run in it.
+            history[:SALT] = random.choices(range(vocabulary), k=min(SALT, len(history)))
+        reply = client.complete(history, count, cache=held > 0)
+        if reply.reused > held:
+            raise HeadraceError(f"{client.url} reused {reply.reused - held} new tokens; turn its cache off")
+        if reply.written != count:
+            advice = "it must honour ignore_eos, and have room in its context"
+            raise HeadraceError(f"{client.url} wrote {reply.written} tokens of {count}; {advice}")
+        unseen = draw(step.generated)  # drawn either way, so that every server gets the same ids next
+        history += reply.ids if len(reply.ids) == step.generated else unseen
+        if held or not workload.depth:
+            yield reply
+
+
+def probe(client: Client, prompt: str | list[int] = PROBE, count: int = PROBE_TOKENS) -> Reply:
+    return client.complete(prompt, count, cache=False, greedy=True)

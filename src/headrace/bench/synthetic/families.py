@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from gguf import ExpertGatingFuncType
 
-from headrace.bench.standin_parts import (
+from headrace.bench.synthetic.tensors import (
     Tensor,
     Tensors,
     attention,

@@ -15,7 +15,7 @@ from typing import IO
 
 import psutil
 
-from headrace.bench.servers.client import Client, RefusedError
+from headrace.bench.serving.client import Client, RefusedError
 from headrace.errors import HeadraceError
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")

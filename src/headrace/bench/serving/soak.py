@@ -1,18 +1,22 @@
 """Keeps a server's slots busy, and between spells of that, checks that it still answers as it did."""
 
+import json
 import random
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from statistics import median
 from threading import Event
 from time import monotonic
 
-from headrace.bench.servers.card import Card, Reading
-from headrace.bench.servers.client import Client, find, parsed
-from headrace.bench.servers.play import DEFAULT_VOCABULARY, play, probe
-from headrace.bench.servers.target import family, private_bytes
+from headrace.bench.serving.client import DEFAULT_VOCABULARY, Client, find, parsed, play, probe
+from headrace.bench.serving.gpu_monitor import Card, Reading
+from headrace.bench.serving.target import family, private_bytes
+from headrace.bench.tables import figure, markdown_row, markdown_table, one_line
 from headrace.bench.workloads import Workload, agent
 from headrace.errors import HeadraceError
+from headrace.sizes import MIB
 
 TURNS = 3  # after a conversation's first prompt
 SPREAD = 16  # the longest first prompt over the shortest
@@ -70,7 +74,7 @@ class Outcome:
 def soak(client: Client, load: Load, card: Card, pid: int | None) -> Iterator[Spell]:
     """The probes run alone: a batch may round differently, and that is no fault."""
     vocabulary, expected = client.identify().vocabulary or DEFAULT_VOCABULARY, probe(client).text
-    if load.tools and (faults := tool_faults(client)):
+    if load.tools and (faults := tool_probe_errors(client)):
         raise HeadraceError(f"{faults[0]}; --no-tools skips this probe")
     start, stopped = monotonic(), Event()
 
@@ -133,7 +137,7 @@ def _gpu_memory(client: Client, card: Card, pid: int | None) -> tuple[int, str]:
 
 
 def _probe(client: Client, expected: str, tools: bool) -> tuple[float | None, list[str]]:
-    faults = tool_faults(client) if tools else []
+    faults = tool_probe_errors(client) if tools else []
     try:
         reply = probe(client)
     except HeadraceError as error:
@@ -143,7 +147,7 @@ def _probe(client: Client, expected: str, tools: bool) -> tuple[float | None, li
     return reply.seconds, faults
 
 
-def tool_faults(client: Client) -> list[str]:
+def tool_probe_errors(client: Client) -> list[str]:
     try:
         message = find(client.chat(_TOOL_PROBE), dict, "choices", 0, "message")
     except HeadraceError as error:
@@ -153,3 +157,51 @@ def tool_faults(client: Client) -> list[str]:
     if find(call, str, "name") == _TOOL["name"] and city in _CITIES:
         return []
     return [f"the tool probe got no valid call: {message!r:.300}"]
+
+
+# MERGED: A soak's spells as they end, and then what changed over all of them.
+HEADER = markdown_table(
+    (
+        *("Time, s", "Requests", "Errors", "Read t/s", "Written t/s", "Probe, s"),
+        *("RAM, MiB", "GPU, MiB", "°C", "Throttled by", "Link", "Replays"),
+    )
+)
+
+
+def markdown_line(spell: Spell) -> str:
+    card = spell.card
+    cells = [f"{spell.ended_s:.0f}", str(spell.requests), str(len(spell.errors))]
+    cells += figure(spell.read_per_s), figure(spell.written_per_s), _shown(spell.probe_s)
+    cells += _shown((spell.private_bytes or 0) / MIB), _shown(spell.gpu_bytes / MIB), str(card.celsius or "")
+    link = [f"PCIe {card.generation} x{card.lanes}", str(card.replays)] if card.lanes else ["", ""]
+    return markdown_row([*cells, ", ".join(sorted(card.throttles)), *link])
+
+
+def json_line(spell: Spell) -> str:
+    return json.dumps(asdict(spell) | {"card": spell.card._asdict()}, default=sorted)
+
+
+def findings(spells: Sequence[Spell]) -> Iterator[str]:
+    """The first spell fills caches and compiles kernels, so changes count from the second."""
+    errors = Counter(error for spell in spells for error in spell.errors)
+    requests, mishaps = sum(spell.requests for spell in spells), sum(spell.mishaps for spell in spells)
+    yield f"Requests: {requests}, and {mishaps} abandoned or bad on purpose. Errors: {errors.total()}."
+    yield from (f"{count} x {one_line(error)}" for error, count in errors.most_common(10))
+    if len(settled := spells[1:]) < 2:
+        yield "There were too few spells to show a change."
+        return
+    third = max(1, len(settled) // 3)
+    early, late = (median(s.written_per_s for s in part) for part in (settled[:third], settled[-third:]))
+    if early:
+        yield f"Speed, last third against first: {late / early - 1:+.1%}."
+    counted = settled[0].gpu_counted
+    for name, sizes in (
+        ("RAM", [spell.private_bytes for spell in settled]),
+        (f"GPU memory ({counted})", [spell.gpu_bytes for spell in settled if spell.gpu_counted == counted]),
+    ):
+        read = [size for size in sizes if size]
+        yield f"{name} grew by {(read[-1] - read[0]) / MIB:,.0f} MiB." if read else f"{name} was not read."
+
+
+def _shown(value: float | None) -> str:
+    return figure(value) if value else ""

@@ -58,7 +58,7 @@ def plan_report(
     micro_batch: int,
 ) -> dict[str, Any]:
     """With no context given, it is the one that the engine would choose, if that holds the `lengths`."""
-    outlook = outlook_for(file, options, hardware)
+    outlook = build_scenario(file, options, hardware)
     room = outlook.context - past if past < outlook.context else USUAL_LENGTHS[0]
     lengths = lengths or [min(length, room) for length in USUAL_LENGTHS]
     if (needed := past + max(lengths)) > outlook.context:
@@ -66,7 +66,7 @@ def plan_report(
             raise HeadraceError(
                 f"a prompt needs a context of {needed} tokens, and -c gives {outlook.context}"
             )
-        outlook = outlook_for(file, replace(options, context=needed), replace(hardware, afresh=False))
+        outlook = build_scenario(file, replace(options, context=needed), replace(hardware, afresh=False))
     needs_disk = outlook.split.disk_bytes > 0
     mirrors, limit = hardware.offload.mirrors, hardware.offload.disk_limit
     if measured := needs_disk and not hardware.disk and file.has_weights:
@@ -122,7 +122,7 @@ def _pinning(file: GgufFile, outlook: Outlook, hardware: Hardware) -> Pinning:
     return Pinning(in_file, pinned - in_file, nbytes - pinned, why_copied, why_unpinned)
 
 
-def outlook_for(file: GgufFile, options: ModelConfig, hardware: Hardware) -> Outlook:
+def build_scenario(file: GgufFile, options: ModelConfig, hardware: Hardware) -> Outlook:
     """Nothing is computed, so a card needs none of its kernels, which are slow to import."""
     backend, link = open_backend("cpu", hardware.products), hardware.link and link_rate(hardware.link)
     draft, vram, ram = build(file, options), hardware.offload.vram, hardware.offload.ram

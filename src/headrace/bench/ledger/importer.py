@@ -8,12 +8,17 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from headrace.bench.ledger.csv_table import Line, Table, read_table
-from headrace.bench.ledger.drafts import finish, from_text
+from headrace.bench.ledger.csv_table import (
+    Line,
+    Table,
+    decimal_marks,
+    read_table,
+    with_plain_dates,
+    with_plain_numbers,
+)
 from headrace.bench.ledger.file import numbered_lines, parse_json, read_bytes
-from headrace.bench.ledger.locales import decimal_marks, with_plain_dates, with_plain_numbers
 from headrace.bench.ledger.records import HeadraceRecord, LlamaBenchRecord, prefill_fields, settings
-from headrace.bench.ledger.row import Fields, Io, Row, numeric_fields
+from headrace.bench.ledger.row import Fields, Io, Row, finish, from_text, numeric_fields
 from headrace.errors import HeadraceError
 from headrace.formats.text import decode
 

@@ -18,9 +18,9 @@ from support.ledgers import load
 from support.simulated_server import VOCABULARY, Machine, Simulated, serving
 
 import headrace
-from headrace.bench.servers import client, soak
-from headrace.bench.servers.play import PROBE
-from headrace.bench.servers.target import Target
+from headrace.bench.serving import client, soak
+from headrace.bench.serving.client import PROBE
+from headrace.bench.serving.target import Target
 from headrace.engine.async_engine import AsyncEngine
 from headrace.server.app import listening
 

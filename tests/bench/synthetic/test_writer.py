@@ -8,10 +8,10 @@ import pytest
 from support import llama_cpp
 from support.twins import planned
 
-from headrace.bench import standin
-from headrace.bench.standin import write_standin
-from headrace.bench.standin_parts import router
-from headrace.bench.standin_shapes import SHAPES
+from headrace.bench.synthetic import writer
+from headrace.bench.synthetic.presets import SHAPES
+from headrace.bench.synthetic.tensors import router
+from headrace.bench.synthetic.writer import write_standin
 from headrace.cli.synth import NAMES
 from headrace.errors import HeadraceError
 from headrace.formats.types import Type
@@ -20,7 +20,7 @@ from headrace.formats.writer import write_gguf
 
 @pytest.fixture(autouse=True)
 def small_pools(monkeypatch):
-    monkeypatch.setattr(standin, "POOL_BYTES", 1 << 20)
+    monkeypatch.setattr(writer, "POOL_BYTES", 1 << 20)
 
 
 # In billions of parameters, without vision towers and draft blocks.
@@ -59,11 +59,11 @@ def write_narrow(monkeypatch, tmp_path):
         narrow = replace(real, width=width, ff=256, expert_ff=32, experts=min(real.experts, 64))
         shape = replace(narrow, heads=real.kv_heads * 4, layers=layers, vocabulary_size=300)
         monkeypatch.setitem(SHAPES, name, replace(shape, layers=99))
-        write_standin(name, tmp_path / "standin.gguf", layers, seed=seed)
-        return shape, tmp_path / "standin.gguf"
+        write_standin(name, tmp_path / "writer.gguf", layers, seed=seed)
+        return shape, tmp_path / "writer.gguf"
 
     yield write
-    (tmp_path / "standin.gguf").unlink()
+    (tmp_path / "writer.gguf").unlink()
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -87,7 +87,7 @@ def test_lists_by_layer_agree_with_the_tensors_at_any_depth(name, layers):
 
 def test_a_long_prompt_reaches_every_expert_unevenly():
     tokens = np.random.default_rng(1).standard_normal((32768, 512), np.float32)
-    (rows,) = standin._RandomWeights(0).chunks(router(512, 512))
+    (rows,) = writer._RandomWeights(0).chunks(router(512, 512))
     load = np.bincount(np.argpartition(tokens @ rows.T, -10)[:, -10:].ravel(), minlength=512)
     assert load.min() > 0
     assert load.max() > 3 * load.mean()
@@ -156,7 +156,7 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
         if done > 1 << 20:
             raise KeyboardInterrupt
 
-    path = tmp_path / "standin.gguf"
+    path = tmp_path / "writer.gguf"
     write_gguf(
         path, "llama", {"general.name": "old stand-in"}, [planned("blk.0.old", np.ones(8, np.float32))]
     )
@@ -168,4 +168,4 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
 
 def test_a_vocabulary_must_hold_the_bytes(tmp_path):
     with pytest.raises(HeadraceError, match="258 is too small; a stand-in needs 259"):
-        write_standin("qwen3moe-30b", tmp_path / "standin.gguf", vocabulary_size=258)
+        write_standin("qwen3moe-30b", tmp_path / "writer.gguf", vocabulary_size=258)

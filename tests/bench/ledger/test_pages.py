@@ -6,7 +6,7 @@ from support.ledgers import row, save
 from headrace.bench.ledger.pages import stale_files
 from headrace.errors import HeadraceError
 
-PROJECT = Path(__file__).parents[2]
+PROJECT = Path(__file__).parents[3]
 ROWS = [
     row(1000, 2, "r1", engine="ours", floor_s=0.5),
     row(4000, 5, "r1", engine="ours", floor_s=1.0),

@@ -4,8 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.bench.standin_families import STATE, HybridQwen, Keys, Shape, latent_keys
-from headrace.bench.standin_parts import Tensor, Tensors, attention, bias, matrix, norm, norms, selection_bias
+from headrace.bench.synthetic.families import STATE, HybridQwen, Keys, Shape, latent_keys
+from headrace.bench.synthetic.tensors import (
+    Tensor,
+    Tensors,
+    attention,
+    bias,
+    matrix,
+    norm,
+    norms,
+    selection_bias,
+)
 from headrace.formats.types import Type as Q
 
 STREAMS, INDEX_HEAD = 4, 128

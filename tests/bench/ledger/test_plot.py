@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from headrace.bench import plot
+from headrace.bench.ledger import plot
 
 
 def parts(svg, tag):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from headrace.bench.servers.intervals import T_95, compare
+from headrace.bench.serving.intervals import T_95, compare
 
 
 def test_the_table_is_students():
