@@ -62,14 +62,14 @@ def call_device_functions_directly():
 def triton_backend():
     """The card, or else its kernels in Triton's interpreter, whose bfloat16 arithmetic is silently wrong."""
     from headrace.kernels.backend import Backend, open_backend
-    from headrace.kernels.gpu.launch import TritonKernels
-    from headrace.kernels.gpu.tiles import Card
+    from headrace.kernels.gpu.tiles import GpuSpec
+    from headrace.kernels.gpu.triton_kernels import TritonKernels
 
     if HAS_CARD:
         return open_backend("cuda")
     keep_conditions_boolean()
     call_device_functions_directly()
-    kernels = TritonKernels(Card(processors=4, hopper=False), torch.device("cpu"))
+    kernels = TritonKernels(GpuSpec(processors=4, hopper=False), torch.device("cpu"))
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.float32, tensor_cores=True)
 
 

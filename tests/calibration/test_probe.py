@@ -7,7 +7,7 @@ import torch
 
 from headrace.calibration import probe, trials
 from headrace.kernels.backend import open_backend
-from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.reference import Kernels
 from headrace.planner.datasheets import SHEETS, estimated
 from headrace.planner.tally import Tally
@@ -26,8 +26,8 @@ def probed(monkeypatch, tmp_path):
 def test_the_probe_finds_the_rates_of_a_card_that_keeps_to_the_formulas(monkeypatch):
     scale = trials.CARD_SCALE._replace(tokens=2048, width=256, hidden=256, experts=16, heads=2)
     scale = scale._replace(attention=((64, 0), (576, 0), (64, 4096)))
-    kernels = Mock(Kernels, card=Card(82, hopper=False), sort=Kernels().sort)
-    backend = replace(open_backend("cpu"), kernels=kernels, narrow=torch.float16, wide=torch.bfloat16)
+    kernels = Mock(Kernels, gpu=GpuSpec(82, hopper=False), sort=Kernels().sort)
+    backend = replace(open_backend("cpu"), kernels=kernels, dtype=torch.float16, ffn_dtype=torch.bfloat16)
     latest, every_trial = [], trials.Trials.__iter__
 
     def noting(self):

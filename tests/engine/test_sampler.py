@@ -16,7 +16,7 @@ from transformers import (
 
 from headrace.engine.sampler import Sampler, Sampling, likeliest
 from headrace.errors import HeadraceError
-from headrace.kernels.operands import LEADERS
+from headrace.kernels.operands import TOP_LOGITS
 from headrace.kernels.reference import Kernels
 from headrace.runner.logits import Logits
 
@@ -26,7 +26,7 @@ LOGITS = torch.tensor([0.15, 0.4, 0.04, 0.3, 0.1, 0.01]).log()
 
 def with_peaks(values):
     logits = Logits.empty(1, len(values))
-    Kernels().peaks(logits.values.copy_(values), logits.peaks)
+    Kernels().block_max(logits.values.copy_(values), logits.peaks)
     return logits[0]
 
 
@@ -113,7 +113,7 @@ def test_the_leaders_alone_draw_what_the_whole_vocabulary_does(settings):
     (leaders := Logits.empty(1, 0, top_k_only=True)).copy_from(Kernels(), values)
     banned = values[0].topk(2).indices.tolist()
     short, whole = (Sampler(Sampling(**OFF | settings), banned) for _ in range(2))
-    assert short.reach <= LEADERS
+    assert short.reach <= TOP_LOGITS
     for _ in range(300):
         assert short.pick(leaders[0], []) == whole.pick(with_peaks(values[0]), [], np.arange(20_001))
 
@@ -122,7 +122,7 @@ def test_the_leaders_alone_draw_what_the_whole_vocabulary_does(settings):
     "settings", [{"top_k": 0}, {"top_k": 63}, {"temperature": 0, "presence_penalty": -1}]
 )
 def test_other_settings_need_more_than_the_leaders(settings):
-    assert Sampler(Sampling(**settings), [0, 1]).reach > LEADERS
+    assert Sampler(Sampling(**settings), [0, 1]).reach > TOP_LOGITS
 
 
 def test_a_seed_repeats_and_no_seed_does_not():

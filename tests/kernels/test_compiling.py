@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import triton
 
-from headrace.kernels.gpu import kernel as module
+from headrace.kernels.gpu import launcher as module
 from headrace.progress import silent
 
 
@@ -24,7 +24,7 @@ def test_binaries_get_their_launchers_while_no_other_thread_loads_one(monkeypatc
     driver = SimpleNamespace(launcher_cls=lambda *_: events.append(("build", threading.current_thread())))
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(empty, "_compiler", SimpleNamespace(warmup=lambda *_, **__: Binary()))
-    with module.only_compiling(lambda: None, silent):
+    with module.compile_only(lambda: None, silent):
         for size in (*range(20), 7):
             empty[(1,)](size)
     here = threading.current_thread()

@@ -9,12 +9,12 @@ import torch
 from headrace.bench.kernel_checks.compare import TOLERANCES
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.formats.types import Type, dequantize
-from headrace.kernels import mailbox
+from headrace.kernels import task_queue
 from headrace.kernels.backend import open_backend
 from headrace.kernels.cpu.experts import attend
 from headrace.kernels.cpu.team import Team
-from headrace.kernels.operands import NOBODY, Layout
-from headrace.kernels.reference.rows import activated
+from headrace.kernels.operands import NO_EXPERT, Layout
+from headrace.kernels.reference.elementwise import apply_activation
 from headrace.layers.basic import Linear
 from headrace.layers.experts import Experts
 from headrace.layers.weights import Vector, Weight
@@ -50,13 +50,13 @@ def answer(experts, x, asked, threads):
         Team(threads),
     )
     box = desk.queue
-    box.inputs[:], box.experts[:], box.answers[:] = x.flatten(), asked.flatten(), torch.nan
-    box.header[mailbox.POSTED], box.header[mailbox.TOKENS] = 1, TOKENS
+    box.inputs[:], box.experts[:], box.outputs[:] = x.flatten(), asked.flatten(), torch.nan
+    box.header[task_queue.REQUEST_ID], box.header[task_queue.TOKENS] = 1, TOKENS
     with team.at_work():
         assert attend().call(team.address, desk.duty[1])
-    assert box.header[mailbox.REPLIED] == 1
-    assert box.header[mailbox.ANSWERED] == len(set(asked.flatten().tolist()) - {NOBODY})
-    return box.answers.view(TOKENS, CHOSEN, -1)
+    assert box.header[task_queue.REPLY_ID] == 1
+    assert box.header[task_queue.EXPERTS_COMPUTED] == len(set(asked.flatten().tolist()) - {NO_EXPERT})
+    return box.outputs.view(TOKENS, CHOSEN, -1)
 
 
 @pytest.mark.parametrize(
@@ -76,14 +76,14 @@ def test_experts_are_as_exact_as_float16_with_any_threads(activation, types, wid
         strict=True,
     )
     experts = Experts(COUNT, CHOSEN, activation, list(linears))
-    x, asked = 3 * rig.normal(torch.float32, TOKENS, width), rig.choices(TOKENS, COUNT, CHOSEN)
-    x[1], x[2, 7], x[3, 5], asked[4::3, 0] = 0, 1000, torch.nan, NOBODY
+    x, asked = 3 * rig.normal(torch.float32, TOKENS, width), rig.routing(TOKENS, COUNT, CHOSEN)
+    x[1], x[2, 7], x[3, 5], asked[4::3, 0] = 0, 1000, torch.nan, NO_EXPERT
     ours = answer(experts, x, asked, threads=1)
     for (token, choice), expert in np.ndenumerate(asked.numpy()):
-        if expert == NOBODY or token == 3:
+        if expert == NO_EXPERT or token == 3:
             assert ours[token, choice].isnan().all()
         else:
             gates = gate[0](expert, x[token]) if gated else None
-            right = down(expert, activated(activation, gates, up(expert, x[token])))
+            right = down(expert, apply_activation(activation, gates, up(expert, x[token])))
             assert (ours[token, choice] - right).norm() <= TOLERANCES[torch.float16] * right.norm()
     assert torch.equal(answer(experts, x, asked, threads=3).nan_to_num(), ours.nan_to_num())

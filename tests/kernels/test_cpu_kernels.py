@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.bench.kernel_checks import attention, products, rows
+from headrace.bench.kernel_checks import attention, elementwise, gemm, moe
 from headrace.bench.kernel_checks.cases import Case
 from headrace.bench.kernel_checks.compare import check
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
 from headrace.kernels.cpu.launch import NATIVE_FORMS
-from headrace.kernels.operands import NOWHERE, Sight, Span
+from headrace.kernels.operands import NO_INDEX, AttentionParams, SequenceSlice
 
 
 def norm_of_heads(rig, weighted):
@@ -21,36 +21,41 @@ def norm_of_heads(rig, weighted):
 
 
 def store_float32(rig):
-    cells = attention.filled_cells(rig, np.arange(710), 3, 20, quantised=False)
+    cells = attention.filled_kv(rig, np.arange(710), 3, 20, quantized=False)
     x = rig.normal(torch.float32, 3, 3, 32)[..., :20]
-    rig.kernels.store(x, rig.given(np.array([7, NOWHERE, 708]), torch.int64), cells)
+    rig.kernels.store_kv(x, rig.tensor(np.array([7, NO_INDEX, 708]), torch.int64), cells)
     return cells.values.half(), None
 
 
 def attend_across_a_chunks_edge(rig):
-    keys, values = (attention.filled_cells(rig, np.arange(5, 109), 2, 64, quantised=False) for _ in "kv")
+    keys, values = (attention.filled_kv(rig, np.arange(5, 109), 2, 64, quantized=False) for _ in "kv")
     q, out = rig.normal(torch.float32, 6, 12, 64), rig.poisoned(torch.float32, 6, 12, 64)
-    rig.kernels.attend(q, keys, values, rig.spans(Span(0, 6, 5, 98, 0, 0)), Sight(0.25, 50, True), out)
+    rig.kernels.attend(
+        q, keys, values, rig.slices(SequenceSlice(0, 6, 5, 98, 0, 0)), AttentionParams(0.25, 50, True), out
+    )
     return out, torch.float32
 
 
 CASES = [
     *(("rms_norm", Case(norm_of_heads, {"weighted": weighted})) for weighted in (False, True)),
-    *(("rotate", Case(rows.rotate, {"size": 64, "pairs": 24, "adjacent": pairs})) for pairs in (False, True)),
-    ("store", Case(store_float32, {})),
+    *(
+        ("rope", Case(elementwise.rope, {"size": 64, "pairs": 24, "adjacent": pairs}))
+        for pairs in (False, True)
+    ),
+    ("store_kv", Case(store_float32, {})),
     ("attend", Case(attend_across_a_chunks_edge, {})),
     ("attend", Case(attention.attend, {"size": 21, "group": 5, "tokens": 8, "window": 37, "sinks": True})),
-    ("attend", Case(attention.attend, {"size": 64, "group": 8, "tokens": 2, "quantised": True})),
-    *(("linear", Case(products.linear_by_head, {"type": t, "tokens": 8})) for t in (Type.Q8_0, Type.BF16)),
-    ("linears", Case(products.linears, {"tokens": 7})),
-    ("expert_up", Case(products.unusual_experts, {"activation": "clamped_swiglu", "tokens": 8})),
-    ("expert_down", Case(products.experts, {"type": Type.F32, "tokens": 1})),
-    ("combine", Case(products.experts, {"type": Type.F32, "tokens": 20})),
+    ("attend", Case(attention.attend, {"size": 64, "group": 8, "tokens": 2, "quantized": True})),
+    *(("linear", Case(gemm.linear_by_head, {"type": t, "tokens": 8})) for t in (Type.Q8_0, Type.BF16)),
+    ("fused_gemv", Case(gemm.fused_gemv, {"tokens": 7})),
+    ("expert_up", Case(moe.mixed_experts, {"activation": "clamped_swiglu", "tokens": 8})),
+    ("expert_down", Case(moe.experts, {"type": Type.F32, "tokens": 1})),
+    ("combine", Case(moe.experts, {"type": Type.F32, "tokens": 20})),
     *(
-        ("route", Case(products.route, {"count": 40, "chosen": 6, "biased": True, "scoring": scoring}))
+        ("route", Case(moe.route, {"count": 40, "top_k": 6, "biased": True, "scoring": scoring}))
         for scoring in ("softmax", "sigmoid", "root_softplus")
     ),
-    ("sort", Case(products.sort, {"tokens": 10, "count": 12, "chosen": 3})),
+    ("sort", Case(moe.sort, {"tokens": 10, "count": 12, "top_k": 3})),
 ]
 
 

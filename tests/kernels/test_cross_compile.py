@@ -13,18 +13,18 @@ from pathlib import Path
 import pytest
 
 from headrace.bench.kernel_checks.cases import BY_TYPE, CASES
-from headrace.bench.kernel_checks.products import experts
-from headrace.kernels.gpu import launch
-from headrace.kernels.gpu.kernel import Kernel
+from headrace.bench.kernel_checks.moe import experts
+from headrace.kernels.gpu import triton_kernels
+from headrace.kernels.gpu.launcher import Kernel
 from headrace.kernels.gpu.tiles import GEFORCE_SHARED_BYTES
-from headrace.kernels.operands import FEW_TOKENS
+from headrace.kernels.operands import MAX_GEMV_TOKENS
 
 SCRIPT = Path(__file__).parents[1] / "support" / "cross_compile.py"
 GEFORCE = (86, 89, 120)
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10} | dict.fromkeys(GEFORCE, GEFORCE_SHARED_BYTES)
 KERNELS = {"spin"} | {
     name
-    for part in launch.TritonKernels.__mro__
+    for part in triton_kernels.TritonKernels.__mro__
     for name, value in vars(sys.modules[part.__module__]).items()
     if isinstance(value, Kernel)
 }
@@ -48,7 +48,9 @@ def test_every_tile_shape(capability):
 @pytest.mark.parametrize("turn", range(len(GEFORCE)))
 def test_every_type(turn):
     """In the experts' products, which decode both to float16 and by way of float32."""
-    cases = [case for case in BY_TYPE if case.problem is experts and case.settings["tokens"] > FEW_TOKENS]
+    cases = [
+        case for case in BY_TYPE if case.problem is experts and case.settings["tokens"] > MAX_GEMV_TOKENS
+    ]
     assert "expert_up" in assert_all_fit(GEFORCE[turn], cases[turn :: len(GEFORCE)])
 
 

@@ -37,7 +37,7 @@ def assert_exact(backend, type, rows, width):
     out = torch.full((rows, width), 7.0, device=backend.device)
     matrix = Matrix(layout, torch.from_numpy(data).flatten().to(backend.device))
     with np.errstate(all="ignore"):
-        backend.kernels.expand(matrix, out)
+        backend.kernels.dequantize(matrix, out)
         np.testing.assert_array_equal(patterns(out.cpu().numpy()), patterns(dequantize(data, type)))
 
 

@@ -8,7 +8,7 @@ from support.specimens import specimen
 import headrace
 from headrace.errors import HeadraceError
 from headrace.kernels.backend import open_backend
-from headrace.kernels.operands import Cells
+from headrace.kernels.operands import KVTensor
 
 # Rounding to 127 steps of a run's largest value, which for normal values is about 2.3 times their spread.
 Q8_0 = 2.3 / 127 / 12**0.5
@@ -37,8 +37,8 @@ def test_cells_hold_the_bytes_of_q8_0(triton_backend):
     right = gguf.quantize(x.float().numpy(), gguf.GGMLQuantizationType.Q8_0).reshape(-1, 34)
     for backend in (triton_backend, open_backend("cpu")):
         inputs = x.to(backend.device)
-        cells = Cells(torch.empty_like(inputs, dtype=torch.int8), inputs.new_empty(5, 2, 2))
-        backend.kernels.store(inputs, torch.arange(5, device=backend.device), cells)
+        cells = KVTensor(torch.empty_like(inputs, dtype=torch.int8), inputs.new_empty(5, 2, 2))
+        backend.kernels.store_kv(inputs, torch.arange(5, device=backend.device), cells)
         parts = [part.cpu().numpy().view(np.uint8).reshape(len(right), -1) for part in reversed(cells)]
         assert np.array_equal(np.hstack(parts), right)
 

@@ -22,7 +22,7 @@ from support.placement import (
 
 import headrace
 from headrace.config import OffloadConfig
-from headrace.kernels.mailbox import CREDIT, CROSSING, FIRST_PRICE, RENEWAL
+from headrace.kernels.task_queue import CREDIT, FIRST_TOKEN_COST, REFRESH_PERIOD, TRANSFER_COST
 from headrace.offload import cpu_experts as lane_module
 from headrace.offload import cpu_workers as workers_module
 from headrace.planner.prices import IDLE, LaneRates, Prices
@@ -73,7 +73,7 @@ def test_every_use_is_counted_and_the_cache_is_renewed_whatever_the_share(engine
     let_the_device_fetch(engine, reachable)
     runner.workers.experts.set_costs(Prices.for_share(1))
     runner.arena.cache.clear()
-    for _ in range(steps := CHOSEN * RENEWAL):
+    for _ in range(steps := CHOSEN * REFRESH_PERIOD):
         engine.logits([7])
     uses = engine.tiers.uses
     assert sum(uses) == steps * LAYERS * CHOSEN
@@ -151,10 +151,10 @@ def test_a_lane_that_loses_time_is_suspended_and_tried_ever_more_seldom(adaptive
         lane.set_costs(prices, seconds_saved=-1)  # as if it kept the device waiting for a second
         assert 0 < adaptive.on_cpu(after=0) < full / 2  # the device itself stops asking, after one layer
         assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=backoff - 0.125) == 0
-        assert adaptive.workers.suspended and lane.queue.notes[CREDIT] == 0
+        assert adaptive.workers.suspended and lane.queue.counters[CREDIT] == 0
         adaptive.now += 0.125
         adaptive.workers.review()
-        assert not adaptive.workers.suspended and lane.queue.notes[CREDIT] > 0
+        assert not adaptive.workers.suspended and lane.queue.counters[CREDIT] > 0
     lane.set_costs(prices)
     assert all(adaptive.on_cpu(after=1) > full / 2 for _ in range(2))
 
@@ -233,9 +233,9 @@ def test_a_slower_link_makes_the_lane_cheaper(engine, monkeypatch):
     runner.workers._share = None
     for runner.streamer.transfers.limit in (None, 1000):
         runner.workers.calibrate()
-        prices.append(int(runner.workers.experts.queue.notes[FIRST_PRICE]))
+        prices.append(int(runner.workers.experts.queue.counters[FIRST_TOKEN_COST]))
     assert prices[0] > prices[1] == 0
-    assert LaneRates(link=12e9, first=48e9, further=96e9).prices == (CROSSING / 4, CROSSING / 8, 0)
+    assert LaneRates(link=12e9, first=48e9, further=96e9).prices == (TRANSFER_COST / 4, TRANSFER_COST / 8, 0)
 
 
 def test_a_lane_that_pays_serves_longer_prompts(engine, device):

@@ -11,7 +11,7 @@ from headrace.calibration.probe import this_machine
 from headrace.config import OffloadConfig
 from headrace.engine.prediction import Predictor
 from headrace.kernels.backend import find_device
-from headrace.kernels.mailbox import CROSSING
+from headrace.kernels.task_queue import TRANSFER_COST
 from headrace.planner.footprint import Bank
 from headrace.planner.forecast import Phases, overlapped
 from headrace.planner.memory import SHORT_PASS, Budget
@@ -106,7 +106,7 @@ def test_the_lanes_expected_share_is_what_its_prices_give_it(tokens):
     bank, rates, random = Bank(256, 8, 0, 0, 0), LaneRates(20e9, 50e9, 200e9), np.random.default_rng(0)
     counts = np.sort(random.binomial(tokens, random.beta(1, 256 / 8 - 1, 400_000)))
     counts, (first, further, _) = counts[counts > 0], rates.prices
-    link = CROSSING * np.arange(len(counts), 0, -1)
+    link = TRANSFER_COST * np.arange(len(counts), 0, -1)
     taken = np.cumsum(first + further * (counts - 1)) < link
     assert rates.share(bank, tokens) == pytest.approx(taken.mean(), abs=0.015)
 

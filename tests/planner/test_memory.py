@@ -121,7 +121,7 @@ def test_every_slot_fills_the_context_together_in_the_least_memory_that_loads(na
 
 
 def test_only_idle_memory_keeps_the_state_of_resting_conversations():
-    card = replace(open_backend("cpu"), narrow=torch.float16, wide=torch.bfloat16, tensor_cores=True)
+    card = replace(open_backend("cpu"), dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True)
 
     def plan_in(nbytes):
         with GgufFile(specimen(RECURRENT).path) as file:

@@ -17,9 +17,9 @@ from triton.backends.nvidia.driver import CudaDriver
 from headrace.bench.kernel_checks.cases import CASES
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
-from headrace.kernels.gpu.kernel import Kernel, bundle, generation, kernel, only_compiling, take_turn
-from headrace.kernels.gpu.launch import TritonKernels
-from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.gpu.launcher import Kernel, bundle, compile_only, generation, kernel, take_turn
+from headrace.kernels.gpu.tiles import GpuSpec
+from headrace.kernels.gpu.triton_kernels import TritonKernels
 from headrace.progress import silent
 
 
@@ -85,10 +85,10 @@ if __name__ == "__main__":
     triton.knobs.runtime.kernel_load_end_hook.add(note_loading)
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "on_launch")
     hook.value = ctypes.cast(record, ctypes.c_void_p).value
-    kernels = TritonKernels(Card(processors=100, hopper=capability == 90), cpu)
+    kernels = TritonKernels(GpuSpec(processors=100, hopper=capability == 90), cpu)
     backend = Backend(cpu, kernels, torch.float16, torch.bfloat16, tensor_cores=True)
 
-    with only_compiling(lambda: None, silent):
+    with compile_only(lambda: None, silent):
         run_all()
     launch, Kernel._launch = Kernel._launch, launch_both_ways
     run_all()

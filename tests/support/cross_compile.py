@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from headrace.bench.kernel_checks.cases import CASES, Case
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
-from headrace.kernels.gpu.integers import spin
-from headrace.kernels.gpu.launch import TritonKernels
-from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.gpu.int8 import spin
+from headrace.kernels.gpu.tiles import GpuSpec
+from headrace.kernels.gpu.triton_kernels import TritonKernels
 
 
 def compile_instead_of_launching(capability):
@@ -34,12 +34,12 @@ def compile_instead_of_launching(capability):
     )
     binaries, run = {}, triton.JITFunction.run
 
-    def compile_only(self, *arguments, grid, warmup, **settings):
+    def run_without_launching(self, *arguments, grid, warmup, **settings):
         binary = run(self, *arguments, grid=grid, warmup=True, **settings)
         binaries[binary.hash] = binary
 
-    triton.JITFunction.run = compile_only
-    kernels = TritonKernels(Card(processors=100, hopper=capability == 90), torch.device("cpu"))
+    triton.JITFunction.run = run_without_launching
+    kernels = TritonKernels(GpuSpec(processors=100, hopper=capability == 90), torch.device("cpu"))
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, tensor_cores=True), binaries
 
 

@@ -94,7 +94,7 @@ def plan_report(
         "device": machine.name,
         "has_card": bool(machine.card),
         "estimated": [part for part, is_estimated in estimates.items() if is_estimated],
-        "products": "int8" if outlook.steps.backend.integers else "fp16",
+        "products": "int8" if outlook.steps.backend.int8_gemm else "fp16",
         "link_bytes_per_s": round(machine.rate("link")),
         "disk_bytes_per_s": round(disk) if needs_disk else None,
         "context": outlook.context,
@@ -135,9 +135,9 @@ def build_scenario(file: GgufFile, options: ModelConfig, hardware: Hardware) -> 
         machine = at_a_glance(device) if hardware.glances else this_machine(device, afresh=hardware.afresh)
         limits = partial(budgets, device, vram, ram)
     if machine.card:
-        integers = machine.integers if hardware.products == "auto" else backend.integers
+        integers = machine.integers if hardware.products == "auto" else backend.int8_gemm
         backend = replace(
-            backend, narrow=torch.float16, wide=torch.bfloat16, tensor_cores=True, integers=integers
+            backend, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True, int8_gemm=integers
         )
     model, plan = fit(draft, backend, limits)
     if ram is None or not hardware.gpu:

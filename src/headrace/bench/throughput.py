@@ -54,7 +54,7 @@ class HardwareBaseline:
         arithmetic, rates = Arithmetic(engine.model, engine.backend), self.rates
         positions = range(workload.depth, workload.context)
         products = arithmetic.products(len(positions), outputs=bool(workload.prompt) + workload.generated)
-        computing = products / (rates.integers if engine.backend.integers else rates.floats)
+        computing = products / (rates.integers if engine.backend.int8_gemm else rates.floats)
         return max(expert_bytes / rates.link, computing + arithmetic.mixing(positions) / rates.floats)
 
     def planner(self, engine: Engine) -> Callable[[Workload], float]:

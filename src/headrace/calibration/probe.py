@@ -88,7 +88,7 @@ def profile_path(device: torch.device) -> Path:
 def measure(backend: Backend, scale: Scale, name: str) -> Machine:
     """Each trial gives the rate at which its tally is the time that it took."""
     device, trials = backend.device, Trials(backend, scale)
-    machine = Machine(name, getattr(backend.kernels, "card", None), backend.integers, rates := {})
+    machine = Machine(name, getattr(backend.kernels, "gpu", None), backend.int8_gemm, rates := {})
 
     def timed(work: Callable[[], object]) -> float:
         return _seconds(work, device, scale.seconds)

@@ -14,7 +14,16 @@ from torch import Tensor
 from headrace.formats.types import Type
 from headrace.kernels import operands as op
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import CHUNK, FLOAT_DTYPES, FLOAT_TYPES, Cells, Layout, Stack, Tiling, Window
+from headrace.kernels.operands import (
+    FLOAT_DTYPES,
+    FLOAT_TYPES,
+    SSM_CHUNK,
+    ExpertMatrices,
+    ExpertTiling,
+    KVTensor,
+    Layout,
+    TileWindow,
+)
 from headrace.planner.footprint import Bank
 from headrace.planner.passes import most_tiles, tile_rows
 from headrace.planner.tally import Tally
@@ -52,9 +61,9 @@ class Trials:
     def __init__(self, backend: Backend, scale: Scale) -> None:
         self._backend, self._kernels, self._scale = backend, backend.kernels, scale
         self._floats, self._halves = (
-            partial(self._normal, dtype) for dtype in (torch.float32, backend.narrow)
+            partial(self._normal, dtype) for dtype in (torch.float32, backend.dtype)
         )
-        self._plain = FLOAT_TYPES[backend.narrow], FLOAT_TYPES[backend.wide]
+        self._plain = FLOAT_TYPES[backend.dtype], FLOAT_TYPES[backend.ffn_dtype]
 
     def __iter__(self) -> Iterator[Trial]:
         tokens, width, *_ = scale = self._scale
@@ -123,22 +132,25 @@ class Trials:
         _, width, size, experts, *_ = self._scale
         stack = self._stack(Layout(type, size, width))
         counts, out = torch.ones_like(stack.addresses).int(), self._halves(experts, size, width)
-        run = partial(self._kernels.expand_experts, stack, counts, out)
+        run = partial(self._kernels.dequantize_experts, stack, counts, out)
         return Trial(f"expand {type.name}", run, lambda tally: tally.expand(stack.layout, experts))
 
     def _attention(self, size: int, past: int) -> Trial:
         tokens, heads, latent = self._scale.tokens, self._scale.heads, size > 512
-        keys, values = map(Cells, self._normal(torch.float16, 2, past + tokens, 1 if latent else 2, size))
+        keys, values = map(KVTensor, self._normal(torch.float16, 2, past + tokens, 1 if latent else 2, size))
         q, out = self._halves(tokens, heads, size), self._halves(tokens, heads, min(size, 512))
-        cells = keys, keys.narrowed(512) if latent else values
-        rate, sight = f"{'prefix' if past else 'attend'} {size}", op.Sight(size**-0.5)
+        cells = keys, keys.head_prefix(512) if latent else values
+        rate, sight = f"{'prefix' if past else 'attend'} {size}", op.AttentionParams(size**-0.5)
         return self._call(rate, "attend", q, *cells, self._spans(past), sight, out, past=past)
 
     def _recurrent(self) -> Iterator[Trial]:
         floats, halves, spans = self._floats, self._halves, self._spans(0)
         tokens, heads, size = self._scale.tokens, 2 * self._scale.heads, 128
         decay = op.Decay(floats(tokens, heads), floats(heads), -floats(heads).abs() / 64)
-        states, notes = floats(1, heads, size, size), (halves(tokens, heads, 2, CHUNK), floats(tokens, heads))
+        states, notes = (
+            floats(1, heads, size, size),
+            (halves(tokens, heads, 2, SSM_CHUNK), floats(tokens, heads)),
+        )
         inputs = halves(tokens, 2 * heads, size) / size**0.5, floats(tokens, heads), decay, False
         yield self._call(
             "delta_rule", "delta_rule", *inputs, states, spans, notes, halves(tokens, heads, size)
@@ -146,7 +158,7 @@ class Trials:
         xbc, out = halves(tokens, 3 * heads // 2 * size), floats(tokens, heads, size)
         yield self._call("scan", "scan", xbc, decay, floats(heads), states, spans, out)
 
-    def _sorted(self, tokens: int) -> tuple[Tensor, Tiling]:
+    def _sorted(self, tokens: int) -> tuple[Tensor, ExpertTiling]:
         count = self._scale.experts
         choices, bank = (
             self._floats(tokens, count).topk(CHOSEN).indices.sort().values.int(),
@@ -154,21 +166,23 @@ class Trials:
         )
         rows, tiles = tile_rows(bank, tokens), most_tiles(bank, tokens, count)
         sizes = count + 1, count, tiles, tiles * rows, choices.shape
-        self._kernels.sort(choices, tiling := Tiling(rows, *(choices.new_zeros(size) for size in sizes)))
+        self._kernels.sort(
+            choices, tiling := ExpertTiling(rows, *(choices.new_zeros(size) for size in sizes))
+        )
         return choices, tiling
 
-    def _routed(self, tokens: int) -> tuple[Tensor, Window, Tensor, Tensor]:
+    def _routed(self, tokens: int) -> tuple[Tensor, TileWindow, Tensor, Tensor]:
         """Random choices, a window on them all, and room for its hidden values and answers."""
         (choices, tiling), scale = self._sorted(tokens), self._scale
-        rows = partial(self._normal, self._backend.wide, len(tiling.token_of_row))
-        window = Window(tiling, range(scale.experts), 0, len(tiling.expert_of_tile))
+        rows = partial(self._normal, self._backend.ffn_dtype, len(tiling.token_of_row))
+        window = TileWindow(tiling, range(scale.experts), 0, len(tiling.expert_of_tile))
         return choices, window, rows(scale.hidden), rows(scale.width)
 
-    def _stack(self, layout: Layout) -> Stack:
+    def _stack(self, layout: Layout) -> ExpertMatrices:
         """The groups share their bytes, which are still too many for a card's cache."""
         distinct = self._scale.experts // GROUPS
         store = self._weights(layout._replace(rows=distinct * layout.rows))
-        return Stack(
+        return ExpertMatrices(
             layout, store, torch.arange(distinct, device=store.device).repeat(GROUPS) * layout.nbytes
         )
 
@@ -178,9 +192,9 @@ class Trials:
             return self._normal(dtype, layout.rows * layout.width).div_(layout.width**0.5).view(torch.uint8)
         return torch.randint(0x20, 0x30, (layout.nbytes,), dtype=torch.uint8, device=self._backend.device)
 
-    def _spans(self, past: int) -> op.Spans:
-        span = op.Span(0, self._scale.tokens, 0, past, 0, 0)
-        return op.Spans(
+    def _spans(self, past: int) -> op.SliceTable:
+        span = op.SequenceSlice(0, self._scale.tokens, 0, past, 0, 0)
+        return op.SliceTable(
             torch.tensor([span], dtype=torch.int32, device=self._backend.device), span.tokens, span
         )
 

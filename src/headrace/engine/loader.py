@@ -103,7 +103,7 @@ def _log_plan(model: Model, backend: Backend, plan: MemoryPlan) -> None:
         "%s on %s%s: a context of %d in %s, with room for %d%% of the experts",
         model.source.architecture,
         backend.device,
-        " with int8 GEMMs" if backend.integers else "",
+        " with int8 GEMMs" if backend.int8_gemm else "",
         plan.context,
         format_size(plan.arena_bytes),
         100 * min(1, plan.pool_bytes / plan.footprint.expert_bytes),

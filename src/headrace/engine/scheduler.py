@@ -11,7 +11,7 @@ from headrace.engine.health import Health
 from headrace.engine.output import RequestState
 from headrace.engine.request import Token, Totals
 from headrace.errors import HeadraceError
-from headrace.kernels.operands import LEADERS
+from headrace.kernels.operands import TOP_LOGITS
 from headrace.kv_cache.host_state import SLOT_FILE_CARRIES, freeze
 from headrace.kv_cache.manager import Sequence, StatePool
 from headrace.kv_cache.outline import Outline
@@ -242,7 +242,7 @@ class Scheduler:
             return
         entries, vocabulary = list(batch.values()), self._runner.model.vocabulary_size
         top_k_only = all(
-            not state.detached and state.output.reach <= LEADERS <= vocabulary for state in batch
+            not state.detached and state.output.reach <= TOP_LOGITS <= vocabulary for state in batch
         )
         try:
             allocation = Allocation(self._kv_cache, entries)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.formats.slot import Rows
 from headrace.formats.types import Type
-from headrace.kernels.operands import CELL_RUN, FLOAT_DTYPES, FLOAT_TYPES
+from headrace.kernels.operands import FLOAT_DTYPES, FLOAT_TYPES, KV_QUANT_BLOCK
 from headrace.kv_cache.recurrent_state import on_host
 from headrace.layers.kv_cache import hadamard
 from headrace.layers.weights import Record, State
@@ -50,7 +50,10 @@ def gather(record: Record, arrays: Mapping[State, Tensor], positions: range) -> 
         return Rows(own_type(record), np.empty((0, row_bytes(record, own_type(record))), np.uint8))
     if not record.scales:
         return Rows(own_type(record), bytes_of(record.state))
-    runs = bytes_of(record.scales).reshape(-1, SCALE_BYTES), bytes_of(record.state).reshape(-1, CELL_RUN)
+    runs = (
+        bytes_of(record.scales).reshape(-1, SCALE_BYTES),
+        bytes_of(record.state).reshape(-1, KV_QUANT_BLOCK),
+    )
     return Rows(Type.Q8_0, np.hstack(runs).reshape(len(positions), -1))
 
 
@@ -115,14 +118,14 @@ def values_of(rows: Rows) -> Tensor:
     data = torch.from_numpy(rows.data.copy())
     if rows.type is not Type.Q8_0:
         return data.view(FLOAT_DTYPES[rows.type]).float()
-    scales, codes = data.view(len(data), -1, rows.type.block_bytes).split([SCALE_BYTES, CELL_RUN], -1)
+    scales, codes = data.view(len(data), -1, rows.type.block_bytes).split([SCALE_BYTES, KV_QUANT_BLOCK], -1)
     return torch.flatten(scales.view(torch.float16).float() * codes.view(torch.int8), 1)
 
 
 def _bytes_of(values: Tensor, type: Type) -> Tensor:
     if type is not Type.Q8_0:
         return values.to(FLOAT_DTYPES[type]).view(torch.uint8)
-    runs = values.view(len(values), -1, CELL_RUN)
+    runs = values.view(len(values), -1, KV_QUANT_BLOCK)
     scales = runs.abs().amax(-1, keepdim=True) / 127
     codes = (runs / scales.clamp(min=1e-30)).round_().to(torch.int8)
     return torch.cat([scales.half().view(torch.uint8), codes.view(torch.uint8)], -1).flatten(1)

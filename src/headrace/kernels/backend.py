@@ -9,8 +9,8 @@ import torch
 from headrace.errors import HeadraceError
 from headrace.kernels.compatibility import check_architecture, check_toolchain, count_gpus
 from headrace.kernels.cpu.launch import CpuKernels
-from headrace.kernels.gpu.tiles import Card
-from headrace.kernels.operands import FEW_TOKENS, FLOAT_DTYPES, Layout
+from headrace.kernels.gpu.tiles import GpuSpec
+from headrace.kernels.operands import FLOAT_DTYPES, MAX_GEMV_TOKENS, Layout
 from headrace.kernels.reference import Kernels
 
 
@@ -20,18 +20,18 @@ class Backend:
     kernels: Kernels
     # Activations. Normalised values and attention's are bounded, and get the more exact 16-bit format.
     # What a feed-forward network makes of them is not: real experts pass float16's 65,504.
-    narrow: torch.dtype
-    wide: torch.dtype
+    dtype: torch.dtype
+    ffn_dtype: torch.dtype
     tensor_cores: bool  # products need whole tiles, and gain by weights expanded to 16 bits
-    integers: bool = False  # long passes multiply quantised weights in int8; on a CPU, only to mirror a card
+    int8_gemm: bool = False  # long passes multiply quantised weights in int8; on a CPU, only to mirror a card
 
-    def rounds(self, *layouts: Layout) -> bool:
+    def uses_int8(self, *layouts: Layout) -> bool:
         """Whether a long pass multiplies by these in int8. Floats, as routers are, keep their digits."""
-        return self.integers and not any(layout.type in FLOAT_DTYPES for layout in layouts)
+        return self.int8_gemm and not any(layout.type in FLOAT_DTYPES for layout in layouts)
 
-    def passing(self, tokens: int) -> AbstractContextManager[None]:
+    def forward_scope(self, tokens: int) -> AbstractContextManager[None]:
         """Around a pass."""
-        if isinstance(self.kernels, CpuKernels) and tokens <= FEW_TOKENS:
+        if isinstance(self.kernels, CpuKernels) and tokens <= MAX_GEMV_TOKENS:
             return self.kernels.crew.stepping()
         return nullcontext()
 
@@ -65,22 +65,22 @@ def open_backend(name: str, products: str = "fp16") -> Backend:
     if (device := find_device(name)).type == "cuda":
         return _card_backend(device, products)
     floats = torch.float32, torch.float32
-    return Backend(device, CpuKernels(), *floats, tensor_cores=False, integers=products == "int8")
+    return Backend(device, CpuKernels(), *floats, tensor_cores=False, int8_gemm=products == "int8")
 
 
-def card_of(device: torch.device) -> Card:
+def gpu_spec(device: torch.device) -> GpuSpec:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, hopper=properties.major == 9)
+    return GpuSpec(properties.multi_processor_count, hopper=properties.major == 9)
 
 
 def _card_backend(device: torch.device, products: str) -> Backend:
     check_toolchain()
-    from headrace.kernels.gpu.integers import WORTHWHILE_GAIN, integer_gain
-    from headrace.kernels.gpu.launch import TritonKernels
+    from headrace.kernels.gpu.int8 import WORTHWHILE_GAIN, integer_gain
+    from headrace.kernels.gpu.triton_kernels import TritonKernels
 
-    kernels = TritonKernels(card_of(device), device)
+    kernels = TritonKernels(gpu_spec(device), device)
     torch.cuda.set_device(device)
-    integers = (
-        integer_gain(kernels.card, device) > WORTHWHILE_GAIN if products == "auto" else products == "int8"
+    int8_gemm = (
+        integer_gain(kernels.gpu, device) > WORTHWHILE_GAIN if products == "auto" else products == "int8"
     )
-    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True, integers=integers)
+    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True, int8_gemm=int8_gemm)

@@ -11,19 +11,21 @@ from headrace.formats.types import Type
 
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
-EXPANDED_TYPES = FLOAT_TYPES | {torch.int8: Type.I8}
+DEQUANTIZED_TYPES = FLOAT_TYPES | {torch.int8: Type.I8}
 
-FEW_TOKENS = 8  # up to here each token has products of its own, and so the same bits whatever is beside it
-LEADERS = 64  # of a row of logits: the highest, which are all that most samplers need
-STRETCH = 128  # logits that have one peak between them
-CHUNK = 64  # tokens that a recurrent rule takes at once
-UNIT_EPSILON = 1e-6  # added to a squared length before dividing by its root
-CELL_RUN = 32  # values of a quantised cell that share a scale
-LEAST_WEIGHT_SUM = 2.0**-14  # a floor under what a token's routing weights are divided by
-LEAST_MATCH = 1e-6  # and one under the size of a match, before its root is taken
-SCORES_STEP = 16  # an indexer's scores for a query take a multiple of this many places
-NOWHERE = NOBODY = -1  # the cell and the experts of a row that is padding
-NEVER, BARRED = -1, 2**31 - 1  # as the times at which a slot of the cache was used
+MAX_GEMV_TOKENS = (
+    8  # up to here each token has products of its own, and so the same bits whatever is beside it
+)
+TOP_LOGITS = 64  # of a row of logits: the highest, which are all that most samplers need
+LOGIT_BLOCK = 128  # logits that have one peak between them
+SSM_CHUNK = 64  # tokens that a recurrent rule takes at once
+L2_NORM_EPSILON = 1e-6  # added to a squared length before dividing by its root
+KV_QUANT_BLOCK = 32  # values of a quantised cell that share a scale
+MIN_WEIGHT_SUM = 2.0**-14  # a floor under what a token's routing weights are divided by
+MIN_SIMILARITY = 1e-6  # and one under the size of a match, before its root is taken
+SCORE_ALIGNMENT = 16  # an indexer's scores for a query take a multiple of this many places
+NO_INDEX = NO_EXPERT = -1  # the cell and the experts of a row that is padding
+NEVER_USED, LOCKED = -1, 2**31 - 1  # as the times at which a slot of the cache was used
 
 Activation = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu", "squared_relu"]
 SWIGLU_LIMIT = 10.0  # of the limited one's inputs
@@ -60,7 +62,7 @@ class Matrix(NamedTuple):
     layout: Layout
     data: Tensor  # uint8 [layout.nbytes]
 
-    def slab(self, first: int, rows: int) -> "Matrix":
+    def slice_rows(self, first: int, rows: int) -> "Matrix":
         """Up to `rows` rows, from `first` on."""
         layout = self.layout._replace(rows=min(rows, self.layout.rows - first))
         start = first * layout.row_bytes
@@ -74,24 +76,24 @@ class Affine(NamedTuple):
     bias: Tensor | None = None  # float32 [experts * rows]
 
 
-AS_IT_IS = Affine()
+NO_AFFINE = Affine()
 
 
-class Product(NamedTuple):
+class LinearArgs(NamedTuple):
     """The arguments of `linear`, but for its input."""
 
     matrix: Matrix
     out: Tensor
-    affine: Affine = AS_IT_IS
+    affine: Affine = NO_AFFINE
 
 
-class Stack(NamedTuple):
+class ExpertMatrices(NamedTuple):
     """The same matrix of each expert in a group, wherever each one lies."""
 
     layout: Layout
     store: Tensor  # uint8
     addresses: Tensor  # int64 [experts in the group], offsets into `store`; any stride
-    affine: Affine = AS_IT_IS  # of all the layer's experts
+    affine: Affine = NO_AFFINE  # of all the layer's experts
 
     def at(self, address: int) -> Matrix:
         return Matrix(self.layout, self.store[address : address + self.layout.nbytes])
@@ -101,14 +103,14 @@ class Gating(NamedTuple):
     """How a router's logits become weights."""
 
     scoring: Scoring = "softmax"
-    normalised: bool = True  # the chosen scores are divided by their sum
+    normalized: bool = True  # the chosen scores are divided by their sum
     scale: float = 1.0
     groups: int = 1  # of neighbouring experts; a group scores the sum of its two best
     kept_groups: int = 1
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ExpertTiling:
     """Every (token, expert) pair as a row, sorted by expert, each expert padded to whole tiles.
 
     Tiles are numbered across experts, so a product launches no work for an expert that nobody chose.
@@ -123,20 +125,20 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Window:
+class TileWindow:
     """Up to `tiles` tiles of a group of experts, after its first `skip`.
 
     The host does not know how many tiles a group has. It launches windows for the worst case, and
     those past the end do nothing.
     """
 
-    tiling: Tiling
+    tiling: ExpertTiling
     experts: range
     skip: int
     tiles: int
 
 
-class Shelving(NamedTuple):
+class DeviceLayerCache(NamedTuple):
     """One layer's part of the expert cache, as the card keeps it."""
 
     owners: Tensor  # int32 [slots]: the expert in each, or NOBODY
@@ -149,26 +151,26 @@ class Shelving(NamedTuple):
     expert_bytes: int
 
 
-class Cells(NamedTuple):
-    """Keys or values: float16, or int8 with a scale for each `CELL_RUN`."""
+class KVTensor(NamedTuple):
+    """Keys or values: float16, or int8 with a scale for each `KV_QUANT_BLOCK`."""
 
     values: Tensor  # [context, heads, size]
     scales: Tensor | None = None  # float16 [context, heads, size / CELL_RUN]
 
-    def narrowed(self, size: int) -> "Cells":
+    def head_prefix(self, size: int) -> "KVTensor":
         """The start of each head."""
-        scales = None if self.scales is None else self.scales[..., : size // CELL_RUN]
-        return Cells(self.values[..., :size], scales)
+        scales = None if self.scales is None else self.scales[..., : size // KV_QUANT_BLOCK]
+        return KVTensor(self.values[..., :size], scales)
 
 
-class Entries(NamedTuple):
+class CompressedKV(NamedTuple):
     """One row for each finished block of a sequence's tokens, which the cell of its first token finds."""
 
     values: Tensor  # float16 [context - block + 1, size]; rows may overlap
     block: int
 
 
-class Finish(NamedTuple):
+class NormRope(NamedTuple):
     """An entry is normalised, and then its end is rotated by its block's first position."""
 
     weight: Tensor  # float32 [size]
@@ -184,7 +186,7 @@ class Shortlist(NamedTuple):
     new: bool  # it is to be written, and does not bind the indexer that does so
 
 
-class Sight(NamedTuple):
+class AttentionParams(NamedTuple):
     """Which earlier keys a query sees, and how it weighs them."""
 
     scale: float
@@ -210,21 +212,21 @@ class ChannelDecay(NamedTuple):
     floor: float  # negative
 
 
-class Span(NamedTuple):
+class SequenceSlice(NamedTuple):
     """A run of consecutive tokens from one sequence."""
 
     row: int  # its first, in the batch
     tokens: int
-    cell: int  # the sequence's first
+    kv_start: int  # the sequence's first
     past: int  # tokens before the span
     source: int  # the slot that carried state is read from, unless there is no past
     target: int  # and the one it is written to
 
 
 @dataclass(frozen=True)
-class Spans:
+class SliceTable:
     """A ragged batch."""
 
-    table: Tensor  # int32, a `Span` in each row
+    table: Tensor  # int32, a `SequenceSlice` in each row
     longest: int  # or more
-    sole: Span | None = None  # the only row, for kernels that need a long span's lengths on the host
+    sole: SequenceSlice | None = None  # the only row, for kernels that need a long span's lengths on the host

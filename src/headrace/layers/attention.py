@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headrace.kernels.operands import Sight
+from headrace.kernels.operands import AttentionParams
 from headrace.layers.basic import Linear, Norm, project, projections
 from headrace.layers.blueprint import Blueprint
 from headrace.layers.kv_cache import FullCache, smallest_cache
@@ -49,24 +49,24 @@ class Attention:
         self.norms = [Norm.load(source, name, size) for name in ("attn_q_norm", "attn_k_norm") if head_norms]
         self.rope, self.size, self.gated = rope, size, gated
         self.sinks = source.vector("attn_sinks.weight", heads) if sinks else None
-        self.sight = Sight(scale or size**-0.5, window, chunked)
+        self.sight = AttentionParams(scale or size**-0.5, window, chunked)
         self.cache = smallest_cache(source, kv_heads, size, window)
         source.records += self.cache.records(source.index, self.sight)
         self.output = Linear.load(source, "attn_output", source.count("embedding_length"), heads * size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.narrow))
+        q, k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.dtype))
         q, gate = (q[:, 0::2], q[:, 1::2]) if self.gated else (q, None)
         q, k = self.position(ops, q, k, batch)
         mixed = self.attend(ops, x, q, k, v, batch)
         if gate is not None:
-            ops.kernels.gate(mixed, gate)
+            ops.kernels.sigmoid_gate(mixed, gate)
         return self.output(ops, mixed.flatten(1))
 
     def remember(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         """Only write the keys and values."""
         assert isinstance(self.cache, FullCache)
-        k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv[1:], ops.narrow))
+        k, v = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv[1:], ops.dtype))
         if self.norms:
             self.norms[1](ops, k, out=k)
         if self.rope:

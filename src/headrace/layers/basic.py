@@ -31,7 +31,7 @@ class Norm:
         return Norm(source.real("attention.layer_norm_rms_epsilon", fallback))
 
     def __call__(self, ops: Ops, x: Tensor, out: Tensor | None = None, **gates: Tensor) -> Tensor:
-        out = ops.scratch.take(ops.narrow, *x.shape) if out is None else out
+        out = ops.scratch.take(ops.dtype, *x.shape) if out is None else out
         ops.kernels.rms_norm(x, ops.optional(self.weight), self.epsilon, out, **gates)
         return out
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import CHUNK, ChannelDecay
+from headrace.kernels.operands import SSM_CHUNK, ChannelDecay
 from headrace.layers.basic import Linear, Norm, project_into, projections
 from headrace.layers.blueprint import Blueprint
 from headrace.layers.convolution import Convolution
@@ -20,7 +20,7 @@ class LowRank:
         self.up = Linear.load(source, f"{name}_b", rows, rank)
 
     def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.up(ops, self.down(ops, x, ops.narrow), dtype)
+        return self.up(ops, self.down(ops, x, ops.dtype), dtype)
 
 
 class ChannelDeltaNet:
@@ -52,23 +52,25 @@ class ChannelDeltaNet:
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         tokens, take = len(x), ops.scratch.take
-        mixed = take(ops.narrow, tokens, self.heads, self.size)
+        mixed = take(ops.dtype, tokens, self.heads, self.size)
         with ops.scratch.scope():
             qkv, logits = (
                 self._convolved(ops, x, batch),
                 self.forgetting(ops, x, torch.float32).view_as(mixed),
             )
             decay = ChannelDecay(logits, ops[self.bias], ops[self.rate], self.floor)
-            notes = take(ops.narrow, tokens, self.heads, 2, CHUNK), take(ops.narrow, *mixed.shape)
+            notes = take(ops.dtype, tokens, self.heads, 2, SSM_CHUNK), take(ops.dtype, *mixed.shape)
             ops.kernels.channel_delta_rule(
                 qkv, self.beta(ops, x), decay, ops[self.state], batch.legs, notes, mixed
             )
-        ops.kernels.gate(self.norm(ops, mixed, out=mixed), self.gate(ops, x, ops.narrow).view_as(mixed))
+        ops.kernels.sigmoid_gate(
+            self.norm(ops, mixed, out=mixed), self.gate(ops, x, ops.dtype).view_as(mixed)
+        )
         return self.output(ops, mixed.flatten(1))
 
     def _convolved(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        out = ops.scratch.take(ops.narrow, len(x), 3 * self.heads, self.size)
+        out = ops.scratch.take(ops.dtype, len(x), 3 * self.heads, self.size)
         with ops.scratch.scope():
-            qkv = ops.scratch.take(ops.narrow, len(x), 3 * self.heads * self.size)
+            qkv = ops.scratch.take(ops.dtype, len(x), 3 * self.heads * self.size)
             project_into(ops, x, self.qkv, qkv.chunk(3, 1))
             return self.convolution(ops, qkv, batch, out)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import Entries, Sight
+from headrace.kernels.operands import AttentionParams, CompressedKV
 from headrace.layers.attention import head_size
 from headrace.layers.basic import Linear, Norm, project
 from headrace.layers.blueprint import Blueprint
@@ -15,7 +15,7 @@ from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
 from headrace.layers.weights import Record
 
-History = Callable[[Ops, Tensor, Tensor, Batch], tuple[Entries, Tensor | None]]
+History = Callable[[Ops, Tensor, Tensor, Batch], tuple[CompressedKV, Tensor | None]]
 """From the layer's input and that of its queries: the entries, and unless it is all, those that each sees."""
 
 
@@ -47,14 +47,17 @@ class CompressedAttention:
             Linear.load(source, "attn_kv", size, width),
             Norm.load(source, "attn_kv_a_norm", size),
         )
-        self.sinks, self.sight = source.vector("attn_sinks.weight", heads), Sight(size**-0.5, window)
+        self.sinks, self.sight = (
+            source.vector("attn_sinks.weight", heads),
+            AttentionParams(size**-0.5, window),
+        )
         self.ring = Ring(source, window, size)
         source.records.append(Record("keys", source.index, self.ring.state, window=window))
         self.by_group = Linear.load(source, "attn_output_a", groups * group_rank, heads // groups * size)
         self.output = Linear.load(source, "attn_output_b", width, groups * group_rank)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        grouped = ops.scratch.take(ops.narrow, len(x), self.by_group.weight.rows)
+        grouped = ops.scratch.take(ops.dtype, len(x), self.by_group.weight.rows)
         with ops.scratch.scope():
             mixed = self._attend(ops, x, batch)
             self.unrope(ops, mixed, batch)
@@ -65,7 +68,7 @@ class CompressedAttention:
         narrowed, k = project(ops, x, [self.query_down, self.key], torch.float32)
         narrowed, k = self.query_norm(ops, narrowed), self.key_norm(ops, k)
         entries, chosen = self.history(ops, x, narrowed, batch) if self.history else (None, None)
-        q = self.query(ops, narrowed, ops.narrow).view(len(x), -1, self.size)
+        q = self.query(ops, narrowed, ops.dtype).view(len(x), -1, self.size)
         if self.head_norm:
             self.head_norm(ops, q, out=q)
         self.rope(ops, q, batch)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.formats.slot import Compression
-from headrace.kernels.operands import Entries, Finish
+from headrace.kernels.operands import CompressedKV, NormRope
 from headrace.layers import kv_cache
 from headrace.layers.basic import Linear, Norm, project_into
 from headrace.layers.blueprint import Blueprint
@@ -44,10 +44,10 @@ class EntryStore:
             Record("entries", source.index, self.state, turned=turned, compression=kind, size=size)
         )
 
-    def entries(self, ops: Ops, columns: slice = slice(None)) -> Entries:
+    def entries(self, ops: Ops, columns: slice = slice(None)) -> CompressedKV:
         cells = ops[self.state]
         shape = max(0, len(cells) + 1 - self.block), self.size
-        return Entries(cells.as_strided(shape, cells.stride())[:, columns], self.block)
+        return CompressedKV(cells.as_strided(shape, cells.stride())[:, columns], self.block)
 
 
 class Finisher:
@@ -58,10 +58,10 @@ class Finisher:
         self.frequencies = rope.frequencies
 
     def __call__(
-        self, ops: Ops, x: Tensor, batch: Batch, out: Entries,
+        self, ops: Ops, x: Tensor, batch: Batch, out: CompressedKV,
         pooling: tuple[Tensor, Tensor] | None = None, unrotated: Tensor | None = None,
     ) -> None:  # fmt: skip
-        finish = Finish(ops[self.weight], self.epsilon, ops[self.frequencies])
+        finish = NormRope(ops[self.weight], self.epsilon, ops[self.frequencies])
         ops.kernels.compress(x, pooling, finish, batch.spans, out, unrotated)
 
 
@@ -87,11 +87,11 @@ class Compressor:
             )
 
     def __call__(
-        self, ops: Ops, x: Tensor, batch: Batch, out: Entries, unrotated: Tensor | None = None
+        self, ops: Ops, x: Tensor, batch: Batch, out: CompressedKV, unrotated: Tensor | None = None
     ) -> None:
         with ops.scratch.scope():
             width = self.projections[0].weight.rows
-            rows = ops.scratch.take(ops.narrow, len(x), len(self.projections) * width)
+            rows = ops.scratch.take(ops.dtype, len(x), len(self.projections) * width)
             project_into(ops, x, self.projections, rows.split(width, 1))
             if self.ring is None:
                 self.finish(ops, rows, batch, out, None, unrotated)

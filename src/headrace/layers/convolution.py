@@ -55,5 +55,5 @@ class Convolution:
         """From [tokens, channels] to [tokens, heads, size]."""
         x, weights = x.view(self.shape), ops[self.weights].view(self.shape)
         out, bias = ops.scratch.take(x.dtype, *x.shape) if out is None else out, ops.optional(self.bias)
-        ops.kernels.convolve(x, weights, bias, self.unit_heads, ops[self.history], batch.legs, out)
+        ops.kernels.causal_conv(x, weights, bias, self.unit_heads, ops[self.history], batch.legs, out)
         return out

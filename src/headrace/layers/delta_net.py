@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import CHUNK, Decay
+from headrace.kernels.operands import SSM_CHUNK, Decay
 from headrace.layers.basic import Linear, Norm, project, projections
 from headrace.layers.blueprint import Blueprint
 from headrace.layers.convolution import Convolution
@@ -49,20 +49,20 @@ class DeltaNet:
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         tokens, take = x.shape[0], ops.scratch.take
-        mixed = take(ops.narrow, tokens, self.heads, self.size)
+        mixed = take(ops.dtype, tokens, self.heads, self.size)
         with ops.scratch.scope():
             qkv, gate, beta, alpha = self._projected(ops, x)
             qkv, decay = self.convolution(ops, qkv, batch), Decay(alpha, ops[self.bias], ops[self.rate])
-            notes = take(ops.narrow, tokens, self.heads, 2, CHUNK), take(torch.float32, tokens, self.heads)
+            notes = take(ops.dtype, tokens, self.heads, 2, SSM_CHUNK), take(torch.float32, tokens, self.heads)
             ops.kernels.delta_rule(qkv, beta, decay, self.grouped, ops[self.state], batch.legs, notes, mixed)
             if self.sigmoid_gate:
-                ops.kernels.gate(self.norm(ops, mixed, out=mixed), gate.view_as(mixed))
+                ops.kernels.sigmoid_gate(self.norm(ops, mixed, out=mixed), gate.view_as(mixed))
             else:
                 self.norm(ops, mixed, out=mixed, after=gate.view_as(mixed))
         return self.output(ops, mixed.flatten(1))
 
     def _projected(self, ops: Ops, x: Tensor) -> list[Tensor]:
-        narrow, exact = ops.narrow, torch.float32
+        narrow, exact = ops.dtype, torch.float32
         if isinstance(self.inputs, ByKeyHead):
             inputs = self.inputs(ops, x, narrow)
         elif isinstance(self.gates, ByKeyHead):

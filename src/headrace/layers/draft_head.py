@@ -52,7 +52,7 @@ class DraftHead:
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         with ops.scratch.scope():
-            joined = ops.scratch.take(ops.narrow, len(x), 2 * x.shape[1])
+            joined = ops.scratch.take(ops.dtype, len(x), 2 * x.shape[1])
             self._token_norm(ops, x, out=joined[:, : x.shape[1]])
             self._join_states(ops, joined, batch, x)
         self._layer.mix(ops, x, batch)
@@ -73,7 +73,7 @@ class DraftHead:
 
     def after_model(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         """Nothing needs the head's answers to these tokens, so it stops at their keys and values."""
-        joined = ops.scratch.take(ops.narrow, len(x), 2 * x.shape[1])
+        joined = ops.scratch.take(ops.dtype, len(x), 2 * x.shape[1])
         self._recall(ops, batch, 0, joined[:, : x.shape[1]])
         self._keep(ops, self._model_norm, x, batch)
         self._join_states(ops, joined, batch, own := ops.scratch.take(x.dtype, *x.shape))
@@ -91,7 +91,7 @@ class DraftHead:
             self._states.write(ops, norm(ops, x)[:, None], batch)
 
     def _recall(self, ops: Ops, batch: Batch, back: int, out: Tensor) -> None:
-        ops.kernels.gather(out, ops[self._states.values], batch.cells, batch.positions, back)
+        ops.kernels.gather_kv(out, ops[self._states.values], batch.cells, batch.positions, back)
 
 
 class _Followed:

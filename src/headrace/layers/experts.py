@@ -76,7 +76,7 @@ class SharedExpert:
             source.kept(projection.weight)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        hidden = ops.scratch.take(ops.wide, x.shape[0], self.up.weight.rows)
+        hidden = ops.scratch.take(ops.ffn_dtype, x.shape[0], self.up.weight.rows)
         answer = ops.scratch.take(torch.float32, len(x), self.down.weight.rows)
         with ops.scratch.scope():
             inward = list(filter(None, (self.up, self.gate, self.say)))
@@ -84,7 +84,7 @@ class SharedExpert:
             ops.kernels.activate(self.activation, rest[0] if self.gate else None, up, hidden)
             self.down.into(ops, hidden, answer)
             if self.say:
-                ops.kernels.gate(answer, rest[-1])
+                ops.kernels.sigmoid_gate(answer, rest[-1])
         return answer
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import FEW_TOKENS, SCORES_STEP, Entries, Shortlist
+from headrace.kernels.operands import MAX_GEMV_TOKENS, SCORE_ALIGNMENT, CompressedKV, Shortlist
 from headrace.layers.basic import Linear
 from headrace.layers.blueprint import Blueprint
 from headrace.layers.ops import Batch, Ops
@@ -24,9 +24,9 @@ def list_length(source: Blueprint, whole_block: int = 1) -> int:
 
 def room_for_parts(ops: Ops, out: Tensor) -> tuple[Tensor, Tensor] | None:
     """For attention over a list, whose answer is to go to `out`."""
-    if len(out) > FEW_TOKENS:
+    if len(out) > MAX_GEMV_TOKENS:
         return None
-    shape = FEW_TOKENS, out.shape[1], PARTS
+    shape = MAX_GEMV_TOKENS, out.shape[1], PARTS
     return ops.scratch.take(out.dtype, *shape, out.shape[2]), ops.scratch.take(torch.float32, *shape)
 
 
@@ -45,12 +45,12 @@ class Chooser:
         self.context = source.options.context or source.count("context_length")
 
     def __call__(
-        self, ops: Ops, q: Tensor, weights: Tensor | None, keys: Entries, batch: Batch, out: Tensor,
+        self, ops: Ops, q: Tensor, weights: Tensor | None, keys: CompressedKV, batch: Batch, out: Tensor,
         shortlist: Shortlist | None = None,
     ) -> None:  # fmt: skip
-        scores = FEW_TOKENS * (self.context // keys.block + SCORES_STEP) + len(q) * SCORES_EACH
+        scores = MAX_GEMV_TOKENS * (self.context // keys.block + SCORE_ALIGNMENT) + len(q) * SCORES_EACH
         room = ops.scratch.take(torch.int32, scores)
-        ops.kernels.choose(q, weights, keys, self.whole, shortlist, batch.spans, room, out)
+        ops.kernels.select_blocks(q, weights, keys, self.whole, shortlist, batch.spans, room, out)
 
 
 class Indexer:
@@ -65,11 +65,11 @@ class Indexer:
         self.weights = Linear.load(source, "indexer.proj", heads, source.count("embedding_length"))
 
     def __call__(
-        self, ops: Ops, x: Tensor, narrowed: Tensor, keys: Entries, batch: Batch, out: Tensor,
+        self, ops: Ops, x: Tensor, narrowed: Tensor, keys: CompressedKV, batch: Batch, out: Tensor,
         shortlist: Shortlist | None = None,
     ) -> None:  # fmt: skip
         with ops.scratch.scope():
-            q = self.query(ops, narrowed, ops.narrow).view(len(x), -1, self.size)
+            q = self.query(ops, narrowed, ops.dtype).view(len(x), -1, self.size)
             if self.rope:
                 self.rope(ops, q, batch)
             self.choose(ops, q, self.weights(ops, x), keys, batch, out, shortlist)

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from headrace.formats.types import Type
-from headrace.kernels.operands import CELL_RUN, FEW_TOKENS, Cells, Layout, Matrix, Product, Sight
+from headrace.kernels.operands import (
+    KV_QUANT_BLOCK,
+    MAX_GEMV_TOKENS,
+    AttentionParams,
+    KVTensor,
+    Layout,
+    LinearArgs,
+    Matrix,
+)
 from headrace.layers.blueprint import Blueprint
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.weights import Record, State, Vector
@@ -23,18 +31,22 @@ class CellStore:
     """Keys or values for each token, as float16 or Q8_0."""
 
     def __init__(self, source: Blueprint, heads: int, size: int, quantised: bool) -> None:
-        if quantised and size % CELL_RUN:
-            source.refuse(f"a q8_0 cache needs heads of a multiple of {CELL_RUN}, and these have {size}")
+        if quantised and size % KV_QUANT_BLOCK:
+            source.refuse(
+                f"a q8_0 cache needs heads of a multiple of {KV_QUANT_BLOCK}, and these have {size}"
+            )
         self.values = source.state(State("token", (heads, size), torch.int8 if quantised else torch.float16))
         self.scales = (
-            source.state(State("token", (heads, size // CELL_RUN), torch.float16)) if quantised else None
+            source.state(State("token", (heads, size // KV_QUANT_BLOCK), torch.float16))
+            if quantised
+            else None
         )
 
-    def cells(self, ops: Ops) -> Cells:
-        return Cells(ops[self.values], ops.optional(self.scales))
+    def cells(self, ops: Ops) -> KVTensor:
+        return KVTensor(ops[self.values], ops.optional(self.scales))
 
     def write(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        ops.kernels.store(x, batch.cells, self.cells(ops))
+        ops.kernels.store_kv(x, batch.cells, self.cells(ops))
 
 
 def hadamard(size: int) -> np.ndarray:
@@ -55,8 +67,8 @@ class Rotation:
         out = ops.scratch.take(x.dtype, *x.shape)
         matrix = Matrix(Layout(Type.F32, self.size, self.size), ops[self.matrix].view(torch.uint8))
         runs, turned = x.view(-1, self.size), out.view(-1, self.size)
-        if len(x) <= FEW_TOKENS:  # the tokens choose the kernel, and not how many runs they have
-            ops.kernels.linears(runs, [Product(matrix, turned)])
+        if len(x) <= MAX_GEMV_TOKENS:  # the tokens choose the kernel, and not how many runs they have
+            ops.kernels.fused_gemv(runs, [LinearArgs(matrix, turned)])
         else:
             ops.kernels.linear(runs, matrix, turned)
         return out
@@ -73,14 +85,16 @@ class FullCache:
         self.turn_keys = Rotation(source, largest_rotation if rotates and options.quantised_keys else 0)
         self.turn_values = Rotation(source, SMALLEST_ROTATION if rotates and options.quantised_values else 0)
 
-    def records(self, layer: int | None, sight: Sight) -> list[Record]:
+    def records(self, layer: int | None, sight: AttentionParams) -> list[Record]:
         keys, values, seen = self.keys, self.values, (sight.window, sight.chunked)
         return [
             Record("keys", layer, keys.values, keys.scales, self.turn_keys.size, *seen),
             Record("values", layer, values.values, values.scales, self.turn_values.size, *seen),
         ]
 
-    def attend(self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: Sight) -> Tensor:
+    def attend(
+        self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: AttentionParams
+    ) -> Tensor:
         self.write(ops, k, v, batch)
         return self.recall(ops, q, batch, sight)
 
@@ -88,7 +102,7 @@ class FullCache:
         self.keys.write(ops, self.turn_keys(ops, k), batch)
         self.values.write(ops, self.turn_values(ops, v), batch)
 
-    def recall(self, ops: Ops, q: Tensor, batch: Batch, sight: Sight) -> Tensor:
+    def recall(self, ops: Ops, q: Tensor, batch: Batch, sight: AttentionParams) -> Tensor:
         """Attend to what has been written, by this layer or an earlier one."""
         out, keys, values = ops.scratch.take(q.dtype, *q.shape), self.keys.cells(ops), self.values.cells(ops)
         ops.kernels.attend(self.turn_keys(ops, q), keys, values, batch.spans, sight, out)
@@ -104,7 +118,7 @@ def remembering(ops: Ops, rows: Sequence[Tensor], rings: Sequence[Tensor], batch
 
     def write() -> None:
         for x, ring in zip(rows, rings, strict=True):
-            ops.kernels.remember(x, ring, batch.legs)
+            ops.kernels.store_sliding_window(x, ring, batch.legs)
 
     if step := batch.spans.longest == 1:
         write()
@@ -122,16 +136,18 @@ class RingCache:
             for _ in range(2)
         )
 
-    def records(self, layer: int | None, sight: Sight) -> list[Record]:
+    def records(self, layer: int | None, sight: AttentionParams) -> list[Record]:
         return [
             Record("keys", layer, self.keys, window=sight.window, chunked=sight.chunked),
             Record("values", layer, self.values, window=sight.window, chunked=sight.chunked),
         ]
 
-    def attend(self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: Sight) -> Tensor:
+    def attend(
+        self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, sight: AttentionParams
+    ) -> Tensor:
         out, rings = ops.scratch.take(q.dtype, *q.shape), (ops[self.keys], ops[self.values])
         with remembering(ops, (k, v), rings, batch):
-            ops.kernels.attend_ring(q, (k, v), rings, batch.spans, sight, out)
+            ops.kernels.attend_sliding_window(q, (k, v), rings, batch.spans, sight, out)
         return out
 
 

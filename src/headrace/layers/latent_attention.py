@@ -6,7 +6,7 @@ Queries are taken into the latent's space and answers out of it, so the cache is
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import CELL_RUN, Sight
+from headrace.kernels.operands import KV_QUANT_BLOCK, AttentionParams
 from headrace.layers.basic import Linear, Norm
 from headrace.layers.blueprint import Blueprint
 from headrace.layers.kv_cache import CellStore
@@ -14,7 +14,7 @@ from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
 from headrace.layers.weights import Record
 
-RANKS = (*range(CELL_RUN, 257, CELL_RUN), 512)
+RANKS = (*range(KV_QUANT_BLOCK, 257, KV_QUANT_BLOCK), 512)
 MOST_ROTATED = 64
 
 
@@ -61,21 +61,21 @@ class LatentAttention:
         source.records.append(
             Record("latents", source.index, self.cache.values, self.cache.scales, turned="never")
         )
-        self.sight = Sight(gain / size**0.5)
+        self.sight = AttentionParams(gain / size**0.5)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         tokens, take = x.shape[0], ops.scratch.take
         self.remember(ops, x, batch)
-        values = take(ops.narrow, tokens, self.heads, self.value_size)
+        values = take(ops.dtype, tokens, self.heads, self.value_size)
         with ops.scratch.scope():
-            q, mixed = self._queries(ops, x, batch), take(ops.narrow, tokens, self.heads, self.rank)
+            q, mixed = self._queries(ops, x, batch), take(ops.dtype, tokens, self.heads, self.rank)
             self.attend(ops, q, batch, mixed)
             self.out_of_latent.into(ops, mixed, values)
         return self.output(ops, values.flatten(1))
 
     def attend(self, ops: Ops, q: Tensor, batch: Batch, out: Tensor) -> None:
         cells = self.cache.cells(ops)
-        ops.kernels.attend(q, cells, cells.narrowed(self.rank), batch.spans, self.sight, out)
+        ops.kernels.attend(q, cells, cells.head_prefix(self.rank), batch.spans, self.sight, out)
 
     def narrowed(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         """What the queries are made from."""
@@ -85,7 +85,7 @@ class LatentAttention:
         return norm(ops, down(ops, x, torch.float32))
 
     def remember(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        latent = self.latent(ops, x, ops.narrow)[:, None]
+        latent = self.latent(ops, x, ops.dtype)[:, None]
         self.latent_norm(ops, latent[:, 0, : self.rank], out=latent[:, 0, : self.rank])
         if self.rope:
             self.rope(ops, latent[..., self.rank :], batch)
@@ -93,9 +93,9 @@ class LatentAttention:
 
     def _queries(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads, rank + rotated]"""
-        out = ops.scratch.take(ops.narrow, x.shape[0], self.heads, self.latent.weight.rows)
+        out = ops.scratch.take(ops.dtype, x.shape[0], self.heads, self.latent.weight.rows)
         with ops.scratch.scope():
-            q = self.query(ops, self.narrowed(ops, x, batch), ops.narrow).view(x.shape[0], self.heads, -1)
+            q = self.query(ops, self.narrowed(ops, x, batch), ops.dtype).view(x.shape[0], self.heads, -1)
             self.into_latent.into(ops, q[..., : self.plain], out[..., : self.rank])
             if self.rope:
                 ops.kernels.copy(q[..., self.plain :], out[..., self.rank :])

@@ -41,9 +41,9 @@ class Mamba2:
         tokens = x.shape[0]
         mixed = ops.scratch.take(torch.float32, tokens, *self.state.shape[:2])
         with ops.scratch.scope():
-            xbc = self.convolution(ops, self.xbc(ops, x, ops.narrow), batch).flatten(1)
+            xbc = self.convolution(ops, self.xbc(ops, x, ops.dtype), batch).flatten(1)
             decay = Decay(self.step(ops, x), ops[self.bias], ops[self.rate])
             ops.kernels.scan(xbc, decay, ops[self.skip], ops[self.state], batch.legs, mixed)
         by_group = mixed.view(tokens, self.groups, -1)
-        gate = self.gate(ops, x, ops.narrow).view_as(by_group)
+        gate = self.gate(ops, x, ops.dtype).view_as(by_group)
         return self.output(ops, self.norm(ops, by_group, before=gate).flatten(1))

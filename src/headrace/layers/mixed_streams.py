@@ -36,7 +36,7 @@ class MixedStreams:
 
     def read(self, ops: Ops, x: Tensor, shares: Tensor, matrix: Tensor | None = None) -> Tensor:
         total = ops.scratch.take(torch.float32, len(x), self.width)
-        ops.kernels.mix_streams(self.residual(x), shares[:, : self.count], matrix, total)
+        ops.kernels.hc_mix(self.residual(x), shares[:, : self.count], matrix, total)
         return total
 
 
@@ -57,7 +57,7 @@ class Weigher:
         streams = self.streams
         with ops.scratch.scope():
             logits = self.logits(ops, self.norm(ops, x[:, : streams.wide]))
-            ops.kernels.weigh_streams(
+            ops.kernels.hc_weights(
                 logits,
                 ops[self.scales],
                 ops[self.biases],
@@ -83,7 +83,7 @@ class MixingBranch:
     def read(self, ops: Ops, x: Tensor, out: Tensor | None = None) -> Tensor:
         """The streams are mixed here, since that does not depend on the branch's answer."""
         streams = self.streams
-        out = ops.scratch.take(ops.narrow, len(x), streams.width) if out is None else out
+        out = ops.scratch.take(ops.dtype, len(x), streams.width) if out is None else out
         matrix = self.weigh(ops, x, streams.weights(x, self.side))[:, 2 * streams.count :]
         with ops.scratch.scope():
             return self.norm(
@@ -93,4 +93,4 @@ class MixingBranch:
     def write(self, ops: Ops, x: Tensor, answer: Tensor) -> None:
         count = self.streams.count
         gates = self.streams.weights(x, self.side)[:, count : 2 * count]
-        ops.kernels.write_streams(self.streams.residual(x), answer, gates)
+        ops.kernels.hc_write(self.streams.residual(x), answer, gates)

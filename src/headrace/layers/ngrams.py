@@ -88,9 +88,9 @@ class NgramMemory:
         residual = self.streams.residual(x)
         recalled = ops.scratch.take(torch.float32, *residual.shape)
         with ops.scratch.scope():
-            rows = ops.converted(self.streams.parcel(x), ops.narrow).flatten(1)
-            keys = self.key(ops, rows, ops.narrow).view(residual.shape)
+            rows = ops.converted(self.streams.parcel(x), ops.dtype).flatten(1)
+            keys = self.key(ops, rows, ops.dtype).view(residual.shape)
             self.key_norm(ops, keys, out=keys)
-            ops.kernels.gate_by_match(self.query_norm(ops, residual), keys, self.value(ops, rows), recalled)
+            ops.kernels.similarity_gate(self.query_norm(ops, residual), keys, self.value(ops, rows), recalled)
         ops.kernels.add(residual, recalled)
         ops.kernels.add(residual, self.convolution(ops, self.norm(ops, recalled), batch).view(residual.shape))

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import FEW_TOKENS, FLOAT_TYPES, Affine, Layout, Matrix, Product, Spans
+from headrace.kernels.operands import (
+    FLOAT_TYPES,
+    MAX_GEMV_TOKENS,
+    Affine,
+    Layout,
+    LinearArgs,
+    Matrix,
+    SliceTable,
+)
 from headrace.layers.expansion import Expansion, worth_expanding
 from headrace.layers.scratch import Scratch
 from headrace.layers.weights import State, Vector, Weight
@@ -26,8 +34,8 @@ class Batch:
     ids: Tensor  # int64 [tokens]
     positions: Tensor  # int64 [tokens], within each token's sequence
     cells: Tensor  # int64 [tokens], where each token's state goes
-    spans: Spans  # one for each sequence
-    legs: Spans  # the same, cut at snapshots: what a block that writes a carry must follow
+    spans: SliceTable  # one for each sequence
+    legs: SliceTable  # the same, cut at snapshots: what a block that writes a carry must follow
     notes: Tensor | None = (
         None  # int32 [tokens, count] that a model carries for its mixers, such as their choices
     )
@@ -41,8 +49,8 @@ class Places:
 
 class Ops:
     def __init__(self, backend: Backend, places: Places, scratch: Scratch, expansion: Tensor | None) -> None:
-        self.kernels, self.rounds = backend.kernels, backend.rounds
-        self.narrow, self.wide = backend.narrow, backend.wide
+        self.kernels, self.uses_int8 = backend.kernels, backend.uses_int8
+        self.dtype, self.ffn_dtype = backend.dtype, backend.ffn_dtype
         self.scratch = scratch
         self.expansion = None if expansion is None else Expansion(self.kernels, expansion)
         self._places = places
@@ -65,9 +73,11 @@ class Ops:
 
     def linears(self, x: Tensor, parts: Sequence[tuple[Weight, Affine, Tensor]]) -> None:
         """For a few tokens, a launch costs as much as a small product."""
-        if len(x) <= FEW_TOKENS:
+        if len(x) <= MAX_GEMV_TOKENS:
             matrices = self._places.matrices
-            self.kernels.linears(x, [Product(matrices[weight], out, affine) for weight, affine, out in parts])
+            self.kernels.fused_gemv(
+                x, [LinearArgs(matrices[weight], out, affine) for weight, affine, out in parts]
+            )
         else:
             for part in parts:
                 self.linear(x, *part)
@@ -76,9 +86,9 @@ class Ops:
         matrix = self._places.matrices[weight]
         if not worth_expanding(matrix.layout, x.shape[0]) or matrix.layout.type == FLOAT_TYPES[x.dtype]:
             self.kernels.linear(x, matrix, out, affine)
-        elif x.dim() == 2 and self.rounds(matrix.layout):
+        elif x.dim() == 2 and self.uses_int8(matrix.layout):
             with self.scratch.scope():
-                self.kernels.round_rows(x, integers := self.room_for_integers(x))
+                self.kernels.quantize_activations(x, integers := self.room_for_integers(x))
                 self._expanded_linear(integers, matrix, affine, out)
         else:
             self._expanded_linear(x, matrix, affine, out)
@@ -93,7 +103,7 @@ class Ops:
             step = max(1, rows // share)
             for first in range(0, out.shape[1], step):
                 part, own = slice(first, first + step), slice(first * share, (first + step) * share)
-                slab = expansion.matrix(matrix.slab(own.start, step * share), x.dtype)
+                slab = expansion.matrix(matrix.slice_rows(own.start, step * share), x.dtype)
                 bias = None if affine.bias is None else affine.bias[own]
                 self.kernels.linear(
                     x[:, part] if share > 1 else x, slab, out[:, part], Affine(affine.scale, bias)

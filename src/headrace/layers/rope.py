@@ -60,7 +60,7 @@ class Rope:
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         x = x[..., -self.size :] if self.at_end else x
-        ops.kernels.rotate(x, batch.positions, ops[self.frequencies], self.gain, self.adjacent)
+        ops.kernels.rope(x, batch.positions, ops[self.frequencies], self.gain, self.adjacent)
 
     def backwards(self, source: Blueprint) -> "Rope":
         other = copy.copy(self)

@@ -27,7 +27,7 @@ class Routing:
     @staticmethod
     def empty(ops: Ops, tokens: int, experts: Experts) -> "Routing":
         return Routing(
-            ops.scratch.take(ops.narrow, tokens, experts.width),
+            ops.scratch.take(ops.dtype, tokens, experts.width),
             ops.scratch.take(torch.int32, tokens, experts.chosen),
             ops.scratch.take(torch.float32, tokens, experts.chosen),
         )
@@ -77,7 +77,7 @@ def stated_gating(source: Blueprint, usual: int) -> Gating:
     kept = source.count("expert_group_used_count", groups)
     return Gating(
         SCORINGS[function],
-        normalised=source.flag("expert_weights_norm", False),
+        normalized=source.flag("expert_weights_norm", False),
         scale=source.real("expert_weights_scale", 1.0),
         groups=groups if kept < groups else 1,
         kept_groups=kept if kept < groups else 1,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import Entries
+from headrace.kernels.operands import CompressedKV
 from headrace.layers.attention import Attention
 from headrace.layers.basic import Linear, Norm
 from headrace.layers.blueprint import Blueprint
@@ -39,17 +39,17 @@ class BlockIndexer:
         chosen = take(torch.int32, tokens, self.length)
         own_keys, block_keys = ops[self.cache.values][:, 0].split(self.size, 1)
         with ops.scratch.scope():
-            cells, starts = take(ops.narrow, tokens, 1, 2 * self.size), take(torch.int64, tokens)
+            cells, starts = take(ops.dtype, tokens, 1, 2 * self.size), take(torch.int64, tokens)
             own, pooled = cells[:, 0].split(self.size, 1)
             self.key.into(ops, x, own)
             self.cache.write(ops, cells, batch)
-            ops.kernels.pool(own_keys, None, self.block, batch.spans, pooled, starts)
+            ops.kernels.pool_keys(own_keys, None, self.block, batch.spans, pooled, starts)
             self.rope(ops, self.key_norm(ops, pooled, out=pooled)[:, None], replace(batch, positions=starts))
             self.cache.write(ops, cells, batch)
 
-            q = self.query(ops, x, ops.narrow).view(tokens, -1, self.size)
+            q = self.query(ops, x, ops.dtype).view(tokens, -1, self.size)
             self.rope(ops, self.query_norm(ops, q, out=q), batch)
-            self.choose(ops, q, None, Entries(block_keys[self.block - 1 :], self.block), batch, chosen)
+            self.choose(ops, q, None, CompressedKV(block_keys[self.block - 1 :], self.block), batch, chosen)
         return chosen
 
 
@@ -65,7 +65,7 @@ class SparseAttention(Attention):
         cache.write(ops, k, v, batch)
         out = ops.scratch.take(q.dtype, *q.shape)
         cells = cache.keys.cells(ops), cache.values.cells(ops)
-        ops.kernels.attend_chosen(
+        ops.kernels.attend_sparse(
             cache.turn_keys(ops, q),
             *cells,
             chosen,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import Entries
+from headrace.kernels.operands import CompressedKV
 from headrace.layers.basic import Linear
 from headrace.layers.blueprint import Blueprint
 from headrace.layers.indexer import Indexer, list_length, room_for_parts
@@ -35,9 +35,9 @@ class IndexKeys:
             Record("index", source.index, self.cache.values, turned="never" if block > 1 else "always")
         )
 
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Entries:
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> CompressedKV:
         size, kept = self.size, ops[self.cache.values][:, 0]
-        cells = ops.scratch.take(ops.narrow, len(x), 1, kept.shape[1])
+        cells = ops.scratch.take(ops.dtype, len(x), 1, kept.shape[1])
         ops.kernels.layer_norm(
             self.key(ops, x), ops[self.weight], ops[self.bias], self.epsilon, cells[:, 0, :size]
         )
@@ -47,9 +47,11 @@ class IndexKeys:
             self.gate.into(ops, x, cells[:, 0, size:-size])
             self.cache.write(ops, cells, batch)
             biases, starts = ops[self.biases].view(-1, size), ops.scratch.take(torch.int64, len(x))
-            ops.kernels.pool(kept[:, :-size], biases, self.block, batch.spans, cells[:, 0, -size:], starts)
+            ops.kernels.pool_keys(
+                kept[:, :-size], biases, self.block, batch.spans, cells[:, 0, -size:], starts
+            )
         self.cache.write(ops, cells, batch)
-        return Entries(kept[self.block - 1 :, -size:], self.block)
+        return CompressedKV(kept[self.block - 1 :, -size:], self.block)
 
 
 class SparseLatentAttention(LatentAttention):
@@ -81,7 +83,7 @@ class SparseLatentAttention(LatentAttention):
 
     def attend(self, ops: Ops, q: Tensor, batch: Batch, out: Tensor) -> None:
         cells, parts = self.cache.cells(ops), room_for_parts(ops, out)
-        ops.kernels.attend_chosen(
+        ops.kernels.attend_sparse(
             q, cells, None, self._chosen(batch), batch.spans, self.sight.scale, parts, out
         )
 

@@ -52,14 +52,14 @@ class StreamReader:
         self.up = Linear.load(source, f"{name}_up", count * width, rank)
 
     def __call__(self, ops: Ops, x: Tensor, out: Tensor | None = None, gains: Linear | None = None) -> Tensor:
-        out = ops.scratch.take(ops.narrow, len(x), self.streams.width) if out is None else out
+        out = ops.scratch.take(ops.dtype, len(x), self.streams.width) if out is None else out
         with ops.scratch.scope():
             normed = self.norm(ops, self.streams.residual(x))
-            hidden = ops.scratch.take(ops.narrow, len(x), self.down.weight.rows)
+            hidden = ops.scratch.take(ops.dtype, len(x), self.down.weight.rows)
             outs = {self.down: hidden} | ({gains: self.streams.gains(x)} if gains else {})
             project_into(ops, normed.flatten(1), list(outs), list(outs.values()))
-            ops.kernels.gate(hidden, hidden)  # SiLU
-            ops.kernels.read_streams(normed, self.up(ops, hidden, ops.narrow).view_as(normed), out)
+            ops.kernels.sigmoid_gate(hidden, hidden)  # SiLU
+            ops.kernels.hc_read(normed, self.up(ops, hidden, ops.dtype).view_as(normed), out)
         return out
 
 
@@ -85,4 +85,4 @@ class Branch:
         return self.reader(ops, x, out, self.gains)
 
     def write(self, ops: Ops, x: Tensor, answer: Tensor) -> None:
-        ops.kernels.write_streams(self.streams.residual(x), answer, self.streams.gains(x))
+        ops.kernels.hc_write(self.streams.residual(x), answer, self.streams.gains(x))

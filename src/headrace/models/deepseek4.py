@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.formats.slot import Compression
-from headrace.kernels.operands import Entries, Gating, Matrix
+from headrace.kernels.operands import CompressedKV, Gating, Matrix
 from headrace.layers.attention import head_size
 from headrace.layers.basic import Norm
 from headrace.layers.blueprint import Blueprint
@@ -106,7 +106,9 @@ class OwnHistory:
             compressor = Compressor(source, "indexer", choosing, rope, placed=True)
             self.parts.append((compressor, EntryStore(source, choosing, self.indexer.size, "always")))
 
-    def __call__(self, ops: Ops, x: Tensor, narrowed: Tensor, batch: Batch) -> tuple[Entries, Tensor | None]:
+    def __call__(
+        self, ops: Ops, x: Tensor, narrowed: Tensor, batch: Batch
+    ) -> tuple[CompressedKV, Tensor | None]:
         for compress, store in self.parts:
             compress(ops, x, batch, store.entries(ops))
         entries, *keys = (store.entries(ops) for _, store in self.parts)

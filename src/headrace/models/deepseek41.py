@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.formats.slot import Compression
-from headrace.kernels.operands import Entries, Layout, Matrix, Shortlist
+from headrace.kernels.operands import CompressedKV, Layout, Matrix, Shortlist
 from headrace.layers.attention import head_size
 from headrace.layers.basic import Linear, Norm
 from headrace.layers.blueprint import Blueprint
@@ -75,15 +75,15 @@ class Archivist:
         self.key = Linear.load(source, "indexer.attn_k", key_size, self.size)
         self.finish_key = Finisher(source, "indexer.k_norm", key_size, rope)
 
-    def entries_and_keys(self, ops: Ops) -> tuple[Entries, Entries]:
+    def entries_and_keys(self, ops: Ops) -> tuple[CompressedKV, CompressedKV]:
         return self.store.entries(ops, slice(self.size)), self.store.entries(ops, slice(self.size, None))
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         entries, keys = self.entries_and_keys(ops)
         with ops.scratch.scope():
-            ops.kernels.fill(unrotated := ops.scratch.take(ops.narrow, len(x), self.size), 0)
+            ops.kernels.fill(unrotated := ops.scratch.take(ops.dtype, len(x), self.size), 0)
             self.compress(ops, x, batch, entries, unrotated)
-            self.finish_key(ops, self.key(ops, unrotated, ops.narrow), batch, keys)
+            self.finish_key(ops, self.key(ops, unrotated, ops.dtype), batch, keys)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class SharedHistory:
     indexer: Indexer | None
     notes: Notes
 
-    def __call__(self, ops: Ops, x: Tensor, narrowed: Tensor, batch: Batch) -> tuple[Entries, Tensor]:
+    def __call__(self, ops: Ops, x: Tensor, narrowed: Tensor, batch: Batch) -> tuple[CompressedKV, Tensor]:
         assert batch.notes is not None
         (entries, keys), chosen = self.archivist.entries_and_keys(ops), self.notes.chosen(batch.notes)
         if self.archivist.layer == self.layer:
@@ -122,10 +122,10 @@ class Engram:
     def __call__(self, ops: Ops, x: Tensor) -> None:
         own = self.notes.ngrams(self.streams.notes(x)).split(self.layout.row_bytes, 1)[self.place]
         stored = Matrix(self.layout._replace(rows=len(x)), ops.converted(own, own.dtype).flatten())
-        ops.kernels.expand(stored, rows := ops.scratch.take(ops.narrow, len(x), self.layout.width))
+        ops.kernels.dequantize(stored, rows := ops.scratch.take(ops.dtype, len(x), self.layout.width))
         recalled = ops.converted(self.streams.residual(x), x.dtype)  # a norm needs evenly spaced rows
-        queries, keys = self.query_norm(ops, recalled), self.key(ops, rows, ops.narrow).view(recalled.shape)
-        ops.kernels.gate_by_match(
+        queries, keys = self.query_norm(ops, recalled), self.key(ops, rows, ops.dtype).view(recalled.shape)
+        ops.kernels.similarity_gate(
             queries, self.key_norm(ops, keys, out=keys), self.value(ops, rows), recalled
         )
         ops.kernels.add(x[:, : self.streams.wide], recalled.flatten(1))
@@ -177,7 +177,7 @@ class DeepSeek41(MixingModel):
             main_layers(source),
         )
         gating = stated_gating(source, ROOT_SOFTPLUS)
-        gating = gating._replace(normalised=gating.normalised and source.count("expert_used_count") > 1)
+        gating = gating._replace(normalized=gating.normalized and source.count("expert_used_count") > 1)
         layers = []
         for block, history in zip(blocks, histories(source, blocks, far, notes), strict=True):
             attention = CompressedAttention(block, far if history else near, history, head_norm=False)

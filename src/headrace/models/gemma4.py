@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import Matrix, Sight
+from headrace.kernels.operands import AttentionParams, Matrix
 from headrace.layers.attention import head_counts, head_size
 from headrace.layers.basic import Linear, Norm, project, projections
 from headrace.layers.blueprint import Blueprint
@@ -58,7 +58,7 @@ class GemmaAttention:
         self.q_norm, self.v_norm = Norm.load(block, "attn_q_norm", size), Norm.bare(block)
         self.k_norm = None if lender else Norm.load(block, "attn_k_norm", size)
         self.rope, self.size = rope, size
-        self.sight = Sight(1.0, block.count("attention.sliding_window") if local else 0)
+        self.sight = AttentionParams(1.0, block.count("attention.sliding_window") if local else 0)
         # A borrower comes to the prompt after the lender has seen all of it, so a ring would not do.
         self.cache: FullCache | RingCache = (
             lender.cache
@@ -71,7 +71,7 @@ class GemmaAttention:
             block.ignore(f"{name}.weight")
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        q, *kv = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.narrow))
+        q, *kv = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.dtype))
         self.rope(ops, self.q_norm(ops, q, out=q), batch)
         if self.k_norm:
             k, v = self.k_norm(ops, kv[0]), self.v_norm(ops, kv[-1])
@@ -155,8 +155,8 @@ class LayerEmbedding:
         self.norm = Norm.load(block, "post_norm", width)
 
     def __call__(self, ops: Ops, x: Tensor, embeddings: Tensor) -> Tensor:
-        gate = self.gate(ops, ops.converted(x, ops.wide))
-        hidden = ops.scratch.take(ops.wide, *gate.shape)
+        gate = self.gate(ops, ops.converted(x, ops.ffn_dtype))
+        hidden = ops.scratch.take(ops.ffn_dtype, *gate.shape)
         ops.kernels.activate("geglu", gate, ops.converted(embeddings[:, self.columns], torch.float32), hidden)
         out = self.output(ops, hidden)
         return self.norm(ops, out, out=out)
@@ -185,8 +185,8 @@ class Gemma(Model):
             return
         x, own = (ops.scratch.take(torch.float32, table.layout.rows, table.layout.width) for table in rows)
         super().embed(ops, rows, x)
-        ops.kernels.expand(rows[1], own)
-        projected = self._projection(ops, ops.converted(x, ops.narrow))
+        ops.kernels.dequantize(rows[1], own)
+        projected = self._projection(ops, ops.converted(x, ops.dtype))
         self._projection_norm(ops, projected.view(-1, self._size), out=projected.view(-1, self._size))
         ops.kernels.add(projected, own, self._size**0.5)
         ops.kernels.scale(projected, 0.5**0.5)

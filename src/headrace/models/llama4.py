@@ -40,7 +40,7 @@ def llama4(source: Blueprint) -> Model:
         experts = Experts.routed(block)
         if experts.chosen > 1:
             source.refuse("more than one expert for each token is not implemented for llama4")
-        gating, shared = Gating("sigmoid", normalised=False), SharedExpert(block, experts.hidden)
+        gating, shared = Gating("sigmoid", normalized=False), SharedExpert(block, experts.hidden)
         return WeighedInputLayer(block, attention(block), experts, gating=gating, shared=shared)
 
     return Model(source, [layer(block) for block in source.layers()])
@@ -50,7 +50,7 @@ class SharpenedAttention(Attention):
     """Queries grow with the position, so that attention does not blur as the keys multiply."""
 
     def position(self, ops: Ops, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        ops.kernels.sharpen(q, batch.positions, CHUNK, SHARPENING)
+        ops.kernels.scale_by_position(q, batch.positions, CHUNK, SHARPENING)
         return q, k
 
 

@@ -48,7 +48,7 @@ class Model:
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
         """`rows` are the tokens' rows of each table, and then those of their n-grams."""
-        ops.kernels.expand(rows[0], out)
+        ops.kernels.dequantize(rows[0], out)
         if self._embedding_scale != 1:
             ops.kernels.scale(out, self._embedding_scale)
 

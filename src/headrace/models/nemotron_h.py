@@ -67,7 +67,7 @@ class NemotronLayer:
 
     def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
         if self.widen:
-            answer = self.widen(ops, ops.converted(answer, ops.wide))
+            answer = self.widen(ops, ops.converted(answer, ops.ffn_dtype))
         ops.kernels.add(x, answer)
         _mix(self.after, ops, x, batch)
 

@@ -70,7 +70,7 @@ class Qwen4(Model):
         super().embed(ops, rows, x)
         ops.kernels.copy(x[:, None], self._streams.residual(out))
         if ngrams:
-            ops.kernels.expand(rows[1], ngrams[0])
+            ops.kernels.dequantize(rows[1], ngrams[0])
             if self._ngram_scale:
                 ops.kernels.scale(ngrams[0], ops[self._ngram_scale])
             ops.kernels.copy(ngrams[0].view(*out.shape[:2], -1), self._streams.parcel(out))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from headrace.errors import BudgetError
-from headrace.kernels.operands import Matrix, Stack
+from headrace.kernels.operands import ExpertMatrices, Matrix
 from headrace.layers.ops import Places
 from headrace.layers.scratch import Scratch
 from headrace.layers.weights import State, Vector
@@ -38,9 +38,9 @@ class AddressTable:
         self.layers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._known = dict[int, np.ndarray]()  # by layer
 
-    def stacks(self, layer: int, experts: range) -> list[Stack]:
+    def stacks(self, layer: int, experts: range) -> list[ExpertMatrices]:
         addresses = self.layers[layer][experts.start : experts.stop].unbind(1)
-        return list(map(Stack, self._layouts[layer].matrices, repeat(self._memory), addresses))
+        return list(map(ExpertMatrices, self._layouts[layer].matrices, repeat(self._memory), addresses))
 
     def update(self, layer: int, experts: range, addresses: np.ndarray) -> list[TableUpdate]:
         """What must be sent for the entries of `experts` to be `addresses`."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from headrace.formats.gguf import StoredTensor
-from headrace.kernels import mailbox as words
+from headrace.kernels import task_queue as words
 from headrace.kernels.cpu.activations import ACTIVATIONS
 from headrace.kernels.cpu.crew import Argument, Words
 from headrace.kernels.cpu.experts import attend, inward
@@ -24,9 +24,9 @@ from headrace.kernels.cpu.native import multiply
 from headrace.kernels.cpu.records import TILE, Network, Product, piece_rows
 from headrace.kernels.cpu.rounding import Rounding, round_row
 from headrace.kernels.cpu.team import Team
-from headrace.kernels.mailbox import Mailbox
 from headrace.kernels.quant import DECODERS
 from headrace.kernels.reference import Kernels
+from headrace.kernels.task_queue import TaskQueue
 from headrace.layers.basic import Linear
 from headrace.layers.experts import Experts
 from headrace.layers.router import Routing
@@ -85,16 +85,16 @@ class CpuExperts(ExpertExecutor):
         outputs, inputs, experts, header = pinner.zeros(
             torch.float32, pairs * width, tokens * width, 2 * pairs, 2 * words.HEADER_WORDS
         )
-        self.queue = Mailbox(
+        self.queue = TaskQueue(
             header.view(torch.int64),
             experts.view(torch.int64),
             inputs,
             outputs,
-            torch.zeros(words.NOTE_WORDS, dtype=torch.int64, device=device),
+            torch.zeros(words.COUNTER_WORDS, dtype=torch.int64, device=device),
             torch.zeros(count, dtype=torch.int32, device=device),
             torch.zeros(pairs, dtype=torch.int32, device=device),
         )
-        self._header, self._status = self.queue.header.numpy(), self.queue.notes
+        self._header, self._status = self.queue.header.numpy(), self.queue.counters
         networks = _Networks(self.queue, tokens, count, top_k, width, hidden, addresses)
         self._networks = Words(networks.of(layers[n]) if n in layers else 0 for n in range(max(layers) + 1))
         self._record = Words([self.queue.header, self.queue.experts, self._networks])
@@ -104,24 +104,26 @@ class CpuExperts(ExpertExecutor):
     @property
     def computed(self) -> int:
         """Experts, since loading."""
-        return int(self._header[words.ANSWERED])
+        return int(self._header[words.EXPERTS_COMPUTED])
 
     def submit(self, kernels: Kernels, layer: int, routing: Routing, counts: Tensor) -> None:
         turn, staged = self._turns[layer : layer + 1], layer in self.staged
-        kernels.apportion(counts, self._owners[layer], self.first_in_ram[layer], staged, turn, self.queue)
-        kernels.post(layer, routing.inputs, routing.experts, self.queue)
+        kernels.assign_cpu_experts(
+            counts, self._owners[layer], self.first_in_ram[layer], staged, turn, self.queue
+        )
+        kernels.submit_cpu_request(layer, routing.inputs, routing.experts, self.queue)
 
     def collect(self, kernels: Kernels, routing: Routing, out: Tensor) -> None:
-        kernels.await_reply(self.queue, self.timeout)
-        kernels.add_reply(routing.weights, self.queue, out)
+        kernels.wait_cpu_reply(self.queue, self.timeout)
+        kernels.add_cpu_outputs(routing.weights, self.queue, out)
 
     def set_costs(self, costs: Prices, seconds_saved: float = 1e3) -> None:
         """Graphs read them from the device, so they need not be captured again.
 
         Each expert that the CPU takes earns it `seconds_saved` of credit: by default more than it can lose.
         """
-        values = torch.tensor([*costs, round(1e9 * seconds_saved), words.MOST_CREDIT])
-        self._status[words.FIRST_PRICE : words.CREDIT + 1], self.out_of_credit = values, False
+        values = torch.tensor([*costs, round(1e9 * seconds_saved), words.MAX_CREDIT])
+        self._status[words.FIRST_TOKEN_COST : words.CREDIT + 1], self.out_of_credit = values, False
 
     def set_credit(self, nanoseconds: int) -> None:
         self._status[words.CREDIT], self.out_of_credit = nanoseconds, nanoseconds <= 0
@@ -129,18 +131,18 @@ class CpuExperts(ExpertExecutor):
     def check(self) -> float:
         """Waits for the device and reads its status. Returns the seconds that it has waited for the CPU."""
         status, before = self._status.tolist(), self._waited
-        self._waited, self.checked_at = status[words.WAITED], time.monotonic()
-        self.late, self.out_of_credit = bool(status[words.LATE]), status[words.CREDIT] <= 0
+        self._waited, self.checked_at = status[words.WAIT_NS], time.monotonic()
+        self.late, self.out_of_credit = bool(status[words.TIMED_OUT]), status[words.CREDIT] <= 0
         return float(self._waited - before) / 1e9
 
     def clear_timeout(self) -> None:
         """Lets the device post requests again. No pass may be under way."""
-        self._status[words.LATE], self.late = 0, False
+        self._status[words.TIMED_OUT], self.late = 0, False
 
     def drain(self) -> bool:
         """Waits for the reply to a request that a failed pass has left. False if it does not come."""
         deadline = time.monotonic() + self.timeout
-        while self._header[words.REPLIED] < self._header[words.POSTED]:
+        while self._header[words.REPLY_ID] < self._header[words.REQUEST_ID]:
             if time.monotonic() > deadline:
                 self.out_of_credit, self.checked_at = True, time.monotonic()
                 return False
@@ -163,7 +165,7 @@ class CpuExperts(ExpertExecutor):
                 range(self.first_in_ram[layer], experts.count), experts.chosen, replace=False
             )
             self.queue.experts.numpy()[: tokens * len(picked)] = np.tile(picked, tokens)
-            header[[words.POSTED, words.LAYER, words.TOKENS]] = number, layer, tokens
+            header[[words.REQUEST_ID, words.LAYER, words.TOKENS]] = number, layer, tokens
             start = time.perf_counter()
             attend().call(pool.address, record.address)
             nbytes = len(picked) * sum(weight.layout.nbytes for weight in experts.matrices)
@@ -178,7 +180,7 @@ class _Networks:
 
     def __init__(
         self,
-        queue: Mailbox,
+        queue: TaskQueue,
         tokens: int,
         count: int,
         top_k: int,
@@ -216,7 +218,7 @@ class _Networks:
             Network[Argument](
                 gemv(gate[0] if gate else up, *x, gates),
                 gemv(up, *x, hidden),
-                gemv(down, hidden, quantized_hidden, 1, self._queue.answers),
+                gemv(down, hidden, quantized_hidden, 1, self._queue.outputs),
                 inward(experts.activation), experts.count, experts.chosen, jobs, members, self._stride,
             )
         )  # fmt: skip

@@ -12,7 +12,7 @@ import torch
 from headrace.config import OffloadConfig
 from headrace.errors import HeadraceError
 from headrace.kernels.cpu.team import Team, helping
-from headrace.kernels.mailbox import MOST_CREDIT
+from headrace.kernels.task_queue import MAX_CREDIT
 from headrace.models.model import Model
 from headrace.offload.arena import Arena
 from headrace.offload.cpu_experts import TRIALS, CpuExperts, can_compute, max_tokens
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # Seconds for which CPU experts that lost time stay off. They are then tried again if the cores look idle,
 # which they may not be: WSL2 cannot see what Windows runs.
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 2.0
-TRIAL_CREDIT = MOST_CREDIT // 3  # enough for the threads to wake
+TRIAL_CREDIT = MAX_CREDIT // 3  # enough for the threads to wake
 WAKING_SECONDS, PROBE_SECONDS, FREE_SHARE = 0.005, 0.03, 0.6
 
 
@@ -186,7 +186,7 @@ class CpuWorkers:
         rates = {count: experts.measure(self._start_pool(count)) for count in {threads, fewer}}
         best = max(rates, key=rates.__getitem__)
         with self._start_pool(best).at_work():
-            pcie = min(_transfer_rate(experts.queue.answers, self._spare), self._transfers.limit or math.inf)
+            pcie = min(_transfer_rate(experts.queue.outputs, self._spare), self._transfers.limit or math.inf)
             staging = self.stager.measure(self._first_in_ram) if self.stager else math.inf
         return LaneRates(pcie, *rates[best], staging)
 

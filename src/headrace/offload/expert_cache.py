@@ -9,14 +9,14 @@ from torch import Tensor
 
 from headrace.formats.gguf import StoredTensor
 from headrace.kernels import lru
-from headrace.kernels.operands import BARRED, NEVER, NOBODY
+from headrace.kernels.operands import LOCKED, NEVER_USED, NO_EXPERT
 from headrace.layers.experts import Experts
 from headrace.layers.scratch import aligned
 from headrace.offload.staging import Copy
 from headrace.planner.footprint import Bank, stored_layouts
 from headrace.planner.split import line_up
 
-COUNTERS = 3  # after each layer's row of the LRU table, as in a `Shelving`
+COUNTERS = 3  # after each layer's row of the LRU table, as in a `DeviceLayerCache`
 Table = TypeVar("Table", np.ndarray, Tensor)
 
 
@@ -85,7 +85,7 @@ class LayerCache:
 
     @property
     def present(self) -> np.ndarray:
-        return np.asarray(np.bincount(self._owners - NOBODY, minlength=self.layout.count + 1)[1:] > 0)
+        return np.asarray(np.bincount(self._owners - NO_EXPERT, minlength=self.layout.count + 1)[1:] > 0)
 
     def addresses_of(self, experts: range) -> np.ndarray:
         """[experts, matrices]. Those of an expert that is not cached mean nothing."""
@@ -99,7 +99,7 @@ class LayerCache:
     def evict_for(self, wanted: np.ndarray) -> np.ndarray:
         """Frees a cache index for each wanted expert that is missing, as far as unwanted ones allow."""
         indices = lru.victims(self._owners, self._last_used, wanted, int((wanted & ~self.present).sum()))
-        self._owners[indices], self._last_used[indices] = NOBODY, NEVER
+        self._owners[indices], self._last_used[indices] = NO_EXPERT, NEVER_USED
         return indices
 
     def put(self, experts: np.ndarray, indices: np.ndarray) -> list[Copy]:
@@ -135,18 +135,18 @@ class ExpertCache:
     def lock(self, counts: Sequence[int]) -> None:
         """So many of each layer's first cache indices keep their experts. No pass may borrow them."""
         self.locked = np.arange(self.owners.shape[1]) < np.array(counts)[:, None]
-        self.last_used[self.locked] = BARRED
+        self.last_used[self.locked] = LOCKED
 
     def clear(self) -> None:
         """Forgets all that a pass could have written."""
-        self.owners[~self.locked] = NOBODY
-        self.last_used[self.last_used != BARRED] = NEVER
+        self.owners[~self.locked] = NO_EXPERT
+        self.last_used[self.last_used != LOCKED] = NEVER_USED
 
     def end_at(self, address: int) -> None:
         """Uses only the memory below `address`, and forgets the experts above it."""
         beyond = self.addresses + self.expert_bytes[:, None] > address
-        self.last_used[(self.last_used == BARRED) & ~self.locked] = NEVER
-        self.owners[beyond], self.last_used[beyond] = NOBODY, BARRED
+        self.last_used[(self.last_used == LOCKED) & ~self.locked] = NEVER_USED
+        self.owners[beyond], self.last_used[beyond] = NO_EXPERT, LOCKED
 
 
 def _deal(specs: Sequence[Bank], pool: range) -> list[list[int]]:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from headrace.kernels.operands import NOBODY, Shelving, Stack, Tiling
+from headrace.kernels.operands import NO_EXPERT, DeviceLayerCache, ExpertMatrices, ExpertTiling
 from headrace.kernels.reference import Kernels
 from headrace.offload.arena import Arena, Workspace
 from headrace.offload.stager import Stager
@@ -18,7 +18,7 @@ from headrace.planner.execution import ExecutionPlan, TransferMode
 from headrace.planner.footprint import Bank
 from headrace.planner.passes import PassPlan
 
-WeightGroup = tuple[range, list[Stack]]
+WeightGroup = tuple[range, list[ExpertMatrices]]
 """Consecutive experts that are computed together, and their matrices."""
 
 
@@ -27,7 +27,7 @@ class WeightSource(Protocol):
         """Starts the transfers that need not wait for a router."""
         return
 
-    def request(self, layer: int, tiling: Tiling) -> None:
+    def request(self, layer: int, tiling: ExpertTiling) -> None:
         """Tells it the layer's routing. Layers come in order."""
         return
 
@@ -39,7 +39,7 @@ class ResidentWeights(WeightSource):
     """Experts that never leave the device. `stacks` gives the matrices of some of a layer's."""
 
     def __init__(
-        self, specs: Sequence[Bank], plan: PassPlan, stacks: Callable[[int, range], list[Stack]]
+        self, specs: Sequence[Bank], plan: PassPlan, stacks: Callable[[int, range], list[ExpertMatrices]]
     ) -> None:
         self._specs, self._plan, self._stacks = specs, plan, stacks
 
@@ -83,7 +83,7 @@ class HostStreamer(WeightSource):
         for layer in layers if self._plan.transfer is TransferMode.PREFETCH else ():
             self._enqueue(layer)
 
-    def request(self, layer: int, tiling: Tiling) -> None:
+    def request(self, layer: int, tiling: ExpertTiling) -> None:
         if self._plan.transfer is not TransferMode.PREFETCH:
             whole = len(tiling.counts) == 1 or self._cache.layers[layer].present.all()
             self._enqueue(layer, None if whole else tiling.counts.cpu().numpy() > 0)
@@ -170,7 +170,7 @@ class FetchKernels:
     """The kernels that update the device's LRU table and fetch its misses, with their operands."""
 
     kernels: Kernels
-    layers: list[Shelving]
+    layers: list[DeviceLayerCache]
     orders: torch.Tensor  # what one kernel tells the next
     stager: Stager | None
 
@@ -194,7 +194,7 @@ class DeviceFetcher(WeightSource):
         self._buffers = workspace.scratch.take(torch.uint8, plan.ring_slots * plan.slot_bytes)
         self._table.invalidate()
 
-    def request(self, layer: int, tiling: Tiling) -> None:
+    def request(self, layer: int, tiling: ExpertTiling) -> None:
         self._tiling = tiling
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
@@ -216,12 +216,12 @@ class DeviceFetcher(WeightSource):
         queue = stager.queue if stager and layer in stager.layers else None
         try:
             buffers = self._arena.address(self._buffers)
-            kernels.admit(self._tiling, experts, cache, buffers, self._table.layers[layer], orders)
+            kernels.update_lru(self._tiling, experts, cache, buffers, self._table.layers[layer], orders)
             if queue:
                 kernels.request_staging(layer, orders, cache, queue)
             kernels.fetch(orders, cache, self._arena.memory, self._limit, queue)
         except BaseException:  # an interrupt between these would leave experts entered but not fetched
-            cache.owners[int(self._arena.cache.locked[layer].sum()) :] = NOBODY
+            cache.owners[int(self._arena.cache.locked[layer].sum()) :] = NO_EXPERT
             raise
 
 

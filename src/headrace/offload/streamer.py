@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.kernels.operands import BARRED, Shelving
+from headrace.kernels.operands import LOCKED, DeviceLayerCache
 from headrace.kernels.reference import Kernels
 from headrace.offload.arena import Arena, Workspace
 from headrace.offload.host_experts import HeldTensor
@@ -74,7 +74,7 @@ class WeightStreamer:
             tables = cache.addresses[layer], own.layout.addresses(np.zeros(1, int))[0], parts, sources
             addresses, offsets, sizes, origins = (torch.tensor(table, device=device) for table in tables)
             nbytes = int(cache.expert_bytes[layer])
-            layers.append(Shelving(owners, used, totals, addresses, offsets, sizes, origins, nbytes))
+            layers.append(DeviceLayerCache(owners, used, totals, addresses, offsets, sizes, origins, nbytes))
         stager = None
         if transfers.ram.pinning.unpinned:
             if not transfers.staging_address or cache.expert_bytes.max() > transfers.staging.memory.nbytes:
@@ -119,7 +119,7 @@ class WeightStreamer:
         owners, last_used, counters = cache.columns(table)
         if read_only:
             self.transfers.wait(self.transfers.latest)  # the table lists experts that are still on their way
-            last_used.fill(BARRED)
+            last_used.fill(LOCKED)
         else:  # in case an interrupt keeps it from coming back
             cache.clear()
         cache.device_table.copy_(torch.from_numpy(table), non_blocking=True)

@@ -24,10 +24,10 @@ class Arithmetic:
             Counter()
         )  # by the block, and the most that are seen
         for name, arguments in calls:
-            if name in ("attend", "attend_ring"):
+            if name in ("attend", "attend_sliding_window"):
                 q, *_, sight, out = arguments
                 self._per_key[sight.window, sight.chunked] += 2 * (q.numel() + out.numel())
-            elif name == "choose":
+            elif name == "select_blocks":
                 self._per_key[0, False] += 2 * arguments[0].numel() // arguments[2].block
             elif name == "attend_compressed":
                 q, _, _, entries, chosen, _, sight, *_ = arguments
@@ -36,7 +36,7 @@ class Arithmetic:
                     self._per_entry[entries.block, None if chosen is None else chosen.shape[1]] += (
                         4 * q.numel()
                     )
-            elif name == "attend_chosen":  # as many keys as a window has
+            elif name == "attend_sparse":  # as many keys as a window has
                 self._per_key[arguments[3].shape[1], False] += 2 * (
                     arguments[0].numel() + arguments[-1].numel()
                 )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from headrace.errors import HeadraceError
-from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.planner.machine import Machine
 from headrace.sizes import parse_rate
 
@@ -71,4 +71,4 @@ def estimated(name: str, sheet: Sheet) -> Machine:
     rates = {kind: amount * ticks for kind, amount in by_tick.items()}
     rates |= {kind: share * sheet.gigabytes * 1e9 for kind, share in BY_BYTE.items()}
     rates |= ON_THE_HOST | {"link": LINKS[sheet.link]}
-    return Machine(name, Card(sheet.processors, sheet.hopper), not sheet.hopper, rates)
+    return Machine(name, GpuSpec(sheet.processors, sheet.hopper), not sheet.hopper, rates)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from headrace.errors import BudgetError, HeadraceError
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import FEW_TOKENS
+from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.models.families import build
 from headrace.models.model import Model
 from headrace.planner.footprint import GRAPH_BYTES, Footprint, measure
@@ -24,7 +24,7 @@ def with_drafts(
     wishes = options.speculation
 
     def deepest(model: Model, footprint: Footprint, share: float) -> MemoryPlan | None:
-        for tokens in range(min(FEW_TOKENS, options.slots * (wishes.depth + 1)), 1, -1):
+        for tokens in range(min(MAX_GEMV_TOKENS, options.slots * (wishes.depth + 1)), 1, -1):
             grown = _with_steps(model, footprint, tokens)
             try:
                 candidate = plan_memory(grown, plan.context, budgets(grown.loose))

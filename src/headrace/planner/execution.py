@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from headrace.kernels.operands import FEW_TOKENS
+from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.planner.memory import MemoryPlan
 from headrace.planner.passes import PIECE_TOKENS, PassPlan
 from headrace.planner.prices import LaneRates
@@ -46,7 +46,7 @@ class ExecutionPlan:
     @property
     def batch_invariant(self) -> bool:
         """Whether each token gets the bits that it would get alone."""
-        return self.workspace.tokens <= FEW_TOKENS and not self.cpu_experts
+        return self.workspace.tokens <= MAX_GEMV_TOKENS and not self.cpu_experts
 
 
 def plan_execution(
@@ -74,7 +74,7 @@ def plan_execution(
         transfer = TransferMode.PREFETCH if workspace.ahead else TransferMode.HOST_ON_DEMAND
 
     if not machine.gpu:
-        graph = GraphMode.FULL if not memory.streams and tokens <= FEW_TOKENS else GraphMode.EAGER
+        graph = GraphMode.FULL if not memory.streams and tokens <= MAX_GEMV_TOKENS else GraphMode.EAGER
     elif transfer in (TransferMode.RESIDENT, TransferMode.DEVICE_ON_DEMAND):
         graph = GraphMode.FULL if tokens <= PIECE_TOKENS else GraphMode.EAGER
     else:  # the launches must not depend on how many experts miss

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import Layout, Span
+from headrace.kernels.operands import Layout, SequenceSlice
 from headrace.kernels.quant.codebooks import GRIDS
 from headrace.layers.experts import Experts
 from headrace.layers.scratch import ALIGNMENT, aligned
@@ -18,7 +18,9 @@ from headrace.sizes import MIB
 FEWEST_CARRIES, MOST_CARRIES, CARRIES_BYTES = 2, 16, 256 * MIB
 GRAPH_BYTES = MIB // 2  # that the driver takes on the card, for each layer of each graph
 PROMPT_GRAPHS = 5  # that always have room: up to 32 tokens, launching would take longer than the link
-INDEX_BYTES = 1 + 3 * 8 + 2 * 4 * len(Span._fields)  # for each token, which at worst is a span and a leg
+INDEX_BYTES = (
+    1 + 3 * 8 + 2 * 4 * len(SequenceSlice._fields)
+)  # for each token, which at worst is a span and a leg
 
 # Expanding an expert once beats decoding it in every tile from so many tokens on: where the product is then
 # in int8, where the decoder is slow because it reads a codebook, and otherwise.
@@ -93,7 +95,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
         size[state.per] += state.nbytes
     banks = tuple(bank_of(layer.experts, backend) for layer in model.layers)
     width = model.expert_width
-    residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.narrow.itemsize * width, 4 * width
+    residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.dtype.itemsize * width, 4 * width
     choices = 8 * max(bank.chosen for bank in banks)
     # A ring can be rewound a little as it is. A recurrent state needs a slot for a snapshot.
     fewest = FEWEST_CARRIES + any(state.per == "sequence" and not state.slack for state in source.states)
@@ -124,12 +126,12 @@ def _line(nbytes: Callable[[int], int]) -> Line:
 def bank_of(experts: Experts, backend: Backend) -> Bank:
     layouts = [weight.layout for weight in experts.matrices]
     stored = sum(aligned(part.nbytes) for part in stored_layouts(experts).values())
-    row_bytes = (experts.hidden + experts.width) * backend.wide.itemsize
-    if backend.rounds(*layouts):
+    row_bytes = (experts.hidden + experts.width) * backend.ffn_dtype.itemsize
+    if backend.uses_int8(*layouts):
         *_, up, down = rounded = [layout._replace(type=Type.I8) for layout in layouts]
         expanded = sum(layout.nbytes for layout in rounded)
         return Bank(experts.count, experts.chosen, stored, expanded, row_bytes + down.row_bytes, up.row_bytes)
-    sizes = backend.narrow.itemsize * (len(layouts) - 1) + backend.wide.itemsize
-    expanded = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.integers else 0
+    sizes = backend.dtype.itemsize * (len(layouts) - 1) + backend.ffn_dtype.itemsize
+    expanded = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.int8_gemm else 0
     busy_from = EXPAND_GRIDS_FROM if any(layout.type in GRIDS for layout in layouts) else EXPAND_EXPERTS_FROM
     return Bank(experts.count, experts.chosen, stored, expanded, row_bytes, busy_from=busy_from)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from statistics import harmonic_mean
 
-from headrace.kernels.gpu.tiles import Card
+from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.planner.prices import LaneRates
 
 KINDS = {"link", "lookup", "launches", "memory", "combine", "sort", "dense", "grouped", "integer"}
@@ -30,7 +30,7 @@ class Machine:
     """
 
     name: str
-    card: Card | None  # a CPU has none
+    card: GpuSpec | None  # a CPU has none
     integers: bool  # whether `--products auto` chooses int8
     rates: dict[str, float]
 

@@ -6,7 +6,7 @@ result: how many experts make a group, and how many rows a window.
 
 from dataclasses import dataclass
 
-from headrace.kernels.operands import FEW_TOKENS
+from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.layers.expansion import EXPAND_FROM
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.planner.footprint import Bank, Footprint
@@ -39,7 +39,7 @@ PADDED_SIZES = len(set(map(padded, range(1, PIECE_TOKENS + 1))))
 def tile_rows(bank: Bank, tokens: int) -> int:
     """Sized for the average expert: a busy one takes several tiles, and a quiet one wastes little."""
     average = tokens * bank.chosen / bank.count
-    if tokens <= FEW_TOKENS:
+    if tokens <= MAX_GEMV_TOKENS:
         return 4 if average >= 2 else 1
     return 128 if _is_busy(bank, tokens) else 64 if average > 48 else 32 if average > 14 else 16
 

@@ -10,11 +10,11 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
-from headrace.kernels.mailbox import CROSSING
+from headrace.kernels.task_queue import TRANSFER_COST
 from headrace.planner.footprint import Bank
 from headrace.planner.passes import PassPlan
 
-HIGHEST_PRICE = CROSSING << 16  # more than all of a layer's experts cost the link
+HIGHEST_PRICE = TRANSFER_COST << 16  # more than all of a layer's experts cost the link
 
 # A pass that waits for its routers leaves the link idle for a while in each layer. Up to so many tokens for
 # the average expert, the lane makes up for that if it takes this share. Few experts have no quiet ones.
@@ -22,7 +22,7 @@ REACH, WORTHWHILE_SHARE, FEWEST_EXPERTS = 64, 0.15, 32
 
 
 class Prices(NamedTuple):
-    """Of an expert, in units of which one that crosses the link takes `CROSSING`."""
+    """Of an expert, in units of which one that crosses the link takes `TRANSFER_COST`."""
 
     first: int  # for its first token
     further: int  # for each other
@@ -32,7 +32,7 @@ class Prices(NamedTuple):
     def for_share(share: float) -> "Prices":
         """At which the lane takes that share of the absent experts, whatever their tokens."""
         return Prices(
-            round(min(HIGHEST_PRICE, CROSSING * (1 - share) / share)) if share else HIGHEST_PRICE, 0
+            round(min(HIGHEST_PRICE, TRANSFER_COST * (1 - share) / share)) if share else HIGHEST_PRICE, 0
         )
 
 
@@ -49,7 +49,7 @@ class LaneRates(NamedTuple):
 
     @property
     def prices(self) -> Prices:
-        return Prices(*(round(CROSSING * self.link / rate) for rate in self[1:]))
+        return Prices(*(round(TRANSFER_COST * self.link / rate) for rate in self[1:]))
 
     def seconds_saved(self, expert_bytes: float) -> float:
         """By an expert that need not cross the link."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.backend import Backend
-from headrace.kernels.gpu import prefix
-from headrace.kernels.operands import Matrix, Span, Spans
+from headrace.kernels.gpu.attention import prefix
+from headrace.kernels.operands import Matrix, SequenceSlice, SliceTable
 from headrace.kernels.reference import Kernels
 from headrace.layers.decoder import Layer
 from headrace.layers.ops import Batch, Ops, Places
@@ -61,7 +61,9 @@ class Rehearsal:
         """What kernels allocate for themselves, outside the arena."""
         calls = [call for index in self.distinct_layers for call in self.calls(self._model.layers[index])]
         attentions = [arguments for name, arguments in calls if name == "attend"]
-        sizes = [prefix.loose_bytes(q) for q, k, v, _, sight, _ in attentions if prefix.serves(k, v, sight)]
+        sizes = [
+            prefix.workspace_bytes(q) for q, k, v, _, sight, _ in attentions if prefix.supports(k, v, sight)
+        ]
         return max(sizes, default=0)
 
     def _kind(self, layer: Layer) -> object:
@@ -82,9 +84,9 @@ class Rehearsal:
 
     def _layer(self, ops: Ops, layer: Layer, tokens: int) -> None:
         x, index = _shape_only(tokens, *self._model.carried_shape), _shape_only(tokens, dtype=torch.int64)
-        spans = Spans(_shape_only(1, len(Span._fields)), tokens)
+        spans = SliceTable(_shape_only(1, len(SequenceSlice._fields)), tokens)
         batch, choices = Batch(index, index, index, spans, spans), _shape_only(tokens, layer.experts.chosen)
-        routing = Routing(_shape_only(tokens, layer.experts.width, dtype=ops.narrow), choices, choices)
+        routing = Routing(_shape_only(tokens, layer.experts.width, dtype=ops.dtype), choices, choices)
         with ops.scratch.scope():
             layer.mix(ops, x, batch)
         with ops.scratch.scope():
@@ -98,7 +100,7 @@ class _Recorder(Kernels):
         self._calls = calls
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "linears":  # each counts as a call of its own
+        if name == "fused_gemv":  # each counts as a call of its own
             return object.__getattribute__(self, name)
         calls = object.__getattribute__(self, "_calls")
         return lambda *arguments, **keywords: calls.append((name, (*arguments, *keywords.items())))
@@ -110,7 +112,7 @@ def _outline(value: object) -> object:
         return tuple(map(_outline, value))
     if isinstance(value, Tensor):
         return value.dtype, value.shape
-    return None if isinstance(value, float | Spans) else value
+    return None if isinstance(value, float | SliceTable) else value
 
 
 def _shape_only(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -55,7 +55,7 @@ class Steps:
         if expands(bank, tokens):
             for layout in layouts:
                 tally.expand(layout, used, groups)
-            plain = Type.I8 if bank.rounded_bytes else FLOAT_TYPES[self.backend.narrow]
+            plain = Type.I8 if bank.rounded_bytes else FLOAT_TYPES[self.backend.dtype]
             layouts = [layout._replace(type=plain) for layout in layouts]
 
         # The host launches windows for the worst routing, and most of them find nothing to do.

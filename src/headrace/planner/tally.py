@@ -9,9 +9,17 @@ from torch import Tensor
 
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
-from headrace.kernels.gpu import prefix
-from headrace.kernels.gpu.tiles import of_experts, of_linear
-from headrace.kernels.operands import EXPANDED_TYPES, FLOAT_TYPES, Cells, Layout, Matrix, Sight, Span
+from headrace.kernels.gpu.attention import prefix
+from headrace.kernels.gpu.tiles import expert_tile, linear_tile
+from headrace.kernels.operands import (
+    DEQUANTIZED_TYPES,
+    FLOAT_TYPES,
+    AttentionParams,
+    KVTensor,
+    Layout,
+    Matrix,
+    SequenceSlice,
+)
 from headrace.layers.expansion import worth_expanding
 from headrace.planner.arithmetic import entries_seen, keys_seen
 from headrace.planner.machine import Machine
@@ -22,7 +30,7 @@ WIDEST_VALUE = 256  # attention works out its scores again for each such part of
 SCORE_BYTES = 24  # what an indexer's score costs: it is written, and read again and again from the cache
 GATHER_COST = 0.7  # of a byte of chosen cells, most of which are in the cache
 CHANNEL_COST = 2.0  # of a delta rule that decays by channel, against one that decays by head
-IN_PLACE = ("add", "scale", "gate", "soft_cap", "sharpen", "rotate", "write_streams", "mix_streams")
+IN_PLACE = ("add", "scale", "sigmoid_gate", "soft_cap", "scale_by_position", "rope", "hc_write", "hc_mix")
 
 
 class Tally:
@@ -40,11 +48,11 @@ class Tally:
     def call(self, name: str, arguments: tuple[Any, ...], positions: range) -> None:
         """A call that was rehearsed with one token, made with those at these positions."""
         tokens = len(positions)
-        if name in ("attend", "attend_ring"):
+        if name in ("attend", "attend_sliding_window"):
             self._attend(arguments, positions)
-        elif name == "choose":
+        elif name == "select_blocks":
             self._choose(positions, arguments[0], arguments[2].block)
-        elif name == "attend_chosen":
+        elif name == "attend_sparse":
             q, keys, values, chosen = arguments[:4]
             cell = keys.values.nbytes + (values.values.nbytes if values else 0)
             self._gather(keys_seen(positions, chosen.shape[1], False), cell, q, arguments[-1])
@@ -85,7 +93,7 @@ class Tally:
             (_, rows, width), covered = same[0], tiles * tile if self._card else pairs
             nbytes = count * sum(layout.nbytes for layout in same) + 2 * covered * (width + rows)
             if card := self._card:  # a launch ends with half the processors idle
-                shape = of_experts(card, same[0], tile, tokens, gated=len(same) > 1)
+                shape = expert_tile(card, same[0], tile, tokens, gated=len(same) > 1)
                 covered += windows * card.processors / 2 * tile * shape.rows / rows
             decodings = max(tiles, covered / tile)
             self.launch(windows, nbytes, sum(self._product(m, covered, decodings, "grouped") for m in same))
@@ -109,7 +117,7 @@ class Tally:
         seen += tokens * MASKED_KEYS * (1 + bool(sight.window))
         self.launch(1, tokens * (q[0].nbytes + out[0].nbytes), per_key * seen / self._rate("attend", size))
         if blocks:  # each block's answer is made contiguous, then merged
-            parts = len(blocks) * math.ceil(tokens / prefix.QUERIES)
+            parts = len(blocks) * math.ceil(tokens / prefix.QUERY_BLOCK)
             self.launch(parts, busy=per_key * known / self._rate("prefix", size))
             self.launch(3 * parts, 5 * len(blocks) * tokens * out[0].nbytes)
 
@@ -125,15 +133,15 @@ class Tally:
     def _linear(self, tokens: int, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         layout, tokens, plain = matrix.layout, tokens * len(x), FLOAT_TYPES.get(x.dtype, Type.I8)
         nbytes = tokens * (x[0].nbytes + out[0].nbytes)
-        rounds = x.dim() == 2 and layout.type is not Type.I8 and self._backend.rounds(layout)
+        rounds = x.dim() == 2 and layout.type is not Type.I8 and self._backend.uses_int8(layout)
         if worth_expanding(layout, tokens) and layout.type != plain and (self._card or rounds):
             self.expand(layout)
-            layout = layout._replace(type=EXPANDED_TYPES[torch.int8 if rounds else x.dtype])
+            layout = layout._replace(type=DEQUANTIZED_TYPES[torch.int8 if rounds else x.dtype])
             if rounds:
                 self.launch(1, tokens * (x[0].nbytes + x[0].numel()))
         step, covered = tokens, float(tokens)
         if card := self._card:  # whole tiles, in waves of one for each processor
-            tile, step = of_linear(card, layout, layout.type == plain, tokens)
+            tile, step = linear_tile(card, layout, layout.type == plain, tokens)
             count = math.ceil(tokens / step) * math.ceil(layout.rows / tile.rows)
             waves = math.ceil(count / card.processors)
             covered = waves * card.processors * step * tile.rows / layout.rows
@@ -143,11 +151,13 @@ class Tally:
         """Quantised weights are decoded again for each tile of tokens."""
         weights = layout.rows * layout.width
         seconds = 2 * weights * tokens / self._rate("integer" if layout.type is Type.I8 else kind)
-        if layout.type in EXPANDED_TYPES.values():
+        if layout.type in DEQUANTIZED_TYPES.values():
             return seconds
         return seconds + weights * decodings / self._rate("decode", layout.type.name)
 
-    def _prefix_blocks(self, keys: object, values: Cells, sight: Sight, positions: range) -> list[range]:
-        if self._card and isinstance(keys, Cells) and prefix.serves(keys, values, sight):
-            return list(prefix.key_blocks(Span(0, len(positions), 0, positions.start, 0, 0)))
+    def _prefix_blocks(
+        self, keys: object, values: KVTensor, sight: AttentionParams, positions: range
+    ) -> list[range]:
+        if self._card and isinstance(keys, KVTensor) and prefix.supports(keys, values, sight):
+            return list(prefix.key_blocks(SequenceSlice(0, len(positions), 0, positions.start, 0, 0)))
         return []

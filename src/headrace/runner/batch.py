@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import FEW_TOKENS, NOWHERE, Layout, Span, Spans
+from headrace.kernels.operands import MAX_GEMV_TOKENS, NO_INDEX, Layout, SequenceSlice, SliceTable
 from headrace.kv_cache import manager
 from headrace.kv_cache.recurrent_state import Carry
 from headrace.layers.ngrams import NgramTable
@@ -25,7 +25,7 @@ from headrace.planner.passes import PIECE_TOKENS
 
 PADDED_SEGMENTS = 4
 Rows = tuple[Layout, Tensor]  # of a table, and uint8 [tokens, bytes]
-_NOWHERE = array("q", [NOWHERE])
+_NOWHERE = array("q", [NO_INDEX])
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ForwardBatch:
 
     def __init__(self, entries: Sequence[BatchEntry], rows: int, *, padded: bool) -> None:
         self.entries, self.rows, size = entries, rows, PIECE_TOKENS
-        segments, ids, positions, cells = list[Span](), array("q"), array("q"), array("q")
+        segments, ids, positions, cells = list[SequenceSlice](), array("q"), array("q"), array("q")
         for entry in entries:
             own, cell = entry.positions, entry.sequence.first_cell
             segments += _segments(entry, len(ids), size)
@@ -75,9 +75,9 @@ class ForwardBatch:
         if len(segments) > len(entries) and not any(entry.guesses for entry in entries):
             spans = [
                 _joined(list(own))
-                for _, own in groupby(segments, lambda segment: (segment.row // size, segment.cell))
+                for _, own in groupby(segments, lambda segment: (segment.row // size, segment.kv_start))
             ]
-        if fills_up := padded and len(entries) == 1 and FEW_TOKENS < rows <= size:
+        if fills_up := padded and len(entries) == 1 and MAX_GEMV_TOKENS < rows <= size:
             empty = spans[0]._replace(tokens=0, past=entries[0].positions.stop, source=spans[0].target)
             segments = segments + [empty] * (PADDED_SEGMENTS - len(segments))
 
@@ -97,15 +97,15 @@ class ForwardBatch:
         return self.rows, *((len(table.spans), table.longest) for table in self._tables)
 
     @property
-    def sole(self) -> Span | None:
+    def sole(self) -> SequenceSlice | None:
         return self._tables[0].sole
 
     def chunks(self, data: Tensor) -> list[Chunk]:
         """`data` is where the device has, or will have, a copy of this one's."""
         columns = data[: 3 * self.ids.nbytes].view(torch.int64).view(3, -1)
-        fields = data[columns.nbytes :].view(torch.int32).view(-1, len(Span._fields))
+        fields = data[columns.nbytes :].view(torch.int32).view(-1, len(SequenceSlice._fields))
         parts = zip(fields.split([len(table.spans) for table in self._tables]), self._tables, strict=True)
-        tables = [Spans(part, table.longest, table.sole) for part, table in parts]
+        tables = [SliceTable(part, table.longest, table.sole) for part, table in parts]
         chunks = []
         for own, spans, segments in zip(self.slices, tables, tables[len(self.slices) :], strict=False):
             ids, positions, cells = columns[:, own].unbind()
@@ -114,15 +114,15 @@ class ForwardBatch:
 
 
 class _Table(NamedTuple):
-    spans: list[Span]  # whose rows count from the chunk's first
+    spans: list[SequenceSlice]  # whose rows count from the chunk's first
     longest: int
 
     @property
-    def sole(self) -> Span | None:
+    def sole(self) -> SequenceSlice | None:
         return self.spans[0] if len(self.spans) == 1 else None
 
 
-def _segments(entry: BatchEntry, row: int, size: int) -> list[Span]:
+def _segments(entry: BatchEntry, row: int, size: int) -> list[SequenceSlice]:
     """A segment ends with a chunk and at each checkpoint, since layers emit their state at its end."""
     start, stop = entry.positions.start, entry.positions.stop
     edges = sorted({start, *entry.carries, *range(start + -row % size, stop, size)})
@@ -131,18 +131,20 @@ def _segments(entry: BatchEntry, row: int, size: int) -> list[Span]:
     for first, last in pairwise(edges):
         target = entry.carries.get(last, entry.carries[stop])
         slots = source.slot or 0, target.slot or 0
-        segments.append(Span(row + first - start, last - first, entry.sequence.first_cell, first, *slots))
+        segments.append(
+            SequenceSlice(row + first - start, last - first, entry.sequence.first_cell, first, *slots)
+        )
         source = target
     return segments
 
 
-def _joined(segments: list[Span]) -> Span:
+def _joined(segments: list[SequenceSlice]) -> SequenceSlice:
     return segments[0]._replace(
         tokens=sum(segment.tokens for segment in segments), target=segments[-1].target
     )
 
 
-def _tables(spans: list[Span], rows: int, size: int) -> list[_Table]:
+def _tables(spans: list[SequenceSlice], rows: int, size: int) -> list[_Table]:
     """One for each chunk. A sole slice may be as long as the chunk, when a graph is replayed."""
     tables = []
     for chunk, group in groupby(spans, lambda span: span.row // size):

@@ -115,7 +115,7 @@ class ForwardPass:
             with scratch.scope():
                 layer.route(ops, x, chunk.batch, routing[chunk.rows])
         if self._padded:
-            ops.kernels.dismiss(routing.experts[self._chunks[-1].rows], self._chunks[-1].batch.cells)
+            ops.kernels.mask_padding(routing.experts[self._chunks[-1].rows], self._chunks[-1].batch.cells)
         executor = self._executor if self._executor and index in self._executor.layers else None
         with scratch.scope():
             out, spec = self._expert_output(layer), self._specs[index]

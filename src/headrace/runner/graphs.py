@@ -16,8 +16,8 @@ from torch.cuda import CUDAGraph
 from headrace.kernels.backend import Backend
 from headrace.kernels.cpu.crew import Call, make
 from headrace.kernels.cpu.launch import CpuKernels
-from headrace.kernels.gpu import prefix
-from headrace.kernels.operands import Tiling
+from headrace.kernels.gpu.attention import prefix
+from headrace.kernels.operands import ExpertTiling
 from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import ALIGNMENT, Scratch
 from headrace.models.model import Model
@@ -43,7 +43,7 @@ class Graphs(Protocol):
 class _Capture(NamedTuple):
     mode: GraphMode
     graphs: list[CUDAGraph]
-    routings: list[Tiling]  # where each router's choices are, if the graphs end there
+    routings: list[ExpertTiling]  # where each router's choices are, if the graphs end there
 
 
 class CudaGraphs:
@@ -140,10 +140,10 @@ class CudaGraphs:
 class _GraphBreaks(WeightSource):
     """Takes the host's place in a capture, and starts a new graph after each router. A layer is one group."""
 
-    def __init__(self, host: HostStreamer, routings: list[Tiling], begin: Callable[[], None]) -> None:
+    def __init__(self, host: HostStreamer, routings: list[ExpertTiling], begin: Callable[[], None]) -> None:
         self._host, self._routings, self._begin = host, routings, begin
 
-    def request(self, layer: int, tiling: Tiling) -> None:
+    def request(self, layer: int, tiling: ExpertTiling) -> None:
         self._routings.append(tiling)
         self._begin()
 

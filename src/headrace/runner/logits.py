@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import LEADERS, STRETCH
+from headrace.kernels.operands import LOGIT_BLOCK, TOP_LOGITS
 from headrace.kernels.reference import Kernels
 from headrace.offload.pinning import transfer_buffer
 
-_WITHIN = np.arange(STRETCH)
+_WITHIN = np.arange(LOGIT_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Logits:
         """With `top_k_only`, there is room for the highest alone, each of which is its own peak."""
         floats = partial(transfer_buffer, rows, dtype=torch.float32, pinned=pinned)
         if not top_k_only:
-            return Logits(floats(vocabulary), floats(-(-vocabulary // STRETCH)))
-        return Logits(values := floats(LEADERS), values, floats(LEADERS).view(torch.int32))
+            return Logits(floats(vocabulary), floats(-(-vocabulary // LOGIT_BLOCK)))
+        return Logits(values := floats(TOP_LOGITS), values, floats(TOP_LOGITS).view(torch.int32))
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -39,13 +39,13 @@ class Logits:
 
     def copy_from(self, kernels: Kernels, values: Tensor) -> None:
         """Takes the device's [rows, vocabulary]. The last copy waits for all."""
-        kernels.peaks(values, peaks := values.new_empty(len(values), -(-values.shape[1] // STRETCH)))
+        kernels.block_max(values, peaks := values.new_empty(len(values), -(-values.shape[1] // LOGIT_BLOCK)))
         if self.ids is None:
             self.values.copy_(values, non_blocking=True)
             self.peaks.copy_(peaks)
         else:
             ids, highest = (torch.empty_like(own, device=values.device) for own in (self.ids, self.values))
-            kernels.leaders(values, peaks, ids, highest)
+            kernels.topk(values, peaks, ids, highest)
             self.ids.copy_(ids, non_blocking=True)
             self.values.copy_(highest)
 
@@ -59,6 +59,6 @@ class Logits:
         if count > len(peaks):
             return np.arange(len(values))
         floor = np.partition(peaks, -count)[-count]
-        ids = ((peaks >= floor).nonzero()[0][:, None] * STRETCH + _WITHIN).ravel()
+        ids = ((peaks >= floor).nonzero()[0][:, None] * LOGIT_BLOCK + _WITHIN).ravel()
         ids = ids[values.take(ids, mode="clip") >= floor]
         return np.asarray(ids[: ids.searchsorted(len(values))])

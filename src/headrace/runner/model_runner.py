@@ -88,7 +88,7 @@ class ModelRunner:
         if outer and not plan.workspace.tokens <= SHORT_PASS < outer.plan.workspace.tokens:
             raise RuntimeError("another pass is under way")
         with (
-            self.backend.passing(plan.workspace.tokens),
+            self.backend.forward_scope(plan.workspace.tokens),
             self.workers.serving(plan),
             self.arena.workspace(plan.workspace) as workspace,
             self.streamer.open(plan, workspace, outer.weights if outer else None) as weights,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import Tiling, Window
+from headrace.kernels.operands import ExpertTiling, TileWindow
 from headrace.layers.experts import Experts
 from headrace.layers.ops import Ops
 from headrace.layers.router import Routing
@@ -34,11 +34,15 @@ def run_experts(
     weights.request(layer, tiling)
 
     tiles, dequantizes = plan.window_tiles(spec), expands(spec, plan.tokens)
-    hidden = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, experts.hidden)
-    outputs = ops.scratch.take(ops.wide, tiles * tiling.tile_rows, experts.width)
-    inputs, quantized, dtypes = routing.inputs, None, [ops.narrow] * (len(experts.matrices) - 1) + [ops.wide]
+    hidden = ops.scratch.take(ops.ffn_dtype, tiles * tiling.tile_rows, experts.hidden)
+    outputs = ops.scratch.take(ops.ffn_dtype, tiles * tiling.tile_rows, experts.width)
+    inputs, quantized, dtypes = (
+        routing.inputs,
+        None,
+        [ops.dtype] * (len(experts.matrices) - 1) + [ops.ffn_dtype],
+    )
     if dequantizes and spec.rounded_bytes:  # the GEMMs are in int8
-        kernels.round_rows(routing.inputs, inputs := ops.room_for_integers(routing.inputs))
+        kernels.quantize_activations(routing.inputs, inputs := ops.room_for_integers(routing.inputs))
         quantized, dtypes = ops.room_for_integers(hidden), [torch.int8] * len(dtypes)
     for group, stacks in weights.groups(layer):
         if dequantizes:
@@ -47,19 +51,19 @@ def run_experts(
         parts = zip(stacks, experts.projections, strict=True)
         *gate, up, down = (stack._replace(affine=projection.affine(ops)) for stack, projection in parts)
         for skip in range(0, most_tiles(spec, plan.tokens, len(group)), tiles):
-            window = Window(tiling, group, skip, tiles)
+            window = TileWindow(tiling, group, skip, tiles)
             kernels.expert_up(inputs, experts.activation, gate[0] if gate else None, up, window, hidden)
             if quantized is not None:
-                kernels.round_rows(hidden, quantized, window)
+                kernels.quantize_activations(hidden, quantized, window)
             kernels.expert_down(hidden if quantized is None else quantized, down, window, outputs)
             kernels.combine(outputs, routing.weights, window, out)
     if executor:
         executor.collect(kernels, routing, out)
 
 
-def empty_tiling(scratch: Scratch, spec: Bank, tokens: int) -> Tiling:
+def empty_tiling(scratch: Scratch, spec: Bank, tokens: int) -> ExpertTiling:
     rows, tiles = tile_rows(spec, tokens), most_tiles(spec, tokens, spec.count)
-    return Tiling(
+    return ExpertTiling(
         rows,
         first_tile=scratch.take(torch.int32, spec.count + 1),
         counts=scratch.take(torch.int32, spec.count),

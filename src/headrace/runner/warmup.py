@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headrace.kernels.backend import card_of
-from headrace.kernels.gpu.prefix import KEY_BLOCKS, QUERIES
-from headrace.kernels.gpu.tiles import MANY_TOKENS, Card, of_linear
-from headrace.kernels.operands import LEADERS, Layout
+from headrace.kernels.backend import gpu_spec
+from headrace.kernels.gpu.attention.prefix import KEY_BLOCKS, QUERY_BLOCK
+from headrace.kernels.gpu.tiles import MANY_TOKENS, GpuSpec, linear_tile
+from headrace.kernels.operands import TOP_LOGITS, Layout
 from headrace.kv_cache.manager import StatePool
 from headrace.kv_cache.recurrent_state import Carry
 from headrace.layers.expansion import worth_expanding
@@ -26,18 +26,18 @@ from headrace.runner.model_runner import ModelRunner
 
 def compile_kernels(runner: ModelRunner, kv_cache: StatePool, progress: Progress) -> None:
     """Takes a prompt of each length that has kernels of its own through one layer of each kind."""
-    from headrace.kernels.gpu.kernel import only_compiling  # Triton is installed only where a GPU may be
+    from headrace.kernels.gpu.launcher import compile_only
 
     plan, layouts = runner.memory_plan, {weight.layout for weight in runner.model.source.matrices}
-    shapes = [(0, length) for length in _distinct_lengths(plan, layouts, card_of(runner.backend.device))]
-    if plan.longest_pass >= QUERIES:
-        shapes += [(past, QUERIES) for past in KEY_BLOCKS if past + QUERIES <= plan.context]
-    with only_compiling(runner.backend.activate, progress):
+    shapes = [(0, length) for length in _distinct_lengths(plan, layouts, gpu_spec(runner.backend.device))]
+    if plan.longest_pass >= QUERY_BLOCK:
+        shapes += [(past, QUERY_BLOCK) for past in KEY_BLOCKS if past + QUERY_BLOCK <= plan.context]
+    with compile_only(runner.backend.activate, progress):
         for past, length in shapes:
             with _dummy_pass(runner, kv_cache, _dummy_entries(runner, kv_cache, [length]), past) as forward:
                 deque(forward.start(plan.footprint.distinct_layers), 0)
                 forward.logits()
-                if length == 1 and runner.model.vocabulary_size >= LEADERS:
+                if length == 1 and runner.model.vocabulary_size >= TOP_LOGITS:
                     forward.logits(top_k_only=True)
 
 
@@ -91,7 +91,7 @@ def _dummy_pass(
         entry.carries.clear()
 
 
-def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: Card) -> list[int]:
+def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: GpuSpec) -> list[int]:
     """`layouts` are those of the resident matrices."""
     specs, longest = set(plan.footprint.banks), min(plan.longest_pass, plan.context)
     lengths = [*range(1, min(longest, PIECE_TOKENS)), *range(longest, 0, -1024)]
@@ -99,7 +99,7 @@ def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: Card) -> list
     for tokens in sorted(set(map(padded, lengths))):
         chunk = min(tokens, PIECE_TOKENS)
         experts = tuple((tile_rows(spec, tokens), expands(spec, tokens)) for spec in specs)
-        dense = tuple(of_linear(gpu, layout, worth_expanding(layout, chunk), chunk) for layout in layouts)
+        dense = tuple(linear_tile(gpu, layout, worth_expanding(layout, chunk), chunk) for layout in layouts)
         # The other kernels switch by the tokens alone, at these.
         switches = min(tokens, 48), tokens > 64, tokens > MANY_TOKENS
         first_of_kind.setdefault((experts, dense, switches), min(tokens, longest))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import Matrix, Span, Spans, Stack
+from headrace.kernels.operands import ExpertMatrices, Matrix, SequenceSlice, SliceTable
 from headrace.layers.draft_head import DraftHead
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.router import Routing
@@ -39,7 +39,7 @@ class MtpProposer:
         """What is likeliest to follow the token, and its probability. The KV entry before must be written."""
         place, own_slice, embedding = self._on_host
         place.view(np.int64)[:3] = token, position, kv_start + position
-        own_slice.view(np.int32)[: len(Span._fields)] = Span(0, 1, kv_start, position, 0, 0)
+        own_slice.view(np.int32)[: len(SequenceSlice._fields)] = SequenceSlice(0, 1, kv_start, position, 0, 0)
         self._runner.streamer.transfers.drives.rows(self._table.tensor, np.array([token]), embedding[None])
         self._runner.backend.activate()
         self._received.copy_(self._sent, non_blocking=True)
@@ -53,7 +53,7 @@ class MtpProposer:
     def _logits(self, ops: Ops) -> Tensor:
         model, head, take = self._runner.model, self._head, ops.scratch.take
         place, own_slice, embedding = self._on_device
-        table = Spans(own_slice.view(torch.int32)[None, : len(Span._fields)], 1)
+        table = SliceTable(own_slice.view(torch.int32)[None, : len(SequenceSlice._fields)], 1)
         ids, positions, indices = place.view(torch.int64)[:3, None]
         batch, x = Batch(ids, positions, indices, table, table), take(torch.float32, 1, *model.carried_shape)
         routing, out = Routing.empty(ops, 1, head.experts), take(torch.float32, 1, head.experts.width)
@@ -72,11 +72,11 @@ class MtpProposer:
             self._best[0], self._best[1] = draft, 1 / logits.sub_(peak).exp_().sum()
 
 
-def _resident_stacks(runner: ModelRunner, head: DraftHead) -> list[Stack]:
+def _resident_stacks(runner: ModelRunner, head: DraftHead) -> list[ExpertMatrices]:
     arena, count, stacks = runner.arena, head.experts.count, []
     for weight in head.experts.matrices:
         data = arena.places.matrices[head.stacks[weight.tensor.name]].data
         first = arena.address(data) + weight.first_row * weight.layout.row_bytes
         addresses = first + len(data) // count * torch.arange(count, device=data.device)
-        stacks.append(Stack(weight.layout, arena.memory, addresses))
+        stacks.append(ExpertMatrices(weight.layout, arena.memory, addresses))
     return stacks

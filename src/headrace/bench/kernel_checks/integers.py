@@ -6,7 +6,7 @@ from torch import Tensor
 
 from headrace.bench.kernel_checks.rig import Result, Rig
 from headrace.formats.types import Type
-from headrace.kernels.operands import Activation, Layout, Matrix, Stack, Window
+from headrace.kernels.operands import Activation, ExpertMatrices, Layout, Matrix, TileWindow
 from headrace.kernels.reference import Kernels
 
 
@@ -16,18 +16,18 @@ def round_rows(rig: Rig, width: int) -> Result:
     steps = rig.random.integers(-127, 128, (70, width // layout.group, layout.group))
     steps[..., 3] = 127 * (np.arange(70)[:, None] > 0)
     steps[0] = 0
-    x = rig.given(
-        np.reshape(steps * 2.0 ** rig.random.integers(-9, 3, (*steps.shape[:2], 1)), (70, -1)), rig.wide
+    x = rig.tensor(
+        np.reshape(steps * 2.0 ** rig.random.integers(-9, 3, (*steps.shape[:2], 1)), (70, -1)), rig.ffn_dtype
     )
-    out = rig.given(np.zeros((70, layout.row_bytes)), torch.int8)
-    rig.kernels.round_rows(x, out)
+    out = rig.tensor(np.zeros((70, layout.row_bytes)), torch.int8)
+    rig.kernels.quantize_activations(x, out)
     return _decoded(out, width), torch.float32
 
 
 def expand_to_integers(rig: Rig, type: Type) -> Result:
     """One step in 127 may differ, where a value lies halfway. The tolerance of bfloat16 is two."""
-    out = rig.given(np.zeros((37, Layout(Type.I8, 37, 768).row_bytes)), torch.int8)
-    rig.kernels.expand(rig.matrix(Layout(type, 37, 768)), out)
+    out = rig.tensor(np.zeros((37, Layout(Type.I8, 37, 768).row_bytes)), torch.int8)
+    rig.kernels.dequantize(rig.matrix(Layout(type, 37, 768)), out)
     return _decoded(out, 768), torch.bfloat16
 
 
@@ -41,10 +41,10 @@ def integer_linear(rig: Rig, width: int) -> Result:
 def integer_experts(rig: Rig, gated: bool) -> Result:
     count, width, layout = 4, 256, Layout(Type.I8, 96, 256)
     store = _random_rows(rig, 2 * count * layout.rows, width).view(torch.uint8).flatten()
-    addresses = rig.given(rig.random.permutation(2 * count).reshape(count, 2) * layout.nbytes, torch.int64)
-    first, second = (Stack(layout, store, column) for column in addresses.unbind(1))
-    tiling = rig.tiling(rig.choices(360, count, 2), count)
-    window, rows = Window(tiling, range(count), 0, len(tiling.expert_of_tile)), len(tiling.token_of_row)
+    addresses = rig.tensor(rig.random.permutation(2 * count).reshape(count, 2) * layout.nbytes, torch.int64)
+    first, second = (ExpertMatrices(layout, store, column) for column in addresses.unbind(1))
+    tiling = rig.tiling(rig.routing(360, count, 2), count)
+    window, rows = TileWindow(tiling, range(count), 0, len(tiling.expert_of_tile)), len(tiling.token_of_row)
     hidden, answers = rig.poisoned(torch.float32, 2, rows, layout.rows)
     activation: Activation = "swiglu" if gated else "squared_relu"
     rig.kernels.expert_up(
@@ -56,11 +56,13 @@ def integer_experts(rig: Rig, gated: bool) -> Result:
 
 def _random_rows(rig: Rig, rows: int, width: int) -> Tensor:
     out = torch.zeros(rows, Layout(Type.I8, rows, width).row_bytes, dtype=torch.int8)
-    Kernels().round_rows(torch.tensor(rig.random.standard_normal((rows, width)) / width**0.25), out)
+    Kernels().quantize_activations(torch.tensor(rig.random.standard_normal((rows, width)) / width**0.25), out)
     return out.to(rig.device)
 
 
 def _decoded(rows: Tensor, width: int) -> Tensor:
     out = torch.empty(len(rows), width)
-    Kernels().expand(Matrix(Layout(Type.I8, len(rows), width), rows.cpu().view(torch.uint8).flatten()), out)
+    Kernels().dequantize(
+        Matrix(Layout(Type.I8, len(rows), width), rows.cpu().view(torch.uint8).flatten()), out
+    )
     return out

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from headrace.formats.types import Type, dequantize, quantize
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import FLOAT_TYPES, Layout, Matrix, Span, Spans, Stack, Tiling
+from headrace.kernels.operands import (
+    FLOAT_TYPES,
+    ExpertMatrices,
+    ExpertTiling,
+    Layout,
+    Matrix,
+    SequenceSlice,
+    SliceTable,
+)
 from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import Scratch, aligned
 from headrace.planner.footprint import Bank
@@ -23,48 +31,48 @@ class Rig:
     """Values are rounded to the device's formats on both sides, so that only the arithmetic differs."""
 
     def __init__(self, backend: Backend, *, reference: bool = False) -> None:
-        self.narrow, self.wide = backend.narrow, backend.wide
-        self.coarsest = max(self.narrow, self.wide, key=lambda dtype: torch.finfo(dtype).eps)
+        self.dtype, self.ffn_dtype = backend.dtype, backend.ffn_dtype
+        self.coarsest = max(self.dtype, self.ffn_dtype, key=lambda dtype: torch.finfo(dtype).eps)
         self.kernels = Kernels() if reference else backend.kernels
         self.device = torch.device("cpu") if reference else backend.device
         self.random = np.random.default_rng(0)
         self._reference = reference
 
-    def given(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
+    def tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
         tensor = torch.tensor(values).to(self.device, dtype)
         return tensor.double() if self._reference and dtype.is_floating_point else tensor
 
     def normal(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return self.given(self.random.standard_normal(shape), dtype)
+        return self.tensor(self.random.standard_normal(shape), dtype)
 
     def poisoned(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """An output, in which anything left unwritten shows."""
-        return self.given(np.full(shape, np.nan), dtype)
+        return self.tensor(np.full(shape, np.nan), dtype)
 
-    def spans(self, *spans: Span) -> Spans:
-        table = self.given(np.array(spans), torch.int32)
-        return Spans(table, max(span.tokens for span in spans), spans[0] if len(spans) == 1 else None)
+    def slices(self, *spans: SequenceSlice) -> SliceTable:
+        table = self.tensor(np.array(spans), torch.int32)
+        return SliceTable(table, max(span.tokens for span in spans), spans[0] if len(spans) == 1 else None)
 
     def matrix(self, layout: Layout) -> Matrix:
-        return Matrix(layout, self.given(self._weights(layout), torch.uint8))
+        return Matrix(layout, self.tensor(self._weights(layout), torch.uint8))
 
-    def stacks(self, count: int, *layouts: Layout) -> list[Stack]:
+    def expert_matrices(self, count: int, *layouts: Layout) -> list[ExpertMatrices]:
         """Experts' matrices, scattered over one store."""
         stride = max(aligned(layout.nbytes) for layout in layouts)
         addresses = self.random.permutation(count * len(layouts)).reshape(count, -1) * stride
         store = np.zeros(addresses.size * stride, np.uint8)
         for (_, column), address in np.ndenumerate(addresses):
             store[address : address + layouts[column].nbytes] = self._weights(layouts[column])
-        table, memory = self.given(addresses, torch.int64), self.given(store, torch.uint8)
-        return [Stack(layout, memory, table[:, column]) for column, layout in enumerate(layouts)]
+        table, memory = self.tensor(addresses, torch.int64), self.tensor(store, torch.uint8)
+        return [ExpertMatrices(layout, memory, table[:, column]) for column, layout in enumerate(layouts)]
 
-    def choices(self, tokens: int, count: int, chosen: int) -> Tensor:
+    def routing(self, tokens: int, count: int, chosen: int) -> Tensor:
         """Uneven routing, in which nobody chooses expert 1."""
         scores = self.random.standard_normal((tokens, count)) + self.random.standard_normal(count)
         scores[:, 1] = np.inf
-        return self.given(np.sort(scores.argsort()[:, :chosen]), torch.int32)
+        return self.tensor(np.sort(scores.argsort()[:, :chosen]), torch.int32)
 
-    def tiling(self, experts: Tensor, count: int) -> Tiling:
+    def tiling(self, experts: Tensor, count: int) -> ExpertTiling:
         memory = torch.full((8 * MIB,), 0x7F, dtype=torch.uint8, device=self.device)
         tiling = empty_tiling(Scratch(memory), Bank(count, experts.shape[1], 0, 0, 0), len(experts))
         self.kernels.sort(experts, tiling)

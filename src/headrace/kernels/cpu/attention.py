@@ -21,7 +21,15 @@ from headrace.kernels.cpu.floats import (
 )
 from headrace.kernels.cpu.records import Word
 from headrace.kernels.cpu.tracing import Values
-from headrace.kernels.operands import CELL_RUN, FEW_TOKENS, NOWHERE, Cells, Sight, Span, Spans
+from headrace.kernels.operands import (
+    KV_QUANT_BLOCK,
+    MAX_GEMV_TOKENS,
+    NO_INDEX,
+    AttentionParams,
+    KVTensor,
+    SequenceSlice,
+    SliceTable,
+)
 
 MOST_HEADS = 4  # of a task, which share each key that it reads
 
@@ -66,10 +74,10 @@ class Format(NamedTuple):
         if self.dtype != torch.int8:
             return [stored[column] for column in self.columns]
         steps = Floats(_head(scales, cell, head), dtype=torch.float16)
-        return [stored[column] * steps[column // CELL_RUN] for column in self.columns]
+        return [stored[column] * steps[column // KV_QUANT_BLOCK] for column in self.columns]
 
 
-def store(crew: Crew, x: Tensor, cells: Tensor, out: Cells) -> list[Call]:
+def store(crew: Crew, x: Tensor, cells: Tensor, out: KVTensor) -> list[Call]:
     if out.values.dtype != torch.float16 or x.stride(2) != 1 or not converts(out.values.dtype):
         return []
     write = _store(x.dtype, lanes_for(x.shape[2]))
@@ -77,9 +85,15 @@ def store(crew: Crew, x: Tensor, cells: Tensor, out: Cells) -> list[Call]:
 
 
 def attend(
-    crew: Crew, q: Tensor, keys: Cells, values: Cells, spans: Spans, sight: Sight, out: Tensor
+    crew: Crew,
+    q: Tensor,
+    keys: KVTensor,
+    values: KVTensor,
+    spans: SliceTable,
+    sight: AttentionParams,
+    out: Tensor,
 ) -> list[Call]:
-    if spans.longest > FEW_TOKENS or not (are_rows(q, sight.sinks, out) and converts(torch.float16)):
+    if spans.longest > MAX_GEMV_TOKENS or not (are_rows(q, sight.sinks, out) and converts(torch.float16)):
         return []
     heads, group = q.shape[1], q.shape[1] // keys.values.shape[1]
     task_heads = max(count for count in range(1, MOST_HEADS + 1) if group % count == 0)
@@ -106,7 +120,7 @@ def _store(
     dtype: torch.dtype, lanes: int, code: Code,
     x: Size, tokens: Size, heads: Size, size: Size, cells: Size, out: Size,
 ) -> None:  # fmt: skip
-    with code.loop(tokens) as token, code.when(cells[token] > NOWHERE), code.loop(heads) as head:
+    with code.loop(tokens) as token, code.when(cells[token] > NO_INDEX), code.loop(heads) as head:
         fresh = Floats(_head(x, token, head), lanes, dtype)
         kept = Floats(_head(out, cells[token], head), lanes, torch.float16)
         with code.loop(size, lanes) as column:
@@ -117,7 +131,10 @@ def _store(
 def _attend(keys: Format, values: Format, code: Code, address: Size, task: Size) -> None:
     work = address.record(Attention[Size])
     query, first_head = task * work.task_heads // work.heads, task * work.task_heads % work.heads
-    span, token = Ints(work.spans + query // work.longest * 4 * len(Span._fields)), query % work.longest
+    span, token = (
+        Ints(work.spans + query // work.longest * 4 * len(SequenceSlice._fields)),
+        query % work.longest,
+    )
     row, tokens, cell, past = (span[index] for index in range(4))
     with code.when(token < tokens):
         first = _first_seen(work, past + token)

@@ -7,7 +7,7 @@ round those, make the answers. Rows of the buffers belong to (token, choice) pai
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headrace.kernels import mailbox
+from headrace.kernels import task_queue
 from headrace.kernels.cpu.activations import ACTIVATIONS
 from headrace.kernels.cpu.assembly import FLOAT, Code, Size, native
 from headrace.kernels.cpu.records import TILE, Network, Product
@@ -20,18 +20,18 @@ from headrace.kernels.operands import GATELESS, Activation
 def attend(code: Code, team: Size, desk: Size) -> Size:
     """A team's duty. `desk` has the addresses of the header, the pairs' experts and the networks."""
     header, asked, networks = desk[0], desk[1], desk[2]
-    number = header.acquire(mailbox.POSTED)
-    letters = number - header[mailbox.REPLIED]
+    number = header.acquire(task_queue.REQUEST_ID)
+    letters = number - header[task_queue.REPLY_ID]
     with code.when(letters > 0):
-        address, tokens = networks[header[mailbox.LAYER]], header[mailbox.TOKENS]
+        address, tokens = networks[header[task_queue.LAYER]], header[task_queue.TOKENS]
         network = address.record(Network[Size])
         jobs = _sort(code, network, asked, tokens)
         share_out(code, team, _round().address, network.up, tokens)
         share_out(code, team, network.inward, address, jobs * _pieces(network.up.record(Product[Size])))
         share_out(code, team, _round_hidden().address, address, jobs)
         share_out(code, team, _outward().address, address, jobs * _pieces(network.down.record(Product[Size])))
-        header[mailbox.ANSWERED] += jobs
-        header.release(mailbox.REPLIED, number)
+        header[task_queue.EXPERTS_COMPUTED] += jobs
+        header.release(task_queue.REPLY_ID, number)
     return letters
 
 

@@ -13,18 +13,18 @@ from headrace.kernels.cpu.crew import Call, Crew, make
 from headrace.kernels.operands import Matrix
 from headrace.kernels.quant import DECODERS
 from headrace.kernels.reference import Kernels
-from headrace.kernels.reference.products import times
+from headrace.kernels.reference.gemm import batch_invariant_matmul
 
 SLAB_VALUES = 1 << 20  # expanded at a time, so that they stay in the processor's cache
 
 # Each takes a crew and a kernel's arguments. It gives native calls, or none to leave those to the reference.
 NATIVE_FORMS: dict[str, Callable[..., list[Call]]] = {
     "rms_norm": rows.rms_norm,
-    "rotate": rows.rotate,
-    "store": attention.store,
+    "rope": rows.rotate,
+    "store_kv": attention.store,
     "attend": attention.attend,
     "linear": products.linear,
-    "linears": products.linears,
+    "fused_gemv": products.linears,
     "expert_up": products.expert_up,
     "expert_down": products.expert_down,
     "route": routing.route,
@@ -44,19 +44,19 @@ class CpuKernels(Kernels):
         calls = NATIVE_FORMS[kernel](self.crew, *arguments, **keywords)
         return calls or [partial(getattr(super(), kernel), *arguments, **keywords)]
 
-    def expand(self, matrix: Matrix, out: Tensor) -> None:
+    def dequantize(self, matrix: Matrix, out: Tensor) -> None:
         layout = matrix.layout
         if layout.type in DECODERS and out.dtype == torch.float32:
             assert out.is_contiguous() and out.nbytes == 4 * layout.rows * layout.width
             blocks = layout.nbytes // layout.type.block_bytes
             native.expand(layout.type).call(matrix.data.data_ptr(), out.data_ptr(), blocks)
         else:
-            super().expand(matrix, out)
+            super().dequantize(matrix, out)
 
-    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
         layout = matrix.layout
         if layout.type == Type.F32:
-            return super()._multiply(x, matrix)
+            return super()._matmul(x, matrix)
         out = torch.empty(len(x), layout.rows)
         if calls := products.linear(self.crew, x, matrix, out):  # a long pass's expert that has few tokens
             make(calls)
@@ -64,9 +64,9 @@ class CpuKernels(Kernels):
         rows = min(layout.rows, max(1, SLAB_VALUES // layout.width))
         values = torch.empty(rows, layout.width)
         for first in range(0, layout.rows, rows):
-            slab = matrix.slab(first, rows)
-            self.expand(slab, values[: slab.layout.rows])
-            out[:, first : first + rows] = times(x, values[: slab.layout.rows])
+            slab = matrix.slice_rows(first, rows)
+            self.dequantize(slab, values[: slab.layout.rows])
+            out[:, first : first + rows] = batch_invariant_matmul(x, values[: slab.layout.rows])
         return out
 
     def _run(self, kernel: str, *arguments: Any, **keywords: Any) -> None:

@@ -19,16 +19,16 @@ from headrace.kernels.cpu.records import Word, piece_rows
 from headrace.kernels.cpu.rounding import Rounding, round_row
 from headrace.kernels.cpu.routing import Tiles, each_row, words_of
 from headrace.kernels.operands import (
-    AS_IT_IS,
-    FEW_TOKENS,
     FLOAT_DTYPES,
+    MAX_GEMV_TOKENS,
+    NO_AFFINE,
     Activation,
     Affine,
+    ExpertMatrices,
     Layout,
+    LinearArgs,
     Matrix,
-    Product,
-    Stack,
-    Window,
+    TileWindow,
 )
 from headrace.kernels.quant import DECODERS
 
@@ -62,8 +62,8 @@ class Products(NamedTuple, Generic[Word]):
 JOB_BYTES = 8 * len(RequestState._fields)
 
 
-def linear(crew: Crew, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = AS_IT_IS) -> list[Call]:
-    few = x.shape[0] <= FEW_TOKENS or crew.in_step  # where a token may have a row for each head
+def linear(crew: Crew, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = NO_AFFINE) -> list[Call]:
+    few = x.shape[0] <= MAX_GEMV_TOKENS or crew.in_step  # where a token may have a row for each head
     if not (few and are_rows(x, out) and _reads(matrix.layout)):
         return []
     layout, heads = matrix.layout._replace(rows=out.shape[-1]), x.shape[1] if x.dim() == 3 else 1
@@ -80,13 +80,19 @@ def linear(crew: Crew, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = 
     return _products(crew, Words(chain(*jobs)), len(jobs), layout, affine)
 
 
-def linears(crew: Crew, x: Tensor, products: Sequence[Product]) -> list[Call]:
+def linears(crew: Crew, x: Tensor, products: Sequence[LinearArgs]) -> list[Call]:
     each = [linear(crew, x, *product) for product in products]
     return list(chain(*each)) if all(each) else []
 
 
 def expert_up(
-    crew: Crew, x: Tensor, activation: Activation, gate: Stack | None, up: Stack, window: Window, out: Tensor
+    crew: Crew,
+    x: Tensor,
+    activation: Activation,
+    gate: ExpertMatrices | None,
+    up: ExpertMatrices,
+    window: TileWindow,
+    out: Tensor,
 ) -> list[Call]:
     if not (_serves(window, gate or up, up) and are_rows(x, out) and out.is_contiguous()):
         return []
@@ -96,7 +102,7 @@ def expert_up(
     return [*calls, crew.alone(_activate(activation), words_of(window), gates, out, up.layout.rows)]
 
 
-def expert_down(crew: Crew, x: Tensor, down: Stack, window: Window, out: Tensor) -> list[Call]:
+def expert_down(crew: Crew, x: Tensor, down: ExpertMatrices, window: TileWindow, out: Tensor) -> list[Call]:
     if not (_serves(window, down) and are_rows(x, out)):
         return []
     return _ask(crew, x, down, window, out, pitch(out), gathers=False)
@@ -106,12 +112,21 @@ def _reads(layout: Layout) -> bool:
     return converts(FLOAT_DTYPES[layout.type]) if layout.type in FLOAT_DTYPES else layout.type in DECODERS
 
 
-def _serves(window: Window, *stacks: Stack) -> bool:
-    return window.tiling.row_of_pair.shape[0] <= FEW_TOKENS and all(_reads(stack.layout) for stack in stacks)
+def _serves(window: TileWindow, *stacks: ExpertMatrices) -> bool:
+    return window.tiling.row_of_pair.shape[0] <= MAX_GEMV_TOKENS and all(
+        _reads(stack.layout) for stack in stacks
+    )
 
 
 def _ask(
-    crew: Crew, x: Tensor, stack: Stack, window: Window, out: Tensor, out_pitch: int, *, gathers: bool
+    crew: Crew,
+    x: Tensor,
+    stack: ExpertMatrices,
+    window: TileWindow,
+    out: Tensor,
+    out_pitch: int,
+    *,
+    gathers: bool,
 ) -> list[Call]:
     """A job for each row of the window. With `gathers`, `x` has a row for each token instead."""
     count = window.tiles * window.tiling.tile_rows

@@ -14,13 +14,21 @@ from headrace.kernels.cpu.crew import Argument, Call, Crew, Words, are_rows, pit
 from headrace.kernels.cpu.floats import Floats, Variable, applied, clamped, exceeds, lanes_for, real
 from headrace.kernels.cpu.records import Word
 from headrace.kernels.cpu.tracing import Values
-from headrace.kernels.operands import LEAST_WEIGHT_SUM, NOBODY, NOWHERE, Gating, Scoring, Tiling, Window
+from headrace.kernels.operands import (
+    MIN_WEIGHT_SUM,
+    NO_EXPERT,
+    NO_INDEX,
+    ExpertTiling,
+    Gating,
+    Scoring,
+    TileWindow,
+)
 
 LOWEST, TAKEN = torch.finfo(torch.float32).min, -math.inf  # as ranks
 
 
 class Tiles(NamedTuple, Generic[Word]):
-    """A `Window` and its `Tiling`."""
+    """A `TileWindow` and its `ExpertTiling`."""
 
     tile_rows: Word
     first_tile: Word
@@ -33,7 +41,7 @@ class Tiles(NamedTuple, Generic[Word]):
     tiles: Word
 
 
-def words_of(window: Window) -> Words:
+def words_of(window: TileWindow) -> Words:
     tiling, experts = window.tiling, window.experts
     tables = tiling.first_tile, tiling.expert_of_tile, tiling.token_of_row, tiling.row_of_pair
     return Words(
@@ -47,7 +55,7 @@ def each_row(window: Tiles[Size]) -> Iterator[tuple[Size, Size, Size]]:
     (first, rows), code = _rows_of(window), window.tiles.code
     with code.loop(rows) as row:
         token = Ints(window.token_of_row)[first + row]
-        with code.when(token > NOWHERE):
+        with code.when(token > NO_INDEX):
             yield row, token, Ints(window.expert_of_tile)[(first + row) // window.tile_rows]
 
 
@@ -66,15 +74,15 @@ def route(
     tokens, count = logits.shape
     inputs = logits, pitch(logits), tokens, count, bias, float(gating.scale), crew.room("ranks", 8 * count)
     outputs = experts.shape[1], experts, pitch(experts), weights, pitch(weights)
-    return [crew.alone(_route(gating.scoring, gating.normalised), *inputs, *outputs)]
+    return [crew.alone(_route(gating.scoring, gating.normalized), *inputs, *outputs)]
 
 
-def sort(crew: Crew, experts: Tensor, out: Tiling) -> list[Call]:
-    tiles = words_of(Window(out, range(out.counts.numel()), 0, out.expert_of_tile.numel()))
+def sort(crew: Crew, experts: Tensor, out: ExpertTiling) -> list[Call]:
+    tiles = words_of(TileWindow(out, range(out.counts.numel()), 0, out.expert_of_tile.numel()))
     return [crew.alone(_sort(), experts, pitch(experts), *experts.shape, tiles, out.counts)]
 
 
-def combine(crew: Crew, x: Tensor, weights: Tensor, window: Window, out: Tensor) -> list[Call]:
+def combine(crew: Crew, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> list[Call]:
     if not are_rows(x, weights, out):
         return []
     (tokens, chosen), width = weights.shape, out.shape[1]
@@ -84,7 +92,7 @@ def combine(crew: Crew, x: Tensor, weights: Tensor, window: Window, out: Tensor)
 
 @native
 def _route(
-    scoring: Scoring, normalised: bool, code: Code, logits: Size, logits_pitch: Size, tokens: Size,
+    scoring: Scoring, normalized: bool, code: Code, logits: Size, logits_pitch: Size, tokens: Size,
     count: Size, bias: Size, scale: Size, notes: Size,
     chosen: Size, experts: Size, experts_pitch: Size, weights: Size, weights_pitch: Size,
 ) -> None:  # fmt: skip
@@ -105,7 +113,7 @@ def _route(
             best[found[0]] = expert
             found[0] += 1
             total.values += scores[expert]
-        divisor = clamped(total.values, LEAST_WEIGHT_SUM, math.inf) if normalised else 1.0
+        divisor = clamped(total.values, MIN_WEIGHT_SUM, math.inf) if normalized else 1.0
         with code.loop(chosen) as choice:
             shares[choice] = scores[best[choice]] / divisor * real(scale)
 
@@ -146,8 +154,8 @@ def _sort(
         counts[expert] = 0
     with code.loop(tokens) as token, code.loop(chosen) as choice:
         expert, pair = Ints(experts + token * experts_pitch)[choice], token * chosen + choice
-        row_of_pair[pair] = NOWHERE
-        with code.when(expert > NOBODY):
+        row_of_pair[pair] = NO_INDEX
+        with code.when(expert > NO_EXPERT):
             row_of_pair[pair] = counts[expert]  # so far, among the expert's own
             counts[expert] += 1
     first_tile[0] = 0
@@ -157,10 +165,10 @@ def _sort(
         with code.loop(tiles) as tile:
             Ints(out.expert_of_tile)[first_tile[expert] + tile] = expert
     with code.loop(out.tiles * out.tile_rows) as row:
-        token_of_row[row] = NOWHERE
+        token_of_row[row] = NO_INDEX
     with code.loop(tokens) as token, code.loop(chosen) as choice:
         expert, pair = Ints(experts + token * experts_pitch)[choice], token * chosen + choice
-        with code.when(expert > NOBODY):
+        with code.when(expert > NO_EXPERT):
             row_of_pair[pair] += first_tile[expert] * out.tile_rows
             token_of_row[row_of_pair[pair]] = token
 

@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.kernel import blocks, kernel, lanes, take_turn
-from headrace.kernels.gpu.spans import read_span
-from headrace.kernels.operands import Entries, Finish, Spans
+from headrace.kernels.gpu.launcher import blocks, kernel, lanes, take_turn
+from headrace.kernels.gpu.slices import read_span
+from headrace.kernels.operands import CompressedKV, NormRope, SliceTable
 from headrace.kernels.reference import CompressionKernels
 
 
@@ -16,9 +16,9 @@ class CardCompression(CompressionKernels):
         self,
         x: Tensor,
         pooling: tuple[Tensor, Tensor] | None,
-        finish: Finish,
-        spans: Spans,
-        out: Entries,
+        finish: NormRope,
+        spans: SliceTable,
+        out: CompressedKV,
         unrotated: Tensor | None,
     ) -> None:
         size, length = out.values.shape[1], pooling[0].shape[1] if pooling else 0

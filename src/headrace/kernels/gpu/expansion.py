@@ -8,26 +8,26 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.formats.types import Type
-from headrace.kernels.gpu.decoding import Decodings, decode
-from headrace.kernels.gpu.integers import store_rounded
-from headrace.kernels.gpu.kernel import blocks, kernel, take_turn
+from headrace.kernels.gpu.dequantize import Decodings, decode
+from headrace.kernels.gpu.int8 import store_rounded
+from headrace.kernels.gpu.launcher import blocks, kernel, take_turn
+from headrace.kernels.gpu.moe.routing import bounds_of, window_tiles
 from headrace.kernels.gpu.products import find, row_starts
-from headrace.kernels.gpu.routing import bounds_of, window_tiles
-from headrace.kernels.operands import Layout, Matrix, Stack, Window
+from headrace.kernels.operands import ExpertMatrices, Layout, Matrix, TileWindow
 from headrace.kernels.reference import ProductKernels
 
 
 class CardExpansion(ProductKernels):
     decodings: Decodings
 
-    def expand(self, matrix: Matrix, out: Tensor) -> None:
+    def dequantize(self, matrix: Matrix, out: Tensor) -> None:
         self._expand(matrix.layout, 1, (matrix.data, None, 0, None), out)
 
-    def expand_experts(self, stack: Stack, counts: Tensor, out: Tensor) -> None:
+    def dequantize_experts(self, stack: ExpertMatrices, counts: Tensor, out: Tensor) -> None:
         source = stack.store, stack.addresses, stack.addresses.stride(0), counts
         self._expand(stack.layout, counts.numel(), source, out)
 
-    def round_rows(self, x: Tensor, out: Tensor, window: Window | None = None) -> None:
+    def quantize_activations(self, x: Tensor, out: Tensor, window: TileWindow | None = None) -> None:
         (rows, width), block = x.shape, 32
         group = Layout(Type.I8, rows, width).group
         bounds = (*bounds_of(window), window.tiling.tile_rows) if window else (None, 0, 0, 0, 0, 0)

@@ -9,10 +9,10 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
-from headrace.kernels.gpu.decoding import Decodings
-from headrace.kernels.gpu.kernel import blocks, bundle, kernel, take_turn
+from headrace.kernels.gpu.dequantize import Decodings
+from headrace.kernels.gpu.launcher import blocks, bundle, kernel, take_turn
 from headrace.kernels.gpu.products import finished, prefetch, product, row_starts
-from headrace.kernels.operands import Product
+from headrace.kernels.operands import LinearArgs
 from headrace.kernels.reference import ProductKernels
 
 SECTORS = tl.constexpr(64)  # bytes that one prefetch brings
@@ -21,7 +21,7 @@ SECTORS = tl.constexpr(64)  # bytes that one prefetch brings
 class CardFewTokens(ProductKernels):
     decodings: Decodings
 
-    def linears(self, x: Tensor, products: Sequence[Product]) -> None:
+    def fused_gemv(self, x: Tensor, products: Sequence[LinearArgs]) -> None:
         if any(at * x.itemsize % 16 for at in (x.storage_offset(), *x.stride()[:-1])):
             x = x.clone(memory_format=torch.contiguous_format)  # a thread reads 16 bytes at once
         parts, first, tokens = [], 0, tiles.vector_tokens(len(x))

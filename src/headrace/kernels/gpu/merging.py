@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.kernel import kernel, take_turn
+from headrace.kernels.gpu.launcher import kernel, take_turn
 
 
 @kernel(unaligned=["part_log_mass"])

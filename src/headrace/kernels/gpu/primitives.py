@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.kernel import INTERPRETED
+from headrace.kernels.gpu.launcher import INTERPRETED
 
 
 @triton.jit

@@ -12,11 +12,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
-from headrace.kernels.gpu.decoding import columns, decode, decode_for_tensor_cores
-from headrace.kernels.gpu.integers import scales_of
-from headrace.kernels.gpu.kernel import INTERPRETED
+from headrace.kernels.gpu.dequantize import columns, decode, decode_for_tensor_cores
+from headrace.kernels.gpu.gemv import times_vectors
+from headrace.kernels.gpu.int8 import scales_of
+from headrace.kernels.gpu.launcher import INTERPRETED
 from headrace.kernels.gpu.tiles import Tile
-from headrace.kernels.gpu.vectors import times_vectors
 from headrace.kernels.operands import Layout
 
 SWIZZLE = tl.constexpr(8)  # token tiles that run side by side, sharing weights through the L2 cache

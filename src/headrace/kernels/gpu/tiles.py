@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from headrace.formats.types import Type
-from headrace.kernels.operands import CHUNK, FEW_TOKENS, Layout
+from headrace.kernels.operands import MAX_GEMV_TOKENS, SSM_CHUNK, Layout
 
 GEFORCE_SHARED_BYTES = 99 << 10
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     processors: int
     hopper: bool
 
@@ -70,14 +70,14 @@ def of_vector(layout: Layout, tokens: int) -> Tile:
 
 
 def vector_tokens(tokens: int) -> int:
-    return 1 if tokens == 1 else 4 if tokens <= 4 else FEW_TOKENS
+    return 1 if tokens == 1 else 4 if tokens <= 4 else MAX_GEMV_TOKENS
 
 
-def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Tile, int]:
+def linear_tile(gpu: GpuSpec, layout: Layout, plain: bool, tokens: int) -> tuple[Tile, int]:
     """A tile, and the tokens in it. `plain` weights are in the activations' format."""
     if layout.type is Type.I8:
         return INTEGER[False], 128
-    if tokens <= FEW_TOKENS:
+    if tokens <= MAX_GEMV_TOKENS:
         return of_vector(layout, tokens), vector_tokens(tokens)
     if not plain or tokens <= 64:
         return DECODING, 64 if tokens > 32 else 32 if tokens > 16 else 16
@@ -85,20 +85,20 @@ def of_linear(card: Card, layout: Layout, plain: bool, tokens: int) -> tuple[Til
     def time(choice: tuple[Tile, int, int]) -> int:
         tile, taken, each = choice
         programs = math.ceil(tokens / taken) * math.ceil(layout.rows / tile.rows)
-        return each * math.ceil(programs / card.processors)
+        return each * math.ceil(programs / gpu.processors)
 
-    return min(DENSE[card.hopper], key=time)[:2]
+    return min(DENSE[gpu.hopper], key=time)[:2]
 
 
-def of_experts(card: Card, layout: Layout, tile_rows: int, tokens: int, *, gated: bool) -> Tile:
+def expert_tile(gpu: GpuSpec, layout: Layout, tile_rows: int, tokens: int, *, gated: bool) -> Tile:
     if tile_rows < 16:
         return of_vector(layout, tile_rows)
     if layout.type is Type.I8:
         return INTEGER[gated]
     if tile_rows < 128 or layout.type.block_values > 1:
         return TALL_DECODING if tile_rows == 64 and not gated else DECODING
-    if gated or not card.hopper:
-        return (GATED if gated else PLAIN)[card.hopper]
+    if gated or not gpu.hopper:
+        return (GATED if gated else PLAIN)[gpu.hopper]
     return SHORT_SUMS if layout.width < LONG_WIDTH else LONG_SUMS if tokens > MANY_TOKENS else PLAIN[True]
 
 
@@ -124,7 +124,7 @@ FEW_QUERIES = {
 CONVOLUTION, CONVOLUTION_STEP = Tile(32, 1, 4, 1), Tile(1, 1, 4, 1)
 
 # Rows are the values of a head's state that one program keeps: 32 heads of 128 make 128 programs.
-DELTA_CHUNKS = {True: Tile(32, CHUNK, 4, 3), False: Tile(32, CHUNK, 4, 2)}
+DELTA_CHUNKS = {True: Tile(32, SSM_CHUNK, 4, 3), False: Tile(32, SSM_CHUNK, 4, 2)}
 DELTA_STEPS = Tile(16, 1, 4, 1)
 MOST_DELTA_STEPS = 8  # longer spans go in chunks
-SCAN = Tile(32, CHUNK, 4, 2)
+SCAN = Tile(32, SSM_CHUNK, 4, 2)

@@ -5,14 +5,14 @@ Arithmetic is float32, or float64 when the output is. Results go into `out`, whi
 
 from headrace.kernels.reference.attention import AttentionKernels
 from headrace.kernels.reference.compression import CompressionKernels
-from headrace.kernels.reference.delegating import DelegatingKernels
+from headrace.kernels.reference.cpu_experts import DelegatingKernels
+from headrace.kernels.reference.elementwise import RowKernels
 from headrace.kernels.reference.fetching import FetchingKernels
-from headrace.kernels.reference.products import ProductKernels
-from headrace.kernels.reference.recurrent import RecurrentKernels
-from headrace.kernels.reference.routing import RoutingKernels
-from headrace.kernels.reference.rows import RowKernels
-from headrace.kernels.reference.sparse import SparseKernels
-from headrace.kernels.reference.streams import StreamKernels
+from headrace.kernels.reference.gemm import ProductKernels
+from headrace.kernels.reference.hyper_connections import StreamKernels
+from headrace.kernels.reference.moe import RoutingKernels
+from headrace.kernels.reference.sparse_attention import SparseKernels
+from headrace.kernels.reference.ssm import RecurrentKernels
 
 __all__ = [
     "AttentionKernels",

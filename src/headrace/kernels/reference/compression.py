@@ -6,9 +6,16 @@ A span's own tokens are in `x` [tokens, width], and those before it in a `ring` 
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import NOWHERE, Entries, Finish, Sight, Span, Spans
+from headrace.kernels.operands import (
+    NO_INDEX,
+    AttentionParams,
+    CompressedKV,
+    NormRope,
+    SequenceSlice,
+    SliceTable,
+)
 from headrace.kernels.reference.attention import spans_of
-from headrace.kernels.reference.rows import RowKernels, precise
+from headrace.kernels.reference.elementwise import RowKernels, precise
 
 
 class CompressionKernels:
@@ -16,9 +23,9 @@ class CompressionKernels:
         self,
         x: Tensor,
         pooling: tuple[Tensor, Tensor] | None,
-        finish: Finish,
-        spans: Spans,
-        out: Entries,
+        finish: NormRope,
+        spans: SliceTable,
+        out: CompressedKV,
         unrotated: Tensor | None,
     ) -> None:
         """Write the entry of each block that a span finishes. Without `pooling`, it is the last token's row.
@@ -46,18 +53,18 @@ class CompressionKernels:
                 if unrotated is not None:
                     unrotated[row] = entry
                 end = entry[None, None, -2 * len(finish.frequencies) :]
-                rows.rotate(end, torch.tensor([start]), finish.frequencies, 1.0, adjacent=True)
-                out.values[span.cell + start] = entry
+                rows.rope(end, torch.tensor([start]), finish.frequencies, 1.0, adjacent=True)
+                out.values[span.kv_start + start] = entry
 
     def attend_compressed(
         self,
         q: Tensor,
         x: Tensor,
         ring: Tensor,
-        entries: Entries | None,
+        entries: CompressedKV | None,
         chosen: Tensor | None,
-        spans: Spans,
-        sight: Sight,
+        spans: SliceTable,
+        sight: AttentionParams,
         parts: tuple[Tensor, Tensor] | None,
         out: Tensor,
     ) -> None:
@@ -70,15 +77,15 @@ class CompressionKernels:
             for row, position in enumerate(range(span.past, span.past + span.tokens), span.row):
                 seen = _recall(x, ring, span, range(max(0, position + 1 - sight.window), position + 1))
                 if entries:
-                    every = span.cell + entries.block * torch.arange((position + 1) // entries.block)
-                    own = every if chosen is None else chosen[row][chosen[row] != NOWHERE]
+                    every = span.kv_start + entries.block * torch.arange((position + 1) // entries.block)
+                    own = every if chosen is None else chosen[row][chosen[row] != NO_INDEX]
                     seen = torch.cat([seen, entries.values[own]])
                 seen = precise(seen, out)
                 scores = torch.cat([precise(q[row], out) @ seen.T * sight.scale, sight.sinks[:, None]], 1)
                 out[row] = scores.softmax(1)[:, :-1] @ seen
 
 
-def _recall(x: Tensor, ring: Tensor, span: Span, positions: range) -> Tensor:
+def _recall(x: Tensor, ring: Tensor, span: SequenceSlice, positions: range) -> Tensor:
     earlier = torch.arange(min(positions.start, span.past), span.past) % ring.shape[1]
     own = x[span.row :][max(0, positions.start - span.past) : positions.stop - span.past]
     return torch.cat([ring[span.source, earlier], own.to(ring.dtype)])

@@ -7,53 +7,66 @@ from torch import Tensor
 
 from headrace.kernels import lru
 from headrace.kernels import staging as words
-from headrace.kernels.operands import Shelving, Tiling
+from headrace.kernels.operands import DeviceLayerCache, ExpertTiling
 from headrace.kernels.staging import StagingQueue
 
 
 class FetchingKernels:
-    def admit(
-        self, tiling: Tiling, experts: range, shelf: Shelving, ring: int, table: Tensor, orders: Tensor
+    def update_lru(
+        self,
+        tiling: ExpertTiling,
+        experts: range,
+        cache: DeviceLayerCache,
+        buffer: int,
+        table: Tensor,
+        misses: Tensor,
     ) -> None:
         """Find a place for each of the `experts` that has tokens, and enter it in the layer's `table`.
 
         An absent one takes the least recently used slot that the layer does not want now, or else the next
-        place from `ring` on. `orders` gets their count, and then each one's number and place.
+        place from `buffer` on. `misses` gets their count, and then each one's number and place.
         """
-        owners, last_used, wanted = shelf.owners.numpy(), shelf.used.numpy(), tiling.counts.numpy() > 0
+        owners, last_used, wanted = cache.owners.numpy(), cache.used.numpy(), tiling.counts.numpy() > 0
         now, routed = lru.touch(owners, last_used, wanted), [expert for expert in experts if wanted[expert]]
         missed = [expert for expert in routed if expert not in owners]
         indices = lru.victims(owners, last_used, wanted, len(missed))
         owners[indices], last_used[indices] = missed[: len(indices)], now
-        places = dict(zip(owners.tolist(), shelf.addresses.tolist(), strict=True))
-        places |= {expert: ring + n * shelf.expert_bytes for n, expert in enumerate(missed[len(indices) :])}
+        places = dict(zip(owners.tolist(), cache.addresses.tolist(), strict=True))
+        places |= {expert: buffer + n * cache.expert_bytes for n, expert in enumerate(missed[len(indices) :])}
         for expert in routed:
-            table[expert] = places[expert] + shelf.offsets
+            table[expert] = places[expert] + cache.offsets
         pairs = [word for expert in missed for word in (expert, places[expert])]
-        orders[: 1 + len(pairs)] = orders.new_tensor([len(missed), *pairs])
-        shelf.totals[0] += len(missed)
-        shelf.totals[2] += len(routed) - len(missed)
+        misses[: 1 + len(pairs)] = misses.new_tensor([len(missed), *pairs])
+        cache.totals[0] += len(missed)
+        cache.totals[2] += len(routed) - len(missed)
 
-    def request_staging(self, layer: int, orders: Tensor, shelf: Shelving, queue: StagingQueue) -> None:
-        """Ask the CPU to copy what `admit` ordered into pinned memory."""
-        if (count := int(orders[0])) and not queue.progress[words.GAVE_UP]:
-            queue.experts[:count], queue.ready[:count] = orders[1 : 1 + 2 * count : 2], 0
+    def request_staging(
+        self, layer: int, misses: Tensor, cache: DeviceLayerCache, queue: StagingQueue
+    ) -> None:
+        """Ask the CPU to copy what `update_lru` ordered into pinned memory."""
+        if (count := int(misses[0])) and not queue.progress[words.GAVE_UP]:
+            queue.experts[:count], queue.ready[:count] = misses[1 : 1 + 2 * count : 2], 0
             queue.header[words.LAYER], queue.header[words.EXPERTS] = layer, count
-            queue.header[words.TASKS_LEFT] = count * len(shelf.parts) * words.SLICES
+            queue.header[words.TASKS_LEFT] = count * len(cache.parts) * words.SLICES
 
     def fetch(
-        self, orders: Tensor, shelf: Shelving, store: Tensor, limit: int | None, queue: StagingQueue | None
+        self,
+        misses: Tensor,
+        cache: DeviceLayerCache,
+        store: Tensor,
+        limit: int | None,
+        queue: StagingQueue | None,
     ) -> None:
-        """Copy from the host what `admit` ordered: from the `queue`'s buffer, if there is one.
+        """Copy from the host what `update_lru` ordered: from the `queue`'s buffer, if there is one.
 
         A card takes no more than `limit` bytes a second.
         """
-        for entry, (expert, place) in enumerate(orders[1 : 1 + 2 * int(orders[0])].view(-1, 2).tolist()):
+        for entry, (expert, place) in enumerate(misses[1 : 1 + 2 * int(misses[0])].view(-1, 2).tolist()):
             deadline = time.monotonic() + (queue.timeout if queue else 0)
             while queue and not (queue.ready[entry] or queue.progress[words.GAVE_UP]):
                 if time.monotonic() > deadline:
                     queue.progress[words.GAVE_UP] = queue.header[words.TIMED_OUT] = 1
                 time.sleep(0)
-            for (size, offset), pinned in zip(shelf.parts.tolist(), shelf.sources[:, expert], strict=True):
-                source = queue.buffer + entry * shelf.expert_bytes + offset if queue else int(pinned)
+            for (size, offset), pinned in zip(cache.parts.tolist(), cache.sources[:, expert], strict=True):
+                source = queue.buffer + entry * cache.expert_bytes + offset if queue else int(pinned)
                 ctypes.memmove(store.data_ptr() + place + offset, source, size)
