@@ -9,12 +9,12 @@ import headrace
 
 
 def test_the_command_on_windows_points_to_wsl2():
-    """In a process without the modules that Windows lacks, since the check comes after the imports."""
+    """In a process without the modules that Windows lacks."""
     program = (
         "import platform, sys\n"
         "sys.modules |= dict.fromkeys(['fcntl', 'grp', 'pwd', 'resource', 'termios'])\n"
         "platform.system = lambda: 'Windows'\n"
-        "import headrace.__main__"
+        "from headrace.__main__ import main; main()"
     )
     done = subprocess.run([sys.executable, "-c", program, "run", "a.gguf"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")

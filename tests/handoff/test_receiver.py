@@ -126,7 +126,8 @@ def test_the_command_needs_no_torch_and_sweeps_what_a_crash_left(tmp_path):
     for path in (stale, foreign):
         os.utime(path, (0, path.stat().st_mtime - 2 * STALE_SECONDS))
     (tmp_path / "mine.slot.0123abcd.partial").write_bytes(b"qsgg and a prompt")
-    program = "import sys; sys.modules['torch'] = sys.modules['triton'] = None; import headrace.__main__"
+    program = "import sys; sys.modules['torch'] = sys.modules['triton'] = None; "
+    program += "from headrace.__main__ import main; main()"
     command = [sys.executable, "-c", program, "receive", tmp_path, "--token", TOKEN, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

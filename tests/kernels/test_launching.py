@@ -39,6 +39,6 @@ def test_the_driver_gets_the_binary_and_arguments_that_triton_would_give_it(tmp_
 
 def test_a_command_that_loaded_triton_exits_quietly():
     """Its objects are frozen here as `serve` freezes them."""
-    program = "import gc, triton; gc.freeze(); import headrace.__main__"
+    program = "import gc, triton; gc.freeze(); from headrace.__main__ import main; main()"
     done = subprocess.run([sys.executable, "-c", program, "--version"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -21,7 +21,6 @@ from headrace.cli.run import run
 from headrace.cli.serve import serve
 from headrace.cli.synth import synth
 from headrace.errors import HeadraceError
-from headrace.platforms.system import check_platform
 from headrace.version import build_info
 
 
@@ -37,7 +36,6 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(_prepare_last_collection)
     try:
-        check_platform()
         build_app()(prog_name="headrace")  # Typer itself is quiet about Ctrl-C and a closed pipe
     except (HeadraceError, OSError) as error:
         say(f"Error: {error}")
