@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 import headrace
 from headrace.engine.request import Request
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from headrace.text.grammar import from_json_schema
 
 
@@ -25,7 +25,7 @@ def test_replies_fit_their_schema(tiny, model):
     with headrace.load(tiny.gguf(model), device="cpu", context=256) as engine, engine.session() as session:
         prompt = engine.tokenizer.encode("A gate:")
         for seed in range(4):
-            sampling = Sampling(temperature=1, top_k=40 * (seed % 2), seed=seed)
+            sampling = SamplingParams(temperature=1, top_k=40 * (seed % 2), seed=seed)
             _, *tokens, end = session.answer(Request(prompt, sampling=sampling, grammar=grammar))
             reply = "".join(token.text for token in tokens)
             assert end.reason == "stop_token"

@@ -14,7 +14,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from headrace.engine.sampler import Sampler, Sampling, likeliest
+from headrace.engine.sampler import Sampler, SamplingParams, top_k_indices
 from headrace.errors import HeadraceError
 from headrace.kernels.operands import TOP_LOGITS
 from headrace.kernels.reference import Kernels
@@ -31,8 +31,8 @@ def with_peaks(values):
 
 
 def draws(logits, count, banned=(), **settings):
-    sampler, row = Sampler(Sampling(**OFF | settings), banned), with_peaks(logits)
-    return [sampler.pick(row, []) for _ in range(count)]
+    sampler, row = Sampler(SamplingParams(**OFF | settings), banned), with_peaks(logits)
+    return [sampler.sample(row, []) for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(settings, warpers
 )
 def test_penalties(logits, history, settings, expected):
     row = with_peaks(torch.tensor(logits))
-    assert Sampler(Sampling(temperature=0, **settings)).pick(row, history) == expected
+    assert Sampler(SamplingParams(temperature=0, **settings)).sample(row, history) == expected
     assert row.values.tolist() == pytest.approx(logits)
 
 
@@ -89,7 +89,7 @@ def test_a_banned_token_gives_way_to_the_next_best(settings):
 def test_the_likeliest_are_the_start_of_a_full_sort(count):
     scores = torch.randn(10_000, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     assert (
-        likeliest(scores.numpy(), count).tolist()
+        top_k_indices(scores.numpy(), count).tolist()
         == scores.argsort(descending=True, stable=True)[:count].tolist()
     )
 
@@ -101,10 +101,13 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_does(settings, penalty):
     values = torch.randn(20_001, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     values[-1] = 4
     row, order = with_peaks(values), values.argsort(descending=True).tolist()
-    history, sampling = order[2:30] + order[500:520], Sampling(**OFF | settings, presence_penalty=penalty)
+    history, sampling = (
+        order[2:30] + order[500:520],
+        SamplingParams(**OFF | settings, presence_penalty=penalty),
+    )
     short, whole = Sampler(sampling, order[:2]), Sampler(sampling, order[:2])
     for _ in range(30):
-        assert short.pick(row, history) == whole.pick(row, history, np.arange(len(values)))
+        assert short.sample(row, history) == whole.sample(row, history, np.arange(len(values)))
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 5}, {"top_k": 62, "top_p": 0.9}])
@@ -112,17 +115,17 @@ def test_the_leaders_alone_draw_what_the_whole_vocabulary_does(settings):
     values = torch.randn(1, 20_001, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     (leaders := Logits.empty(1, 0, top_k_only=True)).copy_from(Kernels(), values)
     banned = values[0].topk(2).indices.tolist()
-    short, whole = (Sampler(Sampling(**OFF | settings), banned) for _ in range(2))
-    assert short.reach <= TOP_LOGITS
+    short, whole = (Sampler(SamplingParams(**OFF | settings), banned) for _ in range(2))
+    assert short.logits_needed <= TOP_LOGITS
     for _ in range(300):
-        assert short.pick(leaders[0], []) == whole.pick(with_peaks(values[0]), [], np.arange(20_001))
+        assert short.sample(leaders[0], []) == whole.sample(with_peaks(values[0]), [], np.arange(20_001))
 
 
 @pytest.mark.parametrize(
     "settings", [{"top_k": 0}, {"top_k": 63}, {"temperature": 0, "presence_penalty": -1}]
 )
 def test_other_settings_need_more_than_the_leaders(settings):
-    assert Sampler(Sampling(**settings), [0, 1]).reach > TOP_LOGITS
+    assert Sampler(SamplingParams(**settings), [0, 1]).logits_needed > TOP_LOGITS
 
 
 def test_a_seed_repeats_and_no_seed_does_not():
@@ -148,4 +151,4 @@ def test_a_seed_repeats_and_no_seed_does_not():
 )
 def test_a_bad_setting_is_named(name, value):
     with pytest.raises(HeadraceError, match=f"{name} must be"):
-        Sampling(**{name: value})
+        SamplingParams(**{name: value})

@@ -11,8 +11,8 @@ from support.twins import planned, rewrite, values_of
 
 import headrace
 from headrace.errors import ContextError, HeadraceError
-from headrace.kv_cache.manager import StatePool
-from headrace.spec_decode.drafter import Drafter
+from headrace.kv_cache.manager import KVCacheManager
+from headrace.spec_decode.proposer import Proposer
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_generation_goes_on_after_a_break_a_prefill_and_a_rewind(engine):
 
 @pytest.mark.parametrize("signalled", [True, False], ids=["SIGINT", "raised"])
 @pytest.mark.parametrize(
-    ("owner", "method"), [(StatePool, "reserve"), (StatePool, "commit"), (Drafter, "stepped")]
+    ("owner", "method"), [(KVCacheManager, "reserve"), (KVCacheManager, "commit"), (Proposer, "end_step")]
 )
 def test_ctrl_c_in_a_decode_step_repeats_no_token(engine, monkeypatch, owner, method, signalled):
     right, original = reply(engine, [1, 2, 3], 6, temperature=0), getattr(owner, method)

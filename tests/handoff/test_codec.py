@@ -16,7 +16,7 @@ from headrace.formats.types import Type
 from headrace.handoff.codec import SlotCodec
 from headrace.handoff.layout import Layout
 from headrace.handoff.sections import SPARE_CELLS
-from headrace.kv_cache.host_state import freeze, thaw
+from headrace.kv_cache.host_state import restore_sequence, to_host_state
 
 PLAIN = Layout(4, Type.F16, Type.F16)
 TOKENS = 100
@@ -28,7 +28,7 @@ class Saved:
         self.codec, self.prompt = SlotCodec(self.engine.model), specimen(name).prompt[:TOKENS]
         with self.engine.session() as session:
             session.prefill(self.prompt)
-            self.state = freeze(self.engine.kv_cache, session._sequence)
+            self.state = to_host_state(self.engine.kv_cache, session._sequence)
         self.data = self.encode(self.state)
 
     def encode(self, state, layout=PLAIN):
@@ -57,9 +57,9 @@ def test_a_restored_window_goes_back_only_as_far_as_its_cells(context):
     state, _ = saved.decode(saved.data)
     assert saved.encode(state) == saved.data
     pool, reach = saved.engine.kv_cache, TOKENS - SPARE_CELLS
-    assert len(thaw(pool, state, reach - 1).tokens) == 0
+    assert len(restore_sequence(pool, state, reach - 1).tokens) == 0
     with saved.engine.session() as session:
-        continue_from(session, thaw(pool, state, reach))
+        continue_from(session, restore_sequence(pool, state, reach))
         assert len(session.tokens) == reach
         restored = session.prefill(saved.prompt[reach:])
         continue_from(session, pool.open())

@@ -20,7 +20,7 @@ from support.twins import keys_of, planned, rewrite, values_of
 
 from headrace.cli.handoff import HandoffOptions
 from headrace.engine.async_engine import AsyncEngine
-from headrace.engine.checkpoints import TAIL
+from headrace.engine.checkpoints import TAIL_TOKENS
 from headrace.errors import HeadraceError
 from headrace.handoff.client import DecodeClient
 from headrace.handoff.slot_dir import SharedSlotDir
@@ -101,7 +101,7 @@ def test_a_later_turn_takes_the_quickest_way(plain, forecast, monkeypatch, secon
     reused, handed = plain.front.scores(prompt, cache_prompt=reuse)
     assert (reused, totals.prefilled - before) == (249, read)
     assert error(handed, plain.back.scores(prompt, cache_prompt=False)[1]) < LIMIT
-    shared = plain.front.async_engine.scheduler.cache.reusable(prompt, slot=0)
+    shared = plain.front.async_engine.scheduler.cache.cached_length(prompt, slot=0)
     assert shared == (99 if read == 49 else 249)  # what the decoder computed serves only hand-overs
 
 
@@ -264,7 +264,7 @@ def test_a_hybrid_whose_prompt_ends_otherwise_is_not_read_again(tmp_path_factory
     with split(model, folder, "-np 1 -fa off") as both:
         both.front.complete(prompt)
         reused, scores = both.front.scores(later)
-        assert reused == (149 - TAIL if "version 4" in log.text else len(later) - 1)
+        assert reused == (149 - TAIL_TOKENS if "version 4" in log.text else len(later) - 1)
         assert both.front.async_engine.scheduler.totals.prefilled < 180
         assert error(scores, both.back.scores(later, cache_prompt=False)[1]) < LIMIT
 

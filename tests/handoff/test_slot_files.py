@@ -11,7 +11,7 @@ import headrace
 from headrace.handoff.codec import SlotCodec
 from headrace.handoff.files import map_slot, write_slot
 from headrace.handoff.model_check import PROBED_TOKENS, difference, difference_at_start
-from headrace.kv_cache.host_state import freeze, thaw
+from headrace.kv_cache.host_state import restore_sequence, to_host_state
 from headrace.layers import kv_cache
 
 Q8_0 = 2.3 / 127 / 12**0.5  # a rounding to it, as derived where the engine's own cache is tested
@@ -74,7 +74,7 @@ def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, t
             probe.prefill(prompt[:PROBED_TOKENS])
             assert difference_at_start(codec.sections.records, probe.freeze(), theirs) is None
         session.prefill(prompt[:-1])
-        ours = freeze(pool, session._sequence)
+        ours = to_host_state(pool, session._sequence)
         assert difference(codec.sections.records, ours, theirs) is None
         write_slot(tmp_path / "ours", codec.encode(ours, learnt))
         server.slot("restore", "ours", id=learnt.streams - 1)
@@ -83,6 +83,6 @@ def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, t
         assert error(handed, alone) < limit
 
         own = session.prefill(prompt[-1:])
-        continue_from(session, thaw(pool, theirs))
+        continue_from(session, restore_sequence(pool, theirs))
         assert session.tokens == prompt[:-1]
         assert error(session.prefill(prompt[-1:]), own) < limit

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.errors import ContextError
-from headrace.kv_cache.manager import StatePool
-from headrace.kv_cache.recurrent_state import Carry
+from headrace.kv_cache.manager import KVCacheManager
+from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.weights import State
 
 CONTEXT = 3000
@@ -16,7 +16,7 @@ changes = st.lists(st.tuples(st.integers(0, 3), st.integers(-1500, 1500)), max_s
 @given(changes)
 def test_sequences_keep_their_cells_and_can_fill_the_whole_pool(changes):
     cells = torch.full((CONTEXT,), -1)
-    pool = StatePool(CONTEXT, {State("token", (), torch.int64): cells})
+    pool = KVCacheManager(CONTEXT, {State("token", (), torch.int64): cells})
     sequences, serial = [pool.open() for _ in range(4)], 0
     for index, change in [*changes, (0, None)]:
         sequence, free = sequences[index], CONTEXT - sum(len(s.tokens) for s in sequences)
@@ -29,7 +29,7 @@ def test_sequences_keep_their_cells_and_can_fill_the_whole_pool(changes):
         else:
             pool.reserve({sequence: length + change})
             tokens, serial = list(range(serial, serial + change)), serial + change
-            cells[sequence.first_cell + length :][:change] = torch.tensor(tokens)
-            pool.commit(sequence, tokens, {length + change: Carry()}, set())
+            cells[sequence.kv_start + length :][:change] = torch.tensor(tokens)
+            pool.commit(sequence, tokens, {length + change: RecurrentState()}, set())
         for each in sequences:
-            assert cells[each.first_cell :][: len(each.tokens)].tolist() == each.tokens
+            assert cells[each.kv_start :][: len(each.tokens)].tolist() == each.tokens

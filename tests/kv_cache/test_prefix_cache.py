@@ -30,7 +30,7 @@ def ask(scheduler, prompt, tokens=2, **fields):
 
 
 def held(scheduler):
-    return [tier.conversations for tier in scheduler.scheduler.cache.holdings()]
+    return [tier.conversations for tier in scheduler.scheduler.cache.usage()]
 
 
 @both_kinds
@@ -52,7 +52,7 @@ def test_only_the_tail_is_read_after_another_conversation(
         assert ask(scheduler, history + ids(9, 2))[0] == len(history) - 1
 
 
-@pytest.mark.parametrize(("name", "reused"), [(RECURRENT, 200 - checkpoints.TAIL), (WINDOWED, 197)])
+@pytest.mark.parametrize(("name", "reused"), [(RECURRENT, 200 - checkpoints.TAIL_TOKENS), (WINDOWED, 197)])
 def test_a_rewritten_reply_is_read_from_near_the_prompts_end_after_a_restart(name, reused, device, tmp_path):
     with serving(name, device, folder=tmp_path) as scheduler:
         ask(scheduler, MAIN, 22)  # more than a ring can go back
@@ -114,7 +114,7 @@ def test_each_tier_keeps_to_its_limit_and_loses_the_oldest(tmp_path):
     (tmp_path / "notes.txt").write_text("not the cache's")
     with serving(RECURRENT, context=128) as scheduler:
         ask(scheduler, ids(100, 0), 1)
-        size = scheduler.scheduler.cache.holdings()[0].nbytes
+        size = scheduler.scheduler.cache.usage()[0].nbytes
     with serving(RECURRENT, context=128, ram=2.5 * size, folder=tmp_path, disk=2.9 * size) as scheduler:
         for seed in range(7):
             Asker(scheduler, ids(100, seed), 1).wait()

@@ -32,7 +32,7 @@ def test_a_sequence_rolls_back_to_a_named_snapshot(name, device):
         sequence, other = pool.open(), pool.open()
         entries = (
             BatchEntry(other, ids[:7]),
-            BatchEntry(sequence, ids[:135] + [0] * 200, 0, snapshots={5, 131, 135, 300}),
+            BatchEntry(sequence, ids[:135] + [0] * 200, 0, checkpoints={5, 131, 135, 300}),
         )
         assert error(run(engine, *entries), right[6:7]) < tolerance(device)
         for length, kept in ((200, 135), (131, 131), (5, 5)):

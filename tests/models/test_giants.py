@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError, ModelError
 from headrace.formats.types import Type
 from headrace.formats.writer import PlannedTensor
 from headrace.handoff.codec import SlotCodec
-from headrace.kv_cache.host_state import freeze, thaw
+from headrace.kv_cache.host_state import restore_sequence, to_host_state
 from headrace.offload import disk
 from headrace.runner.batch import Entry
 
@@ -49,7 +49,7 @@ def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, devic
     with load_with(model.path, device, 99, slots=2) as engine:
         pool = engine.kv_cache
         first, second = pool.open(), pool.open()
-        run(engine, Entry(first, prompt[:61] + prompt[:20], snapshots=[61]), Entry(second, prompt[:47]))
+        run(engine, Entry(first, prompt[:61] + prompt[:20], checkpoints=[61]), Entry(second, prompt[:47]))
         assert pool.rewind(first, 61) == 61
         both = run(engine, Entry(second, prompt[47:48]), Entry(first, prompt[61:], outputs=len(prompt) - 61))
     assert error(both, np.vstack([right[47], right[61:]])) < tolerance(device)
@@ -61,8 +61,10 @@ def test_a_state_goes_on_after_a_slot_file(name):
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
         codec, pool = SlotCodec(engine.model), engine.kv_cache
         session.prefill(model.prompt[:101])
-        data = b"".join(codec.encode(freeze(pool, session._sequence), codec.sections.native_layout(4)))
-        continue_from(session, thaw(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0]))
+        data = b"".join(codec.encode(to_host_state(pool, session._sequence), codec.sections.native_layout(4)))
+        continue_from(
+            session, restore_sequence(pool, codec.decode(np.frombuffer(data, np.uint8), "the file")[0])
+        )
         assert error(session.prefill(model.prompt[101:131]), model.by_transformers[130]) < tolerance("cpu")
 
 

@@ -108,6 +108,6 @@ def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
     with headrace.load(heavy_gguf, device="cpu", context=256, threads=2) as engine:
         first, second = started(), started()
         plain = torch.cat([run(engine, BatchEntry(first, [token])) for token in (7, 8)])
-        assert torch.equal(run(engine, BatchEntry(second, [7, 8], outputs=2, guesses=1)), plain)
+        assert torch.equal(run(engine, BatchEntry(second, [7, 8], outputs=2, num_drafts=1)), plain)
         with engine.using_threads():
             assert engine.threads == engine.backend.kernels.crew.team.size == 2

@@ -15,7 +15,7 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.session import Session
 from headrace.errors import HeadraceError
 from headrace.kernels.reference import Kernels
-from headrace.kv_cache.manager import StatePool
+from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.offload.stats import ExpertUses, Tiers
 from headrace.runner.logits import Logits
@@ -43,7 +43,7 @@ class ScriptedEngine:
         self.engine = self.model = self
         self.tokenizer = Tokenizer(metadata(byte_pairs(merges=[])))
         self.context, self.slots = context, slots
-        self.kv_cache = StatePool(context, {})
+        self.kv_cache = KVCacheManager(context, {})
         self.memory_plan = SimpleNamespace(longest_pass=context, passes=lambda tokens: 1, footprint=self)
         self.reply = self.tokenizer.encode(reply)
         self.passes = []  # the texts that each one computed

@@ -8,8 +8,8 @@ from support.serving import RECURRENT, WINDOWED, serving
 from support.specimens import specimen
 from support.twins import rewrite
 
-from headrace.engine.checkpoints import TAIL
-from headrace.kv_cache.outline import shared_length
+from headrace.engine.checkpoints import TAIL_TOKENS
+from headrace.kv_cache.entry import common_prefix_length
 from headrace.server.app import listening
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 10}
@@ -30,7 +30,7 @@ def test_only_the_changed_tail_is_read_whatever_comes_between(name, tmp_path):
         listening(async_engine, "127.0.0.1", 0) as url,
         httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client,
     ):
-        assert async_engine.engine.kv_cache.slots.count
+        assert async_engine.engine.kv_cache.state_pool.count
 
         def ask(*messages):
             """The prompt's ids, and how many were reused."""
@@ -54,4 +54,4 @@ def test_only_the_changed_tail_is_read_whatever_comes_between(name, tmp_path):
             (second, [*turn, {"role": "assistant", "content": "Yes."}, user("Snow?")]),
         ):
             ids, reused = ask(*messages)
-            assert 0 <= shared_length(earlier, ids) - reused < TAIL < reused < len(first)
+            assert 0 <= common_prefix_length(earlier, ids) - reused < TAIL_TOKENS < reused < len(first)

@@ -8,7 +8,7 @@ from server.samples import WEATHER
 from server.scripted import ChatEngine
 
 from headrace.errors import HeadraceError
-from headrace.kv_cache.outline import shared_length
+from headrace.kv_cache.entry import common_prefix_length
 from headrace.server.chat.conversation import Chat, Message, Toolbox, function_tool, public_id
 from headrace.server.chat.prompt import Prompter
 from headrace.text.parts import ToolCall
@@ -129,5 +129,5 @@ def test_boundaries_lie_just_before_where_later_prompts_differ(template):
     another = [CONVERSATION[0], Message("user", "Else.")]
     later = [*CONVERSATION, Message("assistant", "Done.", "Thought."), Message("user", "More.")]
     ids = prompt(CONVERSATION).ids
-    assert shared_length(ids, prompt(another).ids) == opening + 1
-    assert shared_length(ids, prompt(later).ids) == turn + 1
+    assert common_prefix_length(ids, prompt(another).ids) == opening + 1
+    assert common_prefix_length(ids, prompt(later).ids) == turn + 1

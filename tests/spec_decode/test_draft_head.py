@@ -18,7 +18,7 @@ from support.specimens import specimen
 from support.twins import rewrite
 
 import headrace
-from headrace.kv_cache.host_state import Frozen, freeze, thaw
+from headrace.kv_cache.host_state import HostState, restore_sequence, to_host_state
 from headrace.runner import batch
 
 LOGGED = re.compile(r"draft candidate +(\d+), pos +\d+: +(\d+) \( *([\d.]+)\)|new n_tokens = (\d+)")
@@ -32,7 +32,7 @@ def headed(tmp_path_factory):
 
 def head_logits(engine, sequence, tokens):
     """After each of the tokens, which follow the sequence. A graph must give the same guess."""
-    head, rows = engine._parts.proposer.head, []
+    head, rows = engine._parts.proposer.mtp, []
     compute = head._logits
 
     def spy(ops):
@@ -41,9 +41,9 @@ def head_logits(engine, sequence, tokens):
 
     for position, token in enumerate(tokens, len(sequence.tokens)):
         with patch.multiple(head, _logits=spy, _graph=None):
-            head(token, position, sequence.first_cell)
+            head(token, position, sequence.kv_start)
         probability, guess = rows[-1].softmax(0).max(0)
-        assert head(token, position, sequence.first_cell) == (guess, pytest.approx(probability.item(), 1e-5))
+        assert head(token, position, sequence.kv_start) == (guess, pytest.approx(probability.item(), 1e-5))
     return torch.stack(rows)
 
 
@@ -118,7 +118,7 @@ def test_it_follows_a_prompt_however_that_is_read(name, device, tmp_path, monkey
     model = with_head(name, tmp_path / "a.gguf")
     last, whole = guesses_after(model, [PROMPT], device)
     with headrace.load(model, device=device, context=256, spec_type="none") as engine:
-        assert engine._parts.proposer.head is None
+        assert engine._parts.proposer.mtp is None
         assert torch.equal(engine.session().prefill(PROMPT), last)
     monkeypatch.setattr(batch, "PIECE_TOKENS", 16)
     _, in_pieces = guesses_after(model, [PROMPT[:1], PROMPT[1:38], PROMPT[38:39], PROMPT[39:]], device)
@@ -154,7 +154,7 @@ def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, 
         with pytest.raises(headrace.HeadraceError, match=message):
             headrace.load(model, device="cpu", context=64, **options)
     with headrace.load(broken, device="cpu", context=64) as engine:
-        assert engine.drafts and engine._parts.proposer.head is None
+        assert engine.drafts and engine._parts.proposer.mtp is None
 
 
 def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
@@ -164,7 +164,7 @@ def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
     with serving(headed, device, context=256, folder=tmp_path) as scheduler:
 
         def resumed(slots):
-            sequence, _ = slots.cache.take([*PROMPT, 7], True, [])
+            sequence, _ = slots.cache.match_prefix([*PROMPT, 7], True, [])
             return head_logits(scheduler.engine, sequence, [7, 8])
 
         assert error(scheduler.schedule(resumed).result(), right) < 2**0.5 * tolerance(device)
@@ -174,13 +174,13 @@ def test_a_slot_file_has_none_of_its_state_and_needs_none(headed):
     with headrace.load(headed, device="cpu", context=256) as engine, engine.session() as session:
         pool, records = engine.kv_cache, engine.model.source.records
         session.prefill(PROMPT)
-        arrays = freeze(pool, session._sequence).arrays
+        arrays = to_host_state(pool, session._sequence).arrays
         saved = {record.state: arrays[record.state] for record in records}
         assert len(saved) == len(arrays) - 3  # its keys, values and hidden states
         right = list(session.generate(6, seed=1))
         session.rewind(0)
-        for cells in pool._cells.values():
+        for cells in pool._kv.values():
             cells.fill_(torch.nan)
-        continue_from(session, thaw(pool, Frozen.of(PROMPT, saved)))
+        continue_from(session, restore_sequence(pool, HostState.of(PROMPT, saved)))
         session.prefill(right[:1])
         assert head_logits(engine, session._sequence, right[1:2]).isfinite().all()

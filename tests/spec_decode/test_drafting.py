@@ -13,13 +13,12 @@ from support.specimens import NAMES, specimen
 import headrace
 from headrace.config import SpeculativeConfig
 from headrace.engine.request import Finished, Request, Token
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from headrace.layers import kv_cache
 from headrace.planner import footprint
 from headrace.runner.batch import BatchEntry
-from headrace.spec_decode.lookup import PRIORS, Lookup
-from headrace.spec_decode.odds import Odds
-from headrace.spec_decode.pace import Pace
+from headrace.spec_decode.ngram import PRIORS, NgramProposer
+from headrace.spec_decode.policy import AcceptanceRates, DraftPolicy
 
 CUES = {
     "right": lambda place: False,
@@ -42,13 +41,13 @@ def test_a_guess_gets_the_bits_of_a_plain_step_and_a_wrong_one_leaves_no_trace(n
         pool, tokens = engine.kv_cache, ids(131, 1)
         plain, drafting = pool.open(), pool.open()
         for sequence in (plain, drafting):
-            run(engine, BatchEntry(sequence, tokens[:124], snapshots=[124]))
+            run(engine, BatchEntry(sequence, tokens[:124], checkpoints=[124]))
         right = torch.cat([run(engine, BatchEntry(plain, [token])) for token in tokens[124:]])
-        first = run(engine, BatchEntry(drafting, tokens[124:127] + [0] * 5, outputs=8, guesses=7))
+        first = run(engine, BatchEntry(drafting, tokens[124:127] + [0] * 5, outputs=8, num_drafts=7))
         assert [pool.accept(drafting, token) for token in tokens[125:128]] == [True, True, False]
-        second = run(engine, BatchEntry(drafting, tokens[127:], outputs=4, guesses=3))
+        second = run(engine, BatchEntry(drafting, tokens[127:], outputs=4, num_drafts=3))
         assert torch.equal(torch.cat([first[:3], second]), right)
-        assert (drafting.tokens, set(drafting.carries)) == (tokens[:128], {0, 124, 128})
+        assert (drafting.tokens, set(drafting.recurrent_states)) == (tokens[:128], {0, 124, 128})
 
 
 @pytest.mark.parametrize(("name", "sampling"), [(RECURRENT, {"temperature": 0}), (WINDOWED, SAMPLED)])
@@ -68,7 +67,7 @@ def test_a_reply_is_the_same_whatever_is_guessed(name, sampling, device):
             foretell(engine, [history], wrong)
             tokens, after, draft = reply(engine)
             assert tokens == history and torch.equal(after, logits)
-            counts[cue] = draft.checks, draft.drafted, draft.accepted
+            counts[cue] = draft.verify_steps, draft.drafted, draft.accepted
     # Of the 23 tokens that are read, two go in plain steps, and the last step has nothing to guess.
     assert counts["right"] == (3, 7 + 7 + 4, 18)
     assert counts["wrong"] == (20, 14 * 7 + 6 + 5 + 4 + 3 + 2 + 1, 0)
@@ -83,7 +82,7 @@ def test_a_session_may_be_used_between_two_tokens_of_one_step(device):
             session.prefill(ids(9, 0))
             return session, session.generate(ignore_eos=True, temperature=0)
 
-        engine._parts.proposer._guess = lambda *_: []
+        engine._parts.proposer._draft_tokens = lambda *_: []
         session, tokens = begun()
         history = ids(9, 0) + list(tokens)
         assert len(history) == 40
@@ -92,7 +91,7 @@ def test_a_session_may_be_used_between_two_tokens_of_one_step(device):
         for interruption in ("another session", "a prefill", "nothing"):
             session, tokens = begun()
             assert list(islice(tokens, 5)) == history[9:14] and session.tokens == history[:14]
-            assert session._sequence.ahead
+            assert session._sequence.pending_drafts
             if interruption == "another session":  # it takes the cells of the guesses
                 engine.logits(ids(26, 1))
             elif interruption == "a prefill":
@@ -105,7 +104,7 @@ def test_a_session_may_be_used_between_two_tokens_of_one_step(device):
 
 @pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 def test_the_slots_write_the_same_replies_in_fewer_steps(name, device):
-    asked = {"max_tokens": 20, "sampling": Sampling(**SAMPLED), "n_probs": 2}
+    asked = {"max_tokens": 20, "sampling": SamplingParams(**SAMPLED), "n_probs": 2}
     requests = [{"ignore_eos": True}, {"grammar": "start: /[a-z]{9}/"}, {"ignore_eos": True}]
 
     def replies(scheduler):
@@ -117,7 +116,7 @@ def test_the_slots_write_the_same_replies_in_fewer_steps(name, device):
         ]
 
     with serving(name, device, context=512, slots=3) as scheduler:
-        scheduler.engine._parts.proposer._guess = lambda *_: []
+        scheduler.engine._parts.proposer._draft_tokens = lambda *_: []
         right, _ = replies(scheduler)
     with serving(name, device, context=512, slots=3) as scheduler:
         histories = [ids(9, n) + [token.id for token in own] + [0] * 8 for n, own in enumerate(right)]
@@ -134,10 +133,10 @@ def test_the_slots_write_the_same_replies_in_fewer_steps(name, device):
 
 def test_a_head_and_lookup_draft_unaided(tmp_path, device, monkeypatch):
     """With every guess worth its price, so that the clock has no say."""
-    monkeypatch.setattr(Pace, "worth", lambda *_: 0)
+    monkeypatch.setattr(DraftPolicy, "worth", lambda *_: 0)
     model, request = (
         with_head("qwen35", tmp_path / "a.gguf"),
-        Request(ids(9, 5), 24, Sampling(5, seed=1), grammar="start: /[ab]{99}/"),
+        Request(ids(9, 5), 24, SamplingParams(5, seed=1), grammar="start: /[ab]{99}/"),
     )
     tokens, ends = {}, {}
     for kind in ("none", "draft-mtp", "ngram-simple"):
@@ -154,7 +153,7 @@ def test_drafting_takes_memory_only_where_that_is_cheap_or_asked_for(tmp_path):
 
     def drafts(share, kind):
         with load_with(model, "cpu", share, 64, speculation=SpeculativeConfig.parse(kind, 7, None)) as engine:
-            return engine._parts.proposer.most_tokens, bool(engine._parts.proposer.head)
+            return engine._parts.proposer.max_step_tokens, bool(engine._parts.proposer.mtp)
 
     assert drafts(0, "auto") == (2, False)  # what the carries allow as they are
     assert drafts(20, "auto") == (8, True)
@@ -172,7 +171,7 @@ def offered(lookup, history, count):
 @pytest.mark.parametrize("indexed", [0, 1, 15, 27])
 def test_lookup_goes_on_from_the_longest_match(indexed):
     history = [1, 2, 3, 4, 50, 51, 9, 9, 3, 4, 60, 61, *range(100, 112), 1, 2, 3, 4]
-    lookup = Lookup(Odds(PRIORS))
+    lookup = NgramProposer(AcceptanceRates(PRIORS))
     lookup.follow(history[:indexed], history[indexed])
     assert offered(lookup, history, 3) == [50, 51, 9]
     assert offered(lookup, [*history, 70], 3) == []
@@ -181,7 +180,7 @@ def test_lookup_goes_on_from_the_longest_match(indexed):
 
 
 def test_odds_follow_what_happens():
-    odds = Odds([0.5, 0.9])
+    odds = AcceptanceRates([0.5, 0.9])
     for turn in range(200):
         odds.note(turn % 2, turn % 2 == 0)
     assert odds[0] > 0.95 and odds[1] < 0.1
@@ -195,7 +194,7 @@ def test_odds_follow_what_happens():
 )
 def test_the_pace_drafts_as_far_as_pays(cost, chance, least):
     """On a made-up machine whose steps take a second, give or take, and whose first guess is held up."""
-    pace, draw, tokens, seconds, delay = Pace(), random.Random(0), 0, 0, 5
+    pace, draw, tokens, seconds, delay = DraftPolicy(), random.Random(0), 0, 0, 5
     for step in range(1000):
         guesses = 0
         if pace.begin(1, step == 0):

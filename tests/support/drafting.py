@@ -44,4 +44,4 @@ def foretell(engine, histories, wrong=lambda position: False):
         places = range(len(known), min(len(history), len(known) + most))
         return [(history[place] + wrong(place)) % engine.vocabulary_size for place in places]
 
-    engine._parts.proposer._guess = guess
+    engine._parts.proposer._draft_tokens = guess

@@ -10,7 +10,7 @@ from server.scripted import PATIENCE, running
 import headrace
 from headrace.engine.async_engine import AsyncEngine, CacheLimits
 from headrace.engine.request import Finished, Request, Token
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from support.logits import error, tolerance
 from support.placement import random_ids
 from support.specimens import specimen
@@ -48,7 +48,7 @@ class Asker(Client):
 
     def __init__(self, async_engine, prompt, tokens=3, **fields):
         self._engine = async_engine.engine
-        fixed = {"sampling": Sampling(seed=1), "ignore_eos": True, "n_probs": VOCABULARY}
+        fixed = {"sampling": SamplingParams(seed=1), "ignore_eos": True, "n_probs": VOCABULARY}
         super().__init__(async_engine, prompt, max_tokens=tokens, **fixed, **fields)
 
     def checked(self):

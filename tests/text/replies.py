@@ -7,8 +7,8 @@ from itertools import pairwise
 from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 
+from headrace.text.chat_format.format import detect_format
 from headrace.text.parts import ToolCall
-from headrace.text.replies import format_of
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
@@ -73,7 +73,7 @@ QUESTION = [{"role": "user", "content": "Mend it."}]
 def load(name):
     source = (llama_cpp.source() / "models" / "templates" / f"{name}.jinja").read_text()
     file = metadata(byte_pairs(), source)
-    return ChatTemplate(file, Tokenizer(file)), format_of(source)
+    return ChatTemplate(file, Tokenizer(file)), detect_format(source)
 
 
 def render(name, calls, thought="", **message):

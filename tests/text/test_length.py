@@ -7,7 +7,7 @@ from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 
 from headrace.formats.gguf import GgufFile
-from headrace.text import length
+from headrace.text import tokenizer as length
 from headrace.text.tokenizer import Tokenizer
 
 UNITS = [" ", "\r\n", "=", "a", "the ", "7", "\uff10", "水", "🙂", "<|endoftext|>", "</s>", "    x = y\n"]

@@ -21,9 +21,9 @@ from text.replies import (
     tool,
 )
 
+from headrace.text.chat_format.format import detect_format
+from headrace.text.chat_format.syntax import DSML
 from headrace.text.parts import Reasoning, Text, ToolCall
-from headrace.text.replies import format_of
-from headrace.text.replies.syntax import DSML
 
 UNDO = ToolCall("edit_undo", {})
 UNDO_JSON = '{"name": "edit_undo", "arguments": {}}'
@@ -46,7 +46,7 @@ def test_dsml_says_which_values_are_strings_and_v41_spells_it_with_spaces():
     arguments = {"line": "12", "code": 12, "spans": [" a "]}
     prompt, reply = render(DEEPSEEK_V4, [("edit", arguments), ("edit_undo", {})])
     later = reply.replace(DSML, DSML + " ").replace("tool_calls", "calls")
-    for format, text in ((load(DEEPSEEK_V4)[1], reply), (format_of(later), later)):
+    for format, text in ((load(DEEPSEEK_V4)[1], reply), (detect_format(later), later)):
         assert parse(format, text, prompt) == [ToolCall("edit", arguments), UNDO]
 
 
@@ -106,7 +106,7 @@ def test_what_templates_do_not_write(name, reply, parts):
 
 def test_llama_4_wraps_the_text_before_its_calls():
     reply = f"<|python_start|>Ok<|python_end|>{UNDO_JSON}{UNDO_JSON}"
-    assert parse(format_of("<|python_start|>"), reply) == [Text("Ok"), UNDO, UNDO]
+    assert parse(detect_format("<|python_start|>"), reply) == [Text("Ok"), UNDO, UNDO]
 
 
 def test_without_tools_a_call_is_text():

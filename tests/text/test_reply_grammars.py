@@ -22,7 +22,7 @@ from text.replies import (
 )
 
 from headrace.errors import HeadraceError
-from headrace.text.replies.syntax import DSML
+from headrace.text.chat_format.syntax import DSML
 
 # Files differ in which markers are control tokens, so grammars are tried with all of them and with none.
 MARKER = re.compile(

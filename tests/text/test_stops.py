@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.text.stops import StopStrings
+from headrace.text.detokenizer import StopStrings
 
 
 def test_only_what_may_become_a_stop_string_is_held():

@@ -10,7 +10,7 @@ from typer import Option
 from headrace.cli.console import say
 from headrace.cli.options import Context, Loader, loads_a_model
 from headrace.cli.text_input import read_piped, read_text, stdin_is_piped
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 
 PIPE_WAIT = 3.0  # seconds, for piped input to start. Loading the model counts towards them
@@ -34,16 +34,22 @@ def run(
     ] = -1,
     temperature: Annotated[
         float, Option("--temp", "--temperature", help="0: always the likeliest token.")
-    ] = Sampling.temperature,
-    top_k: Annotated[int, Option(help="Draw from this many tokens; 0: all.")] = Sampling.top_k,
-    top_p: Annotated[float, Option(help="Draw from this much probability; 1: all.")] = Sampling.top_p,
-    min_p: Annotated[float, Option(help="Drop tokens under this share of the best.")] = Sampling.min_p,
-    repeat_penalty: Annotated[float, Option(help="Scales recent tokens; 1: off.")] = Sampling.repeat_penalty,
+    ] = SamplingParams.temperature,
+    top_k: Annotated[int, Option(help="Draw from this many tokens; 0: all.")] = SamplingParams.top_k,
+    top_p: Annotated[float, Option(help="Draw from this much probability; 1: all.")] = SamplingParams.top_p,
+    min_p: Annotated[float, Option(help="Drop tokens under this share of the best.")] = SamplingParams.min_p,
+    repeat_penalty: Annotated[
+        float, Option(help="Scales recent tokens; 1: off.")
+    ] = SamplingParams.repeat_penalty,
     presence_penalty: Annotated[
         float, Option(help="Taken once from recent tokens.")
-    ] = Sampling.presence_penalty,
-    frequency_penalty: Annotated[float, Option(help="Taken for each use.")] = Sampling.frequency_penalty,
-    repeat_last_n: Annotated[int, Option(help="Tokens that are recent; -1: all.")] = Sampling.repeat_last_n,
+    ] = SamplingParams.presence_penalty,
+    frequency_penalty: Annotated[
+        float, Option(help="Taken for each use.")
+    ] = SamplingParams.frequency_penalty,
+    repeat_last_n: Annotated[
+        int, Option(help="Tokens that are recent; -1: all.")
+    ] = SamplingParams.repeat_last_n,
     seed: Annotated[int, Option("-s", "--seed", help="-1: a fresh one.")] = -1,
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Never choose a token that ends the reply.")
@@ -55,7 +61,7 @@ def run(
     if raw and system is not None:
         raise HeadraceError("-sys needs the chat template, which --raw leaves out")
     opening = [] if system is None else [{"role": "system", "content": system}]
-    sampling = Sampling(
+    sampling = SamplingParams(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,

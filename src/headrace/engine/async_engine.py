@@ -196,10 +196,12 @@ class AsyncEngine:
 
 def _open_cache(engine: "Engine", limits: CacheLimits) -> "PrefixCache":
     # Imported here because they import torch, and the port is to open before that.
-    from headrace.kv_cache.disk_cache import Archive, identity
+    from headrace.kv_cache.disk_cache import DiskCache, model_fingerprint
     from headrace.kv_cache.prefix_cache import PrefixCache
 
     states, disk = engine.kv_cache.states, None
     if limits.folder:
-        disk = Archive(limits.folder, limits.disk, identity(engine.file, states, engine.experts_used), states)
+        disk = DiskCache(
+            limits.folder, limits.disk, model_fingerprint(engine.file, states, engine.experts_used), states
+        )
     return PrefixCache(engine.kv_cache, engine.slots, limits.ram_within(engine.spare_ram), disk)

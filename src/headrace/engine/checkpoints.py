@@ -8,25 +8,27 @@ from collections.abc import Collection
 
 from headrace.engine.request import Request
 
-TAIL = 16  # tokens; what a template adds to invite a reply is shorter, and may be gone by the next turn
+TAIL_TOKENS = (
+    16  # tokens; what a template adds to invite a reply is shorter, and may be gone by the next turn
+)
 EARLIEST = 64  # up to here, reading again is about as quick as copying a carry
 SHORTEST_INTERVAL = 4096
 PARTS = 8  # a conversation keeps about one snapshot for each
 
 
-def settled(request: Request) -> int:
+def stable_length(request: Request) -> int:
     """How much of this prompt the conversation's next one will have."""
     total = len(request.prompt)
-    return min([total - min(TAIL, total // 4), *request.boundaries[-1:]])
+    return min([total - min(TAIL_TOKENS, total // 4), *request.boundaries[-1:]])
 
 
-def wanted(request: Request, start: int, branch: int, slack: float) -> list[int]:
+def to_create(request: Request, start: int, branch: int, slack: float) -> list[int]:
     """For a prompt read from `start`, the most useful first. At `branch` it left another conversation."""
     if not request.cache_prompt or slack == math.inf:
         return []
     total = len(request.prompt)
     # A pass ends with a carry in any case, and is quickest with no snapshot inside it.
-    near_end = total if slack >= TAIL else max([start, total - TAIL, *request.boundaries[-1:]])
+    near_end = total if slack >= TAIL_TOKENS else max([start, total - TAIL_TOKENS, *request.boundaries[-1:]])
     interval = max(SHORTEST_INTERVAL, total // PARTS)
     steps = range(1, round((total - start) / interval))
     regular = [start + step * interval for step in sorted(steps, key=lambda step: -(step & -step))]
@@ -37,7 +39,7 @@ def wanted(request: Request, start: int, branch: int, slack: float) -> list[int]
     return places
 
 
-def retained(request: Request, held: Collection[int], slack: float) -> set[int]:
+def to_keep(request: Request, held: Collection[int], slack: float) -> set[int]:
     """Of the snapshots that earlier turns left, those still worth their memory."""
     ordered, kept = sorted(held), [0]
     for place in ordered:

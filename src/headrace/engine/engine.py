@@ -11,13 +11,13 @@ from torch import Tensor
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.session import Session
 from headrace.errors import HeadraceError
-from headrace.kv_cache.manager import StatePool
+from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.models.model import Model
 from headrace.offload.stats import ExpertUses, Tiers
 from headrace.planner.memory import MemoryPlan
 from headrace.runner.model_runner import ModelRunner
-from headrace.spec_decode.drafter import Drafter
+from headrace.spec_decode.proposer import Proposer
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
@@ -26,8 +26,8 @@ class _Parts(NamedTuple):
     """All that refers to the device's memory."""
 
     runner: ModelRunner
-    kv_cache: StatePool
-    proposer: Drafter
+    kv_cache: KVCacheManager
+    proposer: Proposer
     scheduler: Scheduler  # of the sessions
 
 
@@ -37,8 +37,8 @@ class Engine:
     def __init__(
         self,
         runner: ModelRunner,
-        kv_cache: StatePool,
-        proposer: Drafter,
+        kv_cache: KVCacheManager,
+        proposer: Proposer,
         tokenizer: Tokenizer,
         threads: int,
         spare_ram: int,
@@ -51,7 +51,7 @@ class Engine:
         self.backend, self.device, self.drafts = (
             runner.backend,
             runner.backend.device,
-            proposer.most_tokens > 0,
+            proposer.max_step_tokens > 0,
         )
         self.spare_ram = spare_ram  # bytes that the weights and buffers left of what was free at load
         scheduler = Scheduler(runner, kv_cache, proposer, PrefixCache(kv_cache, 1, 0, None), slots=0)
@@ -63,7 +63,7 @@ class Engine:
         return self._parts.runner
 
     @property
-    def kv_cache(self) -> StatePool:
+    def kv_cache(self) -> KVCacheManager:
         return self._parts.kv_cache
 
     @property

@@ -12,7 +12,7 @@ from headrace.config import EngineConfig
 from headrace.engine.engine import Engine, torch_threads
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend, open_backend
-from headrace.kv_cache.manager import StatePool
+from headrace.kv_cache.manager import KVCacheManager
 from headrace.layers.weights import State
 from headrace.models.families import build
 from headrace.models.model import Model
@@ -33,7 +33,7 @@ from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.warmup import capture_graphs, compile_kernels
 from headrace.sizes import format_rate, format_size
-from headrace.spec_decode.drafter import Drafter
+from headrace.spec_decode.proposer import Proposer
 from headrace.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -73,16 +73,16 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
             closing(CpuWorkers(model, arena, transfers, placement.first_in_ram, offload))
         )
         runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
-        kv_cache = StatePool(
+        kv_cache = KVCacheManager(
             plan.context, {key: own for key, own in arena.places.arrays.items() if isinstance(key, State)}
         )
         _warm_up(runner, kv_cache, progress)
-        engine = Engine(runner, kv_cache, Drafter(runner), tokenizer, threads, ram.left_after(ram_used))
+        engine = Engine(runner, kv_cache, Proposer(runner), tokenizer, threads, ram.left_after(ram_used))
         on_failure.pop_all()
     return engine
 
 
-def _warm_up(runner: ModelRunner, kv_cache: StatePool, progress: Progress) -> None:
+def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) -> None:
     """Kernels compile while other threads fill RAM."""
     streamer, cache, graphs = runner.streamer, runner.arena.cache, runner.graphs
     streamer.start_loading()

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace.engine.request import Deliver, Event, Finished, PrefillProgress, Reason, Request, Token
-from headrace.engine.sampler import Sampler, likeliest
+from headrace.engine.sampler import Sampler, top_k_indices
 from headrace.errors import ContextError
-from headrace.spec_decode.draft import Draft
-from headrace.text.stops import StopStrings
+from headrace.spec_decode.draft_state import DraftState
+from headrace.text.detokenizer import StopStrings
 
 if TYPE_CHECKING:
     from headrace.kv_cache.manager import Sequence
@@ -36,9 +36,9 @@ class OutputProcessor:
         self._sampler = Sampler(request.sampling, banned)
         self._characters, self._stops = tokenizer.stream(request.special), StopStrings(request.stop)
         # How many of the highest logits it needs.
-        self.reach = math.inf if self._constraint or request.n_probs else self._sampler.reach
+        self.reach = math.inf if self._constraint or request.n_probs else self._sampler.logits_needed
         self.prompt_tokens, self.cached, self.generated = len(request.prompt), 0, 0
-        self.draft = Draft.up_to(len(request.prompt), request.max_tokens)
+        self.draft = DraftState.for_request(len(request.prompt), request.max_tokens)
         self.reason: Reason | None = None  # why the reply has ended
         self.started_at = self._first_at = self._last_at = time.perf_counter()
 
@@ -66,12 +66,12 @@ class OutputProcessor:
         total, generated = self.prompt_tokens, self.generated
         counts = self.cached, total - self.cached, generated, total + max(generated - 1, 0)
         seconds = self._first_at - self.started_at, self.decode_seconds
-        drafts = self.draft.drafted, self.draft.accepted, self.draft.checks
+        drafts = self.draft.drafted, self.draft.accepted, self.draft.verify_steps
         return Finished(self.reason, self._stops.found, *counts, *seconds, *drafts)
 
     def _sample(self, logits: "Logits") -> Token:
         constraint = self._constraint
-        token = self._sampler.pick(logits, self.tokens, constraint.allowed if constraint else None)
+        token = self._sampler.sample(logits, self.tokens, constraint.allowed if constraint else None)
         self.tokens.append(token)
         self.generated += 1
 
@@ -124,7 +124,7 @@ class RequestState:
 def _with_logprobs(token: int, text: str, logits: np.ndarray, n_probs: int) -> Token:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    ids = likeliest(logits, n_probs)
+    ids = top_k_indices(logits, n_probs)
     return Token(
         token, text, float(logprobs[token]), list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
     )

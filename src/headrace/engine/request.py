@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
-    from headrace.kv_cache.host_state import Frozen
+    from headrace.kv_cache.host_state import HostState
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]  # all of it, including what may be cached
     max_tokens: int | None = None  # None: until the model stops or the context is full
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop: Sequence[str] = ()
     ignore_eos: bool = False  # stop tokens are never sampled
     n_probs: int = 0  # how many of the likeliest tokens to report at each step
@@ -69,7 +69,7 @@ class Finished:
     drafted: int = 0  # draft tokens that were verified
     accepted: int = 0  # those that were right, each of which saved a step
     verify_steps: int = 0  # decode steps that had any
-    state: "Frozen | None" = None  # if the request asked for it
+    state: "HostState | None" = None  # if the request asked for it
 
 
 Event = PrefillProgress | Token | Finished

@@ -30,7 +30,7 @@ _RANGES = {
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """llama.cpp's settings, with its defaults."""
 
     temperature: float = 0.8  # 0 or less: always the likeliest token
@@ -59,7 +59,7 @@ class Sampling:
 class Sampler:
     """One sequence's source of tokens. With the same seed and logits it draws what llama.cpp draws."""
 
-    def __init__(self, sampling: Sampling, banned: Collection[int] = ()) -> None:
+    def __init__(self, sampling: SamplingParams, banned: Collection[int] = ()) -> None:
         self._sampling = sampling
         self._banned = np.fromiter(banned, np.int64)
         self._kept = 1 if sampling.temperature <= 0 else sampling.top_k
@@ -71,11 +71,11 @@ class Sampler:
             self._random_bytes = np.random.RandomState(seed % 2**32).bytes  # seeded as C++'s mt19937 is
 
     @property
-    def reach(self) -> float:
+    def logits_needed(self) -> float:
         """How many of the highest logits it may need. A penalty may raise any token."""
         return self._kept + len(self._banned) if self._kept > 0 and not self._penalises else math.inf
 
-    def pick(self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
+    def sample(self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
         """The next token, from one row of logits. `history` includes the prompt.
 
         With `allowed`, ascending, the settings apply as if those ids were the whole vocabulary.
@@ -103,7 +103,7 @@ class Sampler:
             return int(scores.argmax())
 
         s = self._sampling
-        ids = likeliest(scores, s.top_k) if s.top_k > 0 else _plausible(scores, s.top_p)
+        ids = top_k_indices(scores, s.top_k) if s.top_k > 0 else _plausible(scores, s.top_p)
         shortfalls = scores[ids]
         shortfalls -= shortfalls[0] if s.top_k > 0 else shortfalls.max()
         exact = shortfalls.astype(np.float64)
@@ -131,7 +131,7 @@ class Sampler:
         return np.asarray(scaled - counts * s.frequency_penalty - s.presence_penalty)
 
 
-def likeliest(scores: np.ndarray, count: int) -> np.ndarray:
+def top_k_indices(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest scores, highest first; of equals, the earliest."""
     if len(scores) <= 4 * count:
         return (-scores).argsort(kind="stable")[:count]

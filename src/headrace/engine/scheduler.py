@@ -12,9 +12,9 @@ from headrace.engine.output import RequestState
 from headrace.engine.request import Token, Totals
 from headrace.errors import HeadraceError
 from headrace.kernels.operands import TOP_LOGITS
-from headrace.kv_cache.host_state import SLOT_FILE_CARRIES, freeze
-from headrace.kv_cache.manager import Sequence, StatePool
-from headrace.kv_cache.outline import Outline
+from headrace.kv_cache.entry import CacheEntry
+from headrace.kv_cache.host_state import SLOT_FILE_STATES, to_host_state
+from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.offload.cpu_workers import CpuTimeoutError
 from headrace.planner.memory import SHORT_PASS
@@ -22,7 +22,7 @@ from headrace.runner.allocation import Allocation
 from headrace.runner.batch import BatchEntry
 from headrace.runner.logits import Logits
 from headrace.runner.model_runner import ForwardHandle, ModelRunner
-from headrace.spec_decode.drafter import Drafter
+from headrace.spec_decode.proposer import Proposer
 
 _log = logging.getLogger(__name__)
 
@@ -44,10 +44,15 @@ class Scheduler:
     """It has no thread. Others may read `slots`, `totals`, `health.fault` and the cache's usage."""
 
     def __init__(
-        self, runner: ModelRunner, kv_cache: StatePool, proposer: Drafter, cache: PrefixCache, slots: int
+        self,
+        runner: ModelRunner,
+        kv_cache: KVCacheManager,
+        proposer: Proposer,
+        cache: PrefixCache,
+        slots: int,
     ) -> None:
         self.slots: list[RequestState | None] = [None] * slots
-        self.latest: list[Outline | None] = [None] * slots  # the conversation that each slot has left
+        self.latest: list[CacheEntry | None] = [None] * slots  # the conversation that each slot has left
         self.cache, self.totals, self.health = cache, Totals(), Health(runner.streamer)
         self._runner, self._kv_cache, self._proposer = runner, kv_cache, proposer
         self._headroom = min(HEADROOM, kv_cache.context // 32)
@@ -129,7 +134,7 @@ class Scheduler:
     def _start_in_slot(self, state: RequestState) -> None:
         """Takes as much of the prompt as the prefix cache has."""
         self._send_tokens()
-        output, request, slack = state.output, state.output.request, self._kv_cache.slots.slack
+        output, request, slack = state.output, state.output.request, self._kv_cache.state_pool.slack
         if not output.generated:
             output.started_at = time.perf_counter()
         reuse, slot = (
@@ -137,15 +142,15 @@ class Scheduler:
             None if request.returns_state else state.slot,
         )
         try:
-            sequence, branch = self.cache.take(output.tokens, reuse, self._running.values(), slot)
+            sequence, branch = self.cache.match_prefix(output.tokens, reuse, self._running.values(), slot)
         except Exception as error:
             self._waiting.remove(state)
             self._fail(state, error)
             return
         self.slots[state.slot], held = state, len(sequence.tokens)
-        state.checkpoint_lengths = checkpoints.wanted(request, held, branch, slack)
-        kept = checkpoints.retained(request, sequence.snapshots, slack)
-        self._kv_cache.thin(sequence, kept | {held}.intersection(state.checkpoint_lengths))
+        state.checkpoint_lengths = checkpoints.to_create(request, held, branch, slack)
+        kept = checkpoints.to_keep(request, sequence.checkpoints, slack)
+        self._kv_cache.keep_checkpoints(sequence, kept | {held}.intersection(state.checkpoint_lengths))
         self._start(state, sequence)
 
     def _start(self, state: RequestState, sequence: Sequence) -> None:
@@ -165,13 +170,13 @@ class Scheduler:
         if not sequence or state.detached:
             return
         self.slots[state.slot] = state.sequence = state.logits = None
-        sequence.ahead = []
+        sequence.pending_drafts = []
         computed = state.output.generated or len(sequence.tokens) > state.output.cached
         if computed and not self.health.check_files():  # its last pass may have read other weights
             self._kv_cache.rewind(sequence, 0)
         else:
             lasting = preempted or request.cache_prompt
-            self.latest[state.slot] = self.cache.keep(sequence, checkpoints.settled(request), lasting)
+            self.latest[state.slot] = self.cache.insert(sequence, checkpoints.stable_length(request), lasting)
 
     def _drop_cancelled(self) -> None:
         """A pass is given up if starting again without its cancelled requests is less work."""
@@ -198,7 +203,7 @@ class Scheduler:
         if self._prefilled_last:
             self._launch(self._prefill_batch(decode))
         elif decode := _without_mixing_isolated(decode):
-            entries = self._proposer.extend({state.output.draft: entry for state, entry in decode.items()})
+            entries = self._proposer.propose({state.output.draft: entry for state, entry in decode.items()})
             self._launch(dict(zip(decode, entries, strict=True)), speculative=True)
 
     def _decode_batch(self, interleaved: bool = False) -> Scheduled:
@@ -210,12 +215,12 @@ class Scheduler:
             state: BatchEntry(own, state.output.tokens[-1:])
             for state, own in self._running.items()
             if state.output.generated and len(own.tokens) + 1 == len(state.output.tokens)
-            if not (interleaved and (state.cancelled or own.reserved >= own.room))
+            if not (interleaved and (state.cancelled or own.reserved >= own.capacity))
         }
 
     def _prefill_batch(self, decode: Scheduled) -> Scheduled:
         """As many prompts as there is memory for, so that they share one transfer of the experts."""
-        plan, places = self._runner.memory_plan, self._kv_cache.slots.count
+        plan, places = self._runner.memory_plan, self._kv_cache.state_pool.count
         prompts = [(state, own) for state, own in self._running.items() if state not in decode]
         # A decode step may be interleaved, and each of its sequences reads one state and writes another.
         tokens, states = plan.longest_pass, places - plan.footprint.draft_carries - 2 * len(decode)
@@ -280,7 +285,7 @@ class Scheduler:
 
     def _process(self, finished: _Pass, logits: Logits) -> None:
         if finished.speculative:
-            self._proposer.stepped()
+            self._proposer.end_step()
         self.health.succeeded()
         ends = accumulate(entry.outputs for entry in finished.batch.values())
         for end, (state, entry) in zip(ends, finished.batch.items(), strict=True):
@@ -288,7 +293,7 @@ class Scheduler:
             if state.first_logit is not None and len(sequence.tokens) > state.first_logit:
                 state.prompt_logits.append(logits[end - entry.outputs : end])
             if len(sequence.tokens) == len(state.output.tokens):
-                state.logits = logits[end - 1 - entry.guesses : end]
+                state.logits = logits[end - 1 - entry.num_drafts : end]
                 self._generate(state, sequence)
         if self._passes:  # back to the prefill, whose next layer may be slow to launch
             self._decoded_at = time.perf_counter()
@@ -308,7 +313,7 @@ class Scheduler:
                     self._unsent.append((state, token))
                 end = output.finished() if output.reason else None
                 if end and output.request.returns_state:
-                    end = replace(end, state=freeze(self._kv_cache, sequence, SLOT_FILE_CARRIES))
+                    end = replace(end, state=to_host_state(self._kv_cache, sequence, SLOT_FILE_STATES))
             except Exception as error:
                 self._fail(state, error)
                 return

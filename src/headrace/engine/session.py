@@ -11,13 +11,13 @@ from torch import Tensor
 from headrace.engine.interrupts import deferred_interrupt
 from headrace.engine.output import OutputProcessor, RequestState, check_prompt
 from headrace.engine.request import Event, PrefillProgress, Request
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from headrace.errors import ContextError, HeadraceError
-from headrace.kv_cache.host_state import Frozen, freeze
-from headrace.kv_cache.outline import shared_length
+from headrace.kv_cache.entry import common_prefix_length
+from headrace.kv_cache.host_state import HostState, to_host_state
 from headrace.progress import Progress, silent
 from headrace.runner.logits import Logits
-from headrace.spec_decode.draft import Draft
+from headrace.spec_decode.draft_state import DraftState
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -28,7 +28,7 @@ class Session:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self.draft = Draft()  # of the latest `generate`
+        self.draft = DraftState()  # of the latest `generate`
         self._sequence = engine.kv_cache.open()
         self._tokens: list[int] = []  # the sequence's, and any that are generated but not yet computed
         self._logits: Logits | None = None  # as in a `RequestState`
@@ -46,7 +46,7 @@ class Session:
         new = checked_ids(ids, self.engine.vocabulary_size)
         if not new and len(self._tokens) == len(self._sequence.tokens):
             raise HeadraceError("the prompt is empty")
-        self.engine.kv_cache.check_room({self._sequence: len(self._tokens) + len(new)})
+        self.engine.kv_cache.check_capacity({self._sequence: len(self._tokens) + len(new)})
         with self._all_or_nothing():
             self._tokens += new
             state = self._state(Request(self._tokens, max_tokens=0))
@@ -67,7 +67,7 @@ class Session:
             raise HeadraceError(f"max_tokens is {max_tokens}; leave it out to have no limit")
         # An empty session is refused only when a token is asked for, and may have been prefilled by then.
         state = self._state(
-            Request(self._tokens or [0], max_tokens, Sampling(**sampling), ignore_eos=ignore_eos)
+            Request(self._tokens or [0], max_tokens, SamplingParams(**sampling), ignore_eos=ignore_eos)
         )
         self.draft = state.output.draft
         return self._generate(state)
@@ -81,7 +81,9 @@ class Session:
         check_prompt(request, self.engine.tokenizer, self.engine.context)
         state = self._state(request)
         # The last token is computed again even if it is held, because its logits may be gone.
-        shared = shared_length(self._sequence.tokens, request.prompt[:-1]) if request.cache_prompt else 0
+        shared = (
+            common_prefix_length(self._sequence.tokens, request.prompt[:-1]) if request.cache_prompt else 0
+        )
         kept = self.rewind(shared)
         yield PrefillProgress(len(request.prompt), kept, kept, 0.0)
         with self._all_or_nothing():
@@ -103,9 +105,9 @@ class Session:
             del self._tokens[length:]
         return len(self._tokens)
 
-    def freeze(self) -> Frozen:
+    def freeze(self) -> HostState:
         """A copy on the host of the state of all that has been computed."""
-        return freeze(self.engine.kv_cache, self._sequence)
+        return to_host_state(self.engine.kv_cache, self._sequence)
 
     def close(self) -> None:
         if not self.engine.closed:
@@ -123,7 +125,7 @@ class Session:
             if not self._tokens:
                 raise HeadraceError("there is nothing to continue: prefill a prompt first")
             try:
-                kv_cache.check_room({self._sequence: len(self._tokens) + 1})
+                kv_cache.check_capacity({self._sequence: len(self._tokens) + 1})
             except ContextError:
                 return
             if self._logits is None and len(self._tokens) == len(self._sequence.tokens):
@@ -170,7 +172,7 @@ class Session:
     def _all_or_nothing(self) -> Iterator[None]:
         length, logits = len(self._tokens), self._logits
         try:
-            with self.engine.kv_cache.all_or_nothing(self._sequence):
+            with self.engine.kv_cache.rollback_on_error(self._sequence):
                 yield
         except BaseException:
             del self._tokens[length:]

@@ -22,8 +22,8 @@ from headrace.handoff.sections import (
     saved,
     stored_type,
 )
-from headrace.kv_cache.disk_cache import identity
-from headrace.kv_cache.host_state import Frozen
+from headrace.kv_cache.disk_cache import model_fingerprint
+from headrace.kv_cache.host_state import HostState
 from headrace.layers.weights import Record, State
 from headrace.models.model import Model
 
@@ -39,7 +39,7 @@ class SlotCodec:
     def origin(self) -> str:
         """Names all that the engine's state depends on: the model, the experts used and the cache types."""
         own = self.sections.native_layout(max(VERSIONS))
-        model = identity(self._source.file, [], self._source.options.experts_used)
+        model = model_fingerprint(self._source.file, [], self._source.options.experts_used)
         return f"{model} {own.keys:d} {own.values:d}"
 
     def origin_for(self, layout: Layout) -> str | None:
@@ -52,13 +52,13 @@ class SlotCodec:
             return self.sections.native_layout(target.version or max(VERSIONS))
         return Layout.of(open_sample(target.like).slot(self.sections.outline))
 
-    def encode(self, state: Frozen, layout: Layout) -> Iterator[bytes | memoryview]:
+    def encode(self, state: HostState, layout: Layout) -> Iterator[bytes | memoryview]:
         slot = self._slot(state, len(state.tokens), self.sections.caches, self.sections.entries, layout)
         if length := self.checkpoint(state, layout):
             slot = replace(slot, checkpoint=self._slot(state, length, self.sections.windows, [], layout))
         return encode(slot, self.sections.outline)
 
-    def checkpoint(self, state: Frozen, layout: Layout) -> int:
+    def checkpoint(self, state: HostState, layout: Layout) -> int:
         """The length at which the file has one, or 0.
 
         A recurrent state gets its latest snapshot, for a next turn that rewrites the prompt's end. A window
@@ -68,22 +68,24 @@ class SlotCodec:
         if layout.version < 4:
             return 0
         if self.sections.recurrent:
-            return max(state.carries.keys() - {tokens}, default=0)
+            return max(state.recurrent_states.keys() - {tokens}, default=0)
         return tokens if tokens < self.sections.window else 0
 
-    def floor(self, state: Frozen, layout: Layout) -> int:
+    def floor(self, state: HostState, layout: Layout) -> int:
         """The fewest tokens that a server can go back to, once it has restored the file."""
         tokens = len(state.tokens)
         if self.sections.window and not self.sections.recurrent and not self.checkpoint(state, layout):
-            return min(tokens, max(state.carries[tokens].earliest, tokens - SPARE_CELLS) + WINDOW_MARGIN)
+            return min(
+                tokens, max(state.recurrent_states[tokens].min_length, tokens - SPARE_CELLS) + WINDOW_MARGIN
+            )
         return self.checkpoint(state, layout) or tokens * self.sections.forgets
 
-    def decode(self, data: np.ndarray, name: str) -> tuple[Frozen, Layout]:
+    def decode(self, data: np.ndarray, name: str) -> tuple[HostState, Layout]:
         """`data` is a file's bytes, and `name` what messages call it."""
         slot = SlotReader(data, name).slot(self.sections.outline)
         layout, tokens = Layout.of(slot), len(slot.tokens)
         if not tokens:
-            return Frozen([], {}, {}), layout
+            return HostState([], {}, {}), layout
         if not 0 <= min(slot.tokens) <= max(slot.tokens) < self._vocabulary_size:
             raise SlotError(name, f"it has tokens outside the vocabulary of {self._vocabulary_size}")
         arrays: dict[State, Tensor] = {}
@@ -100,19 +102,19 @@ class SlotCodec:
             arrays |= scatter(record, own, tokens)
             if not all(map(math.isfinite, arrays[record.scales or record.state].aminmax())):
                 raise SlotError(name, f"{what} are not all finite")
-        state = Frozen.of(slot.tokens, arrays)
-        state.carries[tokens].earliest = earliest
+        state = HostState.of(slot.tokens, arrays)
+        state.recurrent_states[tokens].min_length = earliest
         return state, layout
 
     def _slot(
-        self, state: Frozen, tokens: int, caches: list[CacheRecords], entries: list[Record], layout: Layout
+        self, state: HostState, tokens: int, caches: list[CacheRecords], entries: list[Record], layout: Layout
     ) -> Slot:
         def rows(record: Record, rotation: int = 0) -> Rows:
             type = stored_type(record, layout)
             if not tokens:
                 return Rows(type, np.empty((0, row_bytes(record, type)), np.uint8))
-            carry = state.carries[tokens]
-            own = gather(record, {**state.cells, **carry.parked}, saved(record, tokens, carry.earliest))
+            carry = state.recurrent_states[tokens]
+            own = gather(record, {**state.kv, **carry.host_arrays}, saved(record, tokens, carry.min_length))
             return biased(
                 record, recoded(own, record.rotation, type, applied_rotation(record, rotation)), tokens, 1
             )

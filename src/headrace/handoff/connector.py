@@ -18,7 +18,7 @@ from headrace.handoff.files import passing_name
 from headrace.handoff.layout import Layout
 from headrace.handoff.policy import Rate
 from headrace.handoff.slot_dir import SlotDir
-from headrace.kv_cache.host_state import Frozen
+from headrace.kv_cache.host_state import HostState
 
 _log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Peer:
         self._greeted = description
         _log.info("The decoder runs the same model. Its slot files have %s", self.layout)
 
-    def fetch(self, slot: int) -> tuple[Frozen, Layout]:
+    def fetch(self, slot: int) -> tuple[HostState, Layout]:
         with self._saved(slot) as name:
             return self.codec.decode(self._get(name), "the decoder's state")
 
@@ -96,7 +96,7 @@ class Peer:
             start = self._get(name, 4 * (self.description.context + HEADER_WORDS))
             return SlotReader(start, "the decoder's state").tokens
 
-    def deliver(self, name: str, state: Frozen) -> None:
+    def deliver(self, name: str, state: HostState) -> None:
         self._folder.put(name, self.codec.encode(state, self.layout))
 
     def restore(self, slot: int, name: str) -> None:

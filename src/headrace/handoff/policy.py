@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headrace.handoff.client import Json
-from headrace.kv_cache.outline import shared_length
+from headrace.kv_cache.entry import common_prefix_length
 
 WINDOW_REWIND = 256  # llama-server's ring has a micro-batch of spare cells, by default twice this
 CHECKPOINT_GAP = 4  # it takes a checkpoint so far before the end of a prompt that it reads
@@ -36,7 +36,7 @@ class Seat:
 
     def shared(self, prompt: list[int], hopeful: bool = False) -> int:
         """The reply counts if the prompt has a stop token just where it ended, or if one is `hopeful`."""
-        shared = shared_length(self.tokens, prompt[:-1])
+        shared = common_prefix_length(self.tokens, prompt[:-1])
         follows = shared == len(self.tokens) and self.held < len(prompt)
         return self.held if follows and (hopeful or prompt[self.held] in self.stops) else shared
 

@@ -17,8 +17,8 @@ from headrace.handoff.client import Json
 from headrace.handoff.connector import Peer
 from headrace.handoff.files import passing_name
 from headrace.handoff.policy import FEWEST_TIMED, WINDOW_REWIND, Costs, Lengths, Seat
-from headrace.kv_cache.host_state import Frozen
-from headrace.kv_cache.outline import Imported
+from headrace.kv_cache.entry import Imported
+from headrace.kv_cache.host_state import HostState
 from headrace.sizes import format_size
 
 POLL_SECONDS = 0.05  # to notice that the client has left
@@ -53,7 +53,7 @@ class Turn:
                 raise CancelledError
         return work.result()
 
-    def read(self, async_engine: AsyncEngine) -> tuple[Frozen, int]:
+    def read(self, async_engine: AsyncEngine) -> tuple[HostState, int]:
         """The state of the tokens to be handed, and how many of them were not cached."""
         ending: Future[Finished] = Future()
 
@@ -173,7 +173,7 @@ class Handover:
         prompt, total = turn.prompt, len(turn.handed)
         if not turn.reuse:
             return Lengths(total)
-        ours = self.async_engine.scheduler.cache.reusable(turn.handed)
+        ours = self.async_engine.scheduler.cache.cached_length(turn.handed)
         return Lengths(
             total, ours, seat.reusable(prompt, hopeful), seat.returnable(prompt, hopeful), seat.held
         )

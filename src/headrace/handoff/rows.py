@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.formats.slot import Rows
 from headrace.formats.types import Type
 from headrace.kernels.operands import FLOAT_DTYPES, FLOAT_TYPES, KV_QUANT_BLOCK
-from headrace.kv_cache.recurrent_state import on_host
+from headrace.kv_cache.recurrent_state import host_zeros
 from headrace.layers.kv_cache import hadamard
 from headrace.layers.weights import Record, State
 
@@ -61,7 +61,7 @@ def scatter(record: Record, rows: Rows, tokens: int) -> dict[State, Tensor]:
     """The record's arrays, from rows of its own type for the last of `tokens`. Earlier places get zeros."""
 
     def array_of(state: State, data: np.ndarray) -> Tensor:
-        array = on_host((tokens, *state.shape) if state.per == "token" else state.shape, state.dtype)
+        array = host_zeros((tokens, *state.shape) if state.per == "token" else state.shape, state.dtype)
         places = array.numpy()
         values = np.ravel(data).view(places.dtype)
         if record.role == "entries":

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from headrace.formats.atomic import FileKind, atomic_file, remove_abandoned, starts_with
 from headrace.formats.gguf import GgufFile
-from headrace.kv_cache.host_state import Frozen
-from headrace.kv_cache.outline import Outline, shared_length
-from headrace.kv_cache.recurrent_state import Carry
+from headrace.kv_cache.entry import CacheEntry, common_prefix_length
+from headrace.kv_cache.host_state import HostState
+from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.weights import State
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _NAMES = f"{'[0-9a-f]' * 16}-*{SUFFIX}"
 _Parsed = TypeVar("_Parsed")
 
 
-def identity(file: GgufFile, states: Sequence[State], experts_used: int | None) -> str:
+def model_fingerprint(file: GgufFile, states: Sequence[State], experts_used: int | None) -> str:
     """Hashing all the weights would take minutes, so a file's size and time vouch for most of them."""
     layout = [(state.per, state.shape, state.dtype) for state in states]
     digest = hashlib.sha256(repr((SALT, layout, experts_used)).encode())
@@ -50,7 +50,7 @@ def identity(file: GgufFile, states: Sequence[State], experts_used: int | None) 
     return digest.hexdigest()[:16]
 
 
-class Archive:
+class DiskCache:
     """Several models may share the folder, and its `limit`. A file's time is that of its last use.
 
     A file is deleted only to keep the limit or for a later turn's, never because it could not be read.
@@ -61,7 +61,7 @@ class Archive:
         self._stamp = f"{FORMAT} {identity}"
         self._writer = ThreadPoolExecutor(1, "archive")
         self._writing: Future[None] | None = None
-        self.files: dict[Outline, Path] = {}
+        self.files: dict[CacheEntry, Path] = {}
         self._make_room(0, float("inf"))
         self._unindexed = list(folder.glob(f"{identity}-*{SUFFIX}"))
         self._unreadable: set[Path] = set()  # for a reason that may pass, such as too many open files
@@ -74,7 +74,7 @@ class Archive:
                 self.files[outline] = path
         self._unindexed = [path for path in self._unindexed if path in self._unreadable]
 
-    def read(self, outline: Outline) -> Frozen | None:
+    def read(self, outline: CacheEntry) -> HostState | None:
         """None if the file is bad, or cannot be read now."""
         self.wait()
         if not (path := self.files.get(outline)):
@@ -86,7 +86,7 @@ class Archive:
             del self.files[outline]
         return frozen
 
-    def write(self, outline: Outline, frozen: Frozen) -> None:
+    def write(self, outline: CacheEntry, frozen: HostState) -> None:
         """In the background, once the one before has been written."""
         self.wait()
         self.files[outline] = self._folder / f"{self._identity}-{secrets.token_hex(8)}{SUFFIX}"
@@ -96,7 +96,7 @@ class Archive:
         if self._writing:
             self._writing.result()
 
-    def _write(self, outline: Outline, frozen: Frozen) -> None:
+    def _write(self, outline: CacheEntry, frozen: HostState) -> None:
         try:
             members, path = self._members(outline, frozen), self.files[outline]
             size = sum(array.nbytes + MEMBER_BYTES for array in members.values())
@@ -106,7 +106,10 @@ class Archive:
                     np.savez(file, **members)
                 os.utime(path, (outline.used, outline.used))
                 for old, its_path in list(self.files.items()):
-                    if old.used < outline.used and shared_length(old.tokens, outline.tokens) >= old.settled:
+                    if (
+                        old.used < outline.used
+                        and common_prefix_length(old.tokens, outline.tokens) >= old.settled
+                    ):
                         its_path.unlink(missing_ok=True)  # an earlier turn of the same conversation
         except Exception as error:  # it costs a later turn some reading, and must cost no more
             _log.warning("A conversation was not saved: %s", error)
@@ -114,15 +117,17 @@ class Archive:
             if not os.access(its_path, os.F_OK):
                 del self.files[known]
 
-    def _members(self, outline: Outline, frozen: Frozen) -> dict[str, Any]:
+    def _members(self, outline: CacheEntry, frozen: HostState) -> dict[str, Any]:
         members = {
             "stamp": np.array(self._stamp),
             "tokens": outline.tokens,
             "reaches": np.array(list(outline.reaches.items())),
             "settled": np.array(outline.settled),
         }
-        groups = {f"carry{position}": carry.parked for position, carry in frozen.carries.items()}
-        for name, arrays in (groups | {"cells": frozen.cells}).items():
+        groups = {
+            f"carry{position}": carry.host_arrays for position, carry in frozen.recurrent_states.items()
+        }
+        for name, arrays in (groups | {"cells": frozen.kv}).items():
             for state, array in arrays.items():
                 members[f"{name}.{self._states.index(state)}"] = array.view(torch.uint8).numpy()
         return members
@@ -160,7 +165,7 @@ class Archive:
             _log.warning("Ignoring %s: %s", path, error)
         return None
 
-    def _frozen(self, outline: Outline, members: Members) -> Frozen:
+    def _frozen(self, outline: CacheEntry, members: Members) -> HostState:
         def arrays(name: str, per: str, *count: int) -> dict[State, Tensor]:
             own = {state: f"{name}.{number}" for number, state in enumerate(self._states) if state.per == per}
             return {
@@ -170,13 +175,15 @@ class Archive:
 
         if not np.array_equal(members["tokens"], outline.tokens):
             raise ValueError("it was replaced by another conversation's")
-        carries = {
-            position: Carry(earliest, parked=arrays(f"carry{position}", "sequence"))
-            for position, earliest in outline.reaches.items()
+        recurrent_states = {
+            position: RecurrentState(min_length, host_arrays=arrays(f"carry{position}", "sequence"))
+            for position, min_length in outline.reaches.items()
         }
-        return Frozen(outline.tokens.tolist(), arrays("cells", "token", len(outline.tokens)), carries)
+        return HostState(
+            outline.tokens.tolist(), arrays("cells", "token", len(outline.tokens)), recurrent_states
+        )
 
 
-def _outline(path: Path, members: Members) -> Outline:
+def _outline(path: Path, members: Members) -> CacheEntry:
     reaches = dict(members["reaches"].tolist())
-    return Outline(members["tokens"], reaches, int(members["settled"]), path.stat().st_mtime)
+    return CacheEntry(members["tokens"], reaches, int(members["settled"]), path.stat().st_mtime)

@@ -10,7 +10,7 @@ from weakref import WeakSet
 from torch import Tensor
 
 from headrace.errors import ContextError
-from headrace.kv_cache.recurrent_state import Carry, CarrySlots
+from headrace.kv_cache.recurrent_state import RecurrentState, RecurrentStatePool
 from headrace.layers.weights import State
 from headrace.planner.memory import SHORT_PASS
 
@@ -26,26 +26,30 @@ class Sequence:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.first_cell = 0
+        self.kv_start = 0
         self.reserved = 0  # cells, with those that a pass under way will fill
-        self.room = 0  # it can have at least this many without anything being moved
-        self.carries = {0: Carry()}  # by the count of tokens taken in: the latest, and the snapshots
-        self.snapshots = {0}
+        self.capacity = 0  # it can have at least this many without anything being moved
+        self.recurrent_states = {
+            0: RecurrentState()
+        }  # by the count of tokens taken in: the latest, and the snapshots
+        self.checkpoints = {0}
         # Guesses that the last step read but did not commit, each with the carry after it. Their cells are
         # not reserved, so they last only until the pool next changes.
-        self.ahead: list[tuple[int, Carry]] = []
+        self.pending_drafts: list[tuple[int, RecurrentState]] = []
 
     @property
     def in_pass(self) -> bool:
         return self.reserved > len(self.tokens)
 
 
-class StatePool:
+class KVCacheManager:
     def __init__(self, context: int, arrays: Mapping[State, Tensor]) -> None:
         self.context = context
         self.states = list(arrays)
-        self._cells = {state: array for state, array in arrays.items() if state.per == "token"}
-        self.slots = CarrySlots({state: array for state, array in arrays.items() if state.per == "sequence"})
+        self._kv = {state: array for state, array in arrays.items() if state.per == "token"}
+        self.state_pool = RecurrentStatePool(
+            {state: array for state, array in arrays.items() if state.per == "sequence"}
+        )
         self._sequences: WeakSet[Sequence] = WeakSet()
 
     @property
@@ -57,74 +61,81 @@ class StatePool:
         self._sequences.add(sequence)
         return sequence
 
-    def cells(self, sequence: Sequence) -> dict[State, Tensor]:
+    def kv_views(self, sequence: Sequence) -> dict[State, Tensor]:
         """Views [tokens, ...], which hold until the next `reserve`."""
-        own = slice(sequence.first_cell, sequence.first_cell + len(sequence.tokens))
-        return {state: array[own] for state, array in self._cells.items()}
+        own = slice(sequence.kv_start, sequence.kv_start + len(sequence.tokens))
+        return {state: array[own] for state, array in self._kv.items()}
 
-    def carries_for(self, sequence: Sequence, lengths: set[int], guesses: int = 0) -> dict[int, Carry]:
+    def output_states(
+        self, sequence: Sequence, lengths: set[int], num_drafts: int = 0
+    ) -> dict[int, RecurrentState]:
         """What a pass writes to, as the sequence reaches each of these lengths, and before each guess."""
-        if guesses > self.slots.slack:
-            lengths = lengths | set(range(max(lengths) - guesses, max(lengths)))
-        start, source = len(sequence.tokens), sequence.carries[len(sequence.tokens)]
-        (stop, *others), spare = sorted(lengths), min(IN_PLACE, self.slots.slack)
-        if not others and stop - start <= spare and start not in sequence.snapshots:
-            source.earliest = self.slots.earliest(source, stop)
+        if num_drafts > self.state_pool.slack:
+            lengths = lengths | set(range(max(lengths) - num_drafts, max(lengths)))
+        start, source = len(sequence.tokens), sequence.recurrent_states[len(sequence.tokens)]
+        (stop, *others), spare = sorted(lengths), min(IN_PLACE, self.state_pool.slack)
+        if not others and stop - start <= spare and start not in sequence.checkpoints:
+            source.min_length = self.state_pool.min_length(source, stop)
             return {stop: source}
-        return {length: Carry(self.slots.earliest(source, length)) for length in lengths}
+        return {length: RecurrentState(self.state_pool.min_length(source, length)) for length in lengths}
 
     def commit(
         self,
         sequence: Sequence,
         tokens: list[int],
-        carries: Mapping[int, Carry],
-        snapshots: set[int],
-        guesses: int = 0,
+        recurrent_states: Mapping[int, RecurrentState],
+        checkpoints: set[int],
+        num_drafts: int = 0,
     ) -> None:
-        """The last tokens may be `guesses`, which wait to be accepted."""
-        sure, stop = len(tokens) - guesses, len(sequence.tokens) + len(tokens)
-        first, *later = (carries.get(length, carries[stop]) for length in range(stop - guesses, stop + 1))
+        """The last tokens may be `num_drafts`, which wait to be accepted."""
+        sure, stop = len(tokens) - num_drafts, len(sequence.tokens) + len(tokens)
+        first, *later = (
+            recurrent_states.get(length, recurrent_states[stop])
+            for length in range(stop - num_drafts, stop + 1)
+        )
         sequence.tokens += tokens[:sure]
-        sequence.snapshots |= snapshots
-        self._keep(sequence, {**sequence.carries, **carries, stop - guesses: first})
-        sequence.ahead = list(zip(tokens[sure:], later, strict=True))
+        sequence.checkpoints |= checkpoints
+        self._keep(sequence, {**sequence.recurrent_states, **recurrent_states, stop - num_drafts: first})
+        sequence.pending_drafts = list(zip(tokens[sure:], later, strict=True))
 
     def accept(self, sequence: Sequence, token: int) -> bool:
         """Commit the token if it is the next guess. If not, all the guesses are gone."""
-        ahead, sequence.ahead = sequence.ahead, []
-        if not ahead or ahead[0][0] != token:
+        pending_drafts, sequence.pending_drafts = sequence.pending_drafts, []
+        if not pending_drafts or pending_drafts[0][0] != token:
             return False
-        self.commit(sequence, [token], {len(sequence.tokens) + 1: ahead[0][1]}, set())
-        sequence.ahead = ahead[1:]
+        self.commit(sequence, [token], {len(sequence.tokens) + 1: pending_drafts[0][1]}, set())
+        sequence.pending_drafts = pending_drafts[1:]
         return True
 
-    def thin(self, sequence: Sequence, snapshots: set[int]) -> None:
+    def keep_checkpoints(self, sequence: Sequence, checkpoints: set[int]) -> None:
         """Keep snapshots at these lengths alone. Each must have its carry already."""
-        sequence.snapshots = snapshots
-        self._keep(sequence, sequence.carries)
+        sequence.checkpoints = checkpoints
+        self._keep(sequence, sequence.recurrent_states)
 
     def rewind(self, sequence: Sequence, length: int) -> int:
         """Go back to `length` tokens or, if no carry reaches there, to the last snapshot before."""
-        carries = sequence.carries.items()
-        reachable = {min(position, length): carry for position, carry in carries if carry.earliest <= length}
+        recurrent_states = sequence.recurrent_states.items()
+        reachable = {
+            min(position, length): carry for position, carry in recurrent_states if carry.min_length <= length
+        }
         length = max(reachable)
         del sequence.tokens[length:]
-        sequence.snapshots = {position for position in sequence.snapshots if position <= length}
-        self._keep(sequence, {length: reachable[length], **sequence.carries})
+        sequence.checkpoints = {position for position in sequence.checkpoints if position <= length}
+        self._keep(sequence, {length: reachable[length], **sequence.recurrent_states})
         return length
 
     @contextmanager
-    def all_or_nothing(self, sequence: Sequence) -> Iterator[None]:
+    def rollback_on_error(self, sequence: Sequence) -> Iterator[None]:
         """If the body fails, undo the passes that it did commit."""
-        length, carries = len(sequence.tokens), sequence.carries
+        length, recurrent_states = len(sequence.tokens), sequence.recurrent_states
         try:
             yield
         except BaseException:
-            sequence.carries = carries
+            sequence.recurrent_states = recurrent_states
             self.rewind(sequence, length)
             raise
 
-    def check_room(self, lengths: Mapping[Sequence, int]) -> None:
+    def check_capacity(self, lengths: Mapping[Sequence, int]) -> None:
         """Raise unless the sequences can all grow to these lengths, beside the others."""
         others = sum(sequence.reserved for sequence in self._sequences if sequence not in lengths)
         if sum(lengths.values()) > self.context - others:
@@ -132,37 +143,37 @@ class StatePool:
 
     def reserve(self, lengths: Mapping[Sequence, int]) -> None:
         """Make room for the sequences to grow, moving others if they are in the way."""
-        if not all(sequence.reserved and length <= sequence.room for sequence, length in lengths.items()):
+        if not all(sequence.reserved and length <= sequence.capacity for sequence, length in lengths.items()):
             self._arrange(lengths)
         for sequence, length in lengths.items():
-            sequence.reserved, sequence.ahead = length, []
+            sequence.reserved, sequence.pending_drafts = length, []
 
     def _arrange(self, lengths: Mapping[Sequence, int]) -> None:
-        self.check_room(lengths)
+        self.check_capacity(lengths)
         for sequence in self._sequences:
-            sequence.ahead = []
+            sequence.pending_drafts = []
         sizes = {sequence: sequence.reserved for sequence in self._sequences if sequence.reserved} | dict(
             lengths
         )
-        placed = sorted((s for s in sizes if s.reserved), key=lambda sequence: sequence.first_cell)
+        placed = sorted((s for s in sizes if s.reserved), key=lambda sequence: sequence.kv_start)
         newcomers = [sequence for sequence in lengths if not sequence.reserved]
-        starts = {sequence: sequence.first_cell for sequence in placed}
+        starts = {sequence: sequence.kv_start for sequence in placed}
         for sequence in newcomers:
             starts[sequence] = self._widest_gap(starts, sizes, sizes[sequence])
         if self._overlap(starts, sizes):
             starts = self._spread([*placed, *newcomers], sizes)
         self._move(
-            {sequence: starts[sequence] for sequence in placed if starts[sequence] != sequence.first_cell}
+            {sequence: starts[sequence] for sequence in placed if starts[sequence] != sequence.kv_start}
         )
         stop = self.context
         for sequence in sorted(filter(sizes.get, starts), key=starts.__getitem__, reverse=True):
-            sequence.first_cell, sequence.room = starts[sequence], stop - starts[sequence]
-            stop = sequence.first_cell
+            sequence.kv_start, sequence.capacity = starts[sequence], stop - starts[sequence]
+            stop = sequence.kv_start
 
-    def _keep(self, sequence: Sequence, carries: Mapping[int, Carry]) -> None:
-        sequence.reserved, sequence.ahead = len(sequence.tokens), []
-        sequence.carries = {
-            position: carries[position] for position in {*sequence.snapshots, sequence.reserved}
+    def _keep(self, sequence: Sequence, recurrent_states: Mapping[int, RecurrentState]) -> None:
+        sequence.reserved, sequence.pending_drafts = len(sequence.tokens), []
+        sequence.recurrent_states = {
+            position: recurrent_states[position] for position in {*sequence.checkpoints, sequence.reserved}
         }
 
     def _gaps(self, starts: Mapping[Sequence, int], sizes: Mapping[Sequence, int]) -> list[tuple[int, int]]:
@@ -192,12 +203,12 @@ class StatePool:
         """`starts` is in order of address and keeps that order, so no move overwrites another's cells."""
         if any(sequence.in_pass for sequence in starts):
             raise RuntimeError("there is no room until the pass under way has ended")
-        down = [sequence for sequence, start in starts.items() if start < sequence.first_cell]
-        up = [sequence for sequence, start in starts.items() if start > sequence.first_cell]
+        down = [sequence for sequence, start in starts.items() if start < sequence.kv_start]
+        up = [sequence for sequence, start in starts.items() if start > sequence.kv_start]
         for sequence in [*down, *reversed(up)]:
             steps = range(0, sequence.reserved, CELLS_AT_ONCE)
             for at in steps if sequence in down else reversed(steps):
                 count = min(CELLS_AT_ONCE, sequence.reserved - at)
-                for cells in self._cells.values():
-                    cells[starts[sequence] + at :][:count] = cells[sequence.first_cell + at :][:count].clone()
-            sequence.first_cell = starts[sequence]
+                for cells in self._kv.values():
+                    cells[starts[sequence] + at :][:count] = cells[sequence.kv_start + at :][:count].clone()
+            sequence.kv_start = starts[sequence]

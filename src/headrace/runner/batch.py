@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headrace.kernels.operands import MAX_GEMV_TOKENS, NO_INDEX, Layout, SequenceSlice, SliceTable
 from headrace.kv_cache import manager
-from headrace.kv_cache.recurrent_state import Carry
+from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.ngrams import NgramTable
 from headrace.layers.ops import Batch
 from headrace.layers.scratch import Scratch
@@ -35,17 +35,19 @@ class BatchEntry:
     sequence: manager.Sequence
     tokens: list[int]
     outputs: int = 1  # how many of the last tokens need logits
-    snapshots: Collection[int] = ()  # lengths that the sequence can be rewound to afterwards
-    guesses: int = 0  # how many of the last tokens are draft tokens
-    carries: dict[int, Carry] = field(default_factory=dict, init=False)  # what the pass writes, by length
+    checkpoints: Collection[int] = ()  # lengths that the sequence can be rewound to afterwards
+    num_drafts: int = 0  # how many of the last tokens are draft tokens
+    recurrent_states: dict[int, RecurrentState] = field(
+        default_factory=dict, init=False
+    )  # what the pass writes, by length
 
     @property
     def positions(self) -> range:
         return range(len(self.sequence.tokens), len(self.sequence.tokens) + len(self.tokens))
 
     @property
-    def own_snapshots(self) -> set[int]:
-        return {length for length in self.snapshots if length - 1 in self.positions}
+    def own_checkpoints(self) -> set[int]:
+        return {length for length in self.checkpoints if length - 1 in self.positions}
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,13 @@ class ForwardBatch:
         self.entries, self.rows, size = entries, rows, PIECE_TOKENS
         segments, ids, positions, cells = list[SequenceSlice](), array("q"), array("q"), array("q")
         for entry in entries:
-            own, cell = entry.positions, entry.sequence.first_cell
+            own, cell = entry.positions, entry.sequence.kv_start
             segments += _segments(entry, len(ids), size)
             ids.fromlist(entry.tokens)
             positions.extend(own)
             cells.extend(range(cell + own.start, cell + own.stop))
         real, spans = len(ids), segments
-        if len(segments) > len(entries) and not any(entry.guesses for entry in entries):
+        if len(segments) > len(entries) and not any(entry.num_drafts for entry in entries):
             spans = [
                 _joined(list(own))
                 for _, own in groupby(segments, lambda segment: (segment.row // size, segment.kv_start))
@@ -125,14 +127,14 @@ class _Table(NamedTuple):
 def _segments(entry: BatchEntry, row: int, size: int) -> list[SequenceSlice]:
     """A segment ends with a chunk and at each checkpoint, since layers emit their state at its end."""
     start, stop = entry.positions.start, entry.positions.stop
-    edges = sorted({start, *entry.carries, *range(start + -row % size, stop, size)})
-    edges = [*range(start, stop + 1)] if entry.guesses else edges
-    segments, source = [], entry.sequence.carries[start]
+    edges = sorted({start, *entry.recurrent_states, *range(start + -row % size, stop, size)})
+    edges = [*range(start, stop + 1)] if entry.num_drafts else edges
+    segments, source = [], entry.sequence.recurrent_states[start]
     for first, last in pairwise(edges):
-        target = entry.carries.get(last, entry.carries[stop])
-        slots = source.slot or 0, target.slot or 0
+        target = entry.recurrent_states.get(last, entry.recurrent_states[stop])
+        slots = source.state_index or 0, target.state_index or 0
         segments.append(
-            SequenceSlice(row + first - start, last - first, entry.sequence.first_cell, first, *slots)
+            SequenceSlice(row + first - start, last - first, entry.sequence.kv_start, first, *slots)
         )
         source = target
     return segments

@@ -73,7 +73,7 @@ class ModelRunner:
             cpu_rates=workers.rates if self.streamer.placement.diskless else None,
         )
         workspace = self._workspace_for(sum(len(entry.tokens) for entry in entries))
-        decode = all(len(entry.tokens) == 1 + entry.guesses for entry in entries)
+        decode = all(len(entry.tokens) == 1 + entry.num_drafts for entry in entries)
         return plan_execution(self.memory_plan, machine, workspace, decode=decode, interleaved=interleaved)
 
     @contextmanager

@@ -9,8 +9,8 @@ from headrace.kernels.backend import gpu_spec
 from headrace.kernels.gpu.attention.prefix import KEY_BLOCKS, QUERY_BLOCK
 from headrace.kernels.gpu.tiles import MANY_TOKENS, GpuSpec, linear_tile
 from headrace.kernels.operands import TOP_LOGITS, Layout
-from headrace.kv_cache.manager import StatePool
-from headrace.kv_cache.recurrent_state import Carry
+from headrace.kv_cache.manager import KVCacheManager
+from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.expansion import worth_expanding
 from headrace.planner.execution import GraphMode
 from headrace.planner.footprint import GRAPH_BYTES, PROMPT_GRAPHS
@@ -24,7 +24,7 @@ from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 
 
-def compile_kernels(runner: ModelRunner, kv_cache: StatePool, progress: Progress) -> None:
+def compile_kernels(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) -> None:
     """Takes a prompt of each length that has kernels of its own through one layer of each kind."""
     from headrace.kernels.gpu.launcher import compile_only
 
@@ -41,7 +41,9 @@ def compile_kernels(runner: ModelRunner, kv_cache: StatePool, progress: Progress
                     forward.logits(top_k_only=True)
 
 
-def capture_graphs(runner: ModelRunner, graphs: CudaGraphs, kv_cache: StatePool, progress: Progress) -> None:
+def capture_graphs(
+    runner: ModelRunner, graphs: CudaGraphs, kv_cache: KVCacheManager, progress: Progress
+) -> None:
     """Decode steps first, then the shortest prompts, as far as memory goes. The cache must be full."""
     plan, layers = runner.memory_plan, range(len(runner.model.layers))
     prompts = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 1, -1)}
@@ -64,16 +66,16 @@ def capture_graphs(runner: ModelRunner, graphs: CudaGraphs, kv_cache: StatePool,
         progress("Capturing graphs", done, len(batches))
 
 
-def _dummy_entries(runner: ModelRunner, kv_cache: StatePool, lengths: list[int]) -> list[BatchEntry]:
+def _dummy_entries(runner: ModelRunner, kv_cache: KVCacheManager, lengths: list[int]) -> list[BatchEntry]:
     if len(lengths) > runner.model.source.options.slots:  # only draft tokens make so many slices
-        return [BatchEntry(kv_cache.open(), [0] * len(lengths), guesses=len(lengths) - 1)]
+        return [BatchEntry(kv_cache.open(), [0] * len(lengths), num_drafts=len(lengths) - 1)]
     return [BatchEntry(kv_cache.open(), [0] * length, outputs=min(length, HEAD_ROWS)) for length in lengths]
 
 
 @contextmanager
 def _dummy_pass(
     runner: ModelRunner,
-    kv_cache: StatePool,
+    kv_cache: KVCacheManager,
     entries: list[BatchEntry],
     past: int = 0,
     *,
@@ -81,14 +83,16 @@ def _dummy_pass(
 ) -> Iterator[ForwardPass]:
     for entry in entries:
         kv_cache.reserve({entry.sequence: past})
-        kv_cache.commit(entry.sequence, [0] * past, {past: Carry()}, set())  # with whatever the memory holds
+        kv_cache.commit(
+            entry.sequence, [0] * past, {past: RecurrentState()}, set()
+        )  # with whatever the memory holds
     allocation = Allocation(kv_cache, entries)
     with runner.open(entries, read_only_cache=read_only) as forward:
         yield forward
     allocation.release()
     for entry in entries:
         kv_cache.rewind(entry.sequence, 0)
-        entry.carries.clear()
+        entry.recurrent_states.clear()
 
 
 def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: GpuSpec) -> list[int]:

@@ -14,7 +14,7 @@ from headrace.engine.output import RequestState
 from headrace.engine.request import Event, Finished, PrefillProgress, Request, Token
 from headrace.server.admission import in_thread
 from headrace.server.protocol import CompletionBody
-from headrace.text.trial import check_cost
+from headrace.text.grammar import check_compile_cost
 
 TOKENS_AT_ONCE = 16  # that are worded together, where the client waits for the whole reply
 
@@ -40,7 +40,7 @@ class Exchange:
         if grammar is None:
             self._follow(submit())
             return
-        await in_thread(lambda: check_cost(grammar))
+        await in_thread(lambda: check_compile_cost(grammar))
         # The thread starts the watcher, since this task is cancelled if the client leaves meanwhile.
         await in_thread(lambda: self._loop.call_soon_threadsafe(self._follow, submit()))
 

@@ -42,7 +42,7 @@ class _Metrics(Collector):
         yield GaugeMetricFamily("llamacpp:requests_processing", "Requests being answered", busy)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests waiting", self._async_engine.waiting)
         yield GaugeMetricFamily("headrace:device_bytes", "Allocated on the card", engine.device_bytes)
-        conversations, tokens, nbytes = zip(*scheduler.cache.holdings(), strict=True)
+        conversations, tokens, nbytes = zip(*scheduler.cache.usage(), strict=True)
         for name, meaning, values in (
             (
                 "expert_tier_bytes",

@@ -20,7 +20,7 @@ from pydantic import (
 
 from headrace import limits
 from headrace.engine.request import Request
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 from headrace.server.json_io import Items
 from headrace.text.grammar import from_gbnf, from_json_schema
@@ -113,14 +113,14 @@ class CompletionBody(BaseModel):
     grammar: str = ""
     json_schema: dict[str, Any] | None = None
 
-    temperature: float = Sampling.temperature
-    top_k: int = Sampling.top_k
-    top_p: float = Sampling.top_p
-    min_p: float = Sampling.min_p
-    repeat_penalty: float = Sampling.repeat_penalty
-    repeat_last_n: int = Sampling.repeat_last_n
-    presence_penalty: float = Sampling.presence_penalty
-    frequency_penalty: float = Sampling.frequency_penalty
+    temperature: float = SamplingParams.temperature
+    top_k: int = SamplingParams.top_k
+    top_p: float = SamplingParams.top_p
+    min_p: float = SamplingParams.min_p
+    repeat_penalty: float = SamplingParams.repeat_penalty
+    repeat_last_n: int = SamplingParams.repeat_last_n
+    presence_penalty: float = SamplingParams.presence_penalty
+    frequency_penalty: float = SamplingParams.frequency_penalty
     seed: int = -1
 
     stream: bool = False
@@ -151,7 +151,9 @@ class CompletionBody(BaseModel):
         return Request(
             prompt,
             max_tokens=self._max_tokens(),
-            sampling=Sampling(**{setting.name: getattr(self, setting.name) for setting in fields(Sampling)}),
+            sampling=SamplingParams(
+                **{setting.name: getattr(self, setting.name) for setting in fields(SamplingParams)}
+            ),
             stop=self.stop,
             ignore_eos=self.ignore_eos,
             n_probs=self.scored,

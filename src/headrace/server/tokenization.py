@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 from headrace import limits
 from headrace.errors import ContextError
-from headrace.text.length import estimate_if_over
-from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer import Tokenizer, estimate_if_over
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine

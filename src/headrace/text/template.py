@@ -1,6 +1,7 @@
 """A model's chat template, rendered in a sandbox and as `transformers` renders it."""
 
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
@@ -9,11 +10,13 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import ext, nodes, parser
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
+from headrace import limits
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
-from headrace.text.messages import check_form, check_rendered
-from headrace.text.sandbox import BoundedSandbox
+from headrace.text.message_checks import check_form, check_rendered
 from headrace.text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
@@ -108,3 +111,50 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+# MERGED: Jinja's sandbox, with limits on the work and the output of one rendering.
+class _Steps(threading.local):
+    taken = 0
+
+
+class _BoundedTemplate(jinja2.Template):
+    environment: "BoundedSandbox"
+
+    def render(self, *args: Any, **kwargs: Any) -> str:
+        self.environment.steps.taken = 0
+        output = limits.Budget(limits.TEXT_CHARACTERS, "characters")
+        pieces = []
+        for piece in self.generate(*args, **kwargs):
+            output.spend("the prompt", len(piece))
+            pieces.append(piece)
+        return "".join(pieces)
+
+
+class BoundedSandbox(SandboxedEnvironment):
+    """A step is one look-up of an attribute or an item, which any loop over messages needs."""
+
+    template_class = _BoundedTemplate
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.steps = _Steps()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        self._step()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        self._step()
+        return super().getitem(obj, argument)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Long loops poll a namespace's flag. It holds only what the template put there."""
+        if type(obj) is Namespace:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+    def _step(self) -> None:
+        self.steps.taken += 1
+        if self.steps.taken > limits.TEMPLATE_STEPS:
+            raise limits.LimitError("messages", limits.TEMPLATE_STEPS, "steps in the template")

@@ -1,42 +1,27 @@
 """Text to token ids and back, from a GGUF file's own vocabulary, with the ids that llama.cpp gives."""
 
-import codecs
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+import unicodedata
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING
 
 from gguf import TokenType
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
-from headrace.text.byte_pairs import BytePairs
-from headrace.text.character_pairs import CharacterPairs
-from headrace.text.sentence_pieces import SentencePieces
+from headrace.sizes import KIB, MIB
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.tokenizer_models import BytePairs, CharacterPairs, SentencePieces
 from headrace.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from headrace.text.constraint import Grammars
+    from headrace.text.grammar_matcher import GrammarCompiler
 
 _ADD_BOS = "tokenizer.ggml.add_bos_token"
 _ADD_EOS = "tokenizer.ggml.add_eos_token"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-class TextStream:
-    """Decodes a token at a time, and never splits a character."""
-
-    def __init__(self, piece: Callable[[int], bytes]) -> None:
-        self._piece = piece
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def push(self, token: int) -> str:
-        return self._decoder.decode(self._piece(token))
-
-    def flush(self) -> str:
-        """U+FFFD if the last character was left unfinished."""
-        return self._decoder.decode(b"", final=True)
 
 
 class Tokenizer:
@@ -73,17 +58,17 @@ class Tokenizer:
         self._opening = self._added("bos") if adds_bos else []
         self._closing = self._added("eos") if metadata.flag(_ADD_EOS, False) else []
         self.adds_bos = bool(self._opening)
-        self._grammars: Grammars | None = None
+        self._grammars: GrammarCompiler | None = None
         self._building = threading.Lock()
 
     @property
-    def grammars(self) -> "Grammars":
+    def grammars(self) -> "GrammarCompiler":
         """Built on first use, because it indexes the whole vocabulary."""
-        from headrace.text.constraint import Grammars
+        from headrace.text.grammar_matcher import GrammarCompiler
 
         with self._building:
             if self._grammars is None:
-                self._grammars = Grammars(self._pieces, self._vocabulary.controls, self.stop_tokens)
+                self._grammars = GrammarCompiler(self._pieces, self._vocabulary.controls, self.stop_tokens)
             return self._grammars
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
@@ -119,8 +104,8 @@ class Tokenizer:
         """Where each token ends in the bytes of them all."""
         return list(accumulate(map(len, map(self._pieces.__getitem__, ids))))
 
-    def stream(self, special: bool = False) -> TextStream:
-        return TextStream(lambda token: self.piece(token, special))
+    def stream(self, special: bool = False) -> Detokenizer:
+        return Detokenizer(lambda token: self.piece(token, special))
 
     def banned(self, ignore_eos: bool) -> frozenset[int]:
         """What a sampler must never choose."""
@@ -170,3 +155,47 @@ class Tokenizer:
         if role not in self._vocabulary.roles:
             raise self._vocabulary.damaged(f"it adds {role.upper()} but lacks tokenizer.ggml.{role}_token_id")
         return [self._vocabulary.roles[role]]
+
+
+# MERGED: Finding out that a text has too many tokens, without tokenizing all of it.
+_CHUNK = 48 * KIB  # characters
+_DIGIT_GROUP = 3  # many pre-tokenizers split a number in threes, from its start
+# A cut changes only the tokens around it. At worst it spells out one token, a character at a time.
+_TOKENS_PER_CUT = 256
+
+
+def estimate_if_over(
+    tokenizer: Tokenizer, texts: Sequence[str], limit: int, parse_special: bool = True
+) -> int | None:
+    """An estimate of the tokens in `texts` if they are sure to be more than `limit`, or else None.
+
+    Counts chunk by chunk and stops at the limit, so it costs about as much as a text that just fits.
+    """
+    size = sum(len(text.encode(errors="replace")) for text in texts)
+    if size <= min(max(6 * limit, 256 * KIB), 2 * MIB):  # likely to fit, or quick to count exactly
+        return None
+    tokens = cuts = seen = 0
+    for text in texts:
+        for chunk in _chunks(text):
+            tokens += len(tokenizer.encode(chunk, add_special=False, parse_special=parse_special))
+            cuts += len(chunk) < len(text)
+            seen += len(chunk)
+            if tokens - cuts * _TOKENS_PER_CUT > limit:
+                return tokens * sum(map(len, texts)) // seen
+    return None
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """A cut never shifts the groups of a long number, which would change all of its later tokens."""
+    start = 0
+    while len(text) - start > _CHUNK:
+        end = start + _CHUNK
+        digits = sum(1 for _ in takewhile(_is_digit, reversed(text[start:end])))
+        end -= digits % _DIGIT_GROUP
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _is_digit(character: str) -> bool:
+    return unicodedata.category(character).startswith("N")

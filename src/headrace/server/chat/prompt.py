@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace.errors import ContextError, HeadraceError
-from headrace.kv_cache.outline import shared_length
+from headrace.kv_cache.entry import common_prefix_length
 from headrace.server.chat.conversation import Chat, Message
 from headrace.server.chat.template_caps import Habits, fit
 from headrace.server.json_io import Json
 from headrace.server.tokenization import check_context, counted
-from headrace.text.replies import Parser, format_of
+from headrace.text.chat_format.format import detect_format
+from headrace.text.chat_format.parser import ReplyParser
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -26,7 +27,7 @@ _NOT_VARIABLES = {"self", "messages", "tools", "add_generation_prompt"}
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    parser: Parser
+    parser: ReplyParser
     grammar: str | None
     boundaries: list[int]
 
@@ -36,7 +37,7 @@ class Prompter:
 
     def __init__(self, engine: "Engine") -> None:
         self._engine, self._template, self._tokenizer = engine, engine.template, engine.tokenizer
-        self._format = format_of(engine.template.source)
+        self._format = detect_format(engine.template.source)
         self._habits = Habits(engine.template)
 
     def text(self, chat: Chat) -> str:
@@ -82,7 +83,7 @@ class Prompter:
         ours, *theirs = (np.frombuffer(one.encode(), np.uint8) for one in (text, *texts))
         ends = self._tokenizer.ends(ids)  # a BOS or spaces that it adds make a boundary early, which is safe
         # Less one, since the last token they share may merge with what follows.
-        opening, turn = (bisect_right(ends, shared_length(ours, other)) - 1 for other in theirs)
+        opening, turn = (bisect_right(ends, common_prefix_length(ours, other)) - 1 for other in theirs)
         return [opening, turn] if opening < turn else []  # Mistral's moves the tools to each new turn
 
     @cached_property

@@ -14,8 +14,8 @@ from headrace.server.chat.protocol import Body
 from headrace.server.json_io import Json, json_response
 from headrace.server.llama_cpp.completion import progress
 from headrace.server.sse import Streamed
+from headrace.text.chat_format.parser import ReplyParser
 from headrace.text.parts import Part, Reasoning, Text, ToolCall
-from headrace.text.replies import Parser
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -53,7 +53,7 @@ class Reply(Streamed, Generic[_Body]):
         """After `closing`."""
 
     async def respond(
-        self, events: AsyncIterable[Event], parser: Parser | None = None, parallel: bool = True
+        self, events: AsyncIterable[Event], parser: ReplyParser | None = None, parallel: bool = True
     ) -> Response:
         """Without a parser, all is text. Without `parallel`, calls after the first are dropped."""
         worded = self._worded(events, parser, parallel)
@@ -64,7 +64,7 @@ class Reply(Streamed, Generic[_Body]):
         return self.stream(worded)
 
     async def _worded(
-        self, events: AsyncIterable[Event], parser: Parser | None, parallel: bool
+        self, events: AsyncIterable[Event], parser: ReplyParser | None, parallel: bool
     ) -> AsyncIterator[Json]:
         for worded in self.opening():
             yield worded
@@ -72,7 +72,7 @@ class Reply(Streamed, Generic[_Body]):
             for worded in self._word(event, parser, parallel):
                 yield worded
 
-    def _word(self, event: Event, parser: Parser | None, parallel: bool) -> Iterator[Json]:
+    def _word(self, event: Event, parser: ReplyParser | None, parallel: bool) -> Iterator[Json]:
         match event:
             case PrefillProgress() if self._body.return_progress:
                 yield self.keep_alive() | {"prompt_progress": progress(event)}

@@ -18,8 +18,8 @@ from headrace.handoff.codec import SlotCodec
 from headrace.handoff.files import has_origin, plain_name, read_slot, write_slot
 from headrace.handoff.layout import LayoutOptions
 from headrace.handoff.model_check import FEWEST_COMPARED, PROBED_TOKENS, difference_at_start
-from headrace.kv_cache.host_state import Frozen
-from headrace.kv_cache.outline import Imported
+from headrace.kv_cache.entry import Imported
+from headrace.kv_cache.host_state import HostState
 from headrace.server.json_io import Json, json_response, post, read_body
 from headrace.server.waiting import Limiter, result_of
 
@@ -64,10 +64,10 @@ class SlotRoutes:
         return json_response({"id_slot": id, "filename": name, **counts, "timings": timings})
 
     async def _save(self, id: int, path: Path) -> Json:
-        def copy_latest(scheduler: Scheduler) -> tuple[Frozen, str | None]:
+        def copy_latest(scheduler: Scheduler) -> tuple[HostState, str | None]:
             latest = scheduler.latest[id]
             origin = self._codec.origin_for(self._layout) if latest and not latest.imported else None
-            return scheduler.cache.copy(latest) or Frozen([], {}, {}), origin
+            return scheduler.cache.copy(latest) or HostState([], {}, {}), origin
 
         def write() -> int:
             return write_slot(path, self._codec.encode(state, self._layout), durable=True, origin=origin)
@@ -76,7 +76,7 @@ class SlotRoutes:
         return {"n_saved": len(state.tokens), "n_written": await result_of(self._threads.submit(write))}
 
     async def _restore(self, id: int, path: Path) -> Json:
-        def read() -> tuple[Frozen, int, bool]:
+        def read() -> tuple[HostState, int, bool]:
             data = read_slot(path, self._async_engine.engine.context)
             return self._codec.decode(data, path.name)[0], len(data), has_origin(path, data, self._origin)
 
@@ -98,7 +98,7 @@ class SlotRoutes:
 
         return {"n_erased": await result_of(self._async_engine.schedule(drop_latest, id))}
 
-    def _compare(self, scheduler: Scheduler, state: Frozen, name: str) -> None:
+    def _compare(self, scheduler: Scheduler, state: HostState, name: str) -> None:
         """Refuses a state whose first tokens the engine computes otherwise. A light fine-tune may pass."""
         if len(tokens := state.tokens[:PROBED_TOKENS]) < FEWEST_COMPARED:
             return

@@ -10,7 +10,7 @@ from starlette.routing import Route
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.output import RequestState
 from headrace.engine.request import PrefillProgress
-from headrace.engine.sampler import Sampling
+from headrace.engine.sampler import SamplingParams
 from headrace.server.auth import OPEN_PATHS
 from headrace.server.json_io import Json, json_response
 from headrace.server.metrics import _Metrics
@@ -29,7 +29,10 @@ def routes(async_engine: AsyncEngine) -> list[Route]:
         engine = async_engine.engine
         return json_response(
             {
-                "default_generation_settings": {"n_ctx": engine.context, "params": asdict(Sampling(seed=-1))},
+                "default_generation_settings": {
+                    "n_ctx": engine.context,
+                    "params": asdict(SamplingParams(seed=-1)),
+                },
                 "total_slots": engine.slots,
                 "model_path": str(engine.file.path),
                 "model_alias": engine.file.path.name,

@@ -2,21 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+
+# ruff: noqa: RUF001 (DeepSeek's markers are written with full-width bars)
 from dataclasses import dataclass
 
 from headrace.errors import HeadraceError
-from headrace.text.replies import grammar
-from headrace.text.replies.harmony import HarmonyParser, open_header
-from headrace.text.replies.lark import Lark, either
-from headrace.text.replies.marked import MarkedParser
-from headrace.text.replies.parser import Parser
-from headrace.text.replies.schemas import Schema, Tools, check_expansion, parameters_by_name
-from headrace.text.replies.syntax import Calls, Tags, Thinking
+from headrace.text.chat_format import grammar
+from headrace.text.chat_format.lark import Lark, either
+from headrace.text.chat_format.parser import HarmonyParser, MarkedParser, ReplyParser, open_header
+from headrace.text.chat_format.schemas import Schema, Tools, check_expansion, parameters_by_name
+from headrace.text.chat_format.syntax import (
+    REASONING_TAGS,
+    THINK_TAGS,
+    TOOL_CALL_SYNTAXES,
+    Calls,
+    Tags,
+    Thinking,
+)
 
 
 class Format(ABC):
     @abstractmethod
-    def parser(self, prompt: str, tools: Tools) -> Parser:
+    def parser(self, prompt: str, tools: Tools) -> ReplyParser:
         """The end of `prompt` tells whether reasoning is open. With no `tools`, no calls are looked for."""
 
     def grammar(
@@ -53,7 +60,7 @@ class Marked(Format):
     thinking: Thinking
     reasons: bool  # by its template; a model that reasons all the same is still understood
 
-    def parser(self, prompt: str, tools: Tools) -> Parser:
+    def parser(self, prompt: str, tools: Tools) -> ReplyParser:
         schemas = parameters_by_name(tools)
         if self.calls and any(isinstance(element, Tags) for element in self.calls.call):
             check_expansion(schemas)
@@ -74,7 +81,7 @@ class Marked(Format):
 
 
 class Harmony(Format):
-    def parser(self, prompt: str, tools: Tools) -> Parser:
+    def parser(self, prompt: str, tools: Tools) -> ReplyParser:
         return HarmonyParser(prompt, parameters_by_name(tools))
 
     def _reasoning(self, lark: Lark, prompt: str) -> str:
@@ -87,3 +94,16 @@ class Harmony(Format):
 
     def _answer(self, lark: Lark, schema: Schema) -> str:
         return grammar.harmony_answer(lark, schema)
+
+
+def detect_format(template_source: str) -> Format:
+    """A template of no known family gets a format that knows `<think>` and no calls."""
+    if "<|channel|>" in template_source and "<|message|>" in template_source:
+        return Harmony()
+    calls = next(
+        (calls for signs, calls in TOOL_CALL_SYNTAXES if all(sign in template_source for sign in signs)), None
+    )
+    for thinking in REASONING_TAGS:
+        if thinking.opening in template_source or thinking.closing in template_source:
+            return Marked(calls, thinking, reasons=True)
+    return Marked(calls, THINK_TAGS, reasons=False)

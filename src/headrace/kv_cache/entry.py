@@ -20,7 +20,7 @@ class Imported(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
+class CacheEntry:
     tokens: np.ndarray
     reaches: Mapping[int, int]  # for each carry's position, the shortest length that it serves
     settled: int  # a prompt that shares this many tokens is the same conversation, and may replace the rest
@@ -29,11 +29,11 @@ class Outline:
 
     def reusable(self, shared: int) -> int:
         """The longest beginning of the first `shared` tokens that can be gone on from."""
-        reached = (min(at, shared) for at, earliest in self.reaches.items() if earliest <= shared)
+        reached = (min(at, shared) for at, min_length in self.reaches.items() if min_length <= shared)
         return max(reached, default=0)
 
 
-class Holding(NamedTuple):
+class TierUsage(NamedTuple):
     """What one tier has."""
 
     conversations: int
@@ -41,7 +41,7 @@ class Holding(NamedTuple):
     nbytes: int
 
 
-def shared_length(one: ArrayLike, other: ArrayLike) -> int:
+def common_prefix_length(one: ArrayLike, other: ArrayLike) -> int:
     one, other = np.asarray(one), np.asarray(other)
     length = min(len(one), len(other))
     differs = one[:length] != other[:length]

@@ -3,20 +3,20 @@
 import math
 from dataclasses import dataclass, field
 
-from headrace.spec_decode.lookup import Lookup
+from headrace.spec_decode.ngram import NgramProposer
 
 
 @dataclass(eq=False)
-class Draft:
+class DraftState:
     end: float = math.inf  # the sequence will not be read beyond this length
     drafted: int = 0  # guesses that were checked
     accepted: int = 0
-    checks: int = 0  # steps that had any
+    verify_steps: int = 0  # steps that had any
     fresh: bool = True  # it has had no step
-    lookup: Lookup | None = None
+    lookup: NgramProposer | None = None
     unscored: list[tuple[int, int, int]] = field(default_factory=list)  # the head's: position, token and kind
 
     @staticmethod
-    def up_to(prompt: int, max_tokens: int | None) -> "Draft":
+    def for_request(prompt: int, max_tokens: int | None) -> "DraftState":
         """A reply's last token is not read."""
-        return Draft(math.inf if max_tokens is None else prompt + max_tokens - 1)
+        return DraftState(math.inf if max_tokens is None else prompt + max_tokens - 1)

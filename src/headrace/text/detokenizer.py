@@ -1,6 +1,7 @@
 """Finding stop strings in text that arrives in pieces."""
 
-from collections.abc import Iterable
+import codecs
+from collections.abc import Callable, Iterable
 
 
 class StopStrings:
@@ -28,3 +29,18 @@ class StopStrings:
         """What was held back, once no more will come."""
         held, self._held = self._held, ""
         return held
+
+
+class Detokenizer:
+    """Decodes a token at a time, and never splits a character."""
+
+    def __init__(self, piece: Callable[[int], bytes]) -> None:
+        self._piece = piece
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        return self._decoder.decode(self._piece(token))
+
+    def flush(self) -> str:
+        """U+FFFD if the last character was left unfinished."""
+        return self._decoder.decode(b"", final=True)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from headrace.errors import HeadraceError
-from headrace.text.replies.schemas import Expansion, Schema
-from headrace.text.replies.syntax import DSML, atoms
+from headrace.text.chat_format.schemas import Expansion, Schema
+from headrace.text.chat_format.syntax import DSML, atoms
 
 _ANYTHING = "/(?s:.*)/"
 _COUNT = re.compile(r"\d\d\}")

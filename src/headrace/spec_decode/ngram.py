@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.spec_decode.odds import Odds
+from headrace.spec_decode.policy import AcceptanceRates
 
 KEY_LENGTHS = (2, 4, 8)
 LONGEST_KEY = KEY_LENGTHS[-1]
@@ -15,10 +15,10 @@ TABLE_SIZE, MULTIPLIER = 1 << 20, 0x9E3779B1
 MOST_BEHIND = 256  # more tokens than these are quicker to index all at once
 
 
-class Lookup:
+class NgramProposer:
     """One reply's index. A collision in its table, or a stale token, only makes for a worse guess."""
 
-    def __init__(self, odds: Odds) -> None:
+    def __init__(self, odds: AcceptanceRates) -> None:
         self._odds = odds
         self._tokens: list[int] = []
         self._cursor = self._matched = 0  # where the match goes on, and its length so far

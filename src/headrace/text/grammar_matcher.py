@@ -16,7 +16,7 @@ _REASON_LENGTH = 400
 _KEPT_GRAMMARS = 8  # an agent sends the same one at every turn
 
 
-class Constraint:
+class GrammarMatcher:
     """One reply's place in its grammar."""
 
     def __init__(self, matcher: LLMatcher, stops: Collection[int], banned: Collection[int]) -> None:
@@ -50,7 +50,7 @@ class Constraint:
         return trial.consume_token(token) and trial.is_accepting()
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary. Safe to share between threads."""
 
     def __init__(self, pieces: Sequence[bytes], controls: Collection[int], stops: Collection[int]) -> None:
@@ -61,8 +61,8 @@ class Grammars:
     def check(self, grammar: str) -> None:
         self._compiled(grammar)
 
-    def start(self, grammar: str, banned: Collection[int] = ()) -> Constraint:
-        return Constraint(self._compiled(grammar).deep_copy(), self._stops, banned)
+    def start(self, grammar: str, banned: Collection[int] = ()) -> GrammarMatcher:
+        return GrammarMatcher(self._compiled(grammar).deep_copy(), self._stops, banned)
 
     def _compile(self, grammar: str) -> LLMatcher:
         try:

@@ -1,6 +1,6 @@
 """Reading text that arrives in pieces, as if it were all there.
 
-A `PrefillProgress` is a generator that yields when it needs more text. None goes back, so time is linear.
+A `Parsing` is a generator that yields when it needs more text. None goes back, so time is linear.
 """
 
 import re
@@ -8,10 +8,10 @@ from collections.abc import Callable, Generator, Sequence
 from functools import cache
 from typing import TypeVar
 
-from headrace.text.replies.syntax import words
+from headrace.text.chat_format.syntax import words
 
 T = TypeVar("T")
-PrefillProgress = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 
 
 class MalformedError(Exception):
@@ -33,7 +33,7 @@ class Reader:
         taken, self._taken = self._taken, []
         return "".join(taken)
 
-    def peek(self, *options: str) -> PrefillProgress[str | None]:
+    def peek(self, *options: str) -> Parsing[str | None]:
         """The option that comes next, left unread."""
         while True:
             ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
@@ -43,25 +43,25 @@ class Reader:
                 return None
             yield
 
-    def accept(self, *options: str) -> PrefillProgress[str | None]:
+    def accept(self, *options: str) -> Parsing[str | None]:
         found = yield from self.peek(*options)
         return found and self._take(self._at + len(found))
 
-    def expect(self, literal: str) -> PrefillProgress[None]:
+    def expect(self, literal: str) -> Parsing[None]:
         """With any white space, or none, before each of its words."""
         for word in words(literal):
             yield from self.spaces()
             if not (yield from self.accept(word)):
                 raise MalformedError
 
-    def character(self) -> PrefillProgress[str]:
+    def character(self) -> Parsing[str]:
         while self._at == len(self._text):
             if self.ended:
                 raise MalformedError
             yield
         return self._take(self._at + 1)
 
-    def run(self, characters: str) -> PrefillProgress[str]:
+    def run(self, characters: str) -> Parsing[str]:
         """As many as come of a regular expression's class."""
         pattern, pieces = re.compile(characters + "*"), []
         while match := pattern.match(self._text, self._at):
@@ -71,10 +71,10 @@ class Reader:
             yield
         return "".join(pieces)
 
-    def spaces(self) -> PrefillProgress[str]:
+    def spaces(self) -> Parsing[str]:
         return self.run(r"\s")
 
-    def pass_on(self, markers: Sequence[str], sink: Callable[[str], None]) -> PrefillProgress[str | None]:
+    def pass_on(self, markers: Sequence[str], sink: Callable[[str], None]) -> Parsing[str | None]:
         """Gives `sink` the text before the next marker, which is left unread. None if the text ends first."""
         whole, begun = _patterns(tuple(markers))
         while not (match := whole.search(self._text, self._at)):
@@ -86,7 +86,7 @@ class Reader:
         sink(self._take(match.start()))
         return match[0]
 
-    def through(self, marker: str) -> PrefillProgress[str]:
+    def through(self, marker: str) -> Parsing[str]:
         """The text before `marker`, which is read too."""
         pieces: list[str] = []
         yield from self.pass_on([marker], pieces.append)

@@ -10,50 +10,59 @@ from itertools import islice
 from headrace.kv_cache.manager import Sequence
 from headrace.runner.batch import BatchEntry
 from headrace.runner.model_runner import ModelRunner
-from headrace.spec_decode.draft import Draft
-from headrace.spec_decode.lookup import PRIORS, Lookup
+from headrace.spec_decode.draft_state import DraftState
 from headrace.spec_decode.mtp import MtpProposer
-from headrace.spec_decode.odds import Odds
-from headrace.spec_decode.pace import Pace
+from headrace.spec_decode.ngram import PRIORS, NgramProposer
+from headrace.spec_decode.policy import AcceptanceRates, DraftPolicy
 
 CONFIDENCES = (0.3, 0.6, 0.8, 0.95)  # of the head, which divide its guesses into kinds
 HEAD_PRIORS = (0.2, 0.45, 0.7, 0.85, 0.95)
 LONGEST_REST = 32  # steps, after which a head that has not been paying is tried again
 
 
-class Drafter:
+class Proposer:
     """What it learns of the machine and the text serves all replies."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._wishes = runner.model.source.options.speculation
-        self.most_tokens = runner.memory_plan.footprint.draft_tokens
-        self.head = MtpProposer(runner, runner.model.draft_head) if runner.model.draft_head else None
-        self._pace, self._lookup_odds, self._head_odds = Pace(), Odds(PRIORS), Odds(HEAD_PRIORS)
+        self.max_step_tokens = runner.memory_plan.footprint.draft_tokens
+        self.mtp = MtpProposer(runner, runner.model.draft_head) if runner.model.draft_head else None
+        self._pace, self._lookup_odds, self._head_odds = (
+            DraftPolicy(),
+            AcceptanceRates(PRIORS),
+            AcceptanceRates(HEAD_PRIORS),
+        )
         self._head_seconds, self._rest = math.inf, LONGEST_REST
         self._guesses, self._started = 0, 0.0
 
-    def extend(self, step: Mapping[Draft, BatchEntry]) -> list[BatchEntry]:
-        """The entries of a plain step, with guesses. Call `stepped` once the pass has ended."""
-        entries, room = list(step.values()), self.most_tokens - len(step)
-        settled = all(entry.positions.stop <= entry.sequence.room for entry in entries)  # nothing will move
+    def propose(self, step: Mapping[DraftState, BatchEntry]) -> list[BatchEntry]:
+        """The entries of a plain step, with guesses. Call `end_step` once the pass has ended."""
+        entries, room = list(step.values()), self.max_step_tokens - len(step)
+        settled = all(
+            entry.positions.stop <= entry.sequence.capacity for entry in entries
+        )  # nothing will move
         if room > 0 and self._pace.begin(len(step), any(draft.fresh for draft in step)) and settled:
             for place, (draft, entry) in enumerate(step.items()):
                 sequence, share = entry.sequence, -(-room // (len(step) - place))
-                cells = min(draft.end, sequence.room) - entry.positions.stop
-                if guesses := self._guess(draft, entry, int(max(0, min(share, self._wishes.depth, cells)))):
+                cells = min(draft.end, sequence.capacity) - entry.positions.stop
+                if guesses := self._draft_tokens(
+                    draft, entry, int(max(0, min(share, self._wishes.depth, cells)))
+                ):
                     tokens = entry.tokens + guesses
-                    entries[place] = replace(entry, tokens=tokens, outputs=len(tokens), guesses=len(guesses))
-                    draft.checks, draft.drafted = draft.checks + 1, draft.drafted + len(guesses)
+                    entries[place] = replace(
+                        entry, tokens=tokens, outputs=len(tokens), num_drafts=len(guesses)
+                    )
+                    draft.verify_steps, draft.drafted = draft.verify_steps + 1, draft.drafted + len(guesses)
                     room -= len(guesses)
         for draft in step:
             draft.fresh = False
-        self._guesses, self._started = self.most_tokens - len(step) - room, time.perf_counter()
+        self._guesses, self._started = self.max_step_tokens - len(step) - room, time.perf_counter()
         return entries
 
-    def stepped(self) -> None:
+    def end_step(self) -> None:
         self._pace.end(self._guesses, time.perf_counter() - self._started)
 
-    def _guess(self, draft: Draft, entry: BatchEntry, most: int) -> list[int]:
+    def _draft_tokens(self, draft: DraftState, entry: BatchEntry, most: int) -> list[int]:
         guesses, chance = [], 1.0
         for token, odds in islice(self._offers(draft, entry.sequence, entry.tokens[0]), most):
             if not self._pace.buys(chance := chance * odds):
@@ -61,23 +70,23 @@ class Drafter:
             guesses.append(token)
         return guesses
 
-    def _offers(self, draft: Draft, sequence: Sequence, last: int) -> Iterator[tuple[int, float]]:
+    def _offers(self, draft: DraftState, sequence: Sequence, last: int) -> Iterator[tuple[int, float]]:
         """From the source whose first guess is likelier to be right."""
         self._score_head(draft, sequence.tokens, last)
         if self._wishes.lookup:
-            draft.lookup = draft.lookup or Lookup(self._lookup_odds)
+            draft.lookup = draft.lookup or NgramProposer(self._lookup_odds)
             draft.lookup.follow(sequence.tokens, last)
             first = next(draft.lookup.offers(), None)
-            if first and (not self.head or first[1] >= self._head_odds.promise()):
+            if first and (not self.mtp or first[1] >= self._head_odds.promise()):
                 return draft.lookup.offers()
         return self._ask_head(draft, sequence, last)
 
-    def _ask_head(self, draft: Draft, sequence: Sequence, token: int) -> Iterator[tuple[int, float]]:
+    def _ask_head(self, draft: DraftState, sequence: Sequence, token: int) -> Iterator[tuple[int, float]]:
         position, chance = len(sequence.tokens), 1.0
         self._rest += 1
-        while self.head and (self._rest > LONGEST_REST or self._head_pays(chance)):
+        while self.mtp and (self._rest > LONGEST_REST or self._head_pays(chance)):
             start = time.perf_counter()
-            token, confidence = self.head(token, position, sequence.first_cell)
+            token, confidence = self.mtp(token, position, sequence.kv_start)
             self._head_seconds = min(time.perf_counter() - start, 1.1 * self._head_seconds)
             position, kind, self._rest = position + 1, bisect(CONFIDENCES, confidence), 0
             draft.unscored.append((position, token, kind))
@@ -87,7 +96,7 @@ class Drafter:
     def _head_pays(self, chance: float) -> bool:
         return self._head_odds.promise(chance, self._pace.price) > self._pace.worth(self._head_seconds)
 
-    def _score_head(self, draft: Draft, tokens: list[int], last: int) -> None:
+    def _score_head(self, draft: DraftState, tokens: list[int], last: int) -> None:
         for position, guess, kind in draft.unscored:
             if position > len(tokens):
                 break
