@@ -9,11 +9,11 @@ from headrace.calibration import probe, trials
 from headrace.kernels.backend import open_backend
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.reference import Kernels
-from headrace.planner.datasheets import SHEETS, estimated
-from headrace.planner.tally import Tally
+from headrace.planner.kernel_costs import KernelCost
+from headrace.planner.machine import DATASHEETS, estimate_machine
 
 CPU = torch.device("cpu")
-ON_PAPER = estimated("card", SHEETS["rtx-3090"])
+ON_PAPER = estimate_machine("card", DATASHEETS["rtx-3090"])
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_the_probe_finds_the_rates_of_a_card_that_keeps_to_the_formulas(monkeypa
 
     def noting(self):
         for trial in every_trial(self):
-            trial.tally(tally := Tally(ON_PAPER, backend))
+            trial.tally(tally := KernelCost(ON_PAPER, backend))
             latest[:] = [tally.seconds]
             yield trial
 
@@ -55,7 +55,7 @@ def test_a_profile_is_kept_until_a_new_one_is_asked_for(probed):
     path = probe.profile_path(CPU)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert (probe.this_machine(CPU), probed.call_count) == (ON_PAPER, 1)
-    probed.return_value = faster = ON_PAPER.but(link=1e12)
+    probed.return_value = faster = ON_PAPER.with_rates(link=1e12)
     assert [probe.this_machine(CPU, afresh=True), probe.this_machine(CPU)] == [faster, faster]
 
 

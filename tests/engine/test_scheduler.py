@@ -21,7 +21,7 @@ both_kinds = pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 def scarce(monkeypatch):
     """Rings of 128, as few carries as a large model gets, and a step after every layer."""
     monkeypatch.setattr(kv_cache, "RING_SLACK", 20)
-    monkeypatch.setattr(footprint, "CARRIES_BYTES", 0)
+    monkeypatch.setattr(footprint, "STATES_BYTES", 0)
     monkeypatch.setattr(slots, "PREFILL_SLICE", 0)
 
 

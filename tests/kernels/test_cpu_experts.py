@@ -11,8 +11,8 @@ from headrace.bench.kernel_checks.rig import Rig
 from headrace.formats.types import Type, dequantize
 from headrace.kernels import task_queue
 from headrace.kernels.backend import open_backend
-from headrace.kernels.cpu.experts import attend
-from headrace.kernels.cpu.team import Team
+from headrace.kernels.cpu.experts import serve_request
+from headrace.kernels.cpu.thread_pool import ThreadPool
 from headrace.kernels.operands import NO_EXPERT, Layout
 from headrace.kernels.reference.elementwise import apply_activation
 from headrace.layers.basic import Linear
@@ -47,13 +47,13 @@ def answer(experts, x, asked, threads):
     cpu = torch.device("cpu")
     desk, team = (
         CpuExperts({0: experts}, [0], TOKENS, torch.zeros(1, 2), Pinner(cpu), addresses),
-        Team(threads),
+        ThreadPool(threads),
     )
     box = desk.queue
     box.inputs[:], box.experts[:], box.outputs[:] = x.flatten(), asked.flatten(), torch.nan
     box.header[task_queue.REQUEST_ID], box.header[task_queue.TOKENS] = 1, TOKENS
-    with team.at_work():
-        assert attend().call(team.address, desk.duty[1])
+    with team.awake():
+        assert serve_request().call(team.address, desk.duty[1])
     assert box.header[task_queue.REPLY_ID] == 1
     assert box.header[task_queue.EXPERTS_COMPUTED] == len(set(asked.flatten().tolist()) - {NO_EXPERT})
     return box.outputs.view(TOKENS, CHOSEN, -1)

@@ -10,7 +10,7 @@ from headrace.bench.kernel_checks.compare import check
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
-from headrace.kernels.cpu.launch import NATIVE_FORMS
+from headrace.kernels.cpu.kernels import NATIVE_KERNELS
 from headrace.kernels.operands import NO_INDEX, AttentionParams, SequenceSlice
 
 
@@ -61,13 +61,13 @@ CASES = [
 
 @pytest.mark.parametrize(("kernel", "case"), CASES, ids=[f"{kernel} {case.name}" for kernel, case in CASES])
 def test_a_native_form_matches_float64(kernel, case, monkeypatch):
-    form, made = NATIVE_FORMS[kernel], []
+    form, made = NATIVE_KERNELS[kernel], []
 
     def watched(*arguments):
         made.append(form(*arguments))
         return made[-1]
 
-    monkeypatch.setitem(NATIVE_FORMS, kernel, watched)
+    monkeypatch.setitem(NATIVE_KERNELS, kernel, watched)
     assert check(case, open_backend("cpu")).passed
     assert made and all(made)
 
@@ -79,4 +79,4 @@ def test_threads_change_no_bit():
 
     backend = open_backend("cpu")
     assert all(map(torch.equal, answers(1), answers(3)))
-    assert backend.kernels.crew.team.size == 3
+    assert backend.kernels.launcher.pool.size == 3

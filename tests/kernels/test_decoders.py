@@ -11,7 +11,7 @@ from support import llama_cpp
 from headrace.formats.types import Type, dequantize
 from headrace.kernels.backend import open_backend
 from headrace.kernels.operands import Layout, Matrix
-from headrace.kernels.quant import DECODERS
+from headrace.kernels.quant import QUANT_FORMATS
 
 # Alone and in pairs: zeros of both signs, subnormals, the largest numbers, infinities and NaN.
 EXTREME_BYTES = [0x00, 0x01, 0x02, 0x7B, 0x7C, 0x7E, 0x7F, 0x80, 0xFC, 0xFE, 0xFF]
@@ -41,7 +41,7 @@ def assert_exact(backend, type, rows, width):
         np.testing.assert_array_equal(patterns(out.cpu().numpy()), patterns(dequantize(data, type)))
 
 
-every_type = pytest.mark.parametrize("type", DECODERS, ids=lambda type: type.name)
+every_type = pytest.mark.parametrize("type", QUANT_FORMATS, ids=lambda type: type.name)
 
 
 @every_type
@@ -68,7 +68,7 @@ print({type.name: (type.value, *gguf.GGML_QUANT_SIZES[type]) for type in gguf.GG
 def test_the_types_and_their_slow_decoders_are_those_of_current_llama_cpp(tmp_path):
     """Its own copy of `gguf` is newer than the released one, which lacks Q1_0 and Q2_0."""
     blocks, files = (
-        {type.name: blocks_of(type, 512) for type in DECODERS},
+        {type.name: blocks_of(type, 512) for type in QUANT_FORMATS},
         [tmp_path / "in.npz", tmp_path / "out.npz"],
     )
     np.savez(files[0], **blocks)
@@ -76,7 +76,7 @@ def test_the_types_and_their_slow_decoders_are_those_of_current_llama_cpp(tmp_pa
     ours = {type.name: (type.value, type.block_values, type.block_bytes) for type in Type}
     assert ast.literal_eval(table) | {"Q8_1": ours["Q8_1"]} == ours  # it keeps an old size for that one
     with np.errstate(all="ignore"), np.load(files[1]) as right:
-        for type in DECODERS:
+        for type in QUANT_FORMATS:
             np.testing.assert_array_equal(
                 patterns(dequantize(blocks[type.name], type)), patterns(right[type.name])
             )

@@ -20,7 +20,7 @@ every_kind = pytest.mark.parametrize("name", ["qwen35moe", "nemotron_h", "gpt-os
 def small(monkeypatch):
     """Rings of 128, and pieces that cut across spans."""
     monkeypatch.setattr(kv_cache, "RING_SLACK", SLACK)
-    monkeypatch.setattr(batch, "PIECE_TOKENS", 48)
+    monkeypatch.setattr(batch, "CHUNK_TOKENS", 48)
 
 
 @every_kind
@@ -47,7 +47,7 @@ def test_a_cancelled_prompt_leaves_no_trace(name, device, tokens, monkeypatch):
         if done == total:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(footprint, "MOST_CARRIES", 2)
+    monkeypatch.setattr(footprint, "MAX_STATES", 2)
     model = specimen(name)
     with load_with(model.path, device, 0, 4096) as engine, engine.session() as session:
         session.prefill(model.prompt[:140])
@@ -59,7 +59,7 @@ def test_a_cancelled_prompt_leaves_no_trace(name, device, tokens, monkeypatch):
 
 @every_kind
 def test_sessions_beyond_the_slots_wait_on_the_host(name, device, monkeypatch):
-    monkeypatch.setattr(footprint, "MOST_CARRIES", 2)
+    monkeypatch.setattr(footprint, "MAX_STATES", 2)
     model = specimen(name)
     with load_with(model.path, device, 99, 4096) as engine:
         sessions = {length: engine.session() for length in (9, 70, 131, 140)}

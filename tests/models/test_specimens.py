@@ -32,7 +32,7 @@ def test_prefill_decode_and_uneven_pieces(name, device):
 
 @pytest.mark.parametrize("name", SHORT)
 def test_streamed_in_the_least_memory(name, device, monkeypatch):
-    monkeypatch.setattr(batch, "PIECE_TOKENS", 11)
+    monkeypatch.setattr(batch, "CHUNK_TOKENS", 11)
     model = specimen(name)
     with load_with(model.path, device, 0, context=4096) as engine:
         assert error(engine.logits(model.prompt), model.by_oracles[-1]) < tolerance(device)

@@ -8,8 +8,8 @@ from support.placement import Forward, load_with, plan_for, run
 from support.specimens import RECENT, specimen
 
 from headrace.engine import loader
-from headrace.planner import passes
-from headrace.planner.footprint import Bank, Footprint, Line
+from headrace.planner import workspace
+from headrace.planner.footprint import Footprint, LinearSize, MoESpec
 from headrace.planner.memory import Budget, plan_memory
 from headrace.runner import batch, forward
 from headrace.runner.batch import BatchEntry
@@ -24,13 +24,13 @@ def load_parking(path, device, monkeypatch):
 
     def fit_with_parking(*arguments):
         model, plan = fit(*arguments)
-        footprint = replace(plan.footprint, parkable=4 * math.prod(model.carried_shape))
-        return model, replace(plan, footprint=footprint, longest_held=HELD)
+        footprint = replace(plan.footprint, offloadable=4 * math.prod(model.carried_shape))
+        return model, replace(plan, footprint=footprint, longest_resident=HELD)
 
     monkeypatch.setattr(loader, "fit", fit_with_parking)
     engine = load_with(path, device, 99)
-    for module in (batch, forward, passes):
-        monkeypatch.setattr(module, "PIECE_TOKENS", PIECE)
+    for module in (batch, forward, workspace):
+        monkeypatch.setattr(module, "CHUNK_TOKENS", PIECE)
     engine.runner._workspace_for.cache_clear()
     return engine
 
@@ -40,7 +40,7 @@ def test_a_parked_residual_gives_the_right_logits(name, device, monkeypatch):
     model = specimen(name)
     with load_parking(model.path, device, monkeypatch) as engine:
         for length in (3 * PIECE, 4 * PIECE + 1, 6 * PIECE - 3):  # whole and not; an odd and an even count
-            assert plan_for(engine, length).workspace.parked
+            assert plan_for(engine, length).workspace.activation_offload
             logits = run(engine, BatchEntry(engine.kv_cache.open(), model.prompt[:length], outputs=length))
             assert error(logits, model.by_transformers[:length]) < tolerance(device)
 
@@ -59,12 +59,14 @@ def test_a_parked_pass_survives_a_guest_and_follows_a_cancelled_one(device, monk
 
 @pytest.mark.parametrize(("expert_bytes", "parks"), [(8 * MIB, True), (MIB // 4, False)])
 def test_the_residual_is_parked_where_that_moves_less_than_another_pass(expert_bytes, parks):
-    residual, banks = 64 << 10, (Bank(256, 8, expert_bytes, 0, 4096),) * 40
-    small = Line(0, 1024)
-    footprint = Footprint(GIB, small, Line(0, residual + 8192), small, small, banks, parkable=residual)
+    residual, moe_specs = 64 << 10, (MoESpec(256, 8, expert_bytes, 0, 4096),) * 40
+    small = LinearSize(0, 1024)
+    footprint = Footprint(
+        GIB, small, LinearSize(0, residual + 8192), small, small, moe_specs, offloadable=residual
+    )
     plan = plan_memory(footprint, 32768, [Budget("the card", 5 * GIB // 2)])
-    assert plan.longest_held < 32768
-    assert (plan.passes(32768) == 1) == plan.for_pass(plan.longest_pass).parked == parks
-    assert plan.parking_bytes == parks * 32768 * residual
-    assert not plan.for_pass(plan.longest_held).parked
-    assert plan.for_pass(plan.longest_pass).nbytes <= plan.pool_bytes
+    assert plan.longest_resident < 32768
+    assert (plan.passes(32768) == 1) == plan.workspace_for(plan.longest_pass).activation_offload == parks
+    assert plan.activation_offload_bytes == parks * 32768 * residual
+    assert not plan.workspace_for(plan.longest_resident).activation_offload
+    assert plan.workspace_for(plan.longest_pass).nbytes <= plan.pool_bytes

@@ -25,7 +25,7 @@ from headrace.config import OffloadConfig
 from headrace.kernels.task_queue import CREDIT, FIRST_TOKEN_COST, REFRESH_PERIOD, TRANSFER_COST
 from headrace.offload import cpu_experts as lane_module
 from headrace.offload import cpu_workers as workers_module
-from headrace.planner.prices import IDLE, LaneRates, Prices
+from headrace.planner.cpu_costs import IDLE, CpuRates, ExpertCosts
 from headrace.platforms import cpu as cores_module
 from headrace.platforms.cpu import cgroup_cores, performance_cores
 from headrace.runner.batch import BatchEntry
@@ -58,7 +58,7 @@ def test_any_share_gives_the_logits_of_none(heavy_gguf, device, engine):
     runner = engine.runner
     for share, fetches in ((0.5, True), (1, False)):
         let_the_device_fetch(engine, fetches)
-        runner.workers.experts.set_costs(Prices.for_share(share))
+        runner.workers.experts.set_costs(ExpertCosts.for_share(share))
         before = engine.tiers.uses
         assert_close(conversation(engine), right, device)
         _, fetched, on_cpu = engine.tiers.uses.since(before)
@@ -71,7 +71,7 @@ def test_any_share_gives_the_logits_of_none(heavy_gguf, device, engine):
 def test_every_use_is_counted_and_the_cache_is_renewed_whatever_the_share(engine, reachable):
     runner = engine.runner
     let_the_device_fetch(engine, reachable)
-    runner.workers.experts.set_costs(Prices.for_share(1))
+    runner.workers.experts.set_costs(ExpertCosts.for_share(1))
     runner.arena.cache.clear()
     for _ in range(steps := CHOSEN * REFRESH_PERIOD):
         engine.logits([7])
@@ -120,12 +120,12 @@ def test_a_late_reply_fails_only_that_request(engine, device, monkeypatch):
 @pytest.fixture
 def adaptive(engine, monkeypatch):
     """A lane whose share is its own, on a made-up clock and with made-up rates."""
-    machine = SimpleNamespace(now=0.0, free=True, idle=1, rates=LaneRates(link=1e4, first=1e4, further=1e5))
+    machine = SimpleNamespace(now=0.0, free=True, idle=1, rates=CpuRates(pcie=1e4, first=1e4, further=1e5))
     clock = SimpleNamespace(monotonic=lambda: machine.now, sleep=time.sleep)
     for module in (workers_module, lane_module):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(workers_module, "cores_are_free", lambda pool: machine.free)
-    monkeypatch.setattr(workers_module, "_transfer_rate", lambda *_: machine.rates.link)
+    monkeypatch.setattr(workers_module, "_transfer_rate", lambda *_: machine.rates.pcie)
     monkeypatch.setattr(lane_module.CpuExperts, "measure", lambda *_: machine.rates[1:3])
     monkeypatch.setattr(workers_module.LoadMeter, "idle_processors", lambda meter: machine.idle)
     machine.workers = engine.runner.workers
@@ -145,7 +145,7 @@ def adaptive(engine, monkeypatch):
 
 
 def test_a_lane_that_loses_time_is_suspended_and_tried_ever_more_seldom(adaptive):
-    lane, prices = adaptive.workers.experts, adaptive.rates.prices
+    lane, prices = adaptive.workers.experts, adaptive.rates.costs
     full = adaptive.on_cpu(after=0)
     for backoff in (0.5, 1, 2, 2):
         lane.set_costs(prices, seconds_saved=-1)  # as if it kept the device waiting for a second
@@ -191,7 +191,7 @@ def test_a_lane_that_was_busy_at_load_is_timed_once_the_cores_are_free(adaptive)
 def test_a_pass_that_waited_in_vain_is_run_again_without_the_lane(adaptive, engine, heavy_gguf, device):
     with load_with(heavy_gguf, device, 0.5) as plain:
         right = plain.logits(random_ids(40), 39)
-    adaptive.rates = adaptive.rates._replace(link=1e12, first=1e12, further=1e13)
+    adaptive.rates = adaptive.rates._replace(pcie=1e12, first=1e12, further=1e13)
     adaptive.workers.calibrate()
     adaptive.workers.pool.close()
     adaptive.workers.experts.timeout = 0.05
@@ -222,7 +222,7 @@ def test_the_threads_end_with_the_engine(heavy_gguf, device):
     before = set(threading.enumerate())
     with load_with(heavy_gguf, device, 0.5, offload=OffloadConfig(cpu_share=0.5, threads=3)) as engine:
         assert engine.threads == len(
-            lane := {t for t in set(threading.enumerate()) - before if "team" in t.name}
+            lane := {t for t in set(threading.enumerate()) - before if "headrace-pool" in t.name}
         )
     assert not any(thread.is_alive() for thread in lane)
 
@@ -235,14 +235,14 @@ def test_a_slower_link_makes_the_lane_cheaper(engine, monkeypatch):
         runner.workers.calibrate()
         prices.append(int(runner.workers.experts.queue.counters[FIRST_TOKEN_COST]))
     assert prices[0] > prices[1] == 0
-    assert LaneRates(link=12e9, first=48e9, further=96e9).prices == (TRANSFER_COST / 4, TRANSFER_COST / 8, 0)
+    assert CpuRates(pcie=12e9, first=48e9, further=96e9).costs == (TRANSFER_COST / 4, TRANSFER_COST / 8, 0)
 
 
 def test_a_lane_that_pays_serves_longer_prompts(engine, device):
     runner, ids = engine.runner, random_ids(345)
     right = engine.logits(ids, 344)
     for further, helps in ((1e7, False), (1e12, True)):
-        runner.workers.rates, before = LaneRates(1e9, 1e9, further), engine.tiers.uses.on_cpu
+        runner.workers.rates, before = CpuRates(1e9, 1e9, further), engine.tiers.uses.on_cpu
         assert_close(engine.logits(ids, 344), right, device)
         assert (engine.tiers.uses.on_cpu > before) == helps
 

@@ -91,7 +91,7 @@ def test_a_step_that_reads_the_disk_is_replayed_in_parts(heavy_gguf, device, mon
         right = talk(resident, [1] * 20)
     monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: LAYERS * IN_RAM // 2 * STORED_BYTES)
     with load_with(heavy_gguf, device, 0.8, CONTEXT) as engine:  # a ring slot must hold a token's experts
-        assert all(map(engine.plan.for_pass(1).takes_at_once, engine.plan.footprint.banks))
+        assert all(map(engine.plan.workspace_for(1).is_one_group, engine.plan.footprint.moe_specs))
         if device == "cuda":  # a CPU has no graphs
             monkeypatch.setattr(ForwardPass, "_run_layers", None)
         assert torch.equal(talk(engine, [1] * 20), right)

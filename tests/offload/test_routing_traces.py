@@ -10,7 +10,7 @@ from support.granite import TEXT, q4_k_m
 from support.placement import bare_cache
 
 import headrace
-from headrace.planner.footprint import Bank
+from headrace.planner.footprint import MoESpec
 from headrace.runner.moe import run_experts
 
 pytestmark = pytest.mark.granite
@@ -36,7 +36,7 @@ def traces():
 
 
 def hits_of_the_cache(trace, slots):
-    (shelf,), hits = bare_cache([Bank(EXPERTS, 0, 1, 0, 0)], range(slots)).layers, 0
+    (shelf,), hits = bare_cache([MoESpec(EXPERTS, 0, 1, 0, 0)], range(slots)).layers, 0
     for wanted in trace:
         hits += np.count_nonzero(wanted & shelf.present)
         shelf.touch(wanted)

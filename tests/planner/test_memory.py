@@ -18,10 +18,10 @@ from headrace.errors import BudgetError, HeadraceError
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
 from headrace.models.families import build
-from headrace.planner.fitting import fit
-from headrace.planner.footprint import Bank, Footprint, Line
+from headrace.planner.fit import fit
+from headrace.planner.footprint import Footprint, LinearSize, MoESpec
 from headrace.planner.memory import SHORT_PASS, Budget, plan_default_context, plan_memory
-from headrace.planner.passes import plan_pass
+from headrace.planner.workspace import plan_workspace
 from headrace.sizes import GIB, MIB, format_size, parse_size
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -29,15 +29,15 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60, database=Non
 
 @st.composite
 def footprints(draw):
-    def bank():
+    def spec():
         count, size = draw(st.sampled_from([1, 8, 128, 512])), 256 * draw(st.integers(1, 400_000))
         size = size // count // 256 * 256 + 256
-        return Bank(
+        return MoESpec(
             count, min(count, draw(st.integers(1, 10))), size, 3 * size, draw(st.integers(64, 40_000))
         )
 
     def line():
-        return Line(draw(st.integers(0, MIB)), draw(st.integers(1, 100_000)))
+        return LinearSize(draw(st.integers(0, MIB)), draw(st.integers(1, 100_000)))
 
     return Footprint(
         256 * draw(st.integers(0, 4_000_000)),
@@ -45,7 +45,7 @@ def footprints(draw):
         line(),
         line(),
         line(),
-        (bank(), bank()) * 8,
+        (spec(), spec()) * 8,
         pads=draw(st.booleans()),
     )
 
@@ -59,22 +59,26 @@ def test_no_plan_exceeds_its_budget_and_every_pass_fits(footprint, context, nbyt
         nbytes = parse_size(re.search(r"at least (\S+?),", str(error))[1])
         plan = plan_memory(footprint, context, [Budget("--vram", nbytes, 500 * MIB)])
     assert plan.arena_bytes + 500 * MIB <= nbytes
-    assert plan.for_pass(SHORT_PASS).nbytes <= plan.short_bytes
-    assert plan.longest_pass == SHORT_PASS or plan.for_pass(plan.longest_pass).nbytes <= plan.pool_bytes
+    assert plan.workspace_for(SHORT_PASS).nbytes <= plan.short_bytes
+    assert plan.longest_pass == SHORT_PASS or plan.workspace_for(plan.longest_pass).nbytes <= plan.pool_bytes
 
 
 @seeded
 @given(footprints(), st.integers(1, 20_000), st.integers(1, 300), st.integers(0, 320 * MIB))
 def test_a_shorter_pass_never_needs_more_and_every_pass_can_work(footprint, tokens, more, unit):
-    plan = plan_pass(footprint, tokens, unit)
-    assert plan.nbytes <= plan_pass(footprint, tokens + more, unit).nbytes
-    assert plan.ring_slots >= 2
-    for bank in footprint.banks:
-        assert min(plan.group_size(bank), plan.window_tiles(bank), plan.slot_bytes // bank.expert_bytes) >= 1
+    plan = plan_workspace(footprint, tokens, unit)
+    assert plan.nbytes <= plan_workspace(footprint, tokens + more, unit).nbytes
+    assert plan.stream_buffers >= 2
+    for spec in footprint.moe_specs:
+        assert (
+            min(plan.group_size(spec), plan.window_tiles(spec), plan.buffer_bytes // spec.expert_bytes) >= 1
+        )
 
 
 def test_the_default_context_is_the_longest_that_fits():
-    footprint = Footprint(GIB, Line(0, GIB // 8192), *[Line(0, 1024)] * 3, (Bank(8, 2, MIB, 0, 1024),))
+    footprint = Footprint(
+        GIB, LinearSize(0, GIB // 8192), *[LinearSize(0, 1024)] * 3, (MoESpec(8, 2, MIB, 0, 1024),)
+    )
     planners = [partial(plan_memory, footprint, budgets=[Budget("", int(n * GIB))]) for n in (9, 3.2, 1.6)]
     contexts = [plan_default_context(planner, 20_000).context for planner in planners]
     assert contexts == [20_000, 16384, 4096]
@@ -131,5 +135,5 @@ def test_only_idle_memory_keeps_the_state_of_resting_conversations():
             return fit(model, card, lambda loose: [Budget("--vram", nbytes, loose)])[1]
 
     roomy, tight = plan_in(8 * GIB), plan_in(64 * MIB)
-    assert (roomy.streams, tight.streams) == (False, False)
-    assert roomy.footprint.carry_slots == tight.footprint.carry_slots + 3
+    assert (roomy.offloads, tight.offloads) == (False, False)
+    assert roomy.footprint.state_count == tight.footprint.state_count + 3

@@ -13,7 +13,7 @@ needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a c
 
 
 def test_a_ragged_batch_cut_into_pieces_matches_transformers(tiny, tiny_gguf, device, monkeypatch):
-    monkeypatch.setattr(batch, "PIECE_TOKENS", 16)
+    monkeypatch.setattr(batch, "CHUNK_TOKENS", 16)
     ids = tiny.prompt("qwen3moe")
     right = tiny.logits("qwen3moe", ids)
     with headrace.load(tiny_gguf, device=device, context=128) as engine:
@@ -64,7 +64,7 @@ def test_padding_reaches_no_cell_and_no_expert(tiny, tiny_gguf, triton_backend):
     for backend in ("cpu", triton_backend):
         with load_with(tiny_gguf, backend, 0, context=3) as engine:
             assert error(engine.logits(ids), tiny.logits("qwen3moe", ids)) < tolerance("cuda")
-            moved[engine.plan.for_pass(3).tokens] = engine.bytes_moved
+            moved[engine.plan.workspace_for(3).tokens] = engine.bytes_moved
     assert moved[4] == moved[3] > 0
 
 
@@ -110,4 +110,4 @@ def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
         plain = torch.cat([run(engine, BatchEntry(first, [token])) for token in (7, 8)])
         assert torch.equal(run(engine, BatchEntry(second, [7, 8], outputs=2, num_drafts=1)), plain)
         with engine.using_threads():
-            assert engine.threads == engine.backend.kernels.crew.team.size == 2
+            assert engine.threads == engine.backend.kernels.launcher.pool.size == 2

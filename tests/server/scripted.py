@@ -34,7 +34,7 @@ class ScriptedEngine:
     """
 
     file = SimpleNamespace(path=Path("scripted.gguf"))
-    bytes_moved = device_bytes = draft_carries = 0
+    bytes_moved = device_bytes = draft_states = 0
     drafts, spare_ram, using_threads = False, 1 << 30, nullcontext
     streamer = SimpleNamespace(check_files=lambda idle: None)
     tiers = Tiers(3 << 30, 1 << 29, 0, {}, None, None, ExpertUses(0, 0, 0))

@@ -120,7 +120,7 @@ def test_it_follows_a_prompt_however_that_is_read(name, device, tmp_path, monkey
     with headrace.load(model, device=device, context=256, spec_type="none") as engine:
         assert engine._parts.proposer.mtp is None
         assert torch.equal(engine.session().prefill(PROMPT), last)
-    monkeypatch.setattr(batch, "PIECE_TOKENS", 16)
+    monkeypatch.setattr(batch, "CHUNK_TOKENS", 16)
     _, in_pieces = guesses_after(model, [PROMPT[:1], PROMPT[1:38], PROMPT[38:39], PROMPT[39:]], device)
     assert error(in_pieces, whole) < 2**0.5 * tolerance(device)
     assert error(guesses_after(model, [PROMPT[1:]], device)[1], whole) > 10 * tolerance("cpu")

@@ -32,7 +32,7 @@ SAMPLED = {"seed": 4, "temperature": 1.5, "repeat_penalty": 1.3, "presence_penal
 def scarce(monkeypatch):
     """Rings of 128, and as few carries as a large model gets."""
     monkeypatch.setattr(kv_cache, "RING_SLACK", 20)
-    monkeypatch.setattr(footprint, "CARRIES_BYTES", 0)
+    monkeypatch.setattr(footprint, "STATES_BYTES", 0)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "llama4-long"])

@@ -63,7 +63,7 @@ def test_a_profile(tmp_path, monkeypatch):
     monkeypatch.setattr(probe, "cache_folder", lambda: tmp_path)
     (tmp_path / "profiles").mkdir()
     shutil.copy(STORED / "cpu-1-threads.json", tmp_path / "profiles")
-    assert probe.is_probed(torch.device("cpu"))
+    assert probe.has_profile(torch.device("cpu"))
 
 
 def test_a_converted_checkpoint(tmp_path):

@@ -16,7 +16,7 @@ from headrace.models.families import build
 from headrace.offload.expert_cache import ExpertCache
 from headrace.planner.footprint import measure
 from headrace.planner.memory import SHORT_PASS, Budget
-from headrace.planner.passes import plan_pass
+from headrace.planner.workspace import plan_workspace
 from headrace.progress import silent
 from headrace.runner.allocation import Allocation
 from headrace.runner.batch import BatchEntry
@@ -48,7 +48,7 @@ def load_with(model, device, share, context=512, ram=None, offload=DETERMINISTIC
     cache = ModelConfig(context, **options)
     with GgufFile(model) as file:
         needs = measure(build(file, cache), backend)
-    least = needs.weights + needs.state(context) + plan_pass(needs, SHORT_PASS, 0).nbytes + 256
+    least = needs.weights + needs.state(context) + plan_workspace(needs, SHORT_PASS, 0).nbytes + 256
     budget = Budget("the test's arena", least + int(share * needs.expert_bytes))
     with patch.object(loader, "budgets", lambda *_: [budget]):
         return loader.load_file(

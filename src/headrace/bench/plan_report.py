@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from headrace.calibration.probe import at_a_glance, is_probed, this_machine
-from headrace.calibration.rates import drives_rate, staging_rate
+from headrace.calibration.probe import has_profile, quick_estimate, this_machine
+from headrace.calibration.rates import measure_disk_rate, measure_staging_rate
 from headrace.config import ModelConfig, OffloadConfig
 from headrace.errors import HeadraceError
 from headrace.formats.gguf import GgufFile
@@ -20,10 +20,10 @@ from headrace.offload.cpu_experts import cpu_expert_bytes
 from headrace.offload.host_experts import ASKED_TO_COPY, Pinning, try_pinning
 from headrace.offload.pinning import RESERVE_BYTES, over_limit
 from headrace.offload.staging import BUFFERS, LARGE_READ
-from headrace.planner.datasheets import USUAL_DRIVE, estimated, link_rate, sheet_of
-from headrace.planner.fitting import fit
-from headrace.planner.outlook import Outlook
-from headrace.planner.steps import Steps
+from headrace.planner.fit import fit
+from headrace.planner.kernel_costs import LayerCosts
+from headrace.planner.machine import DEFAULT_DISK_RATE, estimate_machine, find_datasheet, parse_pcie_rate
+from headrace.planner.scenario import Scenario
 
 FORMAT = 1
 USUAL_LENGTHS = (512, 2048, 8192, 32768)
@@ -46,7 +46,7 @@ class Hardware:
         """Whether the card is yet to be probed, which takes too long to do unasked."""
         if self.gpu or self.afresh:
             return False
-        return (device := find_device(self.device)).type == "cuda" and not is_probed(device)
+        return (device := find_device(self.device)).type == "cuda" and not has_profile(device)
 
 
 def plan_report(
@@ -58,28 +58,31 @@ def plan_report(
     micro_batch: int,
 ) -> dict[str, Any]:
     """With no context given, it is the one that the engine would choose, if that holds the `lengths`."""
-    outlook = build_scenario(file, options, hardware)
-    room = outlook.context - past if past < outlook.context else USUAL_LENGTHS[0]
+    scenario = build_scenario(file, options, hardware)
+    room = scenario.context - past if past < scenario.context else USUAL_LENGTHS[0]
     lengths = lengths or [min(length, room) for length in USUAL_LENGTHS]
-    if (needed := past + max(lengths)) > outlook.context:
+    if (needed := past + max(lengths)) > scenario.context:
         if options.context is not None:
             raise HeadraceError(
-                f"a prompt needs a context of {needed} tokens, and -c gives {outlook.context}"
+                f"a prompt needs a context of {needed} tokens, and -c gives {scenario.context}"
             )
-        outlook = build_scenario(file, replace(options, context=needed), replace(hardware, afresh=False))
-    needs_disk = outlook.split.disk_bytes > 0
+        scenario = build_scenario(file, replace(options, context=needed), replace(hardware, afresh=False))
+    needs_disk = scenario.placement.disk_bytes > 0
     mirrors, limit = hardware.offload.mirrors, hardware.offload.disk_limit
     if measured := needs_disk and not hardware.disk and file.has_weights:
-        disk = drives_rate(file, mirrors, limit, seconds=0.2)
+        disk = measure_disk_rate(file, mirrors, limit, seconds=0.2)
     else:
-        disk = min(hardware.disk or USUAL_DRIVE, limit or math.inf) * (1 + len(mirrors))
-    pinning = _pinning(file, outlook, hardware)
-    link = outlook.machine.rate("link")
+        disk = min(hardware.disk or DEFAULT_DISK_RATE, limit or math.inf) * (1 + len(mirrors))
+    pinning = _pinning(file, scenario, hardware)
+    link = scenario.machine.rate("link")
     if pinning.unpinned:  # those cross no faster than the CPU stages them
-        share, staging = pinning.unpinned / outlook.split.ram_bytes, staging_rate(hardware.offload.threads)
+        share, staging = (
+            pinning.unpinned / scenario.placement.ram_bytes,
+            measure_staging_rate(hardware.offload.threads),
+        )
         link = 1 / ((1 - share) / link + share / min(link, staging))
-    machine = outlook.machine.but(disk=disk, link=link)
-    outlook = replace(outlook, machine=machine)
+    machine = scenario.machine.with_rates(disk=disk, link=link)
+    scenario = replace(scenario, machine=machine)
     estimates = {
         "gpu": hardware.gpu,
         "kernels": hardware.glances,
@@ -90,61 +93,61 @@ def plan_report(
     return {
         "format": FORMAT,
         "model": str(file.path),
-        "architecture": outlook.steps.model.source.architecture,
+        "architecture": scenario.layer_costs.model.source.architecture,
         "device": machine.name,
-        "has_card": bool(machine.card),
+        "has_card": bool(machine.gpu),
         "estimated": [part for part, is_estimated in estimates.items() if is_estimated],
-        "products": "int8" if outlook.steps.backend.int8_gemm else "fp16",
+        "products": "int8" if scenario.layer_costs.backend.int8_gemm else "fp16",
         "link_bytes_per_s": round(machine.rate("link")),
         "disk_bytes_per_s": round(disk) if needs_disk else None,
-        "context": outlook.context,
-        "longest_pass": outlook.plan.longest_pass,
+        "context": scenario.context,
+        "longest_pass": scenario.plan.longest_pass,
         "depth": past,
         "micro_batch": micro_batch,
-        "bytes": outlook.placement(),
+        "bytes": scenario.memory_report(),
         "pinning": {**pinning._asdict(), "summary": pinning.describe()},
-        "prompts": list(outlook.prompts(lengths, micro_batch, past)),
+        "prompts": list(scenario.prompts(lengths, micro_batch, past)),
     }
 
 
-def _pinning(file: GgufFile, outlook: Outlook, hardware: Hardware) -> Pinning:
+def _pinning(file: GgufFile, scenario: Scenario, hardware: Hardware) -> Pinning:
     """The driver is asked for one page of the file. A cap of the system's shows only at load."""
-    offload, nbytes = hardware.offload, outlook.split.ram_bytes
-    if not outlook.machine.card:
+    offload, nbytes = hardware.offload, scenario.placement.ram_bytes
+    if not scenario.machine.gpu:
         return Pinning()
     why_copied = ASKED_TO_COPY if offload.pin == "copy" else ""
     if not (why_copied or hardware.gpu) and file.has_weights:
         why_copied = try_pinning(next(iter(file.tensors.values())).shard, find_device(hardware.device))
-    buffers = RESERVE_BYTES + BUFFERS * LARGE_READ + outlook.plan.parking_bytes
-    buffers += cpu_expert_bytes(outlook.steps.model, outlook.plan) * offload.has_cpu_experts(True)
+    buffers = RESERVE_BYTES + BUFFERS * LARGE_READ + scenario.plan.activation_offload_bytes
+    buffers += cpu_expert_bytes(scenario.layer_costs.model, scenario.plan) * offload.has_cpu_experts(True)
     pinned = nbytes if offload.pin_limit is None else min(nbytes, max(0, offload.pin_limit - buffers))
     in_file, why_unpinned = 0 if why_copied else pinned, over_limit(offload.pin_limit) * (pinned < nbytes)
     return Pinning(in_file, pinned - in_file, nbytes - pinned, why_copied, why_unpinned)
 
 
-def build_scenario(file: GgufFile, options: ModelConfig, hardware: Hardware) -> Outlook:
+def build_scenario(file: GgufFile, options: ModelConfig, hardware: Hardware) -> Scenario:
     """Nothing is computed, so a card needs none of its kernels, which are slow to import."""
-    backend, link = open_backend("cpu", hardware.products), hardware.link and link_rate(hardware.link)
+    backend, link = open_backend("cpu", hardware.products), hardware.link and parse_pcie_rate(hardware.link)
     draft, vram, ram = build(file, options), hardware.offload.vram, hardware.offload.ram
     if hardware.gpu:
-        sheet = sheet_of(hardware.gpu)
-        machine, limits = estimated(hardware.gpu, sheet), partial(estimated_budgets, sheet, vram)
+        sheet = find_datasheet(hardware.gpu)
+        machine, limits = estimate_machine(hardware.gpu, sheet), partial(estimated_budgets, sheet, vram)
         device = torch.device("cuda")
     else:
         device = find_device(hardware.device)
-        machine = at_a_glance(device) if hardware.glances else this_machine(device, afresh=hardware.afresh)
+        machine = quick_estimate(device) if hardware.glances else this_machine(device, afresh=hardware.afresh)
         limits = partial(budgets, device, vram, ram)
-    if machine.card:
+    if machine.gpu:
         integers = machine.integers if hardware.products == "auto" else backend.int8_gemm
         backend = replace(
             backend, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True, int8_gemm=integers
         )
     model, plan = fit(draft, backend, limits)
     if ram is None or not hardware.gpu:
-        buffers = cpu_expert_bytes(model, plan) * hardware.offload.has_cpu_experts(bool(machine.card))
+        buffers = cpu_expert_bytes(model, plan) * hardware.offload.has_cpu_experts(bool(machine.gpu))
         ram = ram_budget(device, ram, buffers).weights
-    machine = machine.but(link=link or None).limited(hardware.offload.link_limit)
+    machine = machine.with_rates(link=link or None).limited(hardware.offload.link_limit)
     if hardware.offload.cpu_share == 0:
-        machine = machine.without_lane()
-    steps, footprint = Steps(model, backend, machine), plan.footprint
-    return Outlook(steps, footprint, plan.context, machine, limits(footprint.loose), ram)
+        machine = machine.with_cpu_rates(None)
+    steps, footprint = LayerCosts(model, backend, machine), plan.footprint
+    return Scenario(steps, footprint, plan.context, machine, limits(footprint.outside_arena), ram)

@@ -20,7 +20,7 @@ from gguf import LlamaFileType
 
 from headrace.bench.workloads import Workload
 from headrace.calibration.probe import this_machine
-from headrace.calibration.rates import measure_rates
+from headrace.calibration.rates import measure_peak_rates
 from headrace.engine.engine import Engine
 from headrace.engine.prediction import Predictor
 from headrace.engine.session import Session
@@ -28,7 +28,7 @@ from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import find_device
 from headrace.offload.budgets import nvml_handle
 from headrace.offload.stats import ExpertUses
-from headrace.planner.arithmetic import Arithmetic
+from headrace.planner.flops import FlopCounter
 from headrace.progress import Progress, silent
 from headrace.version import commit
 
@@ -40,8 +40,8 @@ class HardwareBaseline:
     def __init__(self, device: str) -> None:
         self._device = find_device(device)
         self._others = self._card_bytes() if self._device.type == "cuda" else 0
-        self.rates = measure_rates(self._device)
-        self._machine = this_machine(self._device).but(link=self.rates.link)
+        self.rates = measure_peak_rates(self._device)
+        self._machine = this_machine(self._device).with_rates(link=self.rates.pcie)
 
     def memory(self) -> int:
         """What the card's use has grown by, as the driver counts; on a CPU, the resident memory."""
@@ -51,11 +51,11 @@ class HardwareBaseline:
 
     def floor_seconds(self, engine: Engine, workload: Workload, expert_bytes: int) -> float:
         """Seconds: the link's time or the arithmetic's, whichever is longer."""
-        arithmetic, rates = Arithmetic(engine.model, engine.backend), self.rates
+        arithmetic, rates = FlopCounter(engine.model, engine.backend), self.rates
         positions = range(workload.depth, workload.context)
-        products = arithmetic.products(len(positions), outputs=bool(workload.prompt) + workload.generated)
-        computing = products / (rates.integers if engine.backend.int8_gemm else rates.floats)
-        return max(expert_bytes / rates.link, computing + arithmetic.mixing(positions) / rates.floats)
+        products = arithmetic.gemm_flops(len(positions), outputs=bool(workload.prompt) + workload.generated)
+        computing = products / (rates.int8_ops if engine.backend.int8_gemm else rates.flops)
+        return max(expert_bytes / rates.pcie, computing + arithmetic.mixer_flops(positions) / rates.flops)
 
     def planner(self, engine: Engine) -> Callable[[Workload], float]:
         """The seconds that the planner gives a test; 0 if it generates, which is not predicted."""
@@ -119,8 +119,8 @@ def bench(
                     1e9 * baseline.floor_seconds(engine, workload, summary["avg_expert_bytes"])
                 ),
                 "predicted_ns": round(1e9 * planned(workload)),
-                "link_bytes_per_s": round(baseline.rates.link),
-                "flops": round(baseline.rates.floats),
+                "link_bytes_per_s": round(baseline.rates.pcie),
+                "flops": round(baseline.rates.flops),
                 "peak_bytes": baseline.memory(),  # nothing is given back while a model is loaded
             }
 
@@ -198,7 +198,7 @@ def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> 
 
 def _describe(engine: Engine) -> dict[str, Any]:
     tensors, plan, tiers = engine.file.tensors.values(), engine.plan, engine.tiers
-    resident = engine.device.type == "cuda" and not plan.streams
+    resident = engine.device.type == "cuda" and not plan.offloads
     return {
         "build_commit": commit(),
         "cpu_info": _processor(),

@@ -19,9 +19,8 @@ from headrace.calibration.trials import CARD_SCALE, CPU_SCALE, Scale, Trials
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file
 from headrace.kernels.backend import Backend, open_backend
-from headrace.planner.datasheets import Sheet, estimated
-from headrace.planner.machine import OF_THE_HOST, Machine
-from headrace.planner.tally import Tally
+from headrace.planner.kernel_costs import KernelCost
+from headrace.planner.machine import OF_THE_HOST, Datasheet, Machine, estimate_machine
 from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.platforms.cuda import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
 from headrace.platforms.system import cache_folder
@@ -58,17 +57,19 @@ def this_machine(device: torch.device, *, afresh: bool = False) -> Machine:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path, kind=PROFILE) as draft:
-            draft.write_text(Profile(format=1, headrace=VERSION, machine=machine).model_dump_json(indent=2))
+            draft.write_text(
+                Profile(format=1, headrace=VERSION, machine=machine).model_dump_json(indent=2, by_alias=True)
+            )
     except (OSError, HeadraceError) as error:
         log.warning("this machine's profile was not saved: %s", error)
     return machine
 
 
-def is_probed(device: torch.device) -> bool:
+def has_profile(device: torch.device) -> bool:
     return _stored(profile_path(device)) is not None
 
 
-def at_a_glance(device: torch.device) -> Machine:
+def quick_estimate(device: torch.device) -> Machine:
     """A card with no profile, in a moment: its link is timed, and the rest follows from its attributes."""
     card, says = torch.cuda.get_device_properties(device), partial(Driver().attribute, device)
     gigabytes = 2 * says(MEMORY_KILOHERTZ) * says(MEMORY_BITS) // 8 // 10**6
@@ -76,7 +77,9 @@ def at_a_glance(device: torch.device) -> Machine:
     pinned = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(pinned, device=device)
     link = pinned.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), device, 0.03)
-    return estimated(card.name, Sheet(*sizes, "pcie4", hopper=card.major == 9)).but(link=link)
+    return estimate_machine(card.name, Datasheet(*sizes, "pcie4", hopper=card.major == 9)).with_rates(
+        link=link
+    )
 
 
 def profile_path(device: torch.device) -> Path:
@@ -103,19 +106,19 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
     rates["link"] = pinned.nbytes / timed(lambda: target.copy_(pinned, non_blocking=True))
     rates["lookup"] = rows.nbytes / timed(look_up)
     rates["launches"] = 1 / timed(trials.idle_launch())
-    if machine.card:
+    if machine.gpu:
         rates["lane"], rates["lane_further"] = cpu_expert_rates(usable_cores(WORKER_SHARE))
     for trial in trials:
         seconds, low, high = timed(trial.run), 1.0, 1e17
         while high > 1.001 * low:
             rates[trial.rate] = middle = math.sqrt(low * high)
-            trial.tally(tally := Tally(machine, backend))
+            trial.tally(tally := KernelCost(machine, backend))
             low, high = (middle, high) if tally.seconds > seconds else (low, middle)
     return machine
 
 
 def sustained(machine: Machine) -> Machine:
-    return machine.but(
+    return machine.with_rates(
         **{name: SUSTAINED * rate for name, rate in machine.rates.items() if name not in OF_THE_HOST}
     )
 

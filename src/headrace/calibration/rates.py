@@ -14,9 +14,8 @@ import torch
 
 from headrace.formats.gguf import GgufFile
 from headrace.formats.types import Type
-from headrace.kernels.cpu.native import multiply
-from headrace.kernels.cpu.records import TILE
-from headrace.kernels.cpu.rounding import Rounding
+from headrace.kernels.cpu.experts import TILE_TOKENS
+from headrace.kernels.cpu.microkernels import InputFormat, vec_dot
 from headrace.kernels.operands import Layout
 from headrace.offload.cpu_experts import MANY_TOKENS, rates_from
 from headrace.offload.staging import measure_drive
@@ -24,13 +23,13 @@ from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.sizes import MIB
 
 
-class Rates(NamedTuple):
-    link: float  # bytes a second
-    floats: float  # operations a second: float16 on a card, float32 on a CPU
-    integers: float
+class PeakRates(NamedTuple):
+    pcie: float  # bytes a second
+    flops: float  # operations a second: float16 on a card, float32 on a CPU
+    int8_ops: float
 
 
-def measure_rates(device: torch.device) -> Rates:
+def measure_peak_rates(device: torch.device) -> PeakRates:
     """A card is measured by another process, so that cuBLAS's code stays out of this one's `--vram`."""
     if device.type == "cpu":
         return _measure(device, torch.float32, 512, 16 * MIB)
@@ -38,14 +37,16 @@ def measure_rates(device: torch.device) -> Rates:
         return other.submit(_measure, device, torch.float16, 4096, 256 * MIB).result()
 
 
-def drives_rate(file: GgufFile, mirrors: Iterable[Path], limit: int | None, seconds: float = 0.5) -> float:
+def measure_disk_rate(
+    file: GgufFile, mirrors: Iterable[Path], limit: int | None, seconds: float = 0.5
+) -> float:
     """Bytes a second from the model's own drive and its mirrors together, each paced to `limit`."""
     shard = max((tensor.shard for tensor in file.tensors.values()), key=lambda shard: len(shard.bytes)).path
     copies = {shard, *(folder / shard.name for folder in mirrors)}
     return sum(min(measure_drive(copy, seconds), limit or math.inf) for copy in copies)
 
 
-def staging_rate(threads: int | None) -> float:
+def measure_staging_rate(threads: int | None) -> float:
     """Bytes a second that the CPU copies from RAM into staging buffers."""
     threads = threads or usable_cores(WORKER_SHARE)
     sources, targets = np.ones((2, threads, 32 * MIB), np.uint8)
@@ -58,7 +59,7 @@ def staging_rate(threads: int | None) -> float:
     return float(sources.nbytes / min(times))
 
 
-def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -> Rates:
+def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -> PeakRates:
     on_card = device.type == "cuda"
 
     def rate(amount: int, work: Callable[[], object]) -> float:
@@ -79,10 +80,10 @@ def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -
         torch.randn(size, size, dtype=dtype, device=device),
     )
     integers = (32 * floats).to(torch.int8)
-    link = rate(nbytes, lambda: target.copy_(source, non_blocking=True))
+    pcie = rate(nbytes, lambda: target.copy_(source, non_blocking=True))
     float_rate = rate(2 * size**3, lambda: floats @ floats.T)
-    return Rates(
-        link,
+    return PeakRates(
+        pcie,
         float_rate,
         rate(2 * size**3, lambda: torch._int_mm(integers, integers.T)) if on_card else float_rate,
     )
@@ -90,12 +91,12 @@ def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -
 
 def cpu_expert_rates(threads: int) -> tuple[float, float]:
     """Its first and further rates, without a model: each thread multiplies a matrix of its own."""
-    layout, rounding = Layout(Type.Q4_K, 16384, 2048), Rounding.of(2048, 1)
+    layout, rounding = Layout(Type.Q4_K, 16384, 2048), InputFormat.of(2048, 1)
     matrices = np.full((threads, layout.nbytes), 0x21, np.uint8)
     x, out = np.zeros(rounding.nbytes(layout.width), np.uint8), np.zeros((threads, layout.rows), np.float32)
 
     def seconds_for_a_byte(tokens: int) -> float:
-        product, times = multiply(layout.type, rounding, tokens).call, []
+        product, times = vec_dot(layout.type, rounding, tokens).call, []
 
         def work(own: int) -> None:
             places = np.array([[x.ctypes.data] * tokens, [out[own].ctypes.data] * tokens])
@@ -110,4 +111,4 @@ def cpu_expert_rates(threads: int) -> tuple[float, float]:
         return statistics.median(times) / matrices.nbytes
 
     with ThreadPoolExecutor(threads) as pool:
-        return rates_from(seconds_for_a_byte(1), seconds_for_a_byte(TILE) * MANY_TOKENS / TILE)
+        return rates_from(seconds_for_a_byte(1), seconds_for_a_byte(TILE_TOKENS) * MANY_TOKENS / TILE_TOKENS)

@@ -24,9 +24,9 @@ from headrace.kernels.operands import (
     Layout,
     TileWindow,
 )
-from headrace.planner.footprint import Bank
-from headrace.planner.passes import most_tiles, tile_rows
-from headrace.planner.tally import Tally
+from headrace.planner.footprint import MoESpec
+from headrace.planner.kernel_costs import KernelCost
+from headrace.planner.workspace import max_tiles, tile_rows
 
 CHOSEN, GROUPS = 8, 4
 
@@ -54,7 +54,7 @@ CPU_SCALE = Scale(256, 768, 256, 8, 4, (Type.Q8_0,), ((128, 0),), 0.003)
 class Trial(NamedTuple):
     rate: str  # the only one that its tally needs and no earlier trial has found
     run: Callable[[], object]
-    tally: Callable[[Tally], object]  # the same work, as a prediction sees it
+    tally: Callable[[KernelCost], object]  # the same work, as a prediction sees it
 
 
 class Trials:
@@ -160,11 +160,11 @@ class Trials:
 
     def _sorted(self, tokens: int) -> tuple[Tensor, ExpertTiling]:
         count = self._scale.experts
-        choices, bank = (
+        choices, spec = (
             self._floats(tokens, count).topk(CHOSEN).indices.sort().values.int(),
-            Bank(count, CHOSEN, 0, 0, 0),
+            MoESpec(count, CHOSEN, 0, 0, 0),
         )
-        rows, tiles = tile_rows(bank, tokens), most_tiles(bank, tokens, count)
+        rows, tiles = tile_rows(spec, tokens), max_tiles(spec, tokens, count)
         sizes = count + 1, count, tiles, tiles * rows, choices.shape
         self._kernels.sort(
             choices, tiling := ExpertTiling(rows, *(choices.new_zeros(size) for size in sizes))

@@ -101,7 +101,7 @@ class Engine:
         """Where the experts are, what has been read from disk, and any limits. Any thread may ask."""
         cache, streamer, on_cpu = self.runner.arena.cache, self.runner.streamer, self.runner.workers.experts
         placement, transfers = streamer.placement, streamer.transfers
-        sizes = placement.card_bytes, placement.ram_bytes, placement.disk_bytes
+        sizes = placement.gpu_bytes, placement.ram_bytes, placement.disk_bytes
         uses = ExpertUses(cache.hits, cache.misses, on_cpu.computed if on_cpu else 0)
         return Tiers(*sizes, transfers.drives.bytes_read, transfers.limit, transfers.drives.limit, uses)
 

@@ -24,9 +24,9 @@ from headrace.offload.cpu_workers import CpuWorkers
 from headrace.offload.disk import Drives
 from headrace.offload.streamer import WeightStreamer
 from headrace.offload.transfer import CudaTransferQueue, TransferQueue
-from headrace.planner.fitting import fit
+from headrace.planner.fit import fit
 from headrace.planner.memory import MemoryPlan
-from headrace.planner.split import Split, ram_beside_experts, ram_for_experts, split_experts
+from headrace.planner.placement import Placement, place_experts, ram_beside_experts, ram_for_experts
 from headrace.platforms.cpu import usable_cores
 from headrace.progress import Progress
 from headrace.runner.graphs import CudaGraphs
@@ -60,7 +60,7 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
         backend.activate()
         model, plan = fit(model, backend, partial(budgets, device, offload.vram, offload.ram))
         ram = ram_budget(device, offload.ram, cpu_expert_bytes(model, plan) * offload.has_cpu_experts(on_gpu))
-        placement = split_experts(plan, ram_for_experts(model, plan, ram.weights, on_card=on_gpu))
+        placement = place_experts(plan, ram_for_experts(model, plan, ram.weights, on_gpu=on_gpu))
         ram_used = placement.ram_bytes + ram_beside_experts(model, plan) + (0 if on_gpu else plan.arena_bytes)
         drives.add({weight.tensor.shard.path for weight in model.source.matrices})
         _log_plan(model, backend, plan)
@@ -120,13 +120,13 @@ def _log_plan(model: Model, backend: Backend, plan: MemoryPlan) -> None:
 
 
 def _log_offload(
-    plan: MemoryPlan, placement: Split, drives: Drives, config: EngineConfig, on_gpu: bool
+    plan: MemoryPlan, placement: Placement, drives: Drives, config: EngineConfig, on_gpu: bool
 ) -> None:
-    if plan.streams and not placement.diskless:
+    if plan.offloads and not placement.diskless:
         sizes = map(format_size, (placement.ram_bytes, placement.disk_bytes))
         log.info("RAM holds %s of experts, and a long prompt reads %s from disk", *sizes)
         if on_gpu:
-            kept = max(0, plan.pool_bytes - plan.largest_loan)
+            kept = max(0, plan.pool_bytes - plan.largest_workspace)
             lacking = format_size(plan.footprint.expert_bytes - kept - placement.ram_bytes)
             log.info("With %s more of RAM, decode would need no disk, and be much faster", lacking)
         for folder in dict.fromkeys(file.path.parent for file in drives.files if not file.is_direct):

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from headrace.calibration.rates import drives_rate
+from headrace.calibration.rates import measure_disk_rate
 from headrace.engine.engine import Engine
-from headrace.planner.forecast import Forecast, Prediction
+from headrace.planner.cost_model import CostModel, Prediction
+from headrace.planner.kernel_costs import LayerCosts
 from headrace.planner.machine import Machine
-from headrace.planner.steps import Steps
 
 
 class Predictor:
@@ -15,11 +15,11 @@ class Predictor:
     def __init__(self, engine: Engine, machine: Machine) -> None:
         tiers = engine.tiers
         mirrors = [Path(folder) for folder in tiers.read_by_drive][1:]
-        disk = drives_rate(engine.file, mirrors, tiers.disk_limit) if tiers.disk_bytes else None
+        disk = measure_disk_rate(engine.file, mirrors, tiers.disk_limit) if tiers.disk_bytes else None
         lane = engine.runner.workers.rates
-        machine = machine.but(lane=lane.first, lane_further=lane.further) if lane else machine.without_lane()
-        self.machine = machine.but(disk=disk).limited(tiers.link_limit)
-        self._forecast = Forecast(Steps(engine.model, engine.backend, machine), self.machine)
+        machine = machine.with_cpu_rates(lane)
+        self.machine = machine.with_rates(disk=disk).limited(tiers.link_limit)
+        self._forecast = CostModel(LayerCosts(engine.model, engine.backend, machine), self.machine)
         self._plan, self._room = engine.plan, tiers.ram_bytes
 
     def __call__(self, tokens: int, past: int = 0) -> Prediction:

@@ -223,7 +223,7 @@ class Scheduler:
         plan, places = self._runner.memory_plan, self._kv_cache.state_pool.count
         prompts = [(state, own) for state, own in self._running.items() if state not in decode]
         # A decode step may be interleaved, and each of its sequences reads one state and writes another.
-        tokens, states = plan.longest_pass, places - plan.footprint.draft_carries - 2 * len(decode)
+        tokens, states = plan.longest_pass, places - plan.footprint.draft_states - 2 * len(decode)
         batch: Scheduled = {}
         for number, (state, sequence) in enumerate(prompts):
             start = len(sequence.tokens)

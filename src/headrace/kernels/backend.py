@@ -8,7 +8,7 @@ import torch
 
 from headrace.errors import HeadraceError
 from headrace.kernels.compatibility import check_architecture, check_toolchain, count_gpus
-from headrace.kernels.cpu.launch import CpuKernels
+from headrace.kernels.cpu.kernels import CpuKernels
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.operands import FLOAT_DTYPES, MAX_GEMV_TOKENS, Layout
 from headrace.kernels.reference import Kernels
@@ -32,7 +32,7 @@ class Backend:
     def forward_scope(self, tokens: int) -> AbstractContextManager[None]:
         """Around a pass."""
         if isinstance(self.kernels, CpuKernels) and tokens <= MAX_GEMV_TOKENS:
-            return self.kernels.crew.stepping()
+            return self.kernels.launcher.decode_step()
         return nullcontext()
 
     def activate(self) -> None:

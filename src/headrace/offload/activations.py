@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.offload.pinning import Pinner
 from headrace.offload.transfer import Marker
-from headrace.planner.passes import SEATS
+from headrace.planner.workspace import ACTIVATION_BUFFERS
 from headrace.platforms.cuda import PinError
 
 
@@ -20,7 +20,7 @@ class HostActivations:
         self._device, memory = device, np.zeros(nbytes, np.uint8)
         self._memory, self._streams = torch.from_numpy(memory), list[torch.cuda.Stream]()
         if nbytes and device.type == "cuda":
-            self._streams = [torch.cuda.Stream(device) for _ in range(SEATS)]
+            self._streams = [torch.cuda.Stream(device) for _ in range(ACTIVATION_BUFFERS)]
             with suppress(PinError):  # copies are then only slower
                 pinner.pin(memory)
 
@@ -52,17 +52,17 @@ class OffloadedResidual:
     """Chunks take the device's buffers in turn. One that leaves makes room for the next in line."""
 
     def __init__(self, host: HostActivations, buffers: Tensor, chunks: Sequence[slice]) -> None:
-        assert len(chunks) > SEATS
+        assert len(chunks) > ACTIVATION_BUFFERS
         self._host, self._buffers, self._rows = host, buffers, host.rows(chunks[-1].stop, buffers)
         self._chunks, self._turn = [self._rows[chunk] for chunk in chunks], 0
-        self._loaded: list[Marker] = [None] * SEATS  # by buffer
+        self._loaded: list[Marker] = [None] * ACTIVATION_BUFFERS  # by buffer
         self._stored: dict[int, Marker] = {}  # by chunk
 
     def chunks(self) -> Iterator[Tensor]:
         """Each on the device, to be changed in place. The first time, it holds anything."""
         host, chunks = self._host, self._chunks
         for index, chunk in enumerate(chunks):
-            buffer, following = self._turn % SEATS, (index + SEATS) % len(chunks)
+            buffer, following = self._turn % ACTIVATION_BUFFERS, (index + ACTIVATION_BUFFERS) % len(chunks)
             host.wait(self._loaded[buffer])
             yield (x := self._buffers[buffer, : len(chunk)])
             self._loaded[buffer] = self._stored[index] = host.copy(buffer, x, chunk, host.mark())

@@ -23,7 +23,7 @@ from headrace.offload.expert_cache import ExpertCache, ExpertLayout
 from headrace.offload.staging import Copy
 from headrace.offload.transfer import TableUpdate, TransferQueue
 from headrace.planner.memory import SHORT_PASS, MemoryPlan
-from headrace.planner.passes import PassPlan
+from headrace.planner.workspace import WorkspacePlan
 from headrace.sizes import format_size
 
 
@@ -73,13 +73,15 @@ class Arena:
             raise BudgetError(f"{device} has no {size} free; lower --vram, --ram or -c") from error
         self.plan, cache_start = plan, plan.arena_bytes - plan.pool_bytes
         layouts = [ExpertLayout(layer.experts) for layer in model.layers]
-        self.cache = ExpertCache(plan.footprint.banks, layouts, range(cache_start, plan.arena_bytes), device)
+        self.cache = ExpertCache(
+            plan.footprint.moe_specs, layouts, range(cache_start, plan.arena_bytes), device
+        )
 
         source, fixed = model.source, Scratch(self.memory[: cache_start - plan.short_bytes])
         matrices = {w: Matrix(w.layout, fixed.take(torch.uint8, w.layout.nbytes)) for w in source.matrices}
         arrays: dict[Vector | State, Tensor] = {v: fixed.take(torch.float32, v.size) for v in source.vectors}
         for state in source.states:
-            count = plan.context if state.per == "token" else plan.footprint.carry_slots
+            count = plan.context if state.per == "token" else plan.footprint.state_count
             arrays[state] = fixed.take(state.dtype, count, *state.shape)
         self.places = Places(matrices, arrays)
 
@@ -87,7 +89,7 @@ class Arena:
         self.short = Workspace(scratch, AddressTable(self.memory, layouts, scratch))
         self._long_table = AddressTable(self.memory, layouts, scratch)
         # Free between passes, since it is the end of the short workspace.
-        self.spare = self.memory[cache_start - plan.for_pass(SHORT_PASS).slot_bytes : cache_start]
+        self.spare = self.memory[cache_start - plan.workspace_for(SHORT_PASS).buffer_bytes : cache_start]
 
     def load_weights(self, transfers: TransferQueue) -> None:
         """Copies in all the weights that stay on the device, which are all but the experts."""
@@ -105,7 +107,7 @@ class Arena:
         return view.data_ptr() - self.memory.data_ptr()
 
     @contextmanager
-    def workspace(self, plan: PassPlan) -> Iterator[Workspace]:
+    def workspace(self, plan: WorkspacePlan) -> Iterator[Workspace]:
         if plan.tokens <= SHORT_PASS:
             with self.short.scratch.scope():
                 yield self.short

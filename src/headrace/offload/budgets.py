@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pynvml
 import torch
 
-from headrace.planner.datasheets import Sheet
+from headrace.planner.machine import Datasheet
 from headrace.planner.memory import Budget
 from headrace.platforms.cpu import available_ram
 from headrace.platforms.cuda import has_watchdog, is_wsl
@@ -61,7 +61,7 @@ def budgets(device: torch.device, vram: int | None, ram: int | None, loose: int)
     return _gpu_budgets(free - _margin(device, vram), _taken(device), vram, loose)
 
 
-def estimated_budgets(sheet: Sheet, vram: int | None, loose: int) -> list[Budget]:
+def estimated_budgets(sheet: Datasheet, vram: int | None, loose: int) -> list[Budget]:
     """Those of a GPU that nothing else is using."""
     taken = _context_bytes(sheet.processors * (2048 if sheet.hopper else 1536))
     margin = DESKTOP_BYTES if vram is None else 0

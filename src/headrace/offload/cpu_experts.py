@@ -17,14 +17,12 @@ from torch import Tensor
 
 from headrace.formats.gguf import StoredTensor
 from headrace.kernels import task_queue as words
-from headrace.kernels.cpu.activations import ACTIVATIONS
-from headrace.kernels.cpu.crew import Argument, Words
-from headrace.kernels.cpu.experts import attend, inward
-from headrace.kernels.cpu.native import multiply
-from headrace.kernels.cpu.records import TILE, Network, Product, piece_rows
-from headrace.kernels.cpu.rounding import Rounding, round_row
-from headrace.kernels.cpu.team import Team
-from headrace.kernels.quant import DECODERS
+from headrace.kernels.cpu.elementwise import ACTIVATIONS
+from headrace.kernels.cpu.experts import TILE_TOKENS, ExpertLayer, Projection, gate_up, serve_request
+from headrace.kernels.cpu.launcher import Argument, Arguments
+from headrace.kernels.cpu.microkernels import InputFormat, quantize_row, task_rows, vec_dot
+from headrace.kernels.cpu.thread_pool import ThreadPool
+from headrace.kernels.quant import QUANT_FORMATS
 from headrace.kernels.reference import Kernels
 from headrace.kernels.task_queue import TaskQueue
 from headrace.layers.basic import Linear
@@ -33,8 +31,8 @@ from headrace.layers.router import Routing
 from headrace.layers.weights import Vector
 from headrace.models.model import Model
 from headrace.offload.pinning import Pinner, anonymous_memory
+from headrace.planner.cpu_costs import IDLE, ExpertCosts, in_cpu_range
 from headrace.planner.memory import MemoryPlan
-from headrace.planner.prices import IDLE, Prices, within_reach
 from headrace.platforms.cuda import kernel_timeout
 
 TRIALS, TRIAL_SECONDS = 25, 0.25  # requests that are timed for a rate, and the time after which fewer will do
@@ -96,9 +94,11 @@ class CpuExperts(ExpertExecutor):
         )
         self._header, self._status = self.queue.header.numpy(), self.queue.counters
         networks = _Networks(self.queue, tokens, count, top_k, width, hidden, addresses)
-        self._networks = Words(networks.of(layers[n]) if n in layers else 0 for n in range(max(layers) + 1))
-        self._record = Words([self.queue.header, self.queue.experts, self._networks])
-        self.duty = attend().address, self._record.address
+        self._networks = Arguments(
+            networks.of(layers[n]) if n in layers else 0 for n in range(max(layers) + 1)
+        )
+        self._record = Arguments([self.queue.header, self.queue.experts, self._networks])
+        self.duty = serve_request().address, self._record.address
         self.set_costs(IDLE)
 
     @property
@@ -117,7 +117,7 @@ class CpuExperts(ExpertExecutor):
         kernels.wait_cpu_reply(self.queue, self.timeout)
         kernels.add_cpu_outputs(routing.weights, self.queue, out)
 
-    def set_costs(self, costs: Prices, seconds_saved: float = 1e3) -> None:
+    def set_costs(self, costs: ExpertCosts, seconds_saved: float = 1e3) -> None:
         """Graphs read them from the device, so they need not be captured again.
 
         Each expert that the CPU takes earns it `seconds_saved` of credit: by default more than it can lose.
@@ -149,16 +149,16 @@ class CpuExperts(ExpertExecutor):
             time.sleep(0)
         return True
 
-    def measure(self, pool: Team) -> tuple[float, float]:
+    def measure(self, pool: ThreadPool) -> tuple[float, float]:
         """Times the model's own experts between passes. Returns rates as `rates_from` does."""
-        with pool.at_work():
+        with pool.awake():
             many, one = (self._seconds_per_byte(pool, tokens) for tokens in (MANY_TOKENS, 1))
         return rates_from(one, many)
 
-    def _seconds_per_byte(self, pool: Team, tokens: int) -> float:
+    def _seconds_per_byte(self, pool: ThreadPool, tokens: int) -> float:
         """This thread serves requests of its own, with the pool. Random experts are not cached."""
         random, times, header = np.random.default_rng(), list[float](), np.zeros(words.HEADER_WORDS, np.int64)
-        record = Words([torch.from_numpy(header), self.queue.experts, self._networks])
+        record = Arguments([torch.from_numpy(header), self.queue.experts, self._networks])
         deadline, tokens = time.perf_counter() + TRIAL_SECONDS, min(tokens, self.tokens)
         for number, (layer, experts) in enumerate(islice(cycle(self.layers.items()), TRIALS), 1):
             picked = random.choice(
@@ -167,7 +167,7 @@ class CpuExperts(ExpertExecutor):
             self.queue.experts.numpy()[: tokens * len(picked)] = np.tile(picked, tokens)
             header[[words.REQUEST_ID, words.LAYER, words.TOKENS]] = number, layer, tokens
             start = time.perf_counter()
-            attend().call(pool.address, record.address)
+            serve_request().call(pool.address, record.address)
             nbytes = len(picked) * sum(weight.layout.nbytes for weight in experts.matrices)
             times.append((time.perf_counter() - start) / nbytes)
             if start > deadline:
@@ -191,56 +191,58 @@ class _Networks:
         self._queue, self._stride, self._addresses, pairs = queue, 1 + tokens, addresses, tokens * top_k
         sizes = [8 * count, 8 * count * self._stride, 4 * pairs * hidden, 4 * pairs * hidden]
         sizes += [
-            rows * Rounding.of(size, 1).nbytes(size) for rows, size in ((tokens, width), (pairs, hidden))
+            rows * InputFormat.of(size, 1).nbytes(size) for rows, size in ((tokens, width), (pairs, hidden))
         ]
         self._buffers = [torch.from_numpy(anonymous_memory(size)) for size in sizes]
 
-    def of(self, experts: Experts) -> Words:
+    def of(self, experts: Experts) -> Arguments:
         jobs, members, gates, hidden, quantized_inputs, quantized_hidden = self._buffers
 
-        def gemv(linear: Linear, inputs: Tensor, quantized: Tensor, sharing: int, outputs: Tensor) -> Words:
+        def gemv(
+            linear: Linear, inputs: Tensor, quantized: Tensor, sharing: int, outputs: Tensor
+        ) -> Arguments:
             weight, layout = linear.weight, linear.weight.layout
-            rounding = Rounding.of(layout.width, 1)
-            return Words(
-                Product[Argument](
-                    Words(multiply(layout.type, rounding, tokens) for tokens in range(1, TILE + 1)),
+            rounding = InputFormat.of(layout.width, 1)
+            return Arguments(
+                Projection[Argument](
+                    Arguments(vec_dot(layout.type, rounding, tokens) for tokens in range(1, TILE_TOKENS + 1)),
                     torch.from_numpy(self._addresses(weight.tensor, experts.count)),
                     weight.first_row, layout.row_bytes, layout.rows, layout.width,
                     _floats(linear.scale), _floats(linear.bias),
-                    round_row(rounding), inputs, quantized, rounding.nbytes(layout.width), sharing,
-                    outputs, piece_rows(layout),
+                    quantize_row(rounding), inputs, quantized, rounding.nbytes(layout.width), sharing,
+                    outputs, task_rows(layout),
                 )
             )  # fmt: skip
 
         *gate, up, down = experts.projections
         x = self._queue.inputs, quantized_inputs, experts.chosen
-        return Words(
-            Network[Argument](
+        return Arguments(
+            ExpertLayer[Argument](
                 gemv(gate[0] if gate else up, *x, gates),
                 gemv(up, *x, hidden),
                 gemv(down, hidden, quantized_hidden, 1, self._queue.outputs),
-                inward(experts.activation), experts.count, experts.chosen, jobs, members, self._stride,
+                gate_up(experts.activation), experts.count, experts.chosen, jobs, members, self._stride,
             )
         )  # fmt: skip
 
 
 def can_compute(experts: Experts, first_in_ram: int) -> bool:
     """Whether they are routed and quantized, and RAM holds more of them than a token chooses."""
-    quantized = all(weight.layout.type in DECODERS for weight in experts.matrices)
+    quantized = all(weight.layout.type in QUANT_FORMATS for weight in experts.matrices)
     return quantized and experts.chosen < experts.count - first_in_ram and experts.activation in ACTIVATIONS
 
 
 def max_tokens(plan: MemoryPlan) -> int:
     """The size of the longest pass that may wait for its routers, padding included."""
-    lengths, specs = range(1, plan.longest_pass + 1), plan.footprint.banks
-    return plan.for_pass(bisect_left(lengths, True, key=lambda n: not within_reach(specs, n))).tokens
+    lengths, specs = range(1, plan.longest_pass + 1), plan.footprint.moe_specs
+    return plan.workspace_for(bisect_left(lengths, True, key=lambda n: not in_cpu_range(specs, n))).tokens
 
 
 def cpu_expert_bytes(model: Model, plan: MemoryPlan) -> int:
     """About the RAM that the buffers come to use."""
     routed = [layer.experts for layer in model.layers if can_compute(layer.experts, 0)]
     each = max((4 * e.width + e.chosen * (4 * e.width + 10 * e.hidden) for e in routed), default=0)
-    return max_tokens(plan) * each if each and plan.streams else 0
+    return max_tokens(plan) * each if each and plan.offloads else 0
 
 
 def rates_from(one: float, many: float) -> tuple[float, float]:

@@ -11,15 +11,15 @@ import torch
 
 from headrace.config import OffloadConfig
 from headrace.errors import HeadraceError
-from headrace.kernels.cpu.team import Team, helping
+from headrace.kernels.cpu.thread_pool import ThreadPool, worker_routine
 from headrace.kernels.task_queue import MAX_CREDIT
 from headrace.models.model import Model
 from headrace.offload.arena import Arena
 from headrace.offload.cpu_experts import TRIALS, CpuExperts, can_compute, max_tokens
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import TransferQueue
+from headrace.planner.cpu_costs import CpuRates, ExpertCosts
 from headrace.planner.execution import ExecutionPlan, TransferMode
-from headrace.planner.prices import LaneRates, Prices
 from headrace.platforms.cpu import WORKER_SHARE, LoadMeter, performance_cores, usable_cores
 from headrace.platforms.cuda import PinError
 from headrace.sizes import format_rate
@@ -58,16 +58,14 @@ class CpuWorkers:
         config: OffloadConfig,
     ) -> None:
         self.stager: Stager | None = None
-        self.pool: Team | None = None  # unless there is work for one
-        self.rates: LaneRates | None = (
-            None  # unless there are no CPU experts, or the user has set their share
-        )
+        self.pool: ThreadPool | None = None  # unless there is work for one
+        self.rates: CpuRates | None = None  # unless there are no CPU experts, or the user has set their share
         self.suspended = False
         self._transfers, self._first_in_ram, self._spare = transfers, first_in_ram, arena.spare
         self._share, self._given_threads = config.cpu_share, config.threads
         self._retry_at = self._resumed_at = -math.inf
         self._backoff, self._load = FIRST_BACKOFF, LoadMeter()
-        wanted = arena.plan.streams and config.has_cpu_experts(arena.memory.is_cuda)
+        wanted = arena.plan.offloads and config.has_cpu_experts(arena.memory.is_cuda)
         self.experts = self._open_experts(model, arena) if wanted else None
         if self.experts:
             self._start_pool()
@@ -94,14 +92,14 @@ class CpuWorkers:
         if not (self.experts and self.pool):
             return
         if self._share:
-            self.experts.set_costs(Prices.for_share(self._share))
+            self.experts.set_costs(ExpertCosts.for_share(self._share))
         elif cores_are_free(self.pool):
             self.rates = rates = self._measure(self.experts, self.pool.size)
-            self.experts.set_costs(rates.prices, rates.seconds_saved(self.experts.expert_bytes))
+            self.experts.set_costs(rates.costs, rates.seconds_saved(self.experts.expert_bytes))
             self.suspended = False
             log.info(
                 "The CPU computes missed experts at %s with %d threads, beside PCIe at %s",
-                format_rate(round(rates.first)), self.pool.size, format_rate(round(rates.link)),
+                format_rate(round(rates.first)), self.pool.size, format_rate(round(rates.pcie)),
             )  # fmt: skip
         else:
             if not self.suspended:
@@ -137,7 +135,7 @@ class CpuWorkers:
         experts = self.experts if plan.cpu_experts else None
         with ExitStack() as stack:
             if self.pool and (experts or (self.stager and plan.transfer is TransferMode.DEVICE_ON_DEMAND)):
-                stack.enter_context(self.pool.at_work())
+                stack.enter_context(self.pool.awake())
             if experts:
                 stack.enter_context(self._transfers.drives.leased())
                 if not experts.drain():
@@ -180,30 +178,30 @@ class CpuWorkers:
         experts.set_credit(0)  # captured graphs still have their kernels
         self.suspended, self._retry_at, self._load = True, until, LoadMeter()
 
-    def _measure(self, experts: CpuExperts, threads: int) -> LaneRates:
+    def _measure(self, experts: CpuExperts, threads: int) -> CpuRates:
         """Efficiency cores can slow the others, which wait for them. So both counts are timed."""
         fewer = threads if self._given_threads else min(threads, performance_cores() or threads)
         rates = {count: experts.measure(self._start_pool(count)) for count in {threads, fewer}}
         best = max(rates, key=rates.__getitem__)
-        with self._start_pool(best).at_work():
+        with self._start_pool(best).awake():
             pcie = min(_transfer_rate(experts.queue.outputs, self._spare), self._transfers.limit or math.inf)
             staging = self.stager.measure(self._first_in_ram) if self.stager else math.inf
-        return LaneRates(pcie, *rates[best], staging)
+        return CpuRates(pcie, *rates[best], staging)
 
-    def _start_pool(self, threads: int | None = None) -> Team:
+    def _start_pool(self, threads: int | None = None) -> ThreadPool:
         self.close()
         duty, urgent = (
-            self.experts.duty if self.experts else helping(),
+            self.experts.duty if self.experts else worker_routine(),
             self.stager.job if self.stager else None,
         )
         threads = threads or self._given_threads or usable_cores(WORKER_SHARE)
-        self.pool = Team(threads, duty, (self.experts, self.stager, self._transfers.ram), urgent)
+        self.pool = ThreadPool(threads, duty, (self.experts, self.stager, self._transfers.ram), urgent)
         return self.pool
 
 
-def cores_are_free(pool: Team) -> bool:
+def cores_are_free(pool: ThreadPool) -> bool:
     """Idle threads yield to whoever else wants their cores, so the time that they get shows what is free."""
-    with pool.at_work():
+    with pool.awake():
         time.sleep(WAKING_SECONDS)
         began, used = time.monotonic(), time.process_time()
         time.sleep(PROBE_SECONDS)

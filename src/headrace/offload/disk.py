@@ -14,7 +14,7 @@ import numpy as np
 
 from headrace.errors import ModelError
 from headrace.formats.gguf import StoredTensor
-from headrace.kernels.cpu.assembly import BYTE, INT, SIZE, Code, Size, native
+from headrace.kernels.cpu.jit.builder import I8, I32, I64, Builder, Word, jit
 from headrace.platforms.files import File
 from headrace.platforms.system import cache_folder
 from headrace.progress import Progress, silent
@@ -214,14 +214,14 @@ def read_scattered(drives: Drives, table: StoredTensor, ids: np.ndarray, out: np
         fill(offsets, out)
 
 
-@native
-def _read_rows(code: Code, descriptor: Size, offsets: Size, count: Size, size: Size, out: Size) -> Size:
+@jit
+def _read_rows(code: Builder, descriptor: Word, offsets: Word, count: Word, size: Word, out: Word) -> Word:
     """How many were read whole before the first that was not. Python would take ten times as long."""
-    done, stop = code.words(1), code.words(1)
+    done, stop = code.stack_words(1), code.stack_words(1)
     stop[0] = count
-    with code.as_long_as(lambda: done[0] < stop[0]):
-        arguments = code.trunc(descriptor.value, INT), (out + done[0] * size).to(BYTE), size.value
-        got = Size(code, code.borrow("pread", SIZE, *arguments, offsets[done[0]].value))
+    with code.while_(lambda: done[0] < stop[0]):
+        arguments = code.trunc(descriptor.value, I32), (out + done[0] * size).to(I8), size.value
+        got = Word(code, code.extern("pread", I64, *arguments, offsets[done[0]].value))
         with code.if_else((got < size).value) as (short, whole):
             with short:
                 stop[0] = 0

@@ -13,8 +13,8 @@ from headrace.kernels.operands import LOCKED, NEVER_USED, NO_EXPERT
 from headrace.layers.experts import Experts
 from headrace.layers.scratch import aligned
 from headrace.offload.staging import Copy
-from headrace.planner.footprint import Bank, stored_layouts
-from headrace.planner.split import line_up
+from headrace.planner.footprint import MoESpec, stored_layouts
+from headrace.planner.placement import placement_order
 
 COUNTERS = 3  # after each layer's row of the LRU table, as in a `DeviceLayerCache`
 Table = TypeVar("Table", np.ndarray, Tensor)
@@ -112,7 +112,7 @@ class ExpertCache:
     """The layers' caches share one LRU `table`, so that the device can take it over for a pass."""
 
     def __init__(
-        self, specs: Sequence[Bank], layouts: Sequence[ExpertLayout], pool: range, device: torch.device
+        self, specs: Sequence[MoESpec], layouts: Sequence[ExpertLayout], pool: range, device: torch.device
     ) -> None:
         places = _deal(specs, pool)
         width = max(2, *map(len, places))
@@ -149,11 +149,11 @@ class ExpertCache:
         self.owners[beyond], self.last_used[beyond] = NO_EXPERT, LOCKED
 
 
-def _deal(specs: Sequence[Bank], pool: range) -> list[list[int]]:
+def _deal(specs: Sequence[MoESpec], pool: range) -> list[list[int]]:
     """Gives the pool's addresses to the layers in turn, so that borrowing its end costs each alike."""
     addresses: list[list[int]] = [[] for _ in specs]
     address = pool.start
-    for layer in line_up(tuple(specs)):
+    for layer in placement_order(tuple(specs)):
         if address + specs[layer].expert_bytes <= pool.stop:
             addresses[layer].append(address)
             address += specs[layer].expert_bytes

@@ -15,8 +15,8 @@ from headrace.offload.arena import Arena, Workspace
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import Arrival, Marker, TransferQueue
 from headrace.planner.execution import ExecutionPlan, TransferMode
-from headrace.planner.footprint import Bank
-from headrace.planner.passes import PassPlan
+from headrace.planner.footprint import MoESpec
+from headrace.planner.workspace import WorkspacePlan
 
 WeightGroup = tuple[range, list[ExpertMatrices]]
 """Consecutive experts that are computed together, and their matrices."""
@@ -39,7 +39,10 @@ class ResidentWeights(WeightSource):
     """Experts that never leave the device. `stacks` gives the matrices of some of a layer's."""
 
     def __init__(
-        self, specs: Sequence[Bank], plan: PassPlan, stacks: Callable[[int, range], list[ExpertMatrices]]
+        self,
+        specs: Sequence[MoESpec],
+        plan: WorkspacePlan,
+        stacks: Callable[[int, range], list[ExpertMatrices]],
     ) -> None:
         self._specs, self._plan, self._stacks = specs, plan, stacks
 
@@ -71,9 +74,9 @@ class HostStreamer(WeightSource):
     def __init__(
         self, arena: Arena, transfers: TransferQueue, plan: ExecutionPlan, workspace: Workspace
     ) -> None:
-        self._cache, self._specs, self._transfers = arena.cache, arena.plan.footprint.banks, transfers
+        self._cache, self._specs, self._transfers = arena.cache, arena.plan.footprint.moe_specs, transfers
         self._plan, self._sizes, self.table = plan, plan.workspace, workspace.table
-        buffers = workspace.scratch.take(torch.uint8, self._sizes.ring_slots, self._sizes.slot_bytes)
+        buffers = workspace.scratch.take(torch.uint8, self._sizes.stream_buffers, self._sizes.buffer_bytes)
         self._free: deque[tuple[int, Marker]] = deque((arena.address(buffer), None) for buffer in buffers)
         self._waiting, self._sent = deque[_Transfer](), deque[_Transfer]()
         if plan.cpu_experts:  # a layer's cache will not change until the CPU's share has been chosen
@@ -115,7 +118,7 @@ class HostStreamer(WeightSource):
         indices = cache.evict_for(wanted) if len(missed) and not self._plan.read_only_cache else missed[:0]
         to_cache, to_buffer = missed[: len(indices)], missed[len(indices) :]
 
-        capacity, mark, first = self._sizes.slot_bytes // spec.expert_bytes, self._transfers.mark(), 0
+        capacity, mark, first = self._sizes.buffer_bytes // spec.expert_bytes, self._transfers.mark(), 0
         while first < spec.count:
             overflow = int(to_buffer[capacity]) if len(to_buffer) > capacity else spec.count
             last = min(first + self._sizes.group_size(spec), overflow)
@@ -182,7 +185,7 @@ class DeviceFetcher(WeightSource):
     """
 
     def __init__(
-        self, arena: Arena, fetch: FetchKernels, limit: int | None, plan: PassPlan, workspace: Workspace
+        self, arena: Arena, fetch: FetchKernels, limit: int | None, plan: WorkspacePlan, workspace: Workspace
     ) -> None:
         self._arena, self._fetch, self._limit, self._plan, self._table = (
             arena,
@@ -191,14 +194,14 @@ class DeviceFetcher(WeightSource):
             plan,
             workspace.table,
         )
-        self._buffers = workspace.scratch.take(torch.uint8, plan.ring_slots * plan.slot_bytes)
+        self._buffers = workspace.scratch.take(torch.uint8, plan.stream_buffers * plan.buffer_bytes)
         self._table.invalidate()
 
     def request(self, layer: int, tiling: ExpertTiling) -> None:
         self._tiling = tiling
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
-        plan, spec, stager = self._plan, self._arena.plan.footprint.banks[layer], self._fetch.stager
+        plan, spec, stager = self._plan, self._arena.plan.footprint.moe_specs[layer], self._fetch.stager
         nbytes = min(len(self._buffers), stager.buffer_bytes) if stager else len(self._buffers)
         room = nbytes // spec.expert_bytes
         size = min(plan.group_size(spec), spec.count if plan.tokens * spec.chosen <= room else room)

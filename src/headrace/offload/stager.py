@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from headrace.kernels import staging as words
-from headrace.kernels.cpu.crew import Argument, Words
+from headrace.kernels.cpu.launcher import Argument, Arguments
 from headrace.kernels.cpu.staging import Layer, Part, Queue, stage_experts
 from headrace.kernels.staging import SLICES, StagingQueue
 from headrace.offload.expert_cache import ExpertCache, ExpertLayout
@@ -44,18 +44,18 @@ class Stager:
         )
         self._header, self._ready = header.numpy(), ready.numpy()
 
-        def layer(layout: ExpertLayout, expert_bytes: int) -> Words:
+        def layer(layout: ExpertLayout, expert_bytes: int) -> Arguments:
             parts = [
-                Words(
+                Arguments(
                     Part[Argument](torch.from_numpy(ram.host_addresses(tensor, layout.count)), nbytes, offset)
                 )
                 for tensor, nbytes, offset in layout.parts
             ]
-            return Words(Layer[Argument](expert_bytes, len(parts), Words(parts)))
+            return Arguments(Layer[Argument](expert_bytes, len(parts), Arguments(parts)))
 
         done, buffer = torch.zeros(most, dtype=torch.int64), torch.from_numpy(transfers.staging.memory)
-        layers = Words(map(layer, self._layouts, self._expert_bytes))
-        self._record = Words(Queue[Argument](header, experts, ready, done, buffer, layers))
+        layers = Arguments(map(layer, self._layouts, self._expert_bytes))
+        self._record = Arguments(Queue[Argument](header, experts, ready, done, buffer, layers))
         self.job = stage_experts().address, self._record.address  # for the threads that serve it
 
     @property

@@ -15,7 +15,7 @@ import numpy as np
 
 from headrace.formats.gguf import StoredTensor
 from headrace.kernels.cpu.staging import copy_all
-from headrace.kernels.cpu.team import Team
+from headrace.kernels.cpu.thread_pool import ThreadPool
 from headrace.offload.disk import Drives
 from headrace.offload.pinning import anonymous_memory
 from headrace.platforms.files import BLOCK
@@ -132,7 +132,7 @@ class PageableSender:
     def __init__(self, memory: np.ndarray, threads: int) -> None:
         self._buffers, self._pool, self._copy_all = (
             _unused(memory, PAGEABLE_BUFFERS),
-            Team(threads),
+            ThreadPool(threads),
             copy_all().call,
         )
         self.close = self._pool.close
@@ -141,7 +141,7 @@ class PageableSender:
         self, uploads: Iterable[Upload], upload: Callable[[int, int, int], None], fence: Callable[[], Fence]
     ) -> None:
         """Calls `upload` with the same bytes in pinned memory, and `fence` after each buffer's."""
-        with self._pool.at_work():
+        with self._pool.awake():
             for parts in _packed(uploads, len(self._buffers[0][0])):
                 buffer, emptied = self._buffers[0]
                 if emptied:

@@ -16,7 +16,7 @@ from headrace.offload.sources import DeviceFetcher, FetchKernels, HostStreamer, 
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import TransferQueue
 from headrace.planner.execution import ExecutionPlan, TransferMode
-from headrace.planner.split import Split
+from headrace.planner.placement import Placement
 from headrace.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ FETCH_ALIGNMENT = 16  # bytes
 
 
 class WeightStreamer:
-    def __init__(self, arena: Arena, transfers: TransferQueue, placement: Split) -> None:
+    def __init__(self, arena: Arena, transfers: TransferQueue, placement: Placement) -> None:
         self.transfers, self.placement = transfers, placement
         self.fetch: FetchKernels | None = None  # once loaded, if a kernel can reach every offloaded expert
         self._arena, self._cache = arena, arena.cache
@@ -50,12 +50,12 @@ class WeightStreamer:
         for layer, cache in enumerate(self._cache.layers):
             indices = cache.evict_for(np.ones_like(cache.present))
             self.transfers.send_now(cache.put(np.flatnonzero(~cache.present)[: len(indices)], indices))
-            if not self._arena.plan.streams:  # they will never move, so one table serves every pass
+            if not self._arena.plan.offloads:  # they will never move, so one table serves every pass
                 addresses = cache.addresses_of(range(cache.layout.count))
                 self._arena.short.table.layers[layer].copy_(torch.from_numpy(addresses))
             progress("Loading", layer + 1, len(self._cache.layers))
         self.transfers.finish_loading()
-        if self._arena.plan.streams and self.placement.diskless:
+        if self._arena.plan.offloads and self.placement.diskless:
             self._cache.lock(self.placement.first_in_ram)
             self.fetch = self.fetch_kernels(kernels) if self.transfers.pins else None
 
@@ -92,7 +92,7 @@ class WeightStreamer:
                 self.transfers.reset()
             self.transfers.drives.check()
         except HeadraceError:
-            if idle and self._arena.plan.streams:  # some experts may have come since the change
+            if idle and self._arena.plan.offloads:  # some experts may have come since the change
                 self._cache.clear()
             raise
 
@@ -104,7 +104,9 @@ class WeightStreamer:
         arena = self._arena
         with ExitStack() as stack:
             if plan.transfer is TransferMode.RESIDENT:
-                yield ResidentWeights(arena.plan.footprint.banks, plan.workspace, arena.short.table.stacks)
+                yield ResidentWeights(
+                    arena.plan.footprint.moe_specs, plan.workspace, arena.short.table.stacks
+                )
             elif self.fetch and plan.transfer is TransferMode.DEVICE_ON_DEMAND:
                 if not isinstance(outer, DeviceFetcher):  # else the device has the table already
                     stack.enter_context(self._table_on_device(self.fetch.stager, plan.read_only_cache))

@@ -5,9 +5,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from headrace.kernels.operands import MAX_GEMV_TOKENS
+from headrace.planner.cpu_costs import CpuRates
 from headrace.planner.memory import MemoryPlan
-from headrace.planner.passes import PIECE_TOKENS, PassPlan
-from headrace.planner.prices import LaneRates
+from headrace.planner.workspace import CHUNK_TOKENS, WorkspacePlan
 
 
 class TransferMode(Enum):
@@ -32,12 +32,12 @@ class Capabilities(NamedTuple):
     device_fetch: bool = False  # a kernel can reach every offloaded expert
     staged: bool = False  # some of those only once the CPU has copied them into pinned memory
     cpu_expert_tokens: int = 0  # the longest pass that CPU experts can serve
-    cpu_rates: LaneRates | None = None  # if measured, and no expert is on disk
+    cpu_rates: CpuRates | None = None  # if measured, and no expert is on disk
 
 
 @dataclass(frozen=True)
 class ExecutionPlan:
-    workspace: PassPlan  # with the padded token count, and whether activations are offloaded
+    workspace: WorkspacePlan  # with the padded token count, and whether activations are offloaded
     transfer: TransferMode
     cpu_experts: bool  # the CPU computes some of the misses
     graph: GraphMode
@@ -52,33 +52,31 @@ class ExecutionPlan:
 def plan_execution(
     memory: MemoryPlan,
     machine: Capabilities,
-    workspace: PassPlan,
+    workspace: WorkspacePlan,
     *,
     decode: bool = False,
     interleaved: bool = False,
 ) -> ExecutionPlan:
     """Plans a pass of the `workspace`'s size. In a `decode` step each token is a slice of its own."""
-    specs, tokens = memory.footprint.banks, workspace.tokens
-    cpu_can = memory.streams and tokens <= machine.cpu_expert_tokens
+    specs, tokens = memory.footprint.moe_specs, workspace.tokens
+    cpu_can = memory.offloads and tokens <= machine.cpu_expert_tokens
     if cpu_can and machine.cpu_rates and not machine.staged:
         workspace = machine.cpu_rates.extended(workspace, specs)
-    cpu_experts = cpu_can and not workspace.ahead
+    cpu_experts = cpu_can and not workspace.prefetch
 
     # Misses that are staged, or left by the CPU, lie scattered, and would cost the host a copy each.
-    scattered = (cpu_experts or machine.staged) and not workspace.ahead
-    if not memory.streams:
+    scattered = (cpu_experts or machine.staged) and not workspace.prefetch
+    if not memory.offloads:
         transfer = TransferMode.RESIDENT
     elif machine.device_fetch and (workspace.sparse or scattered):
         transfer = TransferMode.DEVICE_ON_DEMAND
     else:
-        transfer = TransferMode.PREFETCH if workspace.ahead else TransferMode.HOST_ON_DEMAND
+        transfer = TransferMode.PREFETCH if workspace.prefetch else TransferMode.HOST_ON_DEMAND
 
     if not machine.gpu:
-        graph = GraphMode.FULL if not memory.streams and tokens <= MAX_GEMV_TOKENS else GraphMode.EAGER
+        graph = GraphMode.FULL if not memory.offloads and tokens <= MAX_GEMV_TOKENS else GraphMode.EAGER
     elif transfer in (TransferMode.RESIDENT, TransferMode.DEVICE_ON_DEMAND):
-        graph = GraphMode.FULL if tokens <= PIECE_TOKENS else GraphMode.EAGER
+        graph = GraphMode.FULL if tokens <= CHUNK_TOKENS else GraphMode.EAGER
     else:  # the launches must not depend on how many experts miss
-        graph = (
-            GraphMode.PIECEWISE if decode and all(map(workspace.takes_at_once, specs)) else GraphMode.EAGER
-        )
+        graph = GraphMode.PIECEWISE if decode and all(map(workspace.is_one_group, specs)) else GraphMode.EAGER
     return ExecutionPlan(workspace, transfer, cpu_experts, graph, interleaved)

@@ -11,13 +11,13 @@ from headrace.kernels.quant.codebooks import GRIDS
 from headrace.layers.experts import Experts
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.models.model import Model
-from headrace.planner.rehearsal import Rehearsal
+from headrace.planner.dry_run import DryRun
 from headrace.sizes import MIB
 
 # Slots for carries: at least the one that a pass reads and the one it writes. Others wait on the host.
-FEWEST_CARRIES, MOST_CARRIES, CARRIES_BYTES = 2, 16, 256 * MIB
+MIN_STATES, MAX_STATES, STATES_BYTES = 2, 16, 256 * MIB
 GRAPH_BYTES = MIB // 2  # that the driver takes on the card, for each layer of each graph
-PROMPT_GRAPHS = 5  # that always have room: up to 32 tokens, launching would take longer than the link
+PREFILL_GRAPHS = 5  # that always have room: up to 32 tokens, launching would take longer than the link
 INDEX_BYTES = (
     1 + 3 * 8 + 2 * 4 * len(SequenceSlice._fields)
 )  # for each token, which at worst is a span and a leg
@@ -28,7 +28,7 @@ ROUND_FROM, EXPAND_GRIDS_FROM, EXPAND_EXPERTS_FROM = 96, 176, 320
 
 
 @dataclass(frozen=True)
-class Bank:
+class MoESpec:
     """One layer's experts."""
 
     count: int
@@ -36,12 +36,12 @@ class Bank:
     expert_bytes: int  # in the cache or the ring
     expanded_bytes: int  # 0 where kernels never expand
     row_bytes: int  # of one (token, expert) pair's hidden values and answer
-    rounded_bytes: int = 0  # of one token's input, if a long pass multiplies in int8
+    quantized_input_bytes: int = 0  # of one token's input, if a long pass multiplies in int8
     busy_from: int = ROUND_FROM  # tokens for the average expert, from which it is expanded
 
 
 @dataclass(frozen=True)
-class Line:
+class LinearSize:
     """Bytes that grow with a count of tokens."""
 
     base: int
@@ -54,28 +54,28 @@ class Line:
 @dataclass(frozen=True)
 class Footprint:
     weights: int  # all but the experts and the embeddings
-    state: Line  # by the context
-    carried: Line  # by the tokens of a pass: what lives from one step of a layer to the next
-    piece: Line  # by the tokens of a piece: a step's own scratch
-    head: Line  # by the rows of logits
-    banks: tuple[Bank, ...]
-    carry_slots: int = MOST_CARRIES
+    state: LinearSize  # by the context
+    carried: LinearSize  # by the tokens of a pass: what lives from one step of a layer to the next
+    piece: LinearSize  # by the tokens of a piece: a step's own scratch
+    head: LinearSize  # by the rows of logits
+    moe_specs: tuple[MoESpec, ...]
+    state_count: int = MAX_STATES
     pads: bool = False  # whether passes are padded, to sizes that graphs can be recorded for
-    step_graphs: int = 0  # one for each number of sequences that may decode at once
-    loose: int = 0  # outside the arena
+    decode_graphs: int = 0  # one for each number of sequences that may decode at once
+    outside_arena: int = 0  # outside the arena
     distinct_layers: tuple[int, ...] = ()  # between them, these call every kernel that any layer does
     draft_tokens: int = 0  # the most in a step that checks guesses
-    draft_carries: int = 0  # of the `carry_slots`, those that only such a step needs
-    parkable: int = 0  # of the bytes carried for a token, those that may wait in RAM
+    draft_states: int = 0  # of the `state_count`, those that only such a step needs
+    offloadable: int = 0  # of the bytes carried for a token, those that may wait in RAM
 
     def with_carries(self, count: int, nbytes: int) -> "Footprint":
         """So many more slots, of that size."""
         state = replace(self.state, base=self.state.base + count * nbytes)
-        return replace(self, state=state, carry_slots=self.carry_slots + count)
+        return replace(self, state=state, state_count=self.state_count + count)
 
     @property
     def expert_bytes(self) -> int:
-        return sum(bank.count * bank.expert_bytes for bank in self.banks)
+        return sum(spec.count * spec.expert_bytes for spec in self.moe_specs)
 
 
 def stored_layouts(experts: Experts) -> dict[str, Layout]:
@@ -93,45 +93,47 @@ def measure(model: Model, backend: Backend) -> Footprint:
     size = {"token": 0, "sequence": 0}
     for state in source.states:
         size[state.per] += state.nbytes
-    banks = tuple(bank_of(layer.experts, backend) for layer in model.layers)
+    moe_specs = tuple(moe_spec_of(layer.experts, backend) for layer in model.layers)
     width = model.expert_width
     residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.dtype.itemsize * width, 4 * width
-    choices = 8 * max(bank.chosen for bank in banks)
+    choices = 8 * max(spec.chosen for spec in moe_specs)
     # A ring can be rewound a little as it is. A recurrent state needs a slot for a snapshot.
-    fewest = FEWEST_CARRIES + any(state.per == "sequence" and not state.slack for state in source.states)
-    slots = min(max(fewest, CARRIES_BYTES // max(1, size["sequence"])), MOST_CARRIES)
-    slots += FEWEST_CARRIES * (source.options.slots - 1)
-    rehearsal, graphs = Rehearsal(model, backend), source.options.slots + PROMPT_GRAPHS
+    fewest = MIN_STATES + any(state.per == "sequence" and not state.slack for state in source.states)
+    slots = min(max(fewest, STATES_BYTES // max(1, size["sequence"])), MAX_STATES)
+    slots += MIN_STATES * (source.options.slots - 1)
+    rehearsal, graphs = DryRun(model, backend), source.options.slots + PREFILL_GRAPHS
     return Footprint(
         weights,
-        state=Line(slots * size["sequence"] + len(source.states) * ALIGNMENT, size["token"]),
-        carried=Line(10 * ALIGNMENT, residual + inputs + answer + choices + INDEX_BYTES),
+        state=LinearSize(slots * size["sequence"] + len(source.states) * ALIGNMENT, size["token"]),
+        carried=LinearSize(10 * ALIGNMENT, residual + inputs + answer + choices + INDEX_BYTES),
         piece=_line(rehearsal.piece_bytes),
         head=_line(rehearsal.head_bytes),
-        banks=banks,
-        carry_slots=slots,
+        moe_specs=moe_specs,
+        state_count=slots,
         pads=backend.tensor_cores,
-        step_graphs=source.options.slots,
-        loose=rehearsal.loose_bytes() + graphs * len(banks) * GRAPH_BYTES,
+        decode_graphs=source.options.slots,
+        outside_arena=rehearsal.loose_bytes() + graphs * len(moe_specs) * GRAPH_BYTES,
         distinct_layers=rehearsal.distinct_layers,
-        parkable=residual if backend.tensor_cores and residual > 2 * (inputs + answer) else 0,
+        offloadable=residual if backend.tensor_cores and residual > 2 * (inputs + answer) else 0,
     )
 
 
-def _line(nbytes: Callable[[int], int]) -> Line:
+def _line(nbytes: Callable[[int], int]) -> LinearSize:
     """One token shows what is fixed and what alignment wastes; at ALIGNMENT tokens nothing is wasted."""
-    return Line(nbytes(1), -(-nbytes(ALIGNMENT) // ALIGNMENT))
+    return LinearSize(nbytes(1), -(-nbytes(ALIGNMENT) // ALIGNMENT))
 
 
-def bank_of(experts: Experts, backend: Backend) -> Bank:
+def moe_spec_of(experts: Experts, backend: Backend) -> MoESpec:
     layouts = [weight.layout for weight in experts.matrices]
     stored = sum(aligned(part.nbytes) for part in stored_layouts(experts).values())
     row_bytes = (experts.hidden + experts.width) * backend.ffn_dtype.itemsize
     if backend.uses_int8(*layouts):
         *_, up, down = rounded = [layout._replace(type=Type.I8) for layout in layouts]
         expanded = sum(layout.nbytes for layout in rounded)
-        return Bank(experts.count, experts.chosen, stored, expanded, row_bytes + down.row_bytes, up.row_bytes)
+        return MoESpec(
+            experts.count, experts.chosen, stored, expanded, row_bytes + down.row_bytes, up.row_bytes
+        )
     sizes = backend.dtype.itemsize * (len(layouts) - 1) + backend.ffn_dtype.itemsize
     expanded = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.int8_gemm else 0
     busy_from = EXPAND_GRIDS_FROM if any(layout.type in GRIDS for layout in layouts) else EXPAND_EXPERTS_FROM
-    return Bank(experts.count, experts.chosen, stored, expanded, row_bytes, busy_from=busy_from)
+    return MoESpec(experts.count, experts.chosen, stored, expanded, row_bytes, busy_from=busy_from)

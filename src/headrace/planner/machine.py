@@ -3,9 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from statistics import harmonic_mean
+from typing import Annotated, NamedTuple
 
+from pydantic import Field
+
+from headrace.errors import HeadraceError
 from headrace.kernels.gpu.tiles import GpuSpec
-from headrace.planner.prices import LaneRates
+from headrace.planner.cpu_costs import CpuRates
+from headrace.sizes import parse_rate
 
 KINDS = {"link", "lookup", "launches", "memory", "combine", "sort", "dense", "grouped", "integer"}
 KINDS |= {"expand", "decode", "attend", "delta_rule", "scan"}
@@ -30,7 +35,7 @@ class Machine:
     """
 
     name: str
-    card: GpuSpec | None  # a CPU has none
+    gpu: Annotated[GpuSpec | None, Field(alias="card")]  # a CPU has none
     integers: bool  # whether `--products auto` chooses int8
     rates: dict[str, float]
 
@@ -41,12 +46,14 @@ class Machine:
         )
 
     @property
-    def lane(self) -> LaneRates | None:
+    def lane(self) -> CpuRates | None:
         if "lane" not in self.rates:
             return None
-        return LaneRates(min(FETCH_RATE, self.rate("link")), self.rate("lane"), self.rate("lane_further"))
+        return CpuRates(min(FETCH_RATE, self.rate("link")), self.rate("lane"), self.rate("lane_further"))
 
-    def without_lane(self) -> "Machine":
+    def with_cpu_rates(self, rates: CpuRates | None) -> "Machine":
+        if rates:
+            return self.with_rates(lane=rates.first, lane_further=rates.further)
         return replace(self, rates={name: rate for name, rate in self.rates.items() if name != "lane"})
 
     def is_whole(self) -> bool:
@@ -54,13 +61,79 @@ class Machine:
         found = {name.partition(" ")[0] for name in self.rates}
         usable = all(0 < rate < math.inf for rate in self.rates.values())
         return (
-            usable
-            and found >= KINDS
-            and (not self.card or (found >= CARD_KINDS and self.card.processors > 0))
+            usable and found >= KINDS and (not self.gpu or (found >= CARD_KINDS and self.gpu.processors > 0))
         )
 
     def limited(self, link_limit: int | None) -> "Machine":
-        return self.but(link=min(self.rate("link"), link_limit or math.inf))
+        return self.with_rates(link=min(self.rate("link"), link_limit or math.inf))
 
-    def but(self, **rates: float | None) -> "Machine":
+    def with_rates(self, **rates: float | None) -> "Machine":
         return replace(self, rates=self.rates | {name: rate for name, rate in rates.items() if rate})
+
+
+# MERGED: Cards and links that one need not own. docs/planner.md says where each figure is from.
+SIXTEEN_LANES = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 43e9}  # what a copy reaches, not the wire's rate
+LINKS = SIXTEEN_LANES | {"thunderbolt": 6e9}
+LINKS |= {
+    f"{name}x{lanes}": rate * lanes / 16 for name, rate in SIXTEEN_LANES.items() for lanes in (4, 8, 16)
+}
+DEFAULT_DISK_RATE = 3.5e9
+
+
+class Datasheet(NamedTuple):
+    gibibytes: int
+    processors: int
+    megahertz: int
+    gigabytes: int  # a second, of its memory
+    link: str
+    hopper: bool = False
+
+
+DATASHEETS = {
+    "rtx-3060": Datasheet(12, 28, 1777, 360, "pcie4"),
+    "rtx-3090": Datasheet(24, 82, 1695, 936, "pcie4"),
+    "rtx-4060": Datasheet(8, 24, 2460, 272, "pcie4x8"),
+    "rtx-4060-ti": Datasheet(8, 34, 2535, 288, "pcie4x8"),
+    "rtx-4060-ti-16gb": Datasheet(16, 34, 2535, 288, "pcie4x8"),
+    "rtx-4070": Datasheet(12, 46, 2475, 504, "pcie4"),
+    "rtx-4090": Datasheet(24, 128, 2520, 1008, "pcie4"),
+    "rtx-5090": Datasheet(32, 170, 2407, 1792, "pcie5"),
+    "h100": Datasheet(80, 132, 1830, 3350, "pcie5", hopper=True),
+    "h200": Datasheet(141, 132, 1830, 4800, "pcie5", hopper=True),
+}
+
+# What our kernels reach on Hopper cards, fitted to whole runs: shares of the memory's rate,
+BY_BYTE = {"memory": 0.85, "combine": 0.6, "expand": 0.29}
+# and amounts for each processor's clock tick.
+BY_TICK = {"decode": 12, "sort": 0.6, "delta_rule": 25, "scan": 21}
+ON_HOPPER = {"dense": 2320, "grouped": 2150, "attend": 1650, "prefix": 2570, "integer": 2000}
+# A guess: three quarters of the 512 operations that a GeForce can do, and half of its 2,048 in int8.
+ON_GEFORCE = {"dense": 384, "grouped": 384, "attend": 384, "prefix": 384, "integer": 1024}
+ON_THE_HOST = {"launches": 4e4, "lookup": 2e9, "lane": 40e9, "lane_further": 150e9}
+
+
+def find_datasheet(name: str) -> Datasheet:
+    key = "-".join(name.lower().replace("_", " ").split())
+    if sheet := DATASHEETS.get(key) or DATASHEETS.get(f"rtx-{key.removeprefix('rtx')}"):
+        return sheet
+    raise HeadraceError(f"--gpu {name!r} has no data sheet here; choose from {', '.join(DATASHEETS)}")
+
+
+def parse_pcie_rate(name: str) -> float:
+    try:
+        return LINKS.get(name.strip().lower()) or parse_rate(name)
+    except HeadraceError:
+        raise HeadraceError(
+            f"--link {name!r} is neither a rate like 6GB/s nor one of {', '.join(LINKS)}"
+        ) from None
+
+
+def estimate_machine(name: str, sheet: Datasheet) -> Machine:
+    ticks, by_tick = (
+        sheet.processors * sheet.megahertz * 1e6,
+        BY_TICK | (ON_HOPPER if sheet.hopper else ON_GEFORCE),
+    )
+    rates = {kind: amount * ticks for kind, amount in by_tick.items()}
+    rates |= {kind: share * sheet.gigabytes * 1e9 for kind, share in BY_BYTE.items()}
+    rates |= ON_THE_HOST | {"link": LINKS[sheet.link]}
+    return Machine(name, GpuSpec(sheet.processors, sheet.hopper), not sheet.hopper, rates)

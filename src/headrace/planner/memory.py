@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from headrace.errors import BudgetError
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.planner.footprint import GRAPH_BYTES, Footprint
-from headrace.planner.passes import PADDED_SIZES, UNIT_STEP, USUAL_UNIT, PassPlan, plan_pass
+from headrace.planner.workspace import PADDED_SIZES, UNIT_STEP, USUAL_UNIT, WorkspacePlan, plan_workspace
 from headrace.sizes import GIB, MIB, format_size
 
 SHORT_PASS = 32  # tokens; decode and short prompts have a workspace of their own, and borrow nothing
@@ -41,7 +41,7 @@ class MemoryPlan:
     pool_bytes: int  # the expert cache, and what long passes borrow
     longest_pass: int
     spare_bytes: int  # of the budget, beyond the arena
-    longest_held: int  # a longer pass parks its residual
+    longest_resident: int  # a longer pass parks its residual
 
     @property
     def state_bytes(self) -> int:
@@ -52,29 +52,33 @@ class MemoryPlan:
         return self.footprint.weights + self.state_bytes + self.short_bytes + self.pool_bytes
 
     @cached_property
-    def streams(self) -> bool:
+    def offloads(self) -> bool:
         """Whether an expert can ever be absent."""
-        return self.pool_bytes < self.footprint.expert_bytes + self.largest_loan
+        return self.pool_bytes < self.footprint.expert_bytes + self.largest_workspace
 
     @cached_property
-    def largest_loan(self) -> int:
-        return max(self.for_pass(tokens).nbytes for tokens in (self.longest_held, self.longest_pass))
+    def largest_workspace(self) -> int:
+        return max(self.workspace_for(tokens).nbytes for tokens in (self.longest_resident, self.longest_pass))
 
-    def for_pass(self, tokens: int) -> PassPlan:
-        return plan_pass(self.footprint, tokens, self.unit, self.parks(tokens))
+    def workspace_for(self, tokens: int) -> WorkspacePlan:
+        return plan_workspace(self.footprint, tokens, self.unit, self.parks(tokens))
 
     def parks(self, tokens: int) -> bool:
-        return self.longest_held < min(tokens, self.longest_pass)
+        return self.longest_resident < min(tokens, self.longest_pass)
 
     @property
-    def parking_bytes(self) -> int:
-        return self.parks(self.longest_pass) * self.longest_pass * self.footprint.parkable
+    def activation_offload_bytes(self) -> int:
+        return self.parks(self.longest_pass) * self.longest_pass * self.footprint.offloadable
 
     def passes(self, tokens: int) -> int:
         """Parking costs each layer a trip of the residual, and another pass costs it one of the experts."""
-        held, parked = (-(-tokens // longest) for longest in (self.longest_held, self.longest_pass))
-        trips = tokens * self.footprint.parkable * len(self.footprint.banks)
-        return parked if trips < (held - parked) * self.footprint.expert_bytes else held
+        held, activation_offload = (
+            -(-tokens // longest) for longest in (self.longest_resident, self.longest_pass)
+        )
+        trips = tokens * self.footprint.offloadable * len(self.footprint.moe_specs)
+        return (
+            activation_offload if trips < (held - activation_offload) * self.footprint.expert_bytes else held
+        )
 
 
 def tightest(budgets: list[Budget], state_bytes: int) -> Budget:
@@ -86,7 +90,7 @@ def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> Me
     state = aligned(footprint.state(context))
     budget = tightest(budgets, state)
     room = budget.arena_bytes(state) - footprint.weights - state
-    spare = room - plan_pass(footprint, SHORT_PASS, 0).nbytes
+    spare = room - plan_workspace(footprint, SHORT_PASS, 0).nbytes
     if spare < 0:
         remedy = ", or a smaller context (-c)" if budget.counts_state else ""
         raise BudgetError(
@@ -97,12 +101,12 @@ def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> Me
     units = range(smallest, min(LARGEST_UNIT, spare // 7) + 1, UNIT_STEP)
 
     def workspaces(unit: int) -> int:
-        return sum(plan_pass(footprint, tokens, unit).nbytes for tokens in (SHORT_PASS, context))
+        return sum(plan_workspace(footprint, tokens, unit).nbytes for tokens in (SHORT_PASS, context))
 
     unit = units[max(0, bisect_right(units, room, key=workspaces) - 1)]
     if unit > USUAL_UNIT and (beside := room - footprint.expert_bytes) >= workspaces(USUAL_UNIT):
         # It is worth less than holding every expert, and less than the graphs of a model that is held whole.
-        beside -= PADDED_SIZES * len(footprint.banks) * GRAPH_BYTES
+        beside -= PADDED_SIZES * len(footprint.moe_specs) * GRAPH_BYTES
         unit = max(USUAL_UNIT, units[max(0, bisect_right(units, beside, key=workspaces) - 1)])
     return _divide(footprint, context, room, unit)
 
@@ -121,13 +125,15 @@ def plan_default_context(plan_for: Callable[[int], MemoryPlan], trained: int) ->
 
 
 def _divide(footprint: Footprint, context: int, room: int, unit: int) -> MemoryPlan:
-    def workspace(tokens: int, parked: bool = False) -> int:
-        return plan_pass(footprint, tokens, unit, parked).nbytes
+    def workspace(tokens: int, activation_offload: bool = False) -> int:
+        return plan_workspace(footprint, tokens, unit, activation_offload).nbytes
 
     short = workspace(SHORT_PASS)
     pool = min((room - short) // ALIGNMENT * ALIGNMENT, footprint.expert_bytes + workspace(context))
     held = max(bisect_right(range(1, context + 1), pool, key=workspace), SHORT_PASS)
-    lengths = range(1, min(context, MOST_PARKED_BYTES // footprint.parkable) + 1 if footprint.parkable else 0)
-    longest = max(held, bisect_right(lengths, pool, key=partial(workspace, parked=True)))
+    lengths = range(
+        1, min(context, MOST_PARKED_BYTES // footprint.offloadable) + 1 if footprint.offloadable else 0
+    )
+    longest = max(held, bisect_right(lengths, pool, key=partial(workspace, activation_offload=True)))
     plan = MemoryPlan(footprint, context, unit, short, pool, longest, room - short - pool, held)
     return plan if plan.passes(context) < -(-context // held) else replace(plan, longest_pass=held)

@@ -21,7 +21,7 @@ from headrace.layers.weights import Weight
 from headrace.models.model import Model
 from headrace.offload.disk import Drives, read_scattered
 from headrace.offload.pinning import transfer_buffer
-from headrace.planner.passes import PIECE_TOKENS
+from headrace.planner.workspace import CHUNK_TOKENS
 
 PADDED_SEGMENTS = 4
 Rows = tuple[Layout, Tensor]  # of a table, and uint8 [tokens, bytes]
@@ -65,7 +65,7 @@ class ForwardBatch:
     """
 
     def __init__(self, entries: Sequence[BatchEntry], rows: int, *, padded: bool) -> None:
-        self.entries, self.rows, size = entries, rows, PIECE_TOKENS
+        self.entries, self.rows, size = entries, rows, CHUNK_TOKENS
         segments, ids, positions, cells = list[SequenceSlice](), array("q"), array("q"), array("q")
         for entry in entries:
             own, cell = entry.positions, entry.sequence.kv_start

@@ -21,7 +21,7 @@ from headrace.offload.cpu_experts import ExpertExecutor
 from headrace.offload.sources import WeightSource
 from headrace.planner.execution import ExecutionPlan
 from headrace.planner.memory import SHORT_PASS
-from headrace.planner.passes import HEAD_ROWS, PIECE_TOKENS, SEATS
+from headrace.planner.workspace import ACTIVATION_BUFFERS, CHUNK_TOKENS, HEAD_ROWS
 from headrace.runner.batch import BatchEntry, Chunk, ForwardBatch, InputReader
 from headrace.runner.logits import Logits
 from headrace.runner.moe import run_experts
@@ -50,15 +50,19 @@ class ForwardPass:
             range(len(model.layers)),
         )
         self._model, self._scratch, self._executor, self._activations = model, scratch, executor, activations
-        self._specs, self._sizes, tokens = arena.plan.footprint.banks, plan.workspace, plan.workspace.tokens
+        self._specs, self._sizes, tokens = (
+            arena.plan.footprint.moe_specs,
+            plan.workspace,
+            plan.workspace.tokens,
+        )
         dequantized = (
-            scratch.take(torch.uint8, self._sizes.expansion_bytes) if self._sizes.expansion_bytes else None
+            scratch.take(torch.uint8, self._sizes.dequant_bytes) if self._sizes.dequant_bytes else None
         )
         self._ops = Ops(backend, arena.places, scratch, dequantized)
-        rows = (SEATS, PIECE_TOKENS) if self._sizes.parked else (tokens,)
+        rows = (ACTIVATION_BUFFERS, CHUNK_TOKENS) if self._sizes.activation_offload else (tokens,)
         self._x = scratch.take(torch.float32, *rows, *model.carried_shape)
         self._expert_outputs = scratch.take(torch.float32, tokens * model.expert_width)
-        self._padded = arena.plan.footprint.pads and 2 < tokens <= PIECE_TOKENS
+        self._padded = arena.plan.footprint.pads and 2 < tokens <= CHUNK_TOKENS
         self.batch = ForwardBatch(entries, tokens, padded=self._padded)
         self._batch_data = scratch.take(torch.uint8, len(self.batch.data))
 
@@ -82,7 +86,7 @@ class ForwardPass:
             some = torch.from_numpy(rows[first : first + HEAD_ROWS])
             with self._scratch.scope():
                 x = self._scratch.take(torch.float32, len(some), *self._model.carried_shape)
-                if self._sizes.parked:
+                if self._sizes.activation_offload:
                     self._offloaded.select(some, x)
                 else:
                     torch.index_select(self._x, 0, some.to(x.device, non_blocking=True), out=x)
@@ -91,7 +95,7 @@ class ForwardPass:
 
     def close(self) -> None:
         """No copy may be under way once its memory goes back."""
-        if self._sizes.parked:
+        if self._sizes.activation_offload:
             self._activations.synchronize()
 
     def _run_layers(self, layers: Iterable[int]) -> Iterator[int]:
@@ -132,7 +136,9 @@ class ForwardPass:
     def _residuals(self) -> Iterator[tuple[Chunk, Tensor]]:
         """Each chunk with its residual on the device."""
         residuals = (
-            self._offloaded.chunks() if self._sizes.parked else (self._x[c.rows] for c in self._chunks)
+            self._offloaded.chunks()
+            if self._sizes.activation_offload
+            else (self._x[c.rows] for c in self._chunks)
         )
         return zip(self._chunks, residuals, strict=True)
 

@@ -14,8 +14,8 @@ import torch
 from torch.cuda import CUDAGraph
 
 from headrace.kernels.backend import Backend
-from headrace.kernels.cpu.crew import Call, make
-from headrace.kernels.cpu.launch import CpuKernels
+from headrace.kernels.cpu.kernels import CpuKernels
+from headrace.kernels.cpu.launcher import Call, run_calls
 from headrace.kernels.gpu.attention import prefix
 from headrace.kernels.operands import ExpertTiling
 from headrace.kernels.reference import Kernels
@@ -25,7 +25,7 @@ from headrace.offload.sources import HostStreamer, WeightGroup, WeightSource
 from headrace.offload.transfer import Marker, TransferQueue
 from headrace.planner.execution import ExecutionPlan, GraphMode
 from headrace.planner.footprint import INDEX_BYTES
-from headrace.planner.passes import PIECE_TOKENS
+from headrace.planner.workspace import CHUNK_TOKENS
 from headrace.runner.batch import InputReader
 from headrace.runner.forward import ForwardPass
 
@@ -54,7 +54,7 @@ class CudaGraphs:
         self._by_shape: dict[tuple[object, ...], _Capture] = {}
         sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in model.tables)]
         sizes += [model.ngrams.layout.row_bytes] if model.ngrams else []
-        self._input_bytes, self._model = PIECE_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT, model
+        self._input_bytes, self._model = CHUNK_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT, model
         # Graphs share their memory only if they were captured on the same stream.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._replayed = torch.cuda.Event()
@@ -171,9 +171,9 @@ class CpuGraphs:
             yield from layers
         elif graph := self._by_shape.get(forward.batch.shape):
             for done, calls in enumerate(graph[:-1], 1):
-                make(calls)
+                run_calls(calls)
                 yield done
-            make(graph[-1])
+            run_calls(graph[-1])
         else:
             self._by_shape[forward.batch.shape] = yield from self._recorder.record(layers)
 
@@ -199,5 +199,5 @@ class _Recorder:
         return partial(self._record, kernel) if self._calls else getattr(self._kernels, kernel)
 
     def _record(self, kernel: str, *arguments: Any, **keywords: Any) -> None:
-        make(calls := self._kernels.calls_for(kernel, *arguments, **keywords))
+        run_calls(calls := self._kernels.calls_for(kernel, *arguments, **keywords))
         self._calls[-1] += calls

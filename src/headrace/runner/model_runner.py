@@ -54,9 +54,11 @@ class ModelRunner:
         self.streamer, self.workers, transfers = streamer, workers, streamer.transfers
         self._on_gpu = backend.device.type == "cuda"
         self._inputs = InputReader(model, transfers.drives, pinned=self._on_gpu)
-        self._activations = HostActivations(arena.plan.parking_bytes, backend.device, transfers.pinner)
+        self._activations = HostActivations(
+            arena.plan.activation_offload_bytes, backend.device, transfers.pinner
+        )
         self.graphs: Graphs = CudaGraphs(backend, model, transfers) if self._on_gpu else CpuGraphs(backend)
-        self._workspace_for = lru_cache(64)(arena.plan.for_pass)
+        self._workspace_for = lru_cache(64)(arena.plan.workspace_for)
         self._active: list[ForwardPass] = []
 
     def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle:

@@ -10,16 +10,16 @@ from headrace.layers.router import Routing
 from headrace.layers.scratch import Scratch
 from headrace.offload.cpu_experts import ExpertExecutor
 from headrace.offload.sources import WeightSource
-from headrace.planner.footprint import Bank
-from headrace.planner.passes import PassPlan, expands, most_tiles, tile_rows
+from headrace.planner.footprint import MoESpec
+from headrace.planner.workspace import WorkspacePlan, dequantizes, max_tiles, tile_rows
 
 
 def run_experts(
     ops: Ops,
-    plan: PassPlan,
+    plan: WorkspacePlan,
     weights: WeightSource,
     layer: int,
-    spec: Bank,
+    spec: MoESpec,
     experts: Experts,
     routing: Routing,
     out: Tensor,
@@ -33,7 +33,7 @@ def run_experts(
         kernels.sort(routing.experts, tiling)  # what it has left
     weights.request(layer, tiling)
 
-    tiles, dequantizes = plan.window_tiles(spec), expands(spec, plan.tokens)
+    tiles, dequantize_once = plan.window_tiles(spec), dequantizes(spec, plan.tokens)
     hidden = ops.scratch.take(ops.ffn_dtype, tiles * tiling.tile_rows, experts.hidden)
     outputs = ops.scratch.take(ops.ffn_dtype, tiles * tiling.tile_rows, experts.width)
     inputs, quantized, dtypes = (
@@ -41,16 +41,16 @@ def run_experts(
         None,
         [ops.dtype] * (len(experts.matrices) - 1) + [ops.ffn_dtype],
     )
-    if dequantizes and spec.rounded_bytes:  # the GEMMs are in int8
+    if dequantize_once and spec.quantized_input_bytes:  # the GEMMs are in int8
         kernels.quantize_activations(routing.inputs, inputs := ops.room_for_integers(routing.inputs))
         quantized, dtypes = ops.room_for_integers(hidden), [torch.int8] * len(dtypes)
     for group, stacks in weights.groups(layer):
-        if dequantizes:
+        if dequantize_once:
             assert ops.expansion is not None
             stacks = ops.expansion.experts(stacks, dtypes, tiling.counts[group.start : group.stop])
         parts = zip(stacks, experts.projections, strict=True)
         *gate, up, down = (stack._replace(affine=projection.affine(ops)) for stack, projection in parts)
-        for skip in range(0, most_tiles(spec, plan.tokens, len(group)), tiles):
+        for skip in range(0, max_tiles(spec, plan.tokens, len(group)), tiles):
             window = TileWindow(tiling, group, skip, tiles)
             kernels.expert_up(inputs, experts.activation, gate[0] if gate else None, up, window, hidden)
             if quantized is not None:
@@ -61,8 +61,8 @@ def run_experts(
         executor.collect(kernels, routing, out)
 
 
-def empty_tiling(scratch: Scratch, spec: Bank, tokens: int) -> ExpertTiling:
-    rows, tiles = tile_rows(spec, tokens), most_tiles(spec, tokens, spec.count)
+def empty_tiling(scratch: Scratch, spec: MoESpec, tokens: int) -> ExpertTiling:
+    rows, tiles = tile_rows(spec, tokens), max_tiles(spec, tokens, spec.count)
     return ExpertTiling(
         rows,
         first_tile=scratch.take(torch.int32, spec.count + 1),

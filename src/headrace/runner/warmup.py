@@ -13,9 +13,9 @@ from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.expansion import worth_expanding
 from headrace.planner.execution import GraphMode
-from headrace.planner.footprint import GRAPH_BYTES, PROMPT_GRAPHS
+from headrace.planner.footprint import GRAPH_BYTES, PREFILL_GRAPHS
 from headrace.planner.memory import SHORT_PASS, MemoryPlan
-from headrace.planner.passes import HEAD_ROWS, PIECE_TOKENS, expands, padded, tile_rows
+from headrace.planner.workspace import CHUNK_TOKENS, HEAD_ROWS, dequantizes, padded, tile_rows
 from headrace.progress import Progress
 from headrace.runner.allocation import Allocation
 from headrace.runner.batch import BatchEntry
@@ -46,13 +46,13 @@ def capture_graphs(
 ) -> None:
     """Decode steps first, then the shortest prompts, as far as memory goes. The cache must be full."""
     plan, layers = runner.memory_plan, range(len(runner.model.layers))
-    prompts = {padded(length): length for length in range(min(PIECE_TOKENS, plan.context), 1, -1)}
-    steps = [[1] * count for count in range(1, min(plan.footprint.step_graphs, plan.context) + 1)]
+    prompts = {padded(length): length for length in range(min(CHUNK_TOKENS, plan.context), 1, -1)}
+    steps = [[1] * count for count in range(1, min(plan.footprint.decode_graphs, plan.context) + 1)]
     batches = [
         _dummy_entries(runner, kv_cache, own) for own in steps + [[n] for n in sorted(prompts.values())]
     ]
     batches = [entries for entries in batches if runner.plan(entries).graph is not GraphMode.EAGER]
-    del batches[len(steps) + PROMPT_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers)) :]
+    del batches[len(steps) + PREFILL_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers)) :]
     gc.collect()  # an old engine's finalizers call the driver, which would spoil a capture
     for done, entries in enumerate(batches, 1):
         # Some kernels compile at their first launch, which must not be inside a capture.
@@ -97,12 +97,12 @@ def _dummy_pass(
 
 def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: GpuSpec) -> list[int]:
     """`layouts` are those of the resident matrices."""
-    specs, longest = set(plan.footprint.banks), min(plan.longest_pass, plan.context)
-    lengths = [*range(1, min(longest, PIECE_TOKENS)), *range(longest, 0, -1024)]
+    specs, longest = set(plan.footprint.moe_specs), min(plan.longest_pass, plan.context)
+    lengths = [*range(1, min(longest, CHUNK_TOKENS)), *range(longest, 0, -1024)]
     first_of_kind = dict[object, int]()
     for tokens in sorted(set(map(padded, lengths))):
-        chunk = min(tokens, PIECE_TOKENS)
-        experts = tuple((tile_rows(spec, tokens), expands(spec, tokens)) for spec in specs)
+        chunk = min(tokens, CHUNK_TOKENS)
+        experts = tuple((tile_rows(spec, tokens), dequantizes(spec, tokens)) for spec in specs)
         dense = tuple(linear_tile(gpu, layout, worth_expanding(layout, chunk), chunk) for layout in layouts)
         # The other kernels switch by the tokens alone, at these.
         switches = min(tokens, 48), tokens > 64, tokens > MANY_TOKENS

@@ -9,7 +9,7 @@ from headrace.layers.draft_head import DraftHead
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.router import Routing
 from headrace.offload.sources import ResidentWeights
-from headrace.planner.footprint import bank_of
+from headrace.planner.footprint import moe_spec_of
 from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.moe import run_experts
@@ -19,8 +19,8 @@ class MtpProposer:
     """It works in the short passes' workspace, between passes."""
 
     def __init__(self, runner: ModelRunner, head: DraftHead) -> None:
-        self._runner, self._head, self._plan = runner, head, runner.memory_plan.for_pass(1)
-        self._spec, stacks = bank_of(head.experts, runner.backend), _resident_stacks(runner, head)
+        self._runner, self._head, self._plan = runner, head, runner.memory_plan.workspace_for(1)
+        self._spec, stacks = moe_spec_of(head.experts, runner.backend), _resident_stacks(runner, head)
         self._weights = ResidentWeights([self._spec], self._plan, lambda layer, experts: stacks)
         self._table, device = runner.model.tables[0], runner.backend.device
         # The token's id, position and KV index, its slice, and its embedding: all that changes between calls.

@@ -19,7 +19,7 @@ from headrace.bench.kernel_checks import gemm as products
 from headrace.bench.kernel_checks.rig import Result, Rig
 from headrace.formats.types import Type
 from headrace.kernels.operands import Activation
-from headrace.kernels.quant import DECODERS, WEIGHT_TYPES
+from headrace.kernels.quant import QUANT_FORMATS, WEIGHT_TYPES
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ _RAGGED = (Type.MXFP4, 2), (Type.MXFP4, 70), (Type.F32, 1)
 def _each_kernel(type: Type) -> list[Case]:
     return [
         _case(products.expand, type=type),
-        *([_case(integers.expand_to_integers, type=type)] if type in DECODERS else []),
+        *([_case(integers.expand_to_integers, type=type)] if type in QUANT_FORMATS else []),
         *(_case(products.linear, type=type, tokens=tokens) for tokens in (3, 11, 70)),
         *(_case(moe.experts, type=type, tokens=tokens) for tokens in (2, 20)),
     ]

@@ -19,7 +19,7 @@ from headrace.kernels.operands import (
 )
 from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import Scratch, aligned
-from headrace.planner.footprint import Bank
+from headrace.planner.footprint import MoESpec
 from headrace.runner.moe import empty_tiling
 from headrace.sizes import MIB
 
@@ -74,7 +74,7 @@ class Rig:
 
     def tiling(self, experts: Tensor, count: int) -> ExpertTiling:
         memory = torch.full((8 * MIB,), 0x7F, dtype=torch.uint8, device=self.device)
-        tiling = empty_tiling(Scratch(memory), Bank(count, experts.shape[1], 0, 0, 0), len(experts))
+        tiling = empty_tiling(Scratch(memory), MoESpec(count, experts.shape[1], 0, 0, 0), len(experts))
         self.kernels.sort(experts, tiling)
         return tiling
 

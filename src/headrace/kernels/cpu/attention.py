@@ -8,10 +8,10 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.assembly import Code, Ints, Size, native
-from headrace.kernels.cpu.crew import Argument, Call, Crew, Words, are_rows, pitch
-from headrace.kernels.cpu.floats import (
+from headrace.kernels.cpu.jit.builder import Builder, Ints, T, Word, jit
+from headrace.kernels.cpu.jit.values import (
     Floats,
+    Values,
     applied,
     converts,
     exceeds,
@@ -19,8 +19,7 @@ from headrace.kernels.cpu.floats import (
     real,
     total_of,
 )
-from headrace.kernels.cpu.records import Word
-from headrace.kernels.cpu.tracing import Values
+from headrace.kernels.cpu.launcher import Argument, Arguments, Call, Launcher, are_rows, pitch
 from headrace.kernels.operands import (
     KV_QUANT_BLOCK,
     MAX_GEMV_TOKENS,
@@ -34,24 +33,24 @@ from headrace.kernels.operands import (
 MOST_HEADS = 4  # of a task, which share each key that it reads
 
 
-class Attention(NamedTuple, Generic[Word]):
+class Attention(NamedTuple, Generic[T]):
     """A task is some neighbouring heads of one token, so the count of threads cannot change a bit."""
 
-    q: Word  # each is the address of three words: its own, and the pitches of its rows and its heads
-    keys: Word
-    key_scales: Word
-    values: Word
-    value_scales: Word
-    out: Word
-    spans: Word
-    longest: Word
-    heads: Word
-    group: Word  # heads that have the same keys
-    task_heads: Word
-    scale: Word
-    window: Word
-    chunked: Word
-    sinks: Word
+    q: T  # each is the address of three words: its own, and the pitches of its rows and its heads
+    keys: T
+    key_scales: T
+    values: T
+    value_scales: T
+    out: T
+    spans: T
+    longest: T
+    heads: T
+    group: T  # heads that have the same keys
+    task_heads: T
+    scale: T
+    window: T
+    chunked: T
+    sinks: T
 
 
 class Format(NamedTuple):
@@ -68,7 +67,7 @@ class Format(NamedTuple):
     def columns(self) -> range:
         return range(0, self.size, self.lanes)
 
-    def read(self, cells: Size, scales: Size, cell: Size, head: Size) -> list[Values]:
+    def read(self, cells: Word, scales: Word, cell: Word, head: Word) -> list[Values]:
         """A vector for each of the columns."""
         stored = Floats(_head(cells, cell, head), self.lanes, self.dtype)
         if self.dtype != torch.int8:
@@ -77,15 +76,15 @@ class Format(NamedTuple):
         return [stored[column] * steps[column // KV_QUANT_BLOCK] for column in self.columns]
 
 
-def store(crew: Crew, x: Tensor, cells: Tensor, out: KVTensor) -> list[Call]:
+def store(launcher: Launcher, x: Tensor, cells: Tensor, out: KVTensor) -> list[Call]:
     if out.values.dtype != torch.float16 or x.stride(2) != 1 or not converts(out.values.dtype):
         return []
     write = _store(x.dtype, lanes_for(x.shape[2]))
-    return [crew.alone(write, _words_of(x), *x.shape, cells, _words_of(out.values))]
+    return [launcher.alone(write, _words_of(x), *x.shape, cells, _words_of(out.values))]
 
 
 def attend(
-    crew: Crew,
+    launcher: Launcher,
     q: Tensor,
     keys: KVTensor,
     values: KVTensor,
@@ -104,21 +103,23 @@ def attend(
         float(sight.scale), sight.window, sight.chunked, sight.sinks,
     )  # fmt: skip
     task = _attend(*(Format(cells.values.shape[2], cells.values.dtype) for cells in (keys, values)))
-    return [crew.together(task, Words(work), spans.table.shape[0] * spans.longest * heads // task_heads)]
+    return [
+        launcher.together(task, Arguments(work), spans.table.shape[0] * spans.longest * heads // task_heads)
+    ]
 
 
-def _words_of(x: Tensor | None) -> Words | None:
-    return None if x is None else Words((x, pitch(x), pitch(x, 1)))
+def _words_of(x: Tensor | None) -> Arguments | None:
+    return None if x is None else Arguments((x, pitch(x), pitch(x, 1)))
 
 
-def _head(tensor: Size, row: Size, head: Size) -> Size:
+def _head(tensor: Word, row: Word, head: Word) -> Word:
     return tensor[0] + row * tensor[1] + head * tensor[2]
 
 
-@native
+@jit
 def _store(
-    dtype: torch.dtype, lanes: int, code: Code,
-    x: Size, tokens: Size, heads: Size, size: Size, cells: Size, out: Size,
+    dtype: torch.dtype, lanes: int, code: Builder,
+    x: Word, tokens: Word, heads: Word, size: Word, cells: Word, out: Word,
 ) -> None:  # fmt: skip
     with code.loop(tokens) as token, code.when(cells[token] > NO_INDEX), code.loop(heads) as head:
         fresh = Floats(_head(x, token, head), lanes, dtype)
@@ -127,9 +128,9 @@ def _store(
             kept[column] = fresh[column]
 
 
-@native
-def _attend(keys: Format, values: Format, code: Code, address: Size, task: Size) -> None:
-    work = address.record(Attention[Size])
+@jit
+def _attend(keys: Format, values: Format, code: Builder, address: Word, task: Word) -> None:
+    work = address.record(Attention[Word])
     query, first_head = task * work.task_heads // work.heads, task * work.task_heads % work.heads
     span, token = (
         Ints(work.spans + query // work.longest * 4 * len(SequenceSlice._fields)),
@@ -141,20 +142,20 @@ def _attend(keys: Format, values: Format, code: Code, address: Size, task: Size)
         _sweep(keys, values, work, row + token, first_head, cell + first, past + token + 1 - first)
 
 
-def _first_seen(work: Attention[Size], position: Size) -> Size:
+def _first_seen(work: Attention[Word], position: Word) -> Word:
     start = position - position % work.window.at_least(1)
     sliding = (position + 1 - work.window).at_least(0)
     return (work.window > 0).choose((work.chunked > 0).choose(start, sliding), 0)
 
 
 def _sweep(
-    keys: Format, values: Format, work: Attention[Size], row: Size, first_head: Size, cell: Size, cells: Size
+    keys: Format, values: Format, work: Attention[Word], row: Word, first_head: Word, cell: Word, cells: Word
 ) -> None:
     """Each head's sum of values and its total weight are relative to its highest logit so far."""
     code, kv_head = row.code, first_head // work.group
-    peaks, totals = Floats(code.words(MOST_HEADS)), Floats(code.words(MOST_HEADS))
+    peaks, totals = Floats(code.stack_words(MOST_HEADS)), Floats(code.stack_words(MOST_HEADS))
 
-    def sums_of(head: Size) -> Floats:
+    def sums_of(head: Word) -> Floats:
         return Floats(_head(work.out, row, first_head + head), values.lanes)
 
     with code.loop(work.task_heads) as head:

@@ -8,12 +8,19 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.activations import times_sigmoid
-from headrace.kernels.cpu.assembly import FLOAT, Code, Ints, Size, native
-from headrace.kernels.cpu.crew import Argument, Call, Crew, Words, are_rows, pitch
-from headrace.kernels.cpu.floats import Floats, Variable, applied, clamped, exceeds, lanes_for, real
-from headrace.kernels.cpu.records import Word
-from headrace.kernels.cpu.tracing import Values
+from headrace.kernels.cpu.elementwise import times_sigmoid
+from headrace.kernels.cpu.jit.builder import F32, Builder, Ints, T, Word, jit
+from headrace.kernels.cpu.jit.values import (
+    Floats,
+    Values,
+    Variable,
+    applied,
+    clamped,
+    exceeds,
+    lanes_for,
+    real,
+)
+from headrace.kernels.cpu.launcher import Argument, Arguments, Call, Launcher, are_rows, pitch
 from headrace.kernels.operands import (
     MIN_WEIGHT_SUM,
     NO_EXPERT,
@@ -27,30 +34,30 @@ from headrace.kernels.operands import (
 LOWEST, TAKEN = torch.finfo(torch.float32).min, -math.inf  # as ranks
 
 
-class Tiles(NamedTuple, Generic[Word]):
+class Tiles(NamedTuple, Generic[T]):
     """A `TileWindow` and its `ExpertTiling`."""
 
-    tile_rows: Word
-    first_tile: Word
-    expert_of_tile: Word
-    token_of_row: Word
-    row_of_pair: Word
-    first_expert: Word
-    end_expert: Word
-    skip: Word
-    tiles: Word
+    tile_rows: T
+    first_tile: T
+    expert_of_tile: T
+    token_of_row: T
+    row_of_pair: T
+    first_expert: T
+    end_expert: T
+    skip: T
+    tiles: T
 
 
-def words_of(window: TileWindow) -> Words:
+def words_of(window: TileWindow) -> Arguments:
     tiling, experts = window.tiling, window.experts
     tables = tiling.first_tile, tiling.expert_of_tile, tiling.token_of_row, tiling.row_of_pair
-    return Words(
+    return Arguments(
         Tiles[Argument](tiling.tile_rows, *tables, experts.start, experts.stop, window.skip, window.tiles)
     )
 
 
 @contextmanager
-def each_row(window: Tiles[Size]) -> Iterator[tuple[Size, Size, Size]]:
+def each_row(window: Tiles[Word]) -> Iterator[tuple[Word, Word, Word]]:
     """Of each row that is not padding: its number in the window, its token and its expert."""
     (first, rows), code = _rows_of(window), window.tiles.code
     with code.loop(rows) as row:
@@ -59,7 +66,7 @@ def each_row(window: Tiles[Size]) -> Iterator[tuple[Size, Size, Size]]:
             yield row, token, Ints(window.expert_of_tile)[(first + row) // window.tile_rows]
 
 
-def _rows_of(window: Tiles[Size]) -> tuple[Size, Size]:
+def _rows_of(window: Tiles[Word]) -> tuple[Word, Word]:
     """Its first in the tiling, and how many it has."""
     start = Ints(window.first_tile)[window.first_expert] + window.skip
     tiles = (Ints(window.first_tile)[window.end_expert] - start).at_most(window.tiles)
@@ -67,36 +74,44 @@ def _rows_of(window: Tiles[Size]) -> tuple[Size, Size]:
 
 
 def route(
-    crew: Crew, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
+    launcher: Launcher, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
 ) -> list[Call]:
     if gating.groups > 1 or not are_rows(logits, bias, weights):
         return []
     tokens, count = logits.shape
-    inputs = logits, pitch(logits), tokens, count, bias, float(gating.scale), crew.room("ranks", 8 * count)
+    inputs = (
+        logits,
+        pitch(logits),
+        tokens,
+        count,
+        bias,
+        float(gating.scale),
+        launcher.room("ranks", 8 * count),
+    )
     outputs = experts.shape[1], experts, pitch(experts), weights, pitch(weights)
-    return [crew.alone(_route(gating.scoring, gating.normalized), *inputs, *outputs)]
+    return [launcher.alone(_route(gating.scoring, gating.normalized), *inputs, *outputs)]
 
 
-def sort(crew: Crew, experts: Tensor, out: ExpertTiling) -> list[Call]:
+def sort(launcher: Launcher, experts: Tensor, out: ExpertTiling) -> list[Call]:
     tiles = words_of(TileWindow(out, range(out.counts.numel()), 0, out.expert_of_tile.numel()))
-    return [crew.alone(_sort(), experts, pitch(experts), *experts.shape, tiles, out.counts)]
+    return [launcher.alone(_sort(), experts, pitch(experts), *experts.shape, tiles, out.counts)]
 
 
-def combine(crew: Crew, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> list[Call]:
+def combine(launcher: Launcher, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> list[Call]:
     if not are_rows(x, weights, out):
         return []
     (tokens, chosen), width = weights.shape, out.shape[1]
     inputs = x, pitch(x), weights, pitch(weights), tokens, chosen, words_of(window)
-    return [crew.alone(_combine(lanes_for(width)), *inputs, out, pitch(out), width)]
+    return [launcher.alone(_combine(lanes_for(width)), *inputs, out, pitch(out), width)]
 
 
-@native
+@jit
 def _route(
-    scoring: Scoring, normalized: bool, code: Code, logits: Size, logits_pitch: Size, tokens: Size,
-    count: Size, bias: Size, scale: Size, notes: Size,
-    chosen: Size, experts: Size, experts_pitch: Size, weights: Size, weights_pitch: Size,
+    scoring: Scoring, normalized: bool, code: Builder, logits: Word, logits_pitch: Word, tokens: Word,
+    count: Word, bias: Word, scale: Word, notes: Word,
+    chosen: Word, experts: Word, experts_pitch: Word, weights: Word, weights_pitch: Word,
 ) -> None:  # fmt: skip
-    scores, ranks, lowest = Floats(notes), Floats(notes + count * 4), Values(code, FLOAT(LOWEST))
+    scores, ranks, lowest = Floats(notes), Floats(notes + count * 4), Values(code, F32(LOWEST))
     with code.loop(tokens) as token:
         own = Floats(logits + token * logits_pitch)
         _score(scoring, code, own, count, scores)
@@ -108,7 +123,7 @@ def _route(
         with code.loop(chosen):
             ranks[_highest(code, ranks, count)] = TAKEN
         best, shares = Ints(experts + token * experts_pitch), Floats(weights + token * weights_pitch)
-        found, total = code.words(1), Variable(code, 0.0)
+        found, total = code.stack_words(1), Variable(code, 0.0)
         with code.loop(count) as expert, code.when(exceeds(lowest, ranks[expert])):
             best[found[0]] = expert
             found[0] += 1
@@ -118,7 +133,7 @@ def _route(
             shares[choice] = scores[best[choice]] / divisor * real(scale)
 
 
-def _score(scoring: Scoring, code: Code, logits: Floats, count: Size, scores: Floats) -> None:
+def _score(scoring: Scoring, code: Builder, logits: Floats, count: Word, scores: Floats) -> None:
     if scoring == "softmax":
         peak, total = logits[_highest(code, logits, count)], Variable(code, 0.0)
         with code.loop(count) as expert:
@@ -130,25 +145,25 @@ def _score(scoring: Scoring, code: Code, logits: Floats, count: Size, scores: Fl
     with code.loop(count) as expert:
         logit = logits[expert]
         if scoring == "sigmoid":
-            scores[expert] = times_sigmoid(Values(code, FLOAT(1)), logit)
+            scores[expert] = times_sigmoid(Values(code, F32(1)), logit)
         else:
             excess = applied("log1pf", applied("llvm.exp.f32", applied("llvm.fabs.f32", logit) * -1.0))
             scores[expert] = applied("llvm.sqrt.f32", excess + clamped(logit, 0, math.inf))
 
 
-def _highest(code: Code, values: Floats, count: Size) -> Size:
+def _highest(code: Builder, values: Floats, count: Word) -> Word:
     """The first of them, if several tie."""
-    best, peak = code.words(1), Variable(code, -math.inf)
+    best, peak = code.stack_words(1), Variable(code, -math.inf)
     with code.loop(count) as index, code.when(exceeds(values[index], peak.values)):
         best[0], peak.values = index, values[index]
     return best[0]
 
 
-@native
+@jit
 def _sort(
-    code: Code, experts: Size, experts_pitch: Size, tokens: Size, chosen: Size, address: Size, sizes: Size
+    code: Builder, experts: Word, experts_pitch: Word, tokens: Word, chosen: Word, address: Word, sizes: Word
 ) -> None:
-    out, counts = address.record(Tiles[Size]), Ints(sizes)
+    out, counts = address.record(Tiles[Word]), Ints(sizes)
     first_tile, token_of_row, row_of_pair = map(Ints, (out.first_tile, out.token_of_row, out.row_of_pair))
     with code.loop(out.end_expert) as expert:
         counts[expert] = 0
@@ -173,12 +188,12 @@ def _sort(
             token_of_row[row_of_pair[pair]] = token
 
 
-@native
+@jit
 def _combine(
-    lanes: int, code: Code, x: Size, x_pitch: Size, weights: Size, weights_pitch: Size, tokens: Size,
-    chosen: Size, address: Size, out: Size, out_pitch: Size, width: Size,
+    lanes: int, code: Builder, x: Word, x_pitch: Word, weights: Word, weights_pitch: Word, tokens: Word,
+    chosen: Word, address: Word, out: Word, out_pitch: Word, width: Word,
 ) -> None:  # fmt: skip
-    window = address.record(Tiles[Size])
+    window = address.record(Tiles[Word])
     first, rows = _rows_of(window)
     with code.loop(tokens) as token:
         sums = Floats(out + token * out_pitch, lanes)

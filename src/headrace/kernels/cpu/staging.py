@@ -5,54 +5,53 @@ from typing import Generic, NamedTuple
 
 from llvmlite import ir
 
-from headrace.kernels.cpu.assembly import BYTE, INT, Code, Size, native
-from headrace.kernels.cpu.records import Word
-from headrace.kernels.cpu.team import share_out
+from headrace.kernels.cpu.jit.builder import I8, I32, Builder, T, Word, jit
+from headrace.kernels.cpu.thread_pool import share_out
 from headrace.kernels.staging import EXPERTS, LAYER, SLICES, TASKS_LEFT
 
 CACHE_LINE, TASK_BYTES = 64, 1 << 16
-LINE = ir.VectorType(INT, CACHE_LINE // 4)
+LINE = ir.VectorType(I32, CACHE_LINE // 4)
 
 
-class Queue(NamedTuple, Generic[Word]):
+class Queue(NamedTuple, Generic[T]):
     """Addresses on the host."""
 
-    header: Word
-    experts: Word
-    ready: Word
-    done: Word  # [experts]: tasks finished for each entry of the request, until it is ready
-    buffer: Word
-    layers: Word  # of each one's `Layer`
+    header: T
+    experts: T
+    ready: T
+    done: T  # [experts]: tasks finished for each entry of the request, until it is ready
+    buffer: T
+    layers: T  # of each one's `Layer`
 
 
-class Layer(NamedTuple, Generic[Word]):
-    expert_bytes: Word
-    tensors: Word
-    parts: Word  # the address of each tensor's `Part`
+class Layer(NamedTuple, Generic[T]):
+    expert_bytes: T
+    tensors: T
+    parts: T  # the address of each tensor's `Part`
 
 
-class Part(NamedTuple, Generic[Word]):
+class Part(NamedTuple, Generic[T]):
     """One expert's share of a tensor."""
 
-    sources: Word  # [experts]: their addresses
-    nbytes: Word
-    offset: Word  # within the staged expert
+    sources: T  # [experts]: their addresses
+    nbytes: T
+    offset: T  # within the staged expert
 
 
-@native
-def stage_experts(code: Code, address: Size) -> Size:
+@jit
+def stage_experts(code: Builder, address: Word) -> Word:
     """Serves a device's queue. No thread leads: each takes tasks until none is left, and returns how many.
 
     The request cannot change while one of its tasks is held.
     """
-    queue, done = address.record(Queue[Size]), code.words(1)
-    with code.as_long_as(lambda: queue.header.acquire(TASKS_LEFT) > 0):
+    queue, done = address.record(Queue[Word]), code.stack_words(1)
+    with code.while_(lambda: queue.header.acquire(TASKS_LEFT) > 0):
         left = queue.header.increase(TASKS_LEFT, -1)
         with code.when(left > 0):
-            layer = queue.layers[queue.header[LAYER]].record(Layer[Size])
+            layer = queue.layers[queue.header[LAYER]].record(Layer[Word])
             each = layer.tensors * SLICES
             task = queue.header[EXPERTS] * each - left
-            entry, part = task // each, layer.parts[task % each // SLICES].record(Part[Size])
+            entry, part = task // each, layer.parts[task % each // SLICES].record(Part[Word])
             size = (part.nbytes // (SLICES * CACHE_LINE) + 1) * CACHE_LINE
             start = (task % SLICES * size).at_most(part.nbytes)
             source = part.sources[queue.experts[entry]] + start
@@ -65,27 +64,27 @@ def stage_experts(code: Code, address: Size) -> Size:
     return done[0]
 
 
-@native
-def copy_all(code: Code, team: Size, copies: Size, count: Size) -> None:
+@jit
+def copy_all(code: Builder, pool: Word, copies: Word, count: Word) -> None:
     """With the team's help. Each of the `copies` is three words: the source, the bytes and the target."""
     with code.loop(count) as index:
         copy = copies + index * 24
-        share_out(code, team, _copy_task().address, copy, (copy[1] + TASK_BYTES - 1) // TASK_BYTES)
+        share_out(code, pool, _copy_task().address, copy, (copy[1] + TASK_BYTES - 1) // TASK_BYTES)
 
 
-@native
-def _copy_task(code: Code, copy: Size, index: Size) -> None:
+@jit
+def _copy_task(code: Builder, copy: Word, index: Word) -> None:
     """It writes past the caches, which so many bytes would only flush."""
     start = index * TASK_BYTES
     source, nbytes, target = copy[0] + start, (copy[1] - start).at_most(TASK_BYTES), copy[2] + start
     lines = (target % CACHE_LINE < 1).choose(nbytes // CACHE_LINE * CACHE_LINE, 0)
     with code.loop(lines, CACHE_LINE) as at:
         store = code.store((source + at).load(LINE), (target + at).to(LINE), align=CACHE_LINE)
-        store.set_metadata("nontemporal", code.module.add_metadata([INT(1)]))
+        store.set_metadata("nontemporal", code.module.add_metadata([I32(1)]))
     if platform.machine() == "x86_64":
-        code.borrow("llvm.x86.sse.sfence", ir.VoidType())
+        code.extern("llvm.x86.sse.sfence", ir.VoidType())
     _copy_bytes(code, target + lines, source + lines, nbytes - lines)
 
 
-def _copy_bytes(code: Code, target: Size, source: Size, nbytes: Size) -> None:
-    code.borrow("memcpy", ir.PointerType(BYTE), target.to(BYTE), source.to(BYTE), nbytes.value)
+def _copy_bytes(code: Builder, target: Word, source: Word, nbytes: Word) -> None:
+    code.extern("memcpy", ir.PointerType(I8), target.to(I8), source.to(I8), nbytes.value)

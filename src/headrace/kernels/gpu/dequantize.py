@@ -13,7 +13,6 @@ from headrace.kernels import quant
 from headrace.kernels.gpu.launcher import INTERPRETED, generation
 from headrace.kernels.gpu.primitives import PRIMITIVES, as_float, permute
 from headrace.kernels.operands import Layout
-from headrace.kernels.quant.codebooks import GRIDS
 
 
 @triton.jit
@@ -160,13 +159,17 @@ def _for_triton() -> dict[str, Any]:
 
 _COMPILED = _for_triton()
 _DECODERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16} | {
-    type: _COMPILED[decoder.__name__] for type, decoder in quant.DECODERS.items()
+    type: _COMPILED[format.dequantize.__name__] for type, format in quant.QUANT_FORMATS.items()
 }
 
 
 class Decodings:
     def __init__(self, device: torch.device) -> None:
-        self._grids = {type: torch.from_numpy(grid).to(device) for type, grid in GRIDS.items()}
+        self._grids = {
+            type: torch.from_numpy(format.codebook).to(device)
+            for type, format in quant.QUANT_FORMATS.items()
+            if format.codebook is not None
+        }
 
     def of(self, layout: Layout) -> tuple[object, ...]:
         """The four arguments that `decode` needs. An I8 row is one block, which is never decoded."""

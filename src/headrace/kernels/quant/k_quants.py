@@ -1,10 +1,9 @@
 """Blocks of 256 evenly spaced values, in which each 16 or 32 have a quantised scale of their own."""
 
-from headrace.kernels.cpu.tracing import (
+from headrace.kernels.cpu.jit.primitives import (
     Address,
     Quad,
     Run,
-    Values,
     aligned_quads,
     aligned_words,
     as_half,
@@ -14,6 +13,7 @@ from headrace.kernels.cpu.tracing import (
     where,
     word,
 )
+from headrace.kernels.cpu.jit.values import Values
 from headrace.kernels.quant.uniform import field
 
 

@@ -1,6 +1,7 @@
 """Types with evenly spaced levels and one scale for the whole block."""
 
-from headrace.kernels.cpu.tracing import Address, Quad, Run, Values, half, quads, two_words, where
+from headrace.kernels.cpu.jit.primitives import Address, Quad, Run, half, quads, two_words, where
+from headrace.kernels.cpu.jit.values import Values
 
 ONES = 0x01010101  # in each byte of a quad
 TOP_BITS = -0x7F7F7F80  # 128 in each

@@ -14,16 +14,16 @@ class CardSorting(RoutingKernels):
         dismiss[(blocks(experts.numel(), 256),)](experts, cells, experts.numel(), experts.shape[1], 256)
 
     def sort(self, experts: Tensor, out: ExpertTiling) -> None:
-        bank, step = out.counts.numel(), 4096
+        spec, step = out.counts.numel(), 4096
         tables = out.first_tile, out.expert_of_tile, out.token_of_row, out.row_of_pair
         if out.tile_rows == 1:
             shape = experts.shape[1], lanes(MAX_GEMV_TOKENS * experts.shape[1]), 64
-            sort_few[(blocks(bank + 1, 64),)](experts, experts.numel(), bank, out.counts, *tables, *shape)
+            sort_few[(blocks(spec + 1, 64),)](experts, experts.numel(), spec, out.counts, *tables, *shape)
             return
-        count[(bank,)](experts, experts.numel(), out.counts, step, warps=8)
-        place[(bank,)](
+        count[(spec,)](experts, experts.numel(), out.counts, step, warps=8)
+        place[(spec,)](
             experts, experts.numel(), out.counts, out.tile_rows, *tables,
-            experts.shape[1], lanes(bank), step, warps=8,
+            experts.shape[1], lanes(spec), step, warps=8,
         )  # fmt: skip
 
 
@@ -37,7 +37,7 @@ def dismiss(experts: tensor, cells: tensor, pairs: tensor, CHOSEN: constexpr, ST
 
 @kernel(varying=["pairs"])
 def sort_few(
-    experts: tensor, pairs: tensor, bank: tensor, counts: tensor,
+    experts: tensor, pairs: tensor, spec: tensor, counts: tensor,
     first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
     CHOSEN: constexpr, PAIRS: constexpr, EXPERTS: constexpr,
 ) -> None:  # fmt: skip
@@ -45,9 +45,9 @@ def sort_few(
     take_turn()
     pair, expert = tl.arange(0, PAIRS), tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
     chosen = tl.load(experts + pair, pair < pairs, -1)
-    real, theirs = chosen >= 0, tl.where(chosen >= 0, chosen, bank + 1)[None, :]
-    tl.store(counts + expert, tl.sum((theirs == expert[:, None]).to(tl.int32), 1), expert < bank)
-    tl.store(first_tile + expert, tl.sum((theirs < expert[:, None]).to(tl.int32), 1), expert <= bank)
+    real, theirs = chosen >= 0, tl.where(chosen >= 0, chosen, spec + 1)[None, :]
+    tl.store(counts + expert, tl.sum((theirs == expert[:, None]).to(tl.int32), 1), expert < spec)
+    tl.store(first_tile + expert, tl.sum((theirs < expert[:, None]).to(tl.int32), 1), expert <= spec)
     if tl.program_id(0) == 0:
         row = tl.sum((theirs * PAIRS + pair[None, :] < (chosen * PAIRS + pair)[:, None]).to(tl.int32), 1)
         tl.store(row_of_pair + pair, tl.where(real, row, -1), pair < pairs)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from llvmlite import ir
 
-from headrace.kernels.cpu.assembly import INT, Code, Size, native
+from headrace.kernels.cpu.jit.builder import I32, Builder, Word, jit
 
 # The words of a team's board. Those that change at different times have cache lines of their own.
 LEFT, DONE, TASK, ARGUMENT, COUNT, SIZE = 0, 8, 16, 17, 18, 19
@@ -24,7 +24,7 @@ Duty = tuple[int, int]
 """A native function of the team and of an argument, and that argument. It tells whether it found work."""
 
 
-class Team:
+class ThreadPool:
     """One thread hands out the tasks and works beside the rest: the caller, or one that has that `duty`.
 
     Every thread also calls the `urgent` function, of its argument alone, whenever it is between tasks.
@@ -50,15 +50,15 @@ class Team:
             for thread in set(threads) - {threading.current_thread()}:
                 thread.join()
 
-        duties = [helping()] * (size - 1) + ([duty] if duty else [])
-        threads = [threading.Thread(None, live, "headrace-team", [own], daemon=True) for own in duties]
+        duties = [worker_routine()] * (size - 1) + ([duty] if duty else [])
+        threads = [threading.Thread(None, live, "headrace-pool", [own], daemon=True) for own in duties]
         stay = _stay().call
         for thread in threads:
             thread.start()
         self.close = weakref.finalize(self, disband, memory)
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
+    def awake(self) -> Iterator[None]:
         """Nobody sleeps meanwhile. A thread that is slow to wake only misses some tasks."""
         before = self._board[WANTED]
         try:
@@ -71,66 +71,66 @@ class Team:
                 self._board[WANTED] = False
 
 
-def helping() -> Duty:
+def worker_routine() -> Duty:
     """The duty of a thread that only takes tasks."""
     return _help().address, 0
 
 
-def share_out(code: Code, team: Size, task: Size | int, argument: Size, count: Size) -> None:
+def share_out(code: Builder, pool: Word, task: Word | int, argument: Word, count: Word) -> None:
     """task(argument, index) for each index below `count`. They are all done when it ends."""
     with code.if_else((count > 1).value) as (shared, alone):
         with shared:
-            team[TASK], team[ARGUMENT], team[COUNT], team[DONE] = task, argument, count, 0
-            team.release(LEFT, count)
-            code.run(_help().address, team, 0)
-            spins = code.words(1)
-            with code.as_long_as(lambda: team.acquire(DONE) < count):
+            pool[TASK], pool[ARGUMENT], pool[COUNT], pool[DONE] = task, argument, count, 0
+            pool.release(LEFT, count)
+            code.run(_help().address, pool, 0)
+            spins = code.stack_words(1)
+            with code.while_(lambda: pool.acquire(DONE) < count):
                 _spin(code, spins)
         with alone, code.loop(count) as index:
             code.run(task, argument, index)
 
 
-@native
-def _help(code: Code, team: Size, _: Size) -> Size:
+@jit
+def _help(code: Builder, pool: Word, _: Word) -> Word:
     """Take runs of tasks, shorter ones as fewer are left, and give the number done.
 
     What a task is may be read only once one has been taken: until that is reported done, it cannot change.
     """
-    done = code.words(1)
-    with code.as_long_as(lambda: team.acquire(LEFT) > 0):
-        wish = team.acquire(LEFT).at_least(0) // (team[SIZE] * 2) + 1
-        left = team.increase(LEFT, wish * -1)
+    done = code.stack_words(1)
+    with code.while_(lambda: pool.acquire(LEFT) > 0):
+        wish = pool.acquire(LEFT).at_least(0) // (pool[SIZE] * 2) + 1
+        left = pool.increase(LEFT, wish * -1)
         with code.loop(left.at_most(wish)) as number:
-            code.run(team[TASK], team[ARGUMENT], team[COUNT] - left + number)
+            code.run(pool[TASK], pool[ARGUMENT], pool[COUNT] - left + number)
             done[0] += 1
-            _run_urgent(code, team)
+            _run_urgent(code, pool)
     with code.when(done[0] > 0):
-        team.increase(DONE, done[0])
+        pool.increase(DONE, done[0])
     return done[0]
 
 
-@native
-def _stay(code: Code, team: Size, duty: Size, argument: Size) -> None:
-    spins = code.words(1)
+@jit
+def _stay(code: Builder, pool: Word, duty: Word, argument: Word) -> None:
+    spins = code.stack_words(1)
 
-    def stays() -> Size:
-        return ((spins[0] < PATIENCE) | (team.acquire(WANTED) > 0)) & (team.acquire(LEAVING) < 1)
+    def stays() -> Word:
+        return ((spins[0] < PATIENCE) | (pool.acquire(WANTED) > 0)) & (pool.acquire(LEAVING) < 1)
 
-    with code.as_long_as(stays):
-        _run_urgent(code, team)
-        with code.when(code.run(duty, team, argument) > 0):
+    with code.while_(stays):
+        _run_urgent(code, pool)
+        with code.when(code.run(duty, pool, argument) > 0):
             spins[0] = 0
         _spin(code, spins)
 
 
-def _run_urgent(code: Code, team: Size) -> None:
-    with code.when(team[URGENT] > 0):
-        code.run(team[URGENT], team[URGENT_ARGUMENT])
+def _run_urgent(code: Builder, pool: Word) -> None:
+    with code.when(pool[URGENT] > 0):
+        code.run(pool[URGENT], pool[URGENT_ARGUMENT])
 
 
-def _spin(code: Code, spins: Size) -> None:
+def _spin(code: Builder, spins: Word) -> None:
     spins[0] += 1
     if platform.machine() == "x86_64":
-        code.borrow("llvm.x86.sse2.pause", ir.VoidType())
+        code.extern("llvm.x86.sse2.pause", ir.VoidType())
     with code.when(spins[0] % MANNERS < 1):
-        code.borrow("sched_yield", INT)
+        code.extern("sched_yield", I32)

@@ -12,12 +12,12 @@ from headrace.config import OffloadConfig
 from headrace.engine.prediction import Predictor
 from headrace.kernels.backend import find_device
 from headrace.kernels.task_queue import TRANSFER_COST
-from headrace.planner.footprint import Bank
-from headrace.planner.forecast import Phases, overlapped
+from headrace.planner.cost_model import Phases, overlapped
+from headrace.planner.cpu_costs import CpuRates
+from headrace.planner.footprint import MoESpec
+from headrace.planner.kernel_costs import busy_tiles, routed_share
 from headrace.planner.memory import SHORT_PASS, Budget
-from headrace.planner.passes import plan_pass, tile_rows
-from headrace.planner.prices import LaneRates
-from headrace.planner.steps import busy_tiles, routed_share
+from headrace.planner.workspace import plan_workspace, tile_rows
 from headrace.platforms.files import BLOCK
 from headrace.sizes import GIB, MIB
 
@@ -36,18 +36,20 @@ machines = st.sampled_from(
 sizes = st.floats(22, 36).map(lambda power: int(2**power))
 
 
-def under(outlook, spare, ram=512 * GIB, link=25e9, disk=3e9):
+def under(scenario, spare, ram=512 * GIB, link=25e9, disk=3e9):
     """With so much more than the least memory that works."""
-    needs = outlook.footprint
-    least = needs.weights + needs.state(outlook.context) + plan_pass(needs, SHORT_PASS, 0).nbytes + 256
+    needs = scenario.footprint
+    least = needs.weights + needs.state(scenario.context) + plan_workspace(needs, SHORT_PASS, 0).nbytes + 256
     budget = Budget("--vram", least + 700 * MIB + spare, 700 * MIB)
-    return replace(outlook, budgets=[budget], ram=ram, machine=outlook.machine.but(link=link, disk=disk))
+    return replace(
+        scenario, budgets=[budget], ram=ram, machine=scenario.machine.with_rates(link=link, disk=disk)
+    )
 
 
 @seeded
 @given(machines, sizes, sizes)
 def test_a_plan_is_within_its_budgets_and_every_expert_is_somewhere(machine, spare, ram):
-    placed = under(on_paper(*machine), spare, GIB + ram).placement()
+    placed = under(on_paper(*machine), spare, GIB + ram).memory_report()
     for place in ("card", "ram"):
         assert placed[place].pop("budget") >= sum(placed[place].values())
     experts = sum(placed[place]["experts"] for place in ("card", "ram", "disk"))
@@ -86,16 +88,16 @@ def test_a_supply_runs_ahead_only_as_far_as_its_ring():
     ("link", "disk", "ram", "limit"), [(1e9, 7e9, 99 * GIB, "link"), (25e9, 1e9, 0, "disk")]
 )
 def test_a_slow_supply_takes_its_bytes_over_its_rate_once_or_for_each_micro_batch(link, disk, ram, limit):
-    outlook = under(on_paper("qwen35moe-35b"), 4 * GIB, ram, link, disk)
-    prediction, resident = outlook.predict(8192), on_paper("qwen35moe-35b").predict(8192)
+    scenario = under(on_paper("qwen35moe-35b"), 4 * GIB, ram, link, disk)
+    prediction, resident = scenario.predict(8192), on_paper("qwen35moe-35b").predict(8192)
     assert (prediction.limit, resident.limit, resident.moved_bytes) == (limit, "compute", 0)
     assert 14 * GIB < prediction.moved_bytes < 16 * GIB  # of 18.2, as the pass borrows over one of the four
     assert prediction.seconds == pytest.approx(prediction.moved_bytes / 1e9, rel=0.01)
-    assert outlook.micro_batched(8193, 2048) == pytest.approx(
+    assert scenario.micro_batched(8193, 2048) == pytest.approx(
         5 * prediction.seconds + resident.seconds, rel=0.03
     )
     bought = {
-        name: other.predict(8192).seconds / prediction.seconds for name, other in outlook.doubled().items()
+        name: other.predict(8192).seconds / prediction.seconds for name, other in scenario.doubled().items()
     }
     assert bought["drives" if limit == "disk" else "link"] == pytest.approx(0.5, abs=0.01)
     assert bought["link" if limit == "disk" else "drives"] == 1
@@ -103,40 +105,44 @@ def test_a_slow_supply_takes_its_bytes_over_its_rate_once_or_for_each_micro_batc
 
 @pytest.mark.parametrize("tokens", [1, 64, 512, 1920])
 def test_the_lanes_expected_share_is_what_its_prices_give_it(tokens):
-    bank, rates, random = Bank(256, 8, 0, 0, 0), LaneRates(20e9, 50e9, 200e9), np.random.default_rng(0)
+    spec, rates, random = MoESpec(256, 8, 0, 0, 0), CpuRates(20e9, 50e9, 200e9), np.random.default_rng(0)
     counts = np.sort(random.binomial(tokens, random.beta(1, 256 / 8 - 1, 400_000)))
-    counts, (first, further, _) = counts[counts > 0], rates.prices
+    counts, (first, further, _) = counts[counts > 0], rates.costs
     link = TRANSFER_COST * np.arange(len(counts), 0, -1)
     taken = np.cumsum(first + further * (counts - 1)) < link
-    assert rates.share(bank, tokens) == pytest.approx(taken.mean(), abs=0.015)
+    assert rates.share(spec, tokens) == pytest.approx(taken.mean(), abs=0.015)
 
 
 def test_the_lane_shortens_a_turn_and_fades_out_without_a_cliff():
-    outlook = under(on_paper("qwen35moe-35b"), 4 * GIB, link=43e9)
-    alone = replace(outlook, machine=outlook.machine.without_lane())
-    assert outlook.predict(512).seconds < 0.8 * alone.predict(512).seconds
-    assert outlook.predict(2048) == alone.predict(2048)
-    seconds = np.array([outlook.predict(tokens).seconds for tokens in range(512, 2300, 32)])
+    scenario = under(on_paper("qwen35moe-35b"), 4 * GIB, link=43e9)
+    alone = replace(scenario, machine=scenario.machine.with_cpu_rates(None))
+    assert scenario.predict(512).seconds < 0.8 * alone.predict(512).seconds
+    assert scenario.predict(2048) == alone.predict(2048)
+    seconds = np.array([scenario.predict(tokens).seconds for tokens in range(512, 2300, 32)])
     assert np.abs(seconds[1:] / seconds[:-1] - 1).max() < 0.1
 
 
 def test_cached_tokens_cost_attention_only():
-    outlook = on_paper("qwen35moe-35b")
-    whole, first, second = outlook.predict(32768), outlook.predict(16384), outlook.predict(16384, past=16384)
+    scenario = on_paper("qwen35moe-35b")
+    whole, first, second = (
+        scenario.predict(32768),
+        scenario.predict(16384),
+        scenario.predict(16384, past=16384),
+    )
     assert first.seconds < second.seconds < whole.seconds < first.seconds + second.seconds
     operations = 10 * 16 * 256 * 4 * 16384**2  # ten layers of 16 heads of 256
     assert second.seconds - first.seconds == pytest.approx(
-        operations / outlook.machine.rate("prefix"), rel=0.1
+        operations / scenario.machine.rate("prefix"), rel=0.1
     )
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 512, 8192])
 def test_expected_experts_and_tiles_are_those_of_uneven_routing(tokens):
-    bank, random = Bank(128, 4, 0, 0, 0), np.random.default_rng(0)
+    spec, random = MoESpec(128, 4, 0, 0, 0), np.random.default_rng(0)
     counts = random.binomial(tokens, random.beta(1, 128 / 4 - 1, 400_000))
-    assert routed_share(bank, tokens) == pytest.approx(np.mean(counts > 0), rel=0.02)
-    assert busy_tiles(bank, tokens) == pytest.approx(
-        128 * np.mean(-(-counts // tile_rows(bank, tokens))), rel=0.02
+    assert routed_share(spec, tokens) == pytest.approx(np.mean(counts > 0), rel=0.02)
+    assert busy_tiles(spec, tokens) == pytest.approx(
+        128 * np.mean(-(-counts // tile_rows(spec, tokens))), rel=0.02
     )
 
 
@@ -154,7 +160,7 @@ def test_expected_experts_and_tiles_are_those_of_uneven_routing(tokens):
     ],
 )
 def test_state_is_that_of_the_published_shapes(name, per_token, per_sequence):
-    placed = on_paper(name).placement()
+    placed = on_paper(name).memory_report()
     assert (placed["state_per_token"], placed["state_per_sequence"]) == (per_token, per_sequence)
 
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from headrace.planner.cost_model import CostModel, Prediction
 from headrace.planner.footprint import Footprint
-from headrace.planner.forecast import Forecast, Prediction
+from headrace.planner.kernel_costs import LayerCosts
 from headrace.planner.machine import Machine
 from headrace.planner.memory import Budget, MemoryPlan, plan_memory, tightest
-from headrace.planner.split import Split, ram_for_experts, split_experts
-from headrace.planner.steps import Steps
+from headrace.planner.placement import Placement, place_experts, ram_for_experts
 
 
 @dataclass(frozen=True)
-class Outlook:
-    steps: Steps
+class Scenario:
+    layer_costs: LayerCosts
     footprint: Footprint
     context: int
     machine: Machine
@@ -29,58 +29,58 @@ class Outlook:
 
     @cached_property
     def room(self) -> int:
-        return ram_for_experts(self.steps.model, self.plan, self.ram, on_card=bool(self.machine.card))
+        return ram_for_experts(self.layer_costs.model, self.plan, self.ram, on_gpu=bool(self.machine.gpu))
 
     @cached_property
-    def split(self) -> Split:
-        return split_experts(self.plan, self.room)
+    def placement(self) -> Placement:
+        return place_experts(self.plan, self.room)
 
     def predict(self, tokens: int, past: int = 0) -> Prediction:
-        return Forecast(self.steps, self.machine)(self.plan, self.room, tokens, past)
+        return CostModel(self.layer_costs, self.machine)(self.plan, self.room, tokens, past)
 
     def micro_batched(self, tokens: int, micro_batch: int, past: int = 0) -> float:
         """With the same kernels and memory, but every absent expert sent again for each micro-batch."""
-        split, rate = split_experts(self.plan, self.room, min(tokens, micro_batch)), self.machine.rate
-        transfer = (self.footprint.expert_bytes - split.card_bytes) / rate("link")
-        if split.disk_bytes:
-            transfer = max(transfer, split.disk_bytes / rate("disk"))
+        placement, rate = place_experts(self.plan, self.room, min(tokens, micro_batch)), self.machine.rate
+        transfer = (self.footprint.expert_bytes - placement.gpu_bytes) / rate("link")
+        if placement.disk_bytes:
+            transfer = max(transfer, placement.disk_bytes / rate("disk"))
         return math.ceil(tokens / micro_batch) * transfer + self.predict(tokens, past).busy["compute"]
 
-    def doubled(self) -> dict[str, "Outlook"]:
+    def doubled(self) -> dict[str, "Scenario"]:
         """With twice the VRAM, RAM, drives or link. Without a card, only `--vram` is not RAM."""
         machine = self.machine
 
         def budgets(*, vram: bool) -> list[Budget]:
-            chosen = [each for each in self.budgets if vram == bool(machine.card or each.name == "--vram")]
+            chosen = [each for each in self.budgets if vram == bool(machine.gpu or each.name == "--vram")]
             return [replace(each, nbytes=each.nbytes * (1 + (each in chosen))) for each in self.budgets]
 
         return {
             "vram": replace(self, budgets=budgets(vram=True)),
             "ram": replace(self, budgets=budgets(vram=False), ram=2 * self.ram),
-            "drives": replace(self, machine=machine.but(disk=2 * machine.rate("disk"))),
-            "link": replace(self, machine=machine.but(link=2 * machine.rate("link"))),
+            "drives": replace(self, machine=machine.with_rates(disk=2 * machine.rate("disk"))),
+            "link": replace(self, machine=machine.with_rates(link=2 * machine.rate("link"))),
         }
 
-    def placement(self) -> dict[str, Any]:
+    def memory_report(self) -> dict[str, Any]:
         """In bytes, during the longest pass."""
-        plan, split, states = self.plan, self.split, self.steps.model.source.states
+        plan, placement, states = self.plan, self.placement, self.layer_costs.model.source.states
         budget = tightest(self.budgets, plan.state_bytes)
         return {
             "card": {
                 "budget": budget.nbytes,
-                "experts": split.card_bytes,
+                "experts": placement.gpu_bytes,
                 "other_weights": self.footprint.weights,
                 "state": plan.state_bytes,
-                "workspace": plan.short_bytes + plan.pool_bytes - split.card_bytes,
+                "workspace": plan.short_bytes + plan.pool_bytes - placement.gpu_bytes,
                 "driver": budget.overhead,
             },
             "ram": {
                 "budget": self.ram,
-                "experts": split.ram_bytes,
-                "embeddings": sum(table.tensor.nbytes for table in self.steps.model.tables),
-                "parked_streams": plan.parking_bytes,
+                "experts": placement.ram_bytes,
+                "embeddings": sum(table.tensor.nbytes for table in self.layer_costs.model.tables),
+                "parked_streams": plan.activation_offload_bytes,
             },
-            "disk": {"experts": split.disk_bytes},
+            "disk": {"experts": placement.disk_bytes},
             "all_experts": self.footprint.expert_bytes,
             "state_per_token": self.footprint.state.slope,
             "state_per_sequence": sum(state.nbytes for state in states if state.per == "sequence"),

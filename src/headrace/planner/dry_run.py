@@ -24,7 +24,7 @@ from headrace.models.model import Model
 Calls = list[tuple[str, tuple[Any, ...]]]  # kernels' names and arguments
 
 
-class Rehearsal:
+class DryRun:
     def __init__(self, model: Model, backend: Backend) -> None:
         source = model.source
         arrays: dict[Vector | State, Tensor] = {vector: _shape_only(vector.size) for vector in source.vectors}

@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from headrace.formats.types import Type
-from headrace.kernels.cpu import attention, native, products, routing, rows
-from headrace.kernels.cpu.crew import Call, Crew, make
+from headrace.kernels.cpu import attention, elementwise, gemv, routing
+from headrace.kernels.cpu.launcher import Call, Launcher, run_calls
+from headrace.kernels.cpu.microkernels import dequantize_blocks
 from headrace.kernels.operands import Matrix
-from headrace.kernels.quant import DECODERS
+from headrace.kernels.quant import QUANT_FORMATS
 from headrace.kernels.reference import Kernels
 from headrace.kernels.reference.gemm import batch_invariant_matmul
 
 SLAB_VALUES = 1 << 20  # expanded at a time, so that they stay in the processor's cache
 
 # Each takes a crew and a kernel's arguments. It gives native calls, or none to leave those to the reference.
-NATIVE_FORMS: dict[str, Callable[..., list[Call]]] = {
-    "rms_norm": rows.rms_norm,
-    "rope": rows.rotate,
+NATIVE_KERNELS: dict[str, Callable[..., list[Call]]] = {
+    "rms_norm": elementwise.rms_norm,
+    "rope": elementwise.rotate,
     "store_kv": attention.store,
     "attend": attention.attend,
-    "linear": products.linear,
-    "fused_gemv": products.linears,
-    "expert_up": products.expert_up,
-    "expert_down": products.expert_down,
+    "linear": gemv.linear,
+    "fused_gemv": gemv.linears,
+    "expert_up": gemv.expert_up,
+    "expert_down": gemv.expert_down,
     "route": routing.route,
     "sort": routing.sort,
     "combine": routing.combine,
@@ -35,21 +36,21 @@ NATIVE_FORMS: dict[str, Callable[..., list[Call]]] = {
 
 class CpuKernels(Kernels):
     def __init__(self) -> None:
-        self.crew = Crew()
+        self.launcher = Launcher()
 
     def calls_for(self, kernel: str, *arguments: Any, **keywords: Any) -> list[Call]:
         """Those that do the kernel's work. None is made yet."""
-        if kernel not in NATIVE_FORMS:
+        if kernel not in NATIVE_KERNELS:
             return [partial(getattr(self, kernel), *arguments, **keywords)]
-        calls = NATIVE_FORMS[kernel](self.crew, *arguments, **keywords)
+        calls = NATIVE_KERNELS[kernel](self.launcher, *arguments, **keywords)
         return calls or [partial(getattr(super(), kernel), *arguments, **keywords)]
 
     def dequantize(self, matrix: Matrix, out: Tensor) -> None:
         layout = matrix.layout
-        if layout.type in DECODERS and out.dtype == torch.float32:
+        if layout.type in QUANT_FORMATS and out.dtype == torch.float32:
             assert out.is_contiguous() and out.nbytes == 4 * layout.rows * layout.width
             blocks = layout.nbytes // layout.type.block_bytes
-            native.expand(layout.type).call(matrix.data.data_ptr(), out.data_ptr(), blocks)
+            dequantize_blocks(layout.type).call(matrix.data.data_ptr(), out.data_ptr(), blocks)
         else:
             super().dequantize(matrix, out)
 
@@ -58,8 +59,8 @@ class CpuKernels(Kernels):
         if layout.type == Type.F32:
             return super()._matmul(x, matrix)
         out = torch.empty(len(x), layout.rows)
-        if calls := products.linear(self.crew, x, matrix, out):  # a long pass's expert that has few tokens
-            make(calls)
+        if calls := gemv.linear(self.launcher, x, matrix, out):  # a long pass's expert that has few tokens
+            run_calls(calls)
             return out
         rows = min(layout.rows, max(1, SLAB_VALUES // layout.width))
         values = torch.empty(rows, layout.width)
@@ -70,8 +71,8 @@ class CpuKernels(Kernels):
         return out
 
     def _run(self, kernel: str, *arguments: Any, **keywords: Any) -> None:
-        make(self.calls_for(kernel, *arguments, **keywords))
+        run_calls(self.calls_for(kernel, *arguments, **keywords))
 
 
-for _kernel in NATIVE_FORMS:  # each overrides the reference's method
+for _kernel in NATIVE_KERNELS:  # each overrides the reference's method
     setattr(CpuKernels, _kernel, partialmethod(CpuKernels._run, _kernel))

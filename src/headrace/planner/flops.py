@@ -6,12 +6,12 @@ import numpy as np
 
 from headrace.kernels.backend import Backend
 from headrace.models.model import Model
-from headrace.planner.rehearsal import Calls, Rehearsal
+from headrace.planner.dry_run import Calls, DryRun
 
 
-class Arithmetic:
+class FlopCounter:
     def __init__(self, model: Model, backend: Backend) -> None:
-        rehearsal = Rehearsal(model, backend)
+        rehearsal = DryRun(model, backend)
         calls = [call for layer in model.layers for call in rehearsal.calls(layer)]
         experts = [layer.experts for layer in model.layers]
         self._per_token = _products(calls) + sum(
@@ -47,11 +47,11 @@ class Arithmetic:
             elif name == "scan":
                 self._per_step += 4 * arguments[3].numel()
 
-    def products(self, tokens: int, outputs: int) -> int:
+    def gemm_flops(self, tokens: int, outputs: int) -> int:
         """With weights."""
         return tokens * self._per_token + outputs * self._per_output
 
-    def mixing(self, positions: range) -> int:
+    def mixer_flops(self, positions: range) -> int:
         """With the state that earlier tokens left."""
         attention = (per_key * keys_seen(positions, *sight) for sight, per_key in self._per_key.items())
         history = (per_entry * entries_seen(positions, *kind) for kind, per_entry in self._per_entry.items())

@@ -9,14 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.assembly import Code, Native, Size, native
-from headrace.kernels.cpu.team import Team, share_out
+from headrace.kernels.cpu.jit.builder import Builder, JitFunction, Word, jit
+from headrace.kernels.cpu.thread_pool import ThreadPool, share_out
 
 Call = Callable[[], object]
 """It reads its tensors when it is made, so it may be made again once they hold other values."""
 
 
-class Words:
+class Arguments:
     """Arguments as native code takes them. What they point to lives as long as they do."""
 
     def __init__(self, arguments: Iterable["Argument"]) -> None:
@@ -25,28 +25,30 @@ class Words:
         self.address = self.values.buffer_info()[0]
 
 
-Argument = int | float | Tensor | Native | Words | None
+Argument = int | float | Tensor | JitFunction | Arguments | None
 
 
-class Crew:
+class Launcher:
     """Its team has as many threads as PyTorch is allowed."""
 
     def __init__(self) -> None:
-        self._team: Team | None = None  # making the first compiles its code, which planning has no use for
+        self._team: ThreadPool | None = (
+            None  # making the first compiles its code, which planning has no use for
+        )
         self._rooms: dict[str, Tensor] = {}
         self.in_step = False
 
     @property
-    def team(self) -> Team:
+    def pool(self) -> ThreadPool:
         if not self._team or not (self.in_step or self._team.size == torch.get_num_threads()):
-            self._team = Team(torch.get_num_threads())
+            self._team = ThreadPool(torch.get_num_threads())
         return self._team
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def decode_step(self) -> Iterator[None]:
         """The team stays awake. PyTorch's threads would fight it for its cores, over a few values each."""
         threads, before = torch.get_num_threads(), self.in_step
-        with self.team.at_work():
+        with self.pool.awake():
             try:
                 self.in_step = True
                 torch.set_num_threads(1)
@@ -61,27 +63,27 @@ class Crew:
             self._rooms[purpose] = torch.empty(nbytes, dtype=torch.uint8)
         return self._rooms[purpose]
 
-    def alone(self, function: Native, *arguments: Argument) -> Call:
+    def alone(self, function: JitFunction, *arguments: Argument) -> Call:
         """On the caller's thread."""
-        words = Words(arguments)
+        words = Arguments(arguments)
         return lambda: function.call(*words.values)
 
-    def together(self, task: Native, record: Words, count: int) -> Call:
+    def together(self, task: JitFunction, record: Arguments, count: int) -> Call:
         """task(record, index) for each index below `count`, shared out among the team."""
         return partial(self._share, task, record, count)
 
-    def _share(self, task: Native, record: Words, count: int) -> None:
-        team = self.team
-        with nullcontext() if self.in_step else team.at_work():
-            _share_out().call(team.address, task.address, record.address, count)
+    def _share(self, task: JitFunction, record: Arguments, count: int) -> None:
+        pool = self.pool
+        with nullcontext() if self.in_step else pool.awake():
+            _share_out().call(pool.address, task.address, record.address, count)
 
 
-@native
-def _share_out(code: Code, team: Size, task: Size, record: Size, count: Size) -> None:
-    share_out(code, team, task, record, count)
+@jit
+def _share_out(code: Builder, pool: Word, task: Word, record: Word, count: Word) -> None:
+    share_out(code, pool, task, record, count)
 
 
-def make(calls: Iterable[Call]) -> None:
+def run_calls(calls: Iterable[Call]) -> None:
     for call in calls:
         call()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,8 +22,12 @@ from headrace.kernels.operands import (
     SequenceSlice,
 )
 from headrace.layers.expansion import worth_expanding
-from headrace.planner.arithmetic import entries_seen, keys_seen
+from headrace.models.model import Model
+from headrace.planner.dry_run import Calls, DryRun
+from headrace.planner.flops import entries_seen, keys_seen
+from headrace.planner.footprint import MoESpec
 from headrace.planner.machine import Machine
+from headrace.planner.workspace import CHUNK_TOKENS, WorkspacePlan, dequantizes, max_tiles, tile_rows
 
 START_SECONDS = 2.5e-6  # that a card spends on a kernel with nothing to do
 MASKED_KEYS = 64  # that a query's tile computes in vain, at each edge of what it sees
@@ -33,12 +38,12 @@ CHANNEL_COST = 2.0  # of a delta rule that decays by channel, against one that d
 IN_PLACE = ("add", "scale", "sigmoid_gate", "soft_cap", "scale_by_position", "rope", "hc_write", "hc_mix")
 
 
-class Tally:
+class KernelCost:
     """The device's seconds and the host's launches, added up."""
 
     def __init__(self, machine: Machine, backend: Backend) -> None:
         self.seconds = self.launches = 0.0
-        self._card, self._rate, self._backend = machine.card, machine.rate, backend
+        self._card, self._rate, self._backend = machine.gpu, machine.rate, backend
 
     def launch(self, count: float, nbytes: float = 0, busy: float = 0) -> None:
         """Kernels that between them move `nbytes` and compute for `busy` seconds. The two overlap in part."""
@@ -161,3 +166,68 @@ class Tally:
         if self._card and isinstance(keys, KVTensor) and prefix.supports(keys, values, sight):
             return list(prefix.key_blocks(SequenceSlice(0, len(positions), 0, positions.start, 0, 0)))
         return []
+
+
+# MERGED: What each layer of a pass asks of the device and the host, wherever its experts come from.
+def routed_share(spec: MoESpec, tokens: float) -> float:
+    """Of a layer's experts, how many some token chooses.
+
+    Routing is uneven. Taking an expert's chance with each token to follow Beta(1, b), about an exponential,
+    is exact for one token and for a dense layer.
+    """
+    chance = spec.chosen / spec.count
+    return tokens * chance / (tokens * chance + 1 - chance)
+
+
+def busy_tiles(spec: MoESpec, tokens: int) -> float:
+    """How many tiles the layer's pairs can be expected to take, with the same unevenness."""
+    rows, mean = tile_rows(spec, tokens), tokens * spec.chosen / spec.count
+    if spec.chosen == spec.count:
+        return spec.count * math.ceil(tokens / rows)
+    return spec.count * min(mean, routed_share(spec, tokens) / (1 - (mean / (1 + mean)) ** rows))
+
+
+class LayerCosts:
+    def __init__(self, model: Model, backend: Backend, machine: Machine) -> None:
+        rehearsal = DryRun(model, backend)
+        self.likes = rehearsal.likes
+        self.model, self.backend, self._machine = model, backend, machine
+        self._calls = {index: rehearsal.calls(model.layers[index]) for index in rehearsal.distinct_layers}
+        self.mixer = lru_cache(maxsize=256)(self._mixer)
+        self.head = self._tally(rehearsal.calls(None), range(1))
+
+    def _mixer(self, layer: int, positions: range) -> KernelCost:
+        """All of the layer but its routed experts."""
+        return self._tally(self._calls[layer], positions)
+
+    def experts(self, layer: int, spec: MoESpec, plan: WorkspacePlan, groups: float) -> KernelCost:
+        """The routed experts, in so many groups."""
+        tally, experts = KernelCost(self._machine, self.backend), self.model.layers[layer].experts
+        tokens, layouts = plan.tokens, [weight.layout for weight in experts.matrices]
+        pairs, used = tokens * spec.chosen, spec.count * routed_share(spec, tokens)
+        tiles, rows = busy_tiles(spec, tokens), tile_rows(spec, tokens)
+        tally.sort(pairs, spec.count)
+        if dequantizes(spec, tokens):
+            for layout in layouts:
+                tally.expand(layout, used, groups)
+            plain = Type.I8 if spec.quantized_input_bytes else FLOAT_TYPES[self.backend.dtype]
+            layouts = [layout._replace(type=plain) for layout in layouts]
+
+        # The host launches windows for the worst routing, and most of them find nothing to do.
+        window = plan.window_tiles(spec)
+        busy = max(groups, tiles / window + groups / 2 * (tiles > window))
+        worst = groups * max(1, max_tiles(spec, tokens, math.ceil(spec.count / groups)) / window)
+        tally.launch(3 * max(0, worst - busy))
+        if layouts[0].type is Type.I8:  # inputs and hidden values are rounded
+            tally.launch(1 + max(worst, busy), 3 * (tokens * experts.width + tiles * rows * experts.hidden))
+        tally.experts(layouts, used, (tokens, spec.chosen), tiles, rows, busy)
+        tally.combine(experts.width, tokens, pairs, busy)
+        return tally
+
+    def _tally(self, calls: Calls, positions: range) -> KernelCost:
+        tally = KernelCost(self._machine, self.backend)
+        for first in range(0, len(positions), CHUNK_TOKENS):
+            piece = positions[first : first + CHUNK_TOKENS]
+            for name, arguments in calls:
+                tally.call(name, arguments, piece)
+        return tally

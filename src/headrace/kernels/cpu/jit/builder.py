@@ -10,23 +10,23 @@ from typing import Any, TypeVar, cast
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-BYTE, WORD, INT, SIZE, FLOAT = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
+I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
-def _operator(instruction: str, *condition: str) -> Callable[["Size", "Size | int"], "Size"]:
-    def apply(left: "Size", right: "Size | int") -> "Size":
-        return Size(left.code, getattr(left.code, instruction)(*condition, left.value, _plain(right)))
+def _operator(instruction: str, *condition: str) -> Callable[["Word", "Word | int"], "Word"]:
+    def apply(left: "Word", right: "Word | int") -> "Word":
+        return Word(left.code, getattr(left.code, instruction)(*condition, left.value, _plain(right)))
 
     return apply
 
 
 @dataclass(frozen=True)
-class Size:
+class Word:
     """A count, an address or a condition, whose arithmetic writes instructions instead of happening."""
 
-    code: "Code"
+    code: "Builder"
     value: ir.Value
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
@@ -34,17 +34,17 @@ class Size:
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
 
-    def at_most(self, bound: "Size | int") -> "Size":
+    def at_most(self, bound: "Word | int") -> "Word":
         return (self < bound).choose(self, bound)
 
-    def at_least(self, bound: int) -> "Size":
+    def at_least(self, bound: int) -> "Word":
         return (self > bound).choose(self, bound)
 
-    def choose(self, chosen: "Size | int", other: "Size | int") -> "Size":
+    def choose(self, chosen: "Word | int", other: "Word | int") -> "Word":
         """By this condition."""
-        return Size(self.code, self.code.select(self.value, _plain(chosen), _plain(other)))
+        return Word(self.code, self.code.select(self.value, _plain(chosen), _plain(other)))
 
-    def in_parts_of(self, size: "Size") -> "Size":
+    def in_parts_of(self, size: "Word") -> "Word":
         """How many that makes, the last perhaps smaller."""
         return (self + size - 1) // size
 
@@ -57,11 +57,11 @@ class Size:
     def store(self, value: ir.Value) -> None:
         self.code.store(value, self.to(value.type), align=1)
 
-    def __getitem__(self, index: "Size | int") -> "Size":
+    def __getitem__(self, index: "Word | int") -> "Word":
         """Of the 64-bit words at this address."""
-        return Size(self.code, (self + index * 8).load(SIZE))
+        return Word(self.code, (self + index * 8).load(I64))
 
-    def __setitem__(self, index: "Size | int", value: "Size | int") -> None:
+    def __setitem__(self, index: "Word | int", value: "Word | int") -> None:
         (self + index * 8).store(_plain(value))
 
     def record(self, kind: type[Record]) -> Record:
@@ -69,34 +69,34 @@ class Size:
         fields: Any = kind
         return cast(Record, fields._make(self[index] for index in range(len(fields._fields))))
 
-    def acquire(self, index: int) -> "Size":
+    def acquire(self, index: int) -> "Word":
         """Read a word, and with it see all that its writer did before."""
-        return Size(self.code, self.code.load_atomic((self + index * 8).to(SIZE), "acquire", 8))
+        return Word(self.code, self.code.load_atomic((self + index * 8).to(I64), "acquire", 8))
 
-    def release(self, index: "Size | int", value: "Size | int") -> None:
-        self.code.store_atomic(_plain(value), (self + index * 8).to(SIZE), "release", 8)
+    def release(self, index: "Word | int", value: "Word | int") -> None:
+        self.code.store_atomic(_plain(value), (self + index * 8).to(I64), "release", 8)
 
-    def increase(self, index: "Size | int", step: "Size | int") -> "Size":
+    def increase(self, index: "Word | int", step: "Word | int") -> "Word":
         """Atomically. Gives what the word held before."""
-        place = (self + index * 8).to(SIZE)
-        return Size(self.code, self.code.atomic_rmw("add", place, _plain(step), "acq_rel"))
+        place = (self + index * 8).to(I64)
+        return Word(self.code, self.code.atomic_rmw("add", place, _plain(step), "acq_rel"))
 
 
 @dataclass(frozen=True)
 class Ints:
     """The 32-bit integers at an address."""
 
-    address: Size
+    address: Word
 
-    def __getitem__(self, index: Size | int) -> Size:
+    def __getitem__(self, index: Word | int) -> Word:
         code = self.address.code
-        return Size(code, code.sext((self.address + index * 4).load(INT), SIZE))
+        return Word(code, code.sext((self.address + index * 4).load(I32), I64))
 
-    def __setitem__(self, index: Size | int, value: Size | int) -> None:
-        (self.address + index * 4).store(self.address.code.trunc(_plain(value), INT))
+    def __setitem__(self, index: Word | int, value: Word | int) -> None:
+        (self.address + index * 4).store(self.address.code.trunc(_plain(value), I32))
 
 
-class Code(ir.IRBuilder):  # type: ignore[misc]
+class Builder(ir.IRBuilder):  # type: ignore[misc]
     """The body of a function."""
 
     def variable(self, first: ir.Value) -> ir.Value:
@@ -105,15 +105,15 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         self.store(first, place)
         return place
 
-    def words(self, count: int) -> Size:
+    def stack_words(self, count: int) -> Word:
         """The address of so many on the stack, which start as zeros."""
-        return Size(self, self.ptrtoint(self.variable(ir.ArrayType(SIZE, count)(None)), SIZE))
+        return Word(self, self.ptrtoint(self.variable(ir.ArrayType(I64, count)(None)), I64))
 
-    def when(self, condition: Size) -> AbstractContextManager[None]:
+    def when(self, condition: Word) -> AbstractContextManager[None]:
         return self.if_then(condition.value)  # type: ignore[no-any-return]
 
     @contextmanager
-    def as_long_as(self, condition: Callable[[], Size]) -> Iterator[None]:
+    def while_(self, condition: Callable[[], Word]) -> Iterator[None]:
         test, body, after = (self.append_basic_block() for _ in range(3))
         self.branch(test)
         self.position_at_end(test)
@@ -124,42 +124,42 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         self.position_at_end(after)
 
     @contextmanager
-    def loop(self, stop: Size, step: int = 1) -> Iterator[Size]:
+    def loop(self, stop: Word, step: int = 1) -> Iterator[Word]:
         """for index in range(0, stop, step)"""
-        counter = self.variable(SIZE(0))
-        with self.as_long_as(lambda: Size(self, self.load(counter)) < stop):
-            yield (index := Size(self, self.load(counter)))
+        counter = self.variable(I64(0))
+        with self.while_(lambda: Word(self, self.load(counter)) < stop):
+            yield (index := Word(self, self.load(counter)))
             self.store((index + step).value, counter)
 
-    def run(self, function: Size | int, *arguments: Size | int) -> Size:
+    def run(self, function: Word | int, *arguments: Word | int) -> Word:
         """Call the function at that address."""
         target = self.inttoptr(_plain(function), _signature(len(arguments)).as_pointer())
-        return Size(self, self.call(target, list(map(_plain, arguments))))
+        return Word(self, self.call(target, list(map(_plain, arguments))))
 
-    def borrow(self, name: str, result: ir.Type, *arguments: ir.Value, **options: Any) -> ir.Value:
+    def extern(self, name: str, result: ir.Type, *arguments: ir.Value, **options: Any) -> ir.Value:
         """Call a function of LLVM's or of the C library's."""
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(function, arguments, **options)
 
 
-class Native:
+class JitFunction:
     """A function, compiled for this processor. Python lets go of its lock during a call."""
 
-    def __init__(self, write: Callable[..., Size | None], *settings: object) -> None:
+    def __init__(self, write: Callable[..., Word | None], *settings: object) -> None:
         """`write` takes the settings, the body and the arguments, and gives the result if there is one."""
         arity, module = write.__code__.co_argcount - len(settings) - 1, ir.Module()
-        code = Code(ir.Function(module, _signature(arity), "main").append_basic_block())
-        result = write(*settings, code, *(Size(code, argument) for argument in code.function.args))
+        code = Builder(ir.Function(module, _signature(arity), "main").append_basic_block())
+        result = write(*settings, code, *(Word(code, argument) for argument in code.function.args))
         code.ret(_plain(0 if result is None else result))
         self._engine = _compile(module)  # owns the machine code
         self.address: int = self._engine.get_function_address("main")
         self.call = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(self.address)
 
 
-def native(write: Callable[..., Size | None]) -> Callable[..., Native]:
+def jit(write: Callable[..., Word | None]) -> Callable[..., JitFunction]:
     """Compile it when it is first asked for with these settings. The code lasts as long as the process."""
-    return cache(partial(Native, write))
+    return cache(partial(JitFunction, write))
 
 
 @cache
@@ -168,11 +168,11 @@ def has(feature: str) -> bool:
 
 
 def _signature(arity: int) -> ir.FunctionType:
-    return ir.FunctionType(SIZE, [SIZE] * arity)
+    return ir.FunctionType(I64, [I64] * arity)
 
 
-def _plain(number: Size | int) -> ir.Value:
-    return number.value if isinstance(number, Size) else SIZE(number)
+def _plain(number: Word | int) -> ir.Value:
+    return number.value if isinstance(number, Word) else I64(number)
 
 
 def _compile(module: ir.Module) -> llvm.ExecutionEngine:
@@ -190,3 +190,6 @@ def _compile(module: ir.Module) -> llvm.ExecutionEngine:
     engine = llvm.create_mcjit_compiler(parsed, machine)
     engine.finalize_object()
     return engine
+
+
+T = TypeVar("T")  # what Python puts there, or the `Word` that native code finds

@@ -7,13 +7,12 @@ from functools import cache
 from typing import NamedTuple
 
 from headrace.planner.execution import Capabilities, GraphMode, TransferMode, plan_execution
-from headrace.planner.footprint import Bank
+from headrace.planner.footprint import MoESpec
+from headrace.planner.kernel_costs import KernelCost, LayerCosts, routed_share
 from headrace.planner.machine import FETCH_RATE, Machine
 from headrace.planner.memory import MemoryPlan
-from headrace.planner.passes import USUAL_UNIT, PassPlan, plan_pass
-from headrace.planner.split import split_experts
-from headrace.planner.steps import Steps, routed_share
-from headrace.planner.tally import Tally
+from headrace.planner.placement import place_experts
+from headrace.planner.workspace import USUAL_UNIT, WorkspacePlan, plan_workspace
 
 COPY_SECONDS = 2e-6  # that the link loses to each copy
 
@@ -64,8 +63,8 @@ def overlapped(layers: Sequence[Phases], supply: Sequence[float], most_ahead: fl
     return total
 
 
-class Forecast:
-    def __init__(self, steps: Steps, machine: Machine) -> None:
+class CostModel:
+    def __init__(self, steps: LayerCosts, machine: Machine) -> None:
         """The machine's link and disk may differ from those that the steps were made for."""
         self._model, self._machine, self._steps = steps.model, machine, steps
 
@@ -83,7 +82,7 @@ class Forecast:
             "host": sum(layer.host.alone + layer.host.fed for layer in layers),
             **{name: sum(supplies.get(name, ())) for name in ("link", "disk")},
         }
-        ring = _usual(plan, size).ring_slots * min(layer.slot for layer in layers)
+        ring = _usual(plan, size).stream_buffers * min(layer.slot for layer in layers)
         seconds = max(  # the slower of device and host sets the pace, with the slower supply
             overlapped(phases, supply, ring / rate(name))
             for phases in ([layer.device for layer in layers], [layer.host for layer in layers])
@@ -94,8 +93,12 @@ class Forecast:
 
     def _pass(self, memory: MemoryPlan, room: int, tokens: int, past: int) -> list[Layer]:
         """The embeddings and the head count as layers."""
-        split, rate, banks = split_experts(memory, room, tokens), self._machine.rate, memory.footprint.banks
-        gpu, lane = bool(self._machine.card), self._machine.lane if split.diskless else None
+        split, rate, moe_specs = (
+            place_experts(memory, room, tokens),
+            self._machine.rate,
+            memory.footprint.moe_specs,
+        )
+        gpu, lane = bool(self._machine.gpu), self._machine.lane if split.diskless else None
         machine = Capabilities(gpu, gpu and split.diskless, False, sys.maxsize if lane else 0, lane)
         execution = plan_execution(memory, machine, _usual(memory, tokens))
         plan, fetches = execution.workspace, execution.transfer is TransferMode.DEVICE_ON_DEMAND
@@ -103,54 +106,54 @@ class Forecast:
         launch = 0 if replayed else 1 / rate("launches")
 
         @cache
-        def layer(like: int, on_card: int, first_in_ram: int) -> Layer:
-            bank, mixer = banks[like], self._steps.mixer(like, range(past, past + plan.tokens))
-            absent, on_disk = bank.count - on_card, max(0, first_in_ram - on_card)
-            share = 1 if plan.ahead else routed_share(bank, tokens)  # padding is routed nowhere
-            if lane and fetches and bank.chosen < bank.count:
-                share *= 1 - lane.share(bank, tokens)
-            sent = self._layer(like, bank, plan, mixer, share, absent, on_disk, launch)
-            if plan.parked:
-                sent = self._parked(sent, plan.tokens * memory.footprint.parkable)
+        def layer(like: int, on_gpu: int, first_in_ram: int) -> Layer:
+            spec, mixer = moe_specs[like], self._steps.mixer(like, range(past, past + plan.tokens))
+            absent, on_disk = spec.count - on_gpu, max(0, first_in_ram - on_gpu)
+            share = 1 if plan.prefetch else routed_share(spec, tokens)  # padding is routed nowhere
+            if lane and fetches and spec.chosen < spec.count:
+                share *= 1 - lane.share(spec, tokens)
+            sent = self._layer(like, spec, plan, mixer, share, absent, on_disk, launch)
+            if plan.activation_offload:
+                sent = self._parked(sent, plan.tokens * memory.footprint.offloadable)
             return self._fetched(sent) if fetches else sent
 
         lookup = plan.tokens * sum(table.layout.row_bytes for table in self._model.tables) / rate("lookup")
         head = Phases(self._steps.head.seconds)
         return [
             Layer(Phases(lookup), Phases(lookup)),
-            *map(layer, self._steps.likes, split.on_card, split.first_in_ram),
+            *map(layer, self._steps.likes, split.on_gpu, split.first_in_ram),
             Layer(head, Phases(0), head.alone),
         ]
 
     def _layer(
         self,
         like: int,
-        bank: Bank,
-        plan: PassPlan,
-        mixer: Tally,
+        spec: MoESpec,
+        plan: WorkspacePlan,
+        mixer: KernelCost,
         share: float,
         absent: int,
         on_disk: int,
         launch: float,
     ) -> Layer:
-        per_slot = min(plan.slot_bytes // bank.expert_bytes, plan.group_size(bank))
-        groups = max(1, share * absent / per_slot, bank.count / plan.group_size(bank))
-        experts = self._steps.experts(like, bank, plan, groups)
+        per_slot = min(plan.buffer_bytes // spec.expert_bytes, plan.group_size(spec))
+        groups = max(1, share * absent / per_slot, spec.count / plan.group_size(spec))
+        experts = self._steps.experts(like, spec, plan, groups)
         # Neighbours travel together, so there is a copy of each matrix for each slot and each gap.
         copies = len(self._model.layers[like].experts.matrices) * share * absent * (1 / per_slot + 1 - share)
         launches = experts.launches + groups * GROUP_LAUNCHES + copies * COPY_LAUNCHES
         device, host = (mixer.seconds, experts.seconds), (launch * mixer.launches, launch * launches)
-        if not self._machine.card:  # the host is the device
+        if not self._machine.gpu:  # the host is the device
             device = device[0] + host[0], device[1] + host[1]
-        compute, sent = sum(device), share * bank.expert_bytes
+        compute, sent = sum(device), share * spec.expert_bytes
         if not absent:
             return Layer(Phases(compute), Phases(sum(host)), compute)
-        if plan.ahead:
-            slot, late = per_slot * bank.expert_bytes, absent / bank.count
+        if plan.prefetch:
+            slot, late = per_slot * spec.expert_bytes, absent / spec.count
         else:  # nothing is sent until the host has heard the router, so neither can run ahead of the other
             slot, late = 0, 1
             device = max(device[0], host[0]) + launch * ROUTER_LAUNCHES, max(device[1], host[1])
-        parts = max(1, sent * absent / max(USUAL_UNIT / 3, bank.expert_bytes))  # of the largest slots
+        parts = max(1, sent * absent / max(USUAL_UNIT / 3, spec.expert_bytes))  # of the largest slots
         on_device, on_host = (Phases(a + (1 - late) * b, late * b, parts) for a, b in (device, host))
         crossing = sent * absent / self._machine.rate("link") + copies * COPY_SECONDS
         return Layer(on_device, on_host, compute, sent * absent, sent * on_disk, crossing, slot)
@@ -167,6 +170,6 @@ class Forecast:
         return Layer(Phases(layer.compute), Phases(0), layer.compute, layer.moved, crossing=crossing, slot=0)
 
 
-def _usual(memory: MemoryPlan, tokens: int) -> PassPlan:
+def _usual(memory: MemoryPlan, tokens: int) -> WorkspacePlan:
     """A larger unit gains up to 6%, which is left out: a model that just fits has to do without."""
-    return plan_pass(memory.footprint, tokens, min(memory.unit, USUAL_UNIT), memory.parks(tokens))
+    return plan_workspace(memory.footprint, tokens, min(memory.unit, USUAL_UNIT), memory.parks(tokens))

@@ -1,0 +1,164 @@
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from llvmlite import ir
+
+from headrace.kernels.cpu.jit.builder import F32, I8, I16, I32, Builder, Word, has
+
+QUADS = 8  # of a run
+
+Known = int | float | np.ndarray
+
+
+def _operator(on_ints: str, on_floats: str = "") -> Callable[["Values", "Values | Known"], "Values"]:
+    def apply(left: "Values", right: "Values | Known") -> "Values":
+        a, b = _alike(left, right)
+        return Values(left.code, getattr(left.code, on_floats if a.is_float else on_ints)(a.value, b.value))
+
+    return apply
+
+
+@dataclass(frozen=True)
+class Values:
+    """An int32 or a float32, or a vector of them. In a decoder: one for the run, or one for each quad."""
+
+    code: Builder
+    value: ir.Value
+
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __truediv__ = _operator("sdiv", "fdiv")
+
+    def __lt__(self, bound: int) -> "Values":
+        """A condition for `where`."""
+        return Values(self.code, self.code.icmp_signed("<", *(side.value for side in _alike(self, bound))))
+
+    @property
+    def is_vector(self) -> bool:
+        return isinstance(self.value.type, ir.VectorType)
+
+    @property
+    def is_float(self) -> bool:
+        return bool(getattr(self.value.type, "element", self.value.type) == F32)
+
+    def converted(self, instruction: str, element: ir.Type) -> "Values":
+        type = ir.VectorType(element, self.value.type.count) if self.is_vector else element
+        return Values(self.code, getattr(self.code, instruction)(self.value, type))
+
+    def spread(self, lanes: int = QUADS) -> "Values":
+        if self.is_vector:
+            return self
+        one = self.code.insert_element(ir.VectorType(self.value.type, 1)(None), self.value, I32(0))
+        return Values(self.code, picked(self.code, [0] * lanes, one))
+
+
+def for_quads(element: ir.Type) -> ir.VectorType:
+    return ir.VectorType(element, QUADS)
+
+
+def as_float(pattern: Values) -> Values:
+    """The float32 that has these bits."""
+    return pattern.converted("bitcast", F32)
+
+
+def picked(code: Builder, lanes: Iterable[int], first: ir.Value, second: ir.Value = None) -> ir.Value:
+    """Those lanes of a vector, or of two laid end to end."""
+    numbers = list(map(int, lanes))
+    return code.shuffle_vector(first, second or first, ir.VectorType(I32, len(numbers))(numbers))
+
+
+def _alike(left: Values, right: Values | Known) -> list[Values]:
+    """Both as floats if either is one, and both as vectors if either is."""
+    if isinstance(right, np.ndarray):
+        right = Values(left.code, for_quads(I32)(right.tolist()))
+    elif not isinstance(right, Values):
+        right = Values(left.code, (F32 if isinstance(right, float) else I32)(right))
+    pair = [left, right]
+    if left.is_float != right.is_float:
+        pair = [side if side.is_float else side.converted("sitofp", F32) for side in pair]
+    lanes = [side.value.type.count for side in pair if side.is_vector]
+    return [side.spread(lanes[0]) for side in pair] if lanes else pair
+
+
+# MERGED: Float32 arithmetic for native kernels, on one value or on a vector of them.
+WIDEST = 16  # lanes of a register
+ELEMENTS = {torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16, torch.int8: I8}
+
+
+@dataclass(frozen=True)
+class Floats:
+    """Numbers at an address, as float32: one at a time, or the `lanes` from an index on."""
+
+    address: Word
+    lanes: int = 0
+    dtype: torch.dtype = torch.float32
+
+    def __getitem__(self, index: Word | int) -> Values:
+        type = ir.VectorType(ELEMENTS[self.dtype], self.lanes) if self.lanes else ELEMENTS[self.dtype]
+        stored = Values(self.address.code, (self.address + index * self.dtype.itemsize).load(type))
+        if self.dtype == torch.bfloat16:
+            return as_float(stored.converted("zext", I32) << 16)
+        return stored.converted("sitofp" if self.dtype == torch.int8 else "fpext", F32)
+
+    def __setitem__(self, index: Word | int, values: Values | float) -> None:
+        values = _of(self.address.code, values, self.lanes).converted("fptrunc", ELEMENTS[self.dtype])
+        (self.address + index * self.dtype.itemsize).store(values.value)
+
+
+class Variable:
+    def __init__(self, code: Builder, first: float, lanes: int = 0) -> None:
+        self._code, self._place = code, code.variable(_of(code, first, lanes).value)
+
+    @property
+    def values(self) -> Values:
+        return Values(self._code, self._code.load(self._place))
+
+    @values.setter
+    def values(self, values: Values) -> None:
+        self._code.store(values.value, self._place)
+
+
+def converts(dtype: torch.dtype) -> bool:
+    """Without an instruction for float16, LLVM calls a library that may not be there."""
+    return dtype in ELEMENTS and (dtype != torch.float16 or has("f16c") or has("neon"))
+
+
+def lanes_for(width: int) -> int:
+    return math.gcd(width, WIDEST)
+
+
+def real(argument: Word) -> Values:
+    """What Python passed as a float."""
+    return as_float(Values(argument.code, argument.code.trunc(argument.value, I32)))
+
+
+def applied(function: str, *arguments: Values) -> Values:
+    """A function of LLVM's or of the C library's."""
+    code = arguments[0].code
+    return Values(code, code.extern(function, F32, *(argument.value for argument in arguments)))
+
+
+def total_of(x: Values) -> Values:
+    add_up = f"llvm.vector.reduce.fadd.v{x.value.type.count}f32"
+    return Values(x.code, x.code.extern(add_up, F32, F32(-0.0), x.value, fastmath=["reassoc"]))
+
+
+def exceeds(x: Values, bound: Values) -> Word:
+    return Word(x.code, x.code.fcmp_ordered(">", x.value, bound.value))
+
+
+def clamped(x: Values, least: float, most: float) -> Values:
+    """NaN stays as it is."""
+    code, value = x.code, x.value
+    for beyond, bound in (("<", F32(least)), (">", F32(most))):
+        value = code.select(code.fcmp_ordered(beyond, value, bound), bound, value)
+    return Values(code, value)
+
+
+def _of(code: Builder, values: Values | float, lanes: int) -> Values:
+    values = values if isinstance(values, Values) else Values(code, F32(values))
+    return values.spread(lanes) if lanes else values
