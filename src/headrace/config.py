@@ -55,8 +55,8 @@ class ModelConfig:
     """What a model's layers are built for."""
 
     context: int | None = None  # if the user chose one
-    quantised_keys: bool = False
-    quantised_values: bool = False
+    quantized_keys: bool = False
+    quantized_values: bool = False
     slots: int = 1  # sequences that may be in forward passes at once
     experts_used: int | None = None  # by each token, if fewer than the model was trained with
     speculation: SpeculativeConfig = field(default_factory=SpeculativeConfig)

@@ -10,7 +10,7 @@ from headrace.sizes import GIB
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr("headrace.models.source.outline", header_of)
+    monkeypatch.setattr("headrace.models.resolver.resolve_header", header_of)
     return "qwen35moe-35b"
 
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from support import llama_cpp
-from support.twins import rewrite
+from support.gguf_edit import rewrite
 
 from headrace.cli import chat, run
 from headrace.cli import chat as reply

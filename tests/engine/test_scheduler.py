@@ -4,14 +4,14 @@ import random
 
 import pytest
 from server.scripted import PATIENCE, running
+from support.golden import golden
 from support.placement import load_with
 from support.serving import RECURRENT, WINDOWED, Asker, ids, serving, together, watch_passes
-from support.specimens import specimen
 
 from headrace.engine import scheduler as slots
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import PrefillProgress, Token
-from headrace.layers import kv_cache
+from headrace.layers.attention import kv_cache
 from headrace.planner import footprint
 
 both_kinds = pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
@@ -20,7 +20,7 @@ both_kinds = pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 @pytest.fixture(autouse=True)
 def scarce(monkeypatch):
     """Rings of 128, as few carries as a large model gets, and a step after every layer."""
-    monkeypatch.setattr(kv_cache, "RING_SLACK", 20)
+    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 20)
     monkeypatch.setattr(footprint, "STATES_BYTES", 0)
     monkeypatch.setattr(slots, "PREFILL_SLICE", 0)
 
@@ -69,7 +69,7 @@ def test_replies_that_outgrow_the_context_take_turns(device, ram):
 
 def test_the_least_memory_that_loads_serves_the_whole_context(device):
     scheduler = AsyncEngine()
-    with running(scheduler, lambda: load_with(specimen(RECURRENT).path, device, 0, 256, slots=2)):
+    with running(scheduler, lambda: load_with(golden(RECURRENT).path, device, 0, 256, slots=2)):
         passes = watch_passes(scheduler)
         askers = Asker(scheduler, ids(40, 0)), Asker(scheduler, ids(253, 1))
         assert [asker.checked().reason for asker in askers] == ["max_tokens", "context"]

@@ -5,9 +5,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from support.gguf_edit import planned, rewrite, values_of
 from support.logits import error, tolerance
 from support.placement import load_with, random_ids
-from support.twins import planned, rewrite, values_of
 
 import headrace
 from headrace.errors import ContextError, HeadraceError

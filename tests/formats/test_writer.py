@@ -8,8 +8,8 @@ import pytest
 from gguf import GGUFValueType as Value
 
 from headrace.errors import HeadraceError
+from headrace.formats.gguf_writer import PlannedTensor, write_gguf
 from headrace.formats.types import Type
-from headrace.formats.writer import PlannedTensor, write_gguf
 
 ROWS = np.linspace(-3, 3, 5 * 64, dtype=np.float32).reshape(5, 64)
 TENSORS = [

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support.golden import golden
 from support.placement import continue_from
-from support.specimens import specimen
 
 import headrace
 from headrace.errors import HeadraceError
-from headrace.formats.slot_reader import SlotReader
+from headrace.formats.slot_file import SlotReader
 from headrace.formats.types import Type
 from headrace.handoff.codec import SlotCodec
 from headrace.handoff.layout import Layout
@@ -24,8 +24,8 @@ TOKENS = 100
 
 class Saved:
     def __init__(self, name, context=4096):
-        self.engine = headrace.load(specimen(name).path, device="cpu", context=context)
-        self.codec, self.prompt = SlotCodec(self.engine.model), specimen(name).prompt[:TOKENS]
+        self.engine = headrace.load(golden(name).path, device="cpu", context=context)
+        self.codec, self.prompt = SlotCodec(self.engine.model), golden(name).prompt[:TOKENS]
         with self.engine.session() as session:
             session.prefill(self.prompt)
             self.state = to_host_state(self.engine.kv_cache, session._sequence)

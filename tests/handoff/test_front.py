@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 from server.scripted import wait_until
 from support import llama_cpp
+from support.gguf_edit import keys_of, planned, rewrite, values_of
 from support.handoff import PATIENCE, PLAIN_TOKEN, TOKEN, decode_server, headrace_server, receiver, subject
 from support.logits import error, tolerance
 from support.simulated_server import Machine, Simulated, serving
-from support.twins import keys_of, planned, rewrite, values_of
 
 from headrace.cli.handoff import HandoffOptions
 from headrace.engine.async_engine import AsyncEngine

@@ -8,7 +8,7 @@ from models.test_granite import REPOSITORY, TEXT
 from server.samples import WEATHER
 from support.handoff import Server, decode_server
 
-from headrace.models.source import resolve
+from headrace.models.resolver import resolve
 from headrace.progress import silent
 
 pytestmark = pytest.mark.granite

@@ -4,10 +4,10 @@ import os
 import shutil
 
 import pytest
+from support.gguf_edit import planned, rewrite, values_of
+from support.golden import golden
 from support.handoff import headrace_server
 from support.serving import RECURRENT, WINDOWED, ids
-from support.specimens import specimen
-from support.twins import planned, rewrite, values_of
 
 from headrace.engine.async_engine import CacheLimits
 from headrace.handoff.files import ATTRIBUTE
@@ -27,7 +27,7 @@ def save(model, folder):
 
 
 def test_a_file_of_this_model_joins_the_cache(tmp_path):
-    save(model := specimen(WINDOWED).path, tmp_path)
+    save(model := golden(WINDOWED).path, tmp_path)
     if ATTRIBUTE not in os.listxattr(tmp_path / "own"):
         pytest.skip("this file system has no extended attributes")
     with headrace_server(
@@ -45,7 +45,7 @@ def test_a_file_of_this_model_joins_the_cache(tmp_path):
 
 @pytest.mark.parametrize("ram", [0, None])
 def test_unproved_state_serves_only_its_slot_and_stays_off_the_disk(tmp_path, ram):
-    save(model := specimen(WINDOWED).path, tmp_path)
+    save(model := golden(WINDOWED).path, tmp_path)
     limits = CacheLimits(ram, tmp_path)
     with headrace_server(model, 256, slots=2, limits=limits, slot_save_path=tmp_path) as server:
         server.slot("restore", "unproved", id=1)
@@ -63,7 +63,7 @@ def test_unproved_state_serves_only_its_slot_and_stays_off_the_disk(tmp_path, ra
 
 @pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 def test_a_file_of_another_model_with_the_same_shapes_is_refused(name, tmp_path):
-    model = specimen(name).path
+    model = golden(name).path
     shuffled = planned("token_embd.weight", values_of(model)["token_embd.weight"][::-1].copy())
     save(rewrite(model, tmp_path / "other.gguf", add=[shuffled]), tmp_path)
     with headrace_server(model, slot_save_path=tmp_path) as server:

@@ -1,10 +1,10 @@
 """Slot files to and from a real llama-server, which is the judge of both."""
 
 import pytest
+from support.golden import NAMES, RECENT
 from support.handoff import TWINS, decode_server, subject
 from support.logits import BFLOAT16, GAIN, LAYERS, error, tolerance
 from support.placement import continue_from
-from support.specimens import NAMES, RECENT
 from support.tiny import VARIANTS
 
 import headrace
@@ -12,7 +12,7 @@ from headrace.handoff.codec import SlotCodec
 from headrace.handoff.files import map_slot, write_slot
 from headrace.handoff.model_check import PROBED_TOKENS, difference, difference_at_start
 from headrace.kv_cache.host_state import restore_sequence, to_host_state
-from headrace.layers import kv_cache
+from headrace.layers.attention import kv_cache
 
 Q8_0 = 2.3 / 127 / 12**0.5  # a rounding to it, as derived where the engine's own cache is tested
 ROUNDINGS = {"q8_0": Q8_0, "bf16": BFLOAT16}
@@ -53,7 +53,7 @@ OTHERS = [
 
 @pytest.mark.parametrize(("name", "layout", "own_type"), USUAL + OTHERS)
 def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, tmp_path, device, monkeypatch):
-    monkeypatch.setattr(kv_cache, "RING_SLACK", 64)  # so that a short prompt goes around a ring
+    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 64)  # so that a short prompt goes around a ring
     model, prompt = subject(name, tiny, tmp_path)
     context, types = 4 * len(prompt), {"cache_type_k": own_type, "cache_type_v": own_type}
     roundings = sum(2 * ROUNDINGS.get(type, 0) ** 2 for type in (layout, own_type))

@@ -15,13 +15,13 @@ from headrace.kernels.cpu.experts import serve_request
 from headrace.kernels.cpu.thread_pool import ThreadPool
 from headrace.kernels.operands import NO_EXPERT, Layout
 from headrace.kernels.reference.elementwise import apply_activation
-from headrace.layers.basic import Linear
-from headrace.layers.experts import Experts
+from headrace.layers.linear import Linear
+from headrace.layers.moe import Experts
 from headrace.layers.weights import Vector, Weight
 from headrace.offload.cpu_experts import CpuExperts
 from headrace.offload.pinning import Pinner
 
-COUNT, CHOSEN, TOKENS = 5, 2, 19
+COUNT, TOP_K, TOKENS = 5, 2, 19
 
 
 def projections(rig, type, count, rows, width, affine):
@@ -56,7 +56,7 @@ def answer(experts, x, asked, threads):
         assert serve_request().call(team.address, desk.duty[1])
     assert box.header[task_queue.REPLY_ID] == 1
     assert box.header[task_queue.EXPERTS_COMPUTED] == len(set(asked.flatten().tolist()) - {NO_EXPERT})
-    return box.outputs.view(TOKENS, CHOSEN, -1)
+    return box.outputs.view(TOKENS, TOP_K, -1)
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ def test_experts_are_as_exact_as_float16_with_any_threads(activation, types, wid
         *projections(rig, types[1], 1, width, hidden, affine),
         strict=True,
     )
-    experts = Experts(COUNT, CHOSEN, activation, list(linears))
-    x, asked = 3 * rig.normal(torch.float32, TOKENS, width), rig.routing(TOKENS, COUNT, CHOSEN)
+    experts = Experts(COUNT, TOP_K, activation, list(linears))
+    x, asked = 3 * rig.normal(torch.float32, TOKENS, width), rig.routing(TOKENS, COUNT, TOP_K)
     x[1], x[2, 7], x[3, 5], asked[4::3, 0] = 0, 1000, torch.nan, NO_EXPERT
     ours = answer(experts, x, asked, threads=1)
     for (token, choice), expert in np.ndenumerate(asked.numpy()):

@@ -1,7 +1,7 @@
 import pytest
+from support.golden import golden
 from support.logits import error, tolerance
 from support.placement import load_with, run
-from support.specimens import specimen
 
 from headrace.kv_cache.host_state import HostState, restore_sequence, to_host_state
 from headrace.runner.batch import BatchEntry
@@ -9,7 +9,7 @@ from headrace.runner.batch import BatchEntry
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss"])
 def test_a_copy_goes_on_as_its_source_would(name, device):
-    model = specimen(name)
+    model = golden(name)
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine:
         pool = engine.kv_cache

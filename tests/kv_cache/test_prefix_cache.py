@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 from server.scripted import PATIENCE
+from support.golden import golden
 from support.serving import RECURRENT, WINDOWED, Asker, ids, serving, watch_passes
-from support.specimens import specimen
 
 from headrace.engine import checkpoints
 from headrace.kv_cache import disk_cache
-from headrace.layers import kv_cache
+from headrace.layers.attention import kv_cache
 
 MAIN, OTHER = ids(200, 0), ids(200, 1)
 both_kinds = pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
@@ -20,7 +20,7 @@ both_kinds = pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 
 @pytest.fixture(autouse=True)
 def short_rings(monkeypatch):
-    monkeypatch.setattr(kv_cache, "RING_SLACK", 20)
+    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 20)
 
 
 def ask(scheduler, prompt, tokens=2, **fields):
@@ -150,7 +150,7 @@ def flip_a_bit(file, model, monkeypatch):
     ],
 )
 def test_a_file_that_cannot_be_trusted_is_kept_but_not_used(change, warned, tmp_path, monkeypatch, caplog):
-    model = shutil.copy(specimen(RECURRENT).path, tmp_path / "model.gguf")
+    model = shutil.copy(golden(RECURRENT).path, tmp_path / "model.gguf")
     with serving(model, folder=tmp_path) as scheduler:
         Asker(scheduler, MAIN[:80], 1).wait()
     (file,) = tmp_path.glob(f"*{disk_cache.SUFFIX}")
@@ -190,7 +190,7 @@ def test_a_killed_servers_temporary_file_goes_and_a_removed_folder_comes_back(tm
 
 
 def test_state_computed_while_the_model_changed_is_not_kept(tmp_path):
-    model = shutil.copy(specimen(RECURRENT).path, tmp_path / "model.gguf")
+    model = shutil.copy(golden(RECURRENT).path, tmp_path / "model.gguf")
     with serving(model, folder=tmp_path) as scheduler:
         scheduler.engine.runner.workers.check = lambda plan: os.utime(model, (0, 0))  # as a pass ends
         Asker(scheduler, MAIN[:80], 1).wait()

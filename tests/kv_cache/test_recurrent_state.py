@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support.golden import golden
 from support.logits import error, tolerance
 from support.placement import load_with, run
-from support.specimens import specimen
 
 import headrace
-from headrace.layers import kv_cache
+from headrace.layers.attention import kv_cache
 from headrace.planner import footprint
 from headrace.runner import batch
 from headrace.runner.batch import BatchEntry
@@ -19,13 +19,13 @@ every_kind = pytest.mark.parametrize("name", ["qwen35moe", "nemotron_h", "gpt-os
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Rings of 128, and pieces that cut across spans."""
-    monkeypatch.setattr(kv_cache, "RING_SLACK", SLACK)
+    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", SLACK)
     monkeypatch.setattr(batch, "CHUNK_TOKENS", 48)
 
 
 @every_kind
 def test_a_sequence_rolls_back_to_a_named_snapshot(name, device):
-    model = specimen(name)
+    model = golden(name)
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine:
         pool = engine.kv_cache
@@ -48,7 +48,7 @@ def test_a_cancelled_prompt_leaves_no_trace(name, device, tokens, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(footprint, "MAX_STATES", 2)
-    model = specimen(name)
+    model = golden(name)
     with load_with(model.path, device, 0, 4096) as engine, engine.session() as session:
         session.prefill(model.prompt[:140])
         with pytest.raises(KeyboardInterrupt):
@@ -60,7 +60,7 @@ def test_a_cancelled_prompt_leaves_no_trace(name, device, tokens, monkeypatch):
 @every_kind
 def test_sessions_beyond_the_slots_wait_on_the_host(name, device, monkeypatch):
     monkeypatch.setattr(footprint, "MAX_STATES", 2)
-    model = specimen(name)
+    model = golden(name)
     with load_with(model.path, device, 99, 4096) as engine:
         sessions = {length: engine.session() for length in (9, 70, 131, 140)}
         for length, session in sessions.items():
@@ -71,7 +71,7 @@ def test_sessions_beyond_the_slots_wait_on_the_host(name, device, monkeypatch):
 
 
 def test_a_ring_rewinds_as_far_as_its_slack(device):
-    model = specimen("gpt-oss")
+    model = golden("gpt-oss")
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine, engine.session() as session:
         session.prefill(ids[:100])
@@ -86,14 +86,14 @@ def test_a_ring_rewinds_as_far_as_its_slack(device):
 
 
 def test_a_short_default_context_gets_cells_and_not_rings():
-    with headrace.load(specimen("llama4").path, device="cpu") as engine:
+    with headrace.load(golden("llama4").path, device="cpu") as engine:
         assert engine.context == 4096
-        assert {state.per for state in engine.model.source.states} == {"token"}
+        assert {state.per for state in engine.model.loader.states} == {"token"}
 
 
 def test_window_layers_take_no_memory_for_a_longer_context():
     def state_bytes(context):
-        with headrace.load(specimen("gpt-oss").path, device="cpu", context=context) as engine:
+        with headrace.load(golden("gpt-oss").path, device="cpu", context=context) as engine:
             windowed, whole = (layer.mixer for layer in engine.model.layers)
             assert windowed.sight.window and not whole.sight.window
             return engine.plan.state_bytes, 2 * whole.cache.keys.values.nbytes

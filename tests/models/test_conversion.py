@@ -11,6 +11,7 @@ import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 from support import llama_cpp
+from support.gguf_edit import keys_of
 from support.tiny import (
     CHAT_TEMPLATE,
     CORPUS,
@@ -21,18 +22,17 @@ from support.tiny import (
     save_tokenizer,
     split_by,
 )
-from support.twins import keys_of
 from tokenizers import pre_tokenizers
 
 from headrace.errors import ModelError
 from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES
 from headrace.formats.gguf import GgufFile
 from headrace.formats.types import Type
-from headrace.models.conversion import convert as converter
-from headrace.models.conversion import weights
-from headrace.models.conversion.config import Config
-from headrace.models.conversion.convert import convert
-from headrace.models.conversion.vocabulary import PROBE, vocabulary_keys
+from headrace.models.convert import converter
+from headrace.models.convert import tensors as weights
+from headrace.models.convert.config import Config
+from headrace.models.convert.converter import convert
+from headrace.models.convert.vocabulary import PROBE, vocabulary_keys
 from headrace.text.bpe import split_words
 from headrace.text.pretokenizers import RULES
 from headrace.text.tokenizer import Tokenizer

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from support.gguf_edit import keys_of, planned, rewrite, values_of
+from support.golden import golden
 from support.logits import error, logits_of, tolerance
-from support.specimens import specimen
-from support.twins import keys_of, planned, rewrite, values_of
 
 import headrace
 from headrace.errors import ModelError
@@ -15,7 +15,7 @@ from headrace.models import deepseek2
 @pytest.fixture
 def same(tmp_path, device):
     def check(name, **changes):
-        model = specimen(name)
+        model = golden(name)
         twin = rewrite(model.path, tmp_path / "twin.gguf", **changes)
         assert error(logits_of(twin, device, model.prompt), model.by_llama_cpp) < tolerance(device)
 
@@ -46,11 +46,11 @@ def joined(values, fused, parts, axis):
     ],
 )
 def test_fused_tensors(same, name, fused, parts):
-    same(name, **joined(values_of(specimen(name).path), fused, parts, axis=-2))
+    same(name, **joined(values_of(golden(name).path), fused, parts, axis=-2))
 
 
 def test_early_qwen3next_files_keep_all_inputs_by_key_head(same):
-    path = specimen("qwen3next").path
+    path = golden("qwen3next").path
     values, keys, add, drop = values_of(path), keys_of(path), [], []
     heads, size = keys["qwen3next.ssm.group_count"], keys["qwen3next.ssm.state_size"]
     for gate in (name for name in values if "attn_gate" in name):
@@ -64,13 +64,13 @@ def test_early_qwen3next_files_keep_all_inputs_by_key_head(same):
 
 @pytest.mark.parametrize("present", [True, False])
 def test_a_block_for_drafting_is_skipped(same, present):
-    layers = specimen("qwen35moe").layers
+    layers = golden("qwen35moe").layers
     keys = {"qwen35moe.block_count": layers + 1, "qwen35moe.nextn_predict_layers": 1}
     same("qwen35moe", keys=keys, add=[planned(f"blk.{layers}.nextn.enorm.weight", np.ones(8, "f"))] * present)
 
 
 def test_ollamas_qwen35(same):
-    path = specimen("qwen35moe").path
+    path = golden("qwen35moe").path
     values, keys = values_of(path), keys_of(path)
     heads, recurrent = keys["qwen35moe.attention.head_count_kv"], keys["qwen35moe.attention.recurrent_layers"]
     biases = [name for name in values if name.endswith("ssm_dt.bias")]
@@ -90,7 +90,7 @@ def test_ollamas_qwen35(same):
 
 def test_scales_beside_the_matrices_as_in_nvfp4_files(same):
     add, random = [], np.random.default_rng(0)
-    for name, values in values_of(specimen("gpt-oss").path).items():
+    for name, values in values_of(golden("gpt-oss").path).items():
         if name.endswith(".weight") and values.ndim > 1 and "token_embd" not in name:
             scale = 2 ** random.uniform(-6, 0, len(values) if values.ndim == 3 else 1).astype("f")
             add += [planned(name, values / scale.reshape(-1, *[1] * (values.ndim - 1)))]
@@ -101,7 +101,7 @@ def test_scales_beside_the_matrices_as_in_nvfp4_files(same):
 
 
 def test_an_early_glm_flash_file_routes_by_sigmoid(tmp_path, monkeypatch):
-    model = specimen("glm4-moe-lite")
+    model = golden("glm4-moe-lite")
     values = values_of(model.path)
     last = {name: value for name, value in values.items() if name.startswith("blk.1.")}
     # Layers that add nothing, up to the 47 by which such a file is known.
@@ -124,7 +124,7 @@ def test_yarn_without_rounding_has_the_frequencies_of_transformers(tmp_path):
     from transformers import GptOssConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    path = specimen("gpt-oss").path
+    path = golden("gpt-oss").path
     config = GptOssConfig(head_dim=keys_of(path)["gpt-oss.attention.key_length"])
     rope = config.rope_parameters
     settings = {
@@ -148,7 +148,7 @@ def test_yarn_without_rounding_has_the_frequencies_of_transformers(tmp_path):
 
 
 def test_suppressed_tokens_are_never_generated(tmp_path):
-    model = specimen("gemma4")
+    model = golden("gemma4")
     first, second = torch.tensor(model.by_transformers[-1]).topk(2).indices.tolist()
     twin = rewrite(model.path, tmp_path / "twin.gguf", {"tokenizer.ggml.suppress_tokens": [first]})
     with headrace.load(twin, device="cpu", context=256) as engine, engine.session() as session:
@@ -174,7 +174,7 @@ def test_suppressed_tokens_are_never_generated(tmp_path):
     ],
 )
 def test_a_feature_that_is_not_implemented_is_named(tmp_path, name, key, value, message):
-    path = specimen(name).path
+    path = golden(name).path
     twin = rewrite(path, tmp_path / "twin.gguf", {f"{keys_of(path)['general.architecture']}.{key}": value})
     with pytest.raises(ModelError, match=message):
         headrace.load(twin, device="cpu")

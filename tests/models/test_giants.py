@@ -5,16 +5,16 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from support.gguf_edit import planned, rewrite, values_of
+from support.golden import RECENT, golden
 from support.handoff import centered, decode_server
 from support.logits import error, tolerance
 from support.placement import continue_from, load_with, run
-from support.specimens import RECENT, specimen
-from support.twins import planned, rewrite, values_of
 
 import headrace
 from headrace.errors import HeadraceError, ModelError
+from headrace.formats.gguf_writer import PlannedTensor
 from headrace.formats.types import Type
-from headrace.formats.writer import PlannedTensor
 from headrace.handoff.codec import SlotCodec
 from headrace.kv_cache.host_state import restore_sequence, to_host_state
 from headrace.offload import disk
@@ -24,7 +24,7 @@ from headrace.runner.batch import Entry
 @pytest.mark.recent
 @pytest.mark.parametrize("name", RECENT)
 def test_a_current_llama_server_agrees(name, tmp_path, device):
-    model = specimen(name)
+    model = golden(name)
     prompt, ends = model.prompt, range(1, len(model.prompt) + 1)
     with decode_server(model.path, tmp_path, "-np 1 -fa off") as server:
         by_token = np.stack([server.scores(prompt[:end])[1] for end in ends])
@@ -36,7 +36,7 @@ def test_a_current_llama_server_agrees(name, tmp_path, device):
 
 @pytest.mark.parametrize("name", RECENT)
 def test_dense_attention_would_be_wrong(name, tmp_path):
-    model = specimen(name)
+    model = golden(name)
     budgets = {f"{name}.attention.indexer.{key}": 256 for key in ("top_k", "candidate_top_k_blocks")}
     with load_with(rewrite(model.path, tmp_path / "dense.gguf", budgets), "cpu", 99) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) > 10 * tolerance("cpu")
@@ -44,7 +44,7 @@ def test_dense_attention_would_be_wrong(name, tmp_path):
 
 @pytest.mark.parametrize("name", RECENT)
 def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, device):
-    model = specimen(name)
+    model = golden(name)
     prompt, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, slots=2) as engine:
         pool = engine.kv_cache
@@ -57,7 +57,7 @@ def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, devic
 
 @pytest.mark.parametrize("name", RECENT)
 def test_a_state_goes_on_after_a_slot_file(name):
-    model = specimen(name)
+    model = golden(name)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
         codec, pool = SlotCodec(engine.model), engine.kv_cache
         session.prefill(model.prompt[:101])
@@ -69,20 +69,20 @@ def test_a_state_goes_on_after_a_slot_file(name):
 
 
 def test_ignoring_the_shortlist_would_be_wrong(tmp_path):
-    model, key = specimen("deepseek41"), "deepseek41.attention.indexer.candidate_source_layer"
+    model, key = golden("deepseek41"), "deepseek41.attention.indexer.candidate_source_layer"
     with load_with(rewrite(model.path, tmp_path / "twin.gguf", {key: None}), "cpu", 99) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) > 10 * tolerance("cpu")
 
 
 def test_a_layer_that_reuses_a_choice_may_have_an_indexer_of_its_own(tmp_path):
-    model = specimen("glm-dsa")
+    model = golden("glm-dsa")
     spare = planned("blk.1.indexer.proj.weight", values_of(model.path)["blk.0.indexer.proj.weight"])
     with load_with(rewrite(model.path, tmp_path / "twin.gguf", add=[spare]), "cpu", 99) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) < tolerance("cpu")
 
 
 def test_a_damaged_file_of_compressed_history_never_crashes():
-    model, random = specimen("deepseek4"), np.random.default_rng(0)
+    model, random = golden("deepseek4"), np.random.default_rng(0)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
         codec = SlotCodec(engine.model)
         session.prefill(model.prompt[:6])
@@ -99,7 +99,7 @@ def test_a_damaged_file_of_compressed_history_never_crashes():
 
 
 def test_a_draft_block_that_is_counted_but_absent_takes_no_layer_away(tmp_path):
-    model = specimen("deepseek4")
+    model = golden("deepseek4")
     twin = rewrite(model.path, tmp_path / "twin.gguf", {"deepseek4.nextn_predict_layers": 1})
     with load_with(twin, "cpu", 99) as engine:
         assert error(engine.logits(model.prompt[:9]), model.by_transformers[:9]) < tolerance("cpu")
@@ -109,12 +109,12 @@ def test_a_table_that_routes_to_no_expert_is_refused(tmp_path):
     table = np.full((264, 3), 7, np.int32)
     tensor = PlannedTensor("blk.0.ffn_gate_tid2eid.weight", table.shape, Type.I32, lambda: [table])
     with pytest.raises(ModelError, match="weight names an expert that is not among the 7"):
-        headrace.load(rewrite(specimen("deepseek4").path, tmp_path / "twin.gguf", add=[tensor]), device="cpu")
+        headrace.load(rewrite(golden("deepseek4").path, tmp_path / "twin.gguf", add=[tensor]), device="cpu")
 
 
 @pytest.mark.parametrize("name", ["qwen4exp", "glm-dsa"])
 def test_a_quantised_cache_is_read_where_it_is_listed(name, device):
-    model = specimen(name)
+    model = golden(name)
     with headrace.load(
         model.path, device=device, context=256, cache_type_k="q8_0", cache_type_v="q8_0"
     ) as engine:
@@ -124,7 +124,7 @@ def test_a_quantised_cache_is_read_where_it_is_listed(name, device):
 @pytest.mark.parametrize("most", [50, 9999], ids=["by threads", "alone"])
 def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "MOST_ROWS_READ", most)
-    model = specimen("qwen4exp")
+    model = golden("qwen4exp")
     values = values_of(model.path)
     merged = [name for name in values if "down_inject" in name]
     tensors = [
@@ -174,6 +174,6 @@ def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tm
 )
 def test_settings_that_make_no_sense_are_refused(key, value, message, tmp_path):
     name, key = key.split(":") if ":" in key else ("qwen4exp", key)
-    twin = rewrite(specimen(name).path, tmp_path / "twin.gguf", {f"{name}.{key}": value})
+    twin = rewrite(golden(name).path, tmp_path / "twin.gguf", {f"{name}.{key}": value})
     with pytest.raises(ModelError, match=message):
         headrace.load(twin, device="cpu")

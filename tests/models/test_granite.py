@@ -8,12 +8,12 @@ import textwrap
 import pytest
 import torch
 from support import llama_cpp
+from support.gguf_edit import keys_of, rewrite
 from support.granite import REPOSITORY, TEXT, cached, q4_k_m
-from support.twins import keys_of, rewrite
 
 import headrace
 from headrace.formats.gguf import GgufFile
-from headrace.formats.writer import PlannedTensor
+from headrace.formats.gguf_writer import PlannedTensor
 
 pytestmark = pytest.mark.granite
 

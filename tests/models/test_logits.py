@@ -1,6 +1,6 @@
 import pytest
 from support import llama_cpp
-from support.logits import error, error_in_pieces, logits_of, tolerance
+from support.logits import error, error_in_chunks, logits_of, tolerance
 from support.tiny import VARIANTS
 
 import headrace
@@ -15,7 +15,7 @@ def test_prefill_decode_and_pieces_match_transformers(tiny, name, device):
     with headrace.load(tiny.gguf(name), device=device, context=256) as engine:
         assert error(engine.logits(ids), right) < tolerance(device)
         for sizes in ([1] * len(ids), PIECES):
-            assert error_in_pieces(engine, ids, sizes, right) < tolerance(device)
+            assert error_in_chunks(engine, ids, sizes, right) < tolerance(device)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

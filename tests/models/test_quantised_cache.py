@@ -2,8 +2,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from support.logits import GAIN, LAYERS, error, error_in_pieces, tolerance
-from support.specimens import specimen
+from support.golden import golden
+from support.logits import GAIN, LAYERS, error, error_in_chunks, tolerance
 
 import headrace
 from headrace.errors import HeadraceError
@@ -22,10 +22,10 @@ def q8_tolerance(device):
 @pytest.mark.parametrize("name", ["qwen35moe", "glm4moe", "glm4-moe-lite", "gemma4", "gpt-oss"])
 @pytest.mark.parametrize("flags", [BOTH, {"cache_type_k": "q8_0"}], ids=["both", "keys"])
 def test_logits_stay_within_the_rounding(name, flags, device):
-    model = specimen(name)
+    model = golden(name)
     with headrace.load(model.path, device=device, context=256, **flags) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) < q8_tolerance(device)
-        assert error_in_pieces(engine, model.prompt, [30, 1, 1, 80], model.by_transformers) < q8_tolerance(
+        assert error_in_chunks(engine, model.prompt, [30, 1, 1, 80], model.by_transformers) < q8_tolerance(
             device
         )
 

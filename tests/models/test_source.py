@@ -16,8 +16,8 @@ from support.hub import REPOSITORY, serving
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.gguf import GgufFile
 from headrace.formats.types import Type
-from headrace.models.conversion import cache
-from headrace.models.source import outline, resolve
+from headrace.models.convert import cache
+from headrace.models.resolver import resolve, resolve_header
 
 QUANTS = [
     "m-BF16.gguf",
@@ -322,7 +322,7 @@ def shards(hub, tmp_path):
 
 
 def test_an_outline_of_a_hub_model_takes_only_the_headers(hub, shards):
-    with outline(REPOSITORY) as remote, GgufFile(shards[0]) as local:
+    with resolve_header(REPOSITORY) as remote, GgufFile(shards[0]) as local:
         assert tensors_of(remote) == tensors_of(local)
         assert remote.metadata.texts("words") == local.metadata.texts("words")
     assert hub.downloads == []
@@ -343,19 +343,19 @@ def test_an_outline_names_a_damaged_shard(hub, shards, shard, change, message):
     if change:
         hub.files[name] = change(data)
     with pytest.raises(ModelError, match=message):
-        outline(REPOSITORY)
+        resolve_header(REPOSITORY)
 
 
 def test_an_outline_does_not_take_a_whole_file_from_a_hub_without_ranges(hub):
     offer(hub, QUANTS)
     hub.serves_ranges = False
     with pytest.raises(ModelError, match=r"does not serve parts of m-Q4_K_M\.gguf"):
-        outline(REPOSITORY)
+        resolve_header(REPOSITORY)
 
 
 def test_an_outline_of_a_checkpoint_is_what_converting_it_gives(hub, folder, home):
     offer_checkpoint(hub, folder)
-    outlines = [tensors_of(outline(name)) for name in (REPOSITORY, str(folder))]
+    outlines = [tensors_of(resolve_header(name)) for name in (REPOSITORY, str(folder))]
     assert (hub.downloads, converted_files(home)) == (["config.json"], [])
     with GgufFile(resolve(folder)) as file:
         assert outlines == [tensors_of(file)] * 2

@@ -1,11 +1,11 @@
 """Each family, from the file that llama.cpp's converter writes, against both oracles."""
 
 import pytest
-from support.logits import error, error_in_pieces, tolerance
+from support.golden import NAMES, RECENT, golden
+from support.logits import error, error_in_chunks, tolerance
 from support.placement import load_with
-from support.specimens import NAMES, RECENT, specimen
 
-from headrace.layers import kv_cache
+from headrace.layers.attention import kv_cache
 from headrace.runner import batch
 
 SHORT = [name for name in NAMES if name != "llama4-long"]
@@ -16,24 +16,24 @@ RESIDENT = 99
 @pytest.fixture(autouse=True)
 def short_rings(monkeypatch):
     """So that a short prompt goes around them."""
-    monkeypatch.setattr(kv_cache, "RING_SLACK", 16)
+    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 16)
 
 
 @pytest.mark.parametrize("name", SHORT)
 def test_prefill_decode_and_uneven_pieces(name, device):
-    model = specimen(name)
+    model = golden(name)
     with load_with(model.path, device, RESIDENT, context=4096) as engine:
         whole = engine.logits(model.prompt)
         for right in model.by_oracles:
             assert error(whole, right) < tolerance(device)
         for sizes in ([1] * len(model.prompt), PIECES):
-            assert error_in_pieces(engine, model.prompt, sizes, model.by_transformers) < tolerance(device)
+            assert error_in_chunks(engine, model.prompt, sizes, model.by_transformers) < tolerance(device)
 
 
 @pytest.mark.parametrize("name", SHORT)
 def test_streamed_in_the_least_memory(name, device, monkeypatch):
     monkeypatch.setattr(batch, "CHUNK_TOKENS", 11)
-    model = specimen(name)
+    model = golden(name)
     with load_with(model.path, device, 0, context=4096) as engine:
         assert error(engine.logits(model.prompt), model.by_oracles[-1]) < tolerance(device)
         assert engine.bytes_moved > 0
@@ -41,7 +41,7 @@ def test_streamed_in_the_least_memory(name, device, monkeypatch):
 
 @pytest.mark.parametrize("context", [8300, 32768], ids=["cells", "ring"])
 def test_llama4_past_its_first_chunk(context, device):
-    model = specimen("llama4-long")
+    model = golden("llama4-long")
     first = len(model.prompt) - len(model.by_transformers)
     with load_with(model.path, device, 1e5, context) as engine, engine.session() as session:
         whole = engine.logits(model.prompt, first)
@@ -63,6 +63,6 @@ def test_llama4_past_its_first_chunk(context, device):
     ],
 )
 def test_triton_kernels_run_it(name, triton_backend):
-    model = specimen(name)
+    model = golden(name)
     with load_with(model.path, triton_backend, 0.3) as engine:
-        assert error_in_pieces(engine, model.prompt, [10, 1], model.by_transformers) < tolerance("cuda")
+        assert error_in_chunks(engine, model.prompt, [10, 1], model.by_transformers) < tolerance("cuda")

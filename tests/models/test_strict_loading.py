@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from support.gguf_edit import planned, rewrite
 from support.logits import logits_of
-from support.twins import planned, rewrite
 
 import headrace
 from headrace.errors import ModelError
+from headrace.formats.gguf_writer import PlannedTensor
 from headrace.formats.types import Type
-from headrace.formats.writer import PlannedTensor
 
 
 def ones(name, *shape, type=Type.F32):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from support import llama_cpp
+from support.gguf_edit import dequantized, planned, rewrite, values_of
 from support.logits import GAIN, LAYERS, error, logits_of, tolerance
 from support.placement import random_ids
-from support.twins import dequantised, planned, rewrite, values_of
 
 import headrace
 from headrace.errors import ModelError
@@ -29,7 +29,7 @@ def types_in(model):
 
 
 def assert_matches_dequantised(model, device):
-    right = logits_of(dequantised(model, model.with_name("dequantised.gguf")), "cpu", IDS)
+    right = logits_of(dequantized(model, model.with_name("dequantised.gguf")), "cpu", IDS)
     with headrace.load(model, device=device, context=256) as engine:
         assert error(engine.logits(IDS), right) < tolerance(device)
         with engine.session() as session:
@@ -54,14 +54,14 @@ def test_types_that_llama_cpp_makes(wide, tmp_path, device, type):
 
 def test_products_in_int8(wide, tmp_path, device, monkeypatch):
     """Each product rounds both operands to 127 steps of a group's largest, about 2.8 times their spread."""
-    monkeypatch.setattr("headrace.layers.expansion.FEW_ROWS", 0)
+    monkeypatch.setattr("headrace.layers.ops.SMALL_MATRIX_ROWS", 0)
     matrices = [
         planned(name, values, Type.Q4_0)
         for name, values in values_of(wide).items()
         if "_inp" not in name and values.ndim > 1
     ]
     model, ids = rewrite(wide, tmp_path / "twin.gguf", add=matrices), random_ids(130)
-    right = logits_of(dequantised(model, tmp_path / "dequantised.gguf"), "cpu", ids)
+    right = logits_of(dequantized(model, tmp_path / "dequantised.gguf"), "cpu", ids)
     ours = error(logits_of(model, device, ids, products="int8"), right)
     assert tolerance("cpu") < ours < GAIN * (LAYERS * 14) ** 0.5 * 2.8 / 127 / 12**0.5
 

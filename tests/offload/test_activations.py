@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.golden import RECENT, golden
 from support.logits import error, tolerance
 from support.placement import Forward, load_with, plan_for, run
-from support.specimens import RECENT, specimen
 
 from headrace.engine import loader
 from headrace.planner import workspace
@@ -24,7 +24,7 @@ def load_parking(path, device, monkeypatch):
 
     def fit_with_parking(*arguments):
         model, plan = fit(*arguments)
-        footprint = replace(plan.footprint, offloadable=4 * math.prod(model.carried_shape))
+        footprint = replace(plan.footprint, offloadable=4 * math.prod(model.hidden_shape))
         return model, replace(plan, footprint=footprint, longest_resident=HELD)
 
     monkeypatch.setattr(loader, "fit", fit_with_parking)
@@ -37,7 +37,7 @@ def load_parking(path, device, monkeypatch):
 
 @pytest.mark.parametrize("name", RECENT)
 def test_a_parked_residual_gives_the_right_logits(name, device, monkeypatch):
-    model = specimen(name)
+    model = golden(name)
     with load_parking(model.path, device, monkeypatch) as engine:
         for length in (3 * PIECE, 4 * PIECE + 1, 6 * PIECE - 3):  # whole and not; an odd and an even count
             assert plan_for(engine, length).workspace.activation_offload
@@ -46,7 +46,7 @@ def test_a_parked_residual_gives_the_right_logits(name, device, monkeypatch):
 
 
 def test_a_parked_pass_survives_a_guest_and_follows_a_cancelled_one(device, monkeypatch):
-    model = specimen("deepseek4")
+    model = golden("deepseek4")
     with load_parking(model.path, device, monkeypatch) as engine:
         alone = run(engine, BatchEntry(engine.kv_cache.open(), model.prompt[:70]))
         cancelled = Forward(engine, BatchEntry(engine.kv_cache.open(), model.prompt[5:90]))

@@ -10,9 +10,9 @@ import pytest
 import torch
 from support.logits import tolerance
 from support.placement import (
-    CHOSEN,
     LAYERS,
     STORED_BYTES,
+    TOP_K,
     Forward,
     let_the_device_fetch,
     load_with,
@@ -73,10 +73,10 @@ def test_every_use_is_counted_and_the_cache_is_renewed_whatever_the_share(engine
     let_the_device_fetch(engine, reachable)
     runner.workers.experts.set_costs(ExpertCosts.for_share(1))
     runner.arena.cache.clear()
-    for _ in range(steps := CHOSEN * REFRESH_PERIOD):
+    for _ in range(steps := TOP_K * REFRESH_PERIOD):
         engine.logits([7])
     uses = engine.tiers.uses
-    assert sum(uses) == steps * LAYERS * CHOSEN
+    assert sum(uses) == steps * LAYERS * TOP_K
     assert uses.fetched == len(present(engine)) == engine.bytes_moved / STORED_BYTES > 0
     assert 0.2 < uses.hit_rate < 0.7
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from support.logits import error, tolerance
 from support.placement import (
-    CHOSEN,
     EXPERTS,
     LAYERS,
     STORED_BYTES,
+    TOP_K,
     Forward,
     let_the_device_fetch,
     load_with,
@@ -138,7 +138,7 @@ def test_a_token_moves_only_its_absent_experts_and_then_none(heavy_gguf, device)
         before, crossings = present(engine), watch_link(engine)
         engine.logits([7])
         moved = engine.bytes_moved
-        assert 0 < len(crossings) <= LAYERS * CHOSEN
+        assert 0 < len(crossings) <= LAYERS * TOP_K
         assert not set(crossings) & before
         engine.logits([7])
         assert engine.bytes_moved == moved

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.specimens import specimen
+from support.golden import golden
 from torch.utils.flop_counter import FlopCounterMode
 
 import headrace
@@ -30,13 +30,13 @@ def test_one_token_costs_what_pytorch_counts_in_transformers(tiny, name):
 
 
 def test_a_window_layer_costs_no_more_past_its_window():
-    arithmetic, model = arithmetic_of(specimen("gpt-oss").path)
+    arithmetic, model = arithmetic_of(golden("gpt-oss").path)
     one_key, window = arithmetic.mixer_flops(range(1)) // 2, model.layers[0].mixer.sight.window
     assert arithmetic.mixer_flops(range(1000, 1002)) == one_key * (1001 + 1002 + 2 * window)
 
 
 def test_past_its_budget_sparse_attention_grows_by_its_indexer_alone():
-    arithmetic, _ = arithmetic_of(specimen("qwen4exp").path)
+    arithmetic, _ = arithmetic_of(golden("qwen4exp").path)
     heads, size, block = 5, 32, 4
     assert (
         arithmetic.mixer_flops(range(2000, 2001)) - arithmetic.mixer_flops(range(1000, 1001))

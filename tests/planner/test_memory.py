@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import running
+from support.golden import golden
 from support.placement import load_with, random_ids
 from support.serving import RECURRENT, WINDOWED, Asker, ids, together, watch_passes
-from support.specimens import specimen
 
 import headrace
 from headrace.config import ModelConfig, SpeculativeConfig
@@ -17,7 +17,7 @@ from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import BudgetError, HeadraceError
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
-from headrace.models.families import build
+from headrace.models.registry import build
 from headrace.planner.fit import fit
 from headrace.planner.footprint import Footprint, LinearSize, MoESpec
 from headrace.planner.memory import SHORT_PASS, Budget, plan_default_context, plan_memory
@@ -113,7 +113,7 @@ def test_a_bad_size_is_named(text):
 @pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 def test_every_slot_fills_the_context_together_in_the_least_memory_that_loads(name, device):
     """Scratch refuses to hand out a byte beyond its plan, so a right answer shows that the plan held."""
-    path, scheduler = specimen(name).path, AsyncEngine()
+    path, scheduler = golden(name).path, AsyncEngine()
     with running(scheduler, lambda: load_with(path, device, 0, 4 * (8 + 24), slots=4)):
         passes = watch_passes(scheduler)
         with together(scheduler):
@@ -128,7 +128,7 @@ def test_only_idle_memory_keeps_the_state_of_resting_conversations():
     card = replace(open_backend("cpu"), dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True)
 
     def plan_in(nbytes):
-        with GgufFile(specimen(RECURRENT).path) as file:
+        with GgufFile(golden(RECURRENT).path) as file:
             model = build(
                 file, ModelConfig(256, slots=4, speculation=SpeculativeConfig.parse("none", 0, None))
             )

@@ -1,7 +1,7 @@
 import pytest
 import torch
+from support.golden import golden
 from support.placement import Forward, random_ids, run
-from support.specimens import specimen
 
 import headrace
 from headrace.runner.batch import BatchEntry
@@ -15,7 +15,7 @@ def test_graphs_give_the_bits_of_the_calls_that_they_replace(name, monkeypatch):
             other.prefill([1] * lengths[0])
             return torch.stack([session.prefill(random_ids(n, n, 264)) for n in lengths])
 
-    with headrace.load(specimen(name).path, device="cpu", context=256) as engine:
+    with headrace.load(golden(name).path, device="cpu", context=256) as engine:
         conversation(1, 3, 8)  # in other cells, at other positions
         with monkeypatch.context() as patched:
             patched.setattr(ForwardPass, "_layer", None)
@@ -26,7 +26,7 @@ def test_graphs_give_the_bits_of_the_calls_that_they_replace(name, monkeypatch):
 
 def test_a_step_cancelled_while_it_is_recorded_or_replayed_leaves_no_trace():
     def steps(*, cancelling):
-        with headrace.load(specimen("qwen35moe").path, device="cpu", context=64) as engine:
+        with headrace.load(golden("qwen35moe").path, device="cpu", context=64) as engine:
             sequence = engine.kv_cache.open()
             for token in (5, 6, 7):
                 if cancelling:

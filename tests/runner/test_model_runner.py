@@ -1,8 +1,8 @@
 import pytest
 import torch
+from support.golden import golden
 from support.logits import error, tolerance
 from support.placement import Forward, load_with, present, random_ids, run
-from support.specimens import specimen
 
 import headrace
 from headrace.runner import batch
@@ -51,7 +51,7 @@ def test_graphs_give_the_bits_of_the_launches_that_they_replace(name, monkeypatc
                 [session.prefill(random_ids(n, n, 264)) for n in (700, 1, 1, 3, 17, 40, 2100, 1)]
             )
 
-    with headrace.load(specimen(name).path, device="cuda", context=4096) as engine:
+    with headrace.load(golden(name).path, device="cuda", context=4096) as engine:
         with monkeypatch.context() as patched:
             patched.setattr(ForwardPass, "_run_layers", None)
             replayed = conversation()
@@ -70,7 +70,7 @@ def test_padding_reaches_no_cell_and_no_expert(tiny, tiny_gguf, triton_backend):
 
 @needs_card
 def test_prompts_around_65536_pairs_agree(tiny_gguf, tmp_path):
-    from support.twins import rewrite
+    from support.gguf_edit import rewrite
 
     model = rewrite(tiny_gguf, tmp_path / "eight.gguf", {"qwen3moe.expert_used_count": 8})
     ids = random_ids(8193)
@@ -92,7 +92,7 @@ def test_a_step_has_the_same_bits_whatever_is_beside_it(name, cache, heavy_gguf,
             run(engine, BatchEntry(sequence, random_ids(20 + 60 * seed, seed, 264)))
         return [BatchEntry(sequence, [7]) for sequence in sequences]
 
-    model = heavy_gguf if name == "heavy" else specimen(name).path
+    model = heavy_gguf if name == "heavy" else golden(name).path
     with headrace.load(model, device=device, context=4096, slots=8, cache_type_k=cache) as engine:
         alone = torch.cat([run(engine, entry) for entry in started()])
         for threads, count in (1, 2), (2, 3), (2, 8):

@@ -8,7 +8,7 @@ import pytest
 from gguf import TokenType
 from server.scripted import PATIENCE, running
 from support import llama_cpp
-from support.twins import planned, rewrite, values_of
+from support.gguf_edit import planned, rewrite, values_of
 
 import headrace
 from headrace.engine.async_engine import AsyncEngine

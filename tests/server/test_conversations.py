@@ -4,9 +4,9 @@ import httpx
 import pytest
 from server.scripted import PATIENCE
 from support import llama_cpp
+from support.gguf_edit import rewrite
+from support.golden import golden
 from support.serving import RECURRENT, WINDOWED, serving
-from support.specimens import specimen
-from support.twins import rewrite
 
 from headrace.engine.checkpoints import TAIL_TOKENS
 from headrace.kv_cache.entry import common_prefix_length
@@ -24,7 +24,7 @@ def user(text):
 @pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 def test_only_the_changed_tail_is_read_whatever_comes_between(name, tmp_path):
     template = (llama_cpp.source() / "models/templates/Qwen3.5-4B.jinja").read_text()
-    model = rewrite(specimen(name).path, tmp_path / "model.gguf", {"tokenizer.chat_template": template})
+    model = rewrite(golden(name).path, tmp_path / "model.gguf", {"tokenizer.chat_template": template})
     with (
         serving(model, context=2048) as async_engine,
         listening(async_engine, "127.0.0.1", 0) as url,

@@ -11,11 +11,11 @@ import pytest
 import torch
 from support import llama_cpp
 from support.drafting import HEADED, with_head
+from support.gguf_edit import rewrite
+from support.golden import golden
 from support.logits import error, tolerance
 from support.placement import continue_from
 from support.serving import Client, ids, serving
-from support.specimens import specimen
-from support.twins import rewrite
 
 import headrace
 from headrace.kv_cache.host_state import HostState, restore_sequence, to_host_state
@@ -127,7 +127,7 @@ def test_it_follows_a_prompt_however_that_is_read(name, device, tmp_path, monkey
 
 
 def test_it_may_be_in_a_file_of_its_own(headed, tmp_path):
-    model = shutil.copy(specimen("qwen35moe").path, tmp_path / "model.gguf")
+    model = shutil.copy(golden("qwen35moe").path, tmp_path / "model.gguf")
     (mirror := tmp_path / "mirror").mkdir()
     shutil.copy(model, mirror)
     alone, (_, right) = (
@@ -140,7 +140,7 @@ def test_it_may_be_in_a_file_of_its_own(headed, tmp_path):
 
 
 def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, tmp_path):
-    plain, other = specimen("qwen35moe").path, specimen("glm4moe").path
+    plain, other = golden("qwen35moe").path, golden("glm4moe").path
     broken = rewrite(headed, tmp_path / "broken.gguf", drop=["blk.3.nextn.hnorm.weight"])
     for model, options, message in [
         (plain, {"spec_type": "draft-mtp"}, "has no draft head"),
@@ -172,7 +172,7 @@ def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
 
 def test_a_slot_file_has_none_of_its_state_and_needs_none(headed):
     with headrace.load(headed, device="cpu", context=256) as engine, engine.session() as session:
-        pool, records = engine.kv_cache, engine.model.source.records
+        pool, records = engine.kv_cache, engine.model.loader.records
         session.prefill(PROMPT)
         arrays = to_host_state(pool, session._sequence).arrays
         saved = {record.state: arrays[record.state] for record in records}

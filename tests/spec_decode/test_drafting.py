@@ -6,15 +6,15 @@ from itertools import islice
 import pytest
 import torch
 from support.drafting import foretell, with_head
+from support.golden import NAMES, golden
 from support.placement import load_with, run
 from support.serving import RECURRENT, WINDOWED, Client, ids, serving, together, watch_passes
-from support.specimens import NAMES, specimen
 
 import headrace
 from headrace.config import SpeculativeConfig
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.sampler import SamplingParams
-from headrace.layers import kv_cache
+from headrace.layers.attention import kv_cache
 from headrace.planner import footprint
 from headrace.runner.batch import BatchEntry
 from headrace.spec_decode.ngram import PRIORS, NgramProposer
@@ -31,13 +31,13 @@ SAMPLED = {"seed": 4, "temperature": 1.5, "repeat_penalty": 1.3, "presence_penal
 @pytest.fixture(autouse=True)
 def scarce(monkeypatch):
     """Rings of 128, and as few carries as a large model gets."""
-    monkeypatch.setattr(kv_cache, "RING_SLACK", 20)
+    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 20)
     monkeypatch.setattr(footprint, "STATES_BYTES", 0)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "llama4-long"])
 def test_a_guess_gets_the_bits_of_a_plain_step_and_a_wrong_one_leaves_no_trace(name, device):
-    with headrace.load(specimen(name).path, device=device, context=512) as engine:
+    with headrace.load(golden(name).path, device=device, context=512) as engine:
         pool, tokens = engine.kv_cache, ids(131, 1)
         plain, drafting = pool.open(), pool.open()
         for sequence in (plain, drafting):
@@ -58,11 +58,11 @@ def test_a_reply_is_the_same_whatever_is_guessed(name, sampling, device):
             list(session.generate(24, ignore_eos=True, **sampling))
             return session.tokens, session.prefill([5]), session.draft
 
-    with headrace.load(specimen(name).path, device=device, context=300, spec_type="none") as engine:
+    with headrace.load(golden(name).path, device=device, context=300, spec_type="none") as engine:
         history, logits, draft = reply(engine)
         assert draft.drafted == 0
     counts = {}
-    with headrace.load(specimen(name).path, device=device, context=300) as engine:
+    with headrace.load(golden(name).path, device=device, context=300) as engine:
         for cue, wrong in CUES.items():
             foretell(engine, [history], wrong)
             tokens, after, draft = reply(engine)
@@ -75,7 +75,7 @@ def test_a_reply_is_the_same_whatever_is_guessed(name, sampling, device):
 
 
 def test_a_session_may_be_used_between_two_tokens_of_one_step(device):
-    with headrace.load(specimen(RECURRENT).path, device=device, context=40) as engine:
+    with headrace.load(golden(RECURRENT).path, device=device, context=40) as engine:
 
         def begun():
             session = engine.session()

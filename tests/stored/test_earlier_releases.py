@@ -18,7 +18,7 @@ from support.serving import Asker, serving
 
 from headrace import version
 from headrace.calibration import probe
-from headrace.models.conversion.cache import converted
+from headrace.models.convert.cache import convert_cached
 from headrace.offload import disk
 from headrace.progress import silent
 
@@ -73,7 +73,7 @@ def test_a_converted_checkpoint(tmp_path):
     stored = tmp_path / "headrace/converted/model-a0f9a151d4cf/model-Q8_0-c39a8e49bba7.gguf"
     stored.parent.mkdir(parents=True)
     stored.touch()
-    assert converted(tmp_path, "owner/model", silent) == stored
+    assert convert_cached(tmp_path, "owner/model", silent) == stored
 
 
 def test_a_mirrors_verdict(monkeypatch):

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from support.specimens import specimen
-from support.twins import keys_of, planned, rewrite, values_of
+from support.gguf_edit import keys_of, planned, rewrite, values_of
+from support.golden import golden
 
 HEADED = ["qwen35moe", "qwen35", "qwen3next", "glm4moe", "glm4-moe-lite", "deepseek-v3"]
 
 
 def with_head(name, out, *, plain_norms=False, alone=False):
     """A copy of the last attention layer, with its rows moved along. It may be `alone` in the file."""
-    model, random = specimen(name).path, np.random.default_rng(0)
+    model, random = golden(name).path, np.random.default_rng(0)
     keys, values = keys_of(model), values_of(model)
     architecture = keys["general.architecture"]
     layers, width = keys[f"{architecture}.block_count"], keys[f"{architecture}.embedding_length"]

@@ -13,9 +13,9 @@ from headrace.engine.async_engine import AsyncEngine
 from headrace.server.app import listening
 from headrace.server.receiver import Receiver
 from support import llama_cpp
-from support.specimen_maker import _for_llama_cpp
-from support.specimens import NAMES, specimen
-from support.twins import planned, rewrite, values_of
+from support.gguf_edit import planned, rewrite, values_of
+from support.golden import NAMES, golden
+from support.golden_maker import _for_llama_cpp
 
 TOKEN = "a sécret"
 PATIENCE = 120
@@ -67,7 +67,7 @@ def subject(name, tiny, folder):
         return change(model, folder / "changed.gguf"), prompt
     if name not in NAMES:
         return tiny.gguf(name), tiny.prompt(name)
-    return _for_llama_cpp(specimen(name).path, folder / "twin.gguf"), specimen(name).prompt
+    return _for_llama_cpp(golden(name).path, folder / "twin.gguf"), golden(name).prompt
 
 
 class Server:

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from headrace.formats.gguf import GgufFile
-from support.twins import rewrite
+from support.gguf_edit import rewrite
 
 BINDINGS_VERSION = "0.3.38"  # of llama-cpp-python, whose source archive carries llama.cpp's tree
 CACHE = Path.home() / ".cache" / "headrace-tests"

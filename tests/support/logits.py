@@ -34,7 +34,7 @@ def logits_of(model, device, ids, **options):
         return engine.logits(ids)
 
 
-def error_in_pieces(engine, ids, sizes, right):
+def error_in_chunks(engine, ids, sizes, right):
     """Of the logits after each piece, against those of the whole prompt."""
     ends = list(accumulate(sizes))
     with engine.session() as session:

@@ -8,8 +8,9 @@ import numpy as np
 from headrace.bench.plan_report import Hardware, build_scenario
 from headrace.bench.synthetic.presets import SHAPES
 from headrace.config import ModelConfig, OffloadConfig
-from headrace.formats.gguf import GgufFile, Metadata
-from headrace.formats.header import Header, TensorEntry
+from headrace.formats.gguf import GgufFile
+from headrace.formats.gguf_header import Header, TensorEntry
+from headrace.formats.metadata import Metadata
 from headrace.sizes import GIB
 
 

@@ -12,7 +12,7 @@ from headrace.config import EngineConfig, ModelConfig, OffloadConfig
 from headrace.engine import loader
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import open_backend
-from headrace.models.families import build
+from headrace.models.registry import build
 from headrace.offload.expert_cache import ExpertCache
 from headrace.planner.footprint import measure
 from headrace.planner.memory import SHORT_PASS, Budget
@@ -20,9 +20,9 @@ from headrace.planner.workspace import plan_workspace
 from headrace.progress import silent
 from headrace.runner.allocation import Allocation
 from headrace.runner.batch import BatchEntry
-from support.twins import Type, planned, rewrite
+from support.gguf_edit import Type, planned, rewrite
 
-LAYERS, EXPERTS, CHOSEN, WIDTH, HIDDEN = 3, 32, 3, 96, 1024
+LAYERS, EXPERTS, TOP_K, WIDTH, HIDDEN = 3, 32, 3, 96, 1024
 STORED_BYTES = 3 * WIDTH * HIDDEN // 32 * 34  # of one expert
 DETERMINISTIC = OffloadConfig(cpu_share=0)
 

@@ -11,9 +11,9 @@ import headrace
 from headrace.engine.async_engine import AsyncEngine, CacheLimits
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.sampler import SamplingParams
+from support.golden import golden
 from support.logits import error, tolerance
 from support.placement import random_ids
-from support.specimens import specimen
 
 RECURRENT, WINDOWED = "qwen35", "gemma4"  # dense, so that no rounding can change a routing
 VOCABULARY = 264
@@ -72,7 +72,7 @@ def together(async_engine):
 
 @contextmanager
 def serving(model, device="cpu", context=1024, slots=1, experts_used=None, **limits):
-    path = specimen(model).path if isinstance(model, str) else model
+    path = golden(model).path if isinstance(model, str) else model
     async_engine = AsyncEngine(CacheLimits(**limits))
     options = {"device": device, "context": context, "slots": slots, "experts_used": experts_used}
     with running(async_engine, lambda: headrace.load(path, **options)):

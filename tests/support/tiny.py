@@ -11,7 +11,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from headrace.formats.types import Type
-from headrace.models.conversion.convert import convert
+from headrace.models.convert.converter import convert
 
 VOCABULARY_SIZE = 451  # more than any tokenizer here has, as in real checkpoints
 PROMPT_LENGTH = 70

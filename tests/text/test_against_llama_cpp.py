@@ -13,7 +13,7 @@ from support import llama_cpp
 from text.vocabularies import byte_pairs, character_pairs, prefixed, sentence_pieces
 
 from headrace.formats.gguf import GgufFile
-from headrace.formats.writer import write_gguf
+from headrace.formats.gguf_writer import write_gguf
 from headrace.text.bpe import spell, split_words
 from headrace.text.pretokenizers import RULES
 from headrace.text.tokenizer import Tokenizer

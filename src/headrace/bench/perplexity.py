@@ -13,7 +13,7 @@ import numpy as np
 
 from headrace.engine.engine import Engine
 from headrace.errors import HeadraceError
-from headrace.formats.kl_base import DEPTH, KlBase, write_kl_base
+from headrace.formats.kl_base import LOG_PROB_RANGE, KlBase, write_kl_base
 from headrace.progress import Progress, silent
 
 SLAB_ROWS = 16  # predictions worked on at once, so that little is held beside one chunk's logits
@@ -96,7 +96,7 @@ def _loss(log_probs: np.ndarray, answers: np.ndarray) -> np.ndarray:
 
 
 def _compare(log_probs: np.ndarray, base: np.ndarray, answers: np.ndarray) -> Comparison:
-    known = base > -DEPTH  # anything lower may be the file's floor, not the model's opinion
+    known = base > -LOG_PROB_RANGE  # anything lower may be the file's floor, not the model's opinion
     return Comparison(
         loss=_loss(log_probs, answers),
         base_loss=_loss(base, answers),

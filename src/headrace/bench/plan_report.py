@@ -14,7 +14,7 @@ from headrace.config import ModelConfig, OffloadConfig
 from headrace.errors import HeadraceError
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import find_device, open_backend
-from headrace.models.families import build
+from headrace.models.registry import build
 from headrace.offload.budgets import budgets, estimated_budgets, ram_budget
 from headrace.offload.cpu_experts import cpu_expert_bytes
 from headrace.offload.host_experts import ASKED_TO_COPY, Pinning, try_pinning
@@ -93,7 +93,7 @@ def plan_report(
     return {
         "format": FORMAT,
         "model": str(file.path),
-        "architecture": scenario.layer_costs.model.source.architecture,
+        "architecture": scenario.layer_costs.model.loader.architecture,
         "device": machine.name,
         "has_card": bool(machine.gpu),
         "estimated": [part for part, is_estimated in estimates.items() if is_estimated],

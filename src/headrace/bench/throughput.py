@@ -175,7 +175,7 @@ def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> 
     if kept < depth:
         session.prefill(ids[kept:depth])
 
-    chooses = engine.model.source.options.speculation.insists  # random tokens cannot be guessed
+    chooses = engine.model.loader.options.speculation.insists  # random tokens cannot be guessed
     drafted = accepted = 0
     engine.waited()
     moved, before, start = engine.bytes_moved, engine.tiers, time.perf_counter_ns()

@@ -28,7 +28,7 @@ from headrace.planner.footprint import MoESpec
 from headrace.planner.kernel_costs import KernelCost
 from headrace.planner.workspace import max_tiles, tile_rows
 
-CHOSEN, GROUPS = 8, 4
+TOP_K, GROUPS = 8, 4
 
 
 class Scale(NamedTuple):
@@ -126,7 +126,7 @@ class Trials:
             self._kernels.expert_up(x, "swiglu", gate, up, window, hidden)
             self._kernels.expert_down(hidden, down, window, answers)
 
-        return Trial(rate, run, lambda tally: tally.experts(layouts, experts, (tokens, CHOSEN), *tiles, 1))
+        return Trial(rate, run, lambda tally: tally.experts(layouts, experts, (tokens, TOP_K), *tiles, 1))
 
     def _expand(self, type: Type) -> Trial:
         _, width, size, experts, *_ = self._scale
@@ -161,8 +161,8 @@ class Trials:
     def _sorted(self, tokens: int) -> tuple[Tensor, ExpertTiling]:
         count = self._scale.experts
         choices, spec = (
-            self._floats(tokens, count).topk(CHOSEN).indices.sort().values.int(),
-            MoESpec(count, CHOSEN, 0, 0, 0),
+            self._floats(tokens, count).topk(TOP_K).indices.sort().values.int(),
+            MoESpec(count, TOP_K, 0, 0, 0),
         )
         rows, tiles = tile_rows(spec, tokens), max_tiles(spec, tokens, count)
         sizes = count + 1, count, tiles, tiles * rows, choices.shape

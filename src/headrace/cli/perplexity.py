@@ -11,7 +11,7 @@ from headrace.cli.options import CONTEXT_FLAGS, Loader, loads_a_model
 from headrace.cli.text_input import read_text
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import check_destination
-from headrace.formats.kl_base import KL_BASE, SHORTEST_CHUNK, KlBase
+from headrace.formats.kl_base import KL_BASE, MIN_CHUNK_LENGTH, KlBase
 
 DEFAULT_LENGTH = 512
 
@@ -22,7 +22,7 @@ def perplexity(
     file: Annotated[Path | None, Option("-f", "--file", help="The text to score.")] = None,
     length: Annotated[
         int | None,
-        Option(*CONTEXT_FLAGS, min=SHORTEST_CHUNK, help=f"Tokens in a chunk. Default: {DEFAULT_LENGTH}."),
+        Option(*CONTEXT_FLAGS, min=MIN_CHUNK_LENGTH, help=f"Tokens in a chunk. Default: {DEFAULT_LENGTH}."),
     ] = None,
     chunks: Annotated[int, Option(min=-1, help="Most chunks to score; -1: all.")] = -1,
     base: Annotated[

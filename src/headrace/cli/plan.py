@@ -48,10 +48,10 @@ def plan(
         disk_rate = None if disk is None else parse_rate(disk)
 
     from headrace.bench.plan_report import Hardware, plan_report
-    from headrace.models.source import outline
+    from headrace.models.resolver import resolve_header
 
     hardware = Hardware(config.device, config.products, config.offload, probe, gpu, link, disk_rate)
-    with outline(load.model or load.model_flag or "") as file:
+    with resolve_header(load.model or load.model_flag or "") as file:
         report = plan_report(file, config.model, hardware, lengths, depth, micro_batch)
     print(json.dumps(report, indent=2) if as_json else "\n".join([*_placement(report), *_times(report)]))
 

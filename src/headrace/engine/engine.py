@@ -43,11 +43,11 @@ class Engine:
         threads: int,
         spare_ram: int,
     ) -> None:
-        source = runner.model.source
-        self.file, self.tokenizer = source.file, tokenizer
+        loader = runner.model.loader
+        self.file, self.tokenizer = loader.file, tokenizer
         self.template = ChatTemplate(self.file.metadata, tokenizer)
         self.context, self.vocabulary_size = kv_cache.context, runner.model.vocabulary_size
-        self.slots, self.experts_used = source.options.slots, source.options.experts_used
+        self.slots, self.experts_used = loader.options.slots, loader.options.experts_used
         self.backend, self.device, self.drafts = (
             runner.backend,
             runner.backend.device,

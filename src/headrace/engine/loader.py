@@ -14,9 +14,9 @@ from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend, open_backend
 from headrace.kv_cache.manager import KVCacheManager
 from headrace.layers.weights import State
-from headrace.models.families import build
 from headrace.models.model import Model
-from headrace.models.source import resolve
+from headrace.models.registry import build
+from headrace.models.resolver import resolve
 from headrace.offload.arena import Arena
 from headrace.offload.budgets import budgets, ram_budget
 from headrace.offload.cpu_experts import cpu_expert_bytes
@@ -51,7 +51,7 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
         file = on_failure.enter_context(GgufFile(path))
         model, tokenizer = build(file, config.model), Tokenizer(file.metadata)
         if tokenizer.size != model.vocabulary_size:
-            model.source.refuse(f"it has {tokenizer.size} tokens but embeddings for {model.vocabulary_size}")
+            model.loader.refuse(f"it has {tokenizer.size} tokens but embeddings for {model.vocabulary_size}")
         shards = sorted({tensor.shard.path for tensor in file.tensors.values()})
         drives = on_failure.enter_context(
             closing(Drives(shards, offload.mirrors, offload.disk_limit, progress))
@@ -62,7 +62,7 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
         ram = ram_budget(device, offload.ram, cpu_expert_bytes(model, plan) * offload.has_cpu_experts(on_gpu))
         placement = place_experts(plan, ram_for_experts(model, plan, ram.weights, on_gpu=on_gpu))
         ram_used = placement.ram_bytes + ram_beside_experts(model, plan) + (0 if on_gpu else plan.arena_bytes)
-        drives.add({weight.tensor.shard.path for weight in model.source.matrices})
+        drives.add({weight.tensor.shard.path for weight in model.loader.matrices})
         _log_plan(model, backend, plan)
         _log_offload(plan, placement, drives, config, on_gpu)
 
@@ -101,14 +101,14 @@ def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) 
 def _log_plan(model: Model, backend: Backend, plan: MemoryPlan) -> None:
     log.info(
         "%s on %s%s: a context of %d in %s, with room for %d%% of the experts",
-        model.source.architecture,
+        model.loader.architecture,
         backend.device,
         " with int8 GEMMs" if backend.int8_gemm else "",
         plan.context,
         format_size(plan.arena_bytes),
         100 * min(1, plan.pool_bytes / plan.footprint.expert_bytes),
     )
-    if model.draft_head:
+    if model.mtp_head:
         log.info("The draft head is loaded, for steps of up to %d tokens", plan.footprint.draft_tokens)
     if plan.context > model.trained_context:
         log.warning("the model was trained on a context of only %d tokens", model.trained_context)

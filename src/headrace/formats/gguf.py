@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from headrace.errors import ModelError
-from headrace.formats.header import Header, read_header
+from headrace.formats.gguf_header import Header, read_header
 from headrace.formats.metadata import Metadata
 from headrace.formats.types import Type
 

@@ -16,7 +16,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.checkpoint import CheckpointTensor
 from headrace.formats.gguf import GgufFile, shard_names
-from headrace.formats.header import Header, HeaderGoesOn, read_header
+from headrace.formats.gguf_header import Header, HeaderGoesOn, read_header
 from headrace.progress import Progress
 from headrace.sizes import MIB
 

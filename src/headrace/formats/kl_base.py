@@ -21,8 +21,8 @@ from headrace.formats.atomic import FileKind, atomic_file, starts_with
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8sIii")
-SHORTEST_CHUNK = 3  # the least that has a token to score
-DEPTH = 16.0  # log-probabilities further than this below the best are stored as the floor
+MIN_CHUNK_LENGTH = 3  # the least that has a token to score
+LOG_PROB_RANGE = 16.0  # log-probabilities further than this below the best are stored as the floor
 TOP_LEVEL = 65535
 
 # One flag names the file both to read and to write, so a slip must not cost a model or a text.
@@ -43,7 +43,7 @@ class KlBase:
         if len(header) < HEADER.size or not header.startswith(MAGIC):
             raise HeadraceError(f"{path} is not a KL base file; write one with -f and --kl-divergence-base")
         _, length, vocabulary_size, count = HEADER.unpack(header)
-        if length < SHORTEST_CHUNK or vocabulary_size < 1 or count < 1:
+        if length < MIN_CHUNK_LENGTH or vocabulary_size < 1 or count < 1:
             raise self._damaged(f"it claims {count} chunks of {length} and a vocabulary of {vocabulary_size}")
         expected, size = _file_size(count, length, vocabulary_size), path.stat().st_size
         if size != expected:
@@ -63,7 +63,7 @@ class KlBase:
         with np.errstate(all="ignore"):  # damage shows in the totals
             log_probs: np.ndarray = rows["floor"] + rows["scale"] * rows["levels"][:, : self.vocabulary_size]
             totals = np.exp(log_probs).sum(axis=1)
-        raised_to_floor = self.vocabulary_size * math.exp(-DEPTH)
+        raised_to_floor = self.vocabulary_size * math.exp(-LOG_PROB_RANGE)
         sound = (totals > 0.99) & (totals < 1.01 + raised_to_floor)
         if not sound.all():
             raise self._damaged(f"the probabilities of prediction {first + sound.argmin()} do not sum to 1")
@@ -96,7 +96,7 @@ def write_kl_base(
 def _quantise(log_probs: np.ndarray) -> np.ndarray:
     count, vocabulary_size = log_probs.shape
     best = log_probs.max(axis=1, keepdims=True)
-    floor = np.maximum(log_probs.min(axis=1, keepdims=True), best - DEPTH)
+    floor = np.maximum(log_probs.min(axis=1, keepdims=True), best - LOG_PROB_RANGE)
     scale = (best - floor) / TOP_LEVEL
     levels = (log_probs - floor) / np.where(scale > 0, scale, 1)
     rows = np.zeros(count, _row_type(vocabulary_size))

@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from headrace.formats.slot import VERSIONS, Cache, Rows, Slot, encode
-from headrace.formats.slot_reader import SlotError, SlotReader
+from headrace.formats.slot_file import VERSIONS, Cache, Rows, SlotError, SlotFile, SlotReader, encode
 from headrace.handoff.layout import Layout, LayoutOptions, open_sample
 from headrace.handoff.rows import biased, gather, own_type, recoded, row_bytes, scatter, width
 from headrace.handoff.sections import (
@@ -24,7 +23,7 @@ from headrace.handoff.sections import (
 )
 from headrace.kv_cache.disk_cache import model_fingerprint
 from headrace.kv_cache.host_state import HostState
-from headrace.layers.weights import Record, State
+from headrace.layers.weights import SlotRecord, State
 from headrace.models.model import Model
 
 WINDOW_MARGIN = 2  # cells that version 2's server wants beyond those that it needs
@@ -32,8 +31,8 @@ WINDOW_MARGIN = 2  # cells that version 2's server wants beyond those that it ne
 
 class SlotCodec:
     def __init__(self, model: Model) -> None:
-        self.sections = Sections(model.source)
-        self._source, self._vocabulary_size = model.source, model.vocabulary_size
+        self.sections = Sections(model.loader)
+        self._source, self._vocabulary_size = model.loader, model.vocabulary_size
 
     @cached_property
     def origin(self) -> str:
@@ -107,9 +106,14 @@ class SlotCodec:
         return state, layout
 
     def _slot(
-        self, state: HostState, tokens: int, caches: list[CacheRecords], entries: list[Record], layout: Layout
-    ) -> Slot:
-        def rows(record: Record, rotation: int = 0) -> Rows:
+        self,
+        state: HostState,
+        tokens: int,
+        caches: list[CacheRecords],
+        entries: list[SlotRecord],
+        layout: Layout,
+    ) -> SlotFile:
+        def rows(record: SlotRecord, rotation: int = 0) -> Rows:
             type = stored_type(record, layout)
             if not tokens:
                 return Rows(type, np.empty((0, row_bytes(record, type)), np.uint8))
@@ -119,7 +123,7 @@ class SlotCodec:
                 record, recoded(own, record.rotation, type, applied_rotation(record, rotation)), tokens, 1
             )
 
-        def cache(keys: list[Record], values: list[Record]) -> Cache:
+        def cache(keys: list[SlotRecord], values: list[SlotRecord]) -> Cache:
             rotations = self.sections.rotations(keys, values, layout)
             key_rows = [rows(record, rotations[0]) for record in keys]
             value_rows = [rows(record, rotations[1]) for record in values]
@@ -127,11 +131,11 @@ class SlotCodec:
 
         parts = [cache(*records) for records in caches], list(map(rows, self.sections.recurrent))
         compressed = [rows(record, entry_rotation(record, layout)) for record in entries]
-        return Slot(
+        return SlotFile(
             layout.version, layout.streams, layout.transposed, state.tokens[:tokens], *parts, compressed
         )
 
-    def _matched(self, slot: Slot, layout: Layout, name: str) -> Iterator[tuple[Record, Rows, int]]:
+    def _matched(self, slot: SlotFile, layout: Layout, name: str) -> Iterator[tuple[SlotRecord, Rows, int]]:
         """Each record with its rows, and the rotation that their cache states."""
         parts = [(self.sections.recurrent, slot.recurrent, 0)]
         for record, rows in zip(self.sections.entries, slot.entries, strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.engine.engine import Engine
 from headrace.errors import HeadraceError
-from headrace.formats.slot_reader import SlotError, SlotReader
+from headrace.formats.slot_file import SlotError, SlotReader
 from headrace.handoff import model_check
 from headrace.handoff.client import DecodeClient, Description
 from headrace.handoff.codec import SlotCodec

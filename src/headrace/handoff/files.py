@@ -14,8 +14,7 @@ import numpy as np
 
 from headrace.errors import ContextError, HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file, remove_abandoned, starts_with
-from headrace.formats.slot import MAGIC
-from headrace.formats.slot_reader import SlotReader
+from headrace.formats.slot_file import MAGIC, SlotReader
 
 LONGEST_NAME = 200  # in bytes, which leaves room for a draft's suffix
 _PLAIN_NAME = re.compile(r"[\w-]([\w .+=@,()-]*[\w)-])?")

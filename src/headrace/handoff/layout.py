@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from headrace.errors import HeadraceError
-from headrace.formats.slot import VERSIONS, Slot
-from headrace.formats.slot_reader import SlotReader
+from headrace.formats.slot_file import VERSIONS, SlotFile, SlotReader
 from headrace.formats.types import Type
 from headrace.handoff.files import map_slot
 
@@ -21,7 +20,7 @@ class Layout:
     rotated: bool = True  # quantised rows are, unless that is turned off
 
     @classmethod
-    def of(cls, slot: Slot) -> Self:
+    def of(cls, slot: SlotFile) -> Self:
         """The slot must hold a token."""
         keys = next((rows.type for cache in slot.caches for rows in cache.keys), Type.F16)
         values = next((rows.type for cache in slot.caches for rows in cache.values), keys)

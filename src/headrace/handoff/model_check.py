@@ -7,7 +7,7 @@ import numpy as np
 from headrace.handoff.rows import gather, values_of
 from headrace.handoff.sections import saved
 from headrace.kv_cache.host_state import HostState
-from headrace.layers.weights import Record
+from headrace.layers.weights import SlotRecord
 
 TEXT = (
     "A mill needs a steady head of water. The weir holds the river back, the sluice lets 40 litres a second "
@@ -28,7 +28,7 @@ MOST_ERROR = 0.5
 PROBE_MARGIN = 3  # a file may begin with any text, and some tokens are rounded far worse than those of TEXT
 
 
-def difference(records: Iterable[Record], ours: HostState, theirs: HostState) -> str | None:
+def difference(records: Iterable[SlotRecord], ours: HostState, theirs: HostState) -> str | None:
     """The first that rounding does not explain, in words. Both states are of the same tokens."""
     tokens = len(ours.tokens)
     for record in records:
@@ -40,7 +40,7 @@ def difference(records: Iterable[Record], ours: HostState, theirs: HostState) ->
     return None
 
 
-def difference_at_start(records: Iterable[Record], ours: HostState, theirs: HostState) -> str | None:
+def difference_at_start(records: Iterable[SlotRecord], ours: HostState, theirs: HostState) -> str | None:
     """As `difference`, where `ours` has only the first tokens. Windows and recurrent state lack those."""
     for record in records:
         if record.state.per != "token" or record.window:
@@ -54,7 +54,7 @@ def difference_at_start(records: Iterable[Record], ours: HostState, theirs: Host
 
 
 def _difference(
-    record: Record, ours: HostState, theirs: HostState, positions: range, margin: int = 1
+    record: SlotRecord, ours: HostState, theirs: HostState, positions: range, margin: int = 1
 ) -> str | None:
     mine, other = (_values(record, state, positions) for state in (ours, theirs))
     # The median passes over a token that rounding sent to another expert.
@@ -67,5 +67,5 @@ def _difference(
     )
 
 
-def _values(record: Record, state: HostState, positions: range) -> np.ndarray:
+def _values(record: SlotRecord, state: HostState, positions: range) -> np.ndarray:
     return values_of(gather(record, state.arrays, positions)).numpy()

@@ -7,31 +7,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.formats.slot import Rows
+from headrace.formats.slot_file import Rows
 from headrace.formats.types import Type
 from headrace.kernels.operands import FLOAT_DTYPES, FLOAT_TYPES, KV_QUANT_BLOCK
 from headrace.kv_cache.recurrent_state import host_zeros
-from headrace.layers.kv_cache import hadamard
-from headrace.layers.weights import Record, State
+from headrace.layers.attention.kv_cache import hadamard
+from headrace.layers.weights import SlotRecord, State
 
 SCALE_BYTES = 2  # before each run of a Q8_0 row
 ROWS_AT_ONCE = 512  # few enough to stay in the processor's cache
 
 
-def own_type(record: Record) -> Type:
+def own_type(record: SlotRecord) -> Type:
     return Type.Q8_0 if record.scales else FLOAT_TYPES[record.state.dtype]
 
 
-def width(record: Record) -> int:
+def width(record: SlotRecord) -> int:
     """The values in a row. A ring is a carry of many rows."""
     return record.size or math.prod(record.state.shape[1:] if record.state.slack else record.state.shape)
 
 
-def row_bytes(record: Record, type: Type) -> int:
+def row_bytes(record: SlotRecord, type: Type) -> int:
     return width(record) // type.block_values * type.block_bytes
 
 
-def gather(record: Record, arrays: Mapping[State, Tensor], positions: range) -> Rows:
+def gather(record: SlotRecord, arrays: Mapping[State, Tensor], positions: range) -> Rows:
     """A row for each of these positions, or the one row of a recurrent state."""
 
     def bytes_of(state: State) -> np.ndarray:
@@ -57,7 +57,7 @@ def gather(record: Record, arrays: Mapping[State, Tensor], positions: range) -> 
     return Rows(Type.Q8_0, np.hstack(runs).reshape(len(positions), -1))
 
 
-def scatter(record: Record, rows: Rows, tokens: int) -> dict[State, Tensor]:
+def scatter(record: SlotRecord, rows: Rows, tokens: int) -> dict[State, Tensor]:
     """The record's arrays, from rows of its own type for the last of `tokens`. Earlier places get zeros."""
 
     def array_of(state: State, data: np.ndarray) -> Tensor:
@@ -82,13 +82,13 @@ def scatter(record: Record, rows: Rows, tokens: int) -> dict[State, Tensor]:
     return {record.scales: array_of(record.scales, scales), record.state: array_of(record.state, codes)}
 
 
-def _entries_in(cells: np.ndarray, record: Record) -> np.ndarray:
+def _entries_in(cells: np.ndarray, record: SlotRecord) -> np.ndarray:
     assert record.compression
     block = record.compression.block
     return cells[: len(cells) // block * block].reshape(-1, block * cells.shape[1])[:, : record.size]
 
 
-def biased(record: Record, rows: Rows, tokens: int, sign: int) -> Rows:
+def biased(record: SlotRecord, rows: Rows, tokens: int, sign: int) -> Rows:
     """Float32 rows of the last tokens, with the record's biases added to their logits or taken off."""
     if record.biases is None:
         return rows

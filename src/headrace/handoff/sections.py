@@ -1,24 +1,24 @@
 """Where a slot file puts the records that a model's blocks declared, and in what form."""
 
-from headrace.formats.slot import Outline
+from headrace.formats.slot_file import SlotSchema
 from headrace.formats.types import Type
 from headrace.handoff.layout import Layout
 from headrace.handoff.rows import row_bytes, width
-from headrace.layers.blueprint import Blueprint
-from headrace.layers.kv_cache import SMALLEST_ROTATION
-from headrace.layers.weights import Record
+from headrace.layers.attention.kv_cache import MIN_HADAMARD_SIZE
+from headrace.layers.loader import WeightLoader
+from headrace.layers.weights import SlotRecord
 
 SPARE_CELLS = 32  # beyond a window, so that a later prompt may part from this one a little before its end
 IMAGE_AXES = "rope.dimension_sections"
 
-CacheRecords = tuple[list[Record], list[Record]]  # keys and values
+CacheRecords = tuple[list[SlotRecord], list[SlotRecord]]  # keys and values
 
 
 class Sections:
-    def __init__(self, source: Blueprint) -> None:
-        self.records, self._options = source.records, source.options
+    def __init__(self, loader: WeightLoader) -> None:
+        self.records, self._options = loader.records, loader.options
 
-        def having(*roles: str, window: bool = False) -> list[Record]:
+        def having(*roles: str, window: bool = False) -> list[SlotRecord]:
             return [each for each in self.records if each.role in roles and bool(each.window) == window]
 
         self.caches = [(having("keys", "latents"), having("values"))]  # in the file even with no layers
@@ -26,7 +26,7 @@ class Sections:
         self.windows = [(having("keys", window=True), having("values", window=True))] if self.window else []
         self.caches += self.windows
         self.recurrent = having("history") + having("matrices")
-        kinds, plain_arrays = source.compressions, len(self.recurrent)
+        kinds, plain_arrays = loader.compressions, len(self.recurrent)
         self.entries, unfinished = (
             [each for kind in kinds for each in having(role) if each.compression == kind]
             for role in ("entries", "unfinished")
@@ -34,14 +34,14 @@ class Sections:
         self.recurrent += unfinished  # which llama.cpp cannot rewind either
         self.forgets = bool(self.window or self.recurrent)  # so its state cannot go back to just any token
 
-        axes, drafting = f"{source.architecture}.{IMAGE_AXES}", source.count("nextn_predict_layers", 0)
-        planar = source.says(IMAGE_AXES) and bool(source.file.metadata.numbers(axes)[:2].all())
-        self.outline = Outline(
+        axes, drafting = f"{loader.architecture}.{IMAGE_AXES}", loader.count("nextn_predict_layers", 0)
+        mrope = loader.has_key(IMAGE_AXES) and bool(loader.file.metadata.numbers(axes)[:2].all())
+        self.outline = SlotSchema(
             caches=len(self.caches),
             values=not (having("latents") or kinds),
-            planar=planar or source.says("ple.layers"),
+            mrope=mrope or loader.has_key("ple.layers"),
             recurrent_arrays=plain_arrays,
-            layers=source.count("block_count") - (0 if kinds else drafting),
+            layers=loader.count("block_count") - (0 if kinds else drafting),
             draft_layers=drafting,
             untyped=tuple(index for index, each in enumerate(self.recurrent) if each.appended),
             compressors=tuple(
@@ -51,17 +51,17 @@ class Sections:
         )
         if index := having("index"):  # its cells say more only for the sake of n-grams
             self.caches.append((index, []))
-            own = self.outline._replace(values=False, planar=source.says("ple.layers"))
+            own = self.outline._replace(values=False, mrope=loader.has_key("ple.layers"))
             self.outline = self.outline._replace(indexer=own)
 
     def native_layout(self, version: int) -> Layout:
         """That of a llama-server with the engine's cache types, and otherwise its defaults."""
-        keys, values = self._options.quantised_keys, self._options.quantised_values
+        keys, values = self._options.quantized_keys, self._options.quantized_values
         return Layout(version, Type.Q8_0 if keys else Type.F16, Type.Q8_0 if values else Type.F16)
 
-    def rotations(self, keys: list[Record], values: list[Record], layout: Layout) -> tuple[int, int]:
+    def rotations(self, keys: list[SlotRecord], values: list[SlotRecord], layout: Layout) -> tuple[int, int]:
         """What a cache states. For all of them, llama.cpp goes by the heads of the model's first layer."""
-        if keys and keys[0].turned == "always":
+        if keys and keys[0].rotated == "always":
             return entry_rotation(keys[0], layout), 0
         if not (keys and layout.rotated):
             return 0, 0
@@ -69,10 +69,10 @@ class Sections:
             next(each for each in self.records if each.role == keys[0].role),
             keys[0].state.shape[-1],
         )
-        if first.state.shape[-1] % SMALLEST_ROTATION:
+        if first.state.shape[-1] % MIN_HADAMARD_SIZE:
             return 0, 0
         quantised = layout.keys is Type.Q8_0, layout.values is Type.Q8_0 and bool(values)
-        return (size & -size) * quantised[0], SMALLEST_ROTATION * quantised[1]
+        return (size & -size) * quantised[0], MIN_HADAMARD_SIZE * quantised[1]
 
     def size(self, tokens: int, layout: Layout) -> int:
         """Of the arrays in a file, in bytes."""
@@ -81,24 +81,24 @@ class Sections:
         )
 
 
-def stored_type(record: Record, layout: Layout) -> Type:
+def stored_type(record: SlotRecord, layout: Layout) -> Type:
     types = dict.fromkeys(("keys", "latents", "index", "entries"), layout.keys) | {"values": layout.values}
     return types.get(record.role, Type.F32)
 
 
-def applied_rotation(record: Record, stated: int) -> int:
+def applied_rotation(record: SlotRecord, stated: int) -> int:
     """Some caches state one like any other, but do not use it."""
-    return 0 if record.turned == "never" else stated
+    return 0 if record.rotated == "never" else stated
 
 
-def entry_rotation(record: Record, layout: Layout) -> int:
+def entry_rotation(record: SlotRecord, layout: Layout) -> int:
     """What its own rows call for. The file does not state that of entries."""
     size = width(record)
-    rotated = record.turned == "always" or (layout.rotated and layout.keys is Type.Q8_0)
-    return size & -size if rotated and size % SMALLEST_ROTATION == 0 else 0
+    rotated = record.rotated == "always" or (layout.rotated and layout.keys is Type.Q8_0)
+    return size & -size if rotated and size % MIN_HADAMARD_SIZE == 0 else 0
 
 
-def saved(record: Record, tokens: int, earliest: int = 0) -> range:
+def saved(record: SlotRecord, tokens: int, earliest: int = 0) -> range:
     """The positions, or the blocks, that get a row, of a state that can go back to `earliest` tokens.
 
     A window is saved whole even if it is chunked, or llama-server would start again.
@@ -106,12 +106,12 @@ def saved(record: Record, tokens: int, earliest: int = 0) -> range:
     if record.role in ("history", "matrices"):
         return range(tokens)[-1:]
     if kind := record.compression:
-        return range(tokens // kind.block) if record.role == "entries" else range(tokens)[-kind.reach :]
+        return range(tokens // kind.block) if record.role == "entries" else range(tokens)[-kind.window :]
     first = max(earliest, tokens - SPARE_CELLS) + 1 - record.window if record.window else 0
     return range(max(0, first), tokens)
 
 
-def reach(record: Record, rows: int, tokens: int) -> int:
+def reach(record: SlotRecord, rows: int, tokens: int) -> int:
     """The fewest tokens that a state with only the last `rows` can go back to: above `tokens`, none."""
     if record.role in ("history", "matrices", "entries", "unfinished"):
         return tokens

@@ -121,7 +121,7 @@ class ExpertTiling:
     counts: Tensor  # int32 [experts], pairs without the padding
     expert_of_tile: Tensor  # int32 [tiles]
     token_of_row: Tensor  # int32 [tiles * tile_rows], -1 in the padding
-    row_of_pair: Tensor  # int32 [tokens, chosen]
+    row_of_pair: Tensor  # int32 [tokens, top_k]
 
 
 @dataclass(frozen=True)

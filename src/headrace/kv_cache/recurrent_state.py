@@ -56,7 +56,7 @@ class RecurrentStatePool:
             return RecurrentState(carry.min_length, host_arrays=carry.host_arrays)
         room = Scratch(host_zeros((sum(aligned(state.nbytes) for state in self._arrays),), torch.uint8))
         arrays = {
-            state: room.take(state.dtype, *state.shape).copy_(array[carry.state_index])
+            state: room.alloc(state.dtype, *state.shape).copy_(array[carry.state_index])
             for state, array in self._arrays.items()
         }
         return RecurrentState(carry.min_length, host_arrays=arrays)

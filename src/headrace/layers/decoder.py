@@ -6,11 +6,10 @@ from typing import Protocol
 from torch import Tensor
 
 from headrace.kernels.operands import Gating
-from headrace.layers.basic import Norm
-from headrace.layers.blueprint import Blueprint
-from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import RENORMALISED_SOFTMAX, Experts, Router, Routing, SharedExpert
+from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
-from headrace.layers.router import RENORMALISED_SOFTMAX, Router, Routing
 
 Mixer = Callable[[Ops, Tensor, Batch], Tensor]
 
@@ -35,7 +34,7 @@ class DecoderLayer:
 
     def __init__(
         self,
-        source: Blueprint,
+        loader: WeightLoader,
         mixer: Mixer,
         experts: Experts,
         *,
@@ -44,10 +43,10 @@ class DecoderLayer:
         second_norm: str = "ffn_norm",
         residual_scale: float = 1.0,
     ) -> None:
-        self.mixer_norm = Norm.load(source, "attn_norm", experts.width)
+        self.mixer_norm = Norm.load(loader, "attn_norm", experts.width)
         self.mixer = mixer
-        self.expert_norm = Norm.load(source, second_norm, experts.width)
-        self.router = Router(source, experts, gating)
+        self.expert_norm = Norm.load(loader, second_norm, experts.width)
+        self.router = Router(loader, experts, gating)
         self.experts = experts
         self.shared = shared
         self.residual_scale = residual_scale

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.loader import WeightLoader
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.weights import Vector
 
@@ -20,7 +20,7 @@ class Rope:
 
     def __init__(
         self,
-        source: Blueprint,
+        loader: WeightLoader,
         head_size: int,
         *,
         adjacent: bool,
@@ -31,24 +31,24 @@ class Rope:
         base_key: str = "rope.freq_base",
     ) -> None:
         suffix = "_swa" if local else ""
-        size = source.count(f"rope.dimension_count{suffix}", head_size)
+        size = loader.count(f"rope.dimension_count{suffix}", head_size)
         if size % 2 or size > head_size:
-            source.refuse(f"{size} elements of a head of {head_size} cannot be rotated")
-        scaling = "none" if local or not scaled else source.text("rope.scaling.type", "linear")
+            loader.refuse(f"{size} elements of a head of {head_size} cannot be rotated")
+        scaling = "none" if local or not scaled else loader.text("rope.scaling.type", "linear")
         if scaling not in ("none", "linear", "yarn"):
-            source.refuse(f"RoPE scaling of type {scaling!r} is not implemented")
-        stretch = source.real("rope.scaling.factor", source.real("rope.scale_linear", 1.0))
-        base = source.real(base_key + suffix, 10000.0)
+            loader.refuse(f"RoPE scaling of type {scaling!r} is not implemented")
+        stretch = loader.real("rope.scaling.factor", loader.real("rope.scale_linear", 1.0))
+        base = loader.real(base_key + suffix, 10000.0)
         if base <= 1:
-            source.refuse(f"the RoPE base is {base}, and must be above 1")
-        divided = source.has("rope_freqs.weight") and not local
-        divisors = source.stored_vector("rope_freqs.weight", size // 2) if divided else None
+            loader.refuse(f"the RoPE base is {base}, and must be above 1")
+        divided = loader.has("rope_freqs.weight") and not local
+        divisors = loader.stored_vector("rope_freqs.weight", size // 2) if divided else None
 
         self.size, self.adjacent, self.at_end = size, adjacent, at_end
         self.log_stretch = math.log(max(stretch, 1)) if scaling == "yarn" else 0.0
-        self.gain = source.real("rope.scaling.attn_factor", 1.0) * (1 + 0.1 * self.log_stretch * yarn_gain)
+        self.gain = loader.real("rope.scaling.attn_factor", 1.0) * (1 + 0.1 * self.log_stretch * yarn_gain)
         # Pairs below `start` keep their frequency, those from `end` on are stretched, and the rest blend.
-        start, end = _yarn_ramp(source, size, base) if scaling == "yarn" else (-2.0, -1.0)
+        start, end = _yarn_ramp(loader, size, base) if scaling == "yarn" else (-2.0, -1.0)
 
         def frequencies() -> np.ndarray:
             pair = np.arange(size // 2)
@@ -56,26 +56,26 @@ class Rope:
             values = base ** (-2 * pair / size) * (1 - stretched + stretched / stretch)
             return np.asarray(values / (divisors.read() if divisors else 1))
 
-        self.frequencies = source.computed(Vector(size // 2, frequencies))
+        self.frequencies = loader.computed(Vector(size // 2, frequencies))
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         x = x[..., -self.size :] if self.at_end else x
         ops.kernels.rope(x, batch.positions, ops[self.frequencies], self.gain, self.adjacent)
 
-    def backwards(self, source: Blueprint) -> "Rope":
+    def backwards(self, loader: WeightLoader) -> "Rope":
         other = copy.copy(self)
-        other.frequencies = source.computed(self.frequencies.mapped(np.negative))
+        other.frequencies = loader.computed(self.frequencies.mapped(np.negative))
         return other
 
 
-def _yarn_ramp(source: Blueprint, size: int, base: float) -> tuple[float, float]:
-    trained = source.count("rope.scaling.original_context_length", source.count("context_length"))
+def _yarn_ramp(loader: WeightLoader, size: int, base: float) -> tuple[float, float]:
+    trained = loader.count("rope.scaling.original_context_length", loader.count("context_length"))
 
     def pair_that_turns(times: float) -> float:
         return size * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(base))
 
-    start = pair_that_turns(source.real("rope.scaling.yarn_beta_fast", 32.0))
-    end = pair_that_turns(source.real("rope.scaling.yarn_beta_slow", 1.0))
-    if source.flag("rope.scaling.yarn_truncate", True):
+    start = pair_that_turns(loader.real("rope.scaling.yarn_beta_fast", 32.0))
+    end = pair_that_turns(loader.real("rope.scaling.yarn_beta_slow", 1.0))
+    if loader.flag("rope.scaling.yarn_truncate", True):
         start, end = math.floor(start), math.ceil(end)
     return max(0, start), max(min(size - 1, end), max(0, start) + 0.001)

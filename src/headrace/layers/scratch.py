@@ -26,7 +26,7 @@ class Scratch:
         self._used = 0
         self.peak = 0
 
-    def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
+    def alloc(self, dtype: torch.dtype, *shape: int) -> Tensor:
         start, stop = self._used, self._used + math.prod(shape) * dtype.itemsize
         if (key := (start, dtype, shape)) not in self._views:
             if stop > len(self._memory):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from headrace.formats.gguf import StoredTensor
-from headrace.formats.slot import Compression
+from headrace.formats.slot_file import Compression
 from headrace.kernels.operands import Layout
 
 Turned = Literal["never", "if quantised", "always"]
@@ -61,7 +61,7 @@ class State:
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class SlotRecord:
     """Says which of a layer's arrays in a llama.cpp slot file a state is."""
 
     role: Literal["keys", "values", "latents", "index", "history", "matrices", "entries", "unfinished"]
@@ -72,7 +72,7 @@ class Record:
     window: int = 0
     chunked: bool = False
     appended: bool = False  # to another history of its layer, whose type it shares
-    turned: Turned = "if quantised"  # when the file's rows are rotated
+    rotated: Turned = "if quantised"  # when the file's rows are rotated
     compression: Compression | None = None  # that made these entries, or that these tokens wait for
     size: int = 0  # of an entry
     biases: Vector | None = None  # [block, width], which the file adds to the logits of unfinished blocks

@@ -6,21 +6,27 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from headrace.formats.slot import Compression
+from headrace.formats.slot_file import Compression
 from headrace.kernels.operands import CompressedKV, Gating, Matrix
-from headrace.layers.attention import head_size
-from headrace.layers.basic import Norm
-from headrace.layers.blueprint import Blueprint
-from headrace.layers.compressed_attention import CompressedAttention
-from headrace.layers.compressor import Compressor, EntryStore
+from headrace.layers.attention.compressed import CompressedAttention, Compressor, EntryStore
+from headrace.layers.attention.gqa import head_size
+from headrace.layers.attention.sparse import Indexer, list_length
 from headrace.layers.decoder import Layer, Mixer
-from headrace.layers.experts import Experts, SharedExpert, stated_swiglu
-from headrace.layers.hash_router import HashRouter
-from headrace.layers.indexer import Indexer, list_length
-from headrace.layers.mixed_streams import MixedStreams, MixingBranch, Weigher
+from headrace.layers.hyper_connections import MixedStreams, MixingBranch, Weigher
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import (
+    ROOT_SOFTPLUS,
+    Experts,
+    HashRouter,
+    Router,
+    Routing,
+    SharedExpert,
+    stated_gating,
+    stated_swiglu,
+)
+from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
-from headrace.layers.router import ROOT_SOFTPLUS, Router, Routing, stated_gating
 from headrace.models.model import Model
 
 
@@ -28,28 +34,28 @@ class MixingLayer:
     """With `words`, the vocabulary's size, it routes by a table."""
 
     def __init__(
-        self, source: Blueprint, streams: MixedStreams, mixer: Mixer, gating: Gating,
+        self, loader: WeightLoader, streams: MixedStreams, mixer: Mixer, gating: Gating,
         *, words: int = 0, lagging: bool = False,
     ) -> None:  # fmt: skip
-        assert source.index is not None
+        assert loader.index is not None
         self.to_mixer, self.to_experts = (
-            MixingBranch(source, streams, side, lagging=lagging) for side in (0, 1)
+            MixingBranch(loader, streams, side, lagging=lagging) for side in (0, 1)
         )
         self.streams, self.mixer, self.shared = streams, mixer, None
-        routed, other = (stated_swiglu(source, routed=routed) for routed in (True, False))
-        if source.index < source.count("leading_dense_block_count", 0):
-            self.experts = Experts.dense(source, other)
+        routed, other = (stated_swiglu(loader, routed=routed) for routed in (True, False))
+        if loader.index < loader.count("leading_dense_block_count", 0):
+            self.experts = Experts.dense(loader, other)
         else:
-            self.experts = Experts.routed(source, activation=routed)
+            self.experts = Experts.routed(loader, activation=routed)
             self.shared = SharedExpert(
-                source, source.count("expert_shared_count") * self.experts.hidden, other
+                loader, loader.count("expert_shared_count") * self.experts.hidden, other
             )
         if words:  # the table does not say which of a token's experts matter least
-            self.experts = replace(self.experts, chosen=source.count("expert_used_count"))
+            self.experts = replace(self.experts, top_k=loader.count("expert_used_count"))
         self.router = (
-            HashRouter(source, self.experts, gating, words) if words else Router(source, self.experts, gating)
+            HashRouter(loader, self.experts, gating, words) if words else Router(loader, self.experts, gating)
         )
-        source.ignore("exp_probs_b_vl.bias")  # for images
+        loader.ignore("exp_probs_b_vl.bias")  # for images
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         batch = replace(batch, notes=self.streams.notes(x))
@@ -73,17 +79,17 @@ class MixingModel(Model):
 
     def __init__(
         self,
-        source: Blueprint,
+        loader: WeightLoader,
         streams: MixedStreams,
         layers: Sequence[Layer],
         shares: Callable[[Ops, Tensor], Tensor],
     ) -> None:
-        norm = Norm.load(source, "output_norm", streams.width)
-        super().__init__(source, layers, norm=lambda ops, x: norm(ops, streams.read(ops, x, shares(ops, x))))
-        self.streams, self.carried_shape = streams, streams.shape
+        norm = Norm.load(loader, "output_norm", streams.width)
+        super().__init__(loader, layers, norm=lambda ops, x: norm(ops, streams.read(ops, x, shares(ops, x))))
+        self.streams, self.hidden_shape = streams, streams.shape
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
-        x = ops.scratch.take(torch.float32, len(out), self.streams.width)
+        x = ops.scratch.alloc(torch.float32, len(out), self.streams.width)
         super().embed(ops, rows, x)
         ops.kernels.copy(x[:, None], self.streams.residual(out))
 
@@ -92,19 +98,19 @@ class OwnHistory:
     """With a `choosing` kind of compression, an indexer has small entries of its own, for the same blocks."""
 
     def __init__(
-        self, source: Blueprint, rope: Rope, kind: Compression, choosing: Compression | None
+        self, loader: WeightLoader, rope: Rope, kind: Compression, choosing: Compression | None
     ) -> None:
         self.parts = [
             (
-                Compressor(source, "attn", kind, rope, placed=True),
-                EntryStore(source, kind, head_size(source), "if quantised"),
+                Compressor(loader, "attn", kind, rope, placed=True),
+                EntryStore(loader, kind, head_size(loader), "if quantised"),
             )
         ]
-        self.indexer, self.length = None, list_length(source)
+        self.indexer, self.length = None, list_length(loader)
         if choosing:
-            self.indexer = Indexer(source, rope, whole=False)
-            compressor = Compressor(source, "indexer", choosing, rope, placed=True)
-            self.parts.append((compressor, EntryStore(source, choosing, self.indexer.size, "always")))
+            self.indexer = Indexer(loader, rope, whole=False)
+            compressor = Compressor(loader, "indexer", choosing, rope, placed=True)
+            self.parts.append((compressor, EntryStore(loader, choosing, self.indexer.size, "always")))
 
     def __call__(
         self, ops: Ops, x: Tensor, narrowed: Tensor, batch: Batch
@@ -115,37 +121,37 @@ class OwnHistory:
         if self.indexer is None:
             return entries, None
         self.indexer(
-            ops, x, narrowed, keys[0], batch, chosen := ops.scratch.take(torch.int32, len(x), self.length)
+            ops, x, narrowed, keys[0], batch, indices := ops.scratch.alloc(torch.int32, len(x), self.length)
         )
-        return entries, chosen
+        return entries, indices
 
 
-def near_and_far_ropes(source: Blueprint) -> tuple[Rope, Rope]:
+def near_and_far_ropes(loader: WeightLoader) -> tuple[Rope, Rope]:
     """For the layers that have only a window, and for the others."""
-    size, far_base = head_size(source), "attention.compress_rope_freq_base"
-    far = Rope(source, size, adjacent=True, at_end=True, yarn_gain=False, base_key=far_base)
+    size, far_base = head_size(loader), "attention.compress_rope_freq_base"
+    far = Rope(loader, size, adjacent=True, at_end=True, yarn_gain=False, base_key=far_base)
     if far.gain != 1:
-        source.refuse(f"rope.scaling.attn_factor is not implemented for {source.architecture}")
-    return Rope(source, size, adjacent=True, at_end=True, scaled=False), far
+        loader.refuse(f"rope.scaling.attn_factor is not implemented for {loader.architecture}")
+    return Rope(loader, size, adjacent=True, at_end=True, scaled=False), far
 
 
-def index_compression(source: Blueprint) -> Compression:
-    return Compression(4, 8, 2 * source.count("attention.indexer.key_length"), of_indexer=True)
+def index_compression(loader: WeightLoader) -> Compression:
+    return Compression(4, 8, 2 * loader.count("attention.indexer.key_length"), of_indexer=True)
 
 
-def main_layers(source: Blueprint) -> list[Blueprint]:
+def main_layers(loader: WeightLoader) -> list[WeightLoader]:
     """Files without the draft block may still count it."""
-    first_draft = source.count("block_count") - source.count("nextn_predict_layers", 0)
-    return source.layers(None if source.has(f"blk.{first_draft}.nextn.eh_proj.weight") else 0)
+    first_draft = loader.count("block_count") - loader.count("nextn_predict_layers", 0)
+    return loader.layers(None if loader.has(f"blk.{first_draft}.nextn.eh_proj.weight") else 0)
 
 
-def deepseek4(source: Blueprint) -> Model:
-    streams, (near, far), size = MixedStreams(source), near_and_far_ropes(source), head_size(source)
-    gating, words = stated_gating(source, ROOT_SOFTPLUS), source.vocabulary_size()
-    light, heavy, index = Compression(4, 8, 2 * size), Compression(128, 128, size), index_compression(source)
-    source.compressions += [light, heavy, index]
+def deepseek4(loader: WeightLoader) -> Model:
+    streams, (near, far), size = MixedStreams(loader), near_and_far_ropes(loader), head_size(loader)
+    gating, words = stated_gating(loader, ROOT_SOFTPLUS), loader.vocabulary_size()
+    light, heavy, index = Compression(4, 8, 2 * size), Compression(128, 128, size), index_compression(loader)
+    loader.compressions += [light, heavy, index]
 
-    def layer(block: Blueprint) -> MixingLayer:
+    def layer(block: WeightLoader) -> MixingLayer:
         assert block.index is not None
         if (ratio := block.count("attention.compress_ratios", 0)) not in (0, light.block, heavy.block):
             block.refuse(f"history compressed by {ratio} is not implemented, only by 4 or 128")
@@ -156,12 +162,12 @@ def deepseek4(source: Blueprint) -> Model:
         return MixingLayer(block, streams, attention, gating, words=words * hashes)
 
     layers, weigh = (
-        list(map(layer, main_layers(source))),
-        Weigher(source, streams, "output_hc", shares_only=True),
+        list(map(layer, main_layers(loader))),
+        Weigher(loader, streams, "output_hc", shares_only=True),
     )
     return MixingModel(
-        source,
+        loader,
         streams,
         layers,
-        lambda ops, x: weigh(ops, x, ops.scratch.take(x.dtype, len(x), streams.count)),
+        lambda ops, x: weigh(ops, x, ops.scratch.alloc(x.dtype, len(x), streams.count)),
     )

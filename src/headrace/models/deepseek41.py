@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.formats.slot import Compression
+from headrace.formats.slot_file import Compression
 from headrace.kernels.operands import CompressedKV, Layout, Matrix, Shortlist
-from headrace.layers.attention import head_size
-from headrace.layers.basic import Linear, Norm
-from headrace.layers.blueprint import Blueprint
-from headrace.layers.compressed_attention import CompressedAttention
-from headrace.layers.compressor import Compressor, EntryStore, Finisher
-from headrace.layers.indexer import LARGEST_BLOCK, MOST_CHOSEN, Indexer, list_length
-from headrace.layers.mixed_streams import MixedStreams
-from headrace.layers.ngrams import FoldingNgramTable
+from headrace.layers.attention.compressed import CompressedAttention, Compressor, EntryStore, Finisher
+from headrace.layers.attention.gqa import head_size
+from headrace.layers.attention.sparse import LARGEST_BLOCK, MOST_CHOSEN, Indexer, list_length
+from headrace.layers.hyper_connections import MixedStreams
+from headrace.layers.linear import Linear
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import ROOT_SOFTPLUS, stated_gating
+from headrace.layers.ngram_embedding import FoldingNgramTable
+from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops, whole_lines
 from headrace.layers.rope import Rope
-from headrace.layers.router import ROOT_SOFTPLUS, stated_gating
 from headrace.models.deepseek4 import (
     MixingLayer,
     MixingModel,
@@ -31,19 +31,19 @@ from headrace.models.deepseek4 import (
 class Notes:
     """What a token takes to later layers: the entries that it chose, its shortlist, and its n-grams' rows."""
 
-    def __init__(self, source: Blueprint, ngram_bytes: int) -> None:
-        self.length, self.groups, self.group = list_length(source), 0, 0
-        key = f"{source.architecture}.attention.indexer.candidate_source_layer"
-        self.shortlisting = source.file.metadata.integer(key, -1)  # the layer that does
+    def __init__(self, loader: WeightLoader, ngram_bytes: int) -> None:
+        self.length, self.groups, self.group = list_length(loader), 0, 0
+        key = f"{loader.architecture}.attention.indexer.candidate_source_layer"
+        self.shortlisting = loader.file.metadata.integer(key, -1)  # the layer that does
         if self.shortlisting >= 0:
-            self.groups = source.count("attention.indexer.candidate_top_k_blocks")
-            self.group = source.count("attention.indexer.candidate_block_size")
+            self.groups = loader.count("attention.indexer.candidate_top_k_blocks")
+            self.group = loader.count("attention.indexer.candidate_block_size")
             if (
                 self.groups > MOST_CHOSEN
                 or self.group > LARGEST_BLOCK
                 or (self.groups - 1) * self.group + 1 < self.length
             ):
-                source.refuse(
+                loader.refuse(
                     f"{self.length} entries cannot be chosen from {self.groups} groups of {self.group}"
                 )
         self._lists, self._ngram_bytes = whole_lines(self.length) + whole_lines(self.groups), ngram_bytes
@@ -68,12 +68,12 @@ class Notes:
 class Archivist:
     """Makes the entries of its own layer and those after. Each is followed by a key for their indexers."""
 
-    def __init__(self, source: Blueprint, rope: Rope, kind: Compression) -> None:
-        self.size, key_size = kind.width, source.count("attention.indexer.key_length")
-        self.layer, self.store = source.index, EntryStore(source, kind, self.size + key_size, "never")
-        self.compress = Compressor(source, "attn", kind, rope, placed=False)
-        self.key = Linear.load(source, "indexer.attn_k", key_size, self.size)
-        self.finish_key = Finisher(source, "indexer.k_norm", key_size, rope)
+    def __init__(self, loader: WeightLoader, rope: Rope, kind: Compression) -> None:
+        self.size, key_size = kind.width, loader.count("attention.indexer.key_length")
+        self.layer, self.store = loader.index, EntryStore(loader, kind, self.size + key_size, "never")
+        self.compress = Compressor(loader, "attn", kind, rope, placed=False)
+        self.key = Linear.load(loader, "indexer.attn_k", key_size, self.size)
+        self.finish_key = Finisher(loader, "indexer.k_norm", key_size, rope)
 
     def entries_and_keys(self, ops: Ops) -> tuple[CompressedKV, CompressedKV]:
         return self.store.entries(ops, slice(self.size)), self.store.entries(ops, slice(self.size, None))
@@ -81,7 +81,7 @@ class Archivist:
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         entries, keys = self.entries_and_keys(ops)
         with ops.scratch.scope():
-            ops.kernels.fill(unrotated := ops.scratch.take(ops.dtype, len(x), self.size), 0)
+            ops.kernels.fill(unrotated := ops.scratch.alloc(ops.dtype, len(x), self.size), 0)
             self.compress(ops, x, batch, entries, unrotated)
             self.finish_key(ops, self.key(ops, unrotated, ops.dtype), batch, keys)
 
@@ -109,20 +109,20 @@ class Engram:
     """The rows in its `place` give a value, and keys. A stream takes in as much as it matches its key."""
 
     def __init__(
-        self, source: Blueprint, streams: MixedStreams, notes: Notes, layout: Layout, place: int
+        self, loader: WeightLoader, streams: MixedStreams, notes: Notes, layout: Layout, place: int
     ) -> None:
         self.streams, self.notes, self.layout, self.place = streams, notes, layout, place
         rows = [streams.wide, streams.width]
-        self.key, self.value = Linear.load_fused(source, "engram_kv", rows, sum(rows), layout.width)
+        self.key, self.value = Linear.load_fused(loader, "engram_kv", rows, sum(rows), layout.width)
         self.key_norm, self.query_norm = (
-            Norm.bare(source),
-            Norm.load(source, "engram_gate", streams.count, streams.width),
+            Norm.bare(loader),
+            Norm.load(loader, "engram_gate", streams.count, streams.width),
         )
 
     def __call__(self, ops: Ops, x: Tensor) -> None:
         own = self.notes.ngrams(self.streams.notes(x)).split(self.layout.row_bytes, 1)[self.place]
         stored = Matrix(self.layout._replace(rows=len(x)), ops.converted(own, own.dtype).flatten())
-        ops.kernels.dequantize(stored, rows := ops.scratch.take(ops.dtype, len(x), self.layout.width))
+        ops.kernels.dequantize(stored, rows := ops.scratch.alloc(ops.dtype, len(x), self.layout.width))
         recalled = ops.converted(self.streams.residual(x), x.dtype)  # a norm needs evenly spaced rows
         queries, keys = self.query_norm(ops, recalled), self.key(ops, rows, ops.dtype).view(recalled.shape)
         ops.kernels.similarity_gate(
@@ -142,12 +142,12 @@ class RememberingLayer(MixingLayer):
 
 
 def histories(
-    source: Blueprint, blocks: list[Blueprint], rope: Rope, notes: Notes
+    loader: WeightLoader, blocks: list[WeightLoader], rope: Rope, notes: Notes
 ) -> list[SharedHistory | None]:
-    kinds = {block: Compression(block, block, head_size(source)) for block in (2, 1)}
-    source.compressions += [*kinds.values(), index_compression(source)]
+    kinds = {block: Compression(block, block, head_size(loader)) for block in (2, 1)}
+    loader.compressions += [*kinds.values(), index_compression(loader)]
     archiving, indexing = (
-        source.integers(f"attention.{key}").tolist() for key in ("kv_source_layers", "indexer.source_layers")
+        loader.integers(f"attention.{key}").tolist() for key in ("kv_source_layers", "indexer.source_layers")
     )
     found: list[SharedHistory | None] = []
     archivist, shortlisted_block = None, 0
@@ -167,28 +167,28 @@ def histories(
 
 
 class DeepSeek41(MixingModel):
-    def __init__(self, source: Blueprint) -> None:
-        remembering = source.integers("ple.layers").tolist() if source.says("ple.layers") else []
-        table = FoldingNgramTable(source, len(remembering)) if remembering else None
-        self._notes = notes = Notes(source, table.layout.row_bytes if table else 0)
+    def __init__(self, loader: WeightLoader) -> None:
+        remembering = loader.integers("ple.layers").tolist() if loader.has_key("ple.layers") else []
+        table = FoldingNgramTable(loader, len(remembering)) if remembering else None
+        self._notes = notes = Notes(loader, table.layout.row_bytes if table else 0)
         streams, (near, far), blocks = (
-            MixedStreams(source, notes.size),
-            near_and_far_ropes(source),
-            main_layers(source),
+            MixedStreams(loader, notes.size),
+            near_and_far_ropes(loader),
+            main_layers(loader),
         )
-        gating = stated_gating(source, ROOT_SOFTPLUS)
-        gating = gating._replace(normalized=gating.normalized and source.count("expert_used_count") > 1)
+        gating = stated_gating(loader, ROOT_SOFTPLUS)
+        gating = gating._replace(normalized=gating.normalized and loader.count("expert_used_count") > 1)
         layers = []
-        for block, history in zip(blocks, histories(source, blocks, far, notes), strict=True):
+        for block, history in zip(blocks, histories(loader, blocks, far, notes), strict=True):
             attention = CompressedAttention(block, far if history else near, history, head_norm=False)
             layers.append(RememberingLayer(block, streams, attention, gating, lagging=True))
         if remembering != sorted(set(remembering) & set(range(len(layers)))):
-            source.refuse(f"its n-grams are for layers {remembering}, which are not its own in order")
+            loader.refuse(f"its n-grams are for layers {remembering}, which are not its own in order")
         for place, index in enumerate(remembering):
             assert table
             layout = table.layout._replace(width=table.layout.width // len(remembering))
             layers[index].memory = Engram(blocks[index], streams, notes, layout, place)
-        super().__init__(source, streams, layers, lambda ops, x: streams.weights(x, 1))
+        super().__init__(loader, streams, layers, lambda ops, x: streams.weights(x, 1))
         self.ngrams = table
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:

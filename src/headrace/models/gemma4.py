@@ -11,41 +11,41 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import AttentionParams, Matrix
-from headrace.layers.attention import head_counts, head_size
-from headrace.layers.basic import Linear, Norm, project, projections
-from headrace.layers.blueprint import Blueprint
-from headrace.layers.experts import Experts, SharedExpert
-from headrace.layers.kv_cache import FullCache, RingCache, smallest_cache
+from headrace.layers.attention.gqa import head_counts, head_size
+from headrace.layers.attention.kv_cache import FullCache, RingCache, smallest_cache
+from headrace.layers.linear import Linear, project, projections
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import Experts, Router, Routing, SharedExpert
+from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
-from headrace.layers.router import Router, Routing
 from headrace.layers.weights import Weight
 from headrace.models.model import Model
 
 
-def gemma4(source: Blueprint) -> Model:
-    blocks = source.layers()
+def gemma4(loader: WeightLoader) -> Model:
+    blocks = loader.layers()
     local = [block.follows("attention.sliding_window_pattern", 6) for block in blocks]
     ropes = {
-        False: Rope(source, head_size(source), adjacent=False),
-        True: Rope(source, head_size(source, "_swa"), adjacent=False, local=True),
+        False: Rope(loader, head_size(loader), adjacent=False),
+        True: Rope(loader, head_size(loader, "_swa"), adjacent=False, local=True),
     }
-    owners = max(0, len(blocks) - source.count("attention.shared_kv_layers", 0))
+    owners = max(0, len(blocks) - loader.count("attention.shared_kv_layers", 0))
     lenders = {kind: index for index, kind in enumerate(local[:owners]) if kind in local[owners:]}
     if set(lenders) != set(local[owners:]):
-        source.refuse("some layers share keys and values that no earlier layer of their kind makes")
+        loader.refuse("some layers share keys and values that no earlier layer of their kind makes")
     attentions: list[GemmaAttention] = []
     for index, (block, kind) in enumerate(zip(blocks, local, strict=True)):
         lender = attentions[lenders[kind]] if index >= owners else None
         attentions.append(GemmaAttention(block, ropes[kind], kind, lender, lends=index in lenders.values()))
-    return Gemma(source, list(map(GemmaLayer, blocks, attentions)))
+    return Gemma(loader, list(map(GemmaLayer, blocks, attentions)))
 
 
 class GemmaAttention:
     """Values are normalised too. A layer with no projection for them takes its raw keys."""
 
     def __init__(
-        self, block: Blueprint, rope: Rope, local: bool, lender: "GemmaAttention | None", *, lends: bool
+        self, block: WeightLoader, rope: Rope, local: bool, lender: "GemmaAttention | None", *, lends: bool
     ) -> None:
         (heads, kv_heads), size = head_counts(block), head_size(block, "_swa" if local else "")
         rows = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
@@ -84,7 +84,7 @@ class GemmaAttention:
 
 
 class GemmaLayer:
-    def __init__(self, block: Blueprint, attention: GemmaAttention) -> None:
+    def __init__(self, block: WeightLoader, attention: GemmaAttention) -> None:
         width = self.width = block.count("embedding_length")
         self.attention = attention
         self.norm_in, self.norm_out, self.expert_norm_out = (
@@ -125,7 +125,7 @@ class GemmaLayer:
 class Mixture:
     """What a layer with experts has besides: a router that reads the stream itself, and a dense network."""
 
-    def __init__(self, block: Blueprint) -> None:
+    def __init__(self, block: WeightLoader) -> None:
         width, count = block.count("embedding_length"), block.count("expert_count")
         # This "scale" weighs the router's input, unlike that of any other matrix.
         weight = block.stored_vector("ffn_gate_inp.scale", width).mapped(lambda values: values / width**0.5)
@@ -144,7 +144,7 @@ class Mixture:
 class LayerEmbedding:
     """The token's embedding for this layer, gated by the stream."""
 
-    def __init__(self, block: Blueprint) -> None:
+    def __init__(self, block: WeightLoader) -> None:
         width, size = block.count("embedding_length"), block.count("embedding_length_per_layer_input")
         assert block.index is not None
         self.columns = slice(block.index * size, (block.index + 1) * size)
@@ -156,25 +156,25 @@ class LayerEmbedding:
 
     def __call__(self, ops: Ops, x: Tensor, embeddings: Tensor) -> Tensor:
         gate = self.gate(ops, ops.converted(x, ops.ffn_dtype))
-        hidden = ops.scratch.take(ops.ffn_dtype, *gate.shape)
+        hidden = ops.scratch.alloc(ops.ffn_dtype, *gate.shape)
         ops.kernels.activate("geglu", gate, ops.converted(embeddings[:, self.columns], torch.float32), hidden)
         out = self.output(ops, hidden)
         return self.norm(ops, out, out=out)
 
 
 class Gemma(Model):
-    def __init__(self, source: Blueprint, layers: list[GemmaLayer]) -> None:
-        width, size = source.count("embedding_length"), source.count("embedding_length_per_layer_input", 0)
+    def __init__(self, loader: WeightLoader, layers: list[GemmaLayer]) -> None:
+        width, size = loader.count("embedding_length"), loader.count("embedding_length_per_layer_input", 0)
         super().__init__(
-            source, layers, embedding_scale=width**0.5, logit_cap=source.real("final_logit_softcapping", 0.0)
+            loader, layers, embedding_scale=width**0.5, logit_cap=loader.real("final_logit_softcapping", 0.0)
         )
         self._width, self._size = width, size
         if size:
             extra, words = size * len(layers), self.vocabulary_size
-            self.carried_shape = (width + extra,)
-            self.tables.append(Weight(source.tensor("per_layer_token_embd.weight", words, extra), words))
-            self._projection = Linear.load(source, "per_layer_model_proj", extra, width)
-            norm = Norm.load(source, "per_layer_proj_norm", size)
+            self.hidden_shape = (width + extra,)
+            self.embeddings.append(Weight(loader.tensor("per_layer_token_embd.weight", words, extra), words))
+            self._projection = Linear.load(loader, "per_layer_model_proj", extra, width)
+            norm = Norm.load(loader, "per_layer_proj_norm", size)
             self._projection_norm = replace(
                 norm, epsilon=norm.epsilon * width
             )  # as if divided by its root first
@@ -183,7 +183,7 @@ class Gemma(Model):
         if not self._size:
             super().embed(ops, rows, out)
             return
-        x, own = (ops.scratch.take(torch.float32, table.layout.rows, table.layout.width) for table in rows)
+        x, own = (ops.scratch.alloc(torch.float32, table.layout.rows, table.layout.width) for table in rows)
         super().embed(ops, rows, x)
         ops.kernels.dequantize(rows[1], own)
         projected = self._projection(ops, ops.converted(x, ops.dtype))

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import Matrix
-from headrace.layers.basic import Norm
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.attention.sparse import SparseLatentAttention, list_length
 from headrace.layers.decoder import Layer
-from headrace.layers.indexer import list_length
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import SIGMOID, Routing, stated_gating
+from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops, whole_lines
-from headrace.layers.router import SIGMOID, Routing, stated_gating
-from headrace.layers.sparse_latent_attention import SparseLatentAttention
 from headrace.models.deepseek2 import deepseek_layer, rope_and_gain
 from headrace.models.model import Model
 
@@ -37,11 +36,11 @@ class NotingLayer:
 
 
 class GlmDsa(Model):
-    def __init__(self, source: Blueprint) -> None:
-        (rope, gain), gating = rope_and_gain(source), stated_gating(source, SIGMOID)
-        self._width = width = source.count("embedding_length")
+    def __init__(self, loader: WeightLoader) -> None:
+        (rope, gain), gating = rope_and_gain(loader), stated_gating(loader, SIGMOID)
+        self._width = width = loader.count("embedding_length")
 
-        def layer(block: Blueprint) -> Layer:
+        def layer(block: WeightLoader) -> Layer:
             assert block.index is not None
             # Early GLM-5.2 files do not say which layers choose. This is how llama.cpp tells.
             usual = block.count("context_length") < GLM_52_CONTEXT or block.index < 2 or block.index % 4 == 2
@@ -50,12 +49,12 @@ class GlmDsa(Model):
             )
             return NotingLayer(deepseek_layer(block, attention, gating))
 
-        norm = Norm.load(source, "output_norm", width)
+        norm = Norm.load(loader, "output_norm", width)
         super().__init__(
-            source, list(map(layer, source.layers())), norm=lambda ops, x: norm(ops, x[:, :width])
+            loader, list(map(layer, loader.layers())), norm=lambda ops, x: norm(ops, x[:, :width])
         )
-        self.carried_shape = (width + whole_lines(list_length(source)),)
+        self.hidden_shape = (width + whole_lines(list_length(loader)),)
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
-        super().embed(ops, rows, x := ops.scratch.take(torch.float32, len(out), self._width))
+        super().embed(ops, rows, x := ops.scratch.alloc(torch.float32, len(out), self._width))
         ops.kernels.copy(x, out[:, : self._width])

@@ -1,17 +1,17 @@
 """gpt-oss: attention with sinks, every other layer in a short window, and biased, clamped experts."""
 
-from headrace.layers.attention import Attention, head_size
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.attention.gqa import Attention, head_size
 from headrace.layers.decoder import DecoderLayer
-from headrace.layers.experts import Experts
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import Experts
 from headrace.layers.rope import Rope
 from headrace.models.model import Model
 
 
-def gpt_oss(source: Blueprint) -> Model:
-    rope, window = Rope(source, head_size(source), adjacent=False), source.count("attention.sliding_window")
+def gpt_oss(loader: WeightLoader) -> Model:
+    rope, window = Rope(loader, head_size(loader), adjacent=False), loader.count("attention.sliding_window")
 
-    def layer(block: Blueprint) -> DecoderLayer:
+    def layer(block: WeightLoader) -> DecoderLayer:
         windowed = block.follows("attention.sliding_window_pattern", 2)
         return DecoderLayer(
             block,
@@ -20,4 +20,4 @@ def gpt_oss(source: Blueprint) -> Model:
             second_norm="post_attention_norm",
         )
 
-    return Model(source, [layer(block) for block in source.layers()])
+    return Model(loader, [layer(block) for block in loader.layers()])

@@ -1,32 +1,32 @@
 """Granite 3 MoE: Mixtral with four scale factors, and sometimes a shared expert."""
 
-from headrace.layers.attention import Attention, head_size
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.attention.gqa import Attention, head_size
 from headrace.layers.decoder import DecoderLayer
-from headrace.layers.experts import Experts, SharedExpert
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import Experts, SharedExpert
 from headrace.layers.rope import Rope
-from headrace.models.conversion.recipe import ATTENTION, EXPERT_COUNTS, Recipe
+from headrace.models.convert.recipes import ATTENTION, EXPERT_COUNTS, Recipe
 from headrace.models.model import Model
 
 
-def granitemoe(source: Blueprint) -> Model:
-    rope = Rope(source, head_size(source), adjacent=True)
-    shared = source.count("expert_shared_feed_forward_length", 0)
+def granitemoe(loader: WeightLoader) -> Model:
+    rope = Rope(loader, head_size(loader), adjacent=True)
+    shared = loader.count("expert_shared_feed_forward_length", 0)
 
-    def layer(block: Blueprint) -> DecoderLayer:
+    def layer(block: WeightLoader) -> DecoderLayer:
         return DecoderLayer(
             block,
-            Attention(block, rope, scale=source.real("attention.scale", 0.0)),
-            Experts.routed(block, source.count("feed_forward_length")),
+            Attention(block, rope, scale=loader.real("attention.scale", 0.0)),
+            Experts.routed(block, loader.count("feed_forward_length")),
             shared=SharedExpert(block, shared) if shared else None,
-            residual_scale=source.real("residual_scale", 1.0),
+            residual_scale=loader.real("residual_scale", 1.0),
         )
 
     return Model(
-        source,
-        [layer(block) for block in source.layers()],
-        embedding_scale=source.real("embedding_scale", 1.0),
-        logit_scale=1 / source.real("logit_scale", 1.0),
+        loader,
+        [layer(block) for block in loader.layers()],
+        embedding_scale=loader.real("embedding_scale", 1.0),
+        logit_scale=1 / loader.real("logit_scale", 1.0),
     )
 
 

@@ -1,25 +1,25 @@
 """Llama, Mistral and Mixtral."""
 
-from headrace.layers.attention import Attention, head_size
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.attention.gqa import Attention, head_size
 from headrace.layers.decoder import DecoderLayer
-from headrace.layers.experts import Experts
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import Experts
 from headrace.layers.rope import Rope
-from headrace.models.conversion.recipe import ATTENTION, DENSE_FFN, EXPERT_COUNTS, EXPERTS, Recipe
+from headrace.models.convert.recipes import ATTENTION, DENSE_FFN, EXPERT_COUNTS, EXPERTS, Recipe
 from headrace.models.model import Model
 
 
-def llama(source: Blueprint) -> Model:
-    rope = Rope(source, head_size(source), adjacent=True)
+def llama(loader: WeightLoader) -> Model:
+    rope = Rope(loader, head_size(loader), adjacent=True)
 
-    def layer(block: Blueprint) -> DecoderLayer:
-        routed = source.count("expert_count", 0)
+    def layer(block: WeightLoader) -> DecoderLayer:
+        routed = loader.count("expert_count", 0)
         experts = (
-            Experts.routed(block, source.count("feed_forward_length")) if routed else Experts.dense(block)
+            Experts.routed(block, loader.count("feed_forward_length")) if routed else Experts.dense(block)
         )
         return DecoderLayer(block, Attention(block, rope), experts)
 
-    return Model(source, [layer(block) for block in source.layers()])
+    return Model(loader, [layer(block) for block in loader.layers()])
 
 
 LLAMA = Recipe(("llama", "mistral"), "llama", {**ATTENTION, **DENSE_FFN}, adjacent_rope=True)

@@ -2,23 +2,23 @@
 
 from torch import Tensor
 
-from headrace.layers.attention import Attention
-from headrace.layers.basic import Linear, Norm
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.attention.gqa import Attention
 from headrace.layers.decoder import Mixer
-from headrace.layers.experts import Experts, SharedExpert
-from headrace.layers.mamba import Mamba2
+from headrace.layers.linear import Linear
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import SIGMOID, Experts, Router, Routing, SharedExpert, stated_gating
+from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
-from headrace.layers.router import SIGMOID, Router, Routing, stated_gating
+from headrace.layers.ssm.mamba import Mamba2
 from headrace.models.model import Model
 
 
-def nemotron_h(source: Blueprint) -> Model:
+def nemotron_h(loader: WeightLoader) -> Model:
     """A layer is a feed-forward block with the mixers before it. The last also takes any that follow."""
     layers: list[NemotronLayer] = []
     mixers: list[tuple[Norm, Mixer]] = []
-    width, scale = source.count("embedding_length"), source.real("attention.scale", 0.0)
-    for block in source.layers():
+    width, scale = loader.count("embedding_length"), loader.real("attention.scale", 0.0)
+    for block in loader.layers():
         norm = Norm.load(block, "attn_norm", width)
         if block.count("feed_forward_length", 0):
             layers.append(NemotronLayer(block, mixers, norm))
@@ -28,15 +28,15 @@ def nemotron_h(source: Blueprint) -> Model:
         else:
             mixers.append((norm, Mamba2(block)))
     if not layers:
-        source.refuse("a model with no feed-forward block is not implemented")
+        loader.refuse("a model with no feed-forward block is not implemented")
     layers[-1].after = mixers
-    return Model(source, layers)
+    return Model(loader, layers)
 
 
 class NemotronLayer:
     """The experts may work in a narrower space than the router and the shared expert."""
 
-    def __init__(self, block: Blueprint, before: list[tuple[Norm, Mixer]], norm: Norm) -> None:
+    def __init__(self, block: WeightLoader, before: list[tuple[Norm, Mixer]], norm: Norm) -> None:
         self.before, self.norm = before, norm
         self.after: list[tuple[Norm, Mixer]] = []
         self.shared = self.narrow = self.widen = None

@@ -2,26 +2,26 @@
 
 from collections.abc import Callable
 
-from headrace.layers.attention import Attention, head_size
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.attention.gqa import Attention, head_size
 from headrace.layers.decoder import DecoderLayer
-from headrace.layers.experts import Experts
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import Experts
 from headrace.layers.rope import Rope
-from headrace.models.conversion.recipe import ATTENTION, DENSE_FFN, EXPERT_COUNTS, EXPERTS, Recipe
+from headrace.models.convert.recipes import ATTENTION, DENSE_FFN, EXPERT_COUNTS, EXPERTS, Recipe
 from headrace.models.model import Model
 
 
-def qwen3(source: Blueprint, experts: Callable[[Blueprint], Experts] = Experts.dense) -> Model:
-    rope = Rope(source, head_size(source), adjacent=False)
+def qwen3(loader: WeightLoader, experts: Callable[[WeightLoader], Experts] = Experts.dense) -> Model:
+    rope = Rope(loader, head_size(loader), adjacent=False)
 
-    def layer(block: Blueprint) -> DecoderLayer:
+    def layer(block: WeightLoader) -> DecoderLayer:
         return DecoderLayer(block, Attention(block, rope, head_norms=True), experts(block))
 
-    return Model(source, [layer(block) for block in source.layers()])
+    return Model(loader, [layer(block) for block in loader.layers()])
 
 
-def qwen3moe(source: Blueprint) -> Model:
-    return qwen3(source, Experts.routed)
+def qwen3moe(loader: WeightLoader) -> Model:
+    return qwen3(loader, Experts.routed)
 
 
 _ATTENTION = {**ATTENTION, "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}

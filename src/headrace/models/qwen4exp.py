@@ -6,33 +6,32 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import Matrix
-from headrace.layers.attention import head_size
-from headrace.layers.blueprint import Blueprint
+from headrace.layers.attention.gqa import head_size
+from headrace.layers.attention.sparse import SparseAttention
 from headrace.layers.decoder import Mixer
-from headrace.layers.delta_net import DeltaNet
-from headrace.layers.experts import Experts, SharedExpert
-from headrace.layers.ngrams import NgramMemory, NgramTable
+from headrace.layers.hyper_connections import Branch, StreamReader, Streams
+from headrace.layers.loader import WeightLoader
+from headrace.layers.moe import Experts, Router, Routing, SharedExpert
+from headrace.layers.ngram_embedding import NgramMemory, NgramTable
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
-from headrace.layers.router import Router, Routing
-from headrace.layers.sparse_attention import SparseAttention
-from headrace.layers.streams import Branch, StreamReader, Streams
+from headrace.layers.ssm.delta_net import DeltaNet
 from headrace.models.model import Model
 
 
 class Qwen4Layer:
-    def __init__(self, source: Blueprint, rope: Rope, streams: Streams, ngrams: NgramTable | None) -> None:
+    def __init__(self, loader: WeightLoader, rope: Rope, streams: Streams, ngrams: NgramTable | None) -> None:
         self.mixer: Mixer
-        if source.flag("attention.recurrent_layers", source.follows("full_attention_interval", 4)):
-            self.mixer = DeltaNet(source, grouped=False, sigmoid_gate=True)
+        if loader.flag("attention.recurrent_layers", loader.follows("full_attention_interval", 4)):
+            self.mixer = DeltaNet(loader, grouped=False, sigmoid_gate=True)
         else:
-            scale = source.real("attention.scale", 0.0)
-            self.mixer = SparseAttention(source, rope, head_norms=True, gated=True, scale=scale)
-        self.memory = NgramMemory(source, streams, ngrams) if ngrams else None
-        self.to_mixer, self.to_experts = Branch(source, streams, "hc_attn"), Branch(source, streams, "hc_ffn")
-        self.experts = Experts.routed(source)
-        self.router = Router(source, self.experts)
-        self.shared = SharedExpert(source, source.count("expert_shared_feed_forward_length"))
+            scale = loader.real("attention.scale", 0.0)
+            self.mixer = SparseAttention(loader, rope, head_norms=True, gated=True, scale=scale)
+        self.memory = NgramMemory(loader, streams, ngrams) if ngrams else None
+        self.to_mixer, self.to_experts = Branch(loader, streams, "hc_attn"), Branch(loader, streams, "hc_ffn")
+        self.experts = Experts.routed(loader)
+        self.router = Router(loader, self.experts)
+        self.shared = SharedExpert(loader, loader.count("expert_shared_feed_forward_length"))
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         if self.memory:
@@ -49,24 +48,24 @@ class Qwen4Layer:
 
 
 class Qwen4(Model):
-    def __init__(self, source: Blueprint) -> None:
-        rope = Rope(source, head_size(source), adjacent=False)
-        ngrams = NgramTable(source) if source.says("ple.layers") else None
-        remembering = source.integers("ple.layers", 1)[0] if ngrams else None
-        self._streams = streams = Streams(source, parcel=ngrams.layout.width if ngrams else 0)
+    def __init__(self, loader: WeightLoader) -> None:
+        rope = Rope(loader, head_size(loader), adjacent=False)
+        ngrams = NgramTable(loader) if loader.has_key("ple.layers") else None
+        remembering = loader.integers("ple.layers", 1)[0] if ngrams else None
+        self._streams = streams = Streams(loader, parcel=ngrams.layout.width if ngrams else 0)
         layers = [
             Qwen4Layer(block, rope, streams, ngrams if block.index == remembering else None)
-            for block in source.layers()
+            for block in loader.layers()
         ]
         if ngrams and not any(layer.memory for layer in layers):
-            source.refuse(f"its n-grams are for layer {remembering}, which it does not have")
-        super().__init__(source, layers, norm=StreamReader(source, streams, "output_hc"))
-        self.carried_shape, self.ngrams = streams.shape, ngrams
+            loader.refuse(f"its n-grams are for layer {remembering}, which it does not have")
+        super().__init__(loader, layers, norm=StreamReader(loader, streams, "output_hc"))
+        self.hidden_shape, self.ngrams = streams.shape, ngrams
         scale = "per_layer_token_embd.scale"
-        self._ngram_scale = source.vector(scale, 1) if source.has(scale) else None
+        self._ngram_scale = loader.vector(scale, 1) if loader.has(scale) else None
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
-        x, *ngrams = (ops.scratch.take(torch.float32, len(out), table.layout.width) for table in rows)
+        x, *ngrams = (ops.scratch.alloc(torch.float32, len(out), table.layout.width) for table in rows)
         super().embed(ops, rows, x)
         ops.kernels.copy(x[:, None], self._streams.residual(out))
         if ngrams:

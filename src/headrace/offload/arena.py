@@ -15,7 +15,7 @@ from torch import Tensor
 
 from headrace.errors import BudgetError
 from headrace.kernels.operands import ExpertMatrices, Matrix
-from headrace.layers.ops import Places
+from headrace.layers.ops import Bindings
 from headrace.layers.scratch import Scratch
 from headrace.layers.weights import State, Vector
 from headrace.models.model import Model
@@ -34,7 +34,7 @@ class AddressTable:
         self._memory, self._layouts = memory, layouts
         shapes = [(layout.count, len(layout.matrices)) for layout in layouts]
         sizes = list(map(math.prod, shapes))
-        parts = scratch.take(torch.int64, sum(sizes)).split(sizes)
+        parts = scratch.alloc(torch.int64, sum(sizes)).split(sizes)
         self.layers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._known = dict[int, np.ndarray]()  # by layer
 
@@ -77,13 +77,13 @@ class Arena:
             plan.footprint.moe_specs, layouts, range(cache_start, plan.arena_bytes), device
         )
 
-        source, fixed = model.source, Scratch(self.memory[: cache_start - plan.short_bytes])
-        matrices = {w: Matrix(w.layout, fixed.take(torch.uint8, w.layout.nbytes)) for w in source.matrices}
-        arrays: dict[Vector | State, Tensor] = {v: fixed.take(torch.float32, v.size) for v in source.vectors}
-        for state in source.states:
+        loader, fixed = model.loader, Scratch(self.memory[: cache_start - plan.short_bytes])
+        matrices = {w: Matrix(w.layout, fixed.alloc(torch.uint8, w.layout.nbytes)) for w in loader.matrices}
+        arrays: dict[Vector | State, Tensor] = {v: fixed.alloc(torch.float32, v.size) for v in loader.vectors}
+        for state in loader.states:
             count = plan.context if state.per == "token" else plan.footprint.state_count
-            arrays[state] = fixed.take(state.dtype, count, *state.shape)
-        self.places = Places(matrices, arrays)
+            arrays[state] = fixed.alloc(state.dtype, count, *state.shape)
+        self.places = Bindings(matrices, arrays)
 
         scratch = Scratch(self.memory[cache_start - plan.short_bytes : cache_start])
         self.short = Workspace(scratch, AddressTable(self.memory, layouts, scratch))

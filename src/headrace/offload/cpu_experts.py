@@ -25,9 +25,8 @@ from headrace.kernels.cpu.thread_pool import ThreadPool
 from headrace.kernels.quant import QUANT_FORMATS
 from headrace.kernels.reference import Kernels
 from headrace.kernels.task_queue import TaskQueue
-from headrace.layers.basic import Linear
-from headrace.layers.experts import Experts
-from headrace.layers.router import Routing
+from headrace.layers.linear import Linear
+from headrace.layers.moe import Experts, Routing
 from headrace.layers.weights import Vector
 from headrace.models.model import Model
 from headrace.offload.pinning import Pinner, anonymous_memory
@@ -77,7 +76,7 @@ class CpuExperts(ExpertExecutor):
         self.checked_at, self._waited, self._owners = -math.inf, 0, owners
         self._turns = torch.arange(len(first_in_ram), device=device)
 
-        sizes = np.array([(e.count, e.chosen, e.width, e.hidden) for e in layers.values()])
+        sizes = np.array([(e.count, e.top_k, e.width, e.hidden) for e in layers.values()])
         count, top_k, width, hidden = sizes.max(0).tolist()
         pairs = tokens * top_k
         outputs, inputs, experts, header = pinner.zeros(
@@ -162,7 +161,7 @@ class CpuExperts(ExpertExecutor):
         deadline, tokens = time.perf_counter() + TRIAL_SECONDS, min(tokens, self.tokens)
         for number, (layer, experts) in enumerate(islice(cycle(self.layers.items()), TRIALS), 1):
             picked = random.choice(
-                range(self.first_in_ram[layer], experts.count), experts.chosen, replace=False
+                range(self.first_in_ram[layer], experts.count), experts.top_k, replace=False
             )
             self.queue.experts.numpy()[: tokens * len(picked)] = np.tile(picked, tokens)
             header[[words.REQUEST_ID, words.LAYER, words.TOKENS]] = number, layer, tokens
@@ -215,13 +214,13 @@ class _Networks:
             )  # fmt: skip
 
         *gate, up, down = experts.projections
-        x = self._queue.inputs, quantized_inputs, experts.chosen
+        x = self._queue.inputs, quantized_inputs, experts.top_k
         return Arguments(
             ExpertLayer[Argument](
                 gemv(gate[0] if gate else up, *x, gates),
                 gemv(up, *x, hidden),
                 gemv(down, hidden, quantized_hidden, 1, self._queue.outputs),
-                gate_up(experts.activation), experts.count, experts.chosen, jobs, members, self._stride,
+                gate_up(experts.activation), experts.count, experts.top_k, jobs, members, self._stride,
             )
         )  # fmt: skip
 
@@ -229,7 +228,7 @@ class _Networks:
 def can_compute(experts: Experts, first_in_ram: int) -> bool:
     """Whether they are routed and quantized, and RAM holds more of them than a token chooses."""
     quantized = all(weight.layout.type in QUANT_FORMATS for weight in experts.matrices)
-    return quantized and experts.chosen < experts.count - first_in_ram and experts.activation in ACTIVATIONS
+    return quantized and experts.top_k < experts.count - first_in_ram and experts.activation in ACTIVATIONS
 
 
 def max_tokens(plan: MemoryPlan) -> int:
@@ -241,7 +240,7 @@ def max_tokens(plan: MemoryPlan) -> int:
 def cpu_expert_bytes(model: Model, plan: MemoryPlan) -> int:
     """About the RAM that the buffers come to use."""
     routed = [layer.experts for layer in model.layers if can_compute(layer.experts, 0)]
-    each = max((4 * e.width + e.chosen * (4 * e.width + 10 * e.hidden) for e in routed), default=0)
+    each = max((4 * e.width + e.top_k * (4 * e.width + 10 * e.hidden) for e in routed), default=0)
     return max_tokens(plan) * each if each and plan.offloads else 0
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.formats.gguf import StoredTensor
 from headrace.kernels import lru
 from headrace.kernels.operands import LOCKED, NEVER_USED, NO_EXPERT
-from headrace.layers.experts import Experts
+from headrace.layers.moe import Experts
 from headrace.layers.scratch import aligned
 from headrace.offload.staging import Copy
 from headrace.planner.footprint import MoESpec, stored_layouts

@@ -76,7 +76,7 @@ class HostStreamer(WeightSource):
     ) -> None:
         self._cache, self._specs, self._transfers = arena.cache, arena.plan.footprint.moe_specs, transfers
         self._plan, self._sizes, self.table = plan, plan.workspace, workspace.table
-        buffers = workspace.scratch.take(torch.uint8, self._sizes.stream_buffers, self._sizes.buffer_bytes)
+        buffers = workspace.scratch.alloc(torch.uint8, self._sizes.stream_buffers, self._sizes.buffer_bytes)
         self._free: deque[tuple[int, Marker]] = deque((arena.address(buffer), None) for buffer in buffers)
         self._waiting, self._sent = deque[_Transfer](), deque[_Transfer]()
         if plan.cpu_experts:  # a layer's cache will not change until the CPU's share has been chosen
@@ -194,7 +194,7 @@ class DeviceFetcher(WeightSource):
             plan,
             workspace.table,
         )
-        self._buffers = workspace.scratch.take(torch.uint8, plan.stream_buffers * plan.buffer_bytes)
+        self._buffers = workspace.scratch.alloc(torch.uint8, plan.stream_buffers * plan.buffer_bytes)
         self._table.invalidate()
 
     def request(self, layer: int, tiling: ExpertTiling) -> None:
@@ -204,7 +204,7 @@ class DeviceFetcher(WeightSource):
         plan, spec, stager = self._plan, self._arena.plan.footprint.moe_specs[layer], self._fetch.stager
         nbytes = min(len(self._buffers), stager.buffer_bytes) if stager else len(self._buffers)
         room = nbytes // spec.expert_bytes
-        size = min(plan.group_size(spec), spec.count if plan.tokens * spec.chosen <= room else room)
+        size = min(plan.group_size(spec), spec.count if plan.tokens * spec.top_k <= room else room)
         for experts in _ranges(spec.count, size):
             self._bring(layer, experts)
             yield experts, self._table.stacks(layer, experts)

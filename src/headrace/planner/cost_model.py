@@ -110,14 +110,16 @@ class CostModel:
             spec, mixer = moe_specs[like], self._steps.mixer(like, range(past, past + plan.tokens))
             absent, on_disk = spec.count - on_gpu, max(0, first_in_ram - on_gpu)
             share = 1 if plan.prefetch else routed_share(spec, tokens)  # padding is routed nowhere
-            if lane and fetches and spec.chosen < spec.count:
+            if lane and fetches and spec.top_k < spec.count:
                 share *= 1 - lane.share(spec, tokens)
             sent = self._layer(like, spec, plan, mixer, share, absent, on_disk, launch)
             if plan.activation_offload:
                 sent = self._parked(sent, plan.tokens * memory.footprint.offloadable)
             return self._fetched(sent) if fetches else sent
 
-        lookup = plan.tokens * sum(table.layout.row_bytes for table in self._model.tables) / rate("lookup")
+        lookup = (
+            plan.tokens * sum(table.layout.row_bytes for table in self._model.embeddings) / rate("lookup")
+        )
         head = Phases(self._steps.head.seconds)
         return [
             Layer(Phases(lookup), Phases(lookup)),

@@ -57,7 +57,7 @@ class CpuRates(NamedTuple):
 
     def share(self, spec: MoESpec, tokens: int) -> float:
         """Of the absent experts that have tokens, whose loads are as uneven as `routed_share` takes them."""
-        mean = tokens * spec.chosen / spec.count
+        mean = tokens * spec.top_k / spec.count
         taken = lane = 0.0
         for further in count():
             these = (1 - taken) / (1 + mean) if tokens > 1 else 1.0
@@ -70,7 +70,7 @@ class CpuRates(NamedTuple):
     def extended(self, plan: WorkspacePlan, moe_specs: Sequence[MoESpec]) -> WorkspacePlan:
         """The same, but waiting for its routers if the lane makes that worth while."""
         if plan.prefetch and in_cpu_range(moe_specs, plan.tokens):
-            routed = [spec for spec in set(moe_specs) if spec.chosen < spec.count]
+            routed = [spec for spec in set(moe_specs) if spec.top_k < spec.count]
             if all(
                 b.count >= FEWEST_EXPERTS and self.share(b, plan.tokens) >= WORTHWHILE_SHARE for b in routed
             ):
@@ -79,4 +79,4 @@ class CpuRates(NamedTuple):
 
 
 def in_cpu_range(moe_specs: Sequence[MoESpec], tokens: int) -> bool:
-    return any(spec.chosen < spec.count and tokens * spec.chosen < REACH * spec.count for spec in moe_specs)
+    return any(spec.top_k < spec.count and tokens * spec.top_k < REACH * spec.count for spec in moe_specs)

@@ -15,8 +15,8 @@ from headrace.kernels.gpu.attention import prefix
 from headrace.kernels.operands import Matrix, SequenceSlice, SliceTable
 from headrace.kernels.reference import Kernels
 from headrace.layers.decoder import Layer
-from headrace.layers.ops import Batch, Ops, Places
-from headrace.layers.router import Routing
+from headrace.layers.moe import Routing
+from headrace.layers.ops import Batch, Bindings, Ops
 from headrace.layers.scratch import Scratch
 from headrace.layers.weights import State, Vector
 from headrace.models.model import Model
@@ -26,12 +26,12 @@ Calls = list[tuple[str, tuple[Any, ...]]]  # kernels' names and arguments
 
 class DryRun:
     def __init__(self, model: Model, backend: Backend) -> None:
-        source = model.source
-        arrays: dict[Vector | State, Tensor] = {vector: _shape_only(vector.size) for vector in source.vectors}
-        arrays |= {state: _shape_only(1, *state.shape, dtype=state.dtype) for state in source.states}
+        loader = model.loader
+        arrays: dict[Vector | State, Tensor] = {vector: _shape_only(vector.size) for vector in loader.vectors}
+        arrays |= {state: _shape_only(1, *state.shape, dtype=state.dtype) for state in loader.states}
         self._model, self._calls = model, Calls()
         self._backend = replace(backend, kernels=_Recorder(self._calls))
-        self._places = Places({w: Matrix(w.layout, _shape_only(0)) for w in source.matrices}, arrays)
+        self._places = Bindings({w: Matrix(w.layout, _shape_only(0)) for w in loader.matrices}, arrays)
         first_of_kind: dict[object, int] = {}
         # For each layer, the first that is just like it.
         self.likes = [first_of_kind.setdefault(self._kind(layer), i) for i, layer in enumerate(model.layers)]
@@ -45,7 +45,7 @@ class DryRun:
     def head_bytes(self, rows: int) -> int:
         model = self._model
         return self._peak(
-            lambda ops: model.logits(ops, ops.scratch.take(torch.float32, rows, *model.carried_shape))
+            lambda ops: model.logits(ops, ops.scratch.alloc(torch.float32, rows, *model.hidden_shape))
         )
 
     def calls(self, layer: Layer | None) -> Calls:
@@ -69,7 +69,7 @@ class DryRun:
     def _kind(self, layer: Layer) -> object:
         experts = layer.experts
         stacks = [(part.weight.layout, bool(part.scale), bool(part.bias)) for part in experts.projections]
-        return _outline((*self.calls(layer), *stacks, experts.count, experts.chosen, experts.activation))
+        return _outline((*self.calls(layer), *stacks, experts.count, experts.top_k, experts.activation))
 
     def _peak(self, step: Callable[..., object]) -> int:
         scratch = Scratch(_shape_only(1 << 50, dtype=torch.uint8))
@@ -77,15 +77,15 @@ class DryRun:
         return scratch.peak
 
     def _embed(self, ops: Ops, tokens: int) -> None:
-        tables = filter(None, (*self._model.tables, self._model.ngrams))
+        tables = filter(None, (*self._model.embeddings, self._model.ngrams))
         layouts = [table.layout._replace(rows=tokens) for table in tables]
-        rows = [Matrix(layout, ops.scratch.take(torch.uint8, layout.nbytes)) for layout in layouts]
-        self._model.embed(ops, rows, _shape_only(tokens, *self._model.carried_shape))
+        rows = [Matrix(layout, ops.scratch.alloc(torch.uint8, layout.nbytes)) for layout in layouts]
+        self._model.embed(ops, rows, _shape_only(tokens, *self._model.hidden_shape))
 
     def _layer(self, ops: Ops, layer: Layer, tokens: int) -> None:
-        x, index = _shape_only(tokens, *self._model.carried_shape), _shape_only(tokens, dtype=torch.int64)
+        x, index = _shape_only(tokens, *self._model.hidden_shape), _shape_only(tokens, dtype=torch.int64)
         spans = SliceTable(_shape_only(1, len(SequenceSlice._fields)), tokens)
-        batch, choices = Batch(index, index, index, spans, spans), _shape_only(tokens, layer.experts.chosen)
+        batch, choices = Batch(index, index, index, spans, spans), _shape_only(tokens, layer.experts.top_k)
         routing = Routing(_shape_only(tokens, layer.experts.width, dtype=ops.dtype), choices, choices)
         with ops.scratch.scope():
             layer.mix(ops, x, batch)

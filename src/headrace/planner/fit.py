@@ -8,8 +8,8 @@ from headrace.errors import BudgetError, HeadraceError
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.layers.scratch import aligned
-from headrace.models.families import build
 from headrace.models.model import Model
+from headrace.models.registry import build
 from headrace.planner.footprint import GRAPH_BYTES, Footprint, measure
 from headrace.planner.memory import Budget, MemoryPlan, plan_default_context, plan_memory
 from headrace.planner.workspace import PADDED_SIZES
@@ -22,23 +22,23 @@ def fit(draft: Model, backend: Backend, budgets: Callable[[int], list[Budget]]) 
 
     A window layer chooses its kind of cache by the context, so the model is built anew for each.
     """
-    source, models = draft.source, {}
-    for weight in (*source.matrices, *(w for layer in draft.layers for w in layer.experts.matrices)):
+    loader, models = draft.loader, {}
+    for weight in (*loader.matrices, *(w for layer in draft.layers for w in layer.experts.matrices)):
         if backend.tensor_cores and weight.layout.width % NARROWEST_STEP:
-            source.refuse(
+            loader.refuse(
                 f"tensor {weight.tensor.name} has rows of {weight.layout.width}, and the GPU kernels need a "
                 f"multiple of {NARROWEST_STEP}; use --device cpu"
             )
 
     def plan_for(context: int) -> MemoryPlan:
-        models[context] = build(source.file, replace(source.options, context=context))
+        models[context] = build(loader.file, replace(loader.options, context=context))
         footprint = measure(models[context], backend)
         return plan_memory(footprint, context, budgets(footprint.outside_arena))
 
-    if source.options.context is None:
+    if loader.options.context is None:
         plan = plan_default_context(plan_for, draft.trained_context)
     else:
-        plan = plan_for(source.options.context or draft.trained_context)
+        plan = plan_for(loader.options.context or draft.trained_context)
     model, plan = with_drafts(models[plan.context], plan, backend, budgets)
     return model, _with_resting_carries(model, plan) if backend.tensor_cores else plan
 
@@ -48,8 +48,8 @@ def _with_resting_carries(model: Model, plan: MemoryPlan) -> MemoryPlan:
 
     Otherwise the replies that are under way would wait while it goes to the host.
     """
-    footprint, slots = plan.footprint, model.source.options.slots
-    each = sum(state.nbytes for state in model.source.states if state.per == "sequence")
+    footprint, slots = plan.footprint, model.loader.options.slots
+    each = sum(state.nbytes for state in model.loader.states if state.per == "sequence")
     idle = plan.spare_bytes - PADDED_SIZES * len(footprint.moe_specs) * GRAPH_BYTES
     count = min(slots - 1, max(0, idle) // each) if each else 0
     spare = plan.spare_bytes - aligned(count * each)
@@ -65,7 +65,7 @@ HEAD_SHARE, STEPS_SHARE = 1 / 16, 1 / 64  # of the expert cache, that each may t
 def with_drafts(
     model: Model, plan: MemoryPlan, backend: Backend, budgets: Callable[[int], list[Budget]]
 ) -> tuple[Model, MemoryPlan]:
-    options = model.source.options
+    options = model.loader.options
     wishes = options.speculation
 
     def deepest(model: Model, footprint: Footprint, share: float) -> MemoryPlan | None:
@@ -90,18 +90,18 @@ def with_drafts(
 
 def _with_head(model: Model) -> Model | None:
     """From the file that the user names, or the model's own, or `mtp-` and the model's name beside it."""
-    source, file = model.source, model.source.file
-    wishes, beside = source.options.speculation, file.path.with_name(f"mtp-{file.path.name}")
+    loader, file = model.loader, model.loader.file
+    wishes, beside = loader.options.speculation, file.path.with_name(f"mtp-{file.path.name}")
     try:
-        if wishes.head_path or (not source.draft_block(file) and beside.exists()):
+        if wishes.head_path or (not loader.mtp_layer(file) and beside.exists()):
             file = file.companion(wishes.head_path or beside)
-        if source.draft_block(file):
-            headed = build(source.file, source.options, file)
-            if not headed.draft_head:
-                source.refuse(f"the draft head of {source.architecture} is not implemented")
+        if loader.mtp_layer(file):
+            headed = build(loader.file, loader.options, file)
+            if not headed.mtp_head:
+                loader.refuse(f"the draft head of {loader.architecture} is not implemented")
             return headed
         if wishes.insists:
-            raise HeadraceError(f"{file.path} has no draft head (MTP) for {source.architecture}")
+            raise HeadraceError(f"{file.path} has no draft head (MTP) for {loader.architecture}")
     except HeadraceError as error:
         if wishes.insists:
             raise
@@ -111,11 +111,11 @@ def _with_head(model: Model) -> Model | None:
 
 def _with_steps(model: Model, footprint: Footprint, tokens: int) -> Footprint:
     """A graph for each count of tokens and, since recurrent state cannot be rewound, a carry for each."""
-    carried = [state for state in model.source.states if state.per == "sequence"]
-    needed = tokens + min(model.source.options.slots, tokens - 1)
+    carried = [state for state in model.loader.states if state.per == "sequence"]
+    needed = tokens + min(model.loader.options.slots, tokens - 1)
     carries = max(0, needed - footprint.state_count) if any(not state.slack for state in carried) else 0
     graphs = max(footprint.decode_graphs, tokens)
-    layers = (graphs - footprint.decode_graphs) * len(footprint.moe_specs) + 2 * bool(model.draft_head)
+    layers = (graphs - footprint.decode_graphs) * len(footprint.moe_specs) + 2 * bool(model.mtp_head)
     return replace(
         footprint.with_carries(carries, sum(state.nbytes for state in carried)),
         decode_graphs=graphs,

@@ -15,7 +15,7 @@ class FlopCounter:
         calls = [call for layer in model.layers for call in rehearsal.calls(layer)]
         experts = [layer.experts for layer in model.layers]
         self._per_token = _products(calls) + sum(
-            2 * e.chosen * len(e.matrices) * e.width * e.hidden for e in experts
+            2 * e.top_k * len(e.matrices) * e.width * e.hidden for e in experts
         )
         self._per_output = _products(rehearsal.calls(None))
         self._per_step = 0

@@ -8,7 +8,7 @@ from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, SequenceSlice
 from headrace.kernels.quant.codebooks import GRIDS
-from headrace.layers.experts import Experts
+from headrace.layers.moe import Experts
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.models.model import Model
 from headrace.planner.dry_run import DryRun
@@ -32,7 +32,7 @@ class MoESpec:
     """One layer's experts."""
 
     count: int
-    chosen: int
+    top_k: int
     expert_bytes: int  # in the cache or the ring
     expanded_bytes: int  # 0 where kernels never expand
     row_bytes: int  # of one (token, expert) pair's hidden values and answer
@@ -87,31 +87,31 @@ def stored_layouts(experts: Experts) -> dict[str, Layout]:
 
 
 def measure(model: Model, backend: Backend) -> Footprint:
-    source = model.source
-    weights = sum(aligned(matrix.layout.nbytes) for matrix in source.matrices)
-    weights += sum(aligned(4 * vector.size) for vector in source.vectors)
+    loader = model.loader
+    weights = sum(aligned(matrix.layout.nbytes) for matrix in loader.matrices)
+    weights += sum(aligned(4 * vector.size) for vector in loader.vectors)
     size = {"token": 0, "sequence": 0}
-    for state in source.states:
+    for state in loader.states:
         size[state.per] += state.nbytes
     moe_specs = tuple(moe_spec_of(layer.experts, backend) for layer in model.layers)
     width = model.expert_width
-    residual, inputs, answer = 4 * math.prod(model.carried_shape), backend.dtype.itemsize * width, 4 * width
-    choices = 8 * max(spec.chosen for spec in moe_specs)
+    residual, inputs, answer = 4 * math.prod(model.hidden_shape), backend.dtype.itemsize * width, 4 * width
+    choices = 8 * max(spec.top_k for spec in moe_specs)
     # A ring can be rewound a little as it is. A recurrent state needs a slot for a snapshot.
-    fewest = MIN_STATES + any(state.per == "sequence" and not state.slack for state in source.states)
+    fewest = MIN_STATES + any(state.per == "sequence" and not state.slack for state in loader.states)
     slots = min(max(fewest, STATES_BYTES // max(1, size["sequence"])), MAX_STATES)
-    slots += MIN_STATES * (source.options.slots - 1)
-    rehearsal, graphs = DryRun(model, backend), source.options.slots + PREFILL_GRAPHS
+    slots += MIN_STATES * (loader.options.slots - 1)
+    rehearsal, graphs = DryRun(model, backend), loader.options.slots + PREFILL_GRAPHS
     return Footprint(
         weights,
-        state=LinearSize(slots * size["sequence"] + len(source.states) * ALIGNMENT, size["token"]),
+        state=LinearSize(slots * size["sequence"] + len(loader.states) * ALIGNMENT, size["token"]),
         carried=LinearSize(10 * ALIGNMENT, residual + inputs + answer + choices + INDEX_BYTES),
         piece=_line(rehearsal.piece_bytes),
         head=_line(rehearsal.head_bytes),
         moe_specs=moe_specs,
         state_count=slots,
         pads=backend.tensor_cores,
-        decode_graphs=source.options.slots,
+        decode_graphs=loader.options.slots,
         outside_arena=rehearsal.loose_bytes() + graphs * len(moe_specs) * GRAPH_BYTES,
         distinct_layers=rehearsal.distinct_layers,
         offloadable=residual if backend.tensor_cores and residual > 2 * (inputs + answer) else 0,
@@ -131,9 +131,9 @@ def moe_spec_of(experts: Experts, backend: Backend) -> MoESpec:
         *_, up, down = rounded = [layout._replace(type=Type.I8) for layout in layouts]
         expanded = sum(layout.nbytes for layout in rounded)
         return MoESpec(
-            experts.count, experts.chosen, stored, expanded, row_bytes + down.row_bytes, up.row_bytes
+            experts.count, experts.top_k, stored, expanded, row_bytes + down.row_bytes, up.row_bytes
         )
     sizes = backend.dtype.itemsize * (len(layouts) - 1) + backend.ffn_dtype.itemsize
     expanded = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.int8_gemm else 0
     busy_from = EXPAND_GRIDS_FROM if any(layout.type in GRIDS for layout in layouts) else EXPAND_EXPERTS_FROM
-    return MoESpec(experts.count, experts.chosen, stored, expanded, row_bytes, busy_from=busy_from)
+    return MoESpec(experts.count, experts.top_k, stored, expanded, row_bytes, busy_from=busy_from)

@@ -21,7 +21,7 @@ from headrace.kernels.operands import (
     Matrix,
     SequenceSlice,
 )
-from headrace.layers.expansion import worth_expanding
+from headrace.layers.ops import should_dequantize
 from headrace.models.model import Model
 from headrace.planner.dry_run import Calls, DryRun
 from headrace.planner.flops import entries_seen, keys_seen
@@ -139,7 +139,7 @@ class KernelCost:
         layout, tokens, plain = matrix.layout, tokens * len(x), FLOAT_TYPES.get(x.dtype, Type.I8)
         nbytes = tokens * (x[0].nbytes + out[0].nbytes)
         rounds = x.dim() == 2 and layout.type is not Type.I8 and self._backend.uses_int8(layout)
-        if worth_expanding(layout, tokens) and layout.type != plain and (self._card or rounds):
+        if should_dequantize(layout, tokens) and layout.type != plain and (self._card or rounds):
             self.expand(layout)
             layout = layout._replace(type=DEQUANTIZED_TYPES[torch.int8 if rounds else x.dtype])
             if rounds:
@@ -175,14 +175,14 @@ def routed_share(spec: MoESpec, tokens: float) -> float:
     Routing is uneven. Taking an expert's chance with each token to follow Beta(1, b), about an exponential,
     is exact for one token and for a dense layer.
     """
-    chance = spec.chosen / spec.count
+    chance = spec.top_k / spec.count
     return tokens * chance / (tokens * chance + 1 - chance)
 
 
 def busy_tiles(spec: MoESpec, tokens: int) -> float:
     """How many tiles the layer's pairs can be expected to take, with the same unevenness."""
-    rows, mean = tile_rows(spec, tokens), tokens * spec.chosen / spec.count
-    if spec.chosen == spec.count:
+    rows, mean = tile_rows(spec, tokens), tokens * spec.top_k / spec.count
+    if spec.top_k == spec.count:
         return spec.count * math.ceil(tokens / rows)
     return spec.count * min(mean, routed_share(spec, tokens) / (1 - (mean / (1 + mean)) ** rows))
 
@@ -204,7 +204,7 @@ class LayerCosts:
         """The routed experts, in so many groups."""
         tally, experts = KernelCost(self._machine, self.backend), self.model.layers[layer].experts
         tokens, layouts = plan.tokens, [weight.layout for weight in experts.matrices]
-        pairs, used = tokens * spec.chosen, spec.count * routed_share(spec, tokens)
+        pairs, used = tokens * spec.top_k, spec.count * routed_share(spec, tokens)
         tiles, rows = busy_tiles(spec, tokens), tile_rows(spec, tokens)
         tally.sort(pairs, spec.count)
         if dequantizes(spec, tokens):
@@ -220,7 +220,7 @@ class LayerCosts:
         tally.launch(3 * max(0, worst - busy))
         if layouts[0].type is Type.I8:  # inputs and hidden values are rounded
             tally.launch(1 + max(worst, busy), 3 * (tokens * experts.width + tiles * rows * experts.hidden))
-        tally.experts(layouts, used, (tokens, spec.chosen), tiles, rows, busy)
+        tally.experts(layouts, used, (tokens, spec.top_k), tiles, rows, busy)
         tally.combine(experts.width, tokens, pairs, busy)
         return tally
 

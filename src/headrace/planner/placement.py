@@ -49,7 +49,7 @@ def ram_for_experts(model: Model, plan: MemoryPlan, ram: int, *, on_gpu: bool) -
 
 
 def ram_beside_experts(model: Model, plan: MemoryPlan) -> int:
-    return plan.activation_offload_bytes + sum(table.tensor.nbytes for table in model.tables)
+    return plan.activation_offload_bytes + sum(table.tensor.nbytes for table in model.embeddings)
 
 
 def place_experts(plan: MemoryPlan, room: int, tokens: int | None = None) -> Placement:

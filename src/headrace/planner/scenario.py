@@ -63,7 +63,7 @@ class Scenario:
 
     def memory_report(self) -> dict[str, Any]:
         """In bytes, during the longest pass."""
-        plan, placement, states = self.plan, self.placement, self.layer_costs.model.source.states
+        plan, placement, states = self.plan, self.placement, self.layer_costs.model.loader.states
         budget = tightest(self.budgets, plan.state_bytes)
         return {
             "card": {
@@ -77,7 +77,7 @@ class Scenario:
             "ram": {
                 "budget": self.ram,
                 "experts": placement.ram_bytes,
-                "embeddings": sum(table.tensor.nbytes for table in self.layer_costs.model.tables),
+                "embeddings": sum(table.tensor.nbytes for table in self.layer_costs.model.embeddings),
                 "parked_streams": plan.activation_offload_bytes,
             },
             "disk": {"experts": placement.disk_bytes},

@@ -7,7 +7,7 @@ result: how many experts make a group, and how many rows a window.
 from dataclasses import dataclass
 
 from headrace.kernels.operands import MAX_GEMV_TOKENS
-from headrace.layers.expansion import EXPAND_FROM
+from headrace.layers.ops import DEQUANT_MIN_TOKENS
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.planner.footprint import Footprint, MoESpec
 from headrace.sizes import MIB
@@ -38,7 +38,7 @@ PADDED_SIZES = len(set(map(padded, range(1, CHUNK_TOKENS + 1))))
 
 def tile_rows(spec: MoESpec, tokens: int) -> int:
     """Sized for the average expert: a busy one takes several tiles, and a quiet one wastes little."""
-    average = tokens * spec.chosen / spec.count
+    average = tokens * spec.top_k / spec.count
     if tokens <= MAX_GEMV_TOKENS:
         return 4 if average >= 2 else 1
     return 128 if _is_busy(spec, tokens) else 64 if average > 48 else 32 if average > 14 else 16
@@ -49,14 +49,14 @@ def dequantizes(spec: MoESpec, tokens: int) -> bool:
 
 
 def _is_busy(spec: MoESpec, tokens: int) -> bool:
-    if spec.chosen == spec.count:
-        return tokens >= EXPAND_FROM
-    return tokens * spec.chosen >= spec.busy_from * spec.count
+    if spec.top_k == spec.count:
+        return tokens >= DEQUANT_MIN_TOKENS
+    return tokens * spec.top_k >= spec.busy_from * spec.count
 
 
 def max_tiles(spec: MoESpec, tokens: int, experts: int) -> int:
     """The most tiles that so many of the bank's experts can have, whatever the routing."""
-    pairs = tokens * min(spec.chosen, experts)
+    pairs = tokens * min(spec.top_k, experts)
     return min(pairs, pairs // tile_rows(spec, tokens) + experts)
 
 
@@ -78,7 +78,7 @@ class WorkspacePlan:
 
     def is_one_group(self, spec: MoESpec) -> bool:
         """Whether a layer is one group, even if no expert finds room in the cache."""
-        sent = spec.count if self.prefetch else min(spec.count, self.tokens * spec.chosen)
+        sent = spec.count if self.prefetch else min(spec.count, self.tokens * spec.top_k)
         return sent * spec.expert_bytes <= self.buffer_bytes and self.group_size(spec) >= spec.count
 
     def window_tiles(self, spec: MoESpec) -> int:
@@ -95,16 +95,15 @@ def plan_workspace(
     """
     moe_specs, tokens = set(footprint.moe_specs), padded(tokens) if footprint.pads else tokens
     unit = min(unit, max(USUAL_UNIT, tokens * UNIT_PER_TOKEN))
-    prefetch = all(b.chosen == b.count or tokens * b.chosen >= AHEAD_FROM * b.count for b in moe_specs)
-    sparse = any(b.chosen < b.count and tokens * b.chosen < HOST_SENDS_FROM * b.count for b in moe_specs)
+    prefetch = all(b.top_k == b.count or tokens * b.top_k >= AHEAD_FROM * b.count for b in moe_specs)
+    sparse = any(b.top_k < b.count and tokens * b.top_k < HOST_SENDS_FROM * b.count for b in moe_specs)
 
     def between(least: int, share: int, most: int) -> int:
         return aligned(max(least, min(share, most)))
 
     # A quantised expert is about a third of an expanded one, so a slot holds about one group.
     slot = max(
-        between(b.expert_bytes, unit // 3, min(b.count, tokens * b.chosen) * b.expert_bytes)
-        for b in moe_specs
+        between(b.expert_bytes, unit // 3, min(b.count, tokens * b.top_k) * b.expert_bytes) for b in moe_specs
     )
     # Running ahead, the link needs room for all it can deliver while the card does the mixer: a layer.
     layer = max(b.count * b.expert_bytes for b in moe_specs)
@@ -112,11 +111,11 @@ def plan_workspace(
 
     # Until the experts need it, a small buffer will do: other matrices can be expanded in slabs.
     expansion = max(max(b.expanded_bytes, unit) * dequantizes(b, tokens) for b in moe_specs)
-    if tokens >= EXPAND_FROM and any(b.expanded_bytes for b in moe_specs):
+    if tokens >= DEQUANT_MIN_TOKENS and any(b.expanded_bytes for b in moe_specs):
         expansion = aligned(max(expansion, unit // 4, *(b.expanded_bytes for b in moe_specs)))
 
     def padded_rows(spec: MoESpec) -> int:
-        pairs = tokens * spec.chosen
+        pairs = tokens * spec.top_k
         return pairs + min(pairs, spec.count) * tile_rows(spec, tokens)
 
     window = max(

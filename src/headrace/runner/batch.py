@@ -14,7 +14,7 @@ from torch import Tensor
 from headrace.kernels.operands import MAX_GEMV_TOKENS, NO_INDEX, Layout, SequenceSlice, SliceTable
 from headrace.kv_cache import manager
 from headrace.kv_cache.recurrent_state import RecurrentState
-from headrace.layers.ngrams import NgramTable
+from headrace.layers.ngram_embedding import NgramTable
 from headrace.layers.ops import Batch
 from headrace.layers.scratch import Scratch
 from headrace.layers.weights import Weight
@@ -164,7 +164,7 @@ class InputReader:
     ) -> None:
         self._model, self._drives = model, drives
         fresh = partial(transfer_buffer, dtype=torch.uint8, pinned=pinned)
-        self._buffer: Callable[..., Tensor] = partial(memory.take, torch.uint8) if memory else fresh
+        self._buffer: Callable[..., Tensor] = partial(memory.alloc, torch.uint8) if memory else fresh
 
     def data(self, batch: ForwardBatch) -> Tensor:
         out = self._buffer(len(batch.data))
@@ -175,7 +175,7 @@ class InputReader:
         """Each table's rows, for each chunk in turn."""
         ngrams = [self._ngrams(self._model.ngrams, batch)] if self._model.ngrams else []
         for own in batch.slices:
-            found = [self._look_up(table, batch.ids[own]) for table in self._model.tables]
+            found = [self._look_up(table, batch.ids[own]) for table in self._model.embeddings]
             yield found + [(layout, rows[own]) for layout, rows in ngrams]
 
     def _look_up(self, table: Weight, ids: np.ndarray) -> Rows:

@@ -11,8 +11,8 @@ from torch import Tensor
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, Matrix
 from headrace.layers.decoder import Layer
+from headrace.layers.moe import Routing
 from headrace.layers.ops import Ops
-from headrace.layers.router import Routing
 from headrace.layers.scratch import Scratch
 from headrace.models.model import Model
 from headrace.offload.activations import HostActivations, OffloadedResidual
@@ -56,15 +56,15 @@ class ForwardPass:
             plan.workspace.tokens,
         )
         dequantized = (
-            scratch.take(torch.uint8, self._sizes.dequant_bytes) if self._sizes.dequant_bytes else None
+            scratch.alloc(torch.uint8, self._sizes.dequant_bytes) if self._sizes.dequant_bytes else None
         )
         self._ops = Ops(backend, arena.places, scratch, dequantized)
         rows = (ACTIVATION_BUFFERS, CHUNK_TOKENS) if self._sizes.activation_offload else (tokens,)
-        self._x = scratch.take(torch.float32, *rows, *model.carried_shape)
-        self._expert_outputs = scratch.take(torch.float32, tokens * model.expert_width)
+        self._x = scratch.alloc(torch.float32, *rows, *model.hidden_shape)
+        self._expert_outputs = scratch.alloc(torch.float32, tokens * model.expert_width)
         self._padded = arena.plan.footprint.pads and 2 < tokens <= CHUNK_TOKENS
         self.batch = ForwardBatch(entries, tokens, padded=self._padded)
-        self._batch_data = scratch.take(torch.uint8, len(self.batch.data))
+        self._batch_data = scratch.alloc(torch.uint8, len(self.batch.data))
 
     def start(self, layers: Sequence[int]) -> Iterator[int]:
         """Embeds the tokens now, while the first experts travel. The layers run as the result is consumed."""
@@ -85,7 +85,7 @@ class ForwardPass:
         for first in range(0, len(rows), HEAD_ROWS):
             some = torch.from_numpy(rows[first : first + HEAD_ROWS])
             with self._scratch.scope():
-                x = self._scratch.take(torch.float32, len(some), *self._model.carried_shape)
+                x = self._scratch.alloc(torch.float32, len(some), *self._model.hidden_shape)
                 if self._sizes.activation_offload:
                     self._offloaded.select(some, x)
                 else:
@@ -119,7 +119,9 @@ class ForwardPass:
             with scratch.scope():
                 layer.route(ops, x, chunk.batch, routing[chunk.rows])
         if self._padded:
-            ops.kernels.mask_padding(routing.experts[self._chunks[-1].rows], self._chunks[-1].batch.cells)
+            ops.kernels.mask_padding(
+                routing.experts[self._chunks[-1].rows], self._chunks[-1].batch.kv_indices
+            )
         executor = self._executor if self._executor and index in self._executor.layers else None
         with scratch.scope():
             out, spec = self._expert_output(layer), self._specs[index]
@@ -143,7 +145,7 @@ class ForwardPass:
         return zip(self._chunks, residuals, strict=True)
 
     def _upload(self, layout: Layout, rows: Tensor) -> Matrix:
-        data = self._scratch.take(torch.uint8, rows.numel()).copy_(rows.flatten(), non_blocking=True)
+        data = self._scratch.alloc(torch.uint8, rows.numel()).copy_(rows.flatten(), non_blocking=True)
         return Matrix(layout._replace(rows=len(rows)), data)
 
     @cached_property

@@ -52,7 +52,7 @@ class CudaGraphs:
     def __init__(self, backend: Backend, model: Model, transfers: TransferQueue) -> None:
         self._backend, self._transfers = backend, transfers
         self._by_shape: dict[tuple[object, ...], _Capture] = {}
-        sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in model.tables)]
+        sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in model.embeddings)]
         sizes += [model.ngrams.layout.row_bytes] if model.ngrams else []
         self._input_bytes, self._model = CHUNK_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT, model
         # Graphs share their memory only if they were captured on the same stream.

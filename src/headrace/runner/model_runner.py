@@ -117,6 +117,6 @@ class ModelRunner:
             logits = forward.logits(top_k_only)
             self.workers.check(forward.plan)
         if not logits.finite:
-            path = self.model.source.file.path
+            path = self.model.loader.file.path
             raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
         return logits

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import ExpertTiling, TileWindow
-from headrace.layers.experts import Experts
+from headrace.layers.moe import Experts, Routing
 from headrace.layers.ops import Ops
-from headrace.layers.router import Routing
 from headrace.layers.scratch import Scratch
 from headrace.offload.cpu_experts import ExpertExecutor
 from headrace.offload.sources import WeightSource
@@ -34,20 +33,20 @@ def run_experts(
     weights.request(layer, tiling)
 
     tiles, dequantize_once = plan.window_tiles(spec), dequantizes(spec, plan.tokens)
-    hidden = ops.scratch.take(ops.ffn_dtype, tiles * tiling.tile_rows, experts.hidden)
-    outputs = ops.scratch.take(ops.ffn_dtype, tiles * tiling.tile_rows, experts.width)
+    hidden = ops.scratch.alloc(ops.ffn_dtype, tiles * tiling.tile_rows, experts.hidden)
+    outputs = ops.scratch.alloc(ops.ffn_dtype, tiles * tiling.tile_rows, experts.width)
     inputs, quantized, dtypes = (
         routing.inputs,
         None,
         [ops.dtype] * (len(experts.matrices) - 1) + [ops.ffn_dtype],
     )
     if dequantize_once and spec.quantized_input_bytes:  # the GEMMs are in int8
-        kernels.quantize_activations(routing.inputs, inputs := ops.room_for_integers(routing.inputs))
-        quantized, dtypes = ops.room_for_integers(hidden), [torch.int8] * len(dtypes)
+        kernels.quantize_activations(routing.inputs, inputs := ops.alloc_int8(routing.inputs))
+        quantized, dtypes = ops.alloc_int8(hidden), [torch.int8] * len(dtypes)
     for group, stacks in weights.groups(layer):
         if dequantize_once:
-            assert ops.expansion is not None
-            stacks = ops.expansion.experts(stacks, dtypes, tiling.counts[group.start : group.stop])
+            assert ops.dequant is not None
+            stacks = ops.dequant.experts(stacks, dtypes, tiling.counts[group.start : group.stop])
         parts = zip(stacks, experts.projections, strict=True)
         *gate, up, down = (stack._replace(affine=projection.affine(ops)) for stack, projection in parts)
         for skip in range(0, max_tiles(spec, plan.tokens, len(group)), tiles):
@@ -65,9 +64,9 @@ def empty_tiling(scratch: Scratch, spec: MoESpec, tokens: int) -> ExpertTiling:
     rows, tiles = tile_rows(spec, tokens), max_tiles(spec, tokens, spec.count)
     return ExpertTiling(
         rows,
-        first_tile=scratch.take(torch.int32, spec.count + 1),
-        counts=scratch.take(torch.int32, spec.count),
-        expert_of_tile=scratch.take(torch.int32, tiles),
-        token_of_row=scratch.take(torch.int32, tiles * rows),
-        row_of_pair=scratch.take(torch.int32, tokens, spec.chosen),
+        first_tile=scratch.alloc(torch.int32, spec.count + 1),
+        counts=scratch.alloc(torch.int32, spec.count),
+        expert_of_tile=scratch.alloc(torch.int32, tiles),
+        token_of_row=scratch.alloc(torch.int32, tiles * rows),
+        row_of_pair=scratch.alloc(torch.int32, tokens, spec.top_k),
     )

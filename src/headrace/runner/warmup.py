@@ -11,7 +11,7 @@ from headrace.kernels.gpu.tiles import MANY_TOKENS, GpuSpec, linear_tile
 from headrace.kernels.operands import TOP_LOGITS, Layout
 from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.recurrent_state import RecurrentState
-from headrace.layers.expansion import worth_expanding
+from headrace.layers.ops import should_dequantize
 from headrace.planner.execution import GraphMode
 from headrace.planner.footprint import GRAPH_BYTES, PREFILL_GRAPHS
 from headrace.planner.memory import SHORT_PASS, MemoryPlan
@@ -28,7 +28,7 @@ def compile_kernels(runner: ModelRunner, kv_cache: KVCacheManager, progress: Pro
     """Takes a prompt of each length that has kernels of its own through one layer of each kind."""
     from headrace.kernels.gpu.launcher import compile_only
 
-    plan, layouts = runner.memory_plan, {weight.layout for weight in runner.model.source.matrices}
+    plan, layouts = runner.memory_plan, {weight.layout for weight in runner.model.loader.matrices}
     shapes = [(0, length) for length in _distinct_lengths(plan, layouts, gpu_spec(runner.backend.device))]
     if plan.longest_pass >= QUERY_BLOCK:
         shapes += [(past, QUERY_BLOCK) for past in KEY_BLOCKS if past + QUERY_BLOCK <= plan.context]
@@ -67,7 +67,7 @@ def capture_graphs(
 
 
 def _dummy_entries(runner: ModelRunner, kv_cache: KVCacheManager, lengths: list[int]) -> list[BatchEntry]:
-    if len(lengths) > runner.model.source.options.slots:  # only draft tokens make so many slices
+    if len(lengths) > runner.model.loader.options.slots:  # only draft tokens make so many slices
         return [BatchEntry(kv_cache.open(), [0] * len(lengths), num_drafts=len(lengths) - 1)]
     return [BatchEntry(kv_cache.open(), [0] * length, outputs=min(length, HEAD_ROWS)) for length in lengths]
 
@@ -103,7 +103,7 @@ def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: GpuSpec) -> l
     for tokens in sorted(set(map(padded, lengths))):
         chunk = min(tokens, CHUNK_TOKENS)
         experts = tuple((tile_rows(spec, tokens), dequantizes(spec, tokens)) for spec in specs)
-        dense = tuple(linear_tile(gpu, layout, worth_expanding(layout, chunk), chunk) for layout in layouts)
+        dense = tuple(linear_tile(gpu, layout, should_dequantize(layout, chunk), chunk) for layout in layouts)
         # The other kernels switch by the tokens alone, at these.
         switches = min(tokens, 48), tokens > 64, tokens > MANY_TOKENS
         first_of_kind.setdefault((experts, dense, switches), min(tokens, longest))

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import ExpertMatrices, Matrix, SequenceSlice, SliceTable
-from headrace.layers.draft_head import DraftHead
+from headrace.layers.moe import Routing
+from headrace.layers.mtp import MtpHead
 from headrace.layers.ops import Batch, Ops
-from headrace.layers.router import Routing
 from headrace.offload.sources import ResidentWeights
 from headrace.planner.footprint import moe_spec_of
 from headrace.runner.graphs import CudaGraphs
@@ -18,11 +18,11 @@ from headrace.runner.moe import run_experts
 class MtpProposer:
     """It works in the short passes' workspace, between passes."""
 
-    def __init__(self, runner: ModelRunner, head: DraftHead) -> None:
+    def __init__(self, runner: ModelRunner, head: MtpHead) -> None:
         self._runner, self._head, self._plan = runner, head, runner.memory_plan.workspace_for(1)
         self._spec, stacks = moe_spec_of(head.experts, runner.backend), _resident_stacks(runner, head)
         self._weights = ResidentWeights([self._spec], self._plan, lambda layer, experts: stacks)
-        self._table, device = runner.model.tables[0], runner.backend.device
+        self._table, device = runner.model.embeddings[0], runner.backend.device
         # The token's id, position and KV index, its slice, and its embedding: all that changes between calls.
         sizes = [32, 32, self._table.layout.row_bytes]
         self._sent = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
@@ -51,12 +51,12 @@ class MtpProposer:
         return int(draft), probability
 
     def _logits(self, ops: Ops) -> Tensor:
-        model, head, take = self._runner.model, self._head, ops.scratch.take
+        model, head, alloc = self._runner.model, self._head, ops.scratch.alloc
         place, own_slice, embedding = self._on_device
         table = SliceTable(own_slice.view(torch.int32)[None, : len(SequenceSlice._fields)], 1)
         ids, positions, indices = place.view(torch.int64)[:3, None]
-        batch, x = Batch(ids, positions, indices, table, table), take(torch.float32, 1, *model.carried_shape)
-        routing, out = Routing.empty(ops, 1, head.experts), take(torch.float32, 1, head.experts.width)
+        batch, x = Batch(ids, positions, indices, table, table), alloc(torch.float32, 1, *model.hidden_shape)
+        routing, out = Routing.empty(ops, 1, head.experts), alloc(torch.float32, 1, head.experts.width)
         model.embed(ops, [Matrix(self._table.layout._replace(rows=1), embedding)], x)
         head.mix(ops, x, batch)
         head.route(ops, x, batch, routing)
@@ -72,10 +72,10 @@ class MtpProposer:
             self._best[0], self._best[1] = draft, 1 / logits.sub_(peak).exp_().sum()
 
 
-def _resident_stacks(runner: ModelRunner, head: DraftHead) -> list[ExpertMatrices]:
+def _resident_stacks(runner: ModelRunner, head: MtpHead) -> list[ExpertMatrices]:
     arena, count, stacks = runner.arena, head.experts.count, []
     for weight in head.experts.matrices:
-        data = arena.places.matrices[head.stacks[weight.tensor.name]].data
+        data = arena.places.matrices[head.expert_weights[weight.tensor.name]].data
         first = arena.address(data) + weight.first_row * weight.layout.row_bytes
         addresses = first + len(data) // count * torch.arange(count, device=data.device)
         stacks.append(ExpertMatrices(weight.layout, arena.memory, addresses))

@@ -24,9 +24,9 @@ class Proposer:
     """What it learns of the machine and the text serves all replies."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._wishes = runner.model.source.options.speculation
+        self._wishes = runner.model.loader.options.speculation
         self.max_step_tokens = runner.memory_plan.footprint.draft_tokens
-        self.mtp = MtpProposer(runner, runner.model.draft_head) if runner.model.draft_head else None
+        self.mtp = MtpProposer(runner, runner.model.mtp_head) if runner.model.mtp_head else None
         self._pace, self._lookup_odds, self._head_odds = (
             DraftPolicy(),
             AcceptanceRates(PRIORS),

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 from support import llama_cpp
-from support.twins import planned
+from support.gguf_edit import planned
 
 from headrace.bench.synthetic import writer
 from headrace.bench.synthetic.presets import SHAPES
@@ -14,8 +14,8 @@ from headrace.bench.synthetic.tensors import router
 from headrace.bench.synthetic.writer import write_standin
 from headrace.cli.synth import NAMES
 from headrace.errors import HeadraceError
+from headrace.formats.gguf_writer import write_gguf
 from headrace.formats.types import Type
-from headrace.formats.writer import write_gguf
 
 
 @pytest.fixture(autouse=True)

@@ -53,8 +53,8 @@ def fetch(rig: Rig, tokens: int, staged: bool) -> Result:
 
 def delegate(rig: Rig, tokens: int) -> Result:
     """Letters at several prices, which are answered beforehand with small whole numbers, but for the last."""
-    count, chosen, width = 20, 3, 96
-    pairs = tokens * chosen
+    count, top_k, width = 20, 3, 96
+    pairs = tokens * top_k
 
     def numbers(dtype: torch.dtype, *shape: int) -> Tensor:
         return rig.tensor(rig.random.integers(-8, 8, shape), dtype)
@@ -77,9 +77,9 @@ def delegate(rig: Rig, tokens: int) -> Result:
     for layer, (price, staging_price) in enumerate([*prices, (0, 0), (0, 0)]):
         counters[words.FIRST_TOKEN_COST], counters[words.EXTRA_TOKEN_COST] = price, price // 4
         counters[words.STAGING_COST] = staging_price or TRANSFER_COST
-        experts, x = rig.routing(tokens, count, chosen), numbers(rig.dtype, tokens, width)
+        experts, x = rig.routing(tokens, count, top_k), numbers(rig.dtype, tokens, width)
         experts[1:2] = NO_EXPERT
-        weights, out = (numbers(torch.float32, tokens, size) for size in (chosen, width))
+        weights, out = (numbers(torch.float32, tokens, size) for size in (top_k, width))
         rig.kernels.assign_cpu_experts(
             rig.tiling(experts, count).counts, owners, 3, staging_price > 0, turn, box
         )

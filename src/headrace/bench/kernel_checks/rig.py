@@ -66,11 +66,11 @@ class Rig:
         table, memory = self.tensor(addresses, torch.int64), self.tensor(store, torch.uint8)
         return [ExpertMatrices(layout, memory, table[:, column]) for column, layout in enumerate(layouts)]
 
-    def routing(self, tokens: int, count: int, chosen: int) -> Tensor:
+    def routing(self, tokens: int, count: int, top_k: int) -> Tensor:
         """Uneven routing, in which nobody chooses expert 1."""
         scores = self.random.standard_normal((tokens, count)) + self.random.standard_normal(count)
         scores[:, 1] = np.inf
-        return self.tensor(np.sort(scores.argsort()[:, :chosen]), torch.int32)
+        return self.tensor(np.sort(scores.argsort()[:, :top_k]), torch.int32)
 
     def tiling(self, experts: Tensor, count: int) -> ExpertTiling:
         memory = torch.full((8 * MIB,), 0x7F, dtype=torch.uint8, device=self.device)

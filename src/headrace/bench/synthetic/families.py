@@ -23,8 +23,8 @@ from headrace.bench.synthetic.tensors import (
     selection_bias,
     squared_ffn,
 )
+from headrace.formats.gguf_writer import Value
 from headrace.formats.types import Type as Q
-from headrace.formats.writer import Value
 
 Keys = dict[str, Value]
 """Metadata, without the architecture's prefix."""

@@ -20,8 +20,8 @@ from headrace.bench.synthetic.tensors import Tensor, matrix, norms
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.atomic import FileKind
 from headrace.formats.gguf import GgufFile
+from headrace.formats.gguf_writer import PlannedTensor, write_gguf
 from headrace.formats.types import Type as Q
-from headrace.formats.writer import PlannedTensor, write_gguf
 from headrace.progress import Progress, silent
 
 NAME_SUFFIX = " stand-in"  # of `general.name`, by which a later run knows the file

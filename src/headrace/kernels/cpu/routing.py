@@ -100,8 +100,8 @@ def sort(launcher: Launcher, experts: Tensor, out: ExpertTiling) -> list[Call]:
 def combine(launcher: Launcher, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> list[Call]:
     if not are_rows(x, weights, out):
         return []
-    (tokens, chosen), width = weights.shape, out.shape[1]
-    inputs = x, pitch(x), weights, pitch(weights), tokens, chosen, words_of(window)
+    (tokens, top_k), width = weights.shape, out.shape[1]
+    inputs = x, pitch(x), weights, pitch(weights), tokens, top_k, words_of(window)
     return [launcher.alone(_combine(lanes_for(width)), *inputs, out, pitch(out), width)]
 
 
@@ -109,7 +109,7 @@ def combine(launcher: Launcher, x: Tensor, weights: Tensor, window: TileWindow, 
 def _route(
     scoring: Scoring, normalized: bool, code: Builder, logits: Word, logits_pitch: Word, tokens: Word,
     count: Word, bias: Word, scale: Word, notes: Word,
-    chosen: Word, experts: Word, experts_pitch: Word, weights: Word, weights_pitch: Word,
+    top_k: Word, experts: Word, experts_pitch: Word, weights: Word, weights_pitch: Word,
 ) -> None:  # fmt: skip
     scores, ranks, lowest = Floats(notes), Floats(notes + count * 4), Values(code, F32(LOWEST))
     with code.loop(tokens) as token:
@@ -120,7 +120,7 @@ def _route(
             with code.when(bias > 0):
                 ranks[expert] = scores[expert] + Floats(bias)[expert]
             ranks[expert] = applied("llvm.maxnum.f32", ranks[expert], lowest)  # NaN too
-        with code.loop(chosen):
+        with code.loop(top_k):
             ranks[_highest(code, ranks, count)] = TAKEN
         best, shares = Ints(experts + token * experts_pitch), Floats(weights + token * weights_pitch)
         found, total = code.stack_words(1), Variable(code, 0.0)
@@ -129,7 +129,7 @@ def _route(
             found[0] += 1
             total.values += scores[expert]
         divisor = clamped(total.values, MIN_WEIGHT_SUM, math.inf) if normalized else 1.0
-        with code.loop(chosen) as choice:
+        with code.loop(top_k) as choice:
             shares[choice] = scores[best[choice]] / divisor * real(scale)
 
 
@@ -161,14 +161,14 @@ def _highest(code: Builder, values: Floats, count: Word) -> Word:
 
 @jit
 def _sort(
-    code: Builder, experts: Word, experts_pitch: Word, tokens: Word, chosen: Word, address: Word, sizes: Word
+    code: Builder, experts: Word, experts_pitch: Word, tokens: Word, top_k: Word, address: Word, sizes: Word
 ) -> None:
     out, counts = address.record(Tiles[Word]), Ints(sizes)
     first_tile, token_of_row, row_of_pair = map(Ints, (out.first_tile, out.token_of_row, out.row_of_pair))
     with code.loop(out.end_expert) as expert:
         counts[expert] = 0
-    with code.loop(tokens) as token, code.loop(chosen) as choice:
-        expert, pair = Ints(experts + token * experts_pitch)[choice], token * chosen + choice
+    with code.loop(tokens) as token, code.loop(top_k) as choice:
+        expert, pair = Ints(experts + token * experts_pitch)[choice], token * top_k + choice
         row_of_pair[pair] = NO_INDEX
         with code.when(expert > NO_EXPERT):
             row_of_pair[pair] = counts[expert]  # so far, among the expert's own
@@ -181,8 +181,8 @@ def _sort(
             Ints(out.expert_of_tile)[first_tile[expert] + tile] = expert
     with code.loop(out.tiles * out.tile_rows) as row:
         token_of_row[row] = NO_INDEX
-    with code.loop(tokens) as token, code.loop(chosen) as choice:
-        expert, pair = Ints(experts + token * experts_pitch)[choice], token * chosen + choice
+    with code.loop(tokens) as token, code.loop(top_k) as choice:
+        expert, pair = Ints(experts + token * experts_pitch)[choice], token * top_k + choice
         with code.when(expert > NO_EXPERT):
             row_of_pair[pair] += first_tile[expert] * out.tile_rows
             token_of_row[row_of_pair[pair]] = token
@@ -191,7 +191,7 @@ def _sort(
 @jit
 def _combine(
     lanes: int, code: Builder, x: Word, x_pitch: Word, weights: Word, weights_pitch: Word, tokens: Word,
-    chosen: Word, address: Word, out: Word, out_pitch: Word, width: Word,
+    top_k: Word, address: Word, out: Word, out_pitch: Word, width: Word,
 ) -> None:  # fmt: skip
     window = address.record(Tiles[Word])
     first, rows = _rows_of(window)
@@ -199,8 +199,8 @@ def _combine(
         sums = Floats(out + token * out_pitch, lanes)
         with code.when(window.first_expert + window.skip < 1), code.loop(width, lanes) as column:
             sums[column] = 0.0
-        with code.loop(chosen) as choice:
-            row = Ints(window.row_of_pair)[token * chosen + choice] - first
+        with code.loop(top_k) as choice:
+            row = Ints(window.row_of_pair)[token * top_k + choice] - first
             weight = Floats(weights + token * weights_pitch)[choice]
             with code.when((row > -1) & (row < rows)), code.loop(width, lanes) as column:
                 sums[column] += Floats(x + row * x_pitch, lanes)[column] * weight

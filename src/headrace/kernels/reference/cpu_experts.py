@@ -48,7 +48,7 @@ class DelegatingKernels:
         box.counters[words.ASSIGNED] = len(taken)
 
     def submit_cpu_request(self, layer: int, inputs: Tensor, experts: Tensor, box: TaskQueue) -> None:
-        """Send the lane its pairs, if it has any, and strike them from `experts` [tokens, chosen]."""
+        """Send the lane its pairs, if it has any, and strike them from `experts` [tokens, top_k]."""
         if box.counters[words.ASSIGNED]:
             pairs = experts.view(-1)
             box.pair_on_cpu[: len(pairs)] = pair_on_cpu = (pairs != NO_EXPERT) & (

@@ -32,7 +32,7 @@ class RoutingKernels:
     def route_by_id(
         self, logits: Tensor, gating: Gating, table: Tensor, ids: Tensor, experts: Tensor, weights: Tensor
     ) -> None:
-        """`table` [vocabulary, 2, chosen] has each id's experts, ascending, and how often each counts."""
+        """`table` [vocabulary, 2, top_k] has each id's experts, ascending, and how often each counts."""
         listed, counts = table[ids].unbind(1)
         experts.copy_(listed)
         weights.copy_(
@@ -44,7 +44,7 @@ class RoutingKernels:
         experts.masked_fill_(cells[:, None] == NO_INDEX, NO_EXPERT)
 
     def sort(self, experts: Tensor, out: ExpertTiling) -> None:
-        """Tile the pairs of experts [tokens, chosen]. Within an expert, tokens keep their order."""
+        """Tile the pairs of experts [tokens, top_k]. Within an expert, tokens keep their order."""
         ordered, pairs = experts.flatten().sort(stable=True)
         ordered, pairs = ordered[ordered != NO_EXPERT], pairs[ordered != NO_EXPERT]
         counts = ordered.bincount(minlength=len(out.counts))

@@ -13,7 +13,7 @@ from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.engine import Engine
 from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
-from headrace.formats.slot_reader import SlotError
+from headrace.formats.slot_file import SlotError
 from headrace.handoff.codec import SlotCodec
 from headrace.handoff.files import has_origin, plain_name, read_slot, write_slot
 from headrace.handoff.layout import LayoutOptions

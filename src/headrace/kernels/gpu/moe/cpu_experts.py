@@ -43,10 +43,10 @@ class CardDelegating(DelegatingKernels):
         )  # fmt: skip
 
     def submit_cpu_request(self, layer: int, inputs: Tensor, experts: Tensor, box: TaskQueue) -> None:
-        (tokens, width), chosen = inputs.shape, experts.shape[1]
+        (tokens, width), top_k = inputs.shape, experts.shape[1]
         post[(tokens,)](
             inputs, experts, layer, box.header, box.experts, box.inputs, box.counters, box.expert_on_cpu, box.pair_on_cpu,
-            width, lanes(width), chosen, lanes(chosen),
+            width, lanes(width), top_k, lanes(top_k),
         )  # fmt: skip
 
     def wait_cpu_reply(self, box: TaskQueue, seconds: float) -> None:
@@ -110,7 +110,7 @@ def apportion(
 def post(
     x: tensor, experts: tensor, layer: tensor, header: tensor, asked: tensor, inputs: tensor,
     counters: tensor, taken: tensor, pair_on_cpu: tensor,
-    WIDTH: constexpr, COLUMNS: constexpr, CHOSEN: constexpr, CHOICES: constexpr,
+    WIDTH: constexpr, COLUMNS: constexpr, TOP_K: constexpr, CHOICES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens. The last program to finish its part posts the letter's number."""
     take_turn()
@@ -118,11 +118,11 @@ def post(
         token, column, choice = tl.program_id(0), tl.arange(0, COLUMNS), tl.arange(0, CHOICES)
         values = tl.load(x + token * WIDTH + column, column < WIDTH)
         tl.store(inputs + token * WIDTH + column, values.to(tl.float32), column < WIDTH)
-        pair, number = token * CHOSEN + choice, tl.load(counters + SENT) + 1
-        expert = tl.load(experts + pair, choice < CHOSEN, -1)
+        pair, number = token * TOP_K + choice, tl.load(counters + SENT) + 1
+        expert = tl.load(experts + pair, choice < TOP_K, -1)
         leaves = tl.load(taken + expert, expert >= 0, 0)
-        tl.store(asked + pair, tl.where(leaves > 0, expert, -1), choice < CHOSEN)
-        tl.store(pair_on_cpu + pair, leaves, choice < CHOSEN)
+        tl.store(asked + pair, tl.where(leaves > 0, expert, -1), choice < TOP_K)
+        tl.store(pair_on_cpu + pair, leaves, choice < TOP_K)
         tl.store(header + LAYER, layer, token == 0)
         tl.store(header + TOKENS, tl.num_programs(0), token == 0)
         fence()
@@ -159,15 +159,15 @@ def await_reply(header: tensor, counters: tensor, patience: tensor) -> None:
 @kernel()
 def add_reply(
     outputs: tensor, weights: tensor, out: tensor, counters: tensor, pair_on_cpu: tensor,
-    WIDTH: constexpr, CHOSEN: constexpr, STEP: constexpr,
+    WIDTH: constexpr, TOP_K: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, column blocks."""
     take_turn()
     if (tl.load(counters + ASSIGNED) > 0) & (tl.load(counters + TIMED_OUT) == 0):
         token, column = tl.program_id(0), tl.program_id(1) * STEP + tl.arange(0, STEP)
         total = tl.load(out + token * WIDTH + column, column < WIDTH)
-        for choice in tl.static_range(CHOSEN):
-            pair = token * CHOSEN + choice
+        for choice in tl.static_range(TOP_K):
+            pair = token * TOP_K + choice
             wanted = (column < WIDTH) & (tl.load(pair_on_cpu + pair) > 0)
             answer = tl.load(outputs + pair * WIDTH + column, wanted, 0.0, volatile=True)
             total = tl.fma(answer, tl.load(weights + pair), total)

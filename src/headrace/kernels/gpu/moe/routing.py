@@ -32,7 +32,7 @@ class CardRouting(RoutingKernels):
     def route_by_id(
         self, logits: Tensor, gating: Gating, table: Tensor, ids: Tensor, experts: Tensor, weights: Tensor
     ) -> None:
-        (tokens, count), chosen = logits.shape, experts.shape[1]
+        (tokens, count), top_k = logits.shape, experts.shape[1]
         route_by_id[(tokens,)](
             logits,
             table,
@@ -42,17 +42,17 @@ class CardRouting(RoutingKernels):
             *gating[:3],
             count,
             lanes(count),
-            chosen,
-            lanes(chosen),
+            top_k,
+            lanes(top_k),
             warps=1,
         )
 
     def combine(self, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> None:
-        (tokens, chosen), width, step = weights.shape, out.shape[1], 1024
+        (tokens, top_k), width, step = weights.shape, out.shape[1], 1024
         tiling, programs = window.tiling, max(1, 16 * self.gpu.processors // blocks(width, step))
         combine[min(tokens, programs), blocks(width, step)](
             x, weights, out, tokens, tiling.token_of_row, tiling.row_of_pair, tiling.tile_rows,
-            *bounds_of(window), width, chosen, lanes(chosen), step,
+            *bounds_of(window), width, top_k, lanes(top_k), step,
         )  # fmt: skip
 
 
@@ -95,26 +95,26 @@ def scored(logit: tensor, every: tensor, SCORING: constexpr) -> tensor:
 def route_by_id(
     logits: tensor, table: tensor, ids: tensor, experts: tensor, weights: tensor,
     SCORING: constexpr, NORMALISED: constexpr, scale: tensor,
-    COUNT: constexpr, LANES: constexpr, CHOSEN: constexpr, CHOICES: constexpr,
+    COUNT: constexpr, LANES: constexpr, TOP_K: constexpr, CHOICES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens."""
     take_turn()
     token, lane, choice = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, CHOICES)
-    logits, table = logits + token * COUNT, table + tl.load(ids + token) * 2 * CHOSEN + choice
-    expert = tl.load(table, choice < CHOSEN, 0.0).to(tl.int32)
+    logits, table = logits + token * COUNT, table + tl.load(ids + token) * 2 * TOP_K + choice
+    expert = tl.load(table, choice < TOP_K, 0.0).to(tl.int32)
     score = scored(tl.load(logits + expert), tl.load(logits + lane, lane < COUNT, OUT), SCORING)
-    score *= tl.load(table + CHOSEN, choice < CHOSEN, 0.0)
+    score *= tl.load(table + TOP_K, choice < TOP_K, 0.0)
     if NORMALISED:
         score /= tl.maximum(tl.sum(score, 0), MIN_WEIGHT_SUM)
-    tl.store(experts + token * CHOSEN + choice, expert, choice < CHOSEN)
-    tl.store(weights + token * CHOSEN + choice, score * scale, choice < CHOSEN)
+    tl.store(experts + token * TOP_K + choice, expert, choice < TOP_K)
+    tl.store(weights + token * TOP_K + choice, score * scale, choice < TOP_K)
 
 
 @kernel(unaligned=["experts", "weights"])
 def route(
     logits: tensor, bias: tensor, experts: tensor, weights: tensor,
     SCORING: constexpr, NORMALISED: constexpr, scale: tensor, GROUPS: constexpr, KEPT_GROUPS: constexpr,
-    CHOSEN: constexpr, SIZE: constexpr, GROUP_LANES: constexpr, LANES: constexpr,
+    TOP_K: constexpr, SIZE: constexpr, GROUP_LANES: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens. Each group of `SIZE` experts has `LANES`."""
     take_turn()
@@ -131,12 +131,12 @@ def route(
         runners_up = tl.where(tl.arange(0, LANES)[None, :] == tl.argmax(table, 1)[:, None], OUT, table)
         kept = best(tl.max(table, 1) + tl.max(runners_up, 1), KEPT_GROUPS)
         rank = tl.reshape(tl.where(kept[:, None], table, OUT), (GROUP_LANES * LANES,))
-    chosen = best(rank, CHOSEN)
+    selected = best(rank, TOP_K)
     if NORMALISED:
-        score /= tl.maximum(tl.sum(tl.where(chosen, score, 0.0), 0), MIN_WEIGHT_SUM)
-    choice = token * CHOSEN + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    tl.store(experts + choice, expert, chosen)
-    tl.store(weights + choice, score * scale, chosen)
+        score /= tl.maximum(tl.sum(tl.where(selected, score, 0.0), 0), MIN_WEIGHT_SUM)
+    choice = token * TOP_K + tl.cumsum(selected.to(tl.int32), 0) - 1
+    tl.store(experts + choice, expert, selected)
+    tl.store(weights + choice, score * scale, selected)
 
 
 @kernel(varying=["tokens", "tile_rows", "first", "last", "skip", "tiles"])
@@ -144,7 +144,7 @@ def combine(
     x: tensor, weights: tensor, out: tensor, tokens: tensor,
     token_of_row: tensor, row_of_pair: tensor, tile_rows: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
-    WIDTH: constexpr, CHOSEN: constexpr, LANES: constexpr, STEP: constexpr,
+    WIDTH: constexpr, TOP_K: constexpr, LANES: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size, column blocks. A token belongs to one program, so nothing races.
 
@@ -157,14 +157,14 @@ def combine(
     column, choices = tl.program_id(1) * STEP + tl.arange(0, STEP), tl.arange(0, LANES)
     for work in range(tl.program_id(0), tl.where(by_row, high - low, tokens), tl.num_programs(0)):
         token = tl.load(token_of_row + low + work, by_row, work)
-        rows = tl.load(row_of_pair + token * CHOSEN + choices, (choices < CHOSEN) & (token >= 0), -1)
+        rows = tl.load(row_of_pair + token * TOP_K + choices, (choices < TOP_K) & (token >= 0), -1)
         earliest = tl.min(tl.where(rows >= low, rows, high), 0)
         if opens | tl.where(by_row, earliest == low + work, earliest < high):
             answer = out + token.to(tl.int64) * WIDTH + column
             total = tl.load(answer, (column < WIDTH) & ~opens, 0.0)
-            for choice in tl.static_range(CHOSEN):
-                row = tl.load(row_of_pair + token * CHOSEN + choice)
+            for choice in tl.static_range(TOP_K):
+                row = tl.load(row_of_pair + token * TOP_K + choice)
                 inside = (column < WIDTH) & (row >= low) & (row < high)
                 values = tl.load(x + (row - low).to(tl.int64) * WIDTH + column, inside, 0.0).to(tl.float32)
-                total = tl.fma(values, tl.load(weights + token * CHOSEN + choice), total)
+                total = tl.fma(values, tl.load(weights + token * TOP_K + choice), total)
             tl.store(answer, total, column < WIDTH)

@@ -28,18 +28,18 @@ class CardSorting(RoutingKernels):
 
 
 @kernel(varying=["pairs"], unaligned=["cells"])
-def dismiss(experts: tensor, cells: tensor, pairs: tensor, CHOSEN: constexpr, STEP: constexpr) -> None:
+def dismiss(experts: tensor, cells: tensor, pairs: tensor, TOP_K: constexpr, STEP: constexpr) -> None:
     """Grid: steps."""
     take_turn()
     pair = tl.program_id(0) * STEP + tl.arange(0, STEP)
-    tl.store(experts + pair, -1, tl.load(cells + pair // CHOSEN, pair < pairs, 0) < 0)
+    tl.store(experts + pair, -1, tl.load(cells + pair // TOP_K, pair < pairs, 0) < 0)
 
 
 @kernel(varying=["pairs"])
 def sort_few(
     experts: tensor, pairs: tensor, spec: tensor, counts: tensor,
     first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
-    CHOSEN: constexpr, PAIRS: constexpr, EXPERTS: constexpr,
+    TOP_K: constexpr, PAIRS: constexpr, EXPERTS: constexpr,
 ) -> None:  # fmt: skip
     """`count` and `place` in one, for a few pairs that have a tile each. Grid: blocks of experts."""
     take_turn()
@@ -52,7 +52,7 @@ def sort_few(
         row = tl.sum((theirs * PAIRS + pair[None, :] < (chosen * PAIRS + pair)[:, None]).to(tl.int32), 1)
         tl.store(row_of_pair + pair, tl.where(real, row, -1), pair < pairs)
         tl.store(expert_of_tile + row, chosen, real)
-        tl.store(token_of_row + row, pair // CHOSEN, real)
+        tl.store(token_of_row + row, pair // TOP_K, real)
 
 
 @kernel(varying=["pairs"])
@@ -70,7 +70,7 @@ def count(experts: tensor, pairs: tensor, counts: tensor, STEP: constexpr) -> No
 def place(
     experts: tensor, pairs: tensor, counts: tensor, tile_rows: tensor,
     first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
-    CHOSEN: constexpr, LANES: constexpr, STEP: constexpr,
+    TOP_K: constexpr, LANES: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: experts. Each finds its own pairs, in order. `STEP` is at least a tile."""
     take_turn()
@@ -91,6 +91,6 @@ def place(
         mine = (chosen == expert).to(tl.int32)
         row = next_row + tl.cumsum(mine, 0) - 1
         tl.store(row_of_pair + pair, row, mine == 1)
-        tl.store(token_of_row + row, pair // CHOSEN, mine == 1)
+        tl.store(token_of_row + row, pair // TOP_K, mine == 1)
         next_row += tl.sum(mine, 0)
     tl.store(token_of_row + next_row + step, -1, next_row + step < last * tile_rows)
