@@ -60,7 +60,7 @@ class ScriptedEngine:
         return self.session._sequence.tokens
 
     def serving(self, cache):
-        proposer = SimpleNamespace(extend=lambda step: list(step.values()), stepped=lambda: None)
+        proposer = SimpleNamespace(propose=lambda step: list(step.values()), end_step=lambda: None)
         return Scheduler(self, self.kv_cache, proposer, cache, self.slots)
 
     def forward(self, entries, top_k_only=False):
