@@ -38,7 +38,7 @@ class AddressTable:
         self.layers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._known = dict[int, np.ndarray]()  # by layer
 
-    def stacks(self, layer: int, experts: range) -> list[ExpertMatrices]:
+    def matrices(self, layer: int, experts: range) -> list[ExpertMatrices]:
         addresses = self.layers[layer][experts.start : experts.stop].unbind(1)
         return list(map(ExpertMatrices, self._layouts[layer].matrices, repeat(self._memory), addresses))
 

@@ -36,19 +36,19 @@ class WeightSource(Protocol):
 
 
 class ResidentWeights(WeightSource):
-    """Experts that never leave the device. `stacks` gives the matrices of some of a layer's."""
+    """Experts that never leave the device. `matrices` gives the matrices of some of a layer's."""
 
     def __init__(
         self,
         specs: Sequence[MoESpec],
         plan: WorkspacePlan,
-        stacks: Callable[[int, range], list[ExpertMatrices]],
+        matrices: Callable[[int, range], list[ExpertMatrices]],
     ) -> None:
-        self._specs, self._plan, self._stacks = specs, plan, stacks
+        self._specs, self._plan, self._matrices = specs, plan, matrices
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
         for experts in _ranges(self._specs[layer].count, self._plan.group_size(self._specs[layer])):
-            yield experts, self._stacks(layer, experts)
+            yield experts, self._matrices(layer, experts)
 
 
 @dataclass
@@ -96,7 +96,7 @@ class HostStreamer(WeightSource):
             transfer = self._sent.popleft()
             with self._invalidating_on_failure():
                 self._transfers.wait(transfer.arrival)
-            yield transfer.experts, self.table.stacks(layer, transfer.experts)
+            yield transfer.experts, self.table.matrices(layer, transfer.experts)
             if transfer.buffer is not None:
                 self._free.append((transfer.buffer, self._transfers.mark()))
                 self._send_waiting()
@@ -207,7 +207,7 @@ class DeviceFetcher(WeightSource):
         size = min(plan.group_size(spec), spec.count if plan.tokens * spec.top_k <= room else room)
         for experts in _ranges(spec.count, size):
             self._bring(layer, experts)
-            yield experts, self._table.stacks(layer, experts)
+            yield experts, self._table.matrices(layer, experts)
 
     def _bring(self, layer: int, experts: range) -> None:
         kernels, cache, orders, stager = (

@@ -105,7 +105,7 @@ class WeightStreamer:
         with ExitStack() as stack:
             if plan.transfer is TransferMode.RESIDENT:
                 yield ResidentWeights(
-                    arena.plan.footprint.moe_specs, plan.workspace, arena.short.table.stacks
+                    arena.plan.footprint.moe_specs, plan.workspace, arena.short.table.matrices
                 )
             elif self.fetch and plan.transfer is TransferMode.DEVICE_ON_DEMAND:
                 if not isinstance(outer, DeviceFetcher):  # else the device has the table already

@@ -43,11 +43,6 @@ class ExecutionPlan:
     graph: GraphMode
     read_only_cache: bool  # it is interleaved with a prefill, which relies on the expert cache
 
-    @property
-    def batch_invariant(self) -> bool:
-        """Whether each token gets the bits that it would get alone."""
-        return self.workspace.tokens <= MAX_GEMV_TOKENS and not self.cpu_experts
-
 
 def plan_execution(
     memory: MemoryPlan,

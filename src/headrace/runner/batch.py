@@ -25,7 +25,7 @@ from headrace.planner.workspace import CHUNK_TOKENS
 
 PADDED_SEGMENTS = 4
 Rows = tuple[Layout, Tensor]  # of a table, and uint8 [tokens, bytes]
-_NOWHERE = array("q", [NO_INDEX])
+_NO_INDEX = array("q", [NO_INDEX])
 
 
 @dataclass(frozen=True)
@@ -66,37 +66,37 @@ class ForwardBatch:
 
     def __init__(self, entries: Sequence[BatchEntry], rows: int, *, padded: bool) -> None:
         self.entries, self.rows, size = entries, rows, CHUNK_TOKENS
-        segments, ids, positions, cells = list[SequenceSlice](), array("q"), array("q"), array("q")
+        segments, ids, positions, kv_indices = list[SequenceSlice](), array("q"), array("q"), array("q")
         for entry in entries:
-            own, cell = entry.positions, entry.sequence.kv_start
+            own, kv_start = entry.positions, entry.sequence.kv_start
             segments += _segments(entry, len(ids), size)
             ids.fromlist(entry.tokens)
             positions.extend(own)
-            cells.extend(range(cell + own.start, cell + own.stop))
-        real, spans = len(ids), segments
+            kv_indices.extend(range(kv_start + own.start, kv_start + own.stop))
+        real, slices = len(ids), segments
         if len(segments) > len(entries) and not any(entry.num_drafts for entry in entries):
-            spans = [
+            slices = [
                 _joined(list(own))
                 for _, own in groupby(segments, lambda segment: (segment.row // size, segment.kv_start))
             ]
         if fills_up := padded and len(entries) == 1 and MAX_GEMV_TOKENS < rows <= size:
-            empty = spans[0]._replace(tokens=0, past=entries[0].positions.stop, source=spans[0].target)
+            empty = slices[0]._replace(tokens=0, past=entries[0].positions.stop, source=slices[0].target)
             segments = segments + [empty] * (PADDED_SEGMENTS - len(segments))
 
-        self.slices = [slice(at, at + size if at + size < real else rows) for at in range(0, real, size)]
-        self._tables = _tables(spans, rows, size) + _tables(segments, rows, size)
+        self.chunk_rows = [slice(at, at + size if at + size < real else rows) for at in range(0, real, size)]
+        self._tables = _tables(slices, rows, size) + _tables(segments, rows, size)
         if fills_up:
             self._tables[-1] = self._tables[-1]._replace(longest=rows)
         zeros, fields = array("q", [0]) * (rows - real), array("i")
         for table in self._tables:
-            fields.extend(chain(*table.spans))
-        self.data = b"".join((ids, zeros, positions, zeros, cells, _NOWHERE * (rows - real), fields))
+            fields.extend(chain(*table.slices))
+        self.data = b"".join((ids, zeros, positions, zeros, kv_indices, _NO_INDEX * (rows - real), fields))
         self.ids = np.frombuffer(self.data, np.int64, rows)
 
     @property
     def shape(self) -> tuple[object, ...]:
         """All that a pass's launches depend on, but for where a `sole` slice lies."""
-        return self.rows, *((len(table.spans), table.longest) for table in self._tables)
+        return self.rows, *((len(table.slices), table.longest) for table in self._tables)
 
     @property
     def sole(self) -> SequenceSlice | None:
@@ -106,22 +106,24 @@ class ForwardBatch:
         """`data` is where the device has, or will have, a copy of this one's."""
         columns = data[: 3 * self.ids.nbytes].view(torch.int64).view(3, -1)
         fields = data[columns.nbytes :].view(torch.int32).view(-1, len(SequenceSlice._fields))
-        parts = zip(fields.split([len(table.spans) for table in self._tables]), self._tables, strict=True)
+        parts = zip(fields.split([len(table.slices) for table in self._tables]), self._tables, strict=True)
         tables = [SliceTable(part, table.longest, table.sole) for part, table in parts]
         chunks = []
-        for own, spans, segments in zip(self.slices, tables, tables[len(self.slices) :], strict=False):
-            ids, positions, cells = columns[:, own].unbind()
-            chunks.append(Chunk(own, Batch(ids, positions, cells, spans, segments)))
+        for own, slices, segments in zip(
+            self.chunk_rows, tables, tables[len(self.chunk_rows) :], strict=False
+        ):
+            ids, positions, kv_indices = columns[:, own].unbind()
+            chunks.append(Chunk(own, Batch(ids, positions, kv_indices, slices, segments)))
         return chunks
 
 
 class _Table(NamedTuple):
-    spans: list[SequenceSlice]  # whose rows count from the chunk's first
+    slices: list[SequenceSlice]  # whose rows count from the chunk's first
     longest: int
 
     @property
     def sole(self) -> SequenceSlice | None:
-        return self.spans[0] if len(self.spans) == 1 else None
+        return self.slices[0] if len(self.slices) == 1 else None
 
 
 def _segments(entry: BatchEntry, row: int, size: int) -> list[SequenceSlice]:
@@ -132,9 +134,9 @@ def _segments(entry: BatchEntry, row: int, size: int) -> list[SequenceSlice]:
     segments, source = [], entry.sequence.recurrent_states[start]
     for first, last in pairwise(edges):
         target = entry.recurrent_states.get(last, entry.recurrent_states[stop])
-        slots = source.state_index or 0, target.state_index or 0
+        states = source.state_index or 0, target.state_index or 0
         segments.append(
-            SequenceSlice(row + first - start, last - first, entry.sequence.kv_start, first, *slots)
+            SequenceSlice(row + first - start, last - first, entry.sequence.kv_start, first, *states)
         )
         source = target
     return segments
@@ -146,12 +148,12 @@ def _joined(segments: list[SequenceSlice]) -> SequenceSlice:
     )
 
 
-def _tables(spans: list[SequenceSlice], rows: int, size: int) -> list[_Table]:
+def _tables(slices: list[SequenceSlice], rows: int, size: int) -> list[_Table]:
     """One for each chunk. A sole slice may be as long as the chunk, when a graph is replayed."""
     tables = []
-    for chunk, group in groupby(spans, lambda span: span.row // size):
-        own = [span._replace(row=span.row % size) if chunk else span for span in group]
-        longest = min(size, rows - chunk * size) if len(own) == 1 else max(span.tokens for span in own)
+    for chunk, group in groupby(slices, lambda one: one.row // size):
+        own = [one._replace(row=one.row % size) if chunk else one for one in group]
+        longest = min(size, rows - chunk * size) if len(own) == 1 else max(one.tokens for one in own)
         tables.append(_Table(own, longest))
     return tables
 
@@ -174,7 +176,7 @@ class InputReader:
     def embeddings(self, batch: ForwardBatch) -> Iterator[list[Rows]]:
         """Each table's rows, for each chunk in turn."""
         ngrams = [self._ngrams(self._model.ngrams, batch)] if self._model.ngrams else []
-        for own in batch.slices:
+        for own in batch.chunk_rows:
             found = [self._look_up(table, batch.ids[own]) for table in self._model.embeddings]
             yield found + [(layout, rows[own]) for layout, rows in ngrams]
 

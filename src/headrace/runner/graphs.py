@@ -149,7 +149,7 @@ class _GraphBreaks(WeightSource):
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
         experts = range(len(self._routings[layer].counts))
-        yield experts, self._host.table.stacks(layer, experts)
+        yield experts, self._host.table.matrices(layer, experts)
 
 
 class CpuGraphs:

@@ -43,12 +43,12 @@ def run_experts(
     if dequantize_once and spec.quantized_input_bytes:  # the GEMMs are in int8
         kernels.quantize_activations(routing.inputs, inputs := ops.alloc_int8(routing.inputs))
         quantized, dtypes = ops.alloc_int8(hidden), [torch.int8] * len(dtypes)
-    for group, stacks in weights.groups(layer):
+    for group, matrices in weights.groups(layer):
         if dequantize_once:
             assert ops.dequant is not None
-            stacks = ops.dequant.experts(stacks, dtypes, tiling.counts[group.start : group.stop])
-        parts = zip(stacks, experts.projections, strict=True)
-        *gate, up, down = (stack._replace(affine=projection.affine(ops)) for stack, projection in parts)
+            matrices = ops.dequant.experts(matrices, dtypes, tiling.counts[group.start : group.stop])
+        parts = zip(matrices, experts.projections, strict=True)
+        *gate, up, down = (matrix._replace(affine=projection.affine(ops)) for matrix, projection in parts)
         for skip in range(0, max_tiles(spec, plan.tokens, len(group)), tiles):
             window = TileWindow(tiling, group, skip, tiles)
             kernels.expert_up(inputs, experts.activation, gate[0] if gate else None, up, window, hidden)

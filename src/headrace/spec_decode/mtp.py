@@ -20,8 +20,8 @@ class MtpProposer:
 
     def __init__(self, runner: ModelRunner, head: MtpHead) -> None:
         self._runner, self._head, self._plan = runner, head, runner.memory_plan.workspace_for(1)
-        self._spec, stacks = moe_spec_of(head.experts, runner.backend), _resident_stacks(runner, head)
-        self._weights = ResidentWeights([self._spec], self._plan, lambda layer, experts: stacks)
+        self._spec, matrices = moe_spec_of(head.experts, runner.backend), _resident_matrices(runner, head)
+        self._weights = ResidentWeights([self._spec], self._plan, lambda layer, experts: matrices)
         self._table, device = runner.model.embeddings[0], runner.backend.device
         # The token's id, position and KV index, its slice, and its embedding: all that changes between calls.
         sizes = [32, 32, self._table.layout.row_bytes]
@@ -72,11 +72,11 @@ class MtpProposer:
             self._best[0], self._best[1] = draft, 1 / logits.sub_(peak).exp_().sum()
 
 
-def _resident_stacks(runner: ModelRunner, head: MtpHead) -> list[ExpertMatrices]:
-    arena, count, stacks = runner.arena, head.experts.count, []
+def _resident_matrices(runner: ModelRunner, head: MtpHead) -> list[ExpertMatrices]:
+    arena, count, matrices = runner.arena, head.experts.count, []
     for weight in head.experts.matrices:
         data = arena.places.matrices[head.expert_weights[weight.tensor.name]].data
         first = arena.address(data) + weight.first_row * weight.layout.row_bytes
         addresses = first + len(data) // count * torch.arange(count, device=data.device)
-        stacks.append(ExpertMatrices(weight.layout, arena.memory, addresses))
-    return stacks
+        matrices.append(ExpertMatrices(weight.layout, arena.memory, addresses))
+    return matrices

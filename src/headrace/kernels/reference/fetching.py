@@ -21,9 +21,9 @@ class FetchingKernels:
         table: Tensor,
         misses: Tensor,
     ) -> None:
-        """Find a place for each of the `experts` that has tokens, and enter it in the layer's `table`.
+        """Finds a place for each of the `experts` that has tokens, and enters it in the layer's `table`.
 
-        An absent one takes the least recently used slot that the layer does not want now, or else the next
+        A miss takes the least recently used cache index that the layer does not want now, or else the next
         place from `buffer` on. `misses` gets their count, and then each one's number and place.
         """
         owners, last_used, wanted = cache.owners.numpy(), cache.used.numpy(), tiling.counts.numpy() > 0
@@ -43,7 +43,7 @@ class FetchingKernels:
     def request_staging(
         self, layer: int, misses: Tensor, cache: DeviceLayerCache, queue: StagingQueue
     ) -> None:
-        """Ask the CPU to copy what `update_lru` ordered into pinned memory."""
+        """Asks the CPU to copy what `update_lru` ordered into pinned memory."""
         if (count := int(misses[0])) and not queue.progress[words.GAVE_UP]:
             queue.experts[:count], queue.ready[:count] = misses[1 : 1 + 2 * count : 2], 0
             queue.header[words.LAYER], queue.header[words.EXPERTS] = layer, count
@@ -57,9 +57,9 @@ class FetchingKernels:
         limit: int | None,
         queue: StagingQueue | None,
     ) -> None:
-        """Copy from the host what `update_lru` ordered: from the `queue`'s buffer, if there is one.
+        """Copies from the host what `update_lru` ordered: from the `queue`'s buffer, if there is one.
 
-        A card takes no more than `limit` bytes a second.
+        A GPU takes no more than `limit` bytes a second.
         """
         for entry, (expert, place) in enumerate(misses[1 : 1 + 2 * int(misses[0])].view(-1, 2).tolist()):
             deadline = time.monotonic() + (queue.timeout if queue else 0)
