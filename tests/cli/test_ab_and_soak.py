@@ -42,8 +42,8 @@ def start(monkeypatch):
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """NVML, for a card that hides its count of replays."""
+def gpu(monkeypatch):
+    """NVML, for a GPU that hides its count of replays."""
 
     def hidden(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -54,7 +54,7 @@ def card(monkeypatch):
     for name, reading in {
         "Init": lambda: None,
         "DeviceGetHandleByIndex": lambda index: index,
-        "DeviceGetName": lambda _: "Test card",
+        "DeviceGetName": lambda _: "Test GPU",
         "DeviceGetMemoryInfo": lambda _: state,
         "DeviceGetComputeRunningProcesses": lambda _: state.processes or hidden(_),
         "DeviceGetTemperature": lambda *_: state.celsius,
@@ -84,10 +84,10 @@ def test_a_against_a_finds_nothing_on_a_noisy_machine_that_drifts(cli, start):
     assert all(test["drift"] < 0.75 for test in tests)
 
 
-@pytest.mark.parametrize("dialect", ["native", "openai"])
-def test_a_planted_slowdown_is_found_under_a_larger_drift(cli, start, dialect):
+@pytest.mark.parametrize("api", ["native", "openai"])
+def test_a_planted_slowdown_is_found_under_a_larger_drift(cli, start, api):
     machine = Machine(noise=0.01, drift=0.005)
-    urls = start(Simulated(machine), Simulated(machine, 1 / 0.9, dialect))
+    urls = start(Simulated(machine), Simulated(machine, 1 / 0.9, api))
     result = cli("ab", *urls, "-p", 500, "-n", 8, "--fail-slower", 5, "--json", status=1)
     for test in json.loads(result.out)["tests"]:
         assert test["verdict"] == "B is slower" and test["low"] < 0.9 < test["high"] and test["drift"] < 0.9
@@ -95,7 +95,7 @@ def test_a_planted_slowdown_is_found_under_a_larger_drift(cli, start, dialect):
     cli("ab", *urls, "-p", 500, "-n", 0, "--fail-slower", 15)
 
 
-def test_visits_alternate_on_the_same_ids_and_cold_runs_stand_apart(cli, start, card, tmp_path):
+def test_visits_alternate_on_the_same_ids_and_cold_runs_stand_apart(cli, start, gpu, tmp_path):
     machine = Machine()
     a, b = Simulated(machine), Simulated(machine, 0.5, "openai", text="waves")
     ledger = ["--ledger", tmp_path / "l.jsonl", "--names", "old,new"]
@@ -121,7 +121,7 @@ def test_visits_alternate_on_the_same_ids_and_cold_runs_stand_apart(cli, start, 
     assert [row.get("bytes_moved") for row in rows] == [10**9, None, None, None]
     assert rows[0]["io"]["read_gbps"] == pytest.approx(1)
     assert [(row["engine"], row["cold"], round(row["ttft_s"], 6), row["gpu"]) for row in rows] == [
-        (engine, cold, seconds + 5 * cold, "Test card")
+        (engine, cold, seconds + 5 * cold, "Test GPU")
         for engine, seconds in (("old", 0.5), ("new", 0.25))
         for cold in (False, True)
     ]
@@ -129,23 +129,23 @@ def test_visits_alternate_on_the_same_ids_and_cold_runs_stand_apart(cli, start, 
 
 def test_the_agent_is_timed_as_a_whole_with_the_cache_on(cli, start):
     machine = Machine()
-    urls = start(Simulated(machine), Simulated(machine, dialect="openai"))
+    urls = start(Simulated(machine), Simulated(machine, api="openai"))
     flags = ["-p", 0, "-n", 0, "--agent", "--agent-sizes", "1000,50,11", "-r", 1, "--json"]
     (test,) = json.loads(cli("ab", *urls, *flags).out)["tests"]
-    # A turn also reads the last token of the reply before it, or all of one whose ids were not given.
+    # A turn also prefills the last token of the reply before it, or all of one whose ids were not given.
     assert test["a_seconds"] == pytest.approx(1 + 20 * 0.051 + 21 * 0.1)
     assert test["b_seconds"] == pytest.approx(1 + 20 * 0.061 + 21 * 0.1)
     assert (test["n_prompt"], test["n_gen"], test["n_turns"]) == (2000, 231, 20)
 
 
-@pytest.mark.parametrize("dialect", ["native", "openai"])
+@pytest.mark.parametrize("api", ["native", "openai"])
 @pytest.mark.parametrize(
-    ("habit", "message"),
-    [({"most_written": 3}, "wrote 3 tokens of 8"), ({"always_caches": True}, "reused 99")],
+    ("behavior", "message"),
+    [({"max_generated": 3}, "generated 3 tokens of 8"), ({"always_caches": True}, "reused 99")],
 )
-def test_a_server_that_skips_work_is_refused(cli, start, dialect, habit, message):
-    server = Simulated(Machine(), dialect=dialect)
-    vars(server).update(habit)
+def test_a_server_that_skips_work_is_refused(cli, start, api, behavior, message):
+    server = Simulated(Machine(), api=api)
+    vars(server).update(behavior)
     complete = server._complete
     server._complete = lambda body: complete(body) and complete(body)  # as if it had seen every prompt before
     (url,) = start(server)
@@ -216,21 +216,26 @@ def test_a_server_that_a_script_started_is_given_time_to_end(cli, tmp_path, monk
 def test_a_steady_server_passes_a_soak(cli, start):
     machine = Machine()
     result = cli("soak", *start(Simulated(machine)), *SOAK, "-np", 3, "--pid", os.getpid(), "--json")
-    spells = load(result.out)
-    assert 20 <= spells[-1]["ended_s"] < 24 and not any(spell["errors"] for spell in spells)
-    abandoned = sum(spell["mishaps"] for spell in spells) // 2
+    intervals = load(result.out)
+    assert 20 <= intervals[-1]["ended_s"] < 24 and not any(interval["errors"] for interval in intervals)
+    abandoned = sum(interval["mishaps"] for interval in intervals) // 2
     assert abandoned == sum("stream" in body for _, body in machine.requests) > 0
-    assert sum(spell["requests"] for spell in spells) == len(machine.requests) - abandoned - len(spells) - 1
-    assert [spell["probe_s"] for spell in spells] == pytest.approx([len(PROBE) / 1000 + 0.31] * len(spells))
-    assert 2**20 < spells[-1]["private_bytes"] < psutil.Process().memory_info().rss
+    assert (
+        sum(interval["requests"] for interval in intervals)
+        == len(machine.requests) - abandoned - len(intervals) - 1
+    )
+    assert [interval["probe_s"] for interval in intervals] == pytest.approx(
+        [len(PROBE) / 1000 + 0.31] * len(intervals)
+    )
+    assert 2**20 < intervals[-1]["private_bytes"] < psutil.Process().memory_info().rss
 
 
-def test_a_soak_shows_a_card_that_throttles_and_memory_that_grows(cli, start, card, monkeypatch):
+def test_a_soak_shows_a_gpu_that_throttles_and_memory_that_grows(cli, start, gpu, monkeypatch):
     server, sizes = Simulated(Machine()), count(GIB, GIB)
 
     def overheat():
-        server.slowness, card.celsius, card.used = 3, 88, 3 * GIB
-        card.reasons = pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
+        server.slowness, gpu.celsius, gpu.used = 3, 88, 3 * GIB
+        gpu.reasons = pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
 
     after(server, 50, overheat)
     monkeypatch.setattr(soak, "private_bytes", lambda _: next(sizes))
@@ -239,7 +244,7 @@ def test_a_soak_shows_a_card_that_throttles_and_memory_that_grows(cli, start, ca
     assert first.endswith("| 1,024 | 1,024 | 50 |  | PCIe 4 x8 | 0 |") and "| 3,072 | 88 | heat |" in last
     assert float(re.search(r"against first: (.*)%", result.err)[1]) < -50
     assert (
-        f"RAM grew by {1024 * (len(lines) - 2):,} MiB.\nGPU memory (the whole card's) grew by 2,048 MiB."
+        f"RAM grew by {1024 * (len(lines) - 2):,} MiB.\nGPU memory (the whole GPU's) grew by 2,048 MiB."
         in result.err
     )
 
@@ -249,11 +254,11 @@ def test_a_soak_shows_a_card_that_throttles_and_memory_that_grows(cli, start, ca
     [([os.getpid(), 1], 3, 5), ([1], 3, 3), ([], 3, 3), ([], 0, GIB)],
     ids=["listed", "under another id", "hidden", "hidden, and not Headrace"],
 )
-def test_a_soak_counts_the_servers_own_gpu_memory(cli, start, card, listed, own, counted):
+def test_a_soak_counts_the_servers_own_gpu_memory(cli, start, gpu, listed, own, counted):
     server = Simulated(Machine())
-    server.device_bytes, card.processes = own, [SimpleNamespace(pid=pid, usedGpuMemory=5) for pid in listed]
+    server.device_bytes, gpu.processes = own, [SimpleNamespace(pid=pid, usedGpuMemory=5) for pid in listed]
     result = cli("soak", *start(server), "--duration", 1, "--pid", os.getpid(), "--json")
-    assert [spell["gpu_bytes"] for spell in load(result.out)] == [counted]
+    assert [interval["gpu_bytes"] for interval in load(result.out)] == [counted]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ def prefill(cli, tiny_gguf, tmp_path, monkeypatch):
     return lambda flags, **more: cli("prefill", tiny_gguf, "-c", 128, "-dev", "cpu", *flags.split(), **more)
 
 
-def test_llama_server_has_only_the_last_token_left_to_read(prefill, tiny_gguf, tmp_path):
+def test_llama_server_has_only_the_last_token_left_to_prefill(prefill, tiny_gguf, tmp_path):
     with decode_server(tiny_gguf, tmp_path, "-np 2 -fa off") as server:
         server.slot("save", "empty")
         assert "an empty slot" in prefill("-f text --save-slot out --slot-like empty", status=1).err

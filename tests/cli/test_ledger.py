@@ -11,7 +11,7 @@ from support.ledgers import BASE, load, row, save
 from headrace.bench.ledger import file
 from headrace.bench.ledger.row import parse_row
 
-TIMINGS = "model,expert_gib,prompt_tokens,cold,card_s,cpu_s\n70,2,1000,TRUE,4,8\n70,2,2000,false,2.5,\n"
+TIMINGS = "model,expert_gib,prompt_tokens,cold,cuda_s,cpu_s\n70,2,1000,TRUE,4,8\n70,2,2000,false,2.5,\n"
 STATED = ["--set", "date=2026-01-02", "--set", "store=ram-all"]
 
 
@@ -97,9 +97,9 @@ def test_timings_are_imported_once_with_their_hash(cli, text):
         cli("ledger", "import", "t.csv", *STATED, "-o", "l")
     rows = load(Path("l").read_text())
     assert [(r["model"], r["engine"], r["cold"], r["ttft_s"], r["prefill_tok_s"]) for r in rows] == [
-        ("70", "card", True, 4, 250),
+        ("70", "cuda", True, 4, 250),
         ("70", "cpu", True, 8, 125),
-        ("70", "card", False, 2.5, 800),
+        ("70", "cuda", False, 2.5, 800),
     ]
     assert rows[0]["source"]["sha256"] == hashlib.sha256(text.encode()).hexdigest()
     assert (rows[0]["expert_bytes"], rows[0]["derived"], rows[0]["gpu"]) == (
@@ -115,10 +115,10 @@ def test_timings_are_imported_once_with_their_hash(cli, text):
         (TIMINGS.replace("2.5", "2,5"), "t.csv:3: there are 7 cells under 6 columns"),
         (TIMINGS.replace("2000", "2.000"), "t.csv:3: prompt_tokens is '2.000', which may be 2 or 2000"),
         (TIMINGS.replace("2.5", "0"), "ttft_s is 0"),
-        (TIMINGS.replace("70,2,2000", "70,2 GiB,2000"), "t.csv:3, card_s: expert_gib is '2 GiB'"),
-        (TIMINGS.replace("cpu_s", "card_s"), "two columns 'card_s'"),
+        (TIMINGS.replace("70,2,2000", "70,2 GiB,2000"), "t.csv:3, cuda_s: expert_gib is '2 GiB'"),
+        (TIMINGS.replace("cpu_s", "cuda_s"), "two columns 'cuda_s'"),
         (TIMINGS.replace("model", "name"), "model is missing\nGive what the file does not say with --set"),
-        ("model,prompt_tokens,card_tok_s\nmill,1000,250\n", "no column prefill_tok_s, ttft_s or ENGINE_s"),
+        ("model,prompt_tokens,cuda_tok_s\nmill,1000,250\n", "no column prefill_tok_s, ttft_s or ENGINE_s"),
         ("tokens,seconds\n1,2\n", "has no column prompt_tokens"),
         ('[{"n_prompt": 5}]', "t.csv, test 1: model_filename is missing"),
         ("[]", "no timings"),
@@ -248,7 +248,7 @@ def test_refresh_writes_what_is_stale(cli):
     assert "| Overshot | 500 |" in Path("page.md").read_text()
 
 
-def test_a_file_that_is_replaced_keeps_its_link_permissions_and_line_ends(cli):
+def test_a_file_that_is_replaced_keeps_its_symlink_permissions_and_line_ends(cli):
     save(Path("l"), [row()]).chmod(0o600)
     cli("ledger", "merge", save(Path("more"), [row(2000)]), "-o", "l")
     assert Path("l").stat().st_mode & 0o777 == 0o600

@@ -67,13 +67,13 @@ def test_numbers(imported, delimiter, lines, flags, numbers):
         (",", ["512.000|5.986"], "prompt_tokens is '512.000', which may be 512 or 512000"),
     ],
 )
-def test_a_number_with_two_readings_is_refused(imported, delimiter, lines, message):
+def test_a_number_that_is_ambiguous_is_refused(imported, delimiter, lines, message):
     error = imported(table(delimiter, *lines), *STATED, status=1)
     assert message in error and "--decimal comma" in error
 
 
 @pytest.mark.parametrize(("line", "rate"), [("11972|5.986|2", 5986), ("512|22.361|22.897", 22.361)])
-def test_the_time_beside_a_rate_settles_its_reading(imported, line, rate):
+def test_the_time_beside_a_rate_resolves_its_decimal_mark(imported, line, rate):
     (row,) = imported(table(";", line, columns="prompt_tokens|prefill_tok_s|ttft_s"), *STATED)
     assert row["prefill_tok_s"] == rate
 
@@ -115,7 +115,7 @@ def test_dates(imported, written, days):
     assert [row["date"] for row in imported(text, *STORE)] == [f"2026-{day}" for day in days]
 
 
-def test_a_date_with_two_readings_is_refused_only_where_it_matters(cli, imported):
+def test_a_date_that_is_ambiguous_is_refused_only_where_it_matters(cli, imported):
     text = table(",", "512|2|3/4/2026", columns="prompt_tokens|ttft_s|date")
     assert "t.csv:2: date is '3/4/2026', which may be 2026-03-04 or 2026-04-03" in imported(
         text, *STORE, status=1

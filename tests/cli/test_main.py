@@ -73,7 +73,7 @@ def test_every_flag_is_in_the_help_and_the_manual(cli):
         ("perplexity -m a.gguf --kl-divergence --kl-divergence-base b.kld", "cannot read b.kld"),
         ("perplexity -m a.gguf -f text.txt --kl-divergence-base text.txt", "will not overwrite text.txt"),
         ("perplexity -m a.gguf -f text.txt --kl-divergence-base no/b.kld", "cannot write no/b.kld"),
-        ("synth qwen out.gguf", "no stand-in named 'qwen'; choose from qwen3moe-30b"),
+        ("synth qwen out.gguf", "no synthetic model named 'qwen'; choose from qwen3moe-30b"),
         ("synth qwen3moe-30b no/out.gguf --vocab 300", "cannot write no/out.gguf"),
     ],
 )

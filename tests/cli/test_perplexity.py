@@ -10,7 +10,7 @@ from headrace.engine.engine import Engine
 from headrace.formats.kl_base import KlBase, write_kl_base
 
 NUMBER = re.compile(r" *(-?\d+\.\d+)")
-LENGTH = 75  # odd, and its 37 scored tokens are more than a slab
+LENGTH = 75  # odd, and its 37 scored tokens are more than one batch of rows
 
 
 def theirs(model, *flags):

@@ -18,14 +18,14 @@ def test_the_plan_is_the_engines(cli, heavy_gguf):
     flags = "--device", "cpu", "-c", 256, "--vram", "20M"
     report = json.loads(cli("plan", heavy_gguf, *flags, "--json").out)
     with headrace.load(heavy_gguf, device="cpu", context=256, vram="20M") as engine:
-        plan, tiers, card = engine.plan, engine.tiers, report["bytes"]["card"]
-    assert (card.pop("budget"), sum(card.values())) == (20 << 20, plan.arena_bytes)
+        plan, tiers, gpu = engine.plan, engine.tiers, report["bytes"]["card"]
+    assert (gpu.pop("budget"), sum(gpu.values())) == (20 << 20, plan.arena_bytes)
     assert (report["longest_pass"], report["estimated"]) == (plan.longest_pass, [])
-    experts = [report["bytes"][place]["experts"] for place in ("card", "ram", "disk")]
+    experts = [report["bytes"][tier]["experts"] for tier in ("card", "ram", "disk")]
     assert experts == [tiers.card_bytes, tiers.ram_bytes, tiers.disk_bytes]
 
 
-def test_another_machine_is_labelled_an_estimate(cli, large):
+def test_another_machine_is_labeled_an_estimate(cli, large):
     flags = "--gpu", "RTX 3060", "--link", "thunderbolt", "--disk", "2GB/s", "--ram", "4G", "-p", "65536,2048"
     report, text = json.loads(cli("plan", large, *flags, "--json").out), cli("plan", large, *flags).out
     assert (report["estimated"], report["context"]) == (["gpu", "link", "disk"], 65536)
@@ -43,12 +43,12 @@ def test_a_budget_of_nothing_is_shown(cli, large):
     assert re.search(r"^RAM .* of 0B: embeddings", out, re.MULTILINE)
 
 
-def test_the_usual_lengths_stop_at_the_context(cli, large):
+def test_the_default_lengths_stop_at_the_context(cli, large):
     report = json.loads(cli("plan", large, "--gpu", "h100", "-c", 9000, "-d", 1000, "--json").out)
     assert [prompt["tokens"] for prompt in report["prompts"]] == [512, 2048, 8000]
 
 
-def test_a_depth_past_the_usual_context_leaves_room_for_a_prompt(cli, large):
+def test_a_depth_past_the_default_context_leaves_room_for_a_prompt(cli, large):
     report = json.loads(cli("plan", large, "--gpu", "h100", "-d", 100_000, "--json").out)
     assert ([prompt["tokens"] for prompt in report["prompts"]], report["context"]) == ([512], 100_512)
 

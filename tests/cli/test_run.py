@@ -10,7 +10,6 @@ from support import llama_cpp
 from support.gguf_edit import rewrite
 
 from headrace.cli import chat, run
-from headrace.cli import chat as reply
 from headrace.formats.gguf import GgufFile
 from headrace.runner.model_runner import ModelRunner
 from headrace.text.tokenizer import Tokenizer
@@ -38,9 +37,10 @@ def prompts(monkeypatch, tokenizer):
     """The text of each prompt that a chat sends."""
     sent, print_reply = [], chat.print_reply
 
-    def recording(session, request, stop):
-        sent.append(tokenizer.decode(request.prompt, special=True))
-        return print_reply(session, request, stop)
+    def recording(session, request, *stop):
+        if stop:  # only a chat passes it
+            sent.append(tokenizer.decode(request.prompt, special=True))
+        return print_reply(session, request, *stop)
 
     monkeypatch.setattr(chat, "print_reply", recording)
     return sent
@@ -55,10 +55,10 @@ def test_every_sampling_flag_means_what_it_does_to_llama_cpp(cli, tiny_gguf, tok
     saving = ["--prompt-cache", tmp_path / "session", "--prompt-cache-all"]
     llama_cpp.run(llama_cpp.tool("llama-completion"), *exact, *flags, "-n", 25, "-no-cnv", *saving)
     _, _, count, *ids = np.fromfile(tmp_path / "session", np.int32, 256).tolist()
-    written = ids[len(tokenizer.encode(PROMPT)) : count]  # the last was never read, and so is not saved
+    generated = ids[len(tokenizer.encode(PROMPT)) : count]  # the last was never fed back, and so is not saved
     result = cli("run", *flags, "-n", 24, "--device", "cpu", "--raw")
-    assert len(written) == 24
-    assert result.out == tokenizer.decode(written) + "\n"
+    assert len(generated) == 24
+    assert result.out == tokenizer.decode(generated) + "\n"
     assert re.search(r"Prompt: \d+ tokens, [\d.]+ t/s \| Generation: 24 tokens, [\d.]+ t/s", result.err)
 
 
@@ -79,7 +79,7 @@ def test_a_file_from_windows_reads_like_the_typed_prompt(cli, tiny_gguf, tmp_pat
 def asked(monkeypatch, cli, tiny_gguf, tokenizer):
     """Runs the command, and gives the user's message and what was said on standard error."""
     sent = []
-    monkeypatch.setattr(reply, "print_reply", lambda _, request: sent.append(request.prompt))
+    monkeypatch.setattr(chat, "print_reply", lambda _, request: sent.append(request.prompt))
     monkeypatch.setattr(run, "PIPE_WAIT", 0)
 
     def ask(*flags, stdin):
@@ -94,7 +94,7 @@ def test_piped_input_follows_the_prompt(asked, encoding):
     reading, writing = os.pipe()
     os.write(writing, "Grüße\r\n5 €\r\n".encode(encoding))
     os.close(writing)
-    assert asked("-p", "Summarise", stdin=reading)[0] == "Summarise\n\nGrüße\n5 €"
+    assert asked("-p", "Summarize", stdin=reading)[0] == "Summarize\n\nGrüße\n5 €"
 
 
 def test_each_source_of_the_prompt_is_read_once(asked, tmp_path):
@@ -143,7 +143,7 @@ def test_the_end_of_the_context_is_reported(cli, tiny_gguf, tokenizer):
     assert f"({length} tokens) exceeds the available context size ({length - 1} tokens)" in refused.err
 
 
-def test_a_chat_keeps_its_history_and_reads_only_what_is_new(cli, tiny_gguf, tokenizer, prompts):
+def test_a_chat_keeps_its_history_and_prefills_only_what_is_new(cli, tiny_gguf, tokenizer, prompts):
     first = asking(turn("system", "Be brief"), turn("user", "one\ntwo"))
     answer = cli("run", tiny_gguf, *GREEDY, "-n", 4, "--raw", "-p", first).out.removesuffix("\n")
     typed = b"\xef\xbb\xbfone\\\r\ntwo\r\n\r\nthree\r\n/clear\r\nfour"
@@ -177,7 +177,7 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monk
 
     monkeypatch.setattr(ModelRunner, "forward", pressing)
     result = cli("run", tiny_gguf, *GREEDY, "-n", 8, "--spec-type", "none", stdin=b"one\ntwo\n")
-    kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped while reading, a message is dropped
+    kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped during prefill, a message is dropped
     assert prompts[1] == asking(*kept, turn("user", "two"))
     assert re.findall(r"Generation: (\d+)", result.err) == ["8"]
     assert signal.getsignal(signal.SIGINT) is handler

@@ -6,7 +6,7 @@ BASE = {
     "dataset": "mill",
     "family": "wheel",
     "model": "Overshot",
-    "gpu": "a card",
+    "gpu": "a GPU",
     "protocol": "made up",
     "store_detail": "in memory",
     "source": {"repo": "mill/ledger", "commit": "ab" * 20, "path": "runs.json"},

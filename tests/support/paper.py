@@ -1,4 +1,4 @@
-"""Full-size stand-ins that are only a header, planned for cards that are only a data sheet."""
+"""Full-size synthetic models that are only a header, planned for GPUs that are only a datasheet."""
 
 from functools import cache
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Benchmarks, perplexity, kernel checks and stand-in models."""
+"""Benchmarks, perplexity, plan reports, kernel checks and synthetic models."""

@@ -1,6 +1,7 @@
-"""Perplexity, and divergence from another run, by llama-perplexity's method.
+"""Perplexity and KL divergence, by llama-perplexity's method.
 
-A text is cut into chunks. Each is read from an empty state, and only its second half is scored.
+A text is split into chunks. Each is prefilled from an empty state, and only its second half is scored.
+The report has llama-perplexity's labels and spacing, because scripts search for them.
 """
 
 import math
@@ -16,21 +17,30 @@ from headrace.errors import HeadraceError
 from headrace.formats.kl_base import LOG_PROB_RANGE, KlBase, write_kl_base
 from headrace.progress import Progress, silent
 
-SLAB_ROWS = 16  # predictions worked on at once, so that little is held beside one chunk's logits
+BATCH_ROWS = 16  # rows of logits converted to float64 at once, to bound memory
 STAGE = "Scoring"
+_HEADING = (
+    "chunk             PPL               ln(PPL(Q)/PPL(base))          KL Divergence"
+    "              Δp RMS            Same top p"
+)
+
+_UPPER = {"Maximum": 100, "99.9%": 99.9, "99.0%": 99, "95.0%": 95, "90.0%": 90}
+_LOWER = {"10.0%": 10, " 5.0%": 5, " 1.0%": 1, " 0.1%": 0.1, "Minimum": 0}
+_DIVERGENCE_PERCENTILES = {**_UPPER, "Median": 50, **_LOWER}
+_CHANGE_PERCENTILES = {**_UPPER, "75.0%": 75, "Median": 50, "25.0%": 25, **_LOWER}
 
 
 class Comparison(NamedTuple):
-    """Each field has one value for each scored token."""
+    """A run against a base run. Each field is [scored tokens]."""
 
-    loss: np.ndarray  # the negative log-probability of the right token
+    loss: np.ndarray  # the negative log-probability of the target token
     base_loss: np.ndarray
     divergence: np.ndarray
-    same_top: np.ndarray  # 1 where both runs like the same token best, else 0
+    same_top: np.ndarray  # 1 where both runs have the same argmax, else 0
 
 
-def cut_into_chunks(tokens: list[int], length: int, source: Path) -> np.ndarray:
-    """[chunks, length]. Tokens after the last whole chunk are dropped."""
+def split_into_chunks(tokens: list[int], length: int, source: Path) -> np.ndarray:
+    """Returns [chunks, length]. Tokens after the last whole chunk are dropped."""
     if len(tokens) < 2 * length:
         raise HeadraceError(
             f"{source} has {len(tokens)} tokens, and chunks of {length} need at least {2 * length}; "
@@ -49,8 +59,8 @@ def score(
         for done, chunk in enumerate(chunks):
             progress(STAGE, done, len(chunks))
             parts = [losses]
-            for log_probs, answers in _predictions(engine, chunk):
-                parts.append(_loss(log_probs, answers))
+            for log_probs, targets in _predictions(engine, chunk):
+                parts.append(_loss(log_probs, targets))
                 if save:
                     save(log_probs)
             losses = np.concatenate(parts)
@@ -72,48 +82,37 @@ def compare(
     for done, chunk in enumerate(chunks):
         progress(STAGE, done, len(chunks))
         parts = [table]
-        for log_probs, answers in _predictions(engine, chunk):
-            parts.append(np.stack(_compare(log_probs, base.log_probs(scored, len(answers)), answers)))
-            scored += len(answers)
+        for log_probs, targets in _predictions(engine, chunk):
+            parts.append(np.stack(_compare(log_probs, base.log_probs(scored, len(targets)), targets)))
+            scored += len(targets)
         table = np.concatenate(parts, axis=1)
         yield Comparison(*table)
 
 
 def _predictions(engine: Engine, chunk: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Slabs of log-probabilities, [rows, vocabulary], each with the tokens that came next, [rows]."""
+    """Yields batches of log-probabilities, [rows, vocabulary], with their target tokens, [rows]."""
     ids, first = chunk[:-1].tolist(), len(chunk) // 2
     if engine.tokenizer.adds_bos:
         ids[0] = engine.tokenizer.bos  # for the model only: a base file keeps the text's own token
-    logits, answers = engine.logits(ids, first), chunk[first + 1 :]
-    for start in range(0, len(answers), SLAB_ROWS):
-        rows = slice(start, start + SLAB_ROWS)
-        yield logits[rows].double().log_softmax(dim=1).numpy(), answers[rows]
+    logits, targets = engine.logits(ids, first), chunk[first + 1 :]
+    for start in range(0, len(targets), BATCH_ROWS):
+        rows = slice(start, start + BATCH_ROWS)
+        yield logits[rows].double().log_softmax(dim=1).numpy(), targets[rows]
 
 
-def _loss(log_probs: np.ndarray, answers: np.ndarray) -> np.ndarray:
-    loss: np.ndarray = -log_probs[np.arange(len(answers)), answers]
+def _loss(log_probs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    loss: np.ndarray = -log_probs[np.arange(len(targets)), targets]
     return loss
 
 
-def _compare(log_probs: np.ndarray, base: np.ndarray, answers: np.ndarray) -> Comparison:
-    known = base > -LOG_PROB_RANGE  # anything lower may be the file's floor, not the model's opinion
+def _compare(log_probs: np.ndarray, base: np.ndarray, targets: np.ndarray) -> Comparison:
+    known = base > -LOG_PROB_RANGE  # anything lower may be the file's floor, not the model's value
     return Comparison(
-        loss=_loss(log_probs, answers),
-        base_loss=_loss(base, answers),
+        loss=_loss(log_probs, targets),
+        base_loss=_loss(base, targets),
         divergence=(np.exp(base) * (base - log_probs)).sum(axis=1, where=known),
         same_top=log_probs.argmax(axis=1) == base.argmax(axis=1),
     )
-
-
-# MERGED: Statistics with llama-perplexity's labels and spacing, which scripts search for.
-_HEADING = (
-    "chunk             PPL               ln(PPL(Q)/PPL(base))          KL Divergence"
-    "              Δp RMS            Same top p"
-)
-_UPPER = {"Maximum": 100, "99.9%": 99.9, "99.0%": 99, "95.0%": 95, "90.0%": 90}
-_LOWER = {"10.0%": 10, " 5.0%": 5, " 1.0%": 1, " 0.1%": 0.1, "Minimum": 0}
-_DIVERGENCE_PERCENTILES = {**_UPPER, "Median": 50, **_LOWER}
-_CHANGE_PERCENTILES = {**_UPPER, "75.0%": 75, "Median": 50, "25.0%": 25, **_LOWER}
 
 
 class Estimate(NamedTuple):
@@ -125,7 +124,7 @@ class Estimate(NamedTuple):
 
 
 def perplexity_lines(losses_so_far: Iterable[np.ndarray]) -> Iterator[str]:
-    """A line for each chunk, then the estimate."""
+    """Yields a line for each chunk, then the final estimate."""
     for chunk, losses in enumerate(losses_so_far, 1):
         perplexity = _exp_mean(losses)
         yield f"[{chunk}]{perplexity.value:.4f},"
@@ -133,7 +132,7 @@ def perplexity_lines(losses_so_far: Iterable[np.ndarray]) -> Iterator[str]:
 
 
 def comparison_lines(tokens_so_far: Iterable[Comparison]) -> Iterator[str]:
-    """A table with a row for each chunk, then the statistics."""
+    """Yields a table with a row for each chunk, then the statistics."""
     for chunk, tokens in enumerate(tokens_so_far, 1):
         if chunk == 1:
             yield _HEADING
@@ -186,7 +185,7 @@ def _probability_section(tokens: Comparison) -> Iterator[str]:
 
 
 def _change(tokens: Comparison) -> np.ndarray:
-    """How much likelier the right token became, in percentage points."""
+    """The change in each target token's probability, in percentage points."""
     change: np.ndarray = 100 * (np.exp(-tokens.loss) - np.exp(-tokens.base_loss))
     return change
 

@@ -1,4 +1,4 @@
-"""A plan for this machine, or for one that the user describes."""
+"""What `headrace plan` reports, for this machine or for one that the user describes."""
 
 import math
 from collections.abc import Sequence
@@ -26,12 +26,12 @@ from headrace.planner.machine import DEFAULT_DISK_RATE, estimate_machine, find_d
 from headrace.planner.scenario import Scenario
 
 FORMAT = 1
-USUAL_LENGTHS = (512, 2048, 8192, 32768)
+DEFAULT_LENGTHS = (512, 2048, 8192, 32768)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """The last three stand in for parts of this machine."""
+    """The machine to plan for. `gpu`, `link` and `disk` each replace a part of this one."""
 
     device: str
     products: str
@@ -42,8 +42,8 @@ class Hardware:
     disk: int | None
 
     @property
-    def glances(self) -> bool:
-        """Whether the card is yet to be probed, which takes too long to do unasked."""
+    def unprobed(self) -> bool:
+        """Whether this GPU has no stored profile. Probing takes too long to do unasked."""
         if self.gpu or self.afresh:
             return False
         return (device := find_device(self.device)).type == "cuda" and not has_profile(device)
@@ -51,22 +51,22 @@ class Hardware:
 
 def plan_report(
     file: GgufFile,
-    options: ModelConfig,
+    config: ModelConfig,
     hardware: Hardware,
     lengths: Sequence[int],
-    past: int,
+    depth: int,
     micro_batch: int,
 ) -> dict[str, Any]:
-    """With no context given, it is the one that the engine would choose, if that holds the `lengths`."""
-    scenario = build_scenario(file, options, hardware)
-    room = scenario.context - past if past < scenario.context else USUAL_LENGTHS[0]
-    lengths = lengths or [min(length, room) for length in USUAL_LENGTHS]
-    if (needed := past + max(lengths)) > scenario.context:
-        if options.context is not None:
+    """Returns what `plan --json` prints. The default context is the engine's, grown to hold `lengths`."""
+    scenario = build_scenario(file, config, hardware)
+    room = scenario.context - depth if depth < scenario.context else DEFAULT_LENGTHS[0]
+    lengths = lengths or [min(length, room) for length in DEFAULT_LENGTHS]
+    if (needed := depth + max(lengths)) > scenario.context:
+        if config.context is not None:
             raise HeadraceError(
                 f"a prompt needs a context of {needed} tokens, and -c gives {scenario.context}"
             )
-        scenario = build_scenario(file, replace(options, context=needed), replace(hardware, afresh=False))
+        scenario = build_scenario(file, replace(config, context=needed), replace(hardware, afresh=False))
     needs_disk = scenario.placement.disk_bytes > 0
     mirrors, limit = hardware.offload.mirrors, hardware.offload.disk_limit
     if measured := needs_disk and not hardware.disk and file.has_weights:
@@ -74,18 +74,16 @@ def plan_report(
     else:
         disk = min(hardware.disk or DEFAULT_DISK_RATE, limit or math.inf) * (1 + len(mirrors))
     pinning = _pinning(file, scenario, hardware)
-    link = scenario.machine.rate("link")
-    if pinning.unpinned:  # those cross no faster than the CPU stages them
-        share, staging = (
-            pinning.unpinned / scenario.placement.ram_bytes,
-            measure_staging_rate(hardware.offload.threads),
-        )
-        link = 1 / ((1 - share) / link + share / min(link, staging))
-    machine = scenario.machine.with_rates(disk=disk, link=link)
+    pcie = scenario.machine.rate("link")
+    if pinning.unpinned:  # unpinned experts transfer no faster than the CPU stages them
+        share = pinning.unpinned / scenario.placement.ram_bytes
+        staging = measure_staging_rate(hardware.offload.threads)
+        pcie = 1 / ((1 - share) / pcie + share / min(pcie, staging))
+    machine = scenario.machine.with_rates(disk=disk, link=pcie)
     scenario = replace(scenario, machine=machine)
     estimates = {
         "gpu": hardware.gpu,
-        "kernels": hardware.glances,
+        "kernels": hardware.unprobed,
         "link": hardware.gpu or hardware.link,
         "disk": needs_disk and not measured,
     }
@@ -102,16 +100,16 @@ def plan_report(
         "disk_bytes_per_s": round(disk) if needs_disk else None,
         "context": scenario.context,
         "longest_pass": scenario.plan.longest_pass,
-        "depth": past,
+        "depth": depth,
         "micro_batch": micro_batch,
         "bytes": scenario.memory_report(),
         "pinning": {**pinning._asdict(), "summary": pinning.describe()},
-        "prompts": list(scenario.prompts(lengths, micro_batch, past)),
+        "prompts": list(scenario.prompts(lengths, micro_batch, depth)),
     }
 
 
 def _pinning(file: GgufFile, scenario: Scenario, hardware: Hardware) -> Pinning:
-    """The driver is asked for one page of the file. A cap of the system's shows only at load."""
+    """Predicts pinning by trying one page of the file. A system-wide cap shows only at load."""
     offload, nbytes = hardware.offload, scenario.placement.ram_bytes
     if not scenario.machine.gpu:
         return Pinning()
@@ -125,29 +123,34 @@ def _pinning(file: GgufFile, scenario: Scenario, hardware: Hardware) -> Pinning:
     return Pinning(in_file, pinned - in_file, nbytes - pinned, why_copied, why_unpinned)
 
 
-def build_scenario(file: GgufFile, options: ModelConfig, hardware: Hardware) -> Scenario:
-    """Nothing is computed, so a card needs none of its kernels, which are slow to import."""
-    backend, link = open_backend("cpu", hardware.products), hardware.link and parse_pcie_rate(hardware.link)
-    draft, vram, ram = build(file, options), hardware.offload.vram, hardware.offload.ram
+def build_scenario(file: GgufFile, config: ModelConfig, hardware: Hardware) -> Scenario:
+    """Plans the model with the CPU backend: nothing is computed, and GPU kernels are slow to import."""
+    backend, pcie = open_backend("cpu", hardware.products), hardware.link and parse_pcie_rate(hardware.link)
+    unplanned, vram, ram = build(file, config), hardware.offload.vram, hardware.offload.ram
     if hardware.gpu:
-        sheet = find_datasheet(hardware.gpu)
-        machine, limits = estimate_machine(hardware.gpu, sheet), partial(estimated_budgets, sheet, vram)
+        datasheet = find_datasheet(hardware.gpu)
+        machine, limits = (
+            estimate_machine(hardware.gpu, datasheet),
+            partial(estimated_budgets, datasheet, vram),
+        )
         device = torch.device("cuda")
     else:
         device = find_device(hardware.device)
-        machine = quick_estimate(device) if hardware.glances else this_machine(device, afresh=hardware.afresh)
+        machine = (
+            quick_estimate(device) if hardware.unprobed else this_machine(device, afresh=hardware.afresh)
+        )
         limits = partial(budgets, device, vram, ram)
     if machine.gpu:
-        integers = machine.integers if hardware.products == "auto" else backend.int8_gemm
+        int8 = machine.integers if hardware.products == "auto" else backend.int8_gemm
         backend = replace(
-            backend, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True, int8_gemm=integers
+            backend, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True, int8_gemm=int8
         )
-    model, plan = fit(draft, backend, limits)
+    model, plan = fit(unplanned, backend, limits)
     if ram is None or not hardware.gpu:
         buffers = cpu_expert_bytes(model, plan) * hardware.offload.has_cpu_experts(bool(machine.gpu))
         ram = ram_budget(device, ram, buffers).weights
-    machine = machine.with_rates(link=link or None).limited(hardware.offload.link_limit)
+    machine = machine.with_rates(link=pcie or None).limited(hardware.offload.link_limit)
     if hardware.offload.cpu_share == 0:
         machine = machine.with_cpu_rates(None)
-    steps, footprint = LayerCosts(model, backend, machine), plan.footprint
-    return Scenario(steps, footprint, plan.context, machine, limits(footprint.outside_arena), ram)
+    costs, footprint = LayerCosts(model, backend, machine), plan.footprint
+    return Scenario(costs, footprint, plan.context, machine, limits(footprint.outside_arena), ram)

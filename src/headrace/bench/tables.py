@@ -1,4 +1,4 @@
-"""Figures and Markdown tables. Text from a file or a server stays text."""
+"""Formats numbers and Markdown tables, escaping any text that came from a file or a server."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,13 @@ _MARKUP = re.compile(r"[\\|<>\[\]*`~$]|&(?=\S)|(?<![^\W_])_|_(?![^\W_])")
 
 
 def figure(value: float) -> str:
-    """At least three digits, and every digit before the point."""
+    """Formats with at least three significant digits, and never rounds the integer part."""
     decimals = 2 - int(f"{value:.2e}".partition("e")[2]) if value else 0
     return f"{value:,.{max(0, decimals)}f}"
 
 
 def one_line(text: str) -> str:
-    """Without line breaks, or the control characters that a terminal would obey."""
+    """Replaces line breaks, and the control characters that a terminal would obey, with spaces."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

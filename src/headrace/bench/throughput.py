@@ -33,57 +33,59 @@ from headrace.progress import Progress, silent
 from headrace.version import commit
 
 
-# MERGED: What a benchmark reads besides the clock: the least and the planned time, and the memory in use.
 class HardwareBaseline:
-    """Made before the model loads, while the card is idle and empty."""
+    """What a timing is compared with: the roofline, the planner's prediction, and idle GPU memory.
+
+    Create it before the model loads, while the GPU is idle and empty.
+    """
 
     def __init__(self, device: str) -> None:
         self._device = find_device(device)
-        self._others = self._card_bytes() if self._device.type == "cuda" else 0
+        self._others = self._gpu_bytes() if self._device.type == "cuda" else 0
         self.rates = measure_peak_rates(self._device)
         self._machine = this_machine(self._device).with_rates(link=self.rates.pcie)
 
     def memory(self) -> int:
-        """What the card's use has grown by, as the driver counts; on a CPU, the resident memory."""
+        """The growth in used GPU memory, as the driver counts it; on a CPU, the resident memory."""
         if self._device.type == "cpu":
             return int(psutil.Process().memory_info().rss)
-        return self._card_bytes() - self._others
+        return self._gpu_bytes() - self._others
 
     def floor_seconds(self, engine: Engine, workload: Workload, expert_bytes: int) -> float:
-        """Seconds: the link's time or the arithmetic's, whichever is longer."""
-        arithmetic, rates = FlopCounter(engine.model, engine.backend), self.rates
+        """The roofline: the transfer time or the compute time, whichever is longer."""
+        counter, rates = FlopCounter(engine.model, engine.backend), self.rates
         positions = range(workload.depth, workload.context)
-        products = arithmetic.gemm_flops(len(positions), outputs=bool(workload.prompt) + workload.generated)
-        computing = products / (rates.int8_ops if engine.backend.int8_gemm else rates.flops)
-        return max(expert_bytes / rates.pcie, computing + arithmetic.mixer_flops(positions) / rates.flops)
+        gemm_flops = counter.gemm_flops(len(positions), outputs=bool(workload.prompt) + workload.generated)
+        gemm_seconds = gemm_flops / (rates.int8_ops if engine.backend.int8_gemm else rates.flops)
+        return max(expert_bytes / rates.pcie, gemm_seconds + counter.mixer_flops(positions) / rates.flops)
 
     def planner(self, engine: Engine) -> Callable[[Workload], float]:
-        """The seconds that the planner gives a test; 0 if it generates, which is not predicted."""
+        """Returns a function for a test's predicted seconds: 0 if it decodes, which is not predicted."""
         predict = Predictor(engine, self._machine)
         return lambda test: 0 if test.generated else predict(test.prompt, test.depth).seconds
 
-    def _card_bytes(self) -> int:
+    def _gpu_bytes(self) -> int:
         try:
             return int(pynvml.nvmlDeviceGetMemoryInfo(nvml_handle(self._device)).used)
-        except pynvml.NVMLError:  # then the context itself goes uncounted
+        except pynvml.NVMLError:  # this fallback does not count the CUDA context
             free, total = torch.cuda.mem_get_info(self._device)
             return total - free
 
 
 @dataclass(frozen=True)
-class Method:
+class BenchConfig:
     repetitions: int = 5
     warm_up: bool = True
     delay: float = 0.0  # seconds of rest before each test
-    threads: Sequence[int] = ()  # every test runs with each count; none leaves the engine's choice
-    limits: Mapping[str, int] = field(default_factory=dict)  # that the model was loaded under, for the record
+    threads: Sequence[int] = ()  # every test runs with each count; if empty, with the engine's own
+    limits: Mapping[str, int] = field(default_factory=dict)  # memory limits, copied into each record
 
 
 class Run(NamedTuple):
     nanoseconds: int
     expert_bytes: int
     disk_bytes: int
-    waited: float  # seconds
+    waited: float  # seconds that the device stalled for experts
     uses: ExpertUses
     drafted: int = 0
     accepted: int = 0
@@ -92,40 +94,39 @@ class Run(NamedTuple):
 def bench(
     engine: Engine,
     workloads: Sequence[Workload],
-    method: Method,
+    config: BenchConfig,
     baseline: HardwareBaseline,
     progress: Progress = silent,
 ) -> Iterator[dict[str, Any]]:
-    """One record for each test, as it ends."""
+    """Yields a record for each test, as it ends."""
     setting, planned = _describe(engine), baseline.planner(engine)
-    source = random.Random(0)
-    for threads in method.threads or [engine.threads]:
+    rng = random.Random(0)
+    for threads in config.threads or [engine.threads]:
         if threads != engine.threads:
             engine.threads = threads
         for workload in workloads:
-            time.sleep(method.delay)
+            time.sleep(config.delay)
             started = datetime.now(UTC)
-            runs = _repeat(engine, workload, method, source, progress)
-            summary = summarise(runs, workload.prompt + workload.generated)
+            runs = _repeat(engine, workload, config, rng, progress)
+            summary = _summarize(runs, workload.prompt + workload.generated)
+            floor = baseline.floor_seconds(engine, workload, summary["avg_expert_bytes"])
             yield {
                 **setting,
-                **method.limits,
-                "warm_up": method.warm_up,
+                **config.limits,
+                "warm_up": config.warm_up,
                 "n_threads": threads,
                 **workload.counts,
                 "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
                 **summary,
-                "floor_ns": round(
-                    1e9 * baseline.floor_seconds(engine, workload, summary["avg_expert_bytes"])
-                ),
+                "floor_ns": round(1e9 * floor),
                 "predicted_ns": round(1e9 * planned(workload)),
                 "link_bytes_per_s": round(baseline.rates.pcie),
                 "flops": round(baseline.rates.flops),
-                "peak_bytes": baseline.memory(),  # nothing is given back while a model is loaded
+                "peak_bytes": baseline.memory(),  # nothing is freed while a model is loaded
             }
 
 
-def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
+def _summarize(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
     def deviation(values: Sequence[float]) -> float:
         return statistics.stdev(values) if len(values) > 1 else 0.0
 
@@ -152,44 +153,44 @@ def summarise(runs: Sequence[Run], tokens: int) -> dict[str, Any]:
 
 
 def _repeat(
-    engine: Engine, workload: Workload, method: Method, source: random.Random, progress: Progress
+    engine: Engine, workload: Workload, config: BenchConfig, rng: random.Random, progress: Progress
 ) -> list[Run]:
-    brief = [replace(step, generated=min(step.generated, 1)) for step in workload.steps[:2]]
-    warm_ups = [brief] if method.warm_up else []
-    schedule = [*warm_ups, *[workload.steps] * method.repetitions]
+    brief = [replace(request, generated=min(request.generated, 1)) for request in workload.requests[:2]]
+    warm_ups = [brief] if config.warm_up else []
+    schedule = [*warm_ups, *[workload.requests] * config.repetitions]
     runs: list[Run] = []
     with engine.session() as session:
-        for steps in schedule:
+        for requests in schedule:
             progress(f"Timing {workload.name}", len(runs), len(schedule))
-            runs.append(_run(session, steps, source))
+            runs.append(_run(session, requests, rng))
     return runs[len(warm_ups) :]
 
 
-def _run(session: Session, steps: Sequence[Workload], source: random.Random) -> Run:
-    """Each run draws new tokens: repeating the last run's would flatter the expert cache."""
-    engine, depth = session.engine, steps[0].depth
-    ids = source.choices(range(engine.vocabulary_size), k=steps[-1].context)
+def _run(session: Session, requests: Sequence[Workload], rng: random.Random) -> Run:
+    """Times one run, on new random tokens: repeating the last run's would inflate the expert cache's hits."""
+    engine, depth = session.engine, requests[0].depth
+    ids = rng.choices(range(engine.vocabulary_size), k=requests[-1].context)
     if engine.tokenizer.adds_bos and engine.tokenizer.bos is not None:
         ids[0] = engine.tokenizer.bos
     kept = session.rewind(min(depth, len(session.tokens)))
     if kept < depth:
         session.prefill(ids[kept:depth])
 
-    chooses = engine.model.loader.options.speculation.insists  # random tokens cannot be guessed
+    speculative = engine.model.loader.options.speculation.insists  # random tokens cannot be drafted
     drafted = accepted = 0
     engine.waited()
     moved, before, start = engine.bytes_moved, engine.tiers, time.perf_counter_ns()
-    for step in steps:
-        prompt_end = step.depth + step.prompt
-        if step.prompt:
-            session.prefill(ids[step.depth : prompt_end])
-        if step.generated and chooses:
+    for request in requests:
+        prompt_end = request.depth + request.prompt
+        if request.prompt:
+            session.prefill(ids[request.depth : prompt_end])
+        if request.generated and speculative:
             session.prefill([ids[prompt_end]])
-            list(session.generate(step.generated, ignore_eos=True, temperature=0))
-            session.rewind(step.context)
+            list(session.generate(request.generated, ignore_eos=True, temperature=0))
+            session.rewind(request.context)
             drafted, accepted = drafted + session.draft.drafted, accepted + session.draft.accepted
         else:
-            for token in ids[prompt_end : step.context]:
+            for token in ids[prompt_end : request.context]:
                 session.prefill([token])
     nanoseconds, after = time.perf_counter_ns() - start, engine.tiers
     read, uses = after.bytes_read - before.bytes_read, after.uses.since(before.uses)
@@ -201,11 +202,11 @@ def _describe(engine: Engine) -> dict[str, Any]:
     resident = engine.device.type == "cuda" and not plan.offloads
     return {
         "build_commit": commit(),
-        "cpu_info": _processor(),
+        "cpu_info": _cpu_name(),
         "gpu_info": "" if engine.device.type == "cpu" else engine.device_name,
         "backends": engine.device.type.upper(),
         "model_filename": str(engine.file.path),
-        "model_type": f"{engine.file.metadata.text('general.architecture')} {_quantisation(engine.file)}",
+        "model_type": f"{engine.file.metadata.text('general.architecture')} {_quantization(engine.file)}",
         "model_size": sum(tensor.nbytes for tensor in tensors),
         "model_n_params": sum(math.prod(tensor.shape) for tensor in tensors),
         "model_expert_bytes": plan.footprint.expert_bytes,
@@ -219,8 +220,8 @@ def _describe(engine: Engine) -> dict[str, Any]:
     }
 
 
-def _quantisation(file: GgufFile) -> str:
-    """The name of the file's mix of types, or else of the type that holds most of its bytes."""
+def _quantization(file: GgufFile) -> str:
+    """The name of the file's quant mix, or else of the type that holds most of its bytes."""
     mixes = {mix.value: mix.name.partition("_")[2] for mix in LlamaFileType}
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
@@ -228,7 +229,7 @@ def _quantisation(file: GgufFile) -> str:
     return mixes.get(file.metadata.integer("general.file_type", -1)) or sizes.most_common(1)[0][0]
 
 
-def _processor() -> str:
+def _cpu_name() -> str:
     listing = Path("/proc/cpuinfo")
     name = listing.exists() and re.search(r"^model name\s*: (.*)", listing.read_text(), re.MULTILINE)
     return name[1] if name else platform.machine()

@@ -1,4 +1,4 @@
-"""Benchmark records in llama-bench's output formats. Each yields its text as the records arrive."""
+"""Formats benchmark records as llama-bench does, yielding text as the records arrive."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ from headrace.sizes import GIB, MIB
 
 Record = dict[str, Any]
 
-# Title and width; a negative width aligns left. Scripts take the test and the rate from the last two.
+# Title and width; a negative width aligns left. Scripts rely on "test" and "t/s" coming last.
 _COLUMNS = {
     "model": -30,
     "size": 10,
@@ -92,7 +92,7 @@ def _json(records: Iterable[Record]) -> Iterator[str]:
     try:
         for record in records:
             finished.append(record)
-    finally:  # a benchmark that is cut short still gives a whole array of the tests that ended
+    finally:  # an interrupted benchmark still prints a valid array of the finished tests
         yield json.dumps(finished, indent=2)
 
 
@@ -107,6 +107,6 @@ def _csv(records: Iterable[Record]) -> Iterator[str]:
 
 
 def _as_text(value: object) -> str:
-    """A spreadsheet would take a file name that starts with one of these for a formula."""
+    """Prefixes a quote to text, such as a file name, that a spreadsheet would take for a formula."""
     text = str(value)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text

@@ -1,4 +1,4 @@
-"""What a benchmark times, and llama-bench's way of listing it."""
+"""The tests that a benchmark times, parsed from llama-bench's list syntax."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,11 @@ from itertools import islice
 
 from headrace.errors import HeadraceError
 
-MAX_VALUES = 256  # of one option
+MAX_VALUES = 256  # in one option's list
 AGENT_TURNS = 20
 AGENT_SIZES = "16384,300,100"  # the first prompt, what each turn adds, and each reply
 
-Values = list[str] | None  # of an option that may be repeated
+Values = list[str] | None  # what a repeatable option was given
 
 _RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?:([+*])(\d{1,9}))?)?", re.ASCII)
 _PAIR = re.compile(r"(\d{1,9}),(\d{1,9})", re.ASCII)
@@ -20,7 +20,7 @@ _SIZES = re.compile(",".join([r"([1-9]\d{0,8})"] * 3), re.ASCII)
 
 @dataclass(frozen=True)
 class Workload:
-    """With `depth` tokens already in the context, read `prompt` tokens, then decode `generated`."""
+    """With `depth` tokens already in the context, prefill `prompt` tokens, then decode `generated`."""
 
     prompt: int
     generated: int
@@ -28,13 +28,13 @@ class Workload:
     turns: tuple["Workload", ...] = ()  # an agent's requests, which add up to the above
 
     @property
-    def steps(self) -> tuple["Workload", ...]:
+    def requests(self) -> tuple["Workload", ...]:
         return self.turns or (self,)
 
     @property
     def counts(self) -> dict[str, int]:
-        """As a record names them."""
-        turns = len(self.steps) - 1
+        """The fields of a JSON record that describe the test."""
+        turns = len(self.requests) - 1
         return {"n_prompt": self.prompt, "n_gen": self.generated, "n_depth": self.depth, "n_turns": turns}
 
     @property
@@ -50,17 +50,17 @@ class Workload:
 
 
 def agent(first: int, added: int, reply: int, turns: int = AGENT_TURNS) -> Workload:
-    """A long prompt and a reply, then turns that each add some tokens and get another."""
-    steps = [Workload(first, reply, 0)]
+    """An agent's task: a long prompt and a reply, then `turns` times `added` new tokens and a reply."""
+    requests = [Workload(first, reply, 0)]
     for _ in range(turns):
-        steps.append(Workload(added, reply, steps[-1].context))
-    return Workload(first + turns * added, (1 + turns) * reply, 0, tuple(steps))
+        requests.append(Workload(added, reply, requests[-1].context))
+    return Workload(first + turns * added, (1 + turns) * reply, 0, tuple(requests))
 
 
 def parse_workloads(
     prompts: Values, generated: Values, pairs: Values, depths: Values, agent_sizes: str | None = None
 ) -> list[Workload]:
-    """Every test that the values of -p, -n, -pg and -d call for, in llama-bench's order; then the agent."""
+    """Returns the tests that -p, -n, -pg and -d call for, in llama-bench's order, then the agent's."""
     tests = [
         *((count, 0) for count in parse_counts("-p", prompts or ["512"])),
         *((0, count) for count in parse_counts("-n", generated or ["128"])),
@@ -79,7 +79,7 @@ def parse_workloads(
 
 
 def parse_counts(flag: str, values: Sequence[str]) -> list[int]:
-    """Each value is a comma-separated list of `N`, `FIRST-LAST`, `FIRST-LAST+STEP` or `FIRST-LAST*FACTOR`."""
+    """Expands comma-separated lists of `N`, `FIRST-LAST`, `FIRST-LAST+STEP` and `FIRST-LAST*FACTOR`."""
     items = (item.strip() for value in values for item in value.removesuffix(",").split(","))
     counts = list(islice((count for item in items for count in _expand(flag, item)), MAX_VALUES + 1))
     if len(counts) > MAX_VALUES:

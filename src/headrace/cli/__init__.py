@@ -1,1 +1,1 @@
-"""Argument parsing and printing."""
+"""The `headrace` command: flags and printing."""

@@ -1,8 +1,9 @@
-"""`headrace bench`."""
+"""The commands that measure speed: `headrace bench`, `ab` and `soak`."""
 
 import json
 import signal
 import sys
+from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Argument, Option
@@ -11,35 +12,47 @@ from headrace.bench.throughput_report import Format, report
 from headrace.bench.workloads import AGENT_SIZES, Values, Workload, parse_counts, parse_workloads
 from headrace.cli.console import Display, say
 from headrace.cli.ledger import AddTo, Settings, recorder
-from headrace.cli.options import CONTEXT_FLAGS, Loader, loads_a_model
+from headrace.cli.options import CONTEXT_FLAGS, AsJson, Loader, loads_a_model, option_group
 from headrace.config import MAX_THREADS
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_size
 
-Prompts = Annotated[Values, Option("-p", "--n-prompt", metavar="LIST", help="Prompt lengths. Default: 512.")]
-Generated = Annotated[
-    Values, Option("-n", "--n-gen", metavar="LIST", help="Tokens to generate. Default: 128.")
-]
-Pairs = Annotated[Values, Option("-pg", metavar="PP,TG", help="A prompt and a reply, timed as one.")]
-Depths = Annotated[
-    Values, Option("-d", "--n-depth", metavar="LIST", help="Tokens already in the context. Default: 0.")
-]
-Agent = Annotated[bool, Option("--agent", help="Also time a long prompt and twenty turns, as a whole.")]
-AgentSizes = Annotated[
-    str,
-    Option(metavar="FIRST,NEW,REPLY", help="The agent's first prompt, each turn's new tokens, each reply."),
-]
+SERVER = "A URL, or a command in quotes that starts a server."
+
+ApiKey = Annotated[str | None, Option(metavar="KEY", help="Sent with every request.")]
+Gpu = Annotated[int, Option(min=0, metavar="N", help="The GPU to watch, as nvidia-smi numbers it.")]
+Timeout = Annotated[int, Option(min=1, max=86400, help="Seconds to wait for a start or a reply.")]
+
+
+@dataclass(frozen=True)
+class WorkloadOptions:
+    """The tests that `bench` and `ab` time."""
+
+    prompts: Annotated[
+        Values, Option("-p", "--n-prompt", metavar="LIST", help="Prompt lengths. Default: 512.")
+    ] = None
+    generated: Annotated[
+        Values, Option("-n", "--n-gen", metavar="LIST", help="Tokens to generate. Default: 128.")
+    ] = None
+    pairs: Annotated[Values, Option("-pg", metavar="PP,TG", help="Prefill and decode, timed as one.")] = None
+    depths: Annotated[
+        Values, Option("-d", "--n-depth", metavar="LIST", help="Tokens already in the context. Default: 0.")
+    ] = None
+    agent: Annotated[bool, Option("--agent", help="Also time a long prompt and 20 turns, as one.")] = False
+    agent_sizes: Annotated[
+        str, Option(metavar="FIRST,NEW,REPLY", help="The agent's first prompt, each turn, and each reply.")
+    ] = AGENT_SIZES
+
+    def parse(self) -> list[Workload]:
+        sizes = self.agent_sizes if self.agent else None
+        return parse_workloads(self.prompts, self.generated, self.pairs, self.depths, sizes)
 
 
 @loads_a_model
+@option_group(WorkloadOptions)
 def bench(
     load: Loader,
-    prompts: Prompts = None,
-    generated: Generated = None,
-    pairs: Pairs = None,
-    depths: Depths = None,
-    agent: Agent = False,
-    agent_sizes: AgentSizes = AGENT_SIZES,
+    tests: WorkloadOptions,
     threads: Annotated[Values, Option("-t", "--threads", metavar="LIST", help="CPU threads.")] = None,
     repetitions: Annotated[
         int, Option("-r", "--repetitions", min=1, max=10**6, help="Runs of each test.")
@@ -58,7 +71,7 @@ def bench(
 
     A LIST is like 512,2048 or 0-4096+1024 or 512-8192*2, and its option may be repeated.
     """
-    workloads = parse_workloads(prompts, generated, pairs, depths, agent_sizes if agent else None)
+    workloads = tests.parse()
     largest = max(workloads, key=lambda workload: workload.context)
     if context:
         _check_fits(largest, context)
@@ -68,17 +81,15 @@ def bench(
             raise HeadraceError(f"-t {count} is not a thread count from 1 to {MAX_THREADS}")
     rows = recorder(ledger, settings, "bench")
 
-    from headrace.bench.throughput import HardwareBaseline, Method, bench
+    from headrace.bench.throughput import BenchConfig, HardwareBaseline, bench
 
     limits = {"vram_limit": parse_size(load.vram or 0), "ram_limit": parse_size(load.ram or 0)}
-    method, baseline = (
-        Method(repetitions, not no_warmup, delay, thread_counts, limits),
-        HardwareBaseline(load.device),
-    )
+    config = BenchConfig(repetitions, not no_warmup, delay, thread_counts, limits)
+    baseline = HardwareBaseline(load.device)
     with load(largest.context if context is None else context) as engine, Display() as display:
         _check_fits(largest, engine.context)
-        records = bench(engine, workloads, method, baseline, display)
-        display.print_results(report(rows.following(records) if rows else records, output))
+        records = bench(engine, workloads, config, baseline, display)
+        display.print_results(report(rows.record_each(records) if rows else records, output))
 
 
 def _check_fits(workload: Workload, context: int) -> None:
@@ -88,23 +99,11 @@ def _check_fits(workload: Workload, context: int) -> None:
         )
 
 
-# MERGED: `headrace ab`, and the options of the commands that drive a server.
-SERVER = "A URL, or a command in quotes that starts a server."
-
-ApiKey = Annotated[str | None, Option(metavar="KEY", help="Sent with every request.")]
-Gpu = Annotated[int, Option(min=0, metavar="N", help="The card to watch, as nvidia-smi numbers it.")]
-Timeout = Annotated[int, Option(min=1, max=86400, help="Seconds to wait for a start or a reply.")]
-
-
+@option_group(WorkloadOptions)
 def ab(
     a: Annotated[str, Argument(metavar="A", help=SERVER)],
     b: Annotated[str, Argument(metavar="B", help=SERVER)],
-    prompts: Prompts = None,
-    generated: Generated = None,
-    pairs: Pairs = None,
-    depths: Depths = None,
-    agent: Agent = False,
-    agent_sizes: AgentSizes = AGENT_SIZES,
+    tests: WorkloadOptions,
     repetitions: Annotated[
         int, Option("-r", "--repetitions", min=1, max=1000, help="Warm runs of each test in a visit.")
     ] = 3,
@@ -114,7 +113,7 @@ def ab(
         float | None, Option(min=0, max=100, metavar="PERCENT", help="Fail if B is slower by more than this.")
     ] = None,
     fail_changed: Annotated[bool, Option("--fail-changed", help="Fail if a greedy answer differs.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     ledger: AddTo = None,
     settings: Settings = None,
     api_key: ApiKey = None,
@@ -122,20 +121,20 @@ def ab(
     timeout: Timeout = 600,
 ) -> None:
     """Compare two servers' speeds and answers, visiting them in the order A B A B A."""
-    from headrace.bench.serving.ab import alternate, ledger_fields, markdown, summarise
+    from headrace.bench.serving.ab import alternate, ledger_fields, markdown, summarize
     from headrace.bench.serving.target import Target
 
-    workloads = parse_workloads(prompts, generated, pairs, depths, agent_sizes if agent else None)
+    workloads = tests.parse()
     sides = [name.strip() for name in names.split(",")]
     if len(sides) != 2 or len(set(sides) - {""}) != 2:
         raise HeadraceError(f"--names {names!r} is not two different names, like old,new")
     targets = [Target(text, api_key, timeout) for text in (a, b)]
     recorders = [recorder(ledger, _settings_of(side, settings or []), "ab") for side in "AB"]
 
-    unwind_on_signals()
+    _exit_on_signals()
     with Display() as display:
         visits = alternate(targets, workloads, rounds, repetitions, gpu, display)
-    summary = summarise(sides, targets, visits)
+    summary = summarize(sides, targets, visits)
     print(json.dumps(summary, indent=2) if as_json else markdown(summary), flush=True)
     for side, rows in enumerate(recorders):
         if rows:
@@ -152,20 +151,19 @@ def ab(
         raise HeadraceError(f"under B, {'; '.join(failures)}")
 
 
-def unwind_on_signals() -> None:
-    """So that a server which was started is stopped."""
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) is signal.SIG_DFL:  # not under nohup
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+def _exit_on_signals() -> None:
+    """Turns SIGTERM and SIGHUP into exceptions, so that a server which was started is stopped."""
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) is signal.SIG_DFL:  # not under nohup
+            signal.signal(signum, lambda number, _: sys.exit(128 + number))
 
 
 def _settings_of(side: str, settings: list[str]) -> list[str]:
-    """Those for both sides and then, so that they win, those that start with this one's letter."""
+    """Returns the shared --set values and then, so that they win, those prefixed with this side's letter."""
     shared = [setting for setting in settings if not setting.startswith(("A:", "B:"))]
     return shared + [setting[2:] for setting in settings if setting.startswith(f"{side}:")]
 
 
-# MERGED: `headrace soak`.
 def soak(
     server: Annotated[str, Argument(metavar="SERVER", help=SERVER)],
     duration: Annotated[int, Option(min=1, max=10**7, help="Seconds to run for.")] = 600,
@@ -179,31 +177,31 @@ def soak(
     pid: Annotated[
         int | None, Option(min=1, max=2**31 - 1, help="The process behind a URL, to watch its memory.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON line for each spell.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON line per interval.")] = False,
     api_key: ApiKey = None,
     gpu: Gpu = 0,
     timeout: Timeout = 600,
 ) -> None:
-    """Keep a server busy, and report errors, changed answers, speed, memory and the card's state."""
-    from headrace.bench.serving.gpu_monitor import Card
-    from headrace.bench.serving.soak import HEADER, Load, findings, json_line, markdown_line, soak
+    """Keep a server busy, and report errors, changed answers, speed, memory and the GPU's state."""
+    from headrace.bench.serving.gpu_monitor import GpuMonitor
+    from headrace.bench.serving.soak import HEADER, SoakConfig, findings, json_line, markdown_line, soak
     from headrace.bench.serving.target import Target, private_bytes
 
-    target, spells = Target(server, api_key, timeout), []
+    target, finished = Target(server, api_key, timeout), []
     if pid and private_bytes(pid) is None:
         raise HeadraceError(f"--pid {pid} is not a running process")
-    load = Load(duration, interval, slots, prompt, generated, tools=not no_tools)
-    unwind_on_signals()
-    with target.running() as client, Card(gpu if target.is_local else None) as card:
-        say(f"Watching {card.name}" if card.name else "No card is watched")
+    config = SoakConfig(duration, interval, slots, prompt, generated, tools=not no_tools)
+    _exit_on_signals()
+    with target.running() as client, GpuMonitor(gpu if target.is_local else None) as monitor:
+        say(f"Watching {monitor.name}" if monitor.name else "No GPU is watched")
         if not as_json:
             print(HEADER, flush=True)
         try:
-            for spell in soak(client, load, card, pid or target.pid):
-                spells.append(spell)
-                print(json_line(spell) if as_json else markdown_line(spell), flush=True)
+            for each in soak(client, config, monitor, pid or target.pid):
+                finished.append(each)
+                print(json_line(each) if as_json else markdown_line(each), flush=True)
         finally:
-            if spells:
-                say("\n".join(findings(spells)))
-        if any(spell.errors for spell in spells):
+            if finished:
+                say("\n".join(findings(finished)))
+        if any(each.errors for each in finished):
             raise HeadraceError("the soak found errors")

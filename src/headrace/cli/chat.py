@@ -1,4 +1,4 @@
-"""A conversation on standard input and output."""
+"""Streams replies to standard output, and holds the interactive chat of `headrace run`."""
 
 import signal
 import sys
@@ -15,21 +15,21 @@ HINT = "Ctrl-C stops a reply, \\ continues a line, /clear starts over, and Ctrl-
 
 
 def chat(session: Session, opening: list[dict[str, str]], request: Callable[[list[int]], Request]) -> None:
-    """Each turn sends the whole conversation, of which the session reads only what it does not hold."""
-    attended = sys.stdin.isatty()
-    if attended:
+    """Answers messages from standard input until it ends. Each turn prefills only the tokens that are new."""
+    interactive = sys.stdin.isatty()
+    if interactive:
         say(HINT)
-    messages, lines = opening, iter(sys.stdin.readline, "") if attended else piped_lines()
-    while (text := _next_message(lines, attended)) not in (None, "/exit"):
+    messages, lines = opening, iter(sys.stdin.readline, "") if interactive else piped_lines()
+    while (text := _next_message(lines, interactive)) not in (None, "/exit"):
         if text == "/clear":
             messages = opening
         elif text:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                with _noting_interrupts() as interrupted:
+                with _deferred_interrupt() as interrupted:
                     reply = print_reply(session, request(session.engine.template.encode(asked)), interrupted)
             except HeadraceError as error:
-                if not attended:
+                if not interactive:
                     raise
                 say(f"Error: {error}. That message was left out; /clear starts over.")
             else:
@@ -37,15 +37,15 @@ def chat(session: Session, opening: list[dict[str, str]], request: Callable[[lis
                     messages = [*asked, {"role": "assistant", "content": reply}]
 
 
-def _next_message(lines: Iterator[str], attended: bool) -> str | None:
-    """A line, and more while each ends in a backslash. None at the end of input."""
+def _next_message(lines: Iterator[str], interactive: bool) -> str | None:
+    """Reads a line, and more while each ends in a backslash. Returns None at the end of input."""
     text = ""
     while len(text) <= MAX_CHARACTERS:
-        if attended:
+        if interactive:
             print("  " if text else "> ", end="", file=sys.stderr, flush=True)
         line = next(lines, "")
         if not line:
-            if attended:
+            if interactive:
                 say("")
             return text.strip() or None
         text += line
@@ -57,8 +57,8 @@ def _next_message(lines: Iterator[str], attended: bool) -> str | None:
 
 
 @contextmanager
-def _noting_interrupts() -> Iterator[Callable[[], bool]]:
-    """Yields whether Ctrl-C was pressed. An exception could strike half-way through the engine's accounts."""
+def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
+    """Yields a check for Ctrl-C, which meanwhile raises nothing: that could leave the engine inconsistent."""
     pressed = False
 
     def note(*_: object) -> None:
@@ -73,15 +73,14 @@ def _noting_interrupts() -> Iterator[Callable[[], bool]]:
         signal.signal(signal.SIGINT, usual)
 
 
-# MERGED: Prints a model's reply as it is written.
 class _Stopped(Exception):
     pass
 
 
 def print_reply(session: Session, request: Request, stop: Callable[[], bool] = lambda: False) -> str:
-    """Returns the text printed. `stop` is asked between layers and tokens, where the session is whole."""
+    """Prints a reply as it is generated, and returns it. `stop` is polled between layers and tokens."""
     display = Display()
-    pieces = []
+    texts = []
 
     def progress(stage: str, done: int, total: int) -> None:
         if stop():
@@ -93,7 +92,7 @@ def print_reply(session: Session, request: Request, stop: Callable[[], bool] = l
             if isinstance(event, Token):
                 display.clear()
                 print(event.text, end="", flush=True)
-                pieces.append(event.text)
+                texts.append(event.text)
             elif isinstance(event, Finished):
                 display.print_results([""])
                 if event.reason == "context":
@@ -103,7 +102,7 @@ def print_reply(session: Session, request: Request, stop: Callable[[], bool] = l
             if stop():
                 display.print_results([""])
                 break
-    return "".join(pieces)
+    return "".join(texts)
 
 
 def _timing(end: Finished) -> str:

@@ -1,4 +1,4 @@
-"""Standard error, where progress, logs and messages go. Text is printed as it is, never as markup."""
+"""Progress, logs and messages on standard error. Text is printed as it is, never as Rich markup."""
 
 import logging
 import sys
@@ -19,7 +19,7 @@ def say(message: str) -> None:
 
 
 class LogHandler(logging.Handler):
-    """Looks up standard error for each record: while a bar is drawn, Rich redirects it above the bar."""
+    """Looks up `sys.stderr` for each record, since Rich redirects it while a progress bar is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
@@ -61,7 +61,7 @@ class Display:
             say(f"{stage}: {done / total:.0%}" if total and not begins else f"{stage}...")
 
     def clear(self) -> None:
-        """Takes the bar away until the next call, so that results can share its terminal."""
+        """Hides the bar until the next call, so that results can share its terminal."""
         if self._bar.live.is_started:
             self._bar.stop()
 

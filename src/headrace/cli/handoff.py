@@ -1,4 +1,4 @@
-"""`headrace prefill`, and the options that say how slot files are written."""
+"""Disaggregated prefill: `headrace prefill`, `headrace receive`, and the related options of `serve`."""
 
 import signal
 import sys
@@ -10,13 +10,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from headrace.cli.console import Display, say
-from headrace.cli.options import AllowedNames, Context, Loader, entries, loads_a_model
+from headrace.cli.options import AllowedHostsOption, Context, Host, Loader, Port, loads_a_model, split_commas
 from headrace.cli.text_input import read_text
 from headrace.errors import HeadraceError
 from headrace.sizes import format_size, parse_size
 
+if TYPE_CHECKING:
+    from headrace.engine.async_engine import AsyncEngine
+    from headrace.server.handoff_routes import HandoffRoutes
+
 SlotVersion = Annotated[
-    int | None, Option(metavar="N", help="Of slot files: 4 (the default), or 2 for an older llama-server.")
+    int | None, Option(metavar="N", help="Slot file version: 4 (default), or 2 for an older llama-server.")
 ]
 SlotLike = Annotated[
     Path | None, Option(metavar="FILE", help="Write slot files as the server that saved this one does.")
@@ -32,7 +36,7 @@ def prefill(
     slot_like: SlotLike = None,
     context: Context = None,
 ) -> None:
-    """Read a prompt, and save its state in a slot file for llama-server to restore."""
+    """Prefill a prompt, and save its state in a slot file for llama-server to restore."""
     text = read_text(file)
     if not save_slot.parent.is_dir() or save_slot.is_dir():
         raise HeadraceError(f"cannot write {save_slot}: it must name a file in a folder that exists")
@@ -44,18 +48,18 @@ def prefill(
 
     if is_foreign_file(save_slot):
         raise HeadraceError(f"--save-slot would overwrite {save_slot}, which is not a slot file")
-    target = LayoutOptions(slot_version, slot_like)
+    options = LayoutOptions(slot_version, slot_like)
 
     from headrace.handoff.codec import SlotCodec
 
     with load(context) as engine, engine.session() as session:
         codec = SlotCodec(engine.model)
-        layout = codec.layout_for(target)
+        layout = codec.layout_for(options)
         origin = codec.origin_for(layout)
-        # The file holds no logits, so the server must have a token left to read.
+        # The file holds no logits, so the server must have a token left to prefill.
         tokens = engine.tokenizer.encode(text)[:-1]
         if not tokens:
-            raise HeadraceError(f"{file} has only one token, and the last is left for the server to read")
+            raise HeadraceError(f"{file} has only one token, and the last is left for the server to prefill")
         with Display() as display:
             session.prefill(tokens, display)
         start = time.perf_counter()
@@ -64,40 +68,35 @@ def prefill(
     say(f"Saved {len(tokens)} of {len(tokens) + 1} tokens in {seconds:.2f} s: {format_size(size)}, {layout}")
 
 
-# MERGED: `headrace receive`.
 def receive(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The decoder's --slot-save-path.")],
-    token: Annotated[str, Option(metavar="SECRET", help="What every request must give.")],
-    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8081,
-    max_size: Annotated[str, Option(metavar="SIZE", help="The largest file to take.")] = "32GiB",
-    allowed_hosts: AllowedNames = None,
+    folder: Annotated[Path, Argument(metavar="DIR", help="The decode server's --slot-save-path.")],
+    token: Annotated[str, Option(metavar="SECRET", help="Required of every request.")],
+    host: Host = "127.0.0.1",
+    port: Port = 8081,
+    max_size: Annotated[str, Option(metavar="SIZE", help="The largest file to accept.")] = "32GiB",
+    allowed_hosts: AllowedHostsOption = None,
 ) -> None:
-    """Take slot files from another machine's `serve --decode-on`, for a llama-server on this one."""
+    """Accept slot files from another machine's `serve --decode-on`, for a llama-server on this one."""
     from headrace.server.receiver import receiving
 
-    names = entries("--allowed-hosts", allowed_hosts)
+    names = split_commas("--allowed-hosts", allowed_hosts)
     with receiving(folder, host, port, token, parse_size(max_size), names) as url:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         say(f"Listening on {url}")
         signal.pause()
 
 
-# MERGED: The options of `headrace serve` that move state to and from a llama-server.
-if TYPE_CHECKING:
-    from headrace.engine.async_engine import AsyncEngine
-    from headrace.server.handoff_routes import HandoffRoutes
-
-
 @dataclass(frozen=True)
 class HandoffOptions:
+    """The options of `serve` that move state to and from a llama-server."""
+
     slot_save_path: Annotated[
         Path | None, Option(metavar="DIR", help="Save and restore slots in this folder.")
     ] = None
     slot_version: SlotVersion = None
     slot_like: SlotLike = None
     decode_on: Annotated[
-        str | None, Option(metavar="URL", help="Only read prompts, and let this llama-server reply.")
+        str | None, Option(metavar="URL", help="Only prefill, and let this llama-server decode.")
     ] = None
     decode_key: Annotated[str | None, Option(metavar="KEY", help="That server's API key.")] = None
     slot_dir: Annotated[
@@ -105,7 +104,7 @@ class HandoffOptions:
     ] = None
     slot_token: Annotated[str | None, Option(metavar="SECRET", help="The receiver's token.")] = None
     handoff_min_tokens: Annotated[
-        int | None, Option(min=0, metavar="N", help="Hand over from N new tokens. Default: if it is faster.")
+        int | None, Option(min=0, metavar="N", help="Hand off from N new tokens. Default: if it is faster.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -129,18 +128,13 @@ class HandoffOptions:
         from headrace.handoff.slot_dir import RemoteSlotDir, SharedSlotDir
         from headrace.server.handoff_routes import HandoffRoutes
 
-        extras = HandoffRoutes(async_engine)
+        routes = HandoffRoutes(async_engine)
         if self.slot_save_path:
-            extras.enable_slot_files(
-                open_slot_dir(self.slot_save_path), LayoutOptions(self.slot_version, self.slot_like)
-            )
-        if self.decode_on is not None and self.slot_dir:
-            decoder, place, token = (
-                DecodeClient(self.decode_on, self.decode_key),
-                self.slot_dir,
-                self.slot_token,
-            )
-            folder = SharedSlotDir(Path(place)) if token is None else RemoteSlotDir(place, token)
-            decoder.check()
-            extras.decode_on(decoder, folder, self.handoff_min_tokens, device)
-        return extras
+            folder = open_slot_dir(self.slot_save_path)
+            routes.enable_slot_files(folder, LayoutOptions(self.slot_version, self.slot_like))
+        if self.decode_on is not None and (where := self.slot_dir):
+            client, token = DecodeClient(self.decode_on, self.decode_key), self.slot_token
+            shared = SharedSlotDir(Path(where)) if token is None else RemoteSlotDir(where, token)
+            client.check()
+            routes.decode_on(client, shared, self.handoff_min_tokens, device)
+        return routes

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from headrace.cli.console import say
+from headrace.cli.options import AsJson
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import check_destination
 
@@ -24,7 +25,7 @@ Files = Annotated[list[Path], Argument(metavar="FILE...")]
 Into = Annotated[
     Path | None, Option("-o", "--output", metavar="FILE", help="A ledger to add to. Default: print the rows.")
 ]
-AddTo = Annotated[Path | None, Option("--ledger", metavar="FILE", help="Add each prompt's timing to it.")]
+AddTo = Annotated[Path | None, Option("--ledger", metavar="FILE", help="Add prefill timings to a ledger.")]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="FIELD=VALUE", help="A field of every new row. May be repeated."),
@@ -43,7 +44,7 @@ class Decimal(StrEnum):
 
 DECIMAL_MARKS = {Decimal.POINT: ".", Decimal.COMMA: ",", None: None}
 DecimalOption = Annotated[
-    Decimal | None, Option(help="A CSV's decimal mark, if a number such as 5.986 leaves it open.")
+    Decimal | None, Option(help="A CSV's decimal mark, if a number such as 5.986 is ambiguous.")
 ]
 
 
@@ -56,7 +57,7 @@ def recorder(ledger: Path | None, settings: list[str] | None, command: str) -> "
 
 
 def check(ledger: Ledger) -> None:
-    """Validate a ledger, and name the line and field of each fault."""
+    """Validate a ledger, and name the line and field of each error."""
     from headrace.bench.ledger.file import read_ledger
 
     print(f"{ledger}: {len(read_ledger(ledger))} rows, all valid", flush=True)
@@ -70,15 +71,13 @@ def import_(
     from headrace.bench.ledger.importer import import_rows
     from headrace.bench.ledger.row import parse_settings
 
-    stated = parse_settings(settings or [])
+    overrides = parse_settings(settings or [])
     try:
-        rows = [
-            row for file in files for row in import_rows(file, stated, decimal_mark=DECIMAL_MARKS[decimal])
-        ]
+        rows = [row for file in files for row in import_rows(file, overrides, {}, DECIMAL_MARKS[decimal])]
     except HeadraceError as error:
         advice = "\nGive what the file does not say with --set FIELD=VALUE." * ("is missing" in str(error))
         raise HeadraceError(f"{error}{advice}") from None
-    _deliver(rows, output, partial(new_in_import, stated=stated))
+    _write_rows(rows, output, partial(new_in_import, overrides=overrides))
 
 
 def merge(files: Files, output: Into = None) -> None:
@@ -86,7 +85,7 @@ def merge(files: Files, output: Into = None) -> None:
     from headrace.bench.ledger.dedup import new_in_merge
     from headrace.bench.ledger.file import read_ledger
 
-    _deliver([row for file in files for row in read_ledger(file)], output, new_in_merge)
+    _write_rows([row for file in files for row in read_ledger(file)], output, new_in_merge)
 
 
 def fit(
@@ -96,28 +95,20 @@ def fit(
         int | None, Option(min=1, metavar="N", help="Tokens in a micro-batch or pass. Default: the rows'.")
     ] = None,
     decimal: DecimalOption = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Split each run's times into transfer, per-token and attention terms."""
     from headrace.bench.ledger.file import read_ledger
-    from headrace.bench.ledger.fit import fit
+    from headrace.bench.ledger.fit import fit_runs
     from headrace.bench.ledger.importer import import_rows
     from headrace.bench.ledger.report import fit_table
-    from headrace.bench.ledger.runs import grouped, named_runs, warm
 
     if file.suffix.lower() in (".csv", ".tsv"):  # a row needs a date, but these rows are not kept
         rows = import_rows(file, {"date": "1970-01-01"}, {"offload": True}, DECIMAL_MARKS[decimal])
     else:
         rows = read_ledger(file)
-    datasets = grouped(warm(rows), lambda row: row.dataset)
-    runs = {
-        f"{dataset}: " * (len(datasets) > 1) + name: run
-        for dataset, members in datasets.items()
-        for name, run in named_runs(members).items()
-    }
-    if not runs:
+    if not (fits := fit_runs(rows, schedule.value if schedule else None, chunk)):
         raise HeadraceError(f"{file} has no warm rows to fit")
-    fits = {name: fit(run, schedule.value if schedule else None, chunk) for name, run in runs.items()}
     say(f"Cold rows left out: {sum(bool(row.cold) for row in rows)}")
     records = [{"run": name, **asdict(found)} for name, found in fits.items()]
     print(json.dumps(records, indent=2) if as_json else fit_table(fits), flush=True)
@@ -139,7 +130,7 @@ def report(
 
 
 def refresh(pages: Annotated[list[Path], Argument(metavar="PAGE.md...")]) -> None:
-    """Make again the tables and plots that Markdown pages take from a ledger."""
+    """Regenerate the tables and plots that Markdown pages take from a ledger."""
     from headrace.bench.ledger.file import write
     from headrace.bench.ledger.pages import PAGE, PLOT, stale_files
 
@@ -155,17 +146,10 @@ def refresh(pages: Annotated[list[Path], Argument(metavar="PAGE.md...")]) -> Non
         say(f"Wrote {path}")
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "check": check,
-    "import": import_,
-    "merge": merge,
-    "fit": fit,
-    "report": report,
-    "refresh": refresh,
-}
+COMMANDS: tuple[Callable[..., None], ...] = check, import_, merge, fit, report, refresh
 
 
-def _deliver(rows: list["Row"], output: Path | None, select: "Select") -> None:
+def _write_rows(rows: list["Row"], output: Path | None, select: "Select") -> None:
     from headrace.bench.ledger.file import add_rows, json_line, merge
 
     if output:

@@ -1,4 +1,4 @@
-"""The `headrace` command. Each subcommand imports what is slow when it runs, so that help is instant."""
+"""The entry point. Each command imports slow modules only when it runs, so that help is instant."""
 
 import atexit
 import gc
@@ -32,7 +32,7 @@ def main() -> None:
     logger = logging.getLogger("headrace")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)
-    # Looking for garbage among PyTorch's objects costs half a second as they load.
+    # At the default threshold, garbage collection adds half a second to PyTorch's import.
     gc.set_threshold(50_000)
     atexit.register(_prepare_last_collection)
     try:
@@ -43,7 +43,7 @@ def main() -> None:
 
 
 def _prepare_last_collection() -> None:
-    """Skipping it saves half a second, but Triton 3.9 prints a page about leaks unless it is collected."""
+    """Skips the collection at exit, saving half a second, unless Triton is loaded: 3.9 then reports leaks."""
     if "triton" in sys.modules:
         gc.unfreeze()
     else:
@@ -62,14 +62,14 @@ def build_app() -> typer.Typer:
     for command in (run, serve, plan, prefill, receive, bench, ab, soak, perplexity, synth, check):
         app.command(cls=_Command)(command)
     ledgers = typer.Typer(no_args_is_help=True, help="Keep, fit and report prefill measurements.")
-    for name, subcommand in ledger.COMMANDS.items():
-        ledgers.command(name, cls=_Command)(subcommand)
+    for subcommand in ledger.COMMANDS:
+        ledgers.command(subcommand.__name__.rstrip("_"), cls=_Command)(subcommand)
     app.add_typer(ledgers, name="ledger")
     return app
 
 
 class _Command(TyperCommand):
-    """Takes a flag as a whole word, as llama.cpp does. Typer would read its `-ngl` as `-n gl`."""
+    """Parses a short flag as a whole word, as llama.cpp does. Typer would read `-ngl` as `-n gl`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]

@@ -1,4 +1,4 @@
-"""The options of every command that loads a model."""
+"""The options that several commands share, above all those that load a model."""
 
 import functools
 import inspect
@@ -26,11 +26,17 @@ Context = Annotated[
     int | None,
     Option(*CONTEXT_FLAGS, min=0, metavar="N", help="Context in tokens; 0: as trained. Default: what fits."),
 ]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on.")]
+AllowedHostsOption = Annotated[
+    str | None, Option(metavar="NAME,...", help="Host names to accept besides localhost; * is any.")
+]
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Checks its options at once. Calling it with a context is the slow part."""
+    """The flags that load a model. They are validated at once; calling the object loads the engine."""
 
     model: Annotated[
         str | None,
@@ -56,42 +62,39 @@ class Loader:
         list[str] | None,
         Option("--mirror", metavar="DIR", help="A copy of the model on another drive. May be repeated."),
     ] = None
-    link_limit: Annotated[
-        str | None, Option(metavar="RATE", help="Emulate a slower link to the card, as in 6GB/s.")
-    ] = None
+    link_limit: Annotated[str | None, Option(metavar="RATE", help="Emulate slower PCIe, as in 6GB/s.")] = None
     disk_limit: Annotated[str | None, Option(metavar="RATE", help="Emulate drives of this rate each.")] = None
     cache_type_k: Annotated[
-        str, Option("-ctk", "--cache-type-k", metavar="TYPE", help="Of cached keys: f16 or q8_0.")
+        str, Option("-ctk", "--cache-type-k", metavar="TYPE", help="KV cache type of keys: f16 or q8_0.")
     ] = "f16"
     cache_type_v: Annotated[
-        str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of cached values: f16 or q8_0.")
+        str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="KV cache type of values: f16 or q8_0.")
     ] = "f16"
     products: Annotated[
-        str, Option(metavar="TYPE", help="Multiply long prompts in fp16 or int8. auto measures the card.")
+        str, Option(metavar="TYPE", help="Prefill GEMMs in fp16 or int8. auto measures the GPU.")
     ] = "auto"
     experts_used: Annotated[
         int | None, Option(min=1, metavar="N", help="Route each token to fewer experts: faster, but worse.")
     ] = None
     cpu_share: Annotated[
         float | None,
-        Option(*SHARE_FLAGS, min=0, max=1, metavar="F", help="Of absent experts. Default: what is fastest."),
+        Option(*SHARE_FLAGS, min=0, max=1, metavar="F", help="Share of missed experts. Default: fastest."),
     ] = None
     threads: Annotated[
-        int | None, Option("-t", "--threads", min=1, metavar="N", help="CPU threads. Default: one to a core.")
+        int | None, Option("-t", "--threads", min=1, metavar="N", help="CPU threads. Default: one per core.")
     ] = None
     deterministic: Annotated[
-        bool, Option("--deterministic", help="Repeat output byte for byte, by turning the CPU lane off.")
+        bool, Option("--deterministic", help="Repeat output byte for byte, by turning CPU experts off.")
     ] = False
     spec_type: Annotated[
-        str,
-        Option(metavar="LIST", help="Draft by ngram-simple, draft-mtp, both, none, or auto: what is cheap."),
+        str, Option(metavar="LIST", help="Speculative decoding: ngram-simple, draft-mtp, both, none or auto.")
     ] = "auto"
     spec_draft_n_max: Annotated[
-        int, Option(min=0, metavar="N", help="Most guesses that a step checks for a reply.")
+        int, Option(min=0, metavar="N", help="Most draft tokens per sequence in a decode step.")
     ] = MAX_DRAFT_TOKENS
     spec_draft_model: Annotated[
         str | None,
-        Option("-md", "--spec-draft-model", "--model-draft", metavar="FILE", help="Has the MTP head."),
+        Option("-md", "--spec-draft-model", "--model-draft", metavar="FILE", help="An MTP head file."),
     ] = None
 
     def __post_init__(self) -> None:
@@ -107,7 +110,7 @@ class Loader:
             ("--disk-limit", self.disk_limit, parse_rate),
         ):
             if text is not None:
-                with naming(flag):
+                with errors_prefixed(flag):
                     parse(text)
         self.config(None)
 
@@ -122,16 +125,16 @@ class Loader:
 
 
 @contextmanager
-def naming(flag: str) -> Iterator[None]:
-    """An error about a value says which flag it was given to."""
+def errors_prefixed(flag: str) -> Iterator[None]:
+    """Prefixes an error about a value with the flag that it was given to."""
     try:
         yield
     except HeadraceError as error:
         raise HeadraceError(f"{flag} {error}") from None
 
 
-def spread(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Show Typer the fields of a dataclass in place of the command's parameter of that type.
+def option_group(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows Typer the fields of a dataclass in place of the command's parameter of that type.
 
     A field keeps its default if the command has a parameter of the same name.
     """
@@ -145,28 +148,22 @@ def spread(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
         }
 
         @functools.wraps(command)
-        def gathering(**options: Any) -> None:
+        def wrapper(**options: Any) -> None:
             options[grouped] = group(**{name: options.pop(name) for name in shared})
             command(**options)
 
         parameters = [*own.values(), *shared.values()]
-        gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return gathering
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
 
     return decorate
 
 
-loads_a_model = spread(Loader)
+loads_a_model = option_group(Loader)
 
 
-# MERGED: Options that `serve` and `receive` share.
-AllowedNames = Annotated[
-    str | None, Option(metavar="NAME,...", help="Answer to these names beside localhost; * is any.")
-]
-
-
-def entries(flag: str, value: str | None) -> tuple[str, ...]:
+def split_commas(flag: str, value: str | None) -> tuple[str, ...]:
     """Splits a flag's comma-separated value."""
     parts = () if value is None else tuple(entry.strip() for entry in value.split(","))
     if "" in parts:  # as from an unset shell variable, which must not leave the server open

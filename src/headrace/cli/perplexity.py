@@ -26,11 +26,10 @@ def perplexity(
     ] = None,
     chunks: Annotated[int, Option(min=-1, help="Most chunks to score; -1: all.")] = -1,
     base: Annotated[
-        Path | None,
-        Option("--kl-divergence-base", "--save-all-logits", help="Where the predictions are saved."),
+        Path | None, Option("--kl-divergence-base", "--save-all-logits", help="The file of saved logits.")
     ] = None,
     divergence: Annotated[
-        bool, Option("--kl-divergence", help="Compare with the saved predictions, and write nothing.")
+        bool, Option("--kl-divergence", help="Compare with the saved logits, and write nothing.")
     ] = False,
 ) -> None:
     """Measure perplexity or KL divergence, as llama-perplexity does."""
@@ -52,10 +51,10 @@ def _score(load: Loader, file: Path, length: int, max_chunks: int | None, save_t
     if save_to:
         check_destination(save_to, KL_BASE)
 
-    from headrace.bench.perplexity import cut_into_chunks, perplexity_lines, score
+    from headrace.bench.perplexity import perplexity_lines, score, split_into_chunks
 
     with load(length) as engine, Display() as display:
-        chunks = cut_into_chunks(engine.tokenizer.encode(text, parse_special=False), length, file)
+        chunks = split_into_chunks(engine.tokenizer.encode(text, parse_special=False), length, file)
         with closing(score(engine, chunks[:max_chunks], save_to, display)) as scores:
             display.print_results(perplexity_lines(scores))
 

@@ -13,7 +13,7 @@ from headrace.cli.text_input import read_piped, read_text, stdin_is_piped
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 
-PIPE_WAIT = 3.0  # seconds, for piped input to start. Loading the model counts towards them
+PIPE_WAIT = 3.0  # seconds to wait for piped input to start, including the time to load the model
 
 
 @loads_a_model
@@ -30,27 +30,25 @@ def run(
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
     predict: Annotated[
-        int, Option("-n", "--predict", "--n-predict", min=-2, help="Most tokens to write; -1: no limit.")
+        int, Option("-n", "--predict", "--n-predict", min=-2, help="Most tokens to generate; -1: no limit.")
     ] = -1,
     temperature: Annotated[
         float, Option("--temp", "--temperature", help="0: always the likeliest token.")
     ] = SamplingParams.temperature,
-    top_k: Annotated[int, Option(help="Draw from this many tokens; 0: all.")] = SamplingParams.top_k,
-    top_p: Annotated[float, Option(help="Draw from this much probability; 1: all.")] = SamplingParams.top_p,
+    top_k: Annotated[int, Option(help="Sample from this many tokens; 0: all.")] = SamplingParams.top_k,
+    top_p: Annotated[float, Option(help="Nucleus sampling; 1: off.")] = SamplingParams.top_p,
     min_p: Annotated[float, Option(help="Drop tokens under this share of the best.")] = SamplingParams.min_p,
     repeat_penalty: Annotated[
-        float, Option(help="Scales recent tokens; 1: off.")
+        float, Option(help="Scales recent logits; 1: off.")
     ] = SamplingParams.repeat_penalty,
     presence_penalty: Annotated[
-        float, Option(help="Taken once from recent tokens.")
+        float, Option(help="Subtracted once per recent token.")
     ] = SamplingParams.presence_penalty,
     frequency_penalty: Annotated[
-        float, Option(help="Taken for each use.")
+        float, Option(help="Subtracted for each recent use.")
     ] = SamplingParams.frequency_penalty,
-    repeat_last_n: Annotated[
-        int, Option(help="Tokens that are recent; -1: all.")
-    ] = SamplingParams.repeat_last_n,
-    seed: Annotated[int, Option("-s", "--seed", help="-1: a fresh one.")] = -1,
+    repeat_last_n: Annotated[int, Option(help="Tokens to penalize; -1: all.")] = SamplingParams.repeat_last_n,
+    seed: Annotated[int, Option("-s", "--seed", help="-1: a random seed.")] = -1,
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Never choose a token that ends the reply.")
     ] = False,
@@ -92,16 +90,14 @@ def run(
             raw = True
         if not parts:
             chat(session, opening, request)
-        elif raw:
-            print_reply(session, request(engine.tokenizer.encode(text)))
         else:
-            print_reply(
-                session, request(engine.template.encode([*opening, {"role": "user", "content": text}]))
-            )
+            messages = [*opening, {"role": "user", "content": text}]
+            ids = engine.tokenizer.encode(text) if raw else engine.template.encode(messages)
+            print_reply(session, request(ids))
 
 
 def _prompt(prompt: str | None, file: Path | None, raw: bool) -> list[str]:
-    """The texts of -p and -f, for those that are given."""
+    """Returns the texts of -p and -f, for those that are given."""
     if prompt == "":
         raise HeadraceError("the prompt (-p) is empty")
     parts = [prompt] if prompt else []

@@ -13,7 +13,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from headrace.cli.handoff import HandoffOptions
-from headrace.cli.options import AllowedNames, Context, Loader, entries, loads_a_model, naming, spread
+from headrace.cli.options import (
+    AllowedHostsOption,
+    Context,
+    Host,
+    Loader,
+    Port,
+    errors_prefixed,
+    loads_a_model,
+    option_group,
+    split_commas,
+)
 from headrace.config import MAX_SLOTS
 from headrace.errors import HeadraceError
 from headrace.hosts import AllowedHosts
@@ -24,49 +34,48 @@ if TYPE_CHECKING:
 
 
 @loads_a_model
-@spread(HandoffOptions)
+@option_group(HandoffOptions)
 def serve(
     load: Loader,
-    split: HandoffOptions,
-    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8080,
+    handoff: HandoffOptions,
+    host: Host = "127.0.0.1",
+    port: Port = 8080,
     api_key: Annotated[
-        str | None, Option(metavar="KEY,...", help="Ask every request but /health for one of these keys.")
+        str | None, Option(metavar="KEY,...", help="Require one of these keys, except for /health.")
     ] = None,
     cors_origins: Annotated[
         str | None, Option(metavar="ORIGIN,...", help="Let these web pages call the server; * is any.")
     ] = None,
-    allowed_hosts: AllowedNames = None,
+    allowed_hosts: AllowedHostsOption = None,
     slots: Annotated[
-        int,
-        Option("-np", "--parallel", min=1, max=MAX_SLOTS, metavar="N", help="Requests to run at once."),
+        int, Option("-np", "--parallel", min=1, max=MAX_SLOTS, metavar="N", help="Requests to run at once.")
     ] = 1,
     cache_ram: Annotated[
         str | None,
-        Option("-cram", "--cache-ram", metavar="SIZE", help="RAM for conversations; a bare number is MiB."),
+        Option("-cram", "--cache-ram", metavar="SIZE", help="Prefix cache RAM; a bare number is MiB."),
     ] = None,
     cache_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep conversations here too, and across restarts.")
+        Path | None, Option(metavar="DIR", help="Keep the prefix cache here too, across restarts.")
     ] = None,
     cache_disk: Annotated[str, Option(metavar="SIZE", help="Most that --cache-dir may hold.")] = "32GiB",
     context: Context = None,
 ) -> None:
     """Answer OpenAI's, Anthropic's and llama-server's requests over HTTP."""
-
     from headrace.engine.async_engine import AsyncEngine, CacheLimits
     from headrace.server.app import serve
     from headrace.server.auth import AccessPolicy
 
-    hosts = AllowedHosts(host, entries("--allowed-hosts", allowed_hosts))
-    guard = AccessPolicy(entries("--api-key", api_key), entries("--cors-origins", cors_origins), hosts)
+    hosts = AllowedHosts(host, split_commas("--allowed-hosts", allowed_hosts))
+    keys, origins = split_commas("--api-key", api_key), split_commas("--cors-origins", cors_origins)
+    policy = AccessPolicy(keys, origins, hosts)
     ram = None if cache_ram is None else _cache_size("--cache-ram", cache_ram)
     disk = _cache_size("--cache-disk", cache_disk)
     async_engine = AsyncEngine(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
-    extras = split.build_routes(async_engine, load.device)
+    handoff_routes = handoff.build_routes(async_engine, load.device)
 
     def load_engine() -> "Engine":
-        engine = extras.load(lambda: load(context, slots))
-        gc.freeze()  # or else a collection walks all of PyTorch now and then, in the middle of a request
+        engine = handoff_routes.load(lambda: load(context, slots))
+        gc.freeze()  # or else a full collection would scan all of PyTorch in the middle of a request
         for number in (signal.SIGTERM, signal.SIGINT):
             _on_first(number, async_engine.stop)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
@@ -75,11 +84,11 @@ def serve(
         return engine
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    serve(async_engine, load_engine, host, port, guard, extras.routes)
+    serve(async_engine, load_engine, host, port, policy, handoff_routes.routes)
 
 
 def _on_first(number: int, stop: Callable[[], None]) -> None:
-    """The first signal lets the engine reach a point where its state can be saved. A second does not wait."""
+    """Calls `stop` on the first such signal, so that the cache can be saved. A second one does not wait."""
 
     def handle(*_: object) -> None:
         signal.signal(number, abrupt)
@@ -89,8 +98,8 @@ def _on_first(number: int, stop: Callable[[], None]) -> None:
 
 
 def _cache_size(flag: str, size: str) -> float:
-    """As llama-server reads --cache-ram: a bare number is MiB, and -1 is no limit."""
-    with naming(flag):
+    """Parses a size as llama-server does --cache-ram: a bare number is MiB, and -1 is no limit."""
+    with errors_prefixed(flag):
         return math.inf if size.strip() == "-1" else parse_size(size) * (MIB if size.strip().isdigit() else 1)
 
 

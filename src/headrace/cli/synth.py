@@ -19,14 +19,14 @@ NAMES = (
 def synth(
     name: Annotated[str, Argument(metavar="NAME", help=NAMES)],
     out: Annotated[Path, Argument(metavar="OUT.gguf", help="The file to write.", dir_okay=False)],
-    layers: Annotated[int | None, Option(min=1, max=1024, help="In place of the real model's count.")] = None,
-    vocab: Annotated[int | None, Option(min=1, max=1 << 20, help="In place of the real size.")] = None,
+    layers: Annotated[int | None, Option(min=1, max=1024, help="Default: the real model's.")] = None,
+    vocab: Annotated[int | None, Option(min=1, max=1 << 20, help="Default: the real model's.")] = None,
     seed: Annotated[int, Option("-s", "--seed", min=0, help="The same seed gives the same file.")] = 0,
     mtp: Annotated[bool, Option("--mtp", help="Write only its draft head, for -md.")] = False,
 ) -> None:
-    """Write a stand-in: a real model's shapes, with random weights."""
-    from headrace.bench.synthetic.writer import write_standin
+    """Write a synthetic model: a real model's shapes, with random weights."""
+    from headrace.bench.synthetic.writer import write_synthetic
 
     with Display() as display:
-        write_standin(name, out, layers, vocab, seed, display, head=mtp)
+        write_synthetic(name, out, layers, vocab, seed, display, mtp=mtp)
     say(f"Wrote {out} ({format_size(out.stat().st_size)})")

@@ -1,4 +1,4 @@
-"""Text from the file given with -f, and from standard input."""
+"""Reads text from the file given with -f, and from standard input."""
 
 import io
 import os
@@ -18,7 +18,7 @@ STDIN = "standard input"
 
 
 def read_text(path: Path) -> str:
-    """Without a byte-order mark or carriage returns and, as in llama.cpp, without its last newline."""
+    """Reads a text, dropping a byte-order mark, carriage returns and, as in llama.cpp, a last newline."""
     if str(path) == "-" and sys.stdin:
         name, text = STDIN, _read(sys.stdin.buffer, STDIN)
     else:
@@ -45,7 +45,7 @@ def stdin_is_piped(besides: Path | None) -> bool:
 
 
 def read_piped(wait: float) -> str | None:
-    """All of standard input, or None if it neither starts nor ends within `wait` seconds."""
+    """Reads all of standard input; returns None if it neither starts nor ends within `wait` seconds."""
     if not select.select([sys.stdin], [], [], max(wait, 0))[0]:
         return None
     if not _stdin().peek(1):
@@ -55,7 +55,7 @@ def read_piped(wait: float) -> str | None:
 
 
 def piped_lines() -> Iterator[str]:
-    """The lines of standard input as they arrive, since a script may wait for each reply."""
+    """Yields the lines of standard input as they arrive, since a script may wait for each reply."""
     pending = bytearray()
     while True:
         pending += (chunk := _stdin().read1(1 << 20))

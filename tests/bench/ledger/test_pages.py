@@ -16,9 +16,9 @@ ROWS = [
 ]
 
 
-def page_of(folder, request, end="<!-- /ledger -->"):
+def page_of(folder, directive, end="<!-- /ledger -->"):
     save(folder / "l.jsonl", ROWS)
-    (folder / "page.md").write_text(f"Before\n<!-- ledger l.jsonl {request} -->\nold\n{end}\nAfter\n")
+    (folder / "page.md").write_text(f"Before\n<!-- ledger l.jsonl {directive} -->\nold\n{end}\nAfter\n")
     return folder / "page.md"
 
 

@@ -10,8 +10,7 @@ from support.gguf_edit import planned
 
 from headrace.bench.synthetic import writer
 from headrace.bench.synthetic.presets import SHAPES
-from headrace.bench.synthetic.tensors import router
-from headrace.bench.synthetic.writer import write_standin
+from headrace.bench.synthetic.writer import write_synthetic
 from headrace.cli.synth import NAMES
 from headrace.errors import HeadraceError
 from headrace.formats.gguf_writer import write_gguf
@@ -23,7 +22,7 @@ def small_pools(monkeypatch):
     monkeypatch.setattr(writer, "POOL_BYTES", 1 << 20)
 
 
-# In billions of parameters, without vision towers and draft blocks.
+# In billions of parameters, without vision towers and MTP layers.
 PUBLISHED = {
     "qwen3moe-30b": 30.5,
     "qwen35moe-35b": 34.7,
@@ -51,19 +50,19 @@ PUBLISHED = {
 
 @pytest.fixture
 def write_narrow(monkeypatch, tmp_path):
-    """Writes a stand-in of megabytes. The experts' rows are no multiple of 256, as in some real models."""
+    """Writes a model of a few megabytes. The experts' rows are no multiple of 256, as in some real models."""
 
     def write(name, layers, seed=0):
         real = SHAPES[name]
-        width = max(256, 32 * getattr(real, "ngram_heads", 0))  # a head of n-grams is a block or more
-        narrow = replace(real, width=width, ff=256, expert_ff=32, experts=min(real.experts, 64))
+        hidden = max(256, 32 * getattr(real, "ngram_heads", 0))  # a head of n-grams is a block or more
+        narrow = replace(real, hidden=hidden, ffn=256, expert_ffn=32, experts=min(real.experts, 64))
         shape = replace(narrow, heads=real.kv_heads * 4, layers=layers, vocabulary_size=300)
         monkeypatch.setitem(SHAPES, name, replace(shape, layers=99))
-        write_standin(name, tmp_path / "writer.gguf", layers, seed=seed)
-        return shape, tmp_path / "writer.gguf"
+        write_synthetic(name, tmp_path / "synthetic.gguf", layers, seed=seed)
+        return shape, tmp_path / "synthetic.gguf"
 
     yield write
-    (tmp_path / "writer.gguf").unlink()
+    (tmp_path / "synthetic.gguf").unlink()
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -87,7 +86,8 @@ def test_lists_by_layer_agree_with_the_tensors_at_any_depth(name, layers):
 
 def test_a_long_prompt_reaches_every_expert_unevenly():
     tokens = np.random.default_rng(1).standard_normal((32768, 512), np.float32)
-    (rows,) = writer._RandomWeights(0).chunks(router(512, 512))
+    router = replace(SHAPES["qwen3-coder-next"], experts=512, hidden=512).router()
+    (rows,) = writer._RandomWeights(0).chunks(router)
     load = np.bincount(np.argpartition(tokens @ rows.T, -10)[:, -10:].ravel(), minlength=512)
     assert load.min() > 0
     assert load.max() > 3 * load.mean()
@@ -127,7 +127,9 @@ def test_values_have_the_planned_statistics_and_llama_cpp_runs_them(name, layers
         if plan.name.endswith("ssm_a"):
             assert tensor.data.max() < 0
         if plan.type == Type.I32:
-            assert all(len(set(row) & set(range(plan.below))) == len(row) for row in tensor.data.tolist())
+            assert all(
+                len(set(row) & set(range(plan.upper_bound))) == len(row) for row in tensor.data.tolist()
+            )
             continue
         if plan.type == Type.F32 and not plan.router:
             continue
@@ -156,16 +158,16 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
         if done > 1 << 20:
             raise KeyboardInterrupt
 
-    path = tmp_path / "writer.gguf"
+    path = tmp_path / "synthetic.gguf"  # with the `general.name` of release 0.1.0, so it may be replaced
     write_gguf(
         path, "llama", {"general.name": "old stand-in"}, [planned("blk.0.old", np.ones(8, np.float32))]
     )
     old = path.read_bytes()
     with pytest.raises(KeyboardInterrupt):
-        write_standin("qwen3moe-30b", path, layers=1, vocabulary_size=300, progress=interrupt)
+        write_synthetic("qwen3moe-30b", path, layers=1, vocabulary_size=300, progress=interrupt)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], old)
 
 
 def test_a_vocabulary_must_hold_the_bytes(tmp_path):
-    with pytest.raises(HeadraceError, match="258 is too small; a stand-in needs 259"):
-        write_standin("qwen3moe-30b", tmp_path / "writer.gguf", vocabulary_size=258)
+    with pytest.raises(HeadraceError, match="258 is too small; the minimum is 259"):
+        write_synthetic("qwen3moe-30b", tmp_path / "synthetic.gguf", vocabulary_size=258)

@@ -1,4 +1,7 @@
-"""The table in a CSV file of timings, as a person, a spreadsheet or a script saves it."""
+"""Reads a CSV file of timings as a person, a spreadsheet or a script saves it, in any locale.
+
+`5.986` and `3/4/2026` are ambiguous. The file's other cells often show what is meant; nothing is guessed.
+"""
 
 import csv
 import io
@@ -13,9 +16,9 @@ from pathlib import Path
 from headrace.errors import HeadraceError
 
 DELIMITERS = ",;\t|"
-_LENGTHS = {"prompt_tokens", "n_prompt"}
+_LENGTH_COLUMNS = {"prompt_tokens", "n_prompt"}
 _SUMMARIES = {"total", "totals", "grand_total", "sum", "average", "mean"}
-_NAMES_A_LENGTH = re.compile(r"prompt[\W_]+tokens|n[\W_]+prompt", re.IGNORECASE)
+_LENGTH_HINT = re.compile(r"prompt[\W_]+tokens|n[\W_]+prompt", re.IGNORECASE)
 
 Line = tuple[str, dict[str, str]]  # FILE:LINE, and its cells by column
 
@@ -28,7 +31,7 @@ class Table:
 
 
 def read_table(path: Path, text: str) -> Table:
-    """Skips titles above the header, empty lines, totals, and a header that a script has appended again."""
+    """Parses the table, skipping titles above the header, empty lines, totals and repeated headers."""
     lines = text.split("\n")
     skipped, delimiter = _find_header(path, lines)
     body = io.StringIO("\n".join(lines[skipped:]))
@@ -54,7 +57,10 @@ def read_table(path: Path, text: str) -> Table:
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
-    """The header's index and delimiter. A title may name columns too, so it is the last before the data."""
+    """Returns the header's line index and delimiter.
+
+    A title may name columns too, so the header is the last such line before the data.
+    """
     header, names = None, list[str]()
     for index, line in enumerate(lines):
         if delimiter := _header_delimiter(line):
@@ -67,15 +73,15 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
 
 
 def _header_delimiter(line: str) -> str | None:
-    """The delimiter, if any, by which one of the line's cells names the prompt's length."""
-    likeliest = sorted(DELIMITERS, key=line.count, reverse=True) if _NAMES_A_LENGTH.search(line) else []
-    return next((each for each in likeliest if _LENGTHS.intersection(_column_names(line, each))), None)
+    """The delimiter, if any, that splits the line so that one cell names the prompt-length column."""
+    by_count = sorted(DELIMITERS, key=line.count, reverse=True) if _LENGTH_HINT.search(line) else []
+    return next((each for each in by_count if _LENGTH_COLUMNS.intersection(_column_names(line, each))), None)
 
 
 def _is_data(cells: dict[str, str]) -> bool:
-    """Whether it has a number for the prompt's length, and one for a time or a rate."""
+    """Whether a line has a number for the prompt length, and one for a time or a rate."""
     numbers = {name for name, cell in cells.items() if re.match(r"[.,]?\d", cell)}
-    return bool(numbers & _LENGTHS) and any(name.endswith(("_s", "_ts")) for name in numbers)
+    return bool(numbers & _LENGTH_COLUMNS) and any(name.endswith(("_s", "_ts")) for name in numbers)
 
 
 def _column_names(line: str, delimiter: str) -> list[str]:
@@ -87,9 +93,7 @@ def _column_name(cell: str) -> str:
     return "_".join(cell.lower().split())
 
 
-# MERGED: Numbers and dates as each country's spreadsheets write them.
-# MERGED: `5.986` and `3/4/2026` have two readings. A file's other cells often show which is meant; nothing is guessed.
-Readings = Mapping[str, str]  # a cell's plain text, by each convention under which it is well formed
+Interpretations = Mapping[str, str]  # a cell's normalized text, under each convention that it fits
 
 _NUMBERS = {
     mark: re.compile(
@@ -102,76 +106,78 @@ _NUMBERS = {
 _USUAL_MARK = {",": ".", ";": ","}  # by delimiter: spreadsheets use semicolons where the comma is taken
 _COUNTS = re.compile(r".*_tokens|threads|concurrency|n_.*")
 
-_EVERYWHERE = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
+_UNAMBIGUOUS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y")
 _NAMED_MONTHS = ("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y")
 _DATES = {
-    "day first": (*_EVERYWHERE, "%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y", *_NAMED_MONTHS),
-    "month first": (*_EVERYWHERE, "%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y", *_NAMED_MONTHS),
+    "day first": (*_UNAMBIGUOUS, "%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y", *_NAMED_MONTHS),
+    "month first": (*_UNAMBIGUOUS, "%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y", *_NAMED_MONTHS),
 }
 _TIME_OF_DAY = re.compile(r",?[ T]\d{1,2}:\d\d.*")
 
 
 def decimal_marks(table: Table, numeric: set[str]) -> tuple[list[str], str]:
-    """The marks that the `numeric` columns may be using. With two, also a description of a cell in doubt."""
-    proven, doubtful = set[str](), list[tuple[str, str, str]]()
-    for place, name, text in _cells(table.lines, numeric):
-        readings = _number_readings(name, text)
-        if len(readings) == 1:
-            proven.update(readings)
-        elif len(set(readings.values())) == 2:
-            doubtful.append((place, name, text))
+    """Returns the decimal marks that the `numeric` columns may use; if two, also names an ambiguous cell."""
+    proven, ambiguous = set[str](), list[tuple[str, str, str]]()
+    for location, name, text in _cells(table.lines, numeric):
+        candidates = _parse_number(name, text)
+        if len(candidates) == 1:
+            proven.update(candidates)
+        elif len(set(candidates.values())) == 2:
+            ambiguous.append((location, name, text))
     usual = _USUAL_MARK.get(table.delimiter)
-    if not proven and usual and all(usual in text or _COUNTS.fullmatch(name) for _, name, text in doubtful):
+    if not proven and usual and all(usual in text or _COUNTS.fullmatch(name) for _, name, text in ambiguous):
         proven = {usual}
-    if (
-        len(proven) == 1
-    ):  # but 12.000 is more likely twelve thousand tokens than twelve, whatever the rest says
+    if len(proven) == 1:  # even so, 12.000 tokens may well be twelve thousand
         (mark,) = proven
-        doubtful = [cell for cell in doubtful if mark in cell[2] and _COUNTS.fullmatch(cell[1])]
-    if not doubtful:
+        ambiguous = [cell for cell in ambiguous if mark in cell[2] and _COUNTS.fullmatch(cell[1])]
+    if not ambiguous:
         return ["," if proven == {","} else "."], ""
-    place, name, text = doubtful[0]
-    either = " or ".join(_number_readings(name, text).values())
-    return [".", ","], f"{place}: {name} is {text!r}, which may be {either}"
+    location, name, text = ambiguous[0]
+    either = " or ".join(_parse_number(name, text).values())
+    return [".", ","], f"{location}: {name} is {text!r}, which may be {either}"
 
 
 def with_plain_numbers(lines: list[Line], numeric: set[str], untyped: set[str], mark: str) -> list[Line]:
-    """Numbers rewritten like `1234.5`. An `untyped` column may hold text, so only decimal commas change."""
+    """Normalizes numbers to the form `1234.5`. In `untyped` columns, which may hold text, only commas."""
 
     def plain(name: str, text: str) -> str:
         if name in numeric:
-            readings = _number_readings(name, text)
-            return readings.get(mark) or next(iter(readings.values()), text)
+            candidates = _parse_number(name, text)
+            return candidates.get(mark) or next(iter(candidates.values()), text)
         if name in untyped and mark == "," and mark in text:
-            return _number_readings(name, text).get(mark, text)
+            return _parse_number(name, text).get(mark, text)
         return text
 
-    return [(place, {name: plain(name, text) for name, text in cells.items()}) for place, cells in lines]
+    return [
+        (location, {name: plain(name, text) for name, text in cells.items()}) for location, cells in lines
+    ]
 
 
 def with_plain_dates(lines: list[Line], column: str) -> list[Line]:
-    """The column rewritten as YYYY-MM-DD. What is no date is left for the row's own check."""
-    readings = {text: _date_readings(text) for text in {text for *_, text in _cells(lines, {column})}}
-    proven = {order for each in readings.values() if len(each) == 1 for order in each}
+    """Normalizes a column to YYYY-MM-DD. Text that is no date is left for the row's validation."""
+    candidates = {text: _parse_date(text) for text in {text for *_, text in _cells(lines, {column})}}
+    proven = {order for each in candidates.values() if len(each) == 1 for order in each}
     rewritten = []
-    for place, cells in lines:
-        each = readings.get(cells.get(column, ""), {})
+    for location, cells in lines:
+        each = candidates.get(cells.get(column, ""), {})
         days = sorted({day for order, day in each.items() if len(proven) != 1 or order in proven})
         if len(days) > 1:
             raise HeadraceError(
-                f"{place}: {column} is {cells[column]!r}, which may be {' or '.join(days)}, "
+                f"{location}: {column} is {cells[column]!r}, which may be {' or '.join(days)}, "
                 "and no other line shows which. Write it as YYYY-MM-DD, or give it with --set date="
             )
-        rewritten.append((place, cells | {column: days[0]} if days else cells))
+        rewritten.append((location, cells | {column: days[0]} if days else cells))
     return rewritten
 
 
 def _cells(lines: list[Line], columns: set[str]) -> Iterator[tuple[str, str, str]]:
-    return ((place, name, text) for place, cells in lines for name, text in cells.items() if name in columns)
+    return (
+        (location, name, text) for location, cells in lines for name, text in cells.items() if name in columns
+    )
 
 
-def _number_readings(name: str, text: str) -> Readings:
-    readings = {}
+def _parse_number(name: str, text: str) -> Interpretations:
+    candidates = {}
     for mark, pattern in _NUMBERS.items():
         if found := pattern.fullmatch(text):
             whole, fraction = re.sub(r"\D", "", found["whole"]).lstrip("0") or "0", found["fraction"] or ""
@@ -180,15 +186,15 @@ def _number_readings(name: str, text: str) -> Readings:
                     continue
                 fraction = ""
             sign, point = found["sign"].strip("+"), "." if fraction else ""
-            readings[mark] = f"{sign}{whole}{point}{fraction}{found['exponent'] or ''}"
-    return readings
+            candidates[mark] = f"{sign}{whole}{point}{fraction}{found['exponent'] or ''}"
+    return candidates
 
 
-def _date_readings(text: str) -> Readings:
-    day, readings = _TIME_OF_DAY.sub("", text), {}
+def _parse_date(text: str) -> Interpretations:
+    day, candidates = _TIME_OF_DAY.sub("", text), {}
     for order, formats in _DATES.items():
         for format in formats:
             with suppress(ValueError):
-                readings[order] = datetime.strptime(day, format).date().isoformat()
+                candidates[order] = datetime.strptime(day, format).date().isoformat()
                 break
-    return readings
+    return candidates

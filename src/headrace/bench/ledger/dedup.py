@@ -1,4 +1,4 @@
-"""Recognises rows that a ledger already has from an earlier version of the same file.
+"""Finds the rows that a ledger already has from an earlier version of the same file.
 
 A row's id follows from its file's hash, so every id changes when the file grows. Such rows are matched by
 their fields instead.
@@ -18,60 +18,61 @@ Values = frozenset[tuple[str, object]]
 Match = Callable[[list[Row], list[Row]], set[int]]  # the indices of the later rows that repeat earlier ones
 
 
-def new_in_import(held: list[Row], rows: list[Row], stated: Fields) -> list[Row]:
-    """Leaves out what is `held`, even if the file has gained columns or notes. `stated` came from --set."""
-    by_id, renewed = {row.id: row for row in held}, _PER_IMPORT.intersection(_flattened(stated))
+def new_in_import(existing: list[Row], rows: list[Row], overrides: Fields) -> list[Row]:
+    """Drops rows that exist, even if their file has gained columns or notes. `overrides` are from --set."""
+    by_id, renewed = {row.id: row for row in existing}, _PER_IMPORT.intersection(_flattened(overrides))
 
     def match(earlier: list[Row], later: list[Row]) -> set[int]:
         ignored = {"notes"}
         if later[0].provenance == "result-json":
             ignored.add("mode")  # it names the settings that vary, and more may vary now
-        repeats = _repeats(earlier, later, lambda old, new: (old & new) - ignored - renewed)
-        if 2 * len(repeats) < len(earlier):  # so few are chance, in a file that was written afresh
-            repeats = _repeats(earlier, later, lambda old, new: (old & new) - ignored)
-        return {index for index in repeats if not contradicts(later[index])}
+        duplicates = _duplicates(earlier, later, lambda old, new: (old & new) - ignored - renewed)
+        if 2 * len(duplicates) < len(earlier):  # so few are coincidences: the file was rewritten
+            duplicates = _duplicates(earlier, later, lambda old, new: (old & new) - ignored)
+        return {index for index in duplicates if not contradicts(later[index])}
 
     def contradicts(row: Row) -> bool:
-        """The same bytes with another --set are a conflict, which `merge` reports."""
+        """Whether the same file was imported with another --set: a conflict, which `merge` reports."""
         return row.id in by_id and any(
-            row.get(name) != by_id[row.id].get(name) for name in _flattened(stated)
+            row.get(name) != by_id[row.id].get(name) for name in _flattened(overrides)
         )
 
-    return _new_rows(held, rows, match)
+    return _new_rows(existing, rows, match)
 
 
-def new_in_merge(held: list[Row], rows: list[Row]) -> list[Row]:
-    """Leaves out only rows that add nothing at all to one that is `held`."""
-    return _new_rows(held, rows, lambda earlier, later: _repeats(earlier, later, set.union))
+def new_in_merge(existing: list[Row], rows: list[Row]) -> list[Row]:
+    """Drops only the rows that add nothing at all to an existing one."""
+    return _new_rows(existing, rows, lambda earlier, later: _duplicates(earlier, later, set.union))
 
 
-def _new_rows(held: list[Row], rows: list[Row], match: Match) -> list[Row]:
-    """The rows that a file has gained name its first version, so that they join the runs of that one."""
+def _new_rows(existing: list[Row], rows: list[Row], match: Match) -> list[Row]:
+    """Returns the unmatched rows, tagged with their file's first hash so that they join its runs."""
     versions: dict[tuple[str, str], dict[str | None, list[Row]]] = {
-        file: grouped(members, lambda row: row.origin) for file, members in grouped(held, _file).items()
+        file: grouped(members, lambda row: row.origin) for file, members in grouped(existing, _file).items()
     }
-    kept: dict[int, Row] = {}  # by the identity of the given row
+    kept: dict[int, Row] = {}  # by `id()` of the row in `rows`
     for (file, origin), later in grouped(rows, lambda row: (_file(row), row.origin)).items():
         known = versions.setdefault(file, {})
-        later = list({(row.id, json.dumps(row.given)): row for row in later}.values())  # a file named twice
+        later = list({(row.id, json.dumps(row.raw)): row for row in later}.values())  # a file named twice
         matches = {first: match(earlier, later) for first, earlier in known.items() if first and origin}
-        repeats = set[int]().union(*matches.values())
-        first = max(matches, key=lambda first: len(matches[first])) if repeats else origin
-        new = {id(row): _from_version(row, first) for n, row in enumerate(later) if n not in repeats}
+        duplicates = set[int]().union(*matches.values())
+        first = max(matches, key=lambda first: len(matches[first])) if duplicates else origin
+        new = {id(row): _from_version(row, first) for n, row in enumerate(later) if n not in duplicates}
         known.setdefault(first, []).extend(new.values())
         kept |= new
     return [kept[id(row)] for row in rows if id(row) in kept]
 
 
-def _repeats(
+def _duplicates(
     earlier: list[Row], later: list[Row], compared: Callable[[set[str], set[str]], set[str]]
 ) -> set[int]:
-    """Each earlier row accounts for one later row, so that a timing that was measured twice is kept twice.
+    """Returns the indices of the `later` rows that duplicate `earlier` ones.
 
-    `compared` picks the fields that must be equal, from those that an earlier import and `later` state.
+    Each earlier row matches at most one, so a timing that was measured twice is kept twice.
+    `compared` picks the fields that must be equal, given those of an earlier import and those of `later`.
     """
-    fields = [_flattened(row.given) for row in later]
-    repeats, stated = set[int](), _stated_in(fields)
+    fields = [_flattened(row.raw) for row in later]
+    duplicates, overrides = set[int](), _field_names(fields)
 
     @cache
     def indices(names: frozenset[str]) -> dict[Values, deque[int]]:
@@ -81,15 +82,15 @@ def _repeats(
         return found
 
     for rows in grouped(earlier, lambda row: row.source.sha256).values():
-        batch = [_flattened(row.given) for row in rows]
-        names = frozenset(compared(_stated_in(batch), stated))
+        batch = [_flattened(row.raw) for row in rows]
+        names = frozenset(compared(_field_names(batch), overrides))
         for each in batch:
             equal = indices(names).get(_values(each, names))
-            while equal and equal[0] in repeats:
+            while equal and equal[0] in duplicates:
                 equal.popleft()
             if equal:
-                repeats.add(equal.popleft())
-    return repeats
+                duplicates.add(equal.popleft())
+    return duplicates
 
 
 def _values(fields: Fields, names: frozenset[str]) -> Values:
@@ -99,19 +100,19 @@ def _values(fields: Fields, names: frozenset[str]) -> Values:
 def _from_version(row: Row, first: str | None) -> Row:
     if first == row.origin:
         return row
-    return parse_row(row.given | {"source": row.given["source"] | {"first_sha256": first}}, row.id)
+    return parse_row(row.raw | {"source": row.raw["source"] | {"first_sha256": first}}, row.id)
 
 
 def _file(row: Row) -> tuple[str, str]:
     return row.dataset, row.source.path
 
 
-def _stated_in(rows: Iterable[Fields]) -> set[str]:
+def _field_names(rows: Iterable[Fields]) -> set[str]:
     return set[str]().union(*rows) - {"id", "source.sha256", "source.first_sha256", "source.commit"}
 
 
 def _flattened(fields: Fields) -> Fields:
-    """The fields that say something, with hashable values and names like `source.run_id`."""
+    """Returns the known fields, with hashable values and dotted names like `source.run_id`."""
     flat: Fields = {}
     for name, value in fields.items():
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Ledgers on disk."""
+"""Reads ledger files, and appends to them atomically."""
 
 import fcntl
 import json
@@ -11,20 +11,20 @@ from typing import Any
 from pydantic_core import from_json
 
 from headrace.bench.ledger.dedup import new_in_merge
-from headrace.bench.ledger.row import Fields, Row, parse_row
+from headrace.bench.ledger.row import Row, parse_row
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file, check_destination
 from headrace.formats.text import decode
 from headrace.sizes import MIB, format_size
 
 MAX_BYTES = 64 * MIB
-MAX_FAULTS = 20  # lines at fault that are reported
+MAX_ERRORS = 20  # invalid lines to report
 
-Select = Callable[[list[Row], list[Row]], list[Row]]  # given a ledger's rows and others, those to add
+Select = Callable[[list[Row], list[Row]], list[Row]]  # (existing rows, candidates) -> those to add
 
 
 def _is_ledger(path: Path) -> bool:
-    """Only a first look, past any byte-order mark: `add_rows` parses every line."""
+    """Checks only the first character after any byte-order mark; `add_rows` parses every line."""
     with path.open("rb") as file:
         return file.read(4096).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"")
 
@@ -33,34 +33,39 @@ LEDGER = FileKind("a ledger", _is_ledger)
 
 
 def read_ledger(path: Path) -> list[Row]:
-    """The error names the line and the field of each fault."""
+    """Reads and validates a ledger. The error names the line and the field of each problem."""
     return _parse_ledger(path, decode(read_bytes(path), path).text)
 
 
 def _parse_ledger(path: Path, text: str) -> list[Row]:
-    rows, faults = [], []
+    rows, errors = [], []
     first_use: dict[str, str] = {}
-    for place, line in numbered_lines(path, text):
+    for location, line in numbered_lines(path, text):
         try:
-            rows.append(row := parse_row(parse_object(line, place), place))
-            if first_use.setdefault(row.id, place) != place:
-                raise HeadraceError(f"{place}: id {row.id!r} is already that of {first_use[row.id]}")
-        except HeadraceError as fault:
-            faults.append(str(fault))
-        if len(faults) == MAX_FAULTS:
-            faults.append("The rest was not checked.")
+            if not isinstance(fields := parse_json(line, location), dict):
+                raise HeadraceError(f"{location}: this is not a JSON object")
+            rows.append(row := parse_row(fields, location))
+            if first_use.setdefault(row.id, location) != location:
+                raise HeadraceError(f"{location}: id {row.id!r} is already that of {first_use[row.id]}")
+        except HeadraceError as problem:
+            errors.append(str(problem))
+        if len(errors) == MAX_ERRORS:
+            errors.append("The rest was not checked.")
             break
-    if faults:
-        raise HeadraceError("\n".join(faults))
+    if errors:
+        raise HeadraceError("\n".join(errors))
     return rows
 
 
 def add_rows(path: Path, rows: list[Row], select: Select = new_in_merge) -> int:
-    """Adds all that `select` finds new or none, and returns their count. Other writers wait their turn."""
+    """Appends the rows that `select` finds new, all or none, and returns their count.
+
+    Concurrent writers take turns by a lock on the folder, since the file itself is replaced.
+    """
     check_destination(path, LEDGER)
     path = path.resolve()
     try:
-        folder = os.open(path.parent, os.O_RDONLY)  # the file itself is replaced, so it cannot hold the lock
+        folder = os.open(path.parent, os.O_RDONLY)
     except OSError as error:
         raise HeadraceError(f"cannot write {path}: {error.strerror}") from error
     try:
@@ -69,10 +74,8 @@ def add_rows(path: Path, rows: list[Row], select: Select = new_in_merge) -> int:
         text, encoding = decode(content, path)
         old = _parse_ledger(path, text)
         new = merge([*old, *select(old, rows)])[len(old) :]
-        content += ("\n" if old and not text.endswith("\n") else "").encode(encoding)
-        content += "".join(f"{json_line(row)}\n" for row in new).encode(
-            encoding
-        )  # JSON escapes all but ASCII
+        lines = "".join(f"{json_line(row)}\n" for row in new)  # ASCII, so any encoding can hold them
+        content += (f"\n{lines}" if old and not text.endswith("\n") else lines).encode(encoding)
         if len(content) > MAX_BYTES:
             raise HeadraceError(f"{path} would pass the limit of {format_size(MAX_BYTES)}")
         write(path, content, LEDGER)
@@ -82,10 +85,10 @@ def add_rows(path: Path, rows: list[Row], select: Select = new_in_merge) -> int:
 
 
 def merge(rows: Iterable[Row]) -> list[Row]:
-    """In order, without repeats. A null is the same as an absent field."""
+    """Keeps the first row of each id, and refuses later ones that differ. A null equals an absent field."""
     kept: dict[str, Row] = {}
     for row in rows:
-        first, second = kept.setdefault(row.id, row).given, row.given
+        first, second = kept.setdefault(row.id, row).raw, row.raw
         for name in first | second:
             if first.get(name) != second.get(name):
                 values = f"{first.get(name)!r} and {second.get(name)!r}"
@@ -94,15 +97,15 @@ def merge(rows: Iterable[Row]) -> list[Row]:
 
 
 def json_line(row: Row) -> str:
-    return json.dumps(row.given)
+    return json.dumps(row.raw)
 
 
 def write(path: Path, content: bytes, kind: FileKind) -> None:
-    """A link still leads to the file, which keeps its permissions."""
-    with atomic_file(path.resolve() if path.is_symlink() else path, kind=kind) as draft:
-        draft.write_bytes(content)
+    """Replaces the file atomically, keeping its permissions and any symlink to it."""
+    with atomic_file(path.resolve() if path.is_symlink() else path, kind=kind) as temporary:
+        temporary.write_bytes(content)
         if path.exists():
-            shutil.copymode(path, draft)
+            shutil.copymode(path, temporary)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -117,20 +120,13 @@ def read_bytes(path: Path) -> bytes:
 
 
 def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    """`FILE:LINE` and the text of each line that is not blank."""
+    """Yields `FILE:LINE` and the text of each line that is not blank."""
     return ((f"{path}:{number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def parse_json(text: str, place: str) -> Any:
+def parse_json(text: str, location: str) -> Any:
     try:
         return from_json(text, allow_inf_nan=False)  # it refuses to nest more than 200 deep
     except ValueError as error:
-        raise HeadraceError(
-            f"{place}: this is not JSON: {error}".replace("line 1 column", "column")
-        ) from None
-
-
-def parse_object(text: str, place: str) -> Fields:
-    if not isinstance(fields := parse_json(text, place), dict):
-        raise HeadraceError(f"{place}: this is not a JSON object")
-    return fields
+        reason = str(error).replace("line 1 column", "column")
+        raise HeadraceError(f"{location}: this is not JSON: {reason}") from None

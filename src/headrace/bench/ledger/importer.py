@@ -1,4 +1,4 @@
-"""Rows from files of timings: a benchmark's JSON or CSV, or a CSV with a column for each field."""
+"""Imports rows from a benchmark's JSON or CSV output, or from a CSV with a column for each field."""
 
 import hashlib
 import logging
@@ -8,28 +8,21 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from headrace.bench.ledger.csv_table import (
-    Line,
-    Table,
-    decimal_marks,
-    read_table,
-    with_plain_dates,
-    with_plain_numbers,
-)
+from headrace.bench.ledger import csv_table
 from headrace.bench.ledger.file import numbered_lines, parse_json, read_bytes
 from headrace.bench.ledger.records import HeadraceRecord, LlamaBenchRecord, prefill_fields, settings
-from headrace.bench.ledger.row import Fields, Io, Row, finish, from_text, numeric_fields
+from headrace.bench.ledger.row import Fields, Io, Row, build_row, numeric_fields, parse_fields
 from headrace.errors import HeadraceError
 from headrace.formats.text import decode
 
 log = logging.getLogger(__name__)
 
-Placed = tuple[str, Any]  # where in the file, and what is there
-Finish = Callable[[Iterator[Placed]], list[tuple[str, Row]]]  # makes rows of fields, and keeps their places
+Located = tuple[str, Any]  # a location in the file, and the record or partial row there
+RowBuilder = Callable[[Iterator[Located]], list[tuple[str, Row]]]  # builds rows, keeping locations
 
 # How far a first-token time may be from the one that its rate implies.
 TOLERANCE = 1.25
-RECORD_TOLERANCE = 100.0  # a benchmark averages times and rates apart, so one slow run parts them
+RECORD_TOLERANCE = 100.0  # benchmarks average times and rates separately, so an outlier skews them
 OVERHEAD_SECONDS = 0.1  # a client also waits for the request and the first decode step
 
 _RATE = re.compile(r"(^|_)(t|tok|toks|tokens|per|[kmg]i?b|bytes|req|requests)_s$")
@@ -44,36 +37,41 @@ _OTHER_PHASE = re.compile(
 
 
 def import_rows(
-    path: Path, stated: Fields, assumed: Fields | None = None, decimal_mark: str | None = None
+    path: Path, overrides: Fields, defaults: Fields | None = None, decimal_mark: str | None = None
 ) -> list[Row]:
-    """`stated` overrides the file, and `assumed` fills its gaps. The same bytes always give the same ids."""
+    """Reads a file's rows. `overrides` replace its fields, and `defaults` fill its gaps.
+
+    The same bytes always give the same ids.
+    """
     content = read_bytes(path)
     text, digest = decode(content, path).text, hashlib.sha256(content).hexdigest()
     origin = {"dataset": path.stem, "source": {"path": path.name, "sha256": digest}}
 
-    def finished(drafts: Iterator[Placed]) -> list[tuple[str, Row]]:
+    def build_rows(partial_rows: Iterator[Located]) -> list[tuple[str, Row]]:
         return [
-            (place, finish(f"{digest}/{index}", place, origin, fields, stated, assumed=assumed))
-            for index, (place, fields) in enumerate(drafts)
+            (at, build_row(f"{digest}/{index}", at, origin, fields, overrides, defaults=defaults))
+            for index, (at, fields) in enumerate(partial_rows)
             if fields is not None
         ]
 
     if text.lstrip().startswith("["):
         tests = parse_json(re.sub(r"(?m)^\]\s*\[$", ",", text), str(path))  # `>>` appends whole arrays
-        rows = finished(_tests([(f"{path}, test {n}", test) for n, test in enumerate(tests, 1)]))
+        rows = build_rows(_tests([(f"{path}, test {n}", test) for n, test in enumerate(tests, 1)]))
     elif text.lstrip().startswith("{"):
-        rows = finished(_tests([(at, parse_json(line, at)) for at, line in numbered_lines(path, text)]))
+        rows = build_rows(_tests([(at, parse_json(line, at)) for at, line in numbered_lines(path, text)]))
     else:
-        rows = _table_rows(path, read_table(path, text), finished, decimal_mark, "date" in stated)
+        rows = _table_rows(
+            path, csv_table.read_table(path, text), build_rows, decimal_mark, "date" in overrides
+        )
     if not rows:
         raise HeadraceError(f"{path} has no timings of a prompt")
     return [row for _, row in rows]
 
 
 def _table_rows(
-    path: Path, table: Table, finished: Finish, mark: str | None, dated: bool
+    path: Path, table: csv_table.Table, build_rows: RowBuilder, mark: str | None, dated: bool
 ) -> list[tuple[str, Row]]:
-    """If the cells leave the decimal mark open, it is the one with which the rows are valid."""
+    """Builds a CSV's rows. An ambiguous decimal mark is resolved to the one that makes them valid."""
     if is_benchmark := "n_prompt" in table.columns:
         numeric = numeric_fields(LlamaBenchRecord) | numeric_fields(HeadraceRecord)
         untyped, date = set[str](), "test_time"
@@ -82,37 +80,39 @@ def _table_rows(
         numeric |= {name for name in table.columns if name.endswith("_s")}
         untyped = {name for name in table.columns if name.partition(".")[0] not in Row.model_fields}
         date, seconds = "date", _seconds_columns(path, table.columns)
-    lines = table.lines if dated else with_plain_dates(table.lines, date)
-    marks, doubt = ([mark], "") if mark else decimal_marks(table, numeric)
+    lines = table.lines if dated else csv_table.with_plain_dates(table.lines, date)
+    marks, ambiguity = ([mark], "") if mark else csv_table.decimal_marks(table, numeric)
 
-    readings, faults = [], []
+    candidates, errors = [], []
     for each in marks:
-        plain = with_plain_numbers(lines, numeric, untyped, each)
+        plain = csv_table.with_plain_numbers(lines, numeric, untyped, each)
         try:
-            rows = finished(_tests(plain) if is_benchmark else _timings(plain, seconds))
-            for place, row in rows:
-                _check_timing(row, place, RECORD_TOLERANCE if is_benchmark else TOLERANCE)
-            readings.append(rows)
-        except HeadraceError as fault:
-            faults.append(fault)
-    if len(readings) > 1:
-        raise HeadraceError(f"{doubt}. Say how the file writes decimals: --decimal point or --decimal comma")
-    if not readings:
-        raise faults[0]
-    return readings[0]
+            rows = build_rows(_tests(plain) if is_benchmark else _timings(plain, seconds))
+            for location, row in rows:
+                _check_timing(row, location, RECORD_TOLERANCE if is_benchmark else TOLERANCE)
+            candidates.append(rows)
+        except HeadraceError as problem:
+            errors.append(problem)
+    if len(candidates) > 1:
+        raise HeadraceError(
+            f"{ambiguity}. Say how the file writes decimals: --decimal point or --decimal comma"
+        )
+    if not candidates:
+        raise errors[0]
+    return candidates[0]
 
 
-def _tests(records: list[Placed]) -> Iterator[Placed]:
-    """Tests with the same settings are one run, whose mode names the settings that the file varies."""
-    tests = [(place, fields, settings(r)) for place, r in records if (fields := prefill_fields(r, place))]
+def _tests(records: list[Located]) -> Iterator[Located]:
+    """Converts a benchmark's records to partial rows, whose `mode` names the settings that vary."""
+    tests = [(at, fields, settings(test)) for at, test in records if (fields := prefill_fields(test, at))]
     varied = {name for *_, used in tests for name in used if used[name] != tests[0][2].get(name)}
-    for place, fields, used in tests:
+    for at, fields, used in tests:
         mode = " ".join(f"{name}={used[name]}" for name in used if name in varied and "model" not in name)
-        yield place, {"mode": mode or None} | fields
+        yield at, {"mode": mode or None} | fields
 
 
 def _seconds_columns(path: Path, columns: list[str]) -> dict[str, Fields | None]:
-    """For a table without the timing's own fields: what each column of seconds says of its rows.
+    """For a table without `ttft_s` or `prefill_tok_s`, maps each `*_s` column to the fields that it implies.
 
     `cuda_s` holds the first-token times of the engine `cuda`. None marks other times, such as `load_s`.
     """
@@ -133,19 +133,19 @@ def _seconds_columns(path: Path, columns: list[str]) -> dict[str, Fields | None]
     return seconds
 
 
-def _timings(lines: list[Line], seconds: dict[str, Fields | None]) -> Iterator[Placed]:
-    """Ids count every filled cell of seconds, so one that makes no row yields None."""
-    for place, cells in lines:
-        fields = {"provenance": "transcribed"} | from_text(cells)
+def _timings(lines: list[csv_table.Line], seconds: dict[str, Fields | None]) -> Iterator[Located]:
+    """Yields a partial row for each timing. Ids count every filled `*_s` cell, so other times yield None."""
+    for location, cells in lines:
+        fields = {"provenance": "transcribed"} | parse_fields(cells)
         if not seconds:
-            yield place, fields
+            yield location, fields
         shared = {name: value for name, value in fields.items() if seconds.get(name) is None}
         for name in filter(fields.__contains__, seconds):
             own = seconds[name]
-            yield f"{place}, {name}", None if own is None else shared | own | {"ttft_s": fields[name]}
+            yield f"{location}, {name}", None if own is None else shared | own | {"ttft_s": fields[name]}
 
 
-def _check_timing(row: Row, place: str, tolerance: float) -> None:
+def _check_timing(row: Row, location: str, tolerance: float) -> None:
     """Refuses a first-token time that contradicts the rate, which may be that of one stream or of all."""
     if row.ttft_s is None:
         return
@@ -154,11 +154,11 @@ def _check_timing(row: Row, place: str, tolerance: float) -> None:
     most = streams * tokens / (rate - _rounding(rate)) * tolerance + _rounding(row.ttft_s) + OVERHEAD_SECONDS
     if not least <= row.ttft_s <= most:
         raise HeadraceError(
-            f"{place}: ttft_s is {row.ttft_s:g}, but {tokens} tokens at a prefill_tok_s of {rate:g} "
+            f"{location}: ttft_s is {row.ttft_s:g}, but {tokens} tokens at a prefill_tok_s of {rate:g} "
             f"take {tokens / rate:.4g} s. Correct one of the two, or leave it out"
         )
 
 
 def _rounding(value: float) -> float:
-    """Half a unit of its last digit."""
+    """Half a unit of the value's last digit."""
     return 0.5 * 10.0 ** int(Decimal(repr(value).removesuffix(".0")).as_tuple().exponent)

@@ -1,7 +1,7 @@
-"""Tables and plots in Markdown pages, made from a ledger.
+"""Regenerates the tables and plots that Markdown pages take from a ledger.
 
 <!-- ledger FILE FIELD=VALUE... [by=FIELD,...] [floor=RUN_ID] [plot=FILE.svg] -->
-what is made
+the generated text
 <!-- /ledger -->
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from headrace.bench.ledger.file import read_bytes, read_ledger
 from headrace.bench.ledger.plot import SVG_START, line_plot
 from headrace.bench.ledger.row import Row, parse_value
-from headrace.bench.ledger.runs import grouped, label, telling_fields, warm
+from headrace.bench.ledger.runs import distinguishing_fields, grouped, label, warm
 from headrace.bench.tables import figure, markdown_table, markdown_text
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, starts_with
@@ -25,46 +25,47 @@ _NAMING = ("model", "engine", "mode", "store", "ram_cap_gb")
 PAGE = FileKind("a page with ledger marks", lambda path: _END.encode() in read_bytes(path))
 PLOT = FileKind("a plot that ledger refresh drew", starts_with(SVG_START.encode()))
 
-Series = dict[str, dict[int, float]]  # tokens a second, by name and then by prompt length
+Series = dict[str, dict[int, float]]  # tokens per second, by name and then by prompt length
 
 
 def stale_files(page: Path) -> dict[Path, str]:
-    """The page and its plots, where they differ from the ledger, with the text that they should have."""
+    """Returns the up-to-date text of the page and of its plots, for those that differ from it."""
     text, *blocks = _START.split(_read(page))
     files: dict[Path, str] = {}
-    for request, following in zip(blocks[::2], blocks[1::2], strict=True):
+    for directive, following in zip(blocks[::2], blocks[1::2], strict=True):
         _, ended, rest = following.partition(_END)
         try:
             if not ended:
                 raise HeadraceError(f"there is no {_END} after it")
-            text += f"<!-- ledger {request} -->\n{_make(page.parent, request, files)}\n\n{_END}{rest}"
+            text += f"<!-- ledger {directive} -->\n{_render(page.parent, directive, files)}\n\n{_END}{rest}"
         except (HeadraceError, ValueError) as error:
-            raise HeadraceError(f"{page}: <!-- ledger {request} -->: {error}") from None
+            raise HeadraceError(f"{page}: <!-- ledger {directive} -->: {error}") from None
     files[page] = text
     stale = (path for path, text in files.items() if not path.exists() or _read(path) != text)
     return {path: _as_saved(path, files[path]) for path in stale}
 
 
 def _as_saved(path: Path, text: str) -> str:
-    """With the file's line ends and byte-order mark, so that the rest of it does not change."""
+    """Gives the text the file's line ends and byte-order mark, so that the rest of the file is unchanged."""
     old = read_bytes(path) if path.exists() else b""
     mark = "\ufeff" if old.startswith(codecs.BOM_UTF8) else ""
     return mark + (text.replace("\n", "\r\n") if b"\r\n" in old else text)
 
 
-def _make(folder: Path, request: str, plots: dict[Path, str]) -> str:
-    ledger, *words = shlex.split(request)
+def _render(folder: Path, directive: str, plots: dict[Path, str]) -> str:
+    """Returns a directive's Markdown, and adds the SVG of any plot to `plots`."""
+    ledger, *words = shlex.split(directive)
     wanted = dict(word.partition("=")[::2] for word in words)
     by, floor, plot = (wanted.pop(option, "") for option in ("by", "floor", "plot"))
     rows = warm(read_ledger(folder / ledger))
-    chosen = _select(rows, wanted)
-    fields = by.split(",") if by else telling_fields(chosen, _NAMING)
+    selected = _select(rows, wanted)
+    fields = by.split(",") if by else distinguishing_fields(selected, _NAMING)
     series: Series = {
         name: {tokens: row.prefill_tok_s for tokens, row in _by_length(named).items()}
-        for name, named in grouped(chosen, lambda row: label(row, fields)).items()
+        for name, named in grouped(selected, lambda row: label(row, fields)).items()
     }
     if floor:
-        floors = _by_length(_select(rows, {"source.run_id": floor, "dataset": chosen[0].dataset}))
+        floors = _by_length(_select(rows, {"source.run_id": floor, "dataset": selected[0].dataset}))
         series["floor (derived)"] = {n: n / row.floor_s for n, row in floors.items() if row.floor_s}
         if not series["floor (derived)"]:
             raise HeadraceError(f"the run {floor} has no floor_s; name one of `bench`")
@@ -104,7 +105,7 @@ def _table(series: Series) -> str:
 
 
 def _read(path: Path) -> str:
-    """Only UTF-8, since the page is written again with text that another encoding may lack."""
+    """Reads only UTF-8, since the page is rewritten with characters that another encoding may lack."""
     content = read_bytes(path)
     try:
         return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,4 +1,7 @@
-"""A record of llama-bench or `headrace bench`, as the fields of a row."""
+"""Converts the records of llama-bench and `headrace bench` to partial rows, and adds them to a ledger.
+
+The texts in these rows must not change: a file that is imported again has to match its earlier rows.
+"""
 
 import re
 import secrets
@@ -11,18 +14,18 @@ from pydantic import BaseModel, Field, ValidationError
 from headrace.bench.ledger.file import add_rows
 from headrace.bench.ledger.row import (
     NO_COMMIT,
-    OFFLOADS,
+    OFFLOAD_BY_STORE,
     Fields,
     Positive,
-    describe_faults,
-    finish,
+    build_row,
+    describe_errors,
     parse_settings,
 )
 from headrace.errors import HeadraceError
 from headrace.sizes import GIB, format_rate, format_size
 from headrace.version import full_commit
 
-ALL_LAYERS = 99  # what people give -ngl to mean it
+ALL_LAYERS = 99  # the customary -ngl for all layers
 
 # The fields that differ between the tests of one run.
 _RESULTS = re.compile(r"n_(prompt|gen|depth)$|test_time$|(avg|stddev|samples|peak|floor|predicted)_")
@@ -32,7 +35,7 @@ Size = Annotated[int, Field(ge=0, le=10**18)]
 
 
 class Record(BaseModel):
-    """Not strict, since in CSV every value is text."""
+    """The fields that both benchmarks write. Validation is lax, since every value in a CSV is text."""
 
     model_filename: str
     model_type: str
@@ -111,8 +114,8 @@ class HeadraceRecord(Record):
             ("--link-limit", self.link_limit, format_rate),
             ("--disk-limit", self.disk_limit, format_rate),
         )
-        flags = " ".join(f"{flag} {spell(limit)}" for flag, limit, spell in limits if limit)
-        drive = "nvme-capped" if self.disk_limit else "unknown"  # its kind is the user's to say
+        flags = " ".join(f"{flag} {formatter(limit)}" for flag, limit, formatter in limits if limit)
+        drive = "nvme-capped" if self.disk_limit else "unknown"  # only the user knows the drive's kind
         store, detail = {
             "vram": ("vram-only", "every expert on the card"),
             "ram": ("ram-all", "experts in RAM"),
@@ -140,43 +143,49 @@ class HeadraceRecord(Record):
         }
 
 
-def prefill_fields(record: Any, place: str) -> Fields | None:
-    """None for a test that is not of a prompt alone, in an empty context."""
+def prefill_fields(record: Any, location: str) -> Fields | None:
+    """Returns a record's partial row, or None unless it times only a prefill into an empty context."""
     if not isinstance(record, dict):
-        raise HeadraceError(f"{place}: this is not a benchmark's record")
+        raise HeadraceError(f"{location}: this is not a benchmark's record")
     try:
         test = (HeadraceRecord if "floor_ns" in record else LlamaBenchRecord).model_validate(record)
     except ValidationError as error:
-        raise HeadraceError(f"{place}: {describe_faults(error)[0]}") from None
+        raise HeadraceError(f"{location}: {describe_errors(error)[0]}") from None
     return None if test.n_gen or test.n_depth else test.fields()
 
 
 def settings(record: Fields) -> dict[str, str]:
-    """The same for every test of one run."""
+    """The fields of a record that are the same for every test of one run."""
     return {name: str(value) for name, value in record.items() if not _RESULTS.match(name)}
 
 
-# MERGED: Adds what `bench` and `ab` measure to a ledger.
 class Recorder:
-    """Made before measuring, so that a bad ledger or setting does not cost the measurements."""
+    """Adds what `bench` and `ab` measure to a ledger.
+
+    It checks the ledger and the settings first, so that a mistake does not cost the measurements.
+    """
 
     def __init__(self, ledger: Path, settings: Iterable[str], command: str) -> None:
-        self._ledger, self._stated = ledger, parse_settings(settings)
+        self._ledger, self._overrides = ledger, parse_settings(settings)
         commit = full_commit().removesuffix("-dirty").replace("unknown", NO_COMMIT)
         source = {"repo": "headrace", "commit": commit, "path": f"headrace {command}"}
         self._origin = {"dataset": ledger.stem, "source": source | {"run_id": secrets.token_hex(4)}}
-        if "id" in self._stated:
+        if "id" in self._overrides:
             raise HeadraceError("--set id would give every row the same one; set source.run_id to name a run")
-        if command == "ab" and "offload" not in self._stated and self._stated.get("store") not in OFFLOADS:
+        if (
+            command == "ab"
+            and "offload" not in self._overrides
+            and self._overrides.get("store") not in OFFLOAD_BY_STORE
+        ):
             raise HeadraceError("a row must say where the weights are; add, say, --set store=ram-all")
         add_rows(ledger, [])
 
     def add(self, measured: Iterable[Fields]) -> None:
-        layers = ((self._origin, fields, self._stated) for fields in measured)
-        add_rows(self._ledger, [finish(secrets.token_hex(), "a new row", *each) for each in layers])
+        partials = ((self._origin, fields, self._overrides) for fields in measured)
+        add_rows(self._ledger, [build_row(secrets.token_hex(), "a new row", *each) for each in partials])
 
-    def following(self, records: Iterable[Fields]) -> Iterator[Fields]:
-        """Passes on a benchmark's records, adding each that times a prompt as it comes."""
+    def record_each(self, records: Iterable[Fields]) -> Iterator[Fields]:
+        """Yields a benchmark's records, adding each prefill test to the ledger as it arrives."""
         for record in records:
             if fields := prefill_fields(record, "a new row"):
                 self.add([fields])

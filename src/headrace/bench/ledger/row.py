@@ -1,4 +1,7 @@
-"""A row of the public prefill-cost dataset, and the fields that Headrace adds to it."""
+"""A ledger row: the public prefill-cost dataset's schema with Headrace's additions, and how one is built.
+
+A row is built by overlaying partial rows, from a measurement, a CSV line and the command line.
+"""
 
 import datetime
 import hashlib
@@ -17,15 +20,18 @@ from headrace.sizes import GIB
 Fields = dict[str, Any]
 Schedule = Literal["chunked", "layer-major"]
 
-MOST_GIB = 10**8
+MAX_GIB = 10**8
 
 
-def _whole(value: object) -> object:
-    """Tools that hold every number as a float write 8192.0."""
+NO_COMMIT = "0" * 40  # git's null commit
+
+
+def _int_if_whole(value: object) -> object:
+    """Accepts 8192.0, as written by tools that hold every number as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _real_day(text: str) -> str:
+def _check_date(text: str) -> str:
     with suppress(ValueError):
         if datetime.date.fromisoformat(text).isoformat() == text:
             return text
@@ -33,16 +39,16 @@ def _real_day(text: str) -> str:
 
 
 Name = Annotated[str, Field(pattern=r"\S")]
-Count = Annotated[int, Field(gt=0, le=10**12), BeforeValidator(_whole)]
+Count = Annotated[int, Field(gt=0, le=10**12), BeforeValidator(_int_if_whole)]
 Positive = Annotated[float, Field(ge=1e-9, le=1e15)]
 Amount = Annotated[float, Field(ge=0, le=1e18)]
 
 
-class _Part(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
 
-class Source(_Part):
+class Source(_StrictModel):
     repo: Name
     commit: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{40}$")]
     path: Name
@@ -51,14 +57,14 @@ class Source(_Part):
     first_sha256: str | None = None  # of that file when it was first imported, if it has grown since
 
 
-class Io(_Part):
+class Io(_StrictModel):
     read_gbps: Amount | None = None
     iops: Amount | None = None
     read_latency_ms: Amount | None = None
     pct_of_ceiling: Amount | None = None
 
 
-class Row(_Part):
+class Row(_StrictModel):
     id: Name
     dataset: Name
     family: Name
@@ -68,7 +74,7 @@ class Row(_Part):
     store_detail: Name
     source: Source
     provenance: Literal["result-json", "registry-run", "sweep-json", "transcribed"]
-    date: Annotated[str, AfterValidator(_real_day)]
+    date: Annotated[str, AfterValidator(_check_date)]
     store: Literal[
         "vram-only",
         "ram-all",
@@ -98,7 +104,7 @@ class Row(_Part):
     concurrency: Count | None = None
     io: Io | None = None
 
-    # Headrace's own.
+    # Headrace's additions.
     ledger_version: Literal[1] | None = None
     build: str | None = None
     threads: Count | None = None
@@ -106,7 +112,7 @@ class Row(_Part):
     schedule: Schedule | None = None
     chunk_tokens: Count | None = None
     expert_bytes: Amount | None = None
-    expert_gib: Annotated[float, Field(ge=0, le=MOST_GIB)] | None = None  # how people type the above
+    expert_gib: Annotated[float, Field(ge=0, le=MAX_GIB)] | None = None  # another way to give the above
     bytes_moved: Amount | None = None
     disk_bytes: Amount | None = None
     link_bytes_per_s: Positive | None = None
@@ -114,30 +120,30 @@ class Row(_Part):
     cold: bool | None = None
     emulated: bool | None = None
 
-    _given: Fields
+    _raw: Fields
 
     @property
-    def given(self) -> Fields:
-        """Every field as it was written, unknown ones too."""
-        return self._given
+    def raw(self) -> Fields:
+        """Every field as it was written, including unknown ones."""
+        return self._raw
 
     @property
     def seconds(self) -> float:
-        """To the first token."""
+        """The time to the first token."""
         return self.ttft_s or self.prompt_tokens / self.prefill_tok_s
 
     @property
     def origin(self) -> str | None:
-        """The same for all rows imported from one file, however it grew between imports."""
+        """Identifies the imported file, and stays the same as that file grows between imports."""
         return self.source.first_sha256 or self.source.sha256
 
-    def states(self, field: str) -> bool:
-        """Whether the field was measured, as opposed to derived."""
+    def is_measured(self, field: str) -> bool:
+        """Whether the field is present and not derived from others."""
         return getattr(self, field) is not None and field not in (self.derived or ())
 
     def get(self, name: str) -> Any:
-        """Any field, such as `source.run_id`."""
-        value: Any = self.given
+        """Looks up any field by its dotted name, such as `source.run_id`."""
+        value: Any = self.raw
         for key in name.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         return value
@@ -152,70 +158,68 @@ def numeric_fields(model: type[BaseModel]) -> set[str]:
     }
 
 
-def parse_row(fields: Fields, place: str) -> Row:
-    """The error has a line for each faulty field."""
+def parse_row(fields: Fields, location: str) -> Row:
+    """Validates a row. The error has a line for each invalid field, prefixed by `location`."""
     try:
         row = Row.model_validate(fields)
     except ValidationError as error:
-        raise HeadraceError("\n".join(f"{place}: {fault}" for fault in describe_faults(error))) from None
+        raise HeadraceError(
+            "\n".join(f"{location}: {problem}" for problem in describe_errors(error))
+        ) from None
     try:
         json.dumps(fields, allow_nan=False)
     except ValueError:
-        raise HeadraceError(f"{place}: a number is not finite") from None
-    row._given = fields
+        raise HeadraceError(f"{location}: a number is not finite") from None
+    row._raw = fields
     return row
 
 
-def describe_faults(error: ValidationError) -> list[str]:
-    return [
-        ".".join(map(str, fault["loc"]))
-        + (
-            " is missing"
-            if fault["type"] == "missing"
-            else f" is {reprlib.repr(fault['input'])}: {fault['msg'].replace('Input should', 'it should')}"
-        )
-        for fault in error.errors()
-    ]
+def describe_errors(error: ValidationError) -> list[str]:
+    lines = []
+    for problem in error.errors():
+        name, rule = ".".join(map(str, problem["loc"])), problem["msg"].replace("Input should", "it should")
+        found = "missing" if problem["type"] == "missing" else f"{reprlib.repr(problem['input'])}: {rule}"
+        lines.append(f"{name} is {found}")
+    return lines
 
 
-# MERGED: Rows in the making: fields from a measurement, a CSV line and the command line, laid over each other.
-NO_COMMIT = "0" * 40  # git's own name for none
-
-# What the format requires, as said of a row that does not say.
-_UNSTATED = dict.fromkeys(("family", "gpu", "protocol", "store", "store_detail"), "unknown") | {
+# For the required fields that no partial row gives.
+_REQUIRED_DEFAULTS = dict.fromkeys(("family", "gpu", "protocol", "store", "store_detail"), "unknown") | {
     "source": {"repo": "unknown", "commit": NO_COMMIT}
 }
-OFFLOADS = {"vram-only": False} | dict.fromkeys(("ram-all", "nvme-single", "nvme-raid0", "nvme-capped"), True)
+OFFLOAD_BY_STORE = {"vram-only": False} | dict.fromkeys(
+    ("ram-all", "nvme-single", "nvme-raid0", "nvme-capped"), True
+)
 _BOOLEANS = dict.fromkeys(("yes", "y", "1"), True) | dict.fromkeys(("no", "n", "0"), False)
 
 
-def finish(identity: str, place: str, *layers: Fields, assumed: Fields | None = None) -> Row:
-    """The row that the layers make, with `assumed` in their gaps. One `identity` always gives one id."""
+def build_row(identity: str, location: str, *partials: Fields, defaults: Fields | None = None) -> Row:
+    """Overlays partial rows, and fills their gaps from `defaults`. The id is a hash of `identity`."""
     id = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    fields = overlay({"id": id, "ledger_version": 1}, _UNSTATED, *layers)
-    if (store := str(fields["store"])) in OFFLOADS:
-        fields.setdefault("offload", OFFLOADS[store])
-    fields = (assumed or {}) | fields
+    fields = overlay({"id": id, "ledger_version": 1}, _REQUIRED_DEFAULTS, *partials)
+    if (store := str(fields["store"])) in OFFLOAD_BY_STORE:
+        fields.setdefault("offload", OFFLOAD_BY_STORE[store])
+    fields = (defaults or {}) | fields
     if "prefill_tok_s" not in fields and "ttft_s" in fields:
-        checked = parse_row(fields | {"prefill_tok_s": 1}, place)
+        checked = parse_row(fields | {"prefill_tok_s": 1}, location)
         fields |= {"prefill_tok_s": checked.prompt_tokens / checked.seconds, "derived": ["prefill_tok_s"]}
-    return parse_row(fields, place)
+    return parse_row(fields, location)
 
 
-def from_text(cells: Mapping[str, str]) -> Fields:
-    """The fields that a CSV line or a command line spells. An empty cell states nothing."""
+def parse_fields(cells: Mapping[str, str]) -> Fields:
+    """Parses the cells of a CSV line or of `--set` into a partial row. Empty cells are skipped."""
     fields: Fields = {}
     for name, text in cells.items():
         outer, _, inner = name.partition(".")
         if (value := parse_value(name, text)) != "":
             fields = overlay(fields, {outer: {inner: value}} if inner else {name: value})
-    if isinstance(size := fields.get("expert_gib"), int | float) and 0 <= size <= MOST_GIB:
+    if isinstance(size := fields.get("expert_gib"), int | float) and 0 <= size <= MAX_GIB:
         fields["expert_bytes"] = round(size * GIB)
     return fields
 
 
 def parse_value(name: str, text: str) -> Any:
-    """A number or a boolean where it spells one, unless the field holds text."""
+    """Parses a number or a boolean where the text spells one, unless the field holds text."""
     text, known = text.strip(), Row.model_fields.get(name)
     if name.endswith("_tokens") and text.endswith(".000"):
         return text  # 12.000 is twelve in one country and twelve thousand in the next, so it is refused
@@ -228,25 +232,25 @@ def parse_value(name: str, text: str) -> Any:
 
 
 def parse_settings(settings: Iterable[str]) -> Fields:
-    """The fields that `--set FIELD=VALUE` gives, checked before anything is measured."""
+    """Parses and validates `--set FIELD=VALUE` options into a partial row."""
     cells = {}
     for setting in settings:
         name, _, cells[name] = setting.partition("=")
         if not (name and cells[name].strip()):
             raise HeadraceError(f"--set {setting!r} is not a field and its value, like store=ram-all")
-    fields = from_text(cells)
+    fields = parse_fields(cells)
     try:
         Row.model_validate(fields)
     except ValidationError as error:
-        if wrong := [fault for fault in describe_faults(error) if not fault.endswith(" is missing")]:
+        if wrong := [problem for problem in describe_errors(error) if not problem.endswith(" is missing")]:
             raise HeadraceError(f"--set {wrong[0]}") from None
     return fields
 
 
-def overlay(*layers: Fields) -> Fields:
-    """Later layers win. Objects such as `source` are joined."""
+def overlay(*partials: Fields) -> Fields:
+    """Merges partial rows; later ones win. Nested objects such as `source` are merged too."""
     fields: Fields = {}
-    for name, value in (item for layer in layers for item in layer.items()):
+    for name, value in (item for partial in partials for item in partial.items()):
         joins = isinstance(value, dict) and isinstance(fields.get(name), dict)
         fields[name] = fields[name] | value if joins else value
     return fields

@@ -1,4 +1,4 @@
-"""Which rows belong together, and what to call them."""
+"""Groups rows into runs, and names the runs."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -7,7 +7,7 @@ from headrace.bench.ledger.row import Row
 
 Key = TypeVar("Key", bound=Hashable)
 
-# Rows that agree in all of these, and in origin, are one run. Its name has the settings that tell runs apart.
+# A run is named by those of these settings that tell it from the others.
 _SETTINGS = (
     "model",
     "engine",
@@ -20,8 +20,9 @@ _SETTINGS = (
     "threads",
     "build",
 )
+# Rows of one origin that agree in all of these are one run.
 _RUN = (*_SETTINGS, "dataset", "emulated", "source.run_id", "source.repo", "source.commit")
-_LONGEST = 48  # characters; a longer setting stays out of names
+_MAX_SETTING_LENGTH = 48  # characters; a longer setting stays out of names
 _UNITS = {"threads": "{} threads", "ram_cap_gb": "{:g} GB RAM", "concurrency": "{} at once"}
 
 
@@ -37,21 +38,22 @@ def warm(rows: Iterable[Row]) -> list[Row]:
 
 
 def named_runs(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """Each run's rows, from the shortest prompt to the longest."""
+    """Returns each run's rows by its name, sorted by prompt length."""
     runs = list(grouped(rows, lambda row: (row.origin, _values(row, _RUN))).values())
-    brief = [field for field in _SETTINGS if all(len(str(row.get(field))) <= _LONGEST for row in rows)]
-    fields = [*telling_fields([run[0] for run in runs], brief), "source.run_id"]
+    brief = [
+        field for field in _SETTINGS if all(len(str(row.get(field))) <= _MAX_SETTING_LENGTH for row in rows)
+    ]
+    fields = [*distinguishing_fields([run[0] for run in runs], brief), "source.run_id"]
     named: dict[str, list[Row]] = {}
     for run in runs:
         name = label(run[0], fields)
-        named[f"{name} ({len(named) + 1})" if name in named else name] = sorted(
-            run, key=lambda row: row.prompt_tokens
-        )
+        run.sort(key=lambda row: row.prompt_tokens)
+        named[f"{name} ({len(named) + 1})" if name in named else name] = run
     return named
 
 
-def telling_fields(rows: Sequence[Row], among: Sequence[str]) -> list[str]:
-    """Each field that tells apart some rows that the fields before it do not."""
+def distinguishing_fields(rows: Sequence[Row], among: Sequence[str]) -> list[str]:
+    """Returns each field of `among` that separates rows which the fields before it do not."""
     fields: list[str] = []
     kinds = 1
     for field in among:

@@ -1,1 +1,1 @@
-"""Measuring any server over HTTP: A/B comparisons and soaks."""
+"""Benchmarks of any server over HTTP: A/B comparisons and soak tests."""

@@ -1,4 +1,4 @@
-"""Two servers, timed in turn on the same token ids."""
+"""Times two servers in turn on the same token ids, and reports the result as JSON, Markdown or rows."""
 
 import os
 import random
@@ -11,13 +11,13 @@ from headrace.bench.serving.client import (
     DEFAULT_VOCABULARY,
     PROBE_TOKENS,
     Client,
-    Identity,
+    Completion,
     Json,
-    Reply,
-    play,
-    probe,
+    ServerInfo,
+    greedy_probe,
+    run_workload,
 )
-from headrace.bench.serving.gpu_monitor import Card
+from headrace.bench.serving.gpu_monitor import GpuMonitor
 from headrace.bench.serving.intervals import compare
 from headrace.bench.serving.target import Target
 from headrace.bench.tables import figure, markdown_table
@@ -30,12 +30,14 @@ PROBED_VISITS = 3  # A, B, and A against itself
 
 @dataclass
 class Visit:
-    identity: Identity
-    runs: dict[Workload, list[list[Reply]]] = field(default_factory=dict)  # the first is the cold one
+    """The measurements from one turn of one server."""
+
+    info: ServerInfo
+    runs: dict[Workload, list[list[Completion]]] = field(default_factory=dict)  # the first is the cold one
     traffic: dict[Workload, dict[str, int]] = field(default_factory=dict)  # of an average warm run
-    answers: dict[str, Reply] = field(default_factory=dict)
+    probes: dict[str, Completion] = field(default_factory=dict)
     gpu: str | None = None
-    peak_bytes: int = 0  # the card's growth under a command; all that it holds under a URL
+    peak_bytes: int = 0  # of GPU memory: its growth for a command, and all that is in use for a URL
 
     def seconds(self, workload: Workload) -> list[float]:
         return [sum(reply.seconds for reply in run) for run in self.runs[workload]]
@@ -49,28 +51,28 @@ def alternate(
     gpu: int,
     progress: Progress = silent,
 ) -> list[Visit]:
-    """A, then B and A again for each round."""
+    """Visits A, then B and A again for each round."""
     visits: list[Visit] = []
     for index in range(count := 2 * rounds + 1):
         target, stage = targets[index % 2], f"Visit {index + 1} of {count}, to {'AB'[index % 2]}"
         progress(stage, 0, len(workloads))
-        with Card(gpu if target.is_local else None, only_memory=True) as card:
-            others = card.now().used_bytes if target.is_started else 0
+        with GpuMonitor(gpu if target.is_local else None, only_memory=True) as monitor:
+            others = monitor.now().used_bytes if target.is_command else 0
             with target.running() as client:
-                visits.append(visit := Visit(client.identify(), gpu=card.name))
-                vocabulary = visits[0].identity.vocabulary or DEFAULT_VOCABULARY
+                visits.append(visit := Visit(client.identify(), gpu=monitor.name))
+                vocabulary = visits[0].info.vocabulary or DEFAULT_VOCABULARY
                 for done, workload in enumerate(workloads, 1):
                     _time(client, workload, repetitions, vocabulary, visit)
                     progress(stage, done, len(workloads))
                 if index < PROBED_VISITS:
-                    visit.answers = _answers(client, workloads, vocabulary)
-                visit.peak_bytes = max(0, card.take().used_bytes - others)
+                    visit.probes = _probes(client, workloads, vocabulary)
+                visit.peak_bytes = max(0, monitor.take_peak().used_bytes - others)
     return visits
 
 
 def _time(client: Client, workload: Workload, repetitions: int, vocabulary: int, visit: Visit) -> None:
-    def run(index: int) -> list[Reply]:
-        return list(play(client, workload, random.Random(f"{workload.name} {index}"), vocabulary))
+    def run(index: int) -> list[Completion]:
+        return list(run_workload(client, workload, random.Random(f"{workload.name} {index}"), vocabulary))
 
     cold, before = run(0), client.traffic()
     visit.runs[workload] = [cold, *map(run, range(1, 1 + repetitions))]
@@ -78,30 +80,29 @@ def _time(client: Client, workload: Workload, repetitions: int, vocabulary: int,
     visit.traffic[workload] = {name: (n - before[name]) // repetitions for name, n in after if name in before}
 
 
-def _answers(client: Client, workloads: Sequence[Workload], vocabulary: int) -> dict[str, Reply]:
-    """To a sentence, and to the longest prompt, which may take other paths through an engine."""
-    answers = {"a sentence": probe(client)}
-    if (length := max(workload.steps[0].prompt for workload in workloads) - PROBE_TOKENS) > 0:
-        answers[f"{length:,} random ids"] = probe(
-            client, random.Random(0).choices(range(vocabulary), k=length)
-        )
-    return answers
+def _probes(client: Client, workloads: Sequence[Workload], vocabulary: int) -> dict[str, Completion]:
+    """Completes a sentence, and a prompt of the longest length, which may take other code paths."""
+    probes = {"a sentence": greedy_probe(client)}
+    if (length := max(workload.requests[0].prompt for workload in workloads) - PROBE_TOKENS) > 0:
+        ids = random.Random(0).choices(range(vocabulary), k=length)
+        probes[f"{length:,} random ids"] = greedy_probe(client, ids)
+    return probes
 
 
-# MERGED: What the visits to two servers show: as a record, as Markdown, and as rows for a ledger.
-def summarise(names: Sequence[str], targets: Sequence[Target], visits: Sequence[Visit]) -> Json:
+def summarize(names: Sequence[str], targets: Sequence[Target], visits: Sequence[Visit]) -> Json:
+    """Returns what `ab --json` prints."""
     a, b, a_again = visits[:3]
     return {
         "servers": [
-            {"name": name, "target": target.description, **asdict(visits[side].identity)}
+            {"name": name, "target": target.description, **asdict(visits[side].info)}
             | {"gpu": visits[side].gpu, "peak_bytes": max(v.peak_bytes for v in visits[side::2]) or None}
             for side, (name, target) in enumerate(zip(names, targets, strict=True))
         ],
         "tests": [_test(workload, visits) for workload in a.runs],
         "answers": [
-            {"prompt": name, **_agreement(reply, b.answers[name])}
-            | {"a_repeats": reply.text == a_again.answers[name].text}
-            for name, reply in a.answers.items()
+            {"prompt": name, **_agreement(reply, b.probes[name])}
+            | {"a_repeats": reply.text == a_again.probes[name].text}
+            for name, reply in a.probes.items()
         ],
     }
 
@@ -113,7 +114,7 @@ def markdown(summary: Json) -> str:
             s["target"],
             s["build"] + (" (emulated)" if s["emulated"] else ""),
             s["model"],
-            _size(s["peak_bytes"]),
+            format_size(s["peak_bytes"]) if s["peak_bytes"] else "not read",
         ]
         for side, s in zip("AB", summary["servers"], strict=True)
     ]
@@ -127,7 +128,7 @@ def markdown(summary: Json) -> str:
         ]
         for test in summary["tests"]
     ]
-    answers = [
+    probes = [
         [
             answer["prompt"],
             "same" if answer["same_text"] else f"differs after {answer['shared_characters']} characters",
@@ -139,13 +140,13 @@ def markdown(summary: Json) -> str:
     tables = (
         markdown_table(["Side", "Server", "Build", "Model", "Peak GPU memory"], servers),
         markdown_table(["Test", "A", "B", "B over A (95%)", "Verdict", "A's drift", "Cold: A, B"], tests),
-        markdown_table(["Answer to", "Greedy text", "Top first tokens", "A against itself"], answers),
+        markdown_table(["Answer to", "Greedy text", "Top first tokens", "A against itself"], probes),
     )
     return "\n\n".join(tables)
 
 
 def ledger_fields(summary: Json, side: int) -> Iterator[Json]:
-    """A warm row and a cold one, for each test of a prompt alone."""
+    """Yields one side's partial rows: a warm and a cold one for each test that only prefills."""
     server = summary["servers"][side]
     shared = {
         "engine": server["name"],
@@ -183,24 +184,20 @@ def _test(workload: Workload, visits: Sequence[Visit]) -> Json:
         "warm_seconds": warm,
         "cold_seconds": [visit.seconds(workload)[0] for visit in visits[:2]],
         "traffic": [visit.traffic[workload] for visit in visits[:2]],
-        "tokens_reused": [sum(r.reused for r in visit.runs[workload][-1]) for visit in visits[:2]],
+        "tokens_reused": [sum(r.cached for r in visit.runs[workload][-1]) for visit in visits[:2]],
     }
 
 
-def _agreement(a: Reply, b: Reply) -> Json:
+def _agreement(a: Completion, b: Completion) -> Json:
     return {
         "same_text": a.text == b.text,
         "shared_characters": len(os.path.commonprefix([a.text, b.text])),  # noqa: RUF071
-        "top": min(len(set(a.likeliest)), len(set(b.likeliest))),
-        "shared_top": len(set(a.likeliest) & set(b.likeliest)),
+        "top": min(len(set(a.top_tokens)), len(set(b.top_tokens))),
+        "shared_top": len(set(a.top_tokens) & set(b.top_tokens)),
     }
 
 
 def _speed(test: Json, seconds: float) -> str:
-    """An agent's user waits for the whole, so that is a time."""
+    """Formats a rate, or for the agent workload the total time, which is what its user waits for."""
     tokens = test["n_prompt"] + test["n_gen"]
     return f"{figure(seconds)} s" if test["n_turns"] else f"{figure(tokens / seconds)} t/s"
-
-
-def _size(size: int | None) -> str:
-    return format_size(size) if size else "not read"

@@ -1,4 +1,7 @@
-"""A client for llama-server's /completion, or else OpenAI's completions."""
+"""A timing client for llama-server's /completion, or else OpenAI's completions, and workloads run on it.
+
+It uses `http.client`, because httpx would add about a millisecond to each timed request.
+"""
 
 import json
 import random
@@ -20,14 +23,20 @@ from headrace.errors import HeadraceError
 Json = dict[str, Any]
 
 TOP_TOKENS = 5
+DEFAULT_VOCABULARY = 32000  # if the server reports no size
+SALT_TOKENS = 4
+PROBE = "A mill stands where a river falls. To bring the water to its wheel, the miller first has to"
+PROBE_TOKENS = 32
 
 _COUNTERS = {"headrace:expert_bytes": "bytes_moved", "headrace:disk_bytes": "disk_bytes"}
 
-# llama-server 9222 does all the work for a reply that is not UTF-8, and then says this.
+# llama-server 9222 does all the work for a reply that is not UTF-8, and then fails with this.
 _NOT_UTF8 = "Failed to parse input at pos 0: "
 
 
-class RefusedError(HeadraceError):
+class StatusError(HeadraceError):
+    """A response with a status other than 200."""
+
     def __init__(self, where: str, status: int, body: str, seconds: float) -> None:
         self.status, self.seconds = status, seconds
         self.message: str = find(parsed(body), str, "error", "message") or body
@@ -35,18 +44,18 @@ class RefusedError(HeadraceError):
 
 
 @dataclass(frozen=True)
-class Reply:
+class Completion:
     seconds: float  # by the client's clock
     text: str
-    ids: list[int]  # OpenAI's dialect gives none
-    reused: int  # of the prompt's tokens
-    written: int
-    likeliest: list[str]  # first tokens, if asked for
+    ids: list[int]  # OpenAI's API gives none
+    cached: int  # prompt tokens served from the prefix cache
+    generated: int
+    top_tokens: list[str]  # the likeliest first tokens, of a greedy request
 
 
 @dataclass(frozen=True)
-class Identity:
-    """What a server says of itself."""
+class ServerInfo:
+    """What a server reports about itself. The field names are keys of `ab --json`."""
 
     build: str
     model: str
@@ -55,7 +64,7 @@ class Identity:
 
 
 class Client:
-    """Connects directly, since a proxy would be timed too."""
+    """Connects directly, since an HTTP proxy would be timed too."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         try:
@@ -71,50 +80,46 @@ class Client:
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout, self._native, self._model = timeout, True, "unknown"
 
-    def identify(self) -> Identity:
-        props, model, version = (self._ask(path) for path in ("/props", "/v1/models", "/version"))
+    def identify(self) -> ServerInfo:
+        props, model, version = (self._get_optional(path) for path in ("/props", "/v1/models", "/version"))
         model = find(model, dict, "data", 0) or {}
         self._model = find(model, str, "id") or find(props, str, "model_alias") or "unknown"
         build = find(props, str, "build_info") or find(version, str, "version") or "unknown"
-        return Identity(
+        return ServerInfo(
             build, self._model, find(model, int, "meta", "n_vocab"), find(props, bool, "emulated")
         )
 
-    def complete(self, prompt: str | Sequence[int], count: int, cache: bool, greedy: bool = False) -> Reply:
-        """Exactly `count` tokens. Timed ones are sampled, since a loop over a few experts is too fast."""
+    def complete(
+        self, prompt: str | Sequence[int], count: int, cache: bool, greedy: bool = False
+    ) -> Completion:
+        """Generates exactly `count` tokens. Timed requests sample, since a greedy loop uses few experts."""
         body = {"prompt": prompt, "cache_prompt": cache, "ignore_eos": True, "top_k": 40, "seed": 1}
         body["temperature"] = 0 if greedy else 1
         if self._native:
             try:
                 return self._complete_native(body | {"n_predict": count, "n_probs": TOP_TOKENS * greedy})
-            except RefusedError as error:
+            except StatusError as error:
                 if error.message.startswith(_NOT_UTF8):
-                    return Reply(error.seconds, error.message.removeprefix(_NOT_UTF8), [], 0, count, [])
+                    return Completion(error.seconds, error.message.removeprefix(_NOT_UTF8), [], 0, count, [])
                 if error.status not in (404, 405):
                     raise
                 self._native = False
-        return self._complete_openai(
-            body | {"max_tokens": count} | ({"logprobs": TOP_TOKENS} if greedy else {})
-        )
+        logprobs = {"logprobs": TOP_TOKENS} if greedy else {}
+        return self._complete_openai(body | {"max_tokens": count} | logprobs)
 
     def abandon(self, prompt: Sequence[int], count: int, seconds: float, *, stream: bool) -> None:
-        """Hangs up after so long, or at a stream's first line."""
-        body = {
-            "prompt": prompt,
-            "max_tokens": count,
-            "ignore_eos": True,
-            "stream": stream,
-            "model": self._model,
-        }
+        """Sends a request and disconnects after `seconds`, or at the first line of a stream."""
+        body = {"prompt": prompt, "max_tokens": count, "ignore_eos": True, "stream": stream}
+        content = json.dumps(body | {"model": self._model}).encode()
         with suppress(OSError, HTTPException), self._connected(seconds) as connection:
-            connection.request("POST", self._root + self._route, json.dumps(body).encode(), self._headers)
+            connection.request("POST", self._root + self._route, content, self._headers)
             with connection.getresponse() as response:
                 response.readline()
 
     def refuses(self, prompt: object) -> bool:
         try:
             self.fetch(self._route, {"prompt": prompt, "max_tokens": 1, "model": self._model})
-        except RefusedError:
+        except StatusError:
             return True
         return False
 
@@ -122,18 +127,18 @@ class Client:
         return parsed(self.fetch("/v1/chat/completions", {"model": self._model} | body)[0])
 
     def traffic(self) -> dict[str, int]:
-        """The bytes of experts that a Headrace server has moved and read so far, by their fields in a row."""
+        """A Headrace server's expert bytes transferred and read from disk so far, by their ledger fields."""
         return {_COUNTERS[name]: value for name, value in self.metrics().items() if name in _COUNTERS}
 
     def metrics(self) -> dict[str, int]:
-        """Headrace's own, which other servers lack."""
+        """The `headrace:` metrics; none from another server."""
         with suppress(HeadraceError, ValueError, IndexError):
             families = text_string_to_metric_families(self.fetch("/metrics")[0])
             return {f.name: int(f.samples[0].value) for f in families if f.name.startswith("headrace:")}
         return {}
 
     def fetch(self, path: str, body: Json | None = None) -> tuple[str, float]:
-        """The reply's text, and the seconds that it took."""
+        """GETs `path`, or POSTs `body` to it. Returns the response's text and the seconds that it took."""
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         try:
             with self._connected(self._timeout) as connection:
@@ -144,7 +149,7 @@ class Client:
         except (OSError, HTTPException, ValueError) as error:
             raise HeadraceError(f"{self.url}: {path} failed: {one_line(str(error))}") from error
         if response.status != 200:
-            raise RefusedError(f"{self.url}: {path}", response.status, text, seconds)
+            raise StatusError(f"{self.url}: {path}", response.status, text, seconds)
         return text, seconds
 
     @property
@@ -154,43 +159,43 @@ class Client:
     def _connected(self, timeout: float) -> "closing[HTTPConnection]":
         return closing(self._connection(self.host, self._port, timeout=timeout))
 
-    def _complete_native(self, body: Json) -> Reply:
+    def _complete_native(self, body: Json) -> Completion:
         text, seconds = self.fetch(self._route, body | {"return_tokens": True})
         reply = parsed(text)
-        likeliest = find(reply, list, "completion_probabilities", 0, "top_logprobs") or []
-        return Reply(
+        top_tokens = find(reply, list, "completion_probabilities", 0, "top_logprobs") or []
+        return Completion(
             seconds,
-            self._needed(reply, str, "content"),
+            self._require(reply, str, "content"),
             find(reply, list, "tokens") or [],
             find(reply, int, "timings", "cache_n") or 0,
-            find(reply, int, "tokens_predicted") or self._needed(reply, int, "timings", "predicted_n"),
-            [find(entry, str, "token") for entry in likeliest],
+            find(reply, int, "tokens_predicted") or self._require(reply, int, "timings", "predicted_n"),
+            [find(entry, str, "token") for entry in top_tokens],
         )
 
-    def _complete_openai(self, body: Json) -> Reply:
+    def _complete_openai(self, body: Json) -> Completion:
         text, seconds = self.fetch(self._route, body | {"model": self._model})
         reply = parsed(text)
-        return Reply(
+        return Completion(
             seconds,
-            self._needed(reply, str, "choices", 0, "text"),
+            self._require(reply, str, "choices", 0, "text"),
             [],
             find(reply, int, "usage", "prompt_tokens_details", "cached_tokens") or 0,
-            self._needed(reply, int, "usage", "completion_tokens"),
+            self._require(reply, int, "usage", "completion_tokens"),
             list(find(reply, dict, "choices", 0, "logprobs", "top_logprobs", 0) or {}),
         )
 
-    def _ask(self, path: str) -> Any:
-        with suppress(RefusedError):  # few servers have all of these routes
+    def _get_optional(self, path: str) -> Any:
+        with suppress(StatusError):  # few servers have all of these routes
             return parsed(self.fetch(path)[0])
 
-    def _needed(self, reply: Any, kind: type, *path: str | int) -> Any:
+    def _require(self, reply: Any, kind: type, *path: str | int) -> Any:
         if (value := find(reply, kind, *path)) is None:
             raise HeadraceError(f"{self.url} gave a completion with no {'.'.join(map(str, path))}")
         return value
 
 
 def find(value: Any, kind: type, *path: str | int) -> Any:
-    """What is at `path`, if it is there and of that kind."""
+    """Returns what is at `path` in parsed JSON, or None if it is missing or of another type."""
     try:
         for key in path:
             value = value[key]
@@ -200,42 +205,37 @@ def find(value: Any, kind: type, *path: str | int) -> Any:
 
 
 def parsed(text: str) -> Any:
-    """None if it is not JSON."""
+    """Parses JSON, or returns None."""
     with suppress(ValueError):
         return from_json(text)
 
 
-# MERGED: A workload as requests, and the probe of a server's answers.
-DEFAULT_VOCABULARY = 32000
-SALT = 4  # ids
-PROBE = "A mill stands where a river falls. To bring the water to its wheel, the miller first has to"
-PROBE_TOKENS = 32
-
-
-def play(client: Client, workload: Workload, source: random.Random, vocabulary: int) -> Iterator[Reply]:
-    """The replies to the timed requests. A server that does less work than it was asked to is an error."""
+def run_workload(
+    client: Client, workload: Workload, rng: random.Random, vocabulary: int
+) -> Iterator[Completion]:
+    """Yields the completions of the timed requests. A server that skips any of the work is an error."""
 
     def draw(count: int) -> list[int]:
-        return source.choices(range(vocabulary), k=count)
+        return rng.choices(range(vocabulary), k=count)
 
     history: list[int] = []
-    for step in (Workload(workload.depth, 0, 0),) * bool(workload.depth) + workload.steps:
-        held, count = len(history), max(1, step.generated)
-        history += draw(max(1, step.prompt))
-        if not held and (workload.depth or workload.turns):
+    for request in (Workload(workload.depth, 0, 0),) * bool(workload.depth) + workload.requests:
+        sent, count = len(history), max(1, request.generated)
+        history += draw(max(1, request.prompt))
+        if not sent and (workload.depth or workload.turns):
             # The next request has the cache on, and must not find an earlier run in it.
-            history[:SALT] = random.choices(range(vocabulary), k=min(SALT, len(history)))
-        reply = client.complete(history, count, cache=held > 0)
-        if reply.reused > held:
-            raise HeadraceError(f"{client.url} reused {reply.reused - held} new tokens; turn its cache off")
-        if reply.written != count:
-            advice = "it must honour ignore_eos, and have room in its context"
-            raise HeadraceError(f"{client.url} wrote {reply.written} tokens of {count}; {advice}")
-        unseen = draw(step.generated)  # drawn either way, so that every server gets the same ids next
-        history += reply.ids if len(reply.ids) == step.generated else unseen
-        if held or not workload.depth:
+            history[:SALT_TOKENS] = random.choices(range(vocabulary), k=min(SALT_TOKENS, len(history)))
+        reply = client.complete(history, count, cache=sent > 0)
+        if reply.cached > sent:
+            raise HeadraceError(f"{client.url} reused {reply.cached - sent} new tokens; turn its cache off")
+        if reply.generated != count:
+            advice = "it must honor ignore_eos, and have room in its context"
+            raise HeadraceError(f"{client.url} generated {reply.generated} tokens of {count}; {advice}")
+        filler = draw(request.generated)  # drawn even if unused, so that every server gets the same ids next
+        history += reply.ids if len(reply.ids) == request.generated else filler
+        if sent or not workload.depth:
             yield reply
 
 
-def probe(client: Client, prompt: str | list[int] = PROBE, count: int = PROBE_TOKENS) -> Reply:
+def greedy_probe(client: Client, prompt: str | list[int] = PROBE, count: int = PROBE_TOKENS) -> Completion:
     return client.complete(prompt, count, cache=False, greedy=True)

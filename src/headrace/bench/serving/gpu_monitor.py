@@ -1,7 +1,8 @@
-"""Watches a card through NVML, which needs no CUDA context and so takes none of its memory."""
+"""Samples a GPU's state through NVML, which needs no CUDA context and so takes none of its memory."""
 
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import pynvml
@@ -11,48 +12,49 @@ SECONDS_BETWEEN_SAMPLES = 0.05
 _THROTTLES = {0x04: "power cap", 0x08: "slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
 
-class Reading(NamedTuple):
-    """The highest of each over some time: an idle card cools, and slows its link. Zero is not reported."""
+class GpuSample(NamedTuple):
+    """A GPU's state, or the peak of each field over some time. Zero means not reported.
+
+    Peaks are what matters, since an idle GPU cools and lowers its PCIe generation.
+    """
 
     used_bytes: int = 0
     celsius: int = 0
-    generation: int = 0
+    generation: int = 0  # of PCIe
     lanes: int = 0
-    replays: int = 0  # packets that the link has had to send again
+    replays: int = 0  # PCIe packets that had to be sent again
     throttles: frozenset[str] = frozenset()
 
-    def join(self, other: "Reading") -> "Reading":
-        highest = [max(pair) for pair in zip(self[:-1], other[:-1], strict=True)]
-        return Reading._make([*highest, self.throttles | other.throttles])
+    def join(self, other: "GpuSample") -> "GpuSample":
+        peak = [max(pair) for pair in zip(self[:-1], other[:-1], strict=True)]
+        return GpuSample._make([*peak, self.throttles | other.throttles])
 
 
-class Card:
-    """Samples on a thread while it is entered. With no such card, its name is None and it reads zeros.
+class GpuMonitor:
+    """Samples on a thread inside its `with` block. Without such a GPU, `name` is None and samples are zeros.
 
-    Beside a timing it should ask for `only_memory`, to disturb the driver as little as it can.
+    Use `only_memory` during a timing, to disturb the driver as little as possible.
     """
 
     def __init__(self, index: int | None, *, only_memory: bool = False) -> None:
         self.name: str | None = None
         self._only_memory = only_memory
-        self._highest, self._lock, self._left = Reading(), threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="card", daemon=True)
-        try:
-            if index is not None:
+        self._peak, self._lock, self._stopped = GpuSample(), threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="gpu-monitor", daemon=True)
+        if index is not None:
+            with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                 self.name = pynvml.nvmlDeviceGetName(self._handle)
-        except pynvml.NVMLError:
-            pass
 
-    def now(self) -> Reading:
+    def now(self) -> GpuSample:
         if self.name is None:
-            return Reading()
+            return GpuSample()
         used = self._read(lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used)
         if self._only_memory:
-            return Reading(used)
+            return GpuSample(used)
         reasons = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
-        return Reading(
+        return GpuSample(
             used,
             self._read(lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)),
             self._read(pynvml.nvmlDeviceGetCurrPcieLinkGeneration),
@@ -61,14 +63,14 @@ class Card:
             frozenset(name for bit, name in _THROTTLES.items() if reasons & bit),
         )
 
-    def take(self) -> Reading:
-        """The highest since the last call."""
+    def take_peak(self) -> GpuSample:
+        """Returns the peak since the last call."""
         with self._lock:
-            highest, self._highest = self._highest, Reading()
-        return highest.join(self.now())
+            peak, self._peak = self._peak, GpuSample()
+        return peak.join(self.now())
 
-    def held_by(self, pids: Collection[int]) -> int:
-        """Bytes; 0 where processes are hidden, or listed under ids from outside a container."""
+    def used_by(self, pids: Collection[int]) -> int:
+        """The bytes that these processes use; 0 if NVML hides them or lists another namespace's ids."""
 
         def query(handle: Any) -> int:
             listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
@@ -81,14 +83,14 @@ class Card:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._left.set()
+        self._stopped.set()
         self._thread.join()
 
     def _watch(self) -> None:
-        while self.name and not self._left.wait(SECONDS_BETWEEN_SAMPLES):
-            reading = self.now()
+        while self.name and not self._stopped.wait(SECONDS_BETWEEN_SAMPLES):
+            sample = self.now()
             with self._lock:
-                self._highest = self._highest.join(reading)
+                self._peak = self._peak.join(sample)
 
     def _read(self, query: Callable[[Any], int]) -> int:
         try:

@@ -1,4 +1,4 @@
-"""Keeps a server's slots busy, and between spells of that, checks that it still answers as it did."""
+"""A soak test: keeps a server's slots busy, and after each interval checks that its answers are unchanged."""
 
 import json
 import random
@@ -10,9 +10,9 @@ from statistics import median
 from threading import Event
 from time import monotonic
 
-from headrace.bench.serving.client import DEFAULT_VOCABULARY, Client, find, parsed, play, probe
-from headrace.bench.serving.gpu_monitor import Card, Reading
-from headrace.bench.serving.target import family, private_bytes
+from headrace.bench.serving.client import DEFAULT_VOCABULARY, Client, find, greedy_probe, parsed, run_workload
+from headrace.bench.serving.gpu_monitor import GpuMonitor, GpuSample
+from headrace.bench.serving.target import private_bytes, process_tree
 from headrace.bench.tables import figure, markdown_row, markdown_table, one_line
 from headrace.bench.workloads import Workload, agent
 from headrace.errors import HeadraceError
@@ -37,8 +37,23 @@ _TOOL_PROBE = {
 }
 
 
+# The keys of `soak --json` are the fields of `Interval` and `GpuSample`, except for these.
+_JSON_KEYS = {
+    "bad_requests": "mishaps",
+    "prefill_per_s": "read_per_s",
+    "decode_per_s": "written_per_s",
+    "gpu": "card",
+}
+HEADER = markdown_table(
+    (
+        *("Time, s", "Requests", "Errors", "Prefill t/s", "Decode t/s", "Probe, s"),
+        *("RAM, MiB", "GPU, MiB", "°C", "Throttled by", "PCIe", "Replays"),
+    )
+)
+
+
 @dataclass(frozen=True)
-class Load:
+class SoakConfig:
     seconds: float
     interval: float  # between probes
     slots: int
@@ -48,103 +63,103 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Spell:
+class Interval:
     ended_s: float
     requests: int
-    mishaps: int  # more requests, abandoned or bad on purpose
-    read_per_s: float
-    written_per_s: float
+    bad_requests: int  # further requests, abandoned or invalid on purpose
+    prefill_per_s: float
+    decode_per_s: float
     probe_s: float | None
     errors: list[str]
     private_bytes: int | None
     gpu_bytes: int
-    gpu_counted: str  # as whose, and by whom
-    card: Reading
+    gpu_counted: str  # whose memory `gpu_bytes` is, and who counted it
+    gpu: GpuSample
 
 
 @dataclass
-class Outcome:
-    """What became of one slot's requests in a spell."""
+class _SlotResult:
+    """What became of one slot's requests in an interval."""
 
-    answered: list[Workload] = field(default_factory=list)
-    mishaps: int = 0
+    completed: list[Workload] = field(default_factory=list)
+    bad_requests: int = 0
     errors: list[str] = field(default_factory=list)
 
 
-def soak(client: Client, load: Load, card: Card, pid: int | None) -> Iterator[Spell]:
-    """The probes run alone: a batch may round differently, and that is no fault."""
-    vocabulary, expected = client.identify().vocabulary or DEFAULT_VOCABULARY, probe(client).text
-    if load.tools and (faults := tool_probe_errors(client)):
-        raise HeadraceError(f"{faults[0]}; --no-tools skips this probe")
+def soak(client: Client, config: SoakConfig, monitor: GpuMonitor, pid: int | None) -> Iterator[Interval]:
+    """Yields each interval as it ends. The probes run with no other load, which could change rounding."""
+    vocabulary, expected = client.identify().vocabulary or DEFAULT_VOCABULARY, greedy_probe(client).text
+    if config.tools and (errors := tool_probe_errors(client)):
+        raise HeadraceError(f"{errors[0]}; --no-tools skips this probe")
     start, stopped = monotonic(), Event()
 
-    def converse(source: random.Random, deadline: float) -> Outcome:
-        """An error ends the slot's spell."""
-        outcome = Outcome()
+    def run_slot(rng: random.Random, deadline: float) -> _SlotResult:
+        """Holds one conversation after another, until the deadline or an error."""
+        result = _SlotResult()
         try:
             while True:
-                first = max(1, round(load.prompt / SPREAD ** source.random()))
-                workload = agent(first, max(1, first // 8), load.generated, TURNS)
-                for step, reply in zip(
-                    workload.steps, play(client, workload, source, vocabulary), strict=True
-                ):
-                    outcome.answered.append(step)
-                    patience = reply.seconds * source.uniform(0.01, 1)
+                first = max(1, round(config.prompt / SPREAD ** rng.random()))
+                workload = agent(first, max(1, first // 8), config.generated, TURNS)
+                replies = run_workload(client, workload, rng, vocabulary)
+                for request, reply in zip(workload.requests, replies, strict=True):
+                    result.completed.append(request)
+                    abandon_after = reply.seconds * rng.uniform(0.01, 1)
                     if monotonic() >= deadline or stopped.is_set():
-                        return outcome
-                prompt = source.choices(range(vocabulary), k=first)
-                client.abandon(prompt, load.generated, patience, stream=source.random() < 0.5)
-                if not client.refuses(bad := source.choice(_BAD_PROMPTS)):
+                        return result
+                prompt = rng.choices(range(vocabulary), k=first)
+                client.abandon(prompt, config.generated, abandon_after, stream=rng.random() < 0.5)
+                if not client.refuses(bad := rng.choice(_BAD_PROMPTS)):
                     raise HeadraceError(f"the prompt {bad} was not refused")
-                outcome.mishaps += 2
+                result.bad_requests += 2
         except HeadraceError as error:
-            outcome.errors.append(str(error))
-            return outcome
+            result.errors.append(str(error))
+            return result
 
-    pool, sources = ThreadPoolExecutor(load.slots), [random.Random(slot) for slot in range(load.slots)]
+    pool, rngs = ThreadPoolExecutor(config.slots), [random.Random(slot) for slot in range(config.slots)]
     try:
-        while (began := monotonic()) < start + load.seconds:
-            deadline = min(began + load.interval, start + load.seconds)
-            outcomes = list(pool.map(converse, sources, [deadline] * load.slots))
-            steps = [step for outcome in outcomes for step in outcome.answered]
-            seconds, (probe_s, faults) = monotonic() - began, _probe(client, expected, load.tools)
-            yield Spell(
+        while (began := monotonic()) < start + config.seconds:
+            deadline = min(began + config.interval, start + config.seconds)
+            results = list(pool.map(run_slot, rngs, [deadline] * config.slots))
+            requests = [request for result in results for request in result.completed]
+            seconds, (probe_s, errors) = monotonic() - began, _probe(client, expected, config.tools)
+            yield Interval(
                 monotonic() - start,
-                len(steps),
-                sum(outcome.mishaps for outcome in outcomes),
-                sum(step.prompt for step in steps) / seconds if steps else 0,
-                sum(step.generated for step in steps) / seconds if steps else 0,
+                len(requests),
+                sum(result.bad_requests for result in results),
+                sum(request.prompt for request in requests) / seconds if requests else 0,
+                sum(request.generated for request in requests) / seconds if requests else 0,
                 probe_s,
-                [error for outcome in outcomes for error in outcome.errors] + faults,
+                [error for result in results for error in result.errors] + errors,
                 private_bytes(pid) if pid else None,
-                *_gpu_memory(client, card, pid),
-                card.take(),
+                *_gpu_memory(client, monitor, pid),
+                monitor.take_peak(),
             )
-            if not steps:
+            if not requests:
                 return  # the server has gone, or cannot take this load
     finally:
         stopped.set()
         pool.shutdown(wait=False)
 
 
-def _gpu_memory(client: Client, card: Card, pid: int | None) -> tuple[int, str]:
-    """The server's alone, if that can be had, since others may share the card."""
-    if pid and (held := card.held_by([process.pid for process in family(pid)])):
-        return held, "the server's, as the driver counts"
-    if held := client.metrics().get("headrace:device_bytes", 0):
-        return held, "the server's, as it counts"
-    return card.now().used_bytes, "the whole card's"
+def _gpu_memory(client: Client, monitor: GpuMonitor, pid: int | None) -> tuple[int, str]:
+    """Returns bytes and their source: the server's own if possible, since others may share the GPU."""
+    if pid and (used := monitor.used_by([process.pid for process in process_tree(pid)])):
+        return used, "the server's, as the driver counts"
+    if used := client.metrics().get("headrace:device_bytes", 0):
+        return used, "the server's, as it counts"
+    return monitor.now().used_bytes, "the whole GPU's"
 
 
 def _probe(client: Client, expected: str, tools: bool) -> tuple[float | None, list[str]]:
-    faults = tool_probe_errors(client) if tools else []
+    """Returns the greedy probe's seconds, and the errors of both probes."""
+    errors = tool_probe_errors(client) if tools else []
     try:
-        reply = probe(client)
+        reply = greedy_probe(client)
     except HeadraceError as error:
-        return None, [*faults, f"the greedy probe failed: {error}"]
+        return None, [*errors, f"the greedy probe failed: {error}"]
     if reply.text != expected:
-        faults.append(f"the greedy answer changed from {expected!r} to {reply.text!r}")
-    return reply.seconds, faults
+        errors.append(f"the greedy answer changed from {expected!r} to {reply.text!r}")
+    return reply.seconds, errors
 
 
 def tool_probe_errors(client: Client) -> list[str]:
@@ -159,49 +174,38 @@ def tool_probe_errors(client: Client) -> list[str]:
     return [f"the tool probe got no valid call: {message!r:.300}"]
 
 
-# MERGED: A soak's spells as they end, and then what changed over all of them.
-HEADER = markdown_table(
-    (
-        *("Time, s", "Requests", "Errors", "Read t/s", "Written t/s", "Probe, s"),
-        *("RAM, MiB", "GPU, MiB", "°C", "Throttled by", "Link", "Replays"),
-    )
-)
+def markdown_line(interval: Interval) -> str:
+    gpu = interval.gpu
+    optional = interval.probe_s, (interval.private_bytes or 0) / MIB, interval.gpu_bytes / MIB
+    cells = [f"{interval.ended_s:.0f}", str(interval.requests), str(len(interval.errors))]
+    cells += figure(interval.prefill_per_s), figure(interval.decode_per_s)
+    cells += (figure(value) if value else "" for value in optional)
+    pcie = [f"PCIe {gpu.generation} x{gpu.lanes}", str(gpu.replays)] if gpu.lanes else ["", ""]
+    return markdown_row([*cells, str(gpu.celsius or ""), ", ".join(sorted(gpu.throttles)), *pcie])
 
 
-def markdown_line(spell: Spell) -> str:
-    card = spell.card
-    cells = [f"{spell.ended_s:.0f}", str(spell.requests), str(len(spell.errors))]
-    cells += figure(spell.read_per_s), figure(spell.written_per_s), _shown(spell.probe_s)
-    cells += _shown((spell.private_bytes or 0) / MIB), _shown(spell.gpu_bytes / MIB), str(card.celsius or "")
-    link = [f"PCIe {card.generation} x{card.lanes}", str(card.replays)] if card.lanes else ["", ""]
-    return markdown_row([*cells, ", ".join(sorted(card.throttles)), *link])
+def json_line(interval: Interval) -> str:
+    record = asdict(interval) | {"gpu": interval.gpu._asdict()}
+    return json.dumps({_JSON_KEYS.get(name, name): value for name, value in record.items()}, default=sorted)
 
 
-def json_line(spell: Spell) -> str:
-    return json.dumps(asdict(spell) | {"card": spell.card._asdict()}, default=sorted)
-
-
-def findings(spells: Sequence[Spell]) -> Iterator[str]:
-    """The first spell fills caches and compiles kernels, so changes count from the second."""
-    errors = Counter(error for spell in spells for error in spell.errors)
-    requests, mishaps = sum(spell.requests for spell in spells), sum(spell.mishaps for spell in spells)
-    yield f"Requests: {requests}, and {mishaps} abandoned or bad on purpose. Errors: {errors.total()}."
+def findings(intervals: Sequence[Interval]) -> Iterator[str]:
+    """Yields the summary. Changes count from the second interval: the first fills caches and compiles."""
+    errors = Counter(error for each in intervals for error in each.errors)
+    requests, bad = sum(each.requests for each in intervals), sum(each.bad_requests for each in intervals)
+    yield f"Requests: {requests}, and {bad} abandoned or bad on purpose. Errors: {errors.total()}."
     yield from (f"{count} x {one_line(error)}" for error, count in errors.most_common(10))
-    if len(settled := spells[1:]) < 2:
-        yield "There were too few spells to show a change."
+    if len(warm := intervals[1:]) < 2:
+        yield "There were too few intervals to show a change."
         return
-    third = max(1, len(settled) // 3)
-    early, late = (median(s.written_per_s for s in part) for part in (settled[:third], settled[-third:]))
+    third = max(1, len(warm) // 3)
+    early, late = (median(each.decode_per_s for each in part) for part in (warm[:third], warm[-third:]))
     if early:
         yield f"Speed, last third against first: {late / early - 1:+.1%}."
-    counted = settled[0].gpu_counted
+    counted = warm[0].gpu_counted
     for name, sizes in (
-        ("RAM", [spell.private_bytes for spell in settled]),
-        (f"GPU memory ({counted})", [spell.gpu_bytes for spell in settled if spell.gpu_counted == counted]),
+        ("RAM", [each.private_bytes for each in warm]),
+        (f"GPU memory ({counted})", [each.gpu_bytes for each in warm if each.gpu_counted == counted]),
     ):
         read = [size for size in sizes if size]
         yield f"{name} grew by {(read[-1] - read[0]) / MIB:,.0f} MiB." if read else f"{name} was not read."
-
-
-def _shown(value: float | None) -> str:
-    return figure(value) if value else ""

@@ -1,4 +1,4 @@
-"""A server to measure: one that is running already, or a command that starts one."""
+"""A server to measure: the URL of a running one, or a command that starts one."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from typing import IO
 
 import psutil
 
-from headrace.bench.serving.client import Client, RefusedError
+from headrace.bench.serving.client import Client, StatusError
 from headrace.errors import HeadraceError
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -30,29 +30,29 @@ _SECRET = re.compile(rf"""(?<!\S)({_BEFORE_A_SECRET})('[^']*'|"[^"]*"|\S+)""")
 class Target:
     def __init__(self, text: str, api_key: str | None = None, timeout: float = 600) -> None:
         self._api_key, self._timeout = api_key, timeout
-        self.description = _SECRET.sub(r"\1...", text)  # it is printed and kept
+        self.description = _SECRET.sub(r"\1...", text)  # for reports and ledgers
         self.pid: int | None = None  # while a command runs
         is_url = text.startswith(("http://", "https://"))
         self._client = Client(text, api_key, timeout) if is_url else None
-        self._words = [] if is_url else _command(text)
-        self.is_started = not is_url
+        self._argv = [] if is_url else _command(text)
+        self.is_command = not is_url
         self.is_local = self._client is None or self._client.host in LOOPBACK
 
     @contextmanager
     def running(self) -> Iterator[Client]:
-        """A command runs for just as long as the block, so that the next has the card to itself."""
+        """Yields a client. A command runs only inside the block, so that the next has the GPU to itself."""
         if self._client:
             self._wait(self._client, None)
             yield self._client
             return
-        with socket.create_server((LOOPBACK[0], 0)) as probe:
-            port = str(probe.getsockname()[1])
-        words = [word.replace("{port}", port) for word in self._words]
-        words += ["--host", LOOPBACK[0], "--port", port] if words == self._words else []
+        with socket.create_server((LOOPBACK[0], 0)) as listener:
+            port = str(listener.getsockname()[1])
+        argv = [word.replace("{port}", port) for word in self._argv]
+        argv += ["--host", LOOPBACK[0], "--port", port] if argv == self._argv else []
         client = Client(f"http://{LOOPBACK[0]}:{port}", self._api_key, self._timeout)
         with tempfile.TemporaryFile() as log:
             process = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
             try:
                 self.pid = process.pid
@@ -65,13 +65,13 @@ class Target:
                 _stop(process)
 
     def _wait(self, client: Client, process: "subprocess.Popen[bytes] | None") -> None:
-        """Until the model has loaded. A server with no /health is ready once it answers at all."""
+        """Waits until the model has loaded. A server with no /health is ready once it answers at all."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             try:
                 client.fetch("/health")
                 return
-            except RefusedError as error:
+            except StatusError as error:
                 if error.status != 503:
                     return
             except HeadraceError:
@@ -83,8 +83,8 @@ class Target:
         raise HeadraceError(f"{self.description} was not ready after {self._timeout:g} s; see --timeout")
 
 
-def family(pid: int) -> list[psutil.Process]:
-    """A process and its descendants; none once it has ended."""
+def process_tree(pid: int) -> list[psutil.Process]:
+    """Returns a process and its descendants, or nothing once it has ended."""
     with suppress(psutil.Error):
         if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
             return [process, *process.children(recursive=True)]
@@ -92,9 +92,9 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def private_bytes(pid: int) -> int | None:
-    """The resident memory of its family, less mapped files."""
+    """The resident memory of a process tree, less mapped files."""
     total = 0
-    for each in family(pid):
+    for each in process_tree(pid):
         with suppress(psutil.Error):
             memory = each.memory_info()
             total += memory.rss - getattr(memory, "shared", 0)
@@ -103,21 +103,19 @@ def private_bytes(pid: int) -> int | None:
 
 def _command(text: str) -> list[str]:
     try:
-        words = [os.path.expanduser(word) for word in shlex.split(text)]  # noqa: PTH111
+        argv = [os.path.expanduser(word) for word in shlex.split(text)]  # noqa: PTH111
     except ValueError as error:
         raise HeadraceError(f"cannot read the command {text!r}: {error}") from None
-    if not (words and shutil.which(words[0])):
-        raise HeadraceError(
-            f"{' '.join(words[:1])!r} is neither a program nor a URL that starts with http://"
-        )
-    return words
+    if not (argv and shutil.which(argv[0])):
+        raise HeadraceError(f"{' '.join(argv[:1])!r} is neither a program nor a URL that starts with http://")
+    return argv
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """Waits for its whole group: a script ends at once, while the server that it started holds the card."""
-    for ending in (signal.SIGTERM, signal.SIGKILL):
+    """Stops the whole process group, since a script exits at once while its server still holds the GPU."""
+    for signum in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, ending)
+            os.killpg(process.pid, signum)
         deadline = time.monotonic() + SECONDS_TO_STOP
         while _has_members(process.pid) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)

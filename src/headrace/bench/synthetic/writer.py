@@ -1,8 +1,4 @@
-"""Writes stand-ins: GGUF files with a real model's shapes and quant mix, and seeded random weights.
-
-Speed depends on shapes, types and routing, not on what the weights mean, so a stand-in times like
-the real file, here and in llama.cpp. Its text is noise and its vocabulary is filler.
-"""
+"""Writes a synthetic model or its MTP head. The same arguments always give the same bytes."""
 
 import math
 import os
@@ -14,9 +10,8 @@ from pathlib import Path
 import numpy as np
 from gguf import TokenType
 
-from headrace.bench.synthetic.families import Keys, Shape
 from headrace.bench.synthetic.presets import SHAPES
-from headrace.bench.synthetic.tensors import Tensor, matrix, norms
+from headrace.bench.synthetic.shape import Keys, Shape, Tensor, in_layer, matrix, norms
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.atomic import FileKind
 from headrace.formats.gguf import GgufFile
@@ -24,18 +19,14 @@ from headrace.formats.gguf_writer import PlannedTensor, write_gguf
 from headrace.formats.types import Type as Q
 from headrace.progress import Progress, silent
 
-NAME_SUFFIX = " stand-in"  # of `general.name`, by which a later run knows the file
+NAME_SUFFIX = " stand-in"  # ends `general.name`; it identifies the files that `synth` has ever written
+MTP_ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2")
+MTP_LIKE_LAYER = 3  # the head copies this layer, which has attention, and experts if any layer does
 POOL_BYTES = 48 << 20
 ROUTER_SKEW = 0.25  # router rows get log-normal scales, so that load is uneven as in trained models
-LEAST_ROUTER_SCALE = 0.7  # below it, one of 512 experts may get no token of a long prompt
-ONE_SCALE = {
-    Q.Q5_0: 9.25,
-    Q.Q8_0: 74,
-    Q.IQ4_NL: 67.5,
-    Q.IQ3_XXS: 142,
-    Q.IQ2_XXS: 53,
-    Q.Q4_0: 4.64,
-}  # types, with their divisors
+MIN_ROUTER_SCALE = 0.7  # below it, one of 512 experts may get no token of a long prompt
+# For types with one scale per block: the standard deviation of random bytes' values at a scale of 1.
+SINGLE_SCALE_STD = {Q.Q5_0: 9.25, Q.Q8_0: 74, Q.IQ4_NL: 67.5, Q.IQ3_XXS: 142, Q.IQ2_XXS: 53, Q.Q4_0: 4.64}
 FIXED_TOKENS = (
     ("<unk>", TokenType.UNKNOWN),
     ("<s>", TokenType.CONTROL),
@@ -44,7 +35,7 @@ FIXED_TOKENS = (
 )
 
 
-def write_standin(
+def write_synthetic(
     name: str,
     path: Path,
     layers: int | None = None,
@@ -52,51 +43,60 @@ def write_standin(
     seed: int = 0,
     progress: Progress = silent,
     *,
-    head: bool = False,
+    mtp: bool = False,
 ) -> None:
-    """Write the stand-in `name`, or its draft `head`. Sizes that are not given are the real model's."""
+    """Writes the preset `name`, or with `mtp` only its MTP head. Sizes default to the real model's."""
     if name not in SHAPES:
-        raise HeadraceError(f"there is no stand-in named {name!r}; choose from {', '.join(SHAPES)}")
+        raise HeadraceError(f"there is no synthetic model named {name!r}; choose from {', '.join(SHAPES)}")
     real = SHAPES[name]
     shape = replace(
         real, layers=layers or real.layers, vocabulary_size=vocabulary_size or real.vocabulary_size
     )
-    keys, parts = head_of(shape) if head else (shape.keys(), list(shape.tensors()))
+    keys, specs = _mtp_head(shape) if mtp else (shape.keys(), list(shape.tensors()))
     metadata = {
         "general.name": name + NAME_SUFFIX,
         **_filler_vocabulary(shape.vocabulary_size),
         **{f"{shape.architecture}.{key}": value for key, value in keys.items()},
     }
     weights = _RandomWeights(seed)
-    tensors = [
-        PlannedTensor(tensor.name, tensor.shape, tensor.type, partial(weights.chunks, tensor))
-        for tensor in parts
-    ]
-    kind = FileKind(
-        f"a {'draft head' if head else 'model'} that synth wrote", partial(_is_synthetic, head=head)
-    )
+    tensors = [PlannedTensor(t.name, t.shape, t.type, partial(weights.chunks, t)) for t in specs]
+    kind = FileKind(f"a {'draft head' if mtp else 'model'} that synth wrote", partial(_is_synthetic, mtp=mtp))
     write_gguf(path, shape.architecture, metadata, tensors, progress, os.cpu_count() or 1, replaces=kind)
 
 
-def _is_synthetic(path: Path, head: bool) -> bool:
-    """Whether `write_standin` wrote the file, with this value of `head`."""
+def _mtp_head(shape: Shape) -> tuple[Keys, list[Tensor]]:
+    """The metadata and tensors of an MTP head in a file of its own, as llama.cpp's converter writes it."""
+    if shape.architecture not in MTP_ARCHITECTURES:
+        raise HeadraceError(f"a synthetic {shape.architecture} model has no draft head")
+    keys = shape.keys() | {"block_count": shape.layers + 1, "nextn_predict_layers": 1}
+    keys.pop("attention.recurrent_layers", None)  # the interval says the same
+    layer = [
+        *shape.layer(MTP_LIKE_LAYER),
+        matrix("nextn.eh_proj", shape.hidden, 2 * shape.hidden, type=shape.quant),
+        *norms(shape.hidden, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"),
+    ]
+    return keys, [*shape.global_tensors(), *in_layer(shape.layers, layer)]
+
+
+def _is_synthetic(path: Path, mtp: bool) -> bool:
+    """Whether `write_synthetic` wrote the file, with this value of `mtp`."""
     try:
         with GgufFile(path) as file:
             has_layers = any(name.startswith("blk.0.") for name in file.tensors)
-            return file.metadata.text("general.name", "").endswith(NAME_SUFFIX) and has_layers != head
+            return file.metadata.text("general.name", "").endswith(NAME_SUFFIX) and has_layers != mtp
     except ModelError:
         return False
 
 
 def _filler_vocabulary(size: int) -> dict[str, int | str | list[str] | list[int] | list[float]]:
     if size < len(FIXED_TOKENS):
-        raise HeadraceError(f"a vocabulary of {size} is too small; a stand-in needs {len(FIXED_TOKENS)}")
-    filler = size - len(FIXED_TOKENS)
+        raise HeadraceError(f"a vocabulary of {size} is too small; the minimum is {len(FIXED_TOKENS)}")
+    filler = ((f"\u2581w{i}", TokenType.NORMAL) for i in range(size - len(FIXED_TOKENS)))
+    tokens = [*FIXED_TOKENS, *filler]
     return {
         "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": [text for text, _ in FIXED_TOKENS] + [f"\u2581w{i}" for i in range(filler)],
-        "tokenizer.ggml.token_type": [int(kind) for _, kind in FIXED_TOKENS]
-        + [int(TokenType.NORMAL)] * filler,
+        "tokenizer.ggml.tokens": [text for text, _ in tokens],
+        "tokenizer.ggml.token_type": [int(kind) for _, kind in tokens],
         "tokenizer.ggml.scores": [0.0] * size,
         "tokenizer.ggml.unknown_token_id": 0,
         "tokenizer.ggml.bos_token_id": 1,
@@ -105,7 +105,7 @@ def _filler_vocabulary(size: int) -> dict[str, int | str | list[str] | list[int]
 
 
 class _RandomWeights:
-    """Cuts quantised tensors from one pool of blocks per type and spread, so the disk sets the pace."""
+    """Slices quantized tensors from one pool of random blocks per type and std, to keep up with the disk."""
 
     def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
@@ -115,12 +115,10 @@ class _RandomWeights:
         if tensor.type == Q.F32:
             yield self._floats(tensor)
             return
-        if tensor.type == Q.I32:  # each row has distinct experts
-            first, step = self._random.integers(tensor.below, size=(2, tensor.shape[0], 1), dtype=np.int32)
-            yield (
-                first
-                + (1 + step % (tensor.below // tensor.shape[1])) * np.arange(tensor.shape[1], dtype=np.int32)
-            ) % tensor.below
+        if tensor.type == Q.I32:  # a hash-routing table, with distinct experts in each row
+            (tokens, top_k), experts = tensor.shape, tensor.upper_bound
+            first, step = self._random.integers(experts, size=(2, tokens, 1), dtype=np.int32)
+            yield (first + (1 + step % (experts // top_k)) * np.arange(top_k, dtype=np.int32)) % experts
             return
         key = tensor.type, tensor.std
         if key not in self._pools:
@@ -128,9 +126,9 @@ class _RandomWeights:
         pool = self._pools[key]
         blocks_left = math.prod(tensor.shape) // tensor.type.block_values
         while blocks_left:
-            piece = pool[self._random.integers(len(pool) // 2) :][:blocks_left]
-            blocks_left -= len(piece)
-            yield piece
+            chunk = pool[self._random.integers(len(pool) // 2) :][:blocks_left]
+            blocks_left -= len(chunk)
+            yield chunk
 
     def _floats(self, tensor: Tensor) -> np.ndarray:
         values = self._random.standard_normal(tensor.shape, np.float32)
@@ -138,11 +136,11 @@ class _RandomWeights:
         values += tensor.mean
         if tensor.router:
             scales = self._random.lognormal(0, ROUTER_SKEW, (tensor.shape[0], 1))
-            values *= scales.clip(LEAST_ROUTER_SCALE).astype(np.float32)
+            values *= scales.clip(MIN_ROUTER_SCALE).astype(np.float32)
         return values
 
     def _blocks(self, type: Q, std: float) -> np.ndarray:
-        """Valid blocks, [count, bytes], whose values have about zero mean and the given spread."""
+        """Returns valid blocks, [count, bytes], whose values have about zero mean and the given `std`."""
         count = POOL_BYTES // type.block_bytes // 8 * 8  # whole 64-bit draws, which are the fastest
         noise = self._random.integers(0, 1 << 64, count * type.block_bytes // 8, np.uint64)
         blocks = noise.view(np.uint8).reshape(count, -1)
@@ -150,12 +148,12 @@ class _RandomWeights:
         def put_half(offset: int, value: float) -> None:
             blocks[:, offset : offset + 2] = np.array([value], np.float16).view(np.uint8)
 
-        # Each divisor is the spread of the type's values when its bytes are random and its scale is 1.
-        if type in ONE_SCALE:  # the levels average below zero, so each scale keeps a random sign
+        # Each divisor is the std of the type's values when its bytes are random and its scale is 1.
+        if type in SINGLE_SCALE_STD:  # the levels average below zero, so each scale keeps a random sign
             signs = blocks[:, 1] & 0x80
-            put_half(0, std / ONE_SCALE[type])
+            put_half(0, std / SINGLE_SCALE_STD[type])
             blocks[:, 1] |= signs
-        elif type == Q.Q4_K:  # each minimum equals its scale, which centres the sixteen levels
+        elif type == Q.Q4_K:  # each minimum equals its scale, which centers the sixteen levels
             blocks[:, 8:12] = blocks[:, 4:8]
             blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
             put_half(0, std / 168)
@@ -171,21 +169,3 @@ class _RandomWeights:
         else:
             raise ValueError(f"no random blocks for {type.name}")
         return blocks
-
-
-# MERGED: A stand-in's draft head, in a file of its own, as llama.cpp's converter writes one.
-HEADED = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2")
-LIKE = 3  # a layer that has attention, and experts if any layer does
-
-
-def head_of(shape: Shape) -> tuple[Keys, list[Tensor]]:
-    if shape.architecture not in HEADED:
-        raise HeadraceError(f"a stand-in of {shape.architecture} has no draft head")
-    keys = shape.keys() | {"block_count": shape.layers + 1, "nextn_predict_layers": 1}
-    keys.pop("attention.recurrent_layers", None)  # the interval says the same
-    block = [
-        *shape.layer(LIKE),
-        matrix("nextn.eh_proj", shape.width, 2 * shape.width, type=shape.trunk),
-        *norms(shape.width, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"),
-    ]
-    return keys, [*shape.ends(), *(replace(each, name=f"blk.{shape.layers}.{each.name}") for each in block)]

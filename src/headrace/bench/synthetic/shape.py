@@ -1,0 +1,181 @@
+"""The base of every synthetic model: its metadata and tensors, scaled to keep activations near 1.
+
+Each branch adds little to the residual. Otherwise what all tokens have in common would grow with
+depth, and the last routers would send every token to the same experts.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headrace.formats.gguf_writer import Value
+from headrace.formats.types import Type as Q
+
+Keys = dict[str, Value]  # GGUF metadata, without the architecture's prefix
+
+STATE_DIM = 128  # the key size of a recurrent head, in every preset
+
+# What llama-quantize uses for rows that are not a multiple of 256.
+FALLBACK_TYPES = {Q.Q4_K: Q.Q5_0, Q.Q6_K: Q.Q8_0, Q.Q2_K: Q.Q4_0}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor's name, shape and type, and the distribution of its values."""
+
+    name: str
+    shape: tuple[int, ...]  # numpy order: the last axis is the input dimension
+    type: Q = Q.F32
+    mean: float | np.ndarray = 0.0  # one for the tensor, or one per element
+    std: float = 0.0
+    router: bool = False
+    upper_bound: int = 0  # exclusive, for integer tensors
+
+
+Tensors = Iterator[Tensor]
+
+
+def in_layer(index: int, tensors: Iterable[Tensor]) -> Tensors:
+    return (replace(tensor, name=f"blk.{index}.{tensor.name}") for tensor in tensors)
+
+
+def matrix(name: str, *shape: int, type: Q, gain: float = 1.0) -> Tensor:
+    stored = FALLBACK_TYPES[type] if shape[-1] % type.block_values else type
+    return Tensor(f"{name}.weight", shape, stored, std=gain / shape[-1] ** 0.5)
+
+
+def norm(name: str, *shape: int, gain: float = 1.0) -> Tensor:
+    return Tensor(f"{name}.weight", shape, mean=gain, std=0.1 * gain)
+
+
+def norms(hidden: int, *names: str, gain: float = 1.0) -> Tensors:
+    return (norm(name, hidden, gain=gain) for name in names)
+
+
+def bias(name: str, *shape: int, std: float = 0.02) -> Tensor:
+    return Tensor(f"{name}.bias", shape, std=std)
+
+
+def down_type(layer: int) -> Q:
+    """Q4_K_M files keep about half of their down projections at six bits."""
+    return Q.Q6_K if layer % 2 else Q.Q4_K
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A plain transformer, dense or MoE. Each family overrides the parts in which it differs."""
+
+    architecture: str
+    layers: int
+    vocabulary_size: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+    experts: int = 0
+    top_k: int = 0
+    expert_ffn: int = 0
+    rope_base: float = 1e6
+    epsilon: float = 1e-6
+    quant: Q = Q.Q4_K  # the type of the embeddings and of the matrices outside the routed experts
+    output_quant: Q = Q.Q6_K
+
+    def keys(self) -> Keys:
+        routing: Keys = {
+            "expert_count": self.experts,
+            "expert_used_count": self.top_k,
+            "expert_feed_forward_length": self.expert_ffn,
+        }
+        return {
+            "block_count": self.layers,
+            "vocab_size": self.vocabulary_size,
+            "context_length": 131072,
+            "embedding_length": self.hidden,
+            "feed_forward_length": self.ffn,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_dim,
+            "attention.value_length": self.head_dim,
+            "attention.layer_norm_rms_epsilon": self.epsilon,
+            "rope.freq_base": self.rope_base,
+            **(routing if self.experts else {}),
+        }
+
+    def tensors(self) -> Tensors:
+        yield from self.global_tensors()
+        for i in range(self.layers):
+            yield from in_layer(i, self.layer(i))
+
+    def global_tensors(self) -> Tensors:
+        """The tensors outside the layers."""
+        yield self.projection("token_embd", self.vocabulary_size, gain=self.hidden**0.5)
+        yield norm("output_norm", self.hidden)
+        yield matrix("output", self.vocabulary_size, self.hidden, type=self.output_quant, gain=2.0)
+
+    def layer(self, i: int) -> Tensors:
+        yield from norms(self.hidden, "attn_norm", "ffn_norm")
+        yield from self.mixer()
+        yield from self.feed_forward(i)
+
+    def mixer(self, gated: bool = False) -> Tensors:
+        return self.attention(self.heads * self.head_dim, self.kv_heads * self.head_dim, gated)
+
+    def feed_forward(self, i: int) -> Tensors:
+        return self.routed(Q.Q4_K, down_type(i)) if self.experts else self.dense(i, "", self.ffn)
+
+    def projection(self, name: str, *rows: int, gain: float = 1.0) -> Tensor:
+        """A matrix whose input is the hidden state."""
+        return matrix(name, *rows, self.hidden, type=self.quant, gain=gain)
+
+    def attention(self, q: int, kv: int, gated: bool = False, values: bool = True) -> Tensors:
+        yield self.projection("attn_q", 2 * q if gated else q)
+        yield self.projection("attn_k", kv)
+        if values:
+            yield self.projection("attn_v", kv)
+        yield matrix("attn_output", self.hidden, q, type=self.quant, gain=0.2)
+
+    def low_rank_query(self, rank: int) -> Tensors:
+        yield self.projection("attn_q_a", rank)
+        yield norm("attn_q_a_norm", rank)
+        yield matrix("attn_q_b", self.heads * self.head_dim, rank, type=self.quant)
+
+    def mla(self, kv_rank: int, rope_dim: int, up_type: Q) -> Tensors:
+        """Multi-head latent attention, without its query projection."""
+        nope_dim = self.head_dim - rope_dim
+        gain = (nope_dim / kv_rank) ** 0.5  # attn_k_b is stored transposed: its input is the latent
+        yield self.projection("attn_kv_a_mqa", kv_rank + rope_dim)
+        yield norm("attn_kv_a_norm", kv_rank)
+        yield matrix("attn_k_b", self.heads, kv_rank, nope_dim, type=up_type, gain=gain)
+        yield matrix("attn_v_b", self.heads, self.head_dim, kv_rank, type=up_type)
+        yield matrix("attn_output", self.hidden, self.heads * self.head_dim, type=self.quant, gain=0.2)
+
+    def router(self) -> Tensor:
+        return Tensor("ffn_gate_inp.weight", (self.experts, self.hidden), std=self.hidden**-0.5, router=True)
+
+    def selection_bias(self) -> Tensor:
+        """The bias added for expert selection. It is small: the top sigmoid scores lie close together."""
+        return bias("exp_probs_b", self.experts, std=0.005)
+
+    def routed(self, up: Q, down: Q) -> Tensors:
+        yield self.router()
+        yield from self.gated_ffn("_exps", self.expert_ffn, up, down, self.experts)
+
+    def dense(self, i: int, suffix: str, ffn: int) -> Tensors:
+        return self.gated_ffn(suffix, ffn, self.quant, down_type(i) if self.quant == Q.Q4_K else self.quant)
+
+    def gated_ffn(self, suffix: str, ffn: int, up: Q, down: Q, *stack: int) -> Tensors:
+        yield matrix(f"ffn_gate{suffix}", *stack, ffn, self.hidden, type=up)
+        yield matrix(f"ffn_up{suffix}", *stack, ffn, self.hidden, type=up)
+        yield matrix(f"ffn_down{suffix}", *stack, self.hidden, ffn, type=down, gain=0.5)
+
+
+def mla_keys(kv_rank: int, rope_dim: int, head_dim: int) -> Keys:
+    return {
+        "attention.kv_lora_rank": kv_rank,
+        "attention.key_length": kv_rank + rope_dim,
+        "attention.value_length": kv_rank,
+        "attention.key_length_mla": head_dim,
+        "attention.value_length_mla": head_dim,
+    }
