@@ -1,0 +1,1 @@
+"""Times the hardware, and stores the rates as profiles."""

@@ -1,11 +1,8 @@
-"""Measuring a machine's rates, and keeping them as a profile."""
+"""Measures a machine's rates for the cost model, and stores them as a profile."""
 
 import logging
 import math
-import multiprocessing
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -14,13 +11,13 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 
-from headrace.calibration.rates import cpu_expert_rates
-from headrace.calibration.trials import CARD_SCALE, CPU_SCALE, Scale, Trials
+from headrace.calibration.rates import cpu_expert_rates, run_isolated, time_calls
+from headrace.calibration.trials import CPU_SCALE, GPU_SCALE, Scale, Trials
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file
 from headrace.kernels.backend import Backend, open_backend
 from headrace.planner.kernel_costs import KernelCost
-from headrace.planner.machine import OF_THE_HOST, Datasheet, Machine, estimate_machine
+from headrace.planner.machine import HOST_KINDS, Datasheet, Machine, estimate_machine
 from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.platforms.cuda import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
 from headrace.platforms.system import cache_folder
@@ -29,11 +26,9 @@ from headrace.version import VERSION
 
 log = logging.getLogger(__name__)
 
-# Of the rate that a card's kernel reaches in a short trial of its own, what it keeps in a whole pass. Fitted.
+# The share of a GPU kernel's rate in a short trial that it keeps in a whole pass. Fitted to real runs.
 SUSTAINED = 0.87
-PROFILE = FileKind(
-    "a profile", lambda path: True
-)  # the name is Headrace's own, and a damaged one is replaced
+PROFILE = FileKind("a profile", lambda path: True)  # Headrace owns the name, and replaces a damaged file
 
 
 class Profile(BaseModel):
@@ -43,23 +38,18 @@ class Profile(BaseModel):
 
 
 def this_machine(device: torch.device, *, afresh: bool = False) -> Machine:
-    """From its profile, or else by a probe. That takes 2 GiB of a card, so ask before loading."""
+    """Load the device's profile, or measure and store it. That takes 2 GiB of a GPU: call it early."""
     path = profile_path(device)
     if not afresh and (machine := _stored(path)):
         return machine
-    if device.type == "cpu":
-        machine = _probe(device)
-    else:
-        log.info("Timing this card's kernels. It is done once, and compiling them may take a minute")
-        # In another process, so that their code stays out of this one's `--vram`.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
-            machine = other.submit(_probe, device).result()
+    if device.type == "cuda":
+        log.info("Timing this GPU's kernels. It is done once, and compiling them may take a minute")
+    machine = run_isolated(_probe, device)
+    profile = Profile(format=1, headrace=VERSION, machine=machine)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path, kind=PROFILE) as draft:
-            draft.write_text(
-                Profile(format=1, headrace=VERSION, machine=machine).model_dump_json(indent=2, by_alias=True)
-            )
+        with atomic_file(path, kind=PROFILE) as temporary:
+            temporary.write_text(profile.model_dump_json(indent=2, by_alias=True))
     except (OSError, HeadraceError) as error:
         log.warning("this machine's profile was not saved: %s", error)
     return machine
@@ -70,16 +60,14 @@ def has_profile(device: torch.device) -> bool:
 
 
 def quick_estimate(device: torch.device) -> Machine:
-    """A card with no profile, in a moment: its link is timed, and the rest follows from its attributes."""
-    card, says = torch.cuda.get_device_properties(device), partial(Driver().attribute, device)
-    gigabytes = 2 * says(MEMORY_KILOHERTZ) * says(MEMORY_BITS) // 8 // 10**6
-    sizes = card.total_memory // GIB, card.multi_processor_count, says(KILOHERTZ) // 1000, gigabytes
+    """Estimate a GPU that has no profile: time PCIe, and derive the rest from its attributes."""
+    gpu, attribute = torch.cuda.get_device_properties(device), partial(Driver().attribute, device)
+    gigabytes = 2 * attribute(MEMORY_KILOHERTZ) * attribute(MEMORY_BITS) // 8 // 10**6
+    sizes = gpu.total_memory // GIB, gpu.multi_processor_count, attribute(KILOHERTZ) // 1000, gigabytes
     pinned = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(pinned, device=device)
-    link = pinned.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), device, 0.03)
-    return estimate_machine(card.name, Datasheet(*sizes, "pcie4", hopper=card.major == 9)).with_rates(
-        link=link
-    )
+    pcie = pinned.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), device, 0.03)
+    return estimate_machine(gpu.name, Datasheet(*sizes, "pcie4", hopper=gpu.major == 9)).with_rates(link=pcie)
 
 
 def profile_path(device: torch.device) -> Path:
@@ -89,7 +77,7 @@ def profile_path(device: torch.device) -> Path:
 
 
 def measure(backend: Backend, scale: Scale, name: str) -> Machine:
-    """Each trial gives the rate at which its tally is the time that it took."""
+    """Time each trial, and bisect for the rate at which its `KernelCost` equals that time."""
     device, trials = backend.device, Trials(backend, scale)
     machine = Machine(name, getattr(backend.kernels, "gpu", None), backend.int8_gemm, rates := {})
 
@@ -112,14 +100,14 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
         seconds, low, high = timed(trial.run), 1.0, 1e17
         while high > 1.001 * low:
             rates[trial.rate] = middle = math.sqrt(low * high)
-            trial.tally(tally := KernelCost(machine, backend))
-            low, high = (middle, high) if tally.seconds > seconds else (low, middle)
+            trial.cost(cost := KernelCost(machine, backend))
+            low, high = (middle, high) if cost.seconds > seconds else (low, middle)
     return machine
 
 
 def sustained(machine: Machine) -> Machine:
     return machine.with_rates(
-        **{name: SUSTAINED * rate for name, rate in machine.rates.items() if name not in OF_THE_HOST}
+        **{name: SUSTAINED * rate for name, rate in machine.rates.items() if name not in HOST_KINDS}
     )
 
 
@@ -129,31 +117,22 @@ def _probe(device: torch.device) -> Machine:
         if device.type == "cpu":
             with torch.random.fork_rng([]):
                 return measure(backend, CPU_SCALE, "CPU")
-        return sustained(measure(backend, CARD_SCALE, torch.cuda.get_device_name(device)))
+        return sustained(measure(backend, GPU_SCALE, torch.cuda.get_device_name(device)))
     except torch.OutOfMemoryError:
         raise HeadraceError(f"timing {device} needs 2GiB of its memory; stop what else is using it") from None
 
 
-def _seconds(work: Callable[[], object], device: torch.device, span: float) -> float:
-    """Of one run in a stream of them: the best of three streams that last about `span` together."""
-
-    def each(runs: int) -> float:
-        start = time.perf_counter()
-        for _ in range(runs):
-            work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return (time.perf_counter() - start) / runs
-
-    each(1)  # which compiles
-    once = each(1)
-    return once if once > span else min(each(math.ceil(span / 3 / once)) for _ in range(3))
+def _seconds(work: Callable[[], object], device: torch.device, duration: float) -> float:
+    """Seconds per call, in the fastest of three streams that together last about `duration`."""
+    time_calls(work, device)  # compiles
+    once = time_calls(work, device)
+    return once if once > duration else time_calls(work, device, math.ceil(duration / 3 / once), 3)
 
 
 def _stored(path: Path) -> Machine | None:
-    """A profile that is missing, damaged or of another format is as good as none."""
+    """Read a profile. None if it is missing, damaged or of another format."""
     try:
         profile = Profile.model_validate_json(path.read_text("utf-8-sig"))
     except (OSError, UnicodeError, ValidationError):
         return None
-    return profile.machine if profile.machine.is_whole() else None
+    return profile.machine if profile.machine.is_complete() else None

@@ -1,4 +1,4 @@
-"""How fast this machine can move bytes to the device, and multiply there."""
+"""Peak rates of PCIe, GEMM, disks, staging and CPU experts, and the timer that calibration uses."""
 
 import math
 import multiprocessing
@@ -6,8 +6,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,93 +23,90 @@ from headrace.offload.staging import measure_drive
 from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.sizes import MIB
 
+T = TypeVar("T")
+CPU = torch.device("cpu")
+
 
 class PeakRates(NamedTuple):
-    pcie: float  # bytes a second
-    flops: float  # operations a second: float16 on a card, float32 on a CPU
+    pcie: float  # bytes per second
+    flops: float  # float16 on a GPU, float32 on a CPU
     int8_ops: float
 
 
-def measure_peak_rates(device: torch.device) -> PeakRates:
-    """A card is measured by another process, so that cuBLAS's code stays out of this one's `--vram`."""
+def time_calls(work: Callable[[], object], device: torch.device, calls: int = 1, rounds: int = 1) -> float:
+    """Seconds per call, in the fastest of `rounds` streams of `calls` calls."""
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times) / calls
+
+
+def run_isolated(measure: Callable[[torch.device], T], device: torch.device) -> T:
+    """Measure a GPU in another process, so that the code that it loads stays out of this one's `--vram`."""
     if device.type == "cpu":
-        return _measure(device, torch.float32, 512, 16 * MIB)
+        return measure(device)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
-        return other.submit(_measure, device, torch.float16, 4096, 256 * MIB).result()
+        return other.submit(measure, device).result()
+
+
+def measure_peak_rates(device: torch.device) -> PeakRates:
+    return run_isolated(_peak_rates, device)
 
 
 def measure_disk_rate(
     file: GgufFile, mirrors: Iterable[Path], limit: int | None, seconds: float = 0.5
 ) -> float:
-    """Bytes a second from the model's own drive and its mirrors together, each paced to `limit`."""
+    """Bytes per second from the model's disk and its mirrors together, each capped at `limit`."""
     shard = max((tensor.shard for tensor in file.tensors.values()), key=lambda shard: len(shard.bytes)).path
     copies = {shard, *(folder / shard.name for folder in mirrors)}
     return sum(min(measure_drive(copy, seconds), limit or math.inf) for copy in copies)
 
 
 def measure_staging_rate(threads: int | None) -> float:
-    """Bytes a second that the CPU copies from RAM into staging buffers."""
+    """Bytes per second that the CPU copies from RAM into staging buffers."""
     threads = threads or usable_cores(WORKER_SHARE)
     sources, targets = np.ones((2, threads, 32 * MIB), np.uint8)
-    times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(3):
-            start = time.perf_counter()
-            list(pool.map(np.copyto, targets, sources))
-            times.append(time.perf_counter() - start)
-    return float(sources.nbytes / min(times))
+        seconds = time_calls(lambda: list(pool.map(np.copyto, targets, sources)), CPU, rounds=3)
+    return float(sources.nbytes / seconds)
 
 
-def _measure(device: torch.device, dtype: torch.dtype, size: int, nbytes: int) -> PeakRates:
-    on_card = device.type == "cuda"
-
-    def rate(amount: int, work: Callable[[], object]) -> float:
-        """The best of several runs of several."""
-        times = []
-        for _ in range(4):
-            start = time.perf_counter()
-            for _ in range(repeats := 8 if on_card else 1):
-                work()
-            if on_card:
-                torch.cuda.synchronize(device)
-            times.append((time.perf_counter() - start) / repeats)
-        return amount / min(times)
-
-    source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=on_card)
-    target, floats = (
-        torch.empty_like(source, device=device),
-        torch.randn(size, size, dtype=dtype, device=device),
-    )
+def _peak_rates(device: torch.device) -> PeakRates:
+    on_gpu = device.type == "cuda"
+    dtype, size, nbytes = (torch.float16, 4096, 256 * MIB) if on_gpu else (torch.float32, 512, 16 * MIB)
+    timed = partial(time_calls, device=device, calls=8 if on_gpu else 1, rounds=4)
+    source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=on_gpu)
+    target = torch.empty_like(source, device=device)
+    floats = torch.randn(size, size, dtype=dtype, device=device)
     integers = (32 * floats).to(torch.int8)
-    pcie = rate(nbytes, lambda: target.copy_(source, non_blocking=True))
-    float_rate = rate(2 * size**3, lambda: floats @ floats.T)
-    return PeakRates(
-        pcie,
-        float_rate,
-        rate(2 * size**3, lambda: torch._int_mm(integers, integers.T)) if on_card else float_rate,
-    )
+    pcie = nbytes / timed(lambda: target.copy_(source, non_blocking=True))
+    flops = 2 * size**3 / timed(lambda: floats @ floats.T)
+    int8_ops = 2 * size**3 / timed(lambda: torch._int_mm(integers, integers.T)) if on_gpu else flops
+    return PeakRates(pcie, flops, int8_ops)
 
 
 def cpu_expert_rates(threads: int) -> tuple[float, float]:
-    """Its first and further rates, without a model: each thread multiplies a matrix of its own."""
-    layout, rounding = Layout(Type.Q4_K, 16384, 2048), InputFormat.of(2048, 1)
+    """Time the `first` and `further` of `CpuRates` without a model: each thread multiplies its own matrix."""
+    layout, x_format = Layout(Type.Q4_K, 16384, 2048), InputFormat.of(2048, 1)
     matrices = np.full((threads, layout.nbytes), 0x21, np.uint8)
-    x, out = np.zeros(rounding.nbytes(layout.width), np.uint8), np.zeros((threads, layout.rows), np.float32)
+    x, out = np.zeros(x_format.nbytes(layout.width), np.uint8), np.zeros((threads, layout.rows), np.float32)
 
-    def seconds_for_a_byte(tokens: int) -> float:
-        product, times = vec_dot(layout.type, rounding, tokens).call, []
+    def seconds_per_byte(tokens: int) -> float:
+        kernel = vec_dot(layout.type, x_format, tokens).call
 
         def work(own: int) -> None:
-            places = np.array([[x.ctypes.data] * tokens, [out[own].ctypes.data] * tokens])
-            product(
-                matrices[own].ctypes.data, layout.rows, layout.width, *(row.ctypes.data for row in places)
+            inputs, outputs = np.array([[x.ctypes.data] * tokens, [out[own].ctypes.data] * tokens])
+            kernel(
+                matrices[own].ctypes.data, layout.rows, layout.width, inputs.ctypes.data, outputs.ctypes.data
             )
 
-        for _ in range(9):
-            start = time.perf_counter()
-            list(pool.map(work, range(threads)))
-            times.append(time.perf_counter() - start)
+        times = [time_calls(lambda: list(pool.map(work, range(threads))), CPU) for _ in range(9)]
         return statistics.median(times) / matrices.nbytes
 
     with ThreadPoolExecutor(threads) as pool:
-        return rates_from(seconds_for_a_byte(1), seconds_for_a_byte(TILE_TOKENS) * MANY_TOKENS / TILE_TOKENS)
+        return rates_from(seconds_per_byte(1), seconds_per_byte(TILE_TOKENS) * MANY_TOKENS / TILE_TOKENS)

@@ -1,1 +1,1 @@
-"""What goes where on the card: pure arithmetic on sizes."""
+"""Plans memory and predicts run time, from a model's header alone."""

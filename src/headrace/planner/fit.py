@@ -1,4 +1,4 @@
-"""From a header and budgets to a plan: the one way to it, for the engine and for `headrace plan`."""
+"""Fits a model to its memory budgets. The engine and `headrace plan` both get their `MemoryPlan` here."""
 
 import logging
 from collections.abc import Callable
@@ -14,20 +14,24 @@ from headrace.planner.footprint import GRAPH_BYTES, Footprint, measure
 from headrace.planner.memory import Budget, MemoryPlan, plan_default_context, plan_memory
 from headrace.planner.workspace import PADDED_SIZES
 
-NARROWEST_STEP = 16  # tensor cores sum over this many columns at a time
+log = logging.getLogger(__name__)
+
+MIN_GEMM_STEP = 16  # tensor cores sum over this many columns at a time
+# The shares of the expert cache that speculative decoding may take, unless the user asks for it.
+MTP_HEAD_SHARE, DRAFT_STEPS_SHARE = 1 / 16, 1 / 64
 
 
-def fit(draft: Model, backend: Backend, budgets: Callable[[int], list[Budget]]) -> tuple[Model, MemoryPlan]:
-    """`budgets` is told what kernels allocate for themselves.
+def fit(model: Model, backend: Backend, budgets: Callable[[int], list[Budget]]) -> tuple[Model, MemoryPlan]:
+    """Choose the context, and plan the memory. `budgets` is given the bytes needed outside the arena.
 
-    A window layer chooses its kind of cache by the context, so the model is built anew for each.
+    The model is rebuilt for each context, since a sliding-window layer picks its kind of cache by it.
     """
-    loader, models = draft.loader, {}
-    for weight in (*loader.matrices, *(w for layer in draft.layers for w in layer.experts.matrices)):
-        if backend.tensor_cores and weight.layout.width % NARROWEST_STEP:
+    loader, models = model.loader, {}
+    for weight in (*loader.matrices, *(w for layer in model.layers for w in layer.experts.matrices)):
+        if backend.tensor_cores and weight.layout.width % MIN_GEMM_STEP:
             loader.refuse(
                 f"tensor {weight.tensor.name} has rows of {weight.layout.width}, and the GPU kernels need a "
-                f"multiple of {NARROWEST_STEP}; use --device cpu"
+                f"multiple of {MIN_GEMM_STEP}; use --device cpu"
             )
 
     def plan_for(context: int) -> MemoryPlan:
@@ -36,96 +40,91 @@ def fit(draft: Model, backend: Backend, budgets: Callable[[int], list[Budget]]) 
         return plan_memory(footprint, context, budgets(footprint.outside_arena))
 
     if loader.options.context is None:
-        plan = plan_default_context(plan_for, draft.trained_context)
+        plan = plan_default_context(plan_for, model.trained_context)
     else:
-        plan = plan_for(loader.options.context or draft.trained_context)
-    model, plan = with_drafts(models[plan.context], plan, backend, budgets)
-    return model, _with_resting_carries(model, plan) if backend.tensor_cores else plan
+        plan = plan_for(loader.options.context or model.trained_context)
+    model, plan = _with_speculation(models[plan.context], plan, backend, budgets)
+    return model, _with_idle_states(model, plan) if backend.tensor_cores else plan
 
 
-def _with_resting_carries(model: Model, plan: MemoryPlan) -> MemoryPlan:
-    """Memory that even graphs have no use for keeps the recurrent state of conversations between turns.
+def _with_idle_states(model: Model, plan: MemoryPlan) -> MemoryPlan:
+    """Use memory that even CUDA graphs do not need for the recurrent states of idle conversations.
 
-    Otherwise the replies that are under way would wait while it goes to the host.
+    Otherwise running requests would stall while such a state is copied to the host.
     """
     footprint, slots = plan.footprint, model.loader.options.slots
     each = sum(state.nbytes for state in model.loader.states if state.per == "sequence")
     idle = plan.spare_bytes - PADDED_SIZES * len(footprint.moe_specs) * GRAPH_BYTES
     count = min(slots - 1, max(0, idle) // each) if each else 0
     spare = plan.spare_bytes - aligned(count * each)
-    return replace(plan, footprint=footprint.with_carries(count, each), spare_bytes=spare)
+    return replace(plan, footprint=footprint.with_states(count, each), spare_bytes=spare)
 
 
-# MERGED: Room for drafting, in a plan that was made without it. Unless the user insists, it takes what is cheap.
-log = logging.getLogger(__name__)
-
-HEAD_SHARE, STEPS_SHARE = 1 / 16, 1 / 64  # of the expert cache, that each may take unasked
-
-
-def with_drafts(
+def _with_speculation(
     model: Model, plan: MemoryPlan, backend: Backend, budgets: Callable[[int], list[Budget]]
 ) -> tuple[Model, MemoryPlan]:
+    """Add the MTP head and draft steps to the plan, where that costs little or the user insists."""
     options = model.loader.options
-    wishes = options.speculation
+    speculation = options.speculation
 
     def deepest(model: Model, footprint: Footprint, share: float) -> MemoryPlan | None:
-        for tokens in range(min(MAX_GEMV_TOKENS, options.slots * (wishes.depth + 1)), 1, -1):
-            grown = _with_steps(model, footprint, tokens)
+        for tokens in range(min(MAX_GEMV_TOKENS, options.slots * (speculation.depth + 1)), 1, -1):
+            grown = _with_draft_steps(model, footprint, tokens)
             try:
                 candidate = plan_memory(grown, plan.context, budgets(grown.outside_arena))
             except BudgetError as error:
-                if wishes.insists and tokens == 2:
+                if speculation.insists and tokens == 2:
                     raise BudgetError(f"{error}; less with --spec-type none") from None
             else:
-                if wishes.insists or _costs_little(candidate, plan, share):
+                if speculation.insists or _costs_little(candidate, plan, share):
                     return candidate
         return None
 
-    if wishes.head and (headed := _with_head(model)):
-        if found := deepest(headed, measure(headed, backend), HEAD_SHARE):
-            return headed, found
-        log.info("The draft head is left out for want of memory; --spec-type draft-mtp would load it")
-    return model, (deepest(model, plan.footprint, STEPS_SHARE) if wishes.lookup else None) or plan
+    if speculation.head and (with_head := _with_mtp_head(model)):
+        if found := deepest(with_head, measure(with_head, backend), MTP_HEAD_SHARE):
+            return with_head, found
+        log.info("The draft head is skipped for lack of memory; --spec-type draft-mtp would load it")
+    return model, (deepest(model, plan.footprint, DRAFT_STEPS_SHARE) if speculation.lookup else None) or plan
 
 
-def _with_head(model: Model) -> Model | None:
-    """From the file that the user names, or the model's own, or `mtp-` and the model's name beside it."""
+def _with_mtp_head(model: Model) -> Model | None:
+    """Find the head in the file that the user names, in the model's own, or in `mtp-NAME` beside it."""
     loader, file = model.loader, model.loader.file
-    wishes, beside = loader.options.speculation, file.path.with_name(f"mtp-{file.path.name}")
+    speculation, beside = loader.options.speculation, file.path.with_name(f"mtp-{file.path.name}")
     try:
-        if wishes.head_path or (not loader.mtp_layer(file) and beside.exists()):
-            file = file.companion(wishes.head_path or beside)
+        if speculation.head_path or (not loader.mtp_layer(file) and beside.exists()):
+            file = file.companion(speculation.head_path or beside)
         if loader.mtp_layer(file):
-            headed = build(loader.file, loader.options, file)
-            if not headed.mtp_head:
+            with_head = build(loader.file, loader.options, file)
+            if not with_head.mtp_head:
                 loader.refuse(f"the draft head of {loader.architecture} is not implemented")
-            return headed
-        if wishes.insists:
+            return with_head
+        if speculation.insists:
             raise HeadraceError(f"{file.path} has no draft head (MTP) for {loader.architecture}")
     except HeadraceError as error:
-        if wishes.insists:
+        if speculation.insists:
             raise
-        log.info("The draft head is left out: %s", error)
+        log.info("The draft head is skipped: %s", error)
     return None
 
 
-def _with_steps(model: Model, footprint: Footprint, tokens: int) -> Footprint:
-    """A graph for each count of tokens and, since recurrent state cannot be rewound, a carry for each."""
-    carried = [state for state in model.loader.states if state.per == "sequence"]
+def _with_draft_steps(model: Model, footprint: Footprint, tokens: int) -> Footprint:
+    """Add a graph for each token count and, as recurrent state cannot be rewound, a state per token."""
+    recurrent = [state for state in model.loader.states if state.per == "sequence"]
     needed = tokens + min(model.loader.options.slots, tokens - 1)
-    carries = max(0, needed - footprint.state_count) if any(not state.slack for state in carried) else 0
+    states = max(0, needed - footprint.state_count) if any(not state.slack for state in recurrent) else 0
     graphs = max(footprint.decode_graphs, tokens)
     layers = (graphs - footprint.decode_graphs) * len(footprint.moe_specs) + 2 * bool(model.mtp_head)
     return replace(
-        footprint.with_carries(carries, sum(state.nbytes for state in carried)),
+        footprint.with_states(states, sum(state.nbytes for state in recurrent)),
         decode_graphs=graphs,
         outside_arena=footprint.outside_arena + layers * GRAPH_BYTES,
         draft_tokens=tokens,
-        draft_states=carries,
+        draft_states=states,
     )
 
 
 def _costs_little(candidate: MemoryPlan, plan: MemoryPlan, share: float) -> bool:
-    """Prompts must be read just as they would have been."""
+    """Whether prefill is unchanged, and the expert cache loses at most `share`."""
     alike = (candidate.longest_pass, candidate.offloads) == (plan.longest_pass, plan.offloads)
     return alike and candidate.pool_bytes >= (1 - share) * plan.pool_bytes

@@ -1,4 +1,4 @@
-"""A model's needs in bytes, from its header alone."""
+"""A model's memory needs, from its header alone."""
 
 import math
 from collections.abc import Callable
@@ -7,42 +7,42 @@ from dataclasses import dataclass, replace
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, SequenceSlice
-from headrace.kernels.quant.codebooks import GRIDS
+from headrace.kernels.quant import DEQUANTIZE_FROM, QUANT_FORMATS
 from headrace.layers.moe import Experts
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.models.model import Model
 from headrace.planner.dry_run import DryRun
 from headrace.sizes import MIB
 
-# Slots for carries: at least the one that a pass reads and the one it writes. Others wait on the host.
+# Recurrent states on the device: at least one to read and one to write. Others wait on the host.
 MIN_STATES, MAX_STATES, STATES_BYTES = 2, 16, 256 * MIB
-GRAPH_BYTES = MIB // 2  # that the driver takes on the card, for each layer of each graph
-PREFILL_GRAPHS = 5  # that always have room: up to 32 tokens, launching would take longer than the link
-INDEX_BYTES = (
-    1 + 3 * 8 + 2 * 4 * len(SequenceSlice._fields)
-)  # for each token, which at worst is a span and a leg
-
-# Expanding an expert once beats decoding it in every tile from so many tokens on: where the product is then
-# in int8, where the decoder is slow because it reads a codebook, and otherwise.
-ROUND_FROM, EXPAND_GRIDS_FROM, EXPAND_EXPERTS_FROM = 96, 176, 320
+GRAPH_BYTES = MIB // 2  # that the driver takes on the GPU, per layer of each CUDA graph
+PREFILL_GRAPHS = 5  # always captured: up to 32 tokens, launches would take longer than the transfers
+INDEX_BYTES = 1 + 3 * 8 + 2 * 4 * len(SequenceSlice._fields)  # per token, at worst a slice and a segment
+INT8_FROM = 96  # tokens per expert from which converting it for an int8 GEMM pays; see `QuantFormat`
 
 
 @dataclass(frozen=True)
 class MoESpec:
-    """One layer's experts."""
+    """The sizes of one layer's experts."""
 
     count: int
     top_k: int
-    expert_bytes: int  # in the cache or the ring
-    expanded_bytes: int  # 0 where kernels never expand
-    row_bytes: int  # of one (token, expert) pair's hidden values and answer
-    quantized_input_bytes: int = 0  # of one token's input, if a long pass multiplies in int8
-    busy_from: int = ROUND_FROM  # tokens for the average expert, from which it is expanded
+    expert_bytes: int  # in the expert cache or a stream buffer
+    dequantized_bytes: int  # 0 if the backend never dequantizes whole experts
+    row_bytes: int  # of one (token, expert) pair's hidden values and output
+    quantized_input_bytes: int = 0  # of one token's input, if prefill uses int8 GEMM
+    dequantize_from: int = INT8_FROM  # tokens per average expert from which it is dequantized once
+
+    @property
+    def dense(self) -> bool:
+        """A dense layer is one whose tokens all go to every expert."""
+        return self.top_k == self.count
 
 
 @dataclass(frozen=True)
 class LinearSize:
-    """Bytes that grow with a count of tokens."""
+    """Bytes as a linear function of a token count."""
 
     base: int
     slope: int
@@ -54,22 +54,22 @@ class LinearSize:
 @dataclass(frozen=True)
 class Footprint:
     weights: int  # all but the experts and the embeddings
-    state: LinearSize  # by the context
-    carried: LinearSize  # by the tokens of a pass: what lives from one step of a layer to the next
-    piece: LinearSize  # by the tokens of a piece: a step's own scratch
-    head: LinearSize  # by the rows of logits
+    state: LinearSize  # KV cache and recurrent state, by context length
+    activations: LinearSize  # what lives between the phases of a layer, by tokens in the pass
+    chunk: LinearSize  # the scratch of one phase, by tokens in the chunk
+    head: LinearSize  # the LM head's scratch, by rows of logits
     moe_specs: tuple[MoESpec, ...]
-    state_count: int = MAX_STATES
-    pads: bool = False  # whether passes are padded, to sizes that graphs can be recorded for
+    state_count: int = MAX_STATES  # recurrent states on the device
+    pads: bool = False  # whether passes are padded to the sizes of CUDA graphs
     decode_graphs: int = 0  # one for each number of sequences that may decode at once
-    outside_arena: int = 0  # outside the arena
+    outside_arena: int = 0  # CUDA graphs, and what kernels allocate for themselves
     distinct_layers: tuple[int, ...] = ()  # between them, these call every kernel that any layer does
-    draft_tokens: int = 0  # the most in a step that checks guesses
+    draft_tokens: int = 0  # the most in a decode step that verifies draft tokens
     draft_states: int = 0  # of the `state_count`, those that only such a step needs
-    offloadable: int = 0  # of the bytes carried for a token, those that may wait in RAM
+    offloadable: int = 0  # activation bytes per token that may be offloaded to RAM
 
-    def with_carries(self, count: int, nbytes: int) -> "Footprint":
-        """So many more slots, of that size."""
+    def with_states(self, count: int, nbytes: int) -> "Footprint":
+        """Add `count` recurrent states of `nbytes` each."""
         state = replace(self.state, base=self.state.base + count * nbytes)
         return replace(self, state=state, state_count=self.state_count + count)
 
@@ -79,7 +79,7 @@ class Footprint:
 
 
 def stored_layouts(experts: Experts) -> dict[str, Layout]:
-    """One expert's share of each tensor that holds experts. Gate and up may be in the same one."""
+    """Return one expert's slice of each expert tensor, by name. Gate and up may share a tensor."""
     return {
         w.tensor.name: w.layout._replace(rows=math.prod(w.tensor.shape[:-1]) // experts.count)
         for w in experts.matrices
@@ -95,31 +95,31 @@ def measure(model: Model, backend: Backend) -> Footprint:
         size[state.per] += state.nbytes
     moe_specs = tuple(moe_spec_of(layer.experts, backend) for layer in model.layers)
     width = model.expert_width
-    residual, inputs, answer = 4 * math.prod(model.hidden_shape), backend.dtype.itemsize * width, 4 * width
-    choices = 8 * max(spec.top_k for spec in moe_specs)
-    # A ring can be rewound a little as it is. A recurrent state needs a slot for a snapshot.
+    residual, inputs, output = 4 * math.prod(model.hidden_shape), backend.dtype.itemsize * width, 4 * width
+    routing = 8 * max(spec.top_k for spec in moe_specs)
+    # A sliding-window cache can be rewound a little in place. A recurrent state needs a checkpoint.
     fewest = MIN_STATES + any(state.per == "sequence" and not state.slack for state in loader.states)
-    slots = min(max(fewest, STATES_BYTES // max(1, size["sequence"])), MAX_STATES)
-    slots += MIN_STATES * (loader.options.slots - 1)
-    rehearsal, graphs = DryRun(model, backend), loader.options.slots + PREFILL_GRAPHS
+    states = min(max(fewest, STATES_BYTES // max(1, size["sequence"])), MAX_STATES)
+    states += MIN_STATES * (loader.options.slots - 1)
+    dry_run, graphs = DryRun(model, backend), loader.options.slots + PREFILL_GRAPHS
     return Footprint(
         weights,
-        state=LinearSize(slots * size["sequence"] + len(loader.states) * ALIGNMENT, size["token"]),
-        carried=LinearSize(10 * ALIGNMENT, residual + inputs + answer + choices + INDEX_BYTES),
-        piece=_line(rehearsal.piece_bytes),
-        head=_line(rehearsal.head_bytes),
+        state=LinearSize(states * size["sequence"] + len(loader.states) * ALIGNMENT, size["token"]),
+        activations=LinearSize(10 * ALIGNMENT, residual + inputs + output + routing + INDEX_BYTES),
+        chunk=_linear_size(dry_run.chunk_bytes),
+        head=_linear_size(dry_run.head_bytes),
         moe_specs=moe_specs,
-        state_count=slots,
+        state_count=states,
         pads=backend.tensor_cores,
         decode_graphs=loader.options.slots,
-        outside_arena=rehearsal.loose_bytes() + graphs * len(moe_specs) * GRAPH_BYTES,
-        distinct_layers=rehearsal.distinct_layers,
-        offloadable=residual if backend.tensor_cores and residual > 2 * (inputs + answer) else 0,
+        outside_arena=dry_run.bytes_outside_arena() + graphs * len(moe_specs) * GRAPH_BYTES,
+        distinct_layers=dry_run.distinct_layers,
+        offloadable=residual if backend.tensor_cores and residual > 2 * (inputs + output) else 0,
     )
 
 
-def _line(nbytes: Callable[[int], int]) -> LinearSize:
-    """One token shows what is fixed and what alignment wastes; at ALIGNMENT tokens nothing is wasted."""
+def _linear_size(nbytes: Callable[[int], int]) -> LinearSize:
+    """One token shows the fixed part and the alignment waste; at ALIGNMENT tokens nothing is wasted."""
     return LinearSize(nbytes(1), -(-nbytes(ALIGNMENT) // ALIGNMENT))
 
 
@@ -128,12 +128,12 @@ def moe_spec_of(experts: Experts, backend: Backend) -> MoESpec:
     stored = sum(aligned(part.nbytes) for part in stored_layouts(experts).values())
     row_bytes = (experts.hidden + experts.width) * backend.ffn_dtype.itemsize
     if backend.uses_int8(*layouts):
-        *_, up, down = rounded = [layout._replace(type=Type.I8) for layout in layouts]
-        expanded = sum(layout.nbytes for layout in rounded)
-        return MoESpec(
-            experts.count, experts.top_k, stored, expanded, row_bytes + down.row_bytes, up.row_bytes
-        )
+        *_, up, down = quantized = [layout._replace(type=Type.I8) for layout in layouts]
+        dequantized = sum(layout.nbytes for layout in quantized)
+        row_bytes += down.row_bytes
+        return MoESpec(experts.count, experts.top_k, stored, dequantized, row_bytes, up.row_bytes)
     sizes = backend.dtype.itemsize * (len(layouts) - 1) + backend.ffn_dtype.itemsize
-    expanded = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.int8_gemm else 0
-    busy_from = EXPAND_GRIDS_FROM if any(layout.type in GRIDS for layout in layouts) else EXPAND_EXPERTS_FROM
-    return MoESpec(experts.count, experts.top_k, stored, expanded, row_bytes, busy_from=busy_from)
+    dequantized = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.int8_gemm else 0
+    formats = [QUANT_FORMATS[layout.type] for layout in layouts if layout.type in QUANT_FORMATS]
+    threshold = min((format.dequantize_from for format in formats), default=DEQUANTIZE_FROM)
+    return MoESpec(experts.count, experts.top_k, stored, dequantized, row_bytes, dequantize_from=threshold)

@@ -1,4 +1,7 @@
-"""What a prediction knows of a machine."""
+"""A machine's rates, as the cost model uses them, and estimates of them from GPU datasheets.
+
+docs/planner.md gives the source of each figure.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,24 +17,24 @@ from headrace.sizes import parse_rate
 
 KINDS = {"link", "lookup", "launches", "memory", "combine", "sort", "dense", "grouped", "integer"}
 KINDS |= {"expand", "decode", "attend", "delta_rule", "scan"}
-CARD_KINDS = {"prefix", "lane", "lane_further"}
-OF_THE_HOST = {"link", "disk", "lookup", "launches", "lane", "lane_further"}
-FETCH_RATE = 42e9  # the most that a kernel reads from RAM, however fast the link
+GPU_KINDS = {"prefix", "lane", "lane_further"}
+HOST_KINDS = {"link", "disk", "lookup", "launches", "lane", "lane_further"}
+FETCH_RATE = 42e9  # the fastest that a kernel reads from RAM, however fast PCIe is
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Each rate is so much a second:
+    """A machine's rates. Profiles store these fields and these keys of `rates`, each so much per second:
 
-    link, disk, memory, combine   bytes
-    lookup                        bytes of embeddings, gathered by the host and sent
-    lane, lane_further            bytes of experts that the CPU lane computes: for one token, and for one more
-    launches                      kernels that the host starts
-    dense, grouped, integer       operations of products with plain weights
-    expand TYPE, decode TYPE      weights, read for an expansion or inside a product
-    attend SIZE, prefix SIZE      operations of attention with heads of that size: ours, and PyTorch's
-    delta_rule, scan              values of a state, each updated by one token
-    sort                          (token, expert) pairs, each looked at by one expert
+    link, disk, memory, combine   bytes; link is PCIe
+    lookup                        bytes of embeddings, gathered by the host and copied
+    lane, lane_further            bytes of CPU experts, for the first token and for each further one
+    launches                      kernel launches
+    dense, grouped, integer       FLOPs of dense, grouped and int8 GEMM on dequantized weights
+    expand TYPE, decode TYPE      weights dequantized: into a buffer, and inside a GEMM
+    attend SIZE, prefix SIZE      FLOPs of attention with heads of that size: Triton's, and PyTorch's
+    delta_rule, scan              state values, each updated by one token
+    sort                          (token, expert) pairs, each scanned by one expert
     """
 
     name: str
@@ -40,13 +43,13 @@ class Machine:
     rates: dict[str, float]
 
     def rate(self, name: str, variant: object = "") -> float:
-        """A type or a size that has no rate of its own gets the mean of those that do."""
+        """Look up a rate. A type or size that has none gets the harmonic mean of those that do."""
         return self.rates.get(f"{name} {variant}".strip()) or harmonic_mean(
             [rate for key, rate in self.rates.items() if key.partition(" ")[0] == name]
         )
 
     @property
-    def lane(self) -> CpuRates | None:
+    def cpu_rates(self) -> CpuRates | None:
         if "lane" not in self.rates:
             return None
         return CpuRates(min(FETCH_RATE, self.rate("link")), self.rate("lane"), self.rate("lane_further"))
@@ -56,27 +59,24 @@ class Machine:
             return self.with_rates(lane=rates.first, lane_further=rates.further)
         return replace(self, rates={name: rate for name, rate in self.rates.items() if name != "lane"})
 
-    def is_whole(self) -> bool:
-        """Whether it has all that a prediction needs, the disk apart."""
+    def is_complete(self) -> bool:
+        """Whether it has every rate that the cost model needs, except the disk's."""
         found = {name.partition(" ")[0] for name in self.rates}
         usable = all(0 < rate < math.inf for rate in self.rates.values())
-        return (
-            usable and found >= KINDS and (not self.gpu or (found >= CARD_KINDS and self.gpu.processors > 0))
-        )
+        gpu_complete = not self.gpu or (found >= GPU_KINDS and self.gpu.processors > 0)
+        return usable and found >= KINDS and gpu_complete
 
     def limited(self, link_limit: int | None) -> "Machine":
         return self.with_rates(link=min(self.rate("link"), link_limit or math.inf))
 
     def with_rates(self, **rates: float | None) -> "Machine":
+        """Replace the given rates. None leaves one as it is."""
         return replace(self, rates=self.rates | {name: rate for name, rate in rates.items() if rate})
 
 
-# MERGED: Cards and links that one need not own. docs/planner.md says where each figure is from.
-SIXTEEN_LANES = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 43e9}  # what a copy reaches, not the wire's rate
-LINKS = SIXTEEN_LANES | {"thunderbolt": 6e9}
-LINKS |= {
-    f"{name}x{lanes}": rate * lanes / 16 for name, rate in SIXTEEN_LANES.items() for lanes in (4, 8, 16)
-}
+PCIE_X16 = {"pcie3": 12e9, "pcie4": 25e9, "pcie5": 43e9}  # what a copy reaches, not the wire's rate
+PCIE_RATES = PCIE_X16 | {"thunderbolt": 6e9}
+PCIE_RATES |= {f"{name}x{n}": rate * n / 16 for name, rate in PCIE_X16.items() for n in (4, 8, 16)}
 DEFAULT_DISK_RATE = 3.5e9
 
 
@@ -84,8 +84,8 @@ class Datasheet(NamedTuple):
     gibibytes: int
     processors: int
     megahertz: int
-    gigabytes: int  # a second, of its memory
-    link: str
+    gigabytes: int  # memory bandwidth, per second
+    pcie: str
     hopper: bool = False
 
 
@@ -102,14 +102,14 @@ DATASHEETS = {
     "h200": Datasheet(141, 132, 1830, 4800, "pcie5", hopper=True),
 }
 
-# What our kernels reach on Hopper cards, fitted to whole runs: shares of the memory's rate,
-BY_BYTE = {"memory": 0.85, "combine": 0.6, "expand": 0.29}
-# and amounts for each processor's clock tick.
-BY_TICK = {"decode": 12, "sort": 0.6, "delta_rule": 25, "scan": 21}
+# What the kernels reach on Hopper, fitted to whole runs: as shares of the memory bandwidth,
+BANDWIDTH_SHARES = {"memory": 0.85, "combine": 0.6, "expand": 0.29}
+# and as amounts per SM and clock cycle.
+PER_CYCLE = {"decode": 12, "sort": 0.6, "delta_rule": 25, "scan": 21}
 ON_HOPPER = {"dense": 2320, "grouped": 2150, "attend": 1650, "prefix": 2570, "integer": 2000}
-# A guess: three quarters of the 512 operations that a GeForce can do, and half of its 2,048 in int8.
+# An estimate: three quarters of a GeForce's 512 operations, and half of its 2,048 in int8.
 ON_GEFORCE = {"dense": 384, "grouped": 384, "attend": 384, "prefix": 384, "integer": 1024}
-ON_THE_HOST = {"launches": 4e4, "lookup": 2e9, "lane": 40e9, "lane_further": 150e9}
+HOST_RATES = {"launches": 4e4, "lookup": 2e9, "lane": 40e9, "lane_further": 150e9}
 
 
 def find_datasheet(name: str) -> Datasheet:
@@ -121,19 +121,17 @@ def find_datasheet(name: str) -> Datasheet:
 
 def parse_pcie_rate(name: str) -> float:
     try:
-        return LINKS.get(name.strip().lower()) or parse_rate(name)
+        return PCIE_RATES.get(name.strip().lower()) or parse_rate(name)
     except HeadraceError:
         raise HeadraceError(
-            f"--link {name!r} is neither a rate like 6GB/s nor one of {', '.join(LINKS)}"
+            f"--link {name!r} is neither a rate like 6GB/s nor one of {', '.join(PCIE_RATES)}"
         ) from None
 
 
 def estimate_machine(name: str, sheet: Datasheet) -> Machine:
-    ticks, by_tick = (
-        sheet.processors * sheet.megahertz * 1e6,
-        BY_TICK | (ON_HOPPER if sheet.hopper else ON_GEFORCE),
-    )
-    rates = {kind: amount * ticks for kind, amount in by_tick.items()}
-    rates |= {kind: share * sheet.gigabytes * 1e9 for kind, share in BY_BYTE.items()}
-    rates |= ON_THE_HOST | {"link": LINKS[sheet.link]}
+    cycles = sheet.processors * sheet.megahertz * 1e6
+    per_cycle = PER_CYCLE | (ON_HOPPER if sheet.hopper else ON_GEFORCE)
+    rates = {kind: amount * cycles for kind, amount in per_cycle.items()}
+    rates |= {kind: share * sheet.gigabytes * 1e9 for kind, share in BANDWIDTH_SHARES.items()}
+    rates |= HOST_RATES | {"link": PCIE_RATES[sheet.pcie]}
     return Machine(name, GpuSpec(sheet.processors, sheet.hopper), not sheet.hopper, rates)

@@ -1,6 +1,6 @@
-"""How the arena is divided.
+"""How the arena is divided:
 
-| weights | state | short passes | expert cache ...      <- a long pass borrows from this end |
+| weights | state | short-pass workspace | expert cache ...   <- a long pass borrows from this end |
 """
 
 from bisect import bisect_right
@@ -11,13 +11,13 @@ from functools import cached_property, partial
 from headrace.errors import BudgetError
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.planner.footprint import GRAPH_BYTES, Footprint
-from headrace.planner.workspace import PADDED_SIZES, UNIT_STEP, USUAL_UNIT, WorkspacePlan, plan_workspace
+from headrace.planner.workspace import DEFAULT_UNIT, PADDED_SIZES, UNIT_STEP, WorkspacePlan, plan_workspace
 from headrace.sizes import GIB, MIB, format_size
 
 SHORT_PASS = 32  # tokens; decode and short prompts have a workspace of their own, and borrow nothing
-LARGEST_UNIT = 1280 * MIB  # larger groups of experts gain next to nothing
-SMALLEST_UNIT = 128 * MIB  # below this, small launches cost more than another pass would
-MOST_PARKED_BYTES = 4 * GIB  # by then, a pass's residual outweighs a layer's experts
+MAX_UNIT = 1280 * MIB  # larger groups of experts gain next to nothing
+MIN_UNIT = 128 * MIB  # below this, small launches cost more than an extra pass would
+MAX_ACTIVATION_OFFLOAD = 4 * GIB  # beyond this, a pass's residual outweighs a layer's experts
 DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
 
 
@@ -36,12 +36,12 @@ class Budget:
 class MemoryPlan:
     footprint: Footprint
     context: int
-    unit: int
+    unit: int  # see `plan_workspace`
     short_bytes: int
     pool_bytes: int  # the expert cache, and what long passes borrow
     longest_pass: int
     spare_bytes: int  # of the budget, beyond the arena
-    longest_resident: int  # a longer pass parks its residual
+    longest_resident: int  # a longer pass offloads its activations
 
     @property
     def state_bytes(self) -> int:
@@ -53,7 +53,7 @@ class MemoryPlan:
 
     @cached_property
     def offloads(self) -> bool:
-        """Whether an expert can ever be absent."""
+        """Whether any expert can ever be missing from the device."""
         return self.pool_bytes < self.footprint.expert_bytes + self.largest_workspace
 
     @cached_property
@@ -61,24 +61,23 @@ class MemoryPlan:
         return max(self.workspace_for(tokens).nbytes for tokens in (self.longest_resident, self.longest_pass))
 
     def workspace_for(self, tokens: int) -> WorkspacePlan:
-        return plan_workspace(self.footprint, tokens, self.unit, self.parks(tokens))
+        return plan_workspace(self.footprint, tokens, self.unit, self.offloads_activations(tokens))
 
-    def parks(self, tokens: int) -> bool:
+    def offloads_activations(self, tokens: int) -> bool:
         return self.longest_resident < min(tokens, self.longest_pass)
 
     @property
     def activation_offload_bytes(self) -> int:
-        return self.parks(self.longest_pass) * self.longest_pass * self.footprint.offloadable
+        return self.offloads_activations(self.longest_pass) * self.longest_pass * self.footprint.offloadable
 
     def passes(self, tokens: int) -> int:
-        """Parking costs each layer a trip of the residual, and another pass costs it one of the experts."""
-        held, activation_offload = (
-            -(-tokens // longest) for longest in (self.longest_resident, self.longest_pass)
-        )
-        trips = tokens * self.footprint.offloadable * len(self.footprint.moe_specs)
-        return (
-            activation_offload if trips < (held - activation_offload) * self.footprint.expert_bytes else held
-        )
+        """Choose how many passes prefill `tokens`.
+
+        Activation offload moves the residual once per layer, but each pass that it saves moves the experts.
+        """
+        resident, offloaded = (-(-tokens // size) for size in (self.longest_resident, self.longest_pass))
+        moved = tokens * self.footprint.offloadable * len(self.footprint.moe_specs)
+        return offloaded if moved < (resident - offloaded) * self.footprint.expert_bytes else resident
 
 
 def tightest(budgets: list[Budget], state_bytes: int) -> Budget:
@@ -86,7 +85,7 @@ def tightest(budgets: list[Budget], state_bytes: int) -> Budget:
 
 
 def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> MemoryPlan:
-    """More memory lengthens the passes first, and then enlarges the unit."""
+    """Divide the tightest budget. More memory first lengthens the passes, and then enlarges the unit."""
     state = aligned(footprint.state(context))
     budget = tightest(budgets, state)
     room = budget.arena_bytes(state) - footprint.weights - state
@@ -97,22 +96,22 @@ def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> Me
             f"{budget.name} ({format_size(budget.nbytes)}) is too small for this model with a context of "
             f"{context}: it needs at least {format_size(budget.nbytes - spare)}{remedy}"
         )
-    smallest = min(SMALLEST_UNIT, spare // 10) // UNIT_STEP * UNIT_STEP
-    units = range(smallest, min(LARGEST_UNIT, spare // 7) + 1, UNIT_STEP)
+    smallest = min(MIN_UNIT, spare // 10) // UNIT_STEP * UNIT_STEP
+    units = range(smallest, min(MAX_UNIT, spare // 7) + 1, UNIT_STEP)
 
     def workspaces(unit: int) -> int:
         return sum(plan_workspace(footprint, tokens, unit).nbytes for tokens in (SHORT_PASS, context))
 
     unit = units[max(0, bisect_right(units, room, key=workspaces) - 1)]
-    if unit > USUAL_UNIT and (beside := room - footprint.expert_bytes) >= workspaces(USUAL_UNIT):
-        # It is worth less than holding every expert, and less than the graphs of a model that is held whole.
+    if unit > DEFAULT_UNIT and (beside := room - footprint.expert_bytes) >= workspaces(DEFAULT_UNIT):
+        # A larger unit is worth less than holding every expert, or than a resident model's CUDA graphs.
         beside -= PADDED_SIZES * len(footprint.moe_specs) * GRAPH_BYTES
-        unit = max(USUAL_UNIT, units[max(0, bisect_right(units, beside, key=workspaces) - 1)])
+        unit = max(DEFAULT_UNIT, units[max(0, bisect_right(units, beside, key=workspaces) - 1)])
     return _divide(footprint, context, room, unit)
 
 
 def plan_default_context(plan_for: Callable[[int], MemoryPlan], trained: int) -> MemoryPlan:
-    """The longest usual context that is read in one pass, or else the shortest."""
+    """Pick the longest default context that prefills in one pass, or else the shortest."""
     *longer, shortest = (min(context, trained) for context in DEFAULT_CONTEXTS)
     for context in longer:
         try:
@@ -130,10 +129,9 @@ def _divide(footprint: Footprint, context: int, room: int, unit: int) -> MemoryP
 
     short = workspace(SHORT_PASS)
     pool = min((room - short) // ALIGNMENT * ALIGNMENT, footprint.expert_bytes + workspace(context))
-    held = max(bisect_right(range(1, context + 1), pool, key=workspace), SHORT_PASS)
-    lengths = range(
-        1, min(context, MOST_PARKED_BYTES // footprint.offloadable) + 1 if footprint.offloadable else 0
-    )
-    longest = max(held, bisect_right(lengths, pool, key=partial(workspace, activation_offload=True)))
-    plan = MemoryPlan(footprint, context, unit, short, pool, longest, room - short - pool, held)
-    return plan if plan.passes(context) < -(-context // held) else replace(plan, longest_pass=held)
+    resident = max(bisect_right(range(1, context + 1), pool, key=workspace), SHORT_PASS)
+    limit = MAX_ACTIVATION_OFFLOAD // footprint.offloadable if footprint.offloadable else 0
+    lengths = range(1, min(context, limit) + 1)
+    longest = max(resident, bisect_right(lengths, pool, key=partial(workspace, activation_offload=True)))
+    plan = MemoryPlan(footprint, context, unit, short, pool, longest, room - short - pool, resident)
+    return plan if plan.passes(context) < -(-context // resident) else replace(plan, longest_pass=resident)

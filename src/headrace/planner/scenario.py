@@ -1,4 +1,4 @@
-"""All that `headrace plan` tells: where the bytes go, how long prompts take, and what would help."""
+"""What `headrace plan` reports: where the bytes go, how long prefill takes, and which upgrade would help."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,8 @@ from headrace.planner.placement import Placement, place_experts, ram_for_experts
 
 @dataclass(frozen=True)
 class Scenario:
+    """A model on a machine, within budgets."""
+
     layer_costs: LayerCosts
     footprint: Footprint
     context: int
@@ -39,7 +41,7 @@ class Scenario:
         return CostModel(self.layer_costs, self.machine)(self.plan, self.room, tokens, past)
 
     def micro_batched(self, tokens: int, micro_batch: int, past: int = 0) -> float:
-        """With the same kernels and memory, but every absent expert sent again for each micro-batch."""
+        """Seconds with the same kernels and memory, if each micro-batch copied every offloaded expert."""
         placement, rate = place_experts(self.plan, self.room, min(tokens, micro_batch)), self.machine.rate
         transfer = (self.footprint.expert_bytes - placement.gpu_bytes) / rate("link")
         if placement.disk_bytes:
@@ -47,12 +49,12 @@ class Scenario:
         return math.ceil(tokens / micro_batch) * transfer + self.predict(tokens, past).busy["compute"]
 
     def doubled(self) -> dict[str, "Scenario"]:
-        """With twice the VRAM, RAM, drives or link. Without a card, only `--vram` is not RAM."""
+        """Variants with twice the VRAM, RAM, disk or PCIe rate. On a CPU, only `--vram` is not RAM."""
         machine = self.machine
 
         def budgets(*, vram: bool) -> list[Budget]:
-            chosen = [each for each in self.budgets if vram == bool(machine.gpu or each.name == "--vram")]
-            return [replace(each, nbytes=each.nbytes * (1 + (each in chosen))) for each in self.budgets]
+            grown = [each for each in self.budgets if vram == bool(machine.gpu or each.name == "--vram")]
+            return [replace(each, nbytes=each.nbytes * (1 + (each in grown))) for each in self.budgets]
 
         return {
             "vram": replace(self, budgets=budgets(vram=True)),
@@ -62,7 +64,7 @@ class Scenario:
         }
 
     def memory_report(self) -> dict[str, Any]:
-        """In bytes, during the longest pass."""
+        """Bytes during the longest pass. The keys are those of `plan --json`."""
         plan, placement, states = self.plan, self.placement, self.layer_costs.model.loader.states
         budget = tightest(self.budgets, plan.state_bytes)
         return {
@@ -87,12 +89,12 @@ class Scenario:
         }
 
     def prompts(self, lengths: Sequence[int], micro_batch: int, past: int) -> Iterator[dict[str, Any]]:
-        """The marginal rate is the tokens added since the length before, over the seconds added."""
-        doubled, shorter, sooner = self.doubled(), 0, 0.0
+        """Yield a row of `plan --json` per length. The marginal rate is relative to the previous row."""
+        doubled, last_tokens, last_seconds = self.doubled(), 0, 0.0
         for tokens in sorted(set(lengths)):
             seconds, busy, passes, moved, read = prediction = self.predict(tokens, past)
-            marginal = (tokens - shorter) / (seconds - sooner) if seconds > sooner else None
-            bought = {part: other.predict(tokens, past).seconds for part, other in doubled.items()}
+            marginal = (tokens - last_tokens) / (seconds - last_seconds) if seconds > last_seconds else None
+            if_doubled = {part: other.predict(tokens, past).seconds for part, other in doubled.items()}
             yield {
                 "tokens": tokens,
                 "seconds": seconds,
@@ -104,6 +106,6 @@ class Scenario:
                 "moved_bytes": moved,
                 "read_bytes": read,
                 "micro_batched_seconds": self.micro_batched(tokens, micro_batch, past),
-                "seconds_with_twice": bought,
+                "seconds_with_twice": if_doubled,
             }
-            shorter, sooner = tokens, seconds
+            last_tokens, last_seconds = tokens, seconds

@@ -1,1 +1,1 @@
-"""Native code for a CPU, compiled at first use by LLVM. It reads weights by the same decoders as a GPU."""
+"""Native CPU kernels, compiled by LLVM at first use. They share their dequantizers with the GPU."""

@@ -1,4 +1,8 @@
-"""What the lane's native code is told of a layer: 64-bit words, which Python fills with integers."""
+"""CPU experts: serves the task queue's requests, on the weights as the file stores them.
+
+A request has four parallel stages: quantize the inputs, project gate and up, quantize the hidden values,
+project down. The buffers have a row for each (token, choice) pair.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,81 +10,80 @@ from typing import Generic, NamedTuple
 
 from headrace.kernels import task_queue
 from headrace.kernels.cpu.elementwise import ACTIVATIONS
-from headrace.kernels.cpu.jit.builder import F32, Builder, T, Word, jit
-from headrace.kernels.cpu.jit.values import Values
-from headrace.kernels.cpu.thread_pool import share_out
+from headrace.kernels.cpu.jit.builder import Builder, T, Word, jit
+from headrace.kernels.cpu.jit.values import Floats
+from headrace.kernels.cpu.thread_pool import parallel_for
 from headrace.kernels.operands import GATELESS, Activation
 
-TILE_TOKENS = 4  # the most tokens that meet a row of weights at once
+TILE_TOKENS = 4  # the most tokens that are multiplied by a weight row at once
 
 
 class Projection(NamedTuple, Generic[T]):
     """One projection of a layer's experts."""
 
-    kernels: T  # the address of those of `vec_dot` for 1 to TILE tokens
-    weights: T  # [experts]: the address of each one's share of the tensor
-    first_row: T  # of this projection, within that
+    kernels: T  # [TILE_TOKENS]: the address of `vec_dot` for 1, 2... tokens
+    weights: T  # [experts]: the address of each one's slice of the tensor
+    first_row: T  # within that slice, which may hold both gate and up
     row_bytes: T
     rows: T
     width: T
     scales: T  # as in an `Affine`; 0 if there are none
     biases: T
-    round: T  # `quantize_row`, which takes a row of `inputs` to one of `rounded`
+    quantize: T  # `quantize_row`, which takes a row of `inputs` to one of `quantized`
     inputs: T
-    rounded: T
-    rounded_bytes: T
-    sharing: T  # pairs that have the same input
+    quantized: T
+    quantized_bytes: T
+    pairs_per_input: T
     outputs: T
-    piece: T  # rows in a task; the gate goes by the up projection's
+    task_rows: T  # the gate uses the up projection's
 
 
 class ExpertLayer(NamedTuple, Generic[T]):
-    """A layer's experts."""
+    """The experts of one layer."""
 
-    gate: T  # the address of each one's `Projection`; without a gate, a copy of `up`'s
+    gate: T  # this and the next two point to a `Projection`; without a gate, to a copy of `up`
     up: T
     down: T
-    gate_up: T  # compiled for their activation
+    gate_up: T  # compiled for the layer's activation
     experts: T
     top_k: T
-    jobs: T  # [experts]: the experts that the letter asks
-    members: T  # [experts, stride]: for each expert, the number of its pairs and then each of them
+    jobs: T  # [experts]: the experts that the request needs
+    members: T  # [experts, stride]: for each expert, the number of its pairs, then the pairs
     stride: T
 
 
-# MERGED: The lane's side of the mailbox: whole experts in native code, on the bytes of the file.
-# MERGED: A letter is answered in four stages, each shared out among the team: round the inputs, make the hidden values,
-# MERGED: round those, make the answers. Rows of the buffers belong to (token, choice) pairs.
 @jit
-def serve_request(code: Builder, pool: Word, desk: Word) -> Word:
-    """A team's duty. `desk` has the addresses of the header, the pairs' experts and the networks."""
-    header, asked, networks = desk[0], desk[1], desk[2]
+def serve_request(code: Builder, pool: Word, buffers: Word) -> Word:
+    """Serve the pending request, if any. It is a thread pool's `Routine`.
+
+    `buffers` points to three addresses: the queue's header, each pair's expert, and the layer table.
+    """
+    header, experts, layers = buffers[0], buffers[1], buffers[2]
     number = header.acquire(task_queue.REQUEST_ID)
-    letters = number - header[task_queue.REPLY_ID]
-    with code.when(letters > 0):
-        address, tokens = networks[header[task_queue.LAYER]], header[task_queue.TOKENS]
-        network = address.record(ExpertLayer[Word])
-        jobs = _sort(code, network, asked, tokens)
-        share_out(code, pool, _round().address, network.up, tokens)
-        share_out(code, pool, network.gate_up, address, jobs * _pieces(network.up.record(Projection[Word])))
-        share_out(code, pool, _round_hidden().address, address, jobs)
-        share_out(
-            code, pool, _outward().address, address, jobs * _pieces(network.down.record(Projection[Word]))
-        )
+    pending = number - header[task_queue.REPLY_ID]
+    with code.when(pending > 0):
+        address, tokens = layers[header[task_queue.LAYER]], header[task_queue.TOKENS]
+        layer = address.record(ExpertLayer[Word])
+        up, down = layer.up.record(Projection[Word]), layer.down.record(Projection[Word])
+        jobs = _sort(code, layer, experts, tokens)
+        parallel_for(code, pool, _quantize_input().address, layer.up, tokens)
+        parallel_for(code, pool, layer.gate_up, address, jobs * _task_count(up))
+        parallel_for(code, pool, _quantize_hidden().address, address, jobs)
+        parallel_for(code, pool, _down().address, address, jobs * _task_count(down))
         header[task_queue.EXPERTS_COMPUTED] += jobs
         header.release(task_queue.REPLY_ID, number)
-    return letters
+    return pending
 
 
-def _sort(code: Builder, network: ExpertLayer[Word], asked: Word, tokens: Word) -> Word:
-    """Fill `jobs` and `members`, and give the number of jobs."""
+def _sort(code: Builder, layer: ExpertLayer[Word], experts: Word, tokens: Word) -> Word:
+    """Group the pairs by expert into `jobs` and `members`, and return the number of jobs."""
     jobs = code.stack_words(1)
-    with code.loop(network.experts) as expert:
-        _members(network, expert)[0] = 0
-    with code.loop(tokens * network.top_k) as pair, code.when(asked[pair] > -1):
-        members = _members(network, asked[pair])
+    with code.loop(layer.experts) as expert:
+        _members(layer, expert)[0] = 0
+    with code.loop(tokens * layer.top_k) as pair, code.when(experts[pair] > -1):
+        members = _members(layer, experts[pair])
         with code.when(members[0] < 1):
-            network.jobs[jobs[0]] = asked[pair]
+            layer.jobs[jobs[0]] = experts[pair]
             jobs[0] += 1
         members[0] += 1
         members[members[0]] = pair
@@ -88,83 +91,78 @@ def _sort(code: Builder, network: ExpertLayer[Word], asked: Word, tokens: Word) 
 
 
 @jit
-def _round(code: Builder, address: Word, row: Word) -> None:
-    product = address.record(Projection[Word])
-    x, out = product.inputs + row * product.width * 4, product.rounded + row * product.rounded_bytes
-    code.run(product.round, x, product.width, out)
+def _quantize_input(code: Builder, address: Word, row: Word) -> None:
+    proj = address.record(Projection[Word])
+    x, out = proj.inputs + row * proj.width * 4, proj.quantized + row * proj.quantized_bytes
+    code.call_at(proj.quantize, x, proj.width, out)
 
 
 @jit
-def _round_hidden(code: Builder, address: Word, job: Word) -> None:
-    network = address.record(ExpertLayer[Word])
-    members = _members(network, network.jobs[job])
+def _quantize_hidden(code: Builder, address: Word, job: Word) -> None:
+    layer = address.record(ExpertLayer[Word])
+    members = _members(layer, layer.jobs[job])
     with code.loop(members[0]) as member:
-        code.run(_round().address, network.down, members[member + 1])
+        code.call_at(_quantize_input().address, layer.down, members[member + 1])
 
 
 @jit
 def gate_up(activation: Activation, code: Builder, address: Word, task: Word) -> None:
-    """The hidden values take the place of the up projection's."""
-    network = address.record(ExpertLayer[Word])
-    gate, up = (own.record(Projection[Word]) for own in (network.gate, network.up))
-    for product in [up] if activation == GATELESS else [gate._replace(piece=up.piece), up]:
-        _project(code, network, product, task)
-    with _each_output(code, network, up, task) as (_, offset):
-        gates, ups = (Values(code, (product.outputs + offset).load(F32)) for product in (gate, up))
-        (up.outputs + offset).store(ACTIVATIONS[activation](gates, ups).value)
+    """Project gate and up, and overwrite the up projection's outputs with the hidden values."""
+    layer = address.record(ExpertLayer[Word])
+    gate, up = (own.record(Projection[Word]) for own in (layer.gate, layer.up))
+    for proj in [up] if activation == GATELESS else [gate._replace(task_rows=up.task_rows), up]:
+        _project(code, layer, proj, task)
+    with _each_output(code, layer, up, task) as (_, index):
+        gates, ups = Floats(gate.outputs), Floats(up.outputs)
+        ups[index] = ACTIVATIONS[activation](gates[index], ups[index])
 
 
 @jit
-def _outward(code: Builder, address: Word, task: Word) -> None:
-    network = address.record(ExpertLayer[Word])
-    _project(code, network, network.down.record(Projection[Word]), task)
+def _down(code: Builder, address: Word, task: Word) -> None:
+    layer = address.record(ExpertLayer[Word])
+    _project(code, layer, layer.down.record(Projection[Word]), task)
 
 
-def _project(code: Builder, network: ExpertLayer[Word], product: Projection[Word], task: Word) -> None:
-    expert, first, rows = _part(network, product, task)
-    members, inputs, outputs = (
-        _members(network, expert),
-        code.stack_words(TILE_TOKENS),
-        code.stack_words(TILE_TOKENS),
-    )
-    weights = product.weights[expert] + (product.first_row + first) * product.row_bytes
+def _project(code: Builder, layer: ExpertLayer[Word], proj: Projection[Word], task: Word) -> None:
+    expert, first, rows = _part(layer, proj, task)
+    members = _members(layer, expert)
+    inputs, outputs = code.stack_words(TILE_TOKENS), code.stack_words(TILE_TOKENS)
+    weights = proj.weights[expert] + (proj.first_row + first) * proj.row_bytes
     with code.loop(members[0], TILE_TOKENS) as start:
         tokens = (members[0] - start).at_most(TILE_TOKENS)
         with code.loop(tokens) as token:
             pair = members[start + token + 1]
-            inputs[token] = product.rounded + pair // product.sharing * product.rounded_bytes
-            outputs[token] = product.outputs + (pair * product.rows + first) * 4
-        code.run(product.kernels[tokens - 1], weights, rows, product.width, inputs, outputs)
-    with code.when(product.scales > 0), _each_output(code, network, product, task) as (_, offset):
-        out = product.outputs + offset
-        out.store(code.fmul(out.load(F32), (product.scales + expert * 4).load(F32)))
-    with code.when(product.biases > 0), _each_output(code, network, product, task) as (row, offset):
-        out, bias = product.outputs + offset, product.biases + (expert * product.rows + row) * 4
-        out.store(code.fadd(out.load(F32), bias.load(F32)))
+            inputs[token] = proj.quantized + pair // proj.pairs_per_input * proj.quantized_bytes
+            outputs[token] = proj.outputs + (pair * proj.rows + first) * 4
+        code.call_at(proj.kernels[tokens - 1], weights, rows, proj.width, inputs, outputs)
+    with code.when(proj.scales > 0), _each_output(code, layer, proj, task) as (_, index):
+        Floats(proj.outputs)[index] *= Floats(proj.scales)[expert]
+    with code.when(proj.biases > 0), _each_output(code, layer, proj, task) as (row, index):
+        Floats(proj.outputs)[index] += Floats(proj.biases)[expert * proj.rows + row]
 
 
 @contextmanager
 def _each_output(
-    code: Builder, network: ExpertLayer[Word], product: Projection[Word], task: Word
+    code: Builder, layer: ExpertLayer[Word], proj: Projection[Word], task: Word
 ) -> Iterator[tuple[Word, Word]]:
-    """Each row of the task, and for each of its pairs the offset of that row's output."""
-    expert, first, rows = _part(network, product, task)
-    members = _members(network, expert)
+    """Loop over the task's pairs and weight rows. Yields the row and the index of its output."""
+    expert, first, rows = _part(layer, proj, task)
+    members = _members(layer, expert)
     with code.loop(members[0]) as member:
-        start = members[member + 1] * product.rows
+        start = members[member + 1] * proj.rows
         with code.loop(rows) as row:
-            yield first + row, (start + first + row) * 4
+            yield first + row, start + first + row
 
 
-def _part(network: ExpertLayer[Word], product: Projection[Word], task: Word) -> tuple[Word, Word, Word]:
-    """A task's expert, its first row, and how many it has."""
-    first = task % _pieces(product) * product.piece
-    return network.jobs[task // _pieces(product)], first, (product.rows - first).at_most(product.piece)
+def _part(layer: ExpertLayer[Word], proj: Projection[Word], task: Word) -> tuple[Word, Word, Word]:
+    """Return a task's expert, its first weight row and its number of rows."""
+    first = task % _task_count(proj) * proj.task_rows
+    return layer.jobs[task // _task_count(proj)], first, (proj.rows - first).at_most(proj.task_rows)
 
 
-def _pieces(product: Projection[Word]) -> Word:
-    return product.rows.in_parts_of(product.piece)
+def _task_count(proj: Projection[Word]) -> Word:
+    return proj.rows.ceil_div(proj.task_rows)
 
 
-def _members(network: ExpertLayer[Word], expert: Word) -> Word:
-    return network.members + expert * network.stride * 8
+def _members(layer: ExpertLayer[Word], expert: Word) -> Word:
+    return layer.members + expert * layer.stride * 8

@@ -1,4 +1,4 @@
-"""The reference, with native code for what a step spends its time on and for reading quantised weights."""
+"""The CPU's kernels: native code for decode steps and dequantization, and the reference for the rest."""
 
 from collections.abc import Callable
 from functools import partial, partialmethod
@@ -16,16 +16,16 @@ from headrace.kernels.quant import QUANT_FORMATS
 from headrace.kernels.reference import Kernels
 from headrace.kernels.reference.gemm import batch_invariant_matmul
 
-SLAB_VALUES = 1 << 20  # expanded at a time, so that they stay in the processor's cache
+DEQUANT_VALUES = 1 << 20  # dequantized at a time, so that they stay in the CPU's cache
 
-# Each takes a crew and a kernel's arguments. It gives native calls, or none to leave those to the reference.
+# Each takes a launcher and the kernel's arguments. It returns no calls to fall back to the reference.
 NATIVE_KERNELS: dict[str, Callable[..., list[Call]]] = {
     "rms_norm": elementwise.rms_norm,
-    "rope": elementwise.rotate,
-    "store_kv": attention.store,
+    "rope": elementwise.rope,
+    "store_kv": attention.store_kv,
     "attend": attention.attend,
     "linear": gemv.linear,
-    "fused_gemv": gemv.linears,
+    "fused_gemv": gemv.fused_gemv,
     "expert_up": gemv.expert_up,
     "expert_down": gemv.expert_down,
     "route": routing.route,
@@ -39,7 +39,7 @@ class CpuKernels(Kernels):
         self.launcher = Launcher()
 
     def calls_for(self, kernel: str, *arguments: Any, **keywords: Any) -> list[Call]:
-        """Those that do the kernel's work. None is made yet."""
+        """Prepare the calls that do a kernel's work, without running them."""
         if kernel not in NATIVE_KERNELS:
             return [partial(getattr(self, kernel), *arguments, **keywords)]
         calls = NATIVE_KERNELS[kernel](self.launcher, *arguments, **keywords)
@@ -59,15 +59,15 @@ class CpuKernels(Kernels):
         if layout.type == Type.F32:
             return super()._matmul(x, matrix)
         out = torch.empty(len(x), layout.rows)
-        if calls := gemv.linear(self.launcher, x, matrix, out):  # a long pass's expert that has few tokens
+        if calls := gemv.linear(self.launcher, x, matrix, out):  # in prefill, an expert with few tokens
             run_calls(calls)
             return out
-        rows = min(layout.rows, max(1, SLAB_VALUES // layout.width))
+        rows = min(layout.rows, max(1, DEQUANT_VALUES // layout.width))
         values = torch.empty(rows, layout.width)
         for first in range(0, layout.rows, rows):
-            slab = matrix.slice_rows(first, rows)
-            self.dequantize(slab, values[: slab.layout.rows])
-            out[:, first : first + rows] = batch_invariant_matmul(x, values[: slab.layout.rows])
+            part = matrix.slice_rows(first, rows)
+            self.dequantize(part, values[: part.layout.rows])
+            out[:, first : first + rows] = batch_invariant_matmul(x, values[: part.layout.rows])
         return out
 
     def _run(self, kernel: str, *arguments: Any, **keywords: Any) -> None:

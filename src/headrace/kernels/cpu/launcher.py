@@ -1,4 +1,4 @@
-"""Calls of native code whose arguments are worked out once, and the threads and memory that they share."""
+"""Prepared calls of JIT functions, with the thread pool and scratch memory that they share."""
 
 import ctypes
 from array import array
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.cpu.jit.builder import Builder, JitFunction, Word, jit
-from headrace.kernels.cpu.thread_pool import ThreadPool, share_out
+from headrace.kernels.cpu.thread_pool import ThreadPool, parallel_for
 
 Call = Callable[[], object]
-"""It reads its tensors when it is made, so it may be made again once they hold other values."""
+"""A kernel bound to its addresses. It can be replayed once the tensors hold new values."""
 
 
 class Arguments:
-    """Arguments as native code takes them. What they point to lives as long as they do."""
+    """Arguments packed as 64-bit words. Keeps alive whatever they point to."""
 
     def __init__(self, arguments: Iterable["Argument"]) -> None:
         self._arguments = tuple(arguments)
@@ -29,58 +29,56 @@ Argument = int | float | Tensor | JitFunction | Arguments | None
 
 
 class Launcher:
-    """Its team has as many threads as PyTorch is allowed."""
+    """Prepares calls. Its pool has as many threads as `torch.get_num_threads()`."""
 
     def __init__(self) -> None:
-        self._team: ThreadPool | None = (
-            None  # making the first compiles its code, which planning has no use for
-        )
-        self._rooms: dict[str, Tensor] = {}
-        self.in_step = False
+        self._pool: ThreadPool | None = None  # lazy: making one compiles code that planning does not need
+        self._scratch: dict[str, Tensor] = {}
+        self.decoding = False
 
     @property
     def pool(self) -> ThreadPool:
-        if not self._team or not (self.in_step or self._team.size == torch.get_num_threads()):
-            self._team = ThreadPool(torch.get_num_threads())
-        return self._team
+        if not self._pool or not (self.decoding or self._pool.size == torch.get_num_threads()):
+            self._pool = ThreadPool(torch.get_num_threads())
+        return self._pool
 
     @contextmanager
     def decode_step(self) -> Iterator[None]:
-        """The team stays awake. PyTorch's threads would fight it for its cores, over a few values each."""
-        threads, before = torch.get_num_threads(), self.in_step
+        """Keep the pool awake, and PyTorch on one thread: its own would only compete for the cores."""
+        threads, before = torch.get_num_threads(), self.decoding
         with self.pool.awake():
             try:
-                self.in_step = True
+                self.decoding = True
                 torch.set_num_threads(1)
                 yield
             finally:
-                self.in_step = before
+                self.decoding = before
                 torch.set_num_threads(threads)
 
-    def room(self, purpose: str, nbytes: int) -> Tensor:
-        """Memory for the length of one kernel. The next that has this purpose gets it too."""
-        if purpose not in self._rooms or self._rooms[purpose].nbytes < nbytes:
-            self._rooms[purpose] = torch.empty(nbytes, dtype=torch.uint8)
-        return self._rooms[purpose]
+    def scratch(self, purpose: str, nbytes: int) -> Tensor:
+        """At least `nbytes` for the length of one kernel. Calls with the same `purpose` share them."""
+        if purpose not in self._scratch or self._scratch[purpose].nbytes < nbytes:
+            self._scratch[purpose] = torch.empty(nbytes, dtype=torch.uint8)
+        return self._scratch[purpose]
 
-    def alone(self, function: JitFunction, *arguments: Argument) -> Call:
-        """On the caller's thread."""
+    def serial(self, function: JitFunction, *arguments: Argument) -> Call:
+        """A call on the caller's thread."""
         words = Arguments(arguments)
         return lambda: function.call(*words.values)
 
-    def together(self, task: JitFunction, record: Arguments, count: int) -> Call:
-        """task(record, index) for each index below `count`, shared out among the team."""
-        return partial(self._share, task, record, count)
+    def parallel(self, task: JitFunction, record: Arguments, count: int) -> Call:
+        """A call of `task(record, index)` on the pool, for each index below `count`."""
+        return partial(self._run_parallel, task, record, count)
 
-    def _share(self, task: JitFunction, record: Arguments, count: int) -> None:
+    def _run_parallel(self, task: JitFunction, record: Arguments, count: int) -> None:
         pool = self.pool
-        with nullcontext() if self.in_step else pool.awake():
-            _share_out().call(pool.address, task.address, record.address, count)
+        with nullcontext() if self.decoding else pool.awake():
+            _parallel_for().call(pool.address, task.address, record.address, count)
 
 
 @jit
-def _share_out(code: Builder, pool: Word, task: Word, record: Word, count: Word) -> None:
-    share_out(code, pool, task, record, count)
+def _parallel_for(code: Builder, pool: Word, task: Word, record: Word, count: Word) -> None:
+    parallel_for(code, pool, task, record, count)
 
 
 def run_calls(calls: Iterable[Call]) -> None:
@@ -88,13 +86,13 @@ def run_calls(calls: Iterable[Call]) -> None:
         call()
 
 
-def are_rows(*tensors: Tensor | None) -> bool:
-    """Whether each is float32, with the values of its last axis side by side."""
+def are_f32_rows(*tensors: Tensor | None) -> bool:
+    """Whether each tensor is float32 and contiguous along its last axis."""
     return all(x is None or (x.dtype == torch.float32 and x.stride(-1) == 1) for x in tensors)
 
 
 def pitch(x: Tensor, axis: int = 0) -> int:
-    """In bytes."""
+    """The stride in bytes."""
     return x.stride(axis) * x.itemsize
 
 

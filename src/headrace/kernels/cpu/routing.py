@@ -1,4 +1,4 @@
-"""Choosing experts, sorting tokens by expert and adding up the answers, in native code."""
+"""MoE routing: selecting experts, sorting tokens by expert, and combining the expert outputs."""
 
 import math
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from headrace.kernels.cpu.jit.values import (
     Floats,
     Values,
     Variable,
-    applied,
-    clamped,
+    call_f32,
+    clamp,
     exceeds,
+    float_argument,
     lanes_for,
-    real,
 )
-from headrace.kernels.cpu.launcher import Argument, Arguments, Call, Launcher, are_rows, pitch
+from headrace.kernels.cpu.launcher import Argument, Arguments, Call, Launcher, are_f32_rows, pitch
 from headrace.kernels.operands import (
     MIN_WEIGHT_SUM,
     NO_EXPERT,
@@ -31,7 +31,7 @@ from headrace.kernels.operands import (
     TileWindow,
 )
 
-LOWEST, TAKEN = torch.finfo(torch.float32).min, -math.inf  # as ranks
+LOWEST, SELECTED = torch.finfo(torch.float32).min, -math.inf  # ranks: the floor, and the mark of a winner
 
 
 class Tiles(NamedTuple, Generic[T]):
@@ -48,7 +48,7 @@ class Tiles(NamedTuple, Generic[T]):
     tiles: T
 
 
-def words_of(window: TileWindow) -> Arguments:
+def window_arguments(window: TileWindow) -> Arguments:
     tiling, experts = window.tiling, window.experts
     tables = tiling.first_tile, tiling.expert_of_tile, tiling.token_of_row, tiling.row_of_pair
     return Arguments(
@@ -58,7 +58,7 @@ def words_of(window: TileWindow) -> Arguments:
 
 @contextmanager
 def each_row(window: Tiles[Word]) -> Iterator[tuple[Word, Word, Word]]:
-    """Of each row that is not padding: its number in the window, its token and its expert."""
+    """Loop over the rows that are not padding. Yields the row within the window, its token and its expert."""
     (first, rows), code = _rows_of(window), window.tiles.code
     with code.loop(rows) as row:
         token = Ints(window.token_of_row)[first + row]
@@ -67,7 +67,7 @@ def each_row(window: Tiles[Word]) -> Iterator[tuple[Word, Word, Word]]:
 
 
 def _rows_of(window: Tiles[Word]) -> tuple[Word, Word]:
-    """Its first in the tiling, and how many it has."""
+    """Return the window's first row in the tiling, and its number of rows."""
     start = Ints(window.first_tile)[window.first_expert] + window.skip
     tiles = (Ints(window.first_tile)[window.end_expert] - start).at_most(window.tiles)
     return start * window.tile_rows, tiles * window.tile_rows
@@ -76,42 +76,35 @@ def _rows_of(window: Tiles[Word]) -> tuple[Word, Word]:
 def route(
     launcher: Launcher, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
 ) -> list[Call]:
-    if gating.groups > 1 or not are_rows(logits, bias, weights):
+    if gating.groups > 1 or not are_f32_rows(logits, bias, weights):
         return []
     tokens, count = logits.shape
-    inputs = (
-        logits,
-        pitch(logits),
-        tokens,
-        count,
-        bias,
-        float(gating.scale),
-        launcher.room("ranks", 8 * count),
-    )
+    scratch = launcher.scratch("ranks", 8 * count)
+    inputs = logits, pitch(logits), tokens, count, bias, float(gating.scale), scratch
     outputs = experts.shape[1], experts, pitch(experts), weights, pitch(weights)
-    return [launcher.alone(_route(gating.scoring, gating.normalized), *inputs, *outputs)]
+    return [launcher.serial(_route(gating.scoring, gating.normalized), *inputs, *outputs)]
 
 
 def sort(launcher: Launcher, experts: Tensor, out: ExpertTiling) -> list[Call]:
-    tiles = words_of(TileWindow(out, range(out.counts.numel()), 0, out.expert_of_tile.numel()))
-    return [launcher.alone(_sort(), experts, pitch(experts), *experts.shape, tiles, out.counts)]
+    tiles = window_arguments(TileWindow(out, range(out.counts.numel()), 0, out.expert_of_tile.numel()))
+    return [launcher.serial(_sort(), experts, pitch(experts), *experts.shape, tiles, out.counts)]
 
 
 def combine(launcher: Launcher, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> list[Call]:
-    if not are_rows(x, weights, out):
+    if not are_f32_rows(x, weights, out):
         return []
     (tokens, top_k), width = weights.shape, out.shape[1]
-    inputs = x, pitch(x), weights, pitch(weights), tokens, top_k, words_of(window)
-    return [launcher.alone(_combine(lanes_for(width)), *inputs, out, pitch(out), width)]
+    inputs = x, pitch(x), weights, pitch(weights), tokens, top_k, window_arguments(window)
+    return [launcher.serial(_combine(lanes_for(width)), *inputs, out, pitch(out), width)]
 
 
 @jit
 def _route(
     scoring: Scoring, normalized: bool, code: Builder, logits: Word, logits_pitch: Word, tokens: Word,
-    count: Word, bias: Word, scale: Word, notes: Word,
+    count: Word, bias: Word, scale: Word, scratch: Word,
     top_k: Word, experts: Word, experts_pitch: Word, weights: Word, weights_pitch: Word,
 ) -> None:  # fmt: skip
-    scores, ranks, lowest = Floats(notes), Floats(notes + count * 4), Values(code, F32(LOWEST))
+    scores, ranks, lowest = Floats(scratch), Floats(scratch + count * 4), Values(code, F32(LOWEST))
     with code.loop(tokens) as token:
         own = Floats(logits + token * logits_pitch)
         _score(scoring, code, own, count, scores)
@@ -119,25 +112,25 @@ def _route(
             ranks[expert] = own[expert]
             with code.when(bias > 0):
                 ranks[expert] = scores[expert] + Floats(bias)[expert]
-            ranks[expert] = applied("llvm.maxnum.f32", ranks[expert], lowest)  # NaN too
+            ranks[expert] = call_f32("llvm.maxnum.f32", ranks[expert], lowest)  # also replaces NaN
         with code.loop(top_k):
-            ranks[_highest(code, ranks, count)] = TAKEN
-        best, shares = Ints(experts + token * experts_pitch), Floats(weights + token * weights_pitch)
+            ranks[_argmax(code, ranks, count)] = SELECTED
+        best, out_weights = Ints(experts + token * experts_pitch), Floats(weights + token * weights_pitch)
         found, total = code.stack_words(1), Variable(code, 0.0)
         with code.loop(count) as expert, code.when(exceeds(lowest, ranks[expert])):
             best[found[0]] = expert
             found[0] += 1
             total.values += scores[expert]
-        divisor = clamped(total.values, MIN_WEIGHT_SUM, math.inf) if normalized else 1.0
+        divisor = clamp(total.values, MIN_WEIGHT_SUM, math.inf) if normalized else 1.0
         with code.loop(top_k) as choice:
-            shares[choice] = scores[best[choice]] / divisor * real(scale)
+            out_weights[choice] = scores[best[choice]] / divisor * float_argument(scale)
 
 
 def _score(scoring: Scoring, code: Builder, logits: Floats, count: Word, scores: Floats) -> None:
     if scoring == "softmax":
-        peak, total = logits[_highest(code, logits, count)], Variable(code, 0.0)
+        highest, total = logits[_argmax(code, logits, count)], Variable(code, 0.0)
         with code.loop(count) as expert:
-            scores[expert] = applied("llvm.exp.f32", logits[expert] - peak)
+            scores[expert] = call_f32("llvm.exp.f32", logits[expert] - highest)
             total.values += scores[expert]
         with code.loop(count) as expert:
             scores[expert] /= total.values
@@ -147,15 +140,15 @@ def _score(scoring: Scoring, code: Builder, logits: Floats, count: Word, scores:
         if scoring == "sigmoid":
             scores[expert] = times_sigmoid(Values(code, F32(1)), logit)
         else:
-            excess = applied("log1pf", applied("llvm.exp.f32", applied("llvm.fabs.f32", logit) * -1.0))
-            scores[expert] = applied("llvm.sqrt.f32", excess + clamped(logit, 0, math.inf))
+            excess = call_f32("log1pf", call_f32("llvm.exp.f32", call_f32("llvm.fabs.f32", logit) * -1.0))
+            scores[expert] = call_f32("llvm.sqrt.f32", excess + clamp(logit, 0, math.inf))
 
 
-def _highest(code: Builder, values: Floats, count: Word) -> Word:
-    """The first of them, if several tie."""
-    best, peak = code.stack_words(1), Variable(code, -math.inf)
-    with code.loop(count) as index, code.when(exceeds(values[index], peak.values)):
-        best[0], peak.values = index, values[index]
+def _argmax(code: Builder, values: Floats, count: Word) -> Word:
+    """The first index wins a tie."""
+    best, highest = code.stack_words(1), Variable(code, -math.inf)
+    with code.loop(count) as index, code.when(exceeds(values[index], highest.values)):
+        best[0], highest.values = index, values[index]
     return best[0]
 
 
@@ -171,11 +164,11 @@ def _sort(
         expert, pair = Ints(experts + token * experts_pitch)[choice], token * top_k + choice
         row_of_pair[pair] = NO_INDEX
         with code.when(expert > NO_EXPERT):
-            row_of_pair[pair] = counts[expert]  # so far, among the expert's own
+            row_of_pair[pair] = counts[expert]  # for now, relative to the expert's first row
             counts[expert] += 1
     first_tile[0] = 0
     with code.loop(out.end_expert) as expert:
-        tiles = counts[expert].in_parts_of(out.tile_rows)
+        tiles = counts[expert].ceil_div(out.tile_rows)
         first_tile[expert + 1] = first_tile[expert] + tiles
         with code.loop(tiles) as tile:
             Ints(out.expert_of_tile)[first_tile[expert] + tile] = expert

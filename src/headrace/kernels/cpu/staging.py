@@ -1,4 +1,4 @@
-"""Copying experts into pinned memory, on many threads."""
+"""Multithreaded copies of experts into pinned staging buffers."""
 
 import platform
 from typing import Generic, NamedTuple
@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 from llvmlite import ir
 
 from headrace.kernels.cpu.jit.builder import I8, I32, Builder, T, Word, jit
-from headrace.kernels.cpu.thread_pool import share_out
+from headrace.kernels.cpu.thread_pool import parallel_for
 from headrace.kernels.staging import EXPERTS, LAYER, SLICES, TASKS_LEFT
 
 CACHE_LINE, TASK_BYTES = 64, 1 << 16
@@ -14,14 +14,14 @@ LINE = ir.VectorType(I32, CACHE_LINE // 4)
 
 
 class Queue(NamedTuple, Generic[T]):
-    """Addresses on the host."""
+    """The host addresses of a `StagingQueue` and of what serves it."""
 
     header: T
     experts: T
     ready: T
     done: T  # [experts]: tasks finished for each entry of the request, until it is ready
     buffer: T
-    layers: T  # of each one's `Layer`
+    layers: T  # the address of each `Layer`
 
 
 class Layer(NamedTuple, Generic[T]):
@@ -40,13 +40,13 @@ class Part(NamedTuple, Generic[T]):
 
 @jit
 def stage_experts(code: Builder, address: Word) -> Word:
-    """Serves a device's queue. No thread leads: each takes tasks until none is left, and returns how many.
+    """Serve the device's staging request: claim tasks until none is left, and return how many were run.
 
-    The request cannot change while one of its tasks is held.
+    Any thread may call it. The request cannot change while one of its tasks is claimed.
     """
     queue, done = address.record(Queue[Word]), code.stack_words(1)
     with code.while_(lambda: queue.header.acquire(TASKS_LEFT) > 0):
-        left = queue.header.increase(TASKS_LEFT, -1)
+        left = queue.header.fetch_add(TASKS_LEFT, -1)
         with code.when(left > 0):
             layer = queue.layers[queue.header[LAYER]].record(Layer[Word])
             each = layer.tensors * SLICES
@@ -57,7 +57,7 @@ def stage_experts(code: Builder, address: Word) -> Word:
             source = part.sources[queue.experts[entry]] + start
             target = queue.buffer + entry * layer.expert_bytes + part.offset + start
             _copy_bytes(code, target, source, size.at_most(part.nbytes - start))
-            with code.when(queue.done.increase(entry, 1) + 2 > each):  # it was the expert's last
+            with code.when(queue.done.fetch_add(entry, 1) + 2 > each):  # it was the expert's last
                 queue.done[entry] = 0
                 queue.ready.release(entry, 1)
             done[0] += 1
@@ -66,18 +66,18 @@ def stage_experts(code: Builder, address: Word) -> Word:
 
 @jit
 def copy_all(code: Builder, pool: Word, copies: Word, count: Word) -> None:
-    """With the team's help. Each of the `copies` is three words: the source, the bytes and the target."""
+    """Run `count` copies on the pool. Each is three words: source, bytes and target."""
     with code.loop(count) as index:
         copy = copies + index * 24
-        share_out(code, pool, _copy_task().address, copy, (copy[1] + TASK_BYTES - 1) // TASK_BYTES)
+        parallel_for(code, pool, _copy_task().address, copy, (copy[1] + TASK_BYTES - 1) // TASK_BYTES)
 
 
 @jit
 def _copy_task(code: Builder, copy: Word, index: Word) -> None:
-    """It writes past the caches, which so many bytes would only flush."""
+    """Copy with non-temporal stores, since so many bytes would only flush the caches."""
     start = index * TASK_BYTES
     source, nbytes, target = copy[0] + start, (copy[1] - start).at_most(TASK_BYTES), copy[2] + start
-    lines = (target % CACHE_LINE < 1).choose(nbytes // CACHE_LINE * CACHE_LINE, 0)
+    lines = (target % CACHE_LINE < 1).select(nbytes // CACHE_LINE * CACHE_LINE, 0)
     with code.loop(lines, CACHE_LINE) as at:
         store = code.store((source + at).load(LINE), (target + at).to(LINE), align=CACHE_LINE)
         store.set_metadata("nontemporal", code.module.add_metadata([I32(1)]))

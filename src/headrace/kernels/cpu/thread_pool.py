@@ -1,6 +1,6 @@
-"""Threads that live in native code, where they share out tasks with no system call and no lock of Python's.
+"""A thread pool that runs in native code, and hands out tasks without system calls or the GIL.
 
-They spin while work may come, since waking one takes longer than a layer's experts, and then they sleep.
+Its threads spin while work may come, since waking one takes longer than a layer's experts. Then they sleep.
 """
 
 import platform
@@ -14,123 +14,123 @@ from llvmlite import ir
 
 from headrace.kernels.cpu.jit.builder import I32, Builder, Word, jit
 
-# The words of a team's board. Those that change at different times have cache lines of their own.
+# Words of the pool's control block. Those that change at different times have separate cache lines.
 LEFT, DONE, TASK, ARGUMENT, COUNT, SIZE = 0, 8, 16, 17, 18, 19
-WANTED, LEAVING, URGENT, URGENT_ARGUMENT, WORDS = 24, 25, 26, 27, 32
-PATIENCE = 1 << 19  # spins before a thread that is not wanted goes to sleep: 10 to 30 ms
-MANNERS = 1 << 12  # spins before it offers its core to whoever else is waiting for one
+AWAKE, CLOSING, URGENT, URGENT_ARGUMENT, WORDS = 24, 25, 26, 27, 32
+SPINS_TO_SLEEP = 1 << 19  # 10 to 30 ms
+SPINS_TO_YIELD = 1 << 12
 
-Duty = tuple[int, int]
-"""A native function of the team and of an argument, and that argument. It tells whether it found work."""
+Routine = tuple[int, int]
+"""The address of a JIT function `f(pool, argument)` and its argument. It returns nonzero if it found work."""
 
 
 class ThreadPool:
-    """One thread hands out the tasks and works beside the rest: the caller, or one that has that `duty`.
+    """`size` threads, of which one dispatches the tasks: the caller, or a thread that polls `routine`.
 
-    Every thread also calls the `urgent` function, of its argument alone, whenever it is between tasks.
-    Whatever owns their `memory` is kept until the threads have ended.
+    Between tasks every thread also calls `urgent`, with its argument alone. `memory` owns whatever the
+    routines access, and is kept alive until the threads have ended.
     """
 
     def __init__(
-        self, size: int, duty: Duty | None = None, memory: object = None, urgent: Duty | None = None
+        self, size: int, routine: Routine | None = None, memory: object = None, urgent: Routine | None = None
     ) -> None:
-        self.size, self._board = size, torch.zeros(WORDS, dtype=torch.int64).numpy()
-        self.address: int = self._board.ctypes.data
-        self._board[[SIZE, URGENT, URGENT_ARGUMENT]] = size, *(urgent or (0, 0))
-        self._called, board = threading.Event(), self._board
-        called = self._called  # threads that held on to the team would keep it from ever ending
+        self.size, self._control = size, torch.zeros(WORDS, dtype=torch.int64).numpy()
+        self.address: int = self._control.ctypes.data
+        self._control[[SIZE, URGENT, URGENT_ARGUMENT]] = size, *(urgent or (0, 0))
+        self._wake, control = threading.Event(), self._control
+        wake = self._wake  # a reference to `self` from the threads would keep the pool alive forever
 
-        def live(duty: Duty) -> None:
-            while called.wait() and not board[LEAVING]:
-                stay(board.ctypes.data, *duty)
+        def main(routine: Routine) -> None:
+            while wake.wait() and not control[CLOSING]:
+                poll(control.ctypes.data, *routine)
 
-        def disband(_: object) -> None:
-            board[LEAVING] = True
-            called.set()
+        def shut_down(_: object) -> None:
+            control[CLOSING] = True
+            wake.set()
             for thread in set(threads) - {threading.current_thread()}:
                 thread.join()
 
-        duties = [worker_routine()] * (size - 1) + ([duty] if duty else [])
-        threads = [threading.Thread(None, live, "headrace-pool", [own], daemon=True) for own in duties]
-        stay = _stay().call
+        routines = [worker_routine()] * (size - 1) + ([routine] if routine else [])
+        threads = [threading.Thread(None, main, "headrace-pool", [own], daemon=True) for own in routines]
+        poll = _poll().call
         for thread in threads:
             thread.start()
-        self.close = weakref.finalize(self, disband, memory)
+        self.close = weakref.finalize(self, shut_down, memory)
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """Nobody sleeps meanwhile. A thread that is slow to wake only misses some tasks."""
-        before = self._board[WANTED]
+        """Keep the threads spinning. One that is slow to wake only misses some tasks."""
+        before = self._control[AWAKE]
         try:
-            self._board[WANTED] = True
-            self._called.set()
+            self._control[AWAKE] = True
+            self._wake.set()
             yield
         finally:
             if not before:
-                self._called.clear()
-                self._board[WANTED] = False
+                self._wake.clear()
+                self._control[AWAKE] = False
 
 
-def worker_routine() -> Duty:
-    """The duty of a thread that only takes tasks."""
-    return _help().address, 0
+def worker_routine() -> Routine:
+    """The routine of a thread that only runs tasks."""
+    return _run_tasks().address, 0
 
 
-def share_out(code: Builder, pool: Word, task: Word | int, argument: Word, count: Word) -> None:
-    """task(argument, index) for each index below `count`. They are all done when it ends."""
-    with code.if_else((count > 1).value) as (shared, alone):
+def parallel_for(code: Builder, pool: Word, task: Word | int, argument: Word, count: Word) -> None:
+    """Emit `task(argument, index)` for each index below `count`, and wait for all of them."""
+    with code.if_else((count > 1).value) as (shared, serial):
         with shared:
             pool[TASK], pool[ARGUMENT], pool[COUNT], pool[DONE] = task, argument, count, 0
             pool.release(LEFT, count)
-            code.run(_help().address, pool, 0)
+            code.call_at(_run_tasks().address, pool, 0)
             spins = code.stack_words(1)
             with code.while_(lambda: pool.acquire(DONE) < count):
                 _spin(code, spins)
-        with alone, code.loop(count) as index:
-            code.run(task, argument, index)
+        with serial, code.loop(count) as index:
+            code.call_at(task, argument, index)
 
 
 @jit
-def _help(code: Builder, pool: Word, _: Word) -> Word:
-    """Take runs of tasks, shorter ones as fewer are left, and give the number done.
+def _run_tasks(code: Builder, pool: Word, _: Word) -> Word:
+    """Claim batches of tasks, smaller as fewer are left, and return how many this thread ran.
 
-    What a task is may be read only once one has been taken: until that is reported done, it cannot change.
+    The task and its argument may be read only after a claim: until that is reported done, they cannot change.
     """
     done = code.stack_words(1)
     with code.while_(lambda: pool.acquire(LEFT) > 0):
-        wish = pool.acquire(LEFT).at_least(0) // (pool[SIZE] * 2) + 1
-        left = pool.increase(LEFT, wish * -1)
-        with code.loop(left.at_most(wish)) as number:
-            code.run(pool[TASK], pool[ARGUMENT], pool[COUNT] - left + number)
+        batch = pool.acquire(LEFT).at_least(0) // (pool[SIZE] * 2) + 1
+        left = pool.fetch_add(LEFT, batch * -1)
+        with code.loop(left.at_most(batch)) as number:
+            code.call_at(pool[TASK], pool[ARGUMENT], pool[COUNT] - left + number)
             done[0] += 1
             _run_urgent(code, pool)
     with code.when(done[0] > 0):
-        pool.increase(DONE, done[0])
+        pool.fetch_add(DONE, done[0])
     return done[0]
 
 
 @jit
-def _stay(code: Builder, pool: Word, duty: Word, argument: Word) -> None:
+def _poll(code: Builder, pool: Word, routine: Word, argument: Word) -> None:
     spins = code.stack_words(1)
 
-    def stays() -> Word:
-        return ((spins[0] < PATIENCE) | (pool.acquire(WANTED) > 0)) & (pool.acquire(LEAVING) < 1)
+    def keeps_polling() -> Word:
+        return ((spins[0] < SPINS_TO_SLEEP) | (pool.acquire(AWAKE) > 0)) & (pool.acquire(CLOSING) < 1)
 
-    with code.while_(stays):
+    with code.while_(keeps_polling):
         _run_urgent(code, pool)
-        with code.when(code.run(duty, pool, argument) > 0):
+        with code.when(code.call_at(routine, pool, argument) > 0):
             spins[0] = 0
         _spin(code, spins)
 
 
 def _run_urgent(code: Builder, pool: Word) -> None:
     with code.when(pool[URGENT] > 0):
-        code.run(pool[URGENT], pool[URGENT_ARGUMENT])
+        code.call_at(pool[URGENT], pool[URGENT_ARGUMENT])
 
 
 def _spin(code: Builder, spins: Word) -> None:
     spins[0] += 1
     if platform.machine() == "x86_64":
         code.extern("llvm.x86.sse2.pause", ir.VoidType())
-    with code.when(spins[0] % MANNERS < 1):
+    with code.when(spins[0] % SPINS_TO_YIELD < 1):
         code.extern("sched_yield", I32)

@@ -1,4 +1,8 @@
-"""Types whose nibbles choose among 16 unevenly spaced levels."""
+"""Dequantizers for the i-quants and FP4, whose codes index a codebook.
+
+In IQ4 and FP4, a nibble selects one of 16 unevenly spaced levels. In the others, an index selects a point of
+the type's grid, which gives 4 or 8 values.
+"""
 
 from headrace.kernels.cpu.jit.primitives import (
     Address,
@@ -53,7 +57,6 @@ def nvfp4(block: Address, run: int, quad: Quad) -> Run:
     return scale, level(FP4_LEVELS, packed, quad // 2 % 2), 128, 0.0
 
 
-# MERGED: Blocks of 256 values, in which each 4 or 8 are a point of the type's grid, chosen by an index.
 def even_signs(sevens: Values) -> Values:
     """Seven signs in each byte. The eighth makes the number of negatives even."""
     parity = sevens ^ sevens << 4 & -0x0F0F0F10
@@ -72,16 +75,16 @@ def nibble_scales(unit: Values, at: Address, quad: Quad) -> Values:
     return where(quad < 4, unit * (bits(at, 0, 4) * 2 + 1), unit * (bits(at, 4, 4) * 2 + 1))
 
 
-def scale_and_signs(unit: Values, sizes: Values, at: Address, quad: Quad) -> Run:
+def scale_and_signs(unit: Values, magnitudes: Values, at: Address, quad: Quad) -> Run:
     """32 bits: 7 of signs for each 8 values, then 4 of scale"""
     packed = two_words(at)
     halves = packed & 0x3FFF | packed << 2 & 0x3FFF0000
-    codes = with_signs(sizes, even_signs(halves & 0x7F007F | halves << 1 & 0x7F007F00), quad)
+    codes = with_signs(magnitudes, even_signs(halves & 0x7F007F | halves << 1 & 0x7F007F00), quad)
     return unit * ((packed >> 28 & 15) * 2 + 1), codes, 128, 0.0
 
 
-def nudged(scale: Values, ternary: Values, down: Values) -> Run:
-    """Points of -1, 0 and 1, an eighth up or down"""
+def shifted_ternary(scale: Values, ternary: Values, down: Values) -> Run:
+    """Values of -1, 0 and 1, shifted by an eighth up or `down`"""
     return scale * 0.125, ternary * 8 + (down ^ 1) * (2 * ONES), 9, 0.0
 
 
@@ -94,8 +97,8 @@ def iq3_s(block: Address, run: int, quad: Quad, grid: Address) -> Run:
 
 def iq3_xxs(block: Address, run: int, quad: Quad, grid: Address) -> Run:
     """scale f16, 64 index bytes, 4 bytes of signs and scale for each run"""
-    sizes = point(grid, eight_bytes(block + 2 + run * 8, quad))
-    return scale_and_signs(half(block) * 0.25, sizes, block + 66 + run * 4, quad)
+    magnitudes = point(grid, eight_bytes(block + 2 + run * 8, quad))
+    return scale_and_signs(half(block) * 0.25, magnitudes, block + 66 + run * 4, quad)
 
 
 def iq2_s(block: Address, run: int, quad: Quad, grid: Address) -> Run:
@@ -116,8 +119,8 @@ def iq2_xs(block: Address, run: int, quad: Quad, grid: Address) -> Run:
 
 def iq2_xxs(block: Address, run: int, quad: Quad, grid: Address) -> Run:
     """scale f16, then for each run 4 index bytes and 4 of signs and scale"""
-    sizes = wide_point(grid, four_bytes(block + 2 + run * 8, quad), quad)
-    return scale_and_signs(half(block) * 0.125, sizes, block + 6 + run * 8, quad)
+    magnitudes = wide_point(grid, four_bytes(block + 2 + run * 8, quad), quad)
+    return scale_and_signs(half(block) * 0.125, magnitudes, block + 6 + run * 8, quad)
 
 
 def iq1_m(block: Address, run: int, quad: Quad, grid: Address) -> Run:
@@ -130,7 +133,7 @@ def iq1_m(block: Address, run: int, quad: Quad, grid: Address) -> Run:
     scale: Values = word(block + 48 + run // 2 * 2) >> (run % 2 * 6 + quad // 4 * 3) & 7
     nibble: Values = word(block + 32 + run * 2) >> quad // 2 * 4 & 15
     index = four_bytes(block + run * 4, quad) | (nibble & 7) << 8
-    return nudged(as_half(unit) * (scale * 2 + 1), wide_point(grid, index, quad), nibble >> 3)
+    return shifted_ternary(as_half(unit) * (scale * 2 + 1), wide_point(grid, index, quad), nibble >> 3)
 
 
 def iq1_s(block: Address, run: int, quad: Quad, grid: Address) -> Run:
@@ -140,4 +143,6 @@ def iq1_s(block: Address, run: int, quad: Quad, grid: Address) -> Run:
     """
     packed = word(block + 34 + run * 2)
     index = four_bytes(block + 2 + run * 4, quad) | (packed >> quad // 2 * 3 & 7) << 8
-    return nudged(half(block) * ((packed >> 12 & 7) * 2 + 1), wide_point(grid, index, quad), packed >> 15)
+    return shifted_ternary(
+        half(block) * ((packed >> 12 & 7) * 2 + 1), wide_point(grid, index, quad), packed >> 15
+    )

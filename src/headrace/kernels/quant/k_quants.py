@@ -1,4 +1,4 @@
-"""Blocks of 256 evenly spaced values, in which each 16 or 32 have a quantised scale of their own."""
+"""Dequantizers for the k-quants: blocks of 256 values, with a quantized scale for every 16 or 32."""
 
 from headrace.kernels.cpu.jit.primitives import (
     Address,
@@ -49,7 +49,7 @@ def q4_k(block: Address, run: int, quad: Quad) -> Run:
 
 
 def q3_k_scale(block: Address, part: int) -> Values:
-    """Of the `part`th 16 values: a nibble from 8 bytes, and an upper bit pair from the next 4"""
+    """The scale of the `part`th 16 values: a nibble from 8 bytes, and an upper bit pair from the next 4"""
     low, high = bits(block + 96 + part % 8, part // 8 * 4, 4), bits(block + 104 + part % 4, part // 4 * 2, 2)
     return half(block + 108) * ((low | high << 4) - 32)
 

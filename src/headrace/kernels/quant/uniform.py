@@ -1,4 +1,4 @@
-"""Types with evenly spaced levels and one scale for the whole block."""
+"""Dequantizers for types with evenly spaced levels and one scale per block."""
 
 from headrace.kernels.cpu.jit.primitives import Address, Quad, Run, half, quads, two_words, where
 from headrace.kernels.cpu.jit.values import Values

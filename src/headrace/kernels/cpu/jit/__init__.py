@@ -1,0 +1,1 @@
+"""A tracing JIT: Python functions whose operators emit LLVM IR."""

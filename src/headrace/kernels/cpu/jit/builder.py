@@ -1,4 +1,4 @@
-"""Writing native functions in Python. Arguments are 64-bit counts and addresses, and nothing checks them."""
+"""Control flow, integers and compilation. Every argument is a 64-bit word, and nothing checks it."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -12,19 +12,20 @@ from llvmlite import ir
 
 I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 
+T = TypeVar("T")  # a record's field: the value that Python stores, or the `Word` that traced code loads
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 def _operator(instruction: str, *condition: str) -> Callable[["Word", "Word | int"], "Word"]:
     def apply(left: "Word", right: "Word | int") -> "Word":
-        return Word(left.code, getattr(left.code, instruction)(*condition, left.value, _plain(right)))
+        return Word(left.code, getattr(left.code, instruction)(*condition, left.value, _to_ir(right)))
 
     return apply
 
 
 @dataclass(frozen=True)
 class Word:
-    """A count, an address or a condition, whose arithmetic writes instructions instead of happening."""
+    """A traced 64-bit count, address or condition. Its operators emit instructions."""
 
     code: "Builder"
     value: ir.Value
@@ -35,17 +36,15 @@ class Word:
     __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
 
     def at_most(self, bound: "Word | int") -> "Word":
-        return (self < bound).choose(self, bound)
+        return (self < bound).select(self, bound)
 
     def at_least(self, bound: int) -> "Word":
-        return (self > bound).choose(self, bound)
+        return (self > bound).select(self, bound)
 
-    def choose(self, chosen: "Word | int", other: "Word | int") -> "Word":
-        """By this condition."""
-        return Word(self.code, self.code.select(self.value, _plain(chosen), _plain(other)))
+    def select(self, if_true: "Word | int", if_false: "Word | int") -> "Word":
+        return Word(self.code, self.code.select(self.value, _to_ir(if_true), _to_ir(if_false)))
 
-    def in_parts_of(self, size: "Word") -> "Word":
-        """How many that makes, the last perhaps smaller."""
+    def ceil_div(self, size: "Word") -> "Word":
         return (self + size - 1) // size
 
     def to(self, type: ir.Type) -> ir.Value:
@@ -58,33 +57,33 @@ class Word:
         self.code.store(value, self.to(value.type), align=1)
 
     def __getitem__(self, index: "Word | int") -> "Word":
-        """Of the 64-bit words at this address."""
+        """Load from the array of words at this address."""
         return Word(self.code, (self + index * 8).load(I64))
 
     def __setitem__(self, index: "Word | int", value: "Word | int") -> None:
-        (self + index * 8).store(_plain(value))
+        (self + index * 8).store(_to_ir(value))
 
     def record(self, kind: type[Record]) -> Record:
-        """The named tuple of words at this address."""
+        """Load a named tuple of words from this address."""
         fields: Any = kind
         return cast(Record, fields._make(self[index] for index in range(len(fields._fields))))
 
     def acquire(self, index: int) -> "Word":
-        """Read a word, and with it see all that its writer did before."""
+        """Load a word with acquire ordering."""
         return Word(self.code, self.code.load_atomic((self + index * 8).to(I64), "acquire", 8))
 
     def release(self, index: "Word | int", value: "Word | int") -> None:
-        self.code.store_atomic(_plain(value), (self + index * 8).to(I64), "release", 8)
+        self.code.store_atomic(_to_ir(value), (self + index * 8).to(I64), "release", 8)
 
-    def increase(self, index: "Word | int", step: "Word | int") -> "Word":
-        """Atomically. Gives what the word held before."""
+    def fetch_add(self, index: "Word | int", step: "Word | int") -> "Word":
+        """Add atomically, and return the old value."""
         place = (self + index * 8).to(I64)
-        return Word(self.code, self.code.atomic_rmw("add", place, _plain(step), "acq_rel"))
+        return Word(self.code, self.code.atomic_rmw("add", place, _to_ir(step), "acq_rel"))
 
 
 @dataclass(frozen=True)
 class Ints:
-    """The 32-bit integers at an address."""
+    """An array of int32."""
 
     address: Word
 
@@ -93,11 +92,11 @@ class Ints:
         return Word(code, code.sext((self.address + index * 4).load(I32), I64))
 
     def __setitem__(self, index: Word | int, value: Word | int) -> None:
-        (self.address + index * 4).store(self.address.code.trunc(_plain(value), I32))
+        (self.address + index * 4).store(self.address.code.trunc(_to_ir(value), I32))
 
 
 class Builder(ir.IRBuilder):  # type: ignore[misc]
-    """The body of a function."""
+    """Emits the body of a function."""
 
     def variable(self, first: ir.Value) -> ir.Value:
         with self.goto_entry_block():
@@ -106,7 +105,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return place
 
     def stack_words(self, count: int) -> Word:
-        """The address of so many on the stack, which start as zeros."""
+        """Allocate zeroed words on the stack, and return their address."""
         return Word(self, self.ptrtoint(self.variable(ir.ArrayType(I64, count)(None)), I64))
 
     def when(self, condition: Word) -> AbstractContextManager[None]:
@@ -131,39 +130,39 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             yield (index := Word(self, self.load(counter)))
             self.store((index + step).value, counter)
 
-    def run(self, function: Word | int, *arguments: Word | int) -> Word:
-        """Call the function at that address."""
-        target = self.inttoptr(_plain(function), _signature(len(arguments)).as_pointer())
-        return Word(self, self.call(target, list(map(_plain, arguments))))
+    def call_at(self, function: Word | int, *arguments: Word | int) -> Word:
+        """Call a JIT function by its address."""
+        target = self.inttoptr(_to_ir(function), _signature(len(arguments)).as_pointer())
+        return Word(self, self.call(target, list(map(_to_ir, arguments))))
 
     def extern(self, name: str, result: ir.Type, *arguments: ir.Value, **options: Any) -> ir.Value:
-        """Call a function of LLVM's or of the C library's."""
+        """Call an LLVM intrinsic or a function of the C library."""
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(function, arguments, **options)
 
 
 class JitFunction:
-    """A function, compiled for this processor. Python lets go of its lock during a call."""
+    """A function compiled for this CPU. `call` releases the GIL."""
 
-    def __init__(self, write: Callable[..., Word | None], *settings: object) -> None:
-        """`write` takes the settings, the body and the arguments, and gives the result if there is one."""
-        arity, module = write.__code__.co_argcount - len(settings) - 1, ir.Module()
+    def __init__(self, trace: Callable[..., Word | None], *settings: object) -> None:
+        """`trace(*settings, builder, *arguments)` emits the body and returns the result, if any."""
+        arity, module = trace.__code__.co_argcount - len(settings) - 1, ir.Module()
         code = Builder(ir.Function(module, _signature(arity), "main").append_basic_block())
-        result = write(*settings, code, *(Word(code, argument) for argument in code.function.args))
-        code.ret(_plain(0 if result is None else result))
+        result = trace(*settings, code, *(Word(code, argument) for argument in code.function.args))
+        code.ret(_to_ir(0 if result is None else result))
         self._engine = _compile(module)  # owns the machine code
         self.address: int = self._engine.get_function_address("main")
         self.call = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)(self.address)
 
 
-def jit(write: Callable[..., Word | None]) -> Callable[..., JitFunction]:
-    """Compile it when it is first asked for with these settings. The code lasts as long as the process."""
-    return cache(partial(JitFunction, write))
+def jit(trace: Callable[..., Word | None]) -> Callable[..., JitFunction]:
+    """Make `f(*settings)` return a `JitFunction`, compiled once and kept for the life of the process."""
+    return cache(partial(JitFunction, trace))
 
 
 @cache
-def has(feature: str) -> bool:
+def cpu_has(feature: str) -> bool:
     return bool(llvm.get_host_cpu_features().get(feature))
 
 
@@ -171,7 +170,7 @@ def _signature(arity: int) -> ir.FunctionType:
     return ir.FunctionType(I64, [I64] * arity)
 
 
-def _plain(number: Word | int) -> ir.Value:
+def _to_ir(number: Word | int) -> ir.Value:
     return number.value if isinstance(number, Word) else I64(number)
 
 
@@ -190,6 +189,3 @@ def _compile(module: ir.Module) -> llvm.ExecutionEngine:
     engine = llvm.create_mcjit_compiler(parsed, machine)
     engine.finalize_object()
     return engine
-
-
-T = TypeVar("T")  # what Python puts there, or the `Word` that native code finds

@@ -1,3 +1,5 @@
+"""Traced int32 and float32 arithmetic, on scalars and vectors."""
+
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,16 +8,18 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from headrace.kernels.cpu.jit.builder import F32, I8, I16, I32, Builder, Word, has
+from headrace.kernels.cpu.jit.builder import F32, I8, I16, I32, Builder, Word, cpu_has
 
-QUADS = 8  # of a run
+QUADS = 8  # groups of four values in a run of 32
+MAX_LANES = 16  # float32 values in the widest register
+ELEMENTS = {torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16, torch.int8: I8}
 
-Known = int | float | np.ndarray
+Constant = int | float | np.ndarray
 
 
-def _operator(on_ints: str, on_floats: str = "") -> Callable[["Values", "Values | Known"], "Values"]:
-    def apply(left: "Values", right: "Values | Known") -> "Values":
-        a, b = _alike(left, right)
+def _operator(on_ints: str, on_floats: str = "") -> Callable[["Values", "Values | Constant"], "Values"]:
+    def apply(left: "Values", right: "Values | Constant") -> "Values":
+        a, b = promote(left, right)
         return Values(left.code, getattr(left.code, on_floats if a.is_float else on_ints)(a.value, b.value))
 
     return apply
@@ -23,7 +27,7 @@ def _operator(on_ints: str, on_floats: str = "") -> Callable[["Values", "Values 
 
 @dataclass(frozen=True)
 class Values:
-    """An int32 or a float32, or a vector of them. In a decoder: one for the run, or one for each quad."""
+    """An int32, a float32 or a vector of them. In a dequantizer, a vector has a lane for each quad."""
 
     code: Builder
     value: ir.Value
@@ -34,8 +38,7 @@ class Values:
     __truediv__ = _operator("sdiv", "fdiv")
 
     def __lt__(self, bound: int) -> "Values":
-        """A condition for `where`."""
-        return Values(self.code, self.code.icmp_signed("<", *(side.value for side in _alike(self, bound))))
+        return Values(self.code, self.code.icmp_signed("<", *(side.value for side in promote(self, bound))))
 
     @property
     def is_vector(self) -> bool:
@@ -45,15 +48,15 @@ class Values:
     def is_float(self) -> bool:
         return bool(getattr(self.value.type, "element", self.value.type) == F32)
 
-    def converted(self, instruction: str, element: ir.Type) -> "Values":
+    def cast(self, instruction: str, element: ir.Type) -> "Values":
         type = ir.VectorType(element, self.value.type.count) if self.is_vector else element
         return Values(self.code, getattr(self.code, instruction)(self.value, type))
 
-    def spread(self, lanes: int = QUADS) -> "Values":
+    def splat(self, lanes: int = QUADS) -> "Values":
         if self.is_vector:
             return self
         one = self.code.insert_element(ir.VectorType(self.value.type, 1)(None), self.value, I32(0))
-        return Values(self.code, picked(self.code, [0] * lanes, one))
+        return Values(self.code, shuffle(self.code, [0] * lanes, one))
 
 
 def for_quads(element: ir.Type) -> ir.VectorType:
@@ -61,37 +64,32 @@ def for_quads(element: ir.Type) -> ir.VectorType:
 
 
 def as_float(pattern: Values) -> Values:
-    """The float32 that has these bits."""
-    return pattern.converted("bitcast", F32)
+    """Reinterpret int32 bits as float32."""
+    return pattern.cast("bitcast", F32)
 
 
-def picked(code: Builder, lanes: Iterable[int], first: ir.Value, second: ir.Value = None) -> ir.Value:
-    """Those lanes of a vector, or of two laid end to end."""
+def shuffle(code: Builder, lanes: Iterable[int], first: ir.Value, second: ir.Value = None) -> ir.Value:
+    """Select lanes from a vector, or from the concatenation of two."""
     numbers = list(map(int, lanes))
     return code.shuffle_vector(first, second or first, ir.VectorType(I32, len(numbers))(numbers))
 
 
-def _alike(left: Values, right: Values | Known) -> list[Values]:
-    """Both as floats if either is one, and both as vectors if either is."""
+def promote(left: Values, right: Values | Constant) -> list[Values]:
+    """Give both operands one type: float if either is, and a vector if either is."""
     if isinstance(right, np.ndarray):
         right = Values(left.code, for_quads(I32)(right.tolist()))
     elif not isinstance(right, Values):
         right = Values(left.code, (F32 if isinstance(right, float) else I32)(right))
     pair = [left, right]
     if left.is_float != right.is_float:
-        pair = [side if side.is_float else side.converted("sitofp", F32) for side in pair]
+        pair = [side if side.is_float else side.cast("sitofp", F32) for side in pair]
     lanes = [side.value.type.count for side in pair if side.is_vector]
-    return [side.spread(lanes[0]) for side in pair] if lanes else pair
-
-
-# MERGED: Float32 arithmetic for native kernels, on one value or on a vector of them.
-WIDEST = 16  # lanes of a register
-ELEMENTS = {torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16, torch.int8: I8}
+    return [side.splat(lanes[0]) for side in pair] if lanes else pair
 
 
 @dataclass(frozen=True)
 class Floats:
-    """Numbers at an address, as float32: one at a time, or the `lanes` from an index on."""
+    """An array of `dtype`, accessed as float32: one value, or `lanes` values from the index on."""
 
     address: Word
     lanes: int = 0
@@ -101,17 +99,17 @@ class Floats:
         type = ir.VectorType(ELEMENTS[self.dtype], self.lanes) if self.lanes else ELEMENTS[self.dtype]
         stored = Values(self.address.code, (self.address + index * self.dtype.itemsize).load(type))
         if self.dtype == torch.bfloat16:
-            return as_float(stored.converted("zext", I32) << 16)
-        return stored.converted("sitofp" if self.dtype == torch.int8 else "fpext", F32)
+            return as_float(stored.cast("zext", I32) << 16)
+        return stored.cast("sitofp" if self.dtype == torch.int8 else "fpext", F32)
 
     def __setitem__(self, index: Word | int, values: Values | float) -> None:
-        values = _of(self.address.code, values, self.lanes).converted("fptrunc", ELEMENTS[self.dtype])
+        values = _as_values(self.address.code, values, self.lanes).cast("fptrunc", ELEMENTS[self.dtype])
         (self.address + index * self.dtype.itemsize).store(values.value)
 
 
 class Variable:
     def __init__(self, code: Builder, first: float, lanes: int = 0) -> None:
-        self._code, self._place = code, code.variable(_of(code, first, lanes).value)
+        self._code, self._place = code, code.variable(_as_values(code, first, lanes).value)
 
     @property
     def values(self) -> Values:
@@ -122,27 +120,27 @@ class Variable:
         self._code.store(values.value, self._place)
 
 
-def converts(dtype: torch.dtype) -> bool:
-    """Without an instruction for float16, LLVM calls a library that may not be there."""
-    return dtype in ELEMENTS and (dtype != torch.float16 or has("f16c") or has("neon"))
+def can_convert(dtype: torch.dtype) -> bool:
+    """Without a float16 instruction, LLVM would call a runtime library that may be missing."""
+    return dtype in ELEMENTS and (dtype != torch.float16 or cpu_has("f16c") or cpu_has("neon"))
 
 
 def lanes_for(width: int) -> int:
-    return math.gcd(width, WIDEST)
+    return math.gcd(width, MAX_LANES)
 
 
-def real(argument: Word) -> Values:
-    """What Python passed as a float."""
+def float_argument(argument: Word) -> Values:
+    """Recover a float32 that Python passed in a word."""
     return as_float(Values(argument.code, argument.code.trunc(argument.value, I32)))
 
 
-def applied(function: str, *arguments: Values) -> Values:
-    """A function of LLVM's or of the C library's."""
+def call_f32(function: str, *arguments: Values) -> Values:
+    """Call a scalar LLVM intrinsic or C library function."""
     code = arguments[0].code
     return Values(code, code.extern(function, F32, *(argument.value for argument in arguments)))
 
 
-def total_of(x: Values) -> Values:
+def reduce_add(x: Values) -> Values:
     add_up = f"llvm.vector.reduce.fadd.v{x.value.type.count}f32"
     return Values(x.code, x.code.extern(add_up, F32, F32(-0.0), x.value, fastmath=["reassoc"]))
 
@@ -151,14 +149,14 @@ def exceeds(x: Values, bound: Values) -> Word:
     return Word(x.code, x.code.fcmp_ordered(">", x.value, bound.value))
 
 
-def clamped(x: Values, least: float, most: float) -> Values:
-    """NaN stays as it is."""
+def clamp(x: Values, low: float, high: float) -> Values:
+    """NaN passes through."""
     code, value = x.code, x.value
-    for beyond, bound in (("<", F32(least)), (">", F32(most))):
+    for beyond, bound in (("<", F32(low)), (">", F32(high))):
         value = code.select(code.fcmp_ordered(beyond, value, bound), bound, value)
     return Values(code, value)
 
 
-def _of(code: Builder, values: Values | float, lanes: int) -> Values:
+def _as_values(code: Builder, values: Values | float, lanes: int) -> Values:
     values = values if isinstance(values, Values) else Values(code, F32(values))
-    return values.spread(lanes) if lanes else values
+    return values.splat(lanes) if lanes else values
