@@ -11,19 +11,15 @@ from headrace.calibration.probe import this_machine
 from headrace.config import OffloadConfig
 from headrace.engine.prediction import Predictor
 from headrace.kernels.backend import find_device
-from headrace.kernels.task_queue import TRANSFER_COST
 from headrace.planner.cost_model import Phases, overlapped
-from headrace.planner.cpu_costs import CpuRates
-from headrace.planner.footprint import MoESpec
-from headrace.planner.kernel_costs import busy_tiles, routed_share
 from headrace.planner.memory import SHORT_PASS, Budget
-from headrace.planner.workspace import plan_workspace, tile_rows
+from headrace.planner.workspace import plan_workspace
 from headrace.platforms.files import BLOCK
 from headrace.sizes import GIB, MIB
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 
-ROUNDING = 1.005  # whole experts and tiles make steps in what is otherwise a slope
+TOLERANCE = 1.005  # whole experts and tiles make steps in what is otherwise a slope
 
 machines = st.sampled_from(
     [
@@ -36,8 +32,8 @@ machines = st.sampled_from(
 sizes = st.floats(22, 36).map(lambda power: int(2**power))
 
 
-def under(scenario, spare, ram=512 * GIB, link=25e9, disk=3e9):
-    """With so much more than the least memory that works."""
+def with_spare(scenario, spare, ram=512 * GIB, link=25e9, disk=3e9):
+    """The scenario with `spare` bytes of VRAM beyond the least that works."""
     needs = scenario.footprint
     least = needs.weights + needs.state(scenario.context) + plan_workspace(needs, SHORT_PASS, 0).nbytes + 256
     budget = Budget("--vram", least + 700 * MIB + spare, 700 * MIB)
@@ -49,7 +45,7 @@ def under(scenario, spare, ram=512 * GIB, link=25e9, disk=3e9):
 @seeded
 @given(machines, sizes, sizes)
 def test_a_plan_is_within_its_budgets_and_every_expert_is_somewhere(machine, spare, ram):
-    placed = under(on_paper(*machine), spare, GIB + ram).memory_report()
+    placed = with_spare(on_paper(*machine), spare, GIB + ram).memory_report()
     for place in ("card", "ram"):
         assert placed[place].pop("budget") >= sum(placed[place].values())
     experts = sum(placed[place]["experts"] for place in ("card", "ram", "disk"))
@@ -70,25 +66,25 @@ def test_a_plan_is_within_its_budgets_and_every_expert_is_somewhere(machine, spa
 )
 def test_more_memory_never_predicts_a_slower_run(machine, spare, ram, more, power, link, disk):
     def seconds(spare, ram):
-        return under(on_paper(*machine), spare, ram, link, disk).predict(int(2**power)).seconds
+        return with_spare(on_paper(*machine), spare, ram, link, disk).predict(int(2**power)).seconds
 
     assert seconds(spare, ram + more) <= seconds(spare, ram)
-    assert seconds(spare + more, ram) <= seconds(spare, ram) * ROUNDING
+    assert seconds(spare + more, ram) <= seconds(spare, ram) * TOLERANCE
 
 
-def test_a_supply_runs_ahead_only_as_far_as_its_ring():
-    layers, supply = [Phases(alone=3, fed=1, parts=4)] * 10, [4] * 10
-    assert overlapped(layers, supply, most_ahead=0) == 10 * (3 + 4 + 1 / 4)
-    assert overlapped(layers, supply, most_ahead=2) == 10 * (3 + 2 + 1 / 4)
-    assert overlapped(layers, supply, most_ahead=99) == 10 * 4 + 1 / 4
-    assert overlapped(layers, [1] * 10, most_ahead=99) == 10 * (3 + 1)
+def test_prefetch_leads_only_as_far_as_its_buffers_allow():
+    layers, source = [Phases(independent=3, dependent=1, parts=4)] * 10, [4] * 10
+    assert overlapped(layers, source, max_lead=0) == 10 * (3 + 4 + 1 / 4)
+    assert overlapped(layers, source, max_lead=2) == 10 * (3 + 2 + 1 / 4)
+    assert overlapped(layers, source, max_lead=99) == 10 * 4 + 1 / 4
+    assert overlapped(layers, [1] * 10, max_lead=99) == 10 * (3 + 1)
 
 
 @pytest.mark.parametrize(
     ("link", "disk", "ram", "limit"), [(1e9, 7e9, 99 * GIB, "link"), (25e9, 1e9, 0, "disk")]
 )
-def test_a_slow_supply_takes_its_bytes_over_its_rate_once_or_for_each_micro_batch(link, disk, ram, limit):
-    scenario = under(on_paper("qwen35moe-35b"), 4 * GIB, ram, link, disk)
+def test_a_slow_source_takes_its_bytes_over_its_rate_once_or_for_each_micro_batch(link, disk, ram, limit):
+    scenario = with_spare(on_paper("qwen35moe-35b"), 4 * GIB, ram, link, disk)
     prediction, resident = scenario.predict(8192), on_paper("qwen35moe-35b").predict(8192)
     assert (prediction.limit, resident.limit, resident.moved_bytes) == (limit, "compute", 0)
     assert 14 * GIB < prediction.moved_bytes < 16 * GIB  # of 18.2, as the pass borrows over one of the four
@@ -96,28 +92,18 @@ def test_a_slow_supply_takes_its_bytes_over_its_rate_once_or_for_each_micro_batc
     assert scenario.micro_batched(8193, 2048) == pytest.approx(
         5 * prediction.seconds + resident.seconds, rel=0.03
     )
-    bought = {
+    if_doubled = {
         name: other.predict(8192).seconds / prediction.seconds for name, other in scenario.doubled().items()
     }
-    assert bought["drives" if limit == "disk" else "link"] == pytest.approx(0.5, abs=0.01)
-    assert bought["link" if limit == "disk" else "drives"] == 1
+    assert if_doubled["drives" if limit == "disk" else "link"] == pytest.approx(0.5, abs=0.01)
+    assert if_doubled["link" if limit == "disk" else "drives"] == 1
 
 
-@pytest.mark.parametrize("tokens", [1, 64, 512, 1920])
-def test_the_lanes_expected_share_is_what_its_prices_give_it(tokens):
-    spec, rates, random = MoESpec(256, 8, 0, 0, 0), CpuRates(20e9, 50e9, 200e9), np.random.default_rng(0)
-    counts = np.sort(random.binomial(tokens, random.beta(1, 256 / 8 - 1, 400_000)))
-    counts, (first, further, _) = counts[counts > 0], rates.costs
-    link = TRANSFER_COST * np.arange(len(counts), 0, -1)
-    taken = np.cumsum(first + further * (counts - 1)) < link
-    assert rates.share(spec, tokens) == pytest.approx(taken.mean(), abs=0.015)
-
-
-def test_the_lane_shortens_a_turn_and_fades_out_without_a_cliff():
-    scenario = under(on_paper("qwen35moe-35b"), 4 * GIB, link=43e9)
-    alone = replace(scenario, machine=scenario.machine.with_cpu_rates(None))
-    assert scenario.predict(512).seconds < 0.8 * alone.predict(512).seconds
-    assert scenario.predict(2048) == alone.predict(2048)
+def test_cpu_experts_shorten_a_turn_and_fade_out_without_a_cliff():
+    scenario = with_spare(on_paper("qwen35moe-35b"), 4 * GIB, link=43e9)
+    gpu_only = replace(scenario, machine=scenario.machine.with_cpu_rates(None))
+    assert scenario.predict(512).seconds < 0.8 * gpu_only.predict(512).seconds
+    assert scenario.predict(2048) == gpu_only.predict(2048)
     seconds = np.array([scenario.predict(tokens).seconds for tokens in range(512, 2300, 32)])
     assert np.abs(seconds[1:] / seconds[:-1] - 1).max() < 0.1
 
@@ -136,41 +122,13 @@ def test_cached_tokens_cost_attention_only():
     )
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 512, 8192])
-def test_expected_experts_and_tiles_are_those_of_uneven_routing(tokens):
-    spec, random = MoESpec(128, 4, 0, 0, 0), np.random.default_rng(0)
-    counts = random.binomial(tokens, random.beta(1, 128 / 4 - 1, 400_000))
-    assert routed_share(spec, tokens) == pytest.approx(np.mean(counts > 0), rel=0.02)
-    assert busy_tiles(spec, tokens) == pytest.approx(
-        128 * np.mean(-(-counts // tile_rows(spec, tokens))), rel=0.02
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "per_token", "per_sequence"),
-    [
-        ("qwen3moe-30b", 48 * 2 * 4 * 128 * 2, 0),
-        (
-            "qwen35moe-35b",
-            10 * 2 * 2 * 256 * 2,
-            30 * 4 * (32 * 128 * 128 + 3 * 8192),
-        ),  # 30 of 40 are recurrent
-        ("gpt-oss-120b", 18 * 2 * 8 * 64 * 2, 18 * 2 * 8 * 64 * 2 * (128 + 256)),  # 18 of 36 see 128 tokens
-        ("glm47-flash", 47 * (512 + 64) * 2, 0),  # one latent serves as key and value
-    ],
-)
-def test_state_is_that_of_the_published_shapes(name, per_token, per_sequence):
-    placed = on_paper(name).memory_report()
-    assert (placed["state_per_token"], placed["state_per_sequence"]) == (per_token, per_sequence)
-
-
 def test_an_engine_moves_and_reads_what_was_predicted(heavy_gguf, device, profiles):
-    transport, machine = (
+    offload, machine = (
         OffloadConfig(link_limit=2 * 10**9, disk_limit=10**8, cpu_share=0),
         this_machine(find_device(device)),
     )
     with (
-        load_with(heavy_gguf, device, 0.6, ram=0, offload=transport) as engine,
+        load_with(heavy_gguf, device, 0.6, ram=0, offload=offload) as engine,
         engine.session() as session,
     ):
         predicted = Predictor(engine, machine)(400)

@@ -10,7 +10,7 @@ from headrace.calibration.rates import PeakRates
 from headrace.planner.flops import FlopCounter
 
 
-def arithmetic_of(path):
+def count_flops(path):
     with headrace.load(path, device="cpu", context=4096) as engine:
         return FlopCounter(engine.model, engine.backend), engine.model
 
@@ -23,30 +23,28 @@ def test_one_token_costs_what_pytorch_counts_in_transformers(tiny, name):
         model(torch.tensor([[5]]))
     counts = counter.get_flop_counts()
     rotation = sum(sum(ops.values()) for module, ops in counts.items() if module.endswith("rotary_emb"))
-    arithmetic, _ = arithmetic_of(tiny.gguf(name))
-    assert (
-        arithmetic.gemm_flops(1, 1) + arithmetic.mixer_flops(range(1)) == counter.get_total_flops() - rotation
-    )
+    flops, _ = count_flops(tiny.gguf(name))
+    assert flops.gemm_flops(1, 1) + flops.mixer_flops(range(1)) == counter.get_total_flops() - rotation
 
 
 def test_a_window_layer_costs_no_more_past_its_window():
-    arithmetic, model = arithmetic_of(golden("gpt-oss").path)
-    one_key, window = arithmetic.mixer_flops(range(1)) // 2, model.layers[0].mixer.sight.window
-    assert arithmetic.mixer_flops(range(1000, 1002)) == one_key * (1001 + 1002 + 2 * window)
+    flops, model = count_flops(golden("gpt-oss").path)
+    one_key, window = flops.mixer_flops(range(1)) // 2, model.layers[0].mixer.sight.window
+    assert flops.mixer_flops(range(1000, 1002)) == one_key * (1001 + 1002 + 2 * window)
 
 
 def test_past_its_budget_sparse_attention_grows_by_its_indexer_alone():
-    arithmetic, _ = arithmetic_of(golden("qwen4exp").path)
+    flops, _ = count_flops(golden("qwen4exp").path)
     heads, size, block = 5, 32, 4
     assert (
-        arithmetic.mixer_flops(range(2000, 2001)) - arithmetic.mixer_flops(range(1000, 1001))
+        flops.mixer_flops(range(2000, 2001)) - flops.mixer_flops(range(1000, 1001))
         == 2 * heads * size * 1000 / block
     )
 
 
-def test_the_floor_is_the_longer_of_link_and_arithmetic(tiny_gguf, profiles):
-    baseline, (arithmetic, _) = HardwareBaseline("cpu"), arithmetic_of(tiny_gguf)
-    operations = arithmetic.gemm_flops(12, outputs=3) + arithmetic.mixer_flops(range(5, 17))
+def test_the_floor_is_the_longer_of_transfer_and_compute(tiny_gguf, profiles):
+    baseline, (flops, _) = HardwareBaseline("cpu"), count_flops(tiny_gguf)
+    operations = flops.gemm_flops(12, outputs=3) + flops.mixer_flops(range(5, 17))
     baseline.rates = PeakRates(pcie=1000, flops=operations / 2, int8_ops=1)
     with headrace.load(tiny_gguf, device="cpu", context=32) as engine:
         floors = [baseline.floor_seconds(engine, Workload(10, 2, 5), nbytes) for nbytes in (1000, 3000)]

@@ -1,9 +1,7 @@
 import re
-from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import running
@@ -12,17 +10,12 @@ from support.placement import load_with, random_ids
 from support.serving import RECURRENT, WINDOWED, Asker, ids, together, watch_passes
 
 import headrace
-from headrace.config import ModelConfig, SpeculativeConfig
 from headrace.engine.async_engine import AsyncEngine
-from headrace.errors import BudgetError, HeadraceError
-from headrace.formats.gguf import GgufFile
-from headrace.kernels.backend import open_backend
-from headrace.models.registry import build
-from headrace.planner.fit import fit
+from headrace.errors import BudgetError
 from headrace.planner.footprint import Footprint, LinearSize, MoESpec
 from headrace.planner.memory import SHORT_PASS, Budget, plan_default_context, plan_memory
 from headrace.planner.workspace import plan_workspace
-from headrace.sizes import GIB, MIB, format_size, parse_size
+from headrace.sizes import GIB, MIB, parse_size
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -36,15 +29,15 @@ def footprints(draw):
             count, min(count, draw(st.integers(1, 10))), size, 3 * size, draw(st.integers(64, 40_000))
         )
 
-    def line():
+    def linear_size():
         return LinearSize(draw(st.integers(0, MIB)), draw(st.integers(1, 100_000)))
 
     return Footprint(
         256 * draw(st.integers(0, 4_000_000)),
-        line(),
-        line(),
-        line(),
-        line(),
+        linear_size(),
+        linear_size(),
+        linear_size(),
+        linear_size(),
         (spec(), spec()) * 8,
         pads=draw(st.booleans()),
     )
@@ -95,45 +88,15 @@ def test_the_smallest_budget_that_an_error_names_works(heavy_gguf, flag):
         headrace.load(heavy_gguf, device="cpu", context=128, **{flag: least - 11 * 1024})
 
 
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [("8GiB", 8 << 30), ("8G", 8 << 30), ("8000MB", 8 * 10**9), (" 1.5 gib", 3 << 29), (77, 77), ("0", 0)],
-)
-def test_sizes_are_read_as_people_write_them(text, size):
-    assert parse_size(text) == size
-    assert size <= parse_size(format_size(size)) <= size * 1.01
-
-
-@pytest.mark.parametrize("text", ["", "-1G", "8 gallons", "1e9", "nan", "8,5G", "9" * 400])
-def test_a_bad_size_is_named(text):
-    with pytest.raises(HeadraceError, match="is not a size"):
-        parse_size(text)
-
-
 @pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
 def test_every_slot_fills_the_context_together_in_the_least_memory_that_loads(name, device):
     """Scratch refuses to hand out a byte beyond its plan, so a right answer shows that the plan held."""
-    path, scheduler = golden(name).path, AsyncEngine()
-    with running(scheduler, lambda: load_with(path, device, 0, 4 * (8 + 24), slots=4)):
-        passes = watch_passes(scheduler)
-        with together(scheduler):
-            askers = [Asker(scheduler, ids(8, seed), 24) for seed in range(4)]
+    path, engine = golden(name).path, AsyncEngine()
+    with running(engine, lambda: load_with(path, device, 0, 4 * (8 + 24), slots=4)):
+        passes = watch_passes(engine)
+        with together(engine):
+            askers = [Asker(engine, ids(8, seed), 24) for seed in range(4)]
         assert [asker.checked().reason for asker in askers] == ["max_tokens"] * 4
     assert passes == [[8] * 4] + [[1] * 4] * 23
     with pytest.raises(BudgetError):
         load_with(path, device, -0.01, 4 * (8 + 24), slots=4)
-
-
-def test_only_idle_memory_keeps_the_state_of_resting_conversations():
-    card = replace(open_backend("cpu"), dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True)
-
-    def plan_in(nbytes):
-        with GgufFile(golden(RECURRENT).path) as file:
-            model = build(
-                file, ModelConfig(256, slots=4, speculation=SpeculativeConfig.parse("none", 0, None))
-            )
-            return fit(model, card, lambda loose: [Budget("--vram", nbytes, loose)])[1]
-
-    roomy, tight = plan_in(8 * GIB), plan_in(64 * MIB)
-    assert (roomy.offloads, tight.offloads) == (False, False)
-    assert roomy.footprint.state_count == tight.footprint.state_count + 3

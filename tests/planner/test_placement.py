@@ -19,27 +19,27 @@ def planned(moe_specs, vram):
 @pytest.mark.parametrize("moe_specs", [MIXTURE, (DENSE,) * 40])
 @pytest.mark.parametrize("tokens", [1, 512, 16384])
 @pytest.mark.parametrize("room", [0, GIB, 3 * GIB, 9 * GIB])
-def test_the_split_counts_what_the_shelves_and_ram_lack(moe_specs, tokens, room):
+def test_the_placement_matches_what_the_expert_cache_and_ram_hold(moe_specs, tokens, room):
     plan = planned(moe_specs, 2 * GIB)
-    split, cache = place_experts(plan, room, tokens), bare_cache(moe_specs, range(plan.pool_bytes))
+    placement, cache = place_experts(plan, room, tokens), bare_cache(moe_specs, range(plan.pool_bytes))
     cache.end_at(plan.pool_bytes - (plan.workspace_for(tokens).nbytes if tokens > 1 else 0))
-    card = ram = disk = 0
-    for spec, shelf, first in zip(moe_specs, cache.layers, split.first_in_ram, strict=True):
-        kept = len(shelf.vacate(np.ones(spec.count, bool)))
-        card += kept * spec.expert_bytes
+    gpu = ram = disk = 0
+    for spec, layer, first in zip(moe_specs, cache.layers, placement.first_in_ram, strict=True):
+        kept = len(layer.evict_for(np.ones(spec.count, bool)))
+        gpu += kept * spec.expert_bytes
         ram += (spec.count - first) * spec.expert_bytes
         disk += max(0, first - kept) * spec.expert_bytes
-    assert split.ram_bytes == ram
-    assert (split.gpu_bytes, split.disk_bytes) == pytest.approx((card, disk), abs=2 * MIB)
+    assert placement.ram_bytes == ram
+    assert (placement.gpu_bytes, placement.disk_bytes) == pytest.approx((gpu, disk), abs=2 * MIB)
     assert min(room, plan.footprint.expert_bytes) - DENSE.expert_bytes < ram <= room
-    assert not disk or card + ram + disk == plan.footprint.expert_bytes  # none is held twice
+    assert not disk or gpu + ram + disk == plan.footprint.expert_bytes  # none is held twice
 
 
-def test_every_layer_has_a_like_share_in_ram():
+def test_every_layer_has_a_similar_share_in_ram():
     _, *firsts = place_experts(planned(MIXTURE, 2 * GIB), GIB).first_in_ram
     assert set(firsts) == {46, 47}  # a gibibyte is 17.07 rounds of 60 MiB
 
 
-def test_a_model_that_fits_the_card_takes_no_ram():
-    split = place_experts(planned(MIXTURE, 8 * GIB), 9 * GIB)
-    assert (split.gpu_bytes, split.ram_bytes, split.disk_bytes) == (3936 * MIB, 0, 0)
+def test_a_model_that_fits_the_gpu_takes_no_ram():
+    placement = place_experts(planned(MIXTURE, 8 * GIB), 9 * GIB)
+    assert (placement.gpu_bytes, placement.ram_bytes, placement.disk_bytes) == (3936 * MIB, 0, 0)

@@ -1,4 +1,4 @@
-"""The lane's native experts, against float64 on `gguf`'s values."""
+"""CPU experts, against float64 on the values that `gguf` dequantizes."""
 
 from types import SimpleNamespace
 
@@ -25,7 +25,7 @@ COUNT, TOP_K, TOKENS = 5, 2, 19
 
 
 def projections(rig, type, count, rows, width, affine):
-    """So many in one tensor, each with its float64 twin."""
+    """Yield `count` projections that share one tensor, each with its float64 reference."""
     data = rig.matrix(Layout(type, COUNT * count * rows, width)).data.numpy()
     tensor = SimpleNamespace(type=type, shape=(COUNT, count * rows, width), bytes=data, nbytes=data.nbytes)
     values = dequantize(data, type).reshape(COUNT, count, rows, width).astype(float)
@@ -33,30 +33,27 @@ def projections(rig, type, count, rows, width, affine):
         scale, bias = rig.random.normal(size=COUNT), rig.random.normal(size=(COUNT, rows))
         vectors = [Vector(scale.size, scale.copy), Vector(bias.size, bias.ravel)] if affine else []
 
-        def twin(expert, x, matrices=values[:, number], scale=scale, bias=bias):
+        def reference(expert, x, matrices=values[:, number], scale=scale, bias=bias):
             product = matrices[expert] @ x.numpy()
             return torch.tensor(product * scale[expert] + bias[expert] if affine else product)
 
-        yield Linear(Weight(tensor, rows, number * rows), *vectors), twin
+        yield Linear(Weight(tensor, rows, number * rows), *vectors), reference
 
 
-def answer(experts, x, asked, threads):
+def serve(experts, x, routing, threads):
     def addresses(tensor, count):
         return tensor.bytes.ctypes.data + tensor.nbytes // count * np.arange(count)
 
     cpu = torch.device("cpu")
-    desk, team = (
-        CpuExperts({0: experts}, [0], TOKENS, torch.zeros(1, 2), Pinner(cpu), addresses),
-        ThreadPool(threads),
-    )
-    box = desk.queue
-    box.inputs[:], box.experts[:], box.outputs[:] = x.flatten(), asked.flatten(), torch.nan
-    box.header[task_queue.REQUEST_ID], box.header[task_queue.TOKENS] = 1, TOKENS
-    with team.awake():
-        assert serve_request().call(team.address, desk.duty[1])
-    assert box.header[task_queue.REPLY_ID] == 1
-    assert box.header[task_queue.EXPERTS_COMPUTED] == len(set(asked.flatten().tolist()) - {NO_EXPERT})
-    return box.outputs.view(TOKENS, TOP_K, -1)
+    executor = CpuExperts({0: experts}, [0], TOKENS, torch.zeros(1, 2), Pinner(cpu), addresses)
+    queue, pool = executor.queue, ThreadPool(threads)
+    queue.inputs[:], queue.experts[:], queue.outputs[:] = x.flatten(), routing.flatten(), torch.nan
+    queue.header[task_queue.REQUEST_ID], queue.header[task_queue.TOKENS] = 1, TOKENS
+    with pool.awake():
+        assert serve_request().call(pool.address, executor.duty[1])
+    assert queue.header[task_queue.REPLY_ID] == 1
+    assert queue.header[task_queue.EXPERTS_COMPUTED] == len(set(routing.flatten().tolist()) - {NO_EXPERT})
+    return queue.outputs.view(TOKENS, TOP_K, -1)
 
 
 @pytest.mark.parametrize(
@@ -76,14 +73,14 @@ def test_experts_are_as_exact_as_float16_with_any_threads(activation, types, wid
         strict=True,
     )
     experts = Experts(COUNT, TOP_K, activation, list(linears))
-    x, asked = 3 * rig.normal(torch.float32, TOKENS, width), rig.routing(TOKENS, COUNT, TOP_K)
-    x[1], x[2, 7], x[3, 5], asked[4::3, 0] = 0, 1000, torch.nan, NO_EXPERT
-    ours = answer(experts, x, asked, threads=1)
-    for (token, choice), expert in np.ndenumerate(asked.numpy()):
+    x, routing = 3 * rig.normal(torch.float32, TOKENS, width), rig.routing(TOKENS, COUNT, TOP_K)
+    x[1], x[2, 7], x[3, 5], routing[4::3, 0] = 0, 1000, torch.nan, NO_EXPERT
+    ours = serve(experts, x, routing, threads=1)
+    for (token, choice), expert in np.ndenumerate(routing.numpy()):
         if expert == NO_EXPERT or token == 3:
             assert ours[token, choice].isnan().all()
         else:
             gates = gate[0](expert, x[token]) if gated else None
-            right = down(expert, apply_activation(activation, gates, up(expert, x[token])))
-            assert (ours[token, choice] - right).norm() <= TOLERANCES[torch.float16] * right.norm()
-    assert torch.equal(answer(experts, x, asked, threads=3).nan_to_num(), ours.nan_to_num())
+            expected = down(expert, apply_activation(activation, gates, up(expert, x[token])))
+            assert (ours[token, choice] - expected).norm() <= TOLERANCES[torch.float16] * expected.norm()
+    assert torch.equal(serve(experts, x, routing, threads=3).nan_to_num(), ours.nan_to_num())

@@ -1,4 +1,6 @@
-"""The CPU's native forms. `test_kernels.py` runs every case on the CPU, but cannot tell who answered."""
+"""The native CPU kernels. The general kernel tests cannot tell whether one ran or fell back."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,10 +23,10 @@ def norm_of_heads(rig, weighted):
 
 
 def store_float32(rig):
-    cells = attention.filled_kv(rig, np.arange(710), 3, 20, quantized=False)
+    kv = attention.filled_kv(rig, np.arange(710), 3, 20, quantized=False)
     x = rig.normal(torch.float32, 3, 3, 32)[..., :20]
-    rig.kernels.store_kv(x, rig.tensor(np.array([7, NO_INDEX, 708]), torch.int64), cells)
-    return cells.values.half(), None
+    rig.kernels.store_kv(x, rig.tensor(np.array([7, NO_INDEX, 708]), torch.int64), kv)
+    return kv.values.half(), None
 
 
 def attend_across_a_chunks_edge(rig):
@@ -60,11 +62,11 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kernel", "case"), CASES, ids=[f"{kernel} {case.name}" for kernel, case in CASES])
-def test_a_native_form_matches_float64(kernel, case, monkeypatch):
-    form, made = NATIVE_KERNELS[kernel], []
+def test_a_native_kernel_matches_float64(kernel, case, monkeypatch):
+    prepare, made = NATIVE_KERNELS[kernel], []
 
     def watched(*arguments):
-        made.append(form(*arguments))
+        made.append(prepare(*arguments))
         return made[-1]
 
     monkeypatch.setitem(NATIVE_KERNELS, kernel, watched)
@@ -72,11 +74,13 @@ def test_a_native_form_matches_float64(kernel, case, monkeypatch):
     assert made and all(made)
 
 
-def test_threads_change_no_bit():
-    def answers(threads):
+def test_threads_change_no_bit(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+
+    def outputs(threads):
         torch.set_num_threads(threads)
         return [case.run(Rig(backend))[0] for _, case in CASES]
 
     backend = open_backend("cpu")
-    assert all(map(torch.equal, answers(1), answers(3)))
+    assert all(map(torch.equal, outputs(1), outputs(3)))
     assert backend.kernels.launcher.pool.size == 3

@@ -1,4 +1,4 @@
-"""Both compilations of every decoder, bit for bit against `gguf`."""
+"""Every dequantizer, compiled by LLVM and by Triton, bit for bit against `gguf`."""
 
 import ast
 import sys
@@ -27,7 +27,7 @@ def blocks_of(type, count):
 
 
 def patterns(values):
-    """The bits, with every NaN alike."""
+    """The bit patterns, with all NaNs made equal."""
     return np.where(np.isnan(values), np.float32(np.nan), values).view(np.uint32)
 
 
@@ -45,12 +45,12 @@ every_type = pytest.mark.parametrize("type", QUANT_FORMATS, ids=lambda type: typ
 
 
 @every_type
-def test_llvm_decodes_exactly(type):
+def test_llvm_dequantizes_exactly(type):
     assert_exact(open_backend("cpu"), type, 1024, 768)
 
 
 @every_type
-def test_triton_decodes_exactly(type, triton_backend):
+def test_triton_dequantizes_exactly(type, triton_backend):
     assert_exact(triton_backend, type, 208 if type.block_values == 256 else 96, 768)
 
 
@@ -65,7 +65,7 @@ print({type.name: (type.value, *gguf.GGML_QUANT_SIZES[type]) for type in gguf.GG
 """
 
 
-def test_the_types_and_their_slow_decoders_are_those_of_current_llama_cpp(tmp_path):
+def test_the_types_and_their_reference_dequantizers_match_current_llama_cpp(tmp_path):
     """Its own copy of `gguf` is newer than the released one, which lacks Q1_0 and Q2_0."""
     blocks, files = (
         {type.name: blocks_of(type, 512) for type in QUANT_FORMATS},
@@ -75,8 +75,8 @@ def test_the_types_and_their_slow_decoders_are_those_of_current_llama_cpp(tmp_pa
     table = llama_cpp.run(sys.executable, "-c", _BY_LLAMA_CPP, llama_cpp.source() / "gguf-py", *files)
     ours = {type.name: (type.value, type.block_values, type.block_bytes) for type in Type}
     assert ast.literal_eval(table) | {"Q8_1": ours["Q8_1"]} == ours  # it keeps an old size for that one
-    with np.errstate(all="ignore"), np.load(files[1]) as right:
+    with np.errstate(all="ignore"), np.load(files[1]) as expected:
         for type in QUANT_FORMATS:
             np.testing.assert_array_equal(
-                patterns(dequantize(blocks[type.name], type)), patterns(right[type.name])
+                patterns(dequantize(blocks[type.name], type)), patterns(expected[type.name])
             )
