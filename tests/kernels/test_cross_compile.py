@@ -1,11 +1,13 @@
-"""Kernels for cards that are not here: they compile, and fit in shared memory.
+"""The kernels compile for GPUs that are not present, and fit in their shared memory.
 
-Every tile shape is compiled for each GeForce target. For time's sake the quant types, which have the same
-tiles, take turns among them. `pytest -m thorough` compiles everything for every card.
+Every tile shape is compiled for each GeForce target. To save time, the quant types, which share their tiles,
+are divided among the targets. `pytest -m thorough` compiles everything for every GPU.
 """
 
+import importlib
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +16,7 @@ import pytest
 
 from headrace.bench.kernel_checks.cases import BY_TYPE, CASES
 from headrace.bench.kernel_checks.moe import experts
-from headrace.kernels.gpu import triton_kernels
+from headrace.kernels import gpu
 from headrace.kernels.gpu.launcher import Kernel
 from headrace.kernels.gpu.tiles import GEFORCE_SHARED_BYTES
 from headrace.kernels.operands import MAX_GEMV_TOKENS
@@ -22,10 +24,10 @@ from headrace.kernels.operands import MAX_GEMV_TOKENS
 SCRIPT = Path(__file__).parents[1] / "support" / "cross_compile.py"
 GEFORCE = (86, 89, 120)
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10} | dict.fromkeys(GEFORCE, GEFORCE_SHARED_BYTES)
-KERNELS = {"spin"} | {
+KERNELS = {
     name
-    for part in triton_kernels.TritonKernels.__mro__
-    for name, value in vars(sys.modules[part.__module__]).items()
+    for module in pkgutil.walk_packages(gpu.__path__, f"{gpu.__name__}.")
+    for name, value in vars(importlib.import_module(module.name)).items()
     if isinstance(value, Kernel)
 }
 
@@ -45,13 +47,13 @@ def test_every_tile_shape(capability):
     assert assert_all_fit(capability, [case for case in CASES if case not in BY_TYPE]) == KERNELS
 
 
-@pytest.mark.parametrize("turn", range(len(GEFORCE)))
-def test_every_type(turn):
-    """In the experts' products, which decode both to float16 and by way of float32."""
+@pytest.mark.parametrize("target", range(len(GEFORCE)))
+def test_every_type(target):
+    """In the grouped GEMMs, which dequantize both directly to float16 and through float32."""
     cases = [
         case for case in BY_TYPE if case.problem is experts and case.settings["tokens"] > MAX_GEMV_TOKENS
     ]
-    assert "expert_up" in assert_all_fit(GEFORCE[turn], cases[turn :: len(GEFORCE)])
+    assert "expert_up_kernel" in assert_all_fit(GEFORCE[target], cases[target :: len(GEFORCE)])
 
 
 @pytest.mark.thorough

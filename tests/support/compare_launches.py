@@ -17,7 +17,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from headrace.bench.kernel_checks.cases import CASES
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
-from headrace.kernels.gpu.launcher import Kernel, bundle, compile_only, generation, kernel, take_turn
+from headrace.kernels.gpu.launcher import Kernel, compile_only, kernel, pack_args, pdl_wait, sm_major
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.gpu.triton_kernels import TritonKernels
 from headrace.progress import silent
@@ -25,15 +25,15 @@ from headrace.progress import silent
 
 @kernel(varying=["varying"], unaligned=["unaligned"])
 def every_argument(pointer, unaligned, optional, count, varying, scale, pair, SIZE: tl.constexpr):
-    take_turn()
+    pdl_wait()
     tl.store(pointer + tl.arange(0, SIZE), (count + varying) * scale + tl.load(unaligned) + tl.load(pair[0]))
 
 
 def vary_each_argument():
     """With the values that Triton compiles a special binary for, and some that it does not."""
     x = torch.zeros(64)
-    usual = [x, x, None, 32, 32, 0.5, bundle(x, 3), 16]
-    others = [[x[4:], x[1:]], [x[1:]], [x], [48, 17, 1, 1 << 31], [1, 17], [1.0], [bundle(x[1:], 3)], []]
+    usual = [x, x, None, 32, 32, 0.5, pack_args(x, 3), 16]
+    others = [[x[4:], x[1:]], [x[1:]], [x], [48, 17, 1, 1 << 31], [1, 17], [1.0], [pack_args(x[1:], 3)], []]
     every_argument[(3, 2)](*usual)
     for place, values in enumerate(others):
         for value in values:
@@ -61,7 +61,7 @@ def note_loading(module, function, name, files, hash):
 
 def launch_both_ways(self, grid, *arguments, warps=4, stages=3):
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    self._compiler[grid](*arguments, **options, launch_pdl=self._takes_turns and generation() >= 9)
+    self._compiler[grid](*arguments, **options, launch_pdl=self._uses_pdl and sm_major() >= 9)
     compiler, self._compiler = self._compiler, None  # so that only Headrace's path can succeed
     launch(self, grid, *arguments, warps=warps, stages=stages)
     self._compiler = compiler

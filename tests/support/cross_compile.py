@@ -1,4 +1,4 @@
-"""Compile every configuration of every kernel for a card that is not here: `cross_compile.py 86 0 1 2`.
+"""Compile every configuration of every kernel for a GPU that is not present: `cross_compile.py 86 0 1 2`.
 
 The check's cases of those numbers are launched as usual, so the compiler gets the alignment hints of a real
 launch, on which the use of shared memory depends. Prints a JSON line for each binary, with its bytes of
@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from headrace.bench.kernel_checks.cases import CASES, Case
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
-from headrace.kernels.gpu.int8 import spin
+from headrace.kernels.gpu.int8 import mma_loop_kernel
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.gpu.triton_kernels import TritonKernels
 
@@ -52,7 +52,7 @@ def resources(binary):
 
 def probe(rig):
     for dtype in (torch.float16, torch.int8):
-        spin[(1,)](torch.ones(128, 128, dtype=dtype), torch.empty(128, 128), 1, warps=8)
+        mma_loop_kernel[(1,)](torch.ones(128, 128, dtype=dtype), torch.empty(128, 128), 1, warps=8)
 
 
 if __name__ == "__main__":

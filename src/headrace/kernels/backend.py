@@ -1,4 +1,4 @@
-"""A device, with the kernels and number formats that serve it."""
+"""Selects a device, with its kernels and activation dtypes."""
 
 import re
 from contextlib import AbstractContextManager, nullcontext
@@ -18,31 +18,31 @@ from headrace.kernels.reference import Kernels
 class Backend:
     device: torch.device
     kernels: Kernels
-    # Activations. Normalised values and attention's are bounded, and get the more exact 16-bit format.
-    # What a feed-forward network makes of them is not: real experts pass float16's 65,504.
+    # Normalized activations and attention's are bounded, so they use the more precise 16-bit `dtype`. A
+    # feed-forward network's are not: real experts exceed float16's 65,504, so they use `ffn_dtype`.
     dtype: torch.dtype
     ffn_dtype: torch.dtype
-    tensor_cores: bool  # products need whole tiles, and gain by weights expanded to 16 bits
-    int8_gemm: bool = False  # long passes multiply quantised weights in int8; on a CPU, only to mirror a card
+    tensor_cores: bool  # GEMMs are padded to whole tiles, and gain from weights dequantized to 16 bits
+    int8_gemm: bool = False  # long passes multiply quantized weights in int8; a CPU only emulates this
 
     def uses_int8(self, *layouts: Layout) -> bool:
-        """Whether a long pass multiplies by these in int8. Floats, as routers are, keep their digits."""
+        """Whether a long pass multiplies these weights in int8. Float weights, like routers', never are."""
         return self.int8_gemm and not any(layout.type in FLOAT_DTYPES for layout in layouts)
 
     def forward_scope(self, tokens: int) -> AbstractContextManager[None]:
-        """Around a pass."""
+        """Wraps a forward pass, so that the CPU's thread pool stays awake during a decode step."""
         if isinstance(self.kernels, CpuKernels) and tokens <= MAX_GEMV_TOKENS:
             return self.kernels.launcher.decode_step()
         return nullcontext()
 
     def activate(self) -> None:
-        """Triton launches on the calling thread's current card."""
+        """Makes this the calling thread's current GPU, which is where Triton launches."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
 
 def find_device(name: str) -> torch.device:
-    """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` is the CPU only if there is no GPU, not if it is unusable."""
+    """Parses `auto`, `cpu`, `cuda` or `cuda:N`. With an unusable GPU, `auto` is an error, not the CPU."""
     if name == "auto":
         name = "cuda" if count_gpus() else "cpu"
     if name == "cpu":
@@ -50,20 +50,20 @@ def find_device(name: str) -> torch.device:
     match = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", name)
     if not match:
         raise HeadraceError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    index, cards = int(match[1] or 0), count_gpus()
-    if index >= cards:
+    index, gpus = int(match[1] or 0), count_gpus()
+    if index >= gpus:
         build = "" if torch.version.cuda else f", and PyTorch {torch.__version__} is built without CUDA"
-        raise HeadraceError(f"device {name} does not exist: {cards} NVIDIA cards were found{build}")
+        raise HeadraceError(f"device {name} does not exist: {gpus} NVIDIA GPUs were found{build}")
     check_architecture(index)
     return torch.device("cuda", index)
 
 
 def open_backend(name: str, products: str = "fp16") -> Backend:
-    """`products` is `fp16`, `int8`, or `auto` for what the card is measured to favour."""
+    """`products` is the GEMM precision: `fp16`, `int8`, or `auto` to time both on the GPU and choose."""
     if products not in ("auto", "fp16", "int8"):
         raise HeadraceError(f"unknown products {products!r}; use auto, fp16 or int8")
     if (device := find_device(name)).type == "cuda":
-        return _card_backend(device, products)
+        return _gpu_backend(device, products)
     floats = torch.float32, torch.float32
     return Backend(device, CpuKernels(), *floats, tensor_cores=False, int8_gemm=products == "int8")
 
@@ -73,14 +73,12 @@ def gpu_spec(device: torch.device) -> GpuSpec:
     return GpuSpec(properties.multi_processor_count, hopper=properties.major == 9)
 
 
-def _card_backend(device: torch.device, products: str) -> Backend:
+def _gpu_backend(device: torch.device, products: str) -> Backend:
     check_toolchain()
-    from headrace.kernels.gpu.int8 import WORTHWHILE_GAIN, integer_gain
+    from headrace.kernels.gpu.int8 import MIN_INT8_SPEEDUP, int8_speedup
     from headrace.kernels.gpu.triton_kernels import TritonKernels
 
     kernels = TritonKernels(gpu_spec(device), device)
     torch.cuda.set_device(device)
-    int8_gemm = (
-        integer_gain(kernels.gpu, device) > WORTHWHILE_GAIN if products == "auto" else products == "int8"
-    )
-    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True, int8_gemm=int8_gemm)
+    int8 = int8_speedup(kernels.gpu, device) > MIN_INT8_SPEEDUP if products == "auto" else products == "int8"
+    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True, int8_gemm=int8)

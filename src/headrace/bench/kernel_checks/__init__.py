@@ -1,1 +1,1 @@
-"""`headrace check`: small problems for each kernel, solved on the device and in float64."""
+"""`headrace check`: small test cases for each kernel, run on the device and against a float64 reference."""

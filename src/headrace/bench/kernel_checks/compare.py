@@ -1,4 +1,4 @@
-"""Every kernel against its float64 reference, on this device."""
+"""Compares every kernel on a device with its float64 reference."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend, open_backend
 from headrace.progress import Progress, silent
 
-# Of the largest value, by the coarsest format that a case computes in: four roundings of a 16-bit one,
-# and for float32 the error that a sum of a thousand terms gathers.
+# Relative to the largest value, by the least precise dtype that a case computes in: four rounding errors for
+# 16 bits, and for float32 the error that a sum of a thousand terms accumulates.
 TOLERANCES = {torch.float16: 4 * 2**-11, torch.bfloat16: 4 * 2**-8, torch.float32: 1e-5, None: 0.0}
 
 
@@ -37,13 +37,12 @@ def check_kernels(device: str, progress: Progress = silent) -> Iterator[Outcome]
 
 
 def check(case: Case, backend: Backend) -> Outcome:
-    """Run the case twice on the same seeded inputs: once on the device, and once as the reference."""
-    got, precision = case.run(Rig(backend))
-    right, _ = case.run(Rig(backend, reference=True))
-    return Outcome(
-        case.problem.__name__, case.name, _error(got.cpu().double(), right.double()), TOLERANCES[precision]
-    )
+    """Runs the case on the same seeded inputs on the device and in the reference."""
+    actual, precision = case.run(Rig(backend))
+    expected, _ = case.run(Rig(backend, reference=True))
+    error = _error(actual.cpu().double(), expected.double())
+    return Outcome(case.problem.__name__, case.name, error, TOLERANCES[precision])
 
 
-def _error(got: Tensor, right: Tensor) -> float:
-    return float((got - right).abs().max() / right.abs().max())
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).abs().max() / expected.abs().max())

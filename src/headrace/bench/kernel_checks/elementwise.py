@@ -1,4 +1,4 @@
-"""Problems for the kernels that treat each token alone."""
+"""Cases for the per-token kernels, including hyper-connections."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ def rms_norm(rig: Rig, rows: int, width: int) -> Result:
 
 
 def gated_norm(rig: Rig, gate: str) -> Result:
-    """Evenly spaced rows, a weight that covers three of them, and a gate before or after."""
+    """Strided rows, a weight that covers three of them, and a gate before or after."""
     x, gates = rig.normal(rig.dtype, 8, 3, 160)[..., :96], {gate: rig.normal(rig.dtype, 8, 3, 96)}
     out = rig.poisoned(rig.dtype, 8, 3, 112)[..., 16:]
     rig.kernels.rms_norm(x, rig.normal(torch.float32, 3 * 96), 0.1, out, **gates)
@@ -46,34 +46,62 @@ def activate(rig: Rig, activation: Activation) -> Result:
     return out, rig.ffn_dtype
 
 
-def peaks(rig: Rig) -> Result:
+def block_max(rig: Rig) -> Result:
     x, out = rig.normal(torch.float32, 3, 10 * LOGIT_BLOCK + 5) - 9, rig.poisoned(torch.float32, 3, 11)
     x[0, 0], x[1, 3 * LOGIT_BLOCK + 1], x[2, -1] = torch.nan, torch.inf, -torch.inf
     rig.kernels.block_max(x, out)
     return out.nan_to_num(9, -99, -99), torch.float32
 
 
-def leaders(rig: Rig, width: int) -> Result:
-    """Rows that are spread out, full of ties, highest in a few neighbours, and not finite."""
+def topk(rig: Rig, width: int) -> Result:
+    """Rows that are spread out, full of ties, largest in one cluster, and not finite."""
     values = rig.random.standard_normal((4, width)) - 3
-    values[1], values[2, 5 : 2 * TOP_LOGITS], values[3, -1] = (
-        values[1].round(),
-        4 + values[0, : 2 * TOP_LOGITS - 5],
-        np.inf,
-    )
-    x, peaks = rig.tensor(values, torch.float32), rig.poisoned(torch.float32, 4, -(-width // LOGIT_BLOCK))
-    ids, out = (
-        rig.tensor(np.full((4, TOP_LOGITS), -1), torch.int32),
-        rig.poisoned(torch.float32, 4, TOP_LOGITS),
-    )
-    rig.kernels.block_max(x, peaks)
-    rig.kernels.topk(x, peaks, ids, out)
+    values[1], values[3, -1] = values[1].round(), np.inf
+    values[2, 5 : 2 * TOP_LOGITS] = 4 + values[0, : 2 * TOP_LOGITS - 5]
+    x, maxima = rig.tensor(values, torch.float32), rig.poisoned(torch.float32, 4, -(-width // LOGIT_BLOCK))
+    ids = rig.tensor(np.full((4, TOP_LOGITS), -1), torch.int32)
+    out = rig.poisoned(torch.float32, 4, TOP_LOGITS)
+    rig.kernels.block_max(x, maxima)
+    rig.kernels.topk(x, maxima, ids, out)
     return torch.cat([ids[:3], out[:3], out[3:].isnan()]), None
 
 
 def rope(rig: Rig, size: int, pairs: int, adjacent: bool) -> Result:
     x = rig.normal(rig.dtype, 5, 3, 32 + size)
-    positions = rig.tensor(np.array([0, 1, 77, 4096, 131071]), torch.int64)
+    positions = rig.tensor([0, 1, 77, 4096, 131071], torch.int64)
     frequencies = rig.tensor(1e6 ** -np.linspace(0, 1, pairs), torch.float32).float()
     rig.kernels.rope(x[..., 32:], positions, frequencies, 1.25, adjacent)
     return x, rig.dtype
+
+
+def hc_read(rig: Rig) -> Result:
+    (x, gates), out = rig.normal(rig.dtype, 2, 5, 3, 608), rig.poisoned(rig.dtype, 5, 608)
+    rig.kernels.hc_read(x, gates, out)
+    return out, rig.dtype
+
+
+def hc_write(rig: Rig) -> Result:
+    """The gates are stored beside the streams, and must not change."""
+    x = rig.normal(torch.float32, 5, 3, 624)
+    rig.kernels.hc_write(x[..., :608], rig.normal(torch.float32, 5, 608), x[:, 0, 608:611])
+    return x, torch.float32
+
+
+def similarity_gate(rig: Rig) -> Result:
+    (queries, keys), out = rig.normal(rig.dtype, 2, 5, 3, 608), rig.poisoned(torch.float32, 5, 3, 608)
+    rig.kernels.similarity_gate(queries, keys, rig.normal(torch.float32, 5, 608), out)
+    return out, torch.float32
+
+
+def hc_weights(rig: Rig, streams: int, width: int) -> Result:
+    scales, biases = rig.normal(torch.float32, 2, width)
+    out = rig.poisoned(torch.float32, 5, 3 + width)[:, 3:]
+    rig.kernels.hc_weights(rig.normal(torch.float32, 5, width), scales, biases, streams, 1e-3, 3, out)
+    return out, torch.float32
+
+
+def hc_mix(rig: Rig, mixed: bool) -> Result:
+    """The weights are stored beside the streams, and must not change."""
+    x, out = rig.normal(torch.float32, 5, 3 * 608 + 16), rig.poisoned(torch.float32, 5, 608)
+    rig.kernels.hc_mix(x[:, :-16].unflatten(1, (3, -1)), x[:, -16:-13], x[:, -9:] if mixed else None, out)
+    return torch.cat([x, out], 1), torch.float32

@@ -1,16 +1,18 @@
+"""Cases for MoE routing and grouped GEMM."""
+
 from typing import Any
 
 import numpy as np
 import torch
 
-from headrace.bench.kernel_checks.gemm import random_affine
+from headrace.bench.kernel_checks.gemm import random_affine, random_int8_rows
 from headrace.bench.kernel_checks.rig import Result, Rig
 from headrace.formats.types import Type
 from headrace.kernels.operands import (
     GATELESS,
-    NO_AFFINE,
     NO_INDEX,
     Activation,
+    ExpertMatrices,
     Gating,
     Layout,
     TileWindow,
@@ -37,27 +39,21 @@ def route_by_id(rig: Rig) -> Result:
 
 
 def sort(rig: Rig, tokens: int, count: int, top_k: int) -> Result:
-    choices = rig.routing(tokens, count, top_k)
-    cells = np.where(np.arange(tokens) < tokens - tokens // 5, 0, NO_INDEX)
-    rig.kernels.mask_padding(choices, rig.tensor(cells, torch.int64))
-    tiling = rig.tiling(choices, count)
+    routed = rig.routing(tokens, count, top_k)
+    kv_indices = np.where(np.arange(tokens) < tokens - tokens // 5, 0, NO_INDEX)
+    rig.kernels.mask_padding(routed, rig.tensor(kv_indices, torch.int64))
+    tiling = rig.tiling(routed, count)
     tiles = int(tiling.first_tile[-1])
     rows = tiling.token_of_row[: tiles * tiling.tile_rows]
-    parts = (
-        tiling.first_tile,
-        tiling.counts,
-        tiling.expert_of_tile[:tiles],
-        rows,
-        tiling.row_of_pair.flatten(),
-    )
-    return torch.cat(parts), None
+    tables = tiling.first_tile, tiling.counts, tiling.expert_of_tile[:tiles]
+    return torch.cat([*tables, rows, tiling.row_of_pair.flatten()]), None
 
 
 def experts(rig: Rig, type: Type, tokens: int) -> Result:
     return _experts(rig, "swiglu", tokens, (type, type, type), affine=False)
 
 
-def long_sums(rig: Rig, tiles: int) -> Result:
+def long_reduction(rig: Rig, tiles: int) -> Result:
     tokens, layout = tiles * 128, Layout(Type.BF16, 48, 2048)
     tiling = rig.tiling(rig.tensor(np.zeros((tokens, 1)), torch.int32), 1)
     x, out = rig.normal(rig.ffn_dtype, tokens, layout.width), rig.poisoned(rig.ffn_dtype, tokens, layout.rows)
@@ -66,7 +62,7 @@ def long_sums(rig: Rig, tiles: int) -> Result:
 
 
 def mixed_experts(rig: Rig, activation: Activation, tokens: int) -> Result:
-    """With scales and biases, and a type of its own for each matrix."""
+    """Experts with scales and biases, and a different type for each matrix."""
     types = (Type.F16, Type.F16, Type.BF16) if tokens >= 128 else (Type.Q8_0, Type.Q5_0, Type.Q4_0)
     return _experts(rig, activation, tokens, types, affine=True)
 
@@ -74,21 +70,42 @@ def mixed_experts(rig: Rig, activation: Activation, tokens: int) -> Result:
 def _experts(rig: Rig, activation: Activation, tokens: int, types: tuple[Type, ...], affine: bool) -> Result:
     """Up, down and combine, over two groups of experts and windows of two tiles."""
     count, top_k, width, tiles = 4, 2, 256, 2
-    stacks = rig.expert_matrices(count, *(Layout(type, width, width) for type in types))
-    stacks = [
-        stack._replace(affine=random_affine(rig, count, width) if affine else NO_AFFINE) for stack in stacks
-    ]
+    projections = rig.expert_matrices(count, *(Layout(type, width, width) for type in types))
+    if affine:
+        projections = [each._replace(affine=random_affine(rig, count, width)) for each in projections]
     tiling = rig.tiling(rig.routing(tokens, count, top_k), count)
     x, weights = rig.normal(rig.dtype, tokens, width), rig.normal(torch.float32, tokens, top_k)
     out = rig.normal(torch.float32, tokens, width)
     for group in (range(3), range(3, count)):
-        gate, up, down = (
-            stack._replace(addresses=stack.addresses[group.start : group.stop]) for stack in stacks
-        )
+        ids = slice(group.start, group.stop)
+        gate, up, down = (each._replace(addresses=each.addresses[ids]) for each in projections)
         for skip in range(0, len(tiling.expert_of_tile), tiles):
             window = TileWindow(tiling, group, skip, tiles)
-            hidden, answers = rig.poisoned(rig.ffn_dtype, 2, tiles * tiling.tile_rows, width)
+            hidden, outputs = rig.poisoned(rig.ffn_dtype, 2, tiles * tiling.tile_rows, width)
             rig.kernels.expert_up(x, activation, None if activation == GATELESS else gate, up, window, hidden)
-            rig.kernels.expert_down(hidden, down, window, answers)
-            rig.kernels.combine(answers, weights, window, out)
+            rig.kernels.expert_down(hidden, down, window, outputs)
+            rig.kernels.combine(outputs, weights, window, out)
     return out, rig.coarsest
+
+
+def dequantize_experts(rig: Rig, type: Type) -> Result:
+    matrices, _ = rig.expert_matrices(3, Layout(type, 21, 256), Layout(type, 21, 256))
+    matrices.addresses[1] = -1 << 40  # offloaded, and must not be read
+    out = rig.normal(torch.float32, 3, 21, 256)
+    rig.kernels.dequantize_experts(matrices, rig.tensor([2, 0, 1], torch.int32), out)
+    return out, None
+
+
+def int8_experts(rig: Rig, gated: bool) -> Result:
+    count, width, layout = 4, 256, Layout(Type.I8, 96, 256)
+    store = random_int8_rows(rig, 2 * count * layout.rows, width).view(torch.uint8).flatten()
+    addresses = rig.tensor(rig.random.permutation(2 * count).reshape(count, 2) * layout.nbytes, torch.int64)
+    first, second = (ExpertMatrices(layout, store, column) for column in addresses.unbind(1))
+    tiling = rig.tiling(rig.routing(360, count, 2), count)
+    window, rows = TileWindow(tiling, range(count), 0, len(tiling.expert_of_tile)), len(tiling.token_of_row)
+    hidden, outputs = rig.poisoned(torch.float32, 2, rows, layout.rows)
+    activation: Activation = "swiglu" if gated else "squared_relu"
+    x = random_int8_rows(rig, 360, width)
+    rig.kernels.expert_up(x, activation, first if gated else None, second, window, hidden)
+    rig.kernels.expert_down(random_int8_rows(rig, rows, width), first, window, outputs)
+    return torch.cat([hidden, outputs], 1)[tiling.row_of_pair.flatten() % rows], torch.float32

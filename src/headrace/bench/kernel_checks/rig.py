@@ -1,9 +1,10 @@
-"""Seeded operands for a kernel, on a device or as float64 for the reference."""
+"""Creates seeded operands for a kernel, on a device or in float64 for the reference."""
 
 from functools import cache
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from headrace.formats.types import Type, dequantize, quantize
@@ -24,11 +25,11 @@ from headrace.runner.moe import empty_tiling
 from headrace.sizes import MIB
 
 Result = tuple[Tensor, torch.dtype | None]
-"""A kernel's output, and the coarsest format on the way to it; `None` if it must be exact."""
+"""A kernel's output, and the least precise dtype used to compute it; `None` if it must be exact."""
 
 
 class Rig:
-    """Values are rounded to the device's formats on both sides, so that only the arithmetic differs."""
+    """Rounds inputs to the device's dtypes for the reference too, so that only the arithmetic differs."""
 
     def __init__(self, backend: Backend, *, reference: bool = False) -> None:
         self.dtype, self.ffn_dtype = backend.dtype, backend.ffn_dtype
@@ -38,26 +39,30 @@ class Rig:
         self.random = np.random.default_rng(0)
         self._reference = reference
 
-    def tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
-        tensor = torch.tensor(values).to(self.device, dtype)
+    def tensor(self, values: ArrayLike, dtype: torch.dtype) -> Tensor:
+        tensor = torch.tensor(np.asarray(values)).to(self.device, dtype)
         return tensor.double() if self._reference and dtype.is_floating_point else tensor
+
+    def zeros(self, dtype: torch.dtype, *shapes: int | tuple[int, ...]) -> list[Tensor]:
+        return [self.tensor(np.zeros(shape), dtype) for shape in shapes]
 
     def normal(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return self.tensor(self.random.standard_normal(shape), dtype)
 
     def poisoned(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        """An output, in which anything left unwritten shows."""
+        """An output filled with NaN, which reveals any element left unwritten."""
         return self.tensor(np.full(shape, np.nan), dtype)
 
-    def slices(self, *spans: SequenceSlice) -> SliceTable:
-        table = self.tensor(np.array(spans), torch.int32)
-        return SliceTable(table, max(span.tokens for span in spans), spans[0] if len(spans) == 1 else None)
+    def slices(self, *rows: tuple[int, ...]) -> SliceTable:
+        """Each row is a `SequenceSlice`: row, tokens, kv_start, past, source, target."""
+        table, slices = self.tensor(rows, torch.int32), list(map(SequenceSlice._make, rows))
+        return SliceTable(table, max(seq.tokens for seq in slices), slices[0] if len(slices) == 1 else None)
 
     def matrix(self, layout: Layout) -> Matrix:
         return Matrix(layout, self.tensor(self._weights(layout), torch.uint8))
 
     def expert_matrices(self, count: int, *layouts: Layout) -> list[ExpertMatrices]:
-        """Experts' matrices, scattered over one store."""
+        """Matrices for `count` experts, scattered over one buffer."""
         stride = max(aligned(layout.nbytes) for layout in layouts)
         addresses = self.random.permutation(count * len(layouts)).reshape(count, -1) * stride
         store = np.zeros(addresses.size * stride, np.uint8)
@@ -67,7 +72,7 @@ class Rig:
         return [ExpertMatrices(layout, memory, table[:, column]) for column, layout in enumerate(layouts)]
 
     def routing(self, tokens: int, count: int, top_k: int) -> Tensor:
-        """Uneven routing, in which nobody chooses expert 1."""
+        """Unbalanced routing, in which expert 1 gets no tokens."""
         scores = self.random.standard_normal((tokens, count)) + self.random.standard_normal(count)
         scores[:, 1] = np.inf
         return self.tensor(np.sort(scores.argsort()[:, :top_k]), torch.int32)
@@ -88,7 +93,7 @@ class Rig:
 
 @cache
 def _likely_blocks(type: Type) -> np.ndarray:
-    """Random bytes, keeping the blocks whose values are of a size that models have."""
+    """Blocks of random bytes, filtered to those whose weights have a realistic magnitude."""
     shape = (1 << 21) // type.block_values, type.block_bytes
     blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""The product with one matrix."""
+"""Dense GEMM, with split-K for small shapes."""
 
 import torch
 import triton.language as tl
@@ -6,81 +6,80 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
-from headrace.kernels.gpu.dequantize import Decodings
-from headrace.kernels.gpu.launcher import blocks, kernel, take_turn
-from headrace.kernels.gpu.products import SWIZZLE, finished, product, row_starts, shape_of
-from headrace.kernels.gpu.tiles import GpuSpec
+from headrace.kernels.gpu.context import GpuContext
+from headrace.kernels.gpu.dequant import row_starts
+from headrace.kernels.gpu.gemv import fused_gemv
+from headrace.kernels.gpu.launcher import cdiv, kernel, pdl_wait
+from headrace.kernels.gpu.matmul import SWIZZLE, epilogue, matmul, tile_args
 from headrace.kernels.operands import DEQUANTIZED_TYPES, NO_AFFINE, Affine, LinearArgs, Matrix
-from headrace.kernels.reference import ProductKernels
 
 
-class CardLinear(ProductKernels):
-    gpu: GpuSpec
-    decodings: Decodings
+def linear(ctx: GpuContext, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = NO_AFFINE) -> None:
+    layout, count, rows = matrix.layout, x.shape[0], out.shape[-1]
+    dequantized = layout.type == DEQUANTIZED_TYPES[x.dtype]
+    tile, tokens = tiles.linear_tile(ctx.gpu, layout, dequantized, count)
+    if tokens < 16:
+        fused_gemv(ctx, x, [LinearArgs(matrix, out, affine)])
+        return
+    shape, heads = tile_args(tile, layout, tokens), layout.rows // rows
+    programs, steps = cdiv(count, tokens) * cdiv(rows, tile.rows), cdiv(layout.width, shape[-1])
+    # If there are too few tiles to fill the GPU, split the reduction as well.
+    split_k = tile == tiles.QUANT and x.dim() == 2 and rows <= tiles.SPLIT_K_ROWS
+    target, epilogue_args, splits = out, affine, max(1, 4 * ctx.gpu.processors // programs) if split_k else 1
+    if (split_steps := cdiv(steps, splits)) < steps:
+        target = out.new_empty(count, cdiv(steps, split_steps), rows, dtype=torch.float32)
+        epilogue_args = NO_AFFINE
+    linear_kernel[programs, heads, cdiv(steps, split_steps)](
+        x, x.stride(0), x.stride(-2), matrix.data, *epilogue_args, target, target.stride(0),
+        target.stride(-2), count, rows, split_steps, *ctx.quant_args(layout), *shape, warps=tile.warps,
+        stages=tile.stages,
+    )  # fmt: skip
+    if target is not out:
+        reduce_split_k_kernel[count, cdiv(rows, 256)](
+            target, *affine, out, out.stride(0), target.shape[1], rows, 256
+        )
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, affine: Affine = NO_AFFINE) -> None:
-        layout, count, rows = matrix.layout, x.shape[0], out.shape[-1]
-        plain = layout.type == DEQUANTIZED_TYPES[x.dtype]
-        tile, tokens = tiles.linear_tile(self.gpu, layout, plain, count)
-        if tokens < 16:
-            self.fused_gemv(x, [LinearArgs(matrix, out, affine)])
-            return
-        shape, heads = shape_of(tile, layout, tokens), layout.rows // rows
-        programs, steps = blocks(count, tokens) * blocks(rows, tile.rows), blocks(layout.width, shape[-1])
-        # Too few tiles to fill the card share out the steps of their sums as well.
-        splits = tile == tiles.DECODING and x.dim() == 2 and rows <= tiles.SHARED_SUMS_ROWS
-        target, finish, parts = out, affine, max(1, 4 * self.gpu.processors // programs) if splits else 1
-        if (share := blocks(steps, parts)) < steps:
-            target, finish = out.new_empty(count, blocks(steps, share), rows, dtype=torch.float32), NO_AFFINE
-        linear[programs, heads, blocks(steps, share)](
-            x, x.stride(0), x.stride(-2), matrix.data, *finish, target, target.stride(0), target.stride(-2),
-            count, rows, share, *self.decodings.of(layout), *shape,
-            warps=tile.warps, stages=tile.stages,
-        )  # fmt: skip
-        if target is not out:
-            add_up[count, blocks(rows, 256)](target, *affine, out, out.stride(0), target.shape[1], rows, 256)
 
-
-@kernel(varying=["tokens", "share"], unaligned=["scale", "bias"])
-def linear(
+@kernel(varying=["tokens", "split_steps"], unaligned=["scale", "bias"])
+def linear_kernel(
     x: tensor, token_stride: tensor, head_stride: tensor, matrix: tensor, scale: tensor, bias: tensor,
     out: tensor, out_token_stride: tensor, out_head_stride: tensor, tokens: tensor, rows: tensor,
-    share: tensor, grid: tensor, DECODER: constexpr, VALUES: constexpr, BYTES: constexpr,
+    split_steps: tensor, grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tiles, heads, parts. `rows` are those of one head.
+    """Grid: tiles, heads, splits. `rows` is per head.
 
-    A part is a `share` of the steps, and is stored as a head would be.
+    A split covers `split_steps` of the reduction, and is stored as a head would be.
     """
     ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
     across, work, head = tl.cdiv(rows, ROWS), tl.program_id(0), tl.program_id(1)
     tile, block = tl.swizzle2d(work // across, work % across, tl.cdiv(tokens, TOKENS), across, SWIZZLE)
     row = block * ROWS + tl.arange(0, ROWS)
     token = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    # If all of a plain tile's padding repeated one token, every processor would queue for the same lines.
-    taken = (token.to(tl.int32) % tokens).to(tl.int64) if TOKENS >= 64 else tl.minimum(token, tokens - 1)
-    inputs = x + head * head_stride + taken * token_stride
+    # Padding wraps around: if it repeated one token, every SM would contend for the same cache lines.
+    source = (token.to(tl.int32) % tokens).to(tl.int64) if TOKENS >= 64 else tl.minimum(token, tokens - 1)
+    inputs = x + head * head_stride + source * token_stride
     first = head * rows
-    take_turn()
+    pdl_wait()
     starts = row_starts(matrix, first + row, first + rows, ROW_BYTES)
-    part = tl.program_id(2)
-    start, stop = part * share * STEP, tl.minimum((part + 1) * share * STEP, WIDTH)
-    total = product(starts, inputs, start, stop, grid, DECODER, VALUES, BYTES, WIDTH, STEP)
-    out += (head + part) * out_head_stride + token[None, :] * out_token_stride + row[:, None]
+    split = tl.program_id(2)
+    start, stop = split * split_steps * STEP, tl.minimum((split + 1) * split_steps * STEP, WIDTH)
+    total = matmul(starts, inputs, start, stop, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    out += (head + split) * out_head_stride + token[None, :] * out_token_stride + row[:, None]
     inside = (row[:, None] < rows) & (token[None, :] < tokens)
-    tl.store(out, finished(total, scale, bias, 0, first + row, first + rows), inside)
+    tl.store(out, epilogue(total, scale, bias, 0, first + row, first + rows), inside)
 
 
 @kernel(varying=["count"], unaligned=["scale", "bias"])
-def add_up(
-    parts: tensor, scale: tensor, bias: tensor, out: tensor, out_stride: tensor, count: tensor, rows: tensor,
+def reduce_split_k_kernel(
+    splits: tensor, scale: tensor, bias: tensor, out: tensor, out_stride: tensor, count: tensor, rows: tensor,
     ROWS: constexpr,
 ) -> None:  # fmt: skip
-    """The parts of `linear`'s sums, in order. Grid: tokens, blocks of rows."""
-    take_turn()
+    """Sums the splits of `linear_kernel`, in order. Grid: tokens, blocks of rows."""
+    pdl_wait()
     token, row = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     total = tl.zeros((ROWS, 1), tl.float32)
-    for part in tl.range(token * count, (token + 1) * count, loop_unroll_factor=4):
-        total += tl.load(parts + part * rows + row[:, None], row[:, None] < rows)
-    total = finished(total, scale, bias, 0, row, rows)
+    for split in tl.range(token * count, (token + 1) * count, loop_unroll_factor=4):
+        total += tl.load(splits + split * rows + row[:, None], row[:, None] < rows)
+    total = epilogue(total, scale, bias, 0, row, rows)
     tl.store(out + token * out_stride + row[:, None], total, row[:, None] < rows)

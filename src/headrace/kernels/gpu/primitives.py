@@ -1,7 +1,7 @@
-"""What decoders are written in, for a card: the names of `cpu/tracing.py` again.
+"""The primitives that dequantizers are written in, for Triton. `cpu/jit/primitives.py` has the same names.
 
-A run belongs to one thread, which holds its quads in registers. The compiler then knows each quad's number,
-and drops whatever depends only on that.
+One thread handles a run of 32 values, and holds its quads (four codes in an int32) in registers. Each quad's
+index is then a compile-time constant, and the compiler folds whatever depends only on it.
 """
 
 import triton
@@ -13,13 +13,13 @@ from headrace.kernels.gpu.launcher import INTERPRETED
 
 @triton.jit
 def permute(low: tensor, high: tensor, choices: tensor) -> tensor:
-    """Four of these eight bytes, named by the four lowest nibbles of `choices`."""
+    """PTX's `prmt`: four of these eight bytes, indexed by the four lowest nibbles of `choices`."""
     if INTERPRETED:
         both = tl.cast(high, tl.int64) << 32 | tl.cast(low, tl.int64) & 0xFFFFFFFF
-        chosen = both >> (choices & 7) * 8 & 255
+        selected = both >> (choices & 7) * 8 & 255
         for byte in tl.static_range(1, 4):
-            chosen |= (both >> (choices >> 4 * byte & 7) * 8 & 255) << 8 * byte
-        return chosen.to(tl.int32)
+            selected |= (both >> (choices >> 4 * byte & 7) * 8 & 255) << 8 * byte
+        return selected.to(tl.int32)
     return tl.inline_asm_elementwise(
         "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, choices], tl.int32, True, 1
     )
@@ -32,7 +32,7 @@ def half(at: tensor) -> tensor:
 
 @triton.jit
 def bits(at: tensor, shift: tensor, count: constexpr) -> tensor:
-    """For a plain load of a byte, the compiler would deal a tensor core's columns out in another way."""
+    """Inline PTX, since a plain byte load makes the compiler choose another tensor core layout."""
     if INTERPRETED:
         byte = tl.load(at).to(tl.int32)
     else:
@@ -60,36 +60,36 @@ def aligned_words(at: tensor) -> tl.tuple:
 
 
 @triton.jit
-def _picked(words: tl.tuple, index: tensor) -> tensor:
-    chosen = words[0]
+def _select(words: tl.tuple, index: tensor) -> tensor:
+    selected = words[0]
     for number in tl.static_range(1, len(words)):
-        chosen = tl.where(index == number, words[number], chosen)
-    return chosen
+        selected = tl.where(index == number, words[number], selected)
+    return selected
 
 
 @triton.jit
-def _moved(words: tl.tuple, moves: tensor, by: constexpr, count: constexpr) -> tl.tuple:
-    moved = (tl.where(moves, words[by], words[0]),)
+def _shift_words(words: tl.tuple, condition: tensor, by: constexpr, count: constexpr) -> tl.tuple:
+    shifted = (tl.where(condition, words[by], words[0]),)
     for number in tl.static_range(1, count):
-        moved += (tl.where(moves, words[number + by], words[number]),)  # type: ignore[assignment]
-    return moved
+        shifted += (tl.where(condition, words[number + by], words[number]),)  # type: ignore[assignment]
+    return shifted
 
 
 @triton.jit
 def quads(at: tensor, index: tensor, count: constexpr) -> tensor:
-    """Shifted out of aligned reads of 16 bytes: the L1 cache is slow to serve many narrow ones."""
+    """Unaligned quads, shifted out of aligned 16-byte loads: the L1 cache serves many narrow loads slowly."""
     address = at.to(tl.int64)
     skew, words = address.to(tl.int32), aligned_words(address & -16)
     if count > 4:
         words += aligned_words((address & -16) + 16)
     words += aligned_words(address + (4 * count - 1) & -16)
-    words = _moved(_moved(words, skew & 8 > 0, 2, count + 2), skew & 4 > 0, 1, count + 1)
-    return permute(_picked(words[:-1], index), _picked(words[1:], index), 0x3210 + 0x1111 * (skew & 3))
+    words = _shift_words(_shift_words(words, skew & 8 > 0, 2, count + 2), skew & 4 > 0, 1, count + 1)
+    return permute(_select(words[:-1], index), _select(words[1:], index), 0x3210 + 0x1111 * (skew & 3))
 
 
 @triton.jit
 def aligned_quads(at: tensor, quad: tensor) -> tensor:
-    return _picked(aligned_words(at) + aligned_words(at + 16), quad)
+    return _select(aligned_words(at) + aligned_words(at + 16), quad)
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def _word_of(number: constexpr, index: constexpr) -> tensor:
 
 @triton.jit
 def level(levels: constexpr, packed: tensor, upper: tensor) -> tensor:
-    """All eight nibbles are looked up, once for the two quads that share them."""
+    """Looks up all eight nibbles, once for the two quads that share them."""
     within, side = packed & 0x77777777, packed >> 1 & 0x44444444 | 0x32103210
     first, last = four_levels(levels, within, side), four_levels(levels, within >> 16, side >> 16)
     return permute(first, last, 0x6420 + 0x1111 * upper)
@@ -123,7 +123,7 @@ def level(levels: constexpr, packed: tensor, upper: tensor) -> tensor:
 
 @triton.jit
 def point(grid: tensor, index: tensor) -> tensor:
-    """For a plain load, the compiler would share a run's quads out among threads."""
+    """Inline PTX, since a plain load makes the compiler spread a run's quads over threads."""
     if INTERPRETED:
         return tl.load(grid + index)
     return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [grid + index], tl.int32, True, 1)
@@ -131,7 +131,7 @@ def point(grid: tensor, index: tensor) -> tensor:
 
 @triton.jit
 def wide_point(grid: tensor, index: tensor, quad: tensor) -> tensor:
-    """Two quads make the same load, which the compiler does once."""
+    """Two quads issue the same load, which the compiler merges."""
     at = grid + index * 2
     if INTERPRETED:
         return tl.load(at + quad % 2)
@@ -142,30 +142,18 @@ def wide_point(grid: tensor, index: tensor, quad: tensor) -> tensor:
 
 
 @triton.jit
-def with_signs(sizes: tensor, signs: tensor, quad: tensor) -> tensor:
-    """No size is 0, so no byte carries into the next."""
+def with_signs(magnitudes: tensor, signs: tensor, quad: tensor) -> tensor:
+    """No magnitude is 0, so negation never carries into the next byte."""
     negative = (signs >> quad * 4 & 15) * 0x204081 & 0x01010101
-    return (sizes ^ negative * 255 ^ -0x7F7F7F80) + negative
+    return (magnitudes ^ negative * 255 ^ -0x7F7F7F80) + negative
 
 
 @triton.jit
-def where(condition: tensor, chosen: tensor, other: tensor) -> tensor:
-    return tl.where(condition, chosen, other)
+def where(condition: tensor, selected: tensor, other: tensor) -> tensor:
+    return tl.where(condition, selected, other)
 
 
 PRIMITIVES = (
-    half,
-    bits,
-    word,
-    two_words,
-    quads,
-    aligned_words,
-    aligned_quads,
-    as_half,
-    as_float,
-    level,
-    point,
-    wide_point,
-    with_signs,
-    where,
-)
+    half, bits, word, two_words, quads, aligned_words, aligned_quads,
+    as_half, as_float, level, point, wide_point, with_signs, where,
+)  # fmt: skip

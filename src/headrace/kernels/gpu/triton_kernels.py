@@ -1,40 +1,75 @@
-"""The reference's methods again, each launching its Triton kernels."""
+"""The `Kernels` interface on a GPU."""
 
-import torch
-
-from headrace.kernels.gpu.attention.flash import CardAttention
-from headrace.kernels.gpu.attention.indexer import CardIndexer
-from headrace.kernels.gpu.attention.kv_store import CardCaches
-from headrace.kernels.gpu.attention.sparse import CardSparse
-from headrace.kernels.gpu.compression import CardCompression
-from headrace.kernels.gpu.dequantize import Decodings
-from headrace.kernels.gpu.elementwise import CardRows
-from headrace.kernels.gpu.expansion import CardExpansion
-from headrace.kernels.gpu.few import CardFewTokens
-from headrace.kernels.gpu.gemm import CardLinear
-from headrace.kernels.gpu.hyper_connections import CardStreams
-from headrace.kernels.gpu.moe.cpu_experts import CardDelegating
-from headrace.kernels.gpu.moe.fetching import CardFetching
-from headrace.kernels.gpu.moe.grouped_gemm import CardExperts
-from headrace.kernels.gpu.moe.routing import CardRouting
-from headrace.kernels.gpu.moe.sorting import CardSorting
-from headrace.kernels.gpu.ssm.channel_delta_rule import CardChannelDeltaRule
-from headrace.kernels.gpu.ssm.conv import CardConvolution
-from headrace.kernels.gpu.ssm.delta_rule import CardDeltaRule
-from headrace.kernels.gpu.ssm.mamba2 import CardScan
-from headrace.kernels.gpu.tiles import GpuSpec
-from headrace.kernels.gpu.topk import CardLeaders
+from headrace.kernels.gpu import dequant, elementwise, gemm, gemv, hyper_connections, int8, norm, topk
+from headrace.kernels.gpu.attention import flash, indexer, kv_store, sparse
+from headrace.kernels.gpu.context import GpuContext
+from headrace.kernels.gpu.moe import cpu_experts, fetching, grouped_gemm, routing
+from headrace.kernels.gpu.ssm import conv, delta, mamba2
 from headrace.kernels.reference import Kernels
 
 
-class TritonKernels(
-    CardRows, CardLeaders, CardStreams, CardAttention, CardCaches, CardIndexer, CardSparse, CardCompression,
-    CardConvolution, CardDeltaRule, CardChannelDeltaRule, CardScan,
-    CardExpansion, CardLinear, CardFewTokens, CardExperts, CardRouting,
-    CardSorting, CardFetching, CardDelegating, Kernels,
-):  # fmt: skip
-    """The rarer elementwise work is inherited: PyTorch does it in place at memory speed."""
+class TritonKernels(GpuContext, Kernels):
+    """Maps every kernel to its launcher. mypy checks the signatures, and a test that none is inherited.
 
-    def __init__(self, gpu: GpuSpec, device: torch.device) -> None:
-        self.gpu = gpu
-        self.decodings = Decodings(device)
+    A launcher that is not static takes this object as its `GpuContext`.
+    """
+
+    # The only fallbacks to PyTorch: rare elementwise work, which it does in place at memory speed.
+    copy = Kernels.copy
+    scale = Kernels.scale
+    soft_cap = Kernels.soft_cap
+    scale_by_position = Kernels.scale_by_position
+
+    add = staticmethod(elementwise.add)
+    fill = staticmethod(elementwise.fill)
+    sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
+    activate = staticmethod(elementwise.activate)
+    rope = staticmethod(elementwise.rope)
+    rms_norm = staticmethod(norm.rms_norm)
+    layer_norm = staticmethod(norm.layer_norm)
+    block_max = staticmethod(topk.block_max)
+    topk = staticmethod(topk.topk)
+
+    hc_read = staticmethod(hyper_connections.hc_read)
+    hc_write = staticmethod(hyper_connections.hc_write)
+    hc_weights = staticmethod(hyper_connections.hc_weights)
+    hc_mix = staticmethod(hyper_connections.hc_mix)
+    similarity_gate = staticmethod(hyper_connections.similarity_gate)
+
+    linear = gemm.linear
+    fused_gemv = gemv.fused_gemv
+    dequantize = dequant.dequantize
+    dequantize_experts = dequant.dequantize_experts
+    quantize_activations = staticmethod(int8.quantize_activations)
+
+    attend = flash.attend
+    attend_sliding_window = flash.attend_sliding_window
+    attend_sparse = sparse.attend_sparse
+    attend_compressed = sparse.attend_compressed
+    select_blocks = indexer.select_blocks
+    pool_keys = staticmethod(indexer.pool_keys)
+    store_kv = staticmethod(kv_store.store_kv)
+    gather_kv = staticmethod(kv_store.gather_kv)
+    store_sliding_window = staticmethod(kv_store.store_sliding_window)
+    compress = staticmethod(kv_store.compress)
+
+    causal_conv = staticmethod(conv.causal_conv)
+    delta_rule = delta.delta_rule
+    channel_delta_rule = delta.channel_delta_rule
+    scan = staticmethod(mamba2.scan)
+
+    route = staticmethod(routing.route)
+    route_by_id = staticmethod(routing.route_by_id)
+    mask_padding = staticmethod(routing.mask_padding)
+    sort = staticmethod(routing.sort)
+    expert_up = grouped_gemm.expert_up
+    expert_down = grouped_gemm.expert_down
+    combine = routing.combine
+
+    update_lru = staticmethod(fetching.update_lru)
+    request_staging = staticmethod(fetching.request_staging)
+    fetch = staticmethod(fetching.fetch)
+    assign_cpu_experts = staticmethod(cpu_experts.assign_cpu_experts)
+    submit_cpu_request = staticmethod(cpu_experts.submit_cpu_request)
+    wait_cpu_reply = staticmethod(cpu_experts.wait_cpu_reply)
+    add_cpu_outputs = staticmethod(cpu_experts.add_cpu_outputs)

@@ -1,0 +1,1 @@
+"""Attention kernels, and those that write the KV cache."""

@@ -1,7 +1,7 @@
-"""Causal attention over a ragged batch, with an online softmax.
+"""Causal flash attention over a ragged batch, with split-KV for decode.
 
-A tile's rows are (token, query head) pairs of one KV head, so a single decoded token still fills a
-tile and its keys are read once. Lengths come from a table on the card: a graph can replay this.
+A tile's rows are the (token, query head) pairs of one KV head, so that even one decoded token fills a tile
+and its keys are read once. Lengths are read from a table on the GPU, so a CUDA graph can replay the launch.
 """
 
 import math
@@ -14,234 +14,270 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.attention import prefix
-from headrace.kernels.gpu.attention.kv_store import RUN
-from headrace.kernels.gpu.launcher import blocks, kernel, lanes, take_turn
-from headrace.kernels.gpu.merging import blend, merge
-from headrace.kernels.gpu.slices import read_span
-from headrace.kernels.gpu.tiles import GpuSpec
+from headrace.kernels.gpu.attention.kv_store import QK
+from headrace.kernels.gpu.context import GpuContext
+from headrace.kernels.gpu.indexing import load_slice
+from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
 from headrace.kernels.operands import KV_QUANT_BLOCK, AttentionParams, KVTensor, SliceTable
-from headrace.kernels.reference import AttentionKernels
 
-MOST_PARTS, LEAST_PART = 128, tl.constexpr(128)  # of a sequence's keys
+MAX_SPLITS, MIN_SPLIT_KEYS = 128, tl.constexpr(128)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class CardAttention(AttentionKernels):
-    gpu: GpuSpec
-
-    def attend(
-        self,
-        q: Tensor,
-        keys: KVTensor,
-        values: KVTensor,
-        spans: SliceTable,
-        sight: AttentionParams,
-        out: Tensor,
-    ) -> None:
-        known = (
-            list(prefix.key_blocks(spans.sole)) if spans.sole and prefix.supports(keys, values, sight) else []
-        )
-        if not known:
-            self._attend(q, keys, values, spans, sight, out)
-            return
-        tokens, heads, size = q.shape
-        log_mass = q.new_empty(tokens, heads, dtype=torch.float32)
-        self._attend(q, keys, values, spans, sight, out, skip=sum(map(len, known)), log_mass=log_mass)
-        assert spans.sole
-        parts = prefix.attend(
-            q[: spans.sole.tokens], keys.values, values.values, known, sight.scale, cudnn=self.gpu.hopper
-        )
-        for first, part, part_mass in parts:
-            merge[(len(part),)](
-                out[first:], log_mass[first:], part, part_mass, part_mass.stride(0),
-                heads, size, lanes(heads), lanes(size),
-            )  # fmt: skip
-
-    def attend_sliding_window(
-        self,
-        q: Tensor,
-        fresh: tuple[Tensor, Tensor],
-        rings: tuple[Tensor, Tensor],
-        spans: SliceTable,
-        sight: AttentionParams,
-        out: Tensor,
-    ) -> None:
-        self._attend(q, KVTensor(fresh[0]), KVTensor(fresh[1]), spans, sight, out, rings=rings)
-
-    def _attend(
-        self,
-        q: Tensor,
-        keys: KVTensor,
-        values: KVTensor,
-        spans: SliceTable,
-        sight: AttentionParams,
-        out: Tensor,
-        *,
-        rings: tuple[Tensor, Tensor] | None = None,
-        skip: int = 0,
-        log_mass: Tensor | None = None,
-    ) -> None:
-        (_, heads, size), (_, kv_heads, value_size) = q.shape, values.values.shape
-        group, head_lanes = heads // kv_heads, max(KV_QUANT_BLOCK, lanes(size + 1) // 2)
-        rest_lanes = max(KV_QUANT_BLOCK, lanes(size - head_lanes)) if size > head_lanes else 0
-        table = tiles.FEW_QUERIES if spans.longest * group <= 64 else tiles.ATTENTION[self.gpu.hopper]
-        tile = table[min(most for most in table if most >= size)]
-        # A tile's answers must fit in registers, so wide values are shared out between programs.
-        value_lanes = (
-            max(KV_QUANT_BLOCK, lanes(value_size)) if value_size <= 256 else math.gcd(value_size, 256)
-        )
-        across, columns = blocks(spans.longest * group, tile.rows) * kv_heads, blocks(value_size, value_lanes)
-        # A sequence's few queries would leave most processors idle, so its keys are shared out too.
-        parts, part_out = 1, out
-        if table is tiles.FEW_QUERIES and not sight.window:
-            parts = min(MOST_PARTS, lanes(blocks(self.gpu.processors, lanes(across) * columns)))
-        if parts > 1:
-            part_out = out.new_empty(*out.shape[:2], parts, value_size)
-            log_mass = out.new_empty(*out.shape[:2], parts, dtype=torch.float32)
-        attend[across, spans.table.shape[0], columns * parts](
-            q, *keys, *values, *(rings or (None, None)), part_out, spans.table, *sight, skip, log_mass,
-            rings[0].shape[1] if rings else 0, kv_heads, group, size, head_lanes, rest_lanes,
-            value_size, values.values.stride(0), value_lanes, tile.rows, tile.step, parts,
-            warps=tile.warps, stages=tile.stages,
+def attend(
+    ctx: GpuContext,
+    q: Tensor,
+    keys: KVTensor,
+    values: KVTensor,
+    slices: SliceTable,
+    params: AttentionParams,
+    out: Tensor,
+) -> None:
+    seq = slices.sole
+    blocks = list(prefix.key_blocks(seq)) if seq and prefix.supports(keys, values, params) else []
+    if not (seq and blocks):
+        _attend(ctx, q, keys, values, slices, params, out)
+        return
+    tokens, heads, size = q.shape
+    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    _attend(ctx, q, keys, values, slices, params, out, skip=sum(map(len, blocks)), lse=lse)
+    parts = prefix.attend(
+        q[: seq.tokens], keys.values, values.values, blocks, params.scale, cudnn=ctx.gpu.hopper
+    )
+    for first, part, part_lse in parts:
+        merge_prefix_kernel[(len(part),)](
+            out[first:], lse[first:], part, part_lse, part_lse.stride(0),
+            heads, size, next_pow2(heads), next_pow2(size),
         )  # fmt: skip
-        if parts > 1:
-            blend[len(out) * heads, blocks(value_size, 64)](part_out, log_mass, out, value_size, parts, 64)
+
+
+def attend_sliding_window(
+    ctx: GpuContext,
+    q: Tensor,
+    new_kv: tuple[Tensor, Tensor],
+    caches: tuple[Tensor, Tensor],
+    slices: SliceTable,
+    params: AttentionParams,
+    out: Tensor,
+) -> None:
+    _attend(ctx, q, KVTensor(new_kv[0]), KVTensor(new_kv[1]), slices, params, out, caches=caches)
+
+
+def _attend(
+    ctx: GpuContext,
+    q: Tensor,
+    keys: KVTensor,
+    values: KVTensor,
+    slices: SliceTable,
+    params: AttentionParams,
+    out: Tensor,
+    *,
+    caches: tuple[Tensor, Tensor] | None = None,
+    skip: int = 0,
+    lse: Tensor | None = None,
+) -> None:
+    (_, heads, size), (_, kv_heads, value_size) = q.shape, values.values.shape
+    group, head_lanes = heads // kv_heads, max(KV_QUANT_BLOCK, next_pow2(size + 1) // 2)
+    rest_lanes = max(KV_QUANT_BLOCK, next_pow2(size - head_lanes)) if size > head_lanes else 0
+    table = tiles.FEW_QUERIES if slices.longest * group <= 64 else tiles.ATTENTION[ctx.gpu.hopper]
+    tile = table[min(most for most in table if most >= size)]
+    # The accumulator must fit in registers, so wide values are divided among programs.
+    value_lanes = (
+        max(KV_QUANT_BLOCK, next_pow2(value_size)) if value_size <= 256 else math.gcd(value_size, 256)
+    )
+    across, columns = cdiv(slices.longest * group, tile.rows) * kv_heads, cdiv(value_size, value_lanes)
+    # A few queries would leave most SMs idle, so the keys are split too.
+    splits, split_out = 1, out
+    if table is tiles.FEW_QUERIES and not params.window:
+        splits = min(MAX_SPLITS, next_pow2(cdiv(ctx.gpu.processors, next_pow2(across) * columns)))
+    if splits > 1:
+        split_out = out.new_empty(*out.shape[:2], splits, value_size)
+        lse = out.new_empty(*out.shape[:2], splits, dtype=torch.float32)
+    attend_kernel[across, slices.table.shape[0], columns * splits](
+        q, *keys, *values, *(caches or (None, None)), split_out, slices.table, *params, skip, lse,
+        caches[0].shape[1] if caches else 0, kv_heads, group, size, head_lanes, rest_lanes,
+        value_size, values.values.stride(0), value_lanes, tile.rows, tile.step, splits,
+        warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+    if splits > 1:
+        merge_splits_kernel[len(out) * heads, cdiv(value_size, 64)](
+            split_out, lse, out, value_size, splits, 64
+        )
 
 
 @triton.jit
-def read(
-    cells: tensor, scales: tensor, at: tensor, present: tensor,
+def load_kv(
+    kv: tensor, scales: tensor, at: tensor, present: tensor,
     STRIDE: constexpr, SIZE: constexpr, KEYS: constexpr, LANES: constexpr,
 ) -> tensor:  # fmt: skip
-    """[KEYS, LANES] from element `at` on, with zeros past `SIZE`, and for keys that are not `present`."""
+    """Loads [KEYS, LANES] from element `at`, dequantized, with zeros past `SIZE` and where not `present`."""
     key, lane = tl.arange(0, KEYS)[:, None], tl.arange(0, LANES)[None, :]
-    tile = tl.load(cells + at + (key * STRIDE + lane), present & (lane < SIZE), 0)
+    tile = tl.load(kv + at + (key * STRIDE + lane), present & (lane < SIZE), 0)
     if scales is not None:
-        run = tl.arange(0, LANES // RUN)[None, :]
-        scale = tl.load(scales + at // RUN + (key * (STRIDE // RUN) + run), present & (run < SIZE // RUN), 0)
-        runs = tl.reshape(tile.to(tl.float16), (KEYS, LANES // RUN, RUN))
+        run = tl.arange(0, LANES // QK)[None, :]
+        scale = tl.load(scales + at // QK + (key * (STRIDE // QK) + run), present & (run < SIZE // QK), 0)
+        runs = tl.reshape(tile.to(tl.float16), (KEYS, LANES // QK, QK))
         tile = tl.reshape(runs * scale[:, :, None], (KEYS, LANES))
     return tile
 
 
 @triton.jit
-def absorb(
+def fold_keys(
     softmax: tl.tuple, query: tl.tuple, first: tensor, last: tensor,
     keys: tensor, key_scales: tensor, key_at: tensor, values: tensor, value_scales: tensor, value_at: tensor,
     KV_HEADS: constexpr, SIZE: constexpr, VALUE_STRIDE: constexpr, VALUE_SIZE: constexpr, KEYS: constexpr,
-    RING: constexpr, CAUSAL: constexpr, WINDOW: constexpr,
+    CACHE_LEN: constexpr, CAUSAL: constexpr, WINDOW: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """Fold the keys of positions first..last into a running softmax. Position 0 would be at `key_at`.
+    """Folds the keys at positions first..last into an online softmax. `key_at` is position 0's offset.
 
-    Without `CAUSAL`, all rows see all of them. In a `RING`, steps are aligned so that none wraps around.
+    Without `CAUSAL`, no mask is applied. In a sliding-window cache, steps are aligned so that none wraps
+    around.
     """
-    total, peak, mass = softmax
-    q, q_rest, position, first_seen, scale = query
+    total, row_max, row_sum = softmax
+    q, q_rest, position, first_key, scale = query
     LANES: constexpr = q.shape[1]
-    for start in range(first // KEYS * KEYS if RING else first, last, KEYS):
-        key, place = start + tl.arange(0, KEYS), tl.cast(start % RING if RING else start, tl.int64)
-        # Cells outside the range may hold anything, NaN included.
+    for start in range(first // KEYS * KEYS if CACHE_LEN else first, last, KEYS):
+        key, index = start + tl.arange(0, KEYS), tl.cast(start % CACHE_LEN if CACHE_LEN else start, tl.int64)
+        # KV entries outside the range may hold anything, including NaN.
         present = ((key >= first) & (key < last))[:, None] if CAUSAL else tl.full((KEYS, 1), True, tl.int1)
-        at = key_at + place * KV_HEADS * SIZE
-        score = tl.dot(q, tl.trans(read(keys, key_scales, at, present, KV_HEADS * SIZE, SIZE, KEYS, LANES)))
+        at = key_at + index * KV_HEADS * SIZE
+        score = tl.dot(
+            q, tl.trans(load_kv(keys, key_scales, at, present, KV_HEADS * SIZE, SIZE, KEYS, LANES))
+        )
         if SIZE > LANES:
-            rest = read(
+            rest = load_kv(
                 keys, key_scales, at + LANES, present, KV_HEADS * SIZE, SIZE - LANES, KEYS, q_rest.shape[1]
             )
             score = tl.dot(q_rest, tl.trans(rest), score)
         if CAUSAL:
             seen = key[None, :] <= tl.minimum(position, last - 1)[:, None]
             if WINDOW:
-                seen &= key[None, :] >= first_seen[:, None]
+                seen &= key[None, :] >= first_key[:, None]
             score = tl.where(seen, score, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
-        share = tl.exp2(score * scale - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(share, 1)
-        at = value_at + place * VALUE_STRIDE
-        tile = read(values, value_scales, at, present, VALUE_STRIDE, VALUE_SIZE, KEYS, total.shape[1])
-        total = tl.dot(share.to(q.dtype), tile, total * decay[:, None])
-        peak = new_peak
-    return total, peak, mass
+        new_max = tl.maximum(row_max, tl.max(score, 1) * scale)
+        p = tl.exp2(score * scale - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
+        row_sum = row_sum * decay + tl.sum(p, 1)
+        at = value_at + index * VALUE_STRIDE
+        tile = load_kv(values, value_scales, at, present, VALUE_STRIDE, VALUE_SIZE, KEYS, total.shape[1])
+        total = tl.dot(p.to(q.dtype), tile, total * decay[:, None])
+        row_max = new_max
+    return total, row_max, row_sum
 
 
-@kernel(varying=["skip"], unaligned=["spans"])
-def attend(
+@kernel(varying=["skip"], unaligned=["slices"])
+def attend_kernel(
     queries: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
-    key_ring: tensor, value_ring: tensor, out: tensor, spans: tensor,
-    scale: tensor, WINDOW: constexpr, CHUNKED: constexpr, sinks: tensor, skip: tensor, log_mass: tensor,
-    RING: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr, LANES: constexpr,
+    key_cache: tensor, value_cache: tensor, out: tensor, slices: tensor,
+    scale: tensor, WINDOW: constexpr, CHUNKED: constexpr, sinks: tensor, skip: tensor, lse: tensor,
+    CACHE_LEN: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr, LANES: constexpr,
     REST: constexpr, VALUE_SIZE: constexpr, VALUE_STRIDE: constexpr, VALUE_LANES: constexpr,
-    ROWS: constexpr, KEYS: constexpr, PARTS: constexpr,
+    ROWS: constexpr, KEYS: constexpr, SPLITS: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tiles of the longest span x KV heads, spans, blocks of a value x parts of the keys.
+    """Grid: tiles of the longest slice x KV heads, slices, blocks of value columns x splits.
 
-    With a `RING`, `keys` and `values` are the batch's rows. A head is `LANES` and the `REST`, so that 576 is
-    not padded to 1024. The first `skip` keys are left out, to be merged in later by way of `log_mass`.
-    Part 0 has the sinks and the latest keys. How the rest are cut depends on the sequence alone.
+    With a sliding-window cache (`CACHE_LEN`), `keys` and `values` are the batch's rows. A head is split into
+    `LANES` and `REST`, so that 576 is not padded to 1024. The first `skip` keys are left out, to be merged in
+    later using `lse`. Split 0 has the sinks and the latest keys. The splits depend on the sequence alone.
     """
-    take_turn()
-    part = tl.program_id(2) % PARTS
-    first_row, count, cell, past, source, _ = read_span(spans, tl.program_id(1))
+    pdl_wait()
+    split = tl.program_id(2) % SPLITS
+    first_row, count, kv_start, past, source, _ = load_slice(slices, tl.program_id(1))
     work = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles see the most keys, so they start first
     tile, kv_head = work // KV_HEADS, work % KV_HEADS
     if tile * ROWS >= count * GROUP:
         return
     row = tile * ROWS + tl.arange(0, ROWS)
     token, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
-    own = (first_row + token) * KV_HEADS * GROUP + head
-    q = tl.load(queries + own[:, None] * SIZE + tl.arange(0, LANES), tl.arange(0, LANES)[None, :] < SIZE, 0.0)
+    out_row = (first_row + token) * KV_HEADS * GROUP + head
+    q = tl.load(
+        queries + out_row[:, None] * SIZE + tl.arange(0, LANES), tl.arange(0, LANES)[None, :] < SIZE, 0.0
+    )
     q_rest = q
     if REST:
         lane = LANES + tl.arange(0, REST)[None, :]
-        q_rest = tl.load(queries + own[:, None] * SIZE + lane, lane < SIZE, 0.0)
-    position, first_seen = past + token, tl.zeros_like(token)
+        q_rest = tl.load(queries + out_row[:, None] * SIZE + lane, lane < SIZE, 0.0)
+    position, first_key = past + token, tl.zeros_like(token)
     if WINDOW:
-        first_seen = position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
-    shared = skip + (past - skip + tile * ROWS // GROUP + 1) // KEYS * KEYS  # all rows see the keys before
-    share = tl.cdiv(tl.maximum(tl.cdiv(shared - skip, PARTS), LEAST_PART), KEYS) * KEYS
-    start, real, own = skip + part * share, row < count * GROUP, own * PARTS + part
-    if PARTS > 1 and (part > 0 and start >= shared):
-        tl.store(log_mass + own, float("-inf"), real)
+        first_key = position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
+    unmasked = skip + (past - skip + tile * ROWS // GROUP + 1) // KEYS * KEYS  # the mask starts here
+    split_keys = tl.cdiv(tl.maximum(tl.cdiv(unmasked - skip, SPLITS), MIN_SPLIT_KEYS), KEYS) * KEYS
+    start, valid, out_row = skip + split * split_keys, row < count * GROUP, out_row * SPLITS + split
+    if SPLITS > 1 and (split > 0 and start >= unmasked):
+        tl.store(lse + out_row, float("-inf"), valid)
         return
-    query = q, q_rest, position, first_seen, scale * LOG2_E
+    query = q, q_rest, position, first_key, scale * LOG2_E
 
-    # The peak starts finite, because a window may hide a whole step from a row.
-    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    # The maximum starts finite, because a window may mask a row's whole step.
+    row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
-        peak, mass = tl.where(part == 0, tl.load(sinks + head) * LOG2_E, peak), mass + (part == 0)
-    softmax = tl.zeros((ROWS, VALUE_LANES), tl.float32), peak, mass
-    if RING:
-        cell = first_row - past
-    key_column, column = kv_head * SIZE, tl.program_id(2) // PARTS * VALUE_LANES
-    key_at = cell * KV_HEADS * SIZE + key_column
-    value_at = cell * VALUE_STRIDE + kv_head * VALUE_SIZE + column
+        row_max = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, row_max)
+        row_sum += split == 0
+    softmax = tl.zeros((ROWS, VALUE_LANES), tl.float32), row_max, row_sum
+    if CACHE_LEN:
+        kv_start = first_row - past
+    key_column, column = kv_head * SIZE, tl.program_id(2) // SPLITS * VALUE_LANES
+    key_at = kv_start * KV_HEADS * SIZE + key_column
+    value_at = kv_start * VALUE_STRIDE + kv_head * VALUE_SIZE + column
     if WINDOW:
-        first = tl.min(first_seen, 0)
-        if RING:
-            ring_at = source * RING * KV_HEADS * SIZE + key_column
-            softmax = absorb(
-                softmax, query, first, past, key_ring, None, ring_at, value_ring, None, ring_at + column,
-                KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, RING, True, WINDOW,
+        first = tl.min(first_key, 0)
+        if CACHE_LEN:
+            cache_at = source * CACHE_LEN * KV_HEADS * SIZE + key_column
+            softmax = fold_keys(
+                softmax, query, first, past, key_cache, None, cache_at, value_cache, None, cache_at + column,
+                KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, CACHE_LEN, True, WINDOW,
             )  # fmt: skip
             first = tl.maximum(first, past)
     else:
-        first, stop = shared, tl.minimum(start + share, shared)
-        softmax = absorb(
+        first, stop = unmasked, tl.minimum(start + split_keys, unmasked)
+        softmax = fold_keys(
             softmax, query, start, stop, keys, key_scales, key_at, values, value_scales, value_at,
             KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, 0, False, 0,
         )  # fmt: skip
-    last = tl.where(part == 0, past + tl.minimum(count, tl.cdiv((tile + 1) * ROWS, GROUP)), 0)
-    total, peak, mass = absorb(
+    last = tl.where(split == 0, past + tl.minimum(count, tl.cdiv((tile + 1) * ROWS, GROUP)), 0)
+    total, row_max, row_sum = fold_keys(
         softmax, query, first, last, keys, key_scales, key_at, values, value_scales, value_at,
         KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, 0, True, WINDOW,
     )  # fmt: skip
 
     columns = column + tl.arange(0, VALUE_LANES)[None, :]
-    tl.store(
-        out + own[:, None] * VALUE_SIZE + columns,
-        total / mass[:, None],
-        real[:, None] & (columns < VALUE_SIZE),
+    out += out_row[:, None] * VALUE_SIZE
+    tl.store(out + columns, total / row_sum[:, None], valid[:, None] & (columns < VALUE_SIZE))
+    if lse is not None:
+        tl.store(lse + out_row, row_max / LOG2_E + tl.log(row_sum), valid)
+
+
+@kernel(unaligned=["part_lse"])
+def merge_prefix_kernel(
+    out: tensor, lse: tensor, part: tensor, part_lse: tensor, head_stride: tensor,
+    HEADS: constexpr, SIZE: constexpr, HEAD_LANES: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    """Merges attention over one more block of keys into `out`, weighted by log-sum-exp. Grid: tokens."""
+    token, head, lane = tl.program_id(0), tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, LANES)[None, :]
+    ours = tl.load(lse + token * HEADS + head, head < HEADS, 0.0)
+    theirs = tl.load(part_lse + head * head_stride + token, head < HEADS, 0.0)
+    offsets, inside = (token * HEADS + head) * SIZE + lane, (head < HEADS) & (lane < SIZE)
+    values = tl.load(out + offsets, inside).to(tl.float32)
+    values += (tl.load(part + offsets, inside).to(tl.float32) - values) * tl.sigmoid(theirs - ours)
+    tl.store(out + offsets, values, inside)
+    both = tl.maximum(ours, theirs) + tl.log(1 + tl.exp(-tl.abs(ours - theirs)))
+    tl.debug_barrier()  # several warps read each entry of `lse`
+    tl.store(lse + token * HEADS + head, both, head < HEADS)
+
+
+@kernel()
+def merge_splits_kernel(
+    splits: tensor, lses: tensor, out: tensor, SIZE: constexpr, SPLITS: constexpr, LANES: constexpr
+) -> None:
+    """Merges all splits; an empty one was never written. Grid: tokens x heads, blocks of value columns."""
+    pdl_wait()
+    out_row, lane = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    split = out_row * SPLITS + tl.arange(0, SPLITS)
+    lse = tl.load(lses + split)
+    weight = tl.exp(lse - tl.max(lse, 0))[:, None]
+    values = tl.load(
+        splits + split[:, None] * SIZE + lane[None, :], (weight > 0) & (lane[None, :] < SIZE), 0.0
     )
-    if log_mass is not None:
-        tl.store(log_mass + own, peak / LOG2_E + tl.log(mass), real)
+    tl.store(
+        out + out_row * SIZE + lane, tl.sum(values.to(tl.float32) * weight, 0) / tl.sum(weight), lane < SIZE
+    )

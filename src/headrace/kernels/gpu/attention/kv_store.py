@@ -1,83 +1,155 @@
-"""Writing keys and values where attention will find them."""
+"""Writes and reads the KV cache, the sliding-window cache and compressed entries."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels import operands
-from headrace.kernels.gpu.launcher import blocks, kernel, take_turn
-from headrace.kernels.gpu.slices import read_span
-from headrace.kernels.operands import KVTensor, SliceTable
-from headrace.kernels.reference import AttentionKernels
+from headrace.kernels.gpu.indexing import load_slice
+from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
+from headrace.kernels.operands import CompressedKV, KVTensor, NormRope, SliceTable
 
-RUN = tl.constexpr(operands.KV_QUANT_BLOCK)
-
-
-class CardCaches(AttentionKernels):
-    def store_kv(self, x: Tensor, cells: Tensor, out: KVTensor) -> None:
-        tokens, heads, size = x.shape
-        store[tokens, blocks(heads * size, 1024)](
-            x, cells, *out, heads * size, 1024 // operands.KV_QUANT_BLOCK
-        )
-
-    def gather_kv(self, out: Tensor, values: Tensor, cells: Tensor, positions: Tensor, back: int) -> None:
-        tokens, width = out.shape
-        gather[tokens, blocks(width, 1024)](out, values, cells, positions, back, out.stride(0), width, 1024)
-
-    def store_sliding_window(self, x: Tensor, ring: Tensor, spans: SliceTable) -> None:
-        _, length, heads, size = ring.shape
-        remember[blocks(length, 32), blocks(heads * size, 128)](
-            x, ring, spans.table, spans.table.shape[0], length, heads * size, 32, 128
-        )
+QK = tl.constexpr(operands.KV_QUANT_BLOCK)  # values that share a scale, as in ggml
 
 
-@kernel(unaligned=["cells"])
-def store(x: tensor, cells: tensor, out: tensor, scales: tensor, WIDTH: constexpr, RUNS: constexpr) -> None:
-    """Grid: tokens, blocks of runs."""
-    take_turn()
-    token, run = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]
-    cell, column = tl.load(cells + token), run * RUN + tl.arange(0, RUN)[None, :]
-    if cell < 0:  # padding
+def store_kv(x: Tensor, kv_indices: Tensor, out: KVTensor) -> None:
+    tokens, heads, size = x.shape
+    store_kv_kernel[tokens, cdiv(heads * size, 1024)](
+        x, kv_indices, *out, heads * size, 1024 // operands.KV_QUANT_BLOCK
+    )
+
+
+def gather_kv(out: Tensor, values: Tensor, kv_indices: Tensor, positions: Tensor, back: int) -> None:
+    tokens, width = out.shape
+    gather_kv_kernel[tokens, cdiv(width, 1024)](
+        out, values, kv_indices, positions, back, out.stride(0), width, 1024
+    )
+
+
+def store_sliding_window(x: Tensor, cache: Tensor, slices: SliceTable) -> None:
+    _, length, heads, size = cache.shape
+    store_window_kernel[cdiv(length, 32), cdiv(heads * size, 128)](
+        x, cache, slices.table, slices.table.shape[0], length, heads * size, 32, 128
+    )
+
+
+def compress(
+    x: Tensor,
+    pooling: tuple[Tensor, Tensor] | None,
+    norm_rope: NormRope,
+    slices: SliceTable,
+    out: CompressedKV,
+    unrotated: Tensor | None,
+) -> None:
+    size, length = out.values.shape[1], pooling[0].shape[1] if pooling else 0
+    compress_kernel[cdiv(slices.longest, out.block), len(slices.table)](
+        x, *(pooling or (None, None)), *norm_rope, out.values, unrotated, slices.table, length,
+        out.values.stride(0), out.block, x.shape[1] // 2, size, next_pow2(size), len(norm_rope.frequencies),
+    )  # fmt: skip
+
+
+@kernel(unaligned=["kv_indices"])
+def store_kv_kernel(
+    x: tensor, kv_indices: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCKS: constexpr
+) -> None:
+    """Grid: tokens, groups of quantization blocks."""
+    pdl_wait()
+    token, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    kv_index, column = tl.load(kv_indices + token), block * QK + tl.arange(0, QK)[None, :]
+    if kv_index < 0:  # padding
         return
     values = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     if scales is not None:
         scale = tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0)
-        tl.store(scales + cell * (WIDTH // RUN) + run, scale, run < WIDTH // RUN)
+        tl.store(scales + kv_index * (WIDTH // QK) + block, scale, block < WIDTH // QK)
         values *= tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
-        values += tl.where(values < 0, -0.5, 0.5)  # the store cuts the fraction off
-    tl.store(out + cell * WIDTH + column, values, column < WIDTH)
+        values += tl.where(values < 0, -0.5, 0.5)  # the store truncates
+    tl.store(out + kv_index * WIDTH + column, values, column < WIDTH)
 
 
-@kernel(varying=["back"], unaligned=["cells", "positions"])
-def gather(
-    out: tensor, values: tensor, cells: tensor, positions: tensor, back: tensor,
+@kernel(varying=["back"], unaligned=["kv_indices", "positions"])
+def gather_kv_kernel(
+    out: tensor, values: tensor, kv_indices: tensor, positions: tensor, back: tensor,
     STRIDE: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, blocks of columns."""
-    take_turn()
+    pdl_wait()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    cell = tl.load(cells + token)
-    present = (cell >= 0) & (tl.load(positions + token) >= back)
-    row = tl.load(values + (cell - back) * WIDTH + column, (column < WIDTH) & present, 0.0)
+    kv_index = tl.load(kv_indices + token)
+    valid = (kv_index >= 0) & (tl.load(positions + token) >= back)
+    row = tl.load(values + (kv_index - back) * WIDTH + column, (column < WIDTH) & valid, 0.0)
     tl.store(out + token * STRIDE + column, row, column < WIDTH)
 
 
-@kernel(varying=["span_count"], unaligned=["spans"])
-def remember(
-    x: tensor, ring: tensor, spans: tensor, span_count: tensor,
-    LENGTH: constexpr, WIDTH: constexpr, PLACES: constexpr, COLUMNS: constexpr,
+@kernel(varying=["slice_count"], unaligned=["slices"])
+def store_window_kernel(
+    x: tensor, cache: tensor, slices: tensor, slice_count: tensor,
+    LENGTH: constexpr, WIDTH: constexpr, ENTRIES: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: blocks of places, blocks of columns."""
-    take_turn()
-    place = tl.program_id(0) * PLACES + tl.arange(0, PLACES)[:, None]
+    """Grid: blocks of cache entries, blocks of columns."""
+    pdl_wait()
+    entry = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (place < LENGTH) & (column < WIDTH)
-    ring += place * WIDTH + column
-    for index in range(span_count):
-        row, count, _, past, source, target = read_span(spans, index)
-        age = (past + count - 1 + LENGTH - place) % LENGTH  # of the latest token whose place this is
+    inside = (entry < LENGTH) & (column < WIDTH)
+    cache += entry * WIDTH + column
+    for index in range(slice_count):
+        row, count, _, past, source, target = load_slice(slices, index)
+        age = (past + count - 1 + LENGTH - entry) % LENGTH  # of the latest token that maps to this entry
         new, moved = inside & (age < count), inside & (age >= count) & ((source != target) & (past > 0))
         values = tl.load(x + (row + count - 1 - age) * WIDTH + column, new)
-        values = tl.where(new, values, tl.load(ring + source * LENGTH * WIDTH, moved))
-        tl.store(ring + target * LENGTH * WIDTH, values, new | moved)
+        values = tl.where(new, values, tl.load(cache + source * LENGTH * WIDTH, moved))
+        tl.store(cache + target * LENGTH * WIDTH, values, new | moved)
         tl.debug_barrier()
+
+
+@triton.jit
+def recent_rows(
+    x: tensor, cache: tensor, seq: tl.tuple, position: tensor, CACHE_LEN: constexpr, WIDTH: constexpr
+) -> tensor:
+    """Pointers to a sequence's tokens at these positions, in the cache or in the batch."""
+    row, _, _, past, source, _ = seq
+    earlier = cache + (source * CACHE_LEN + position % CACHE_LEN) * WIDTH
+    return tl.where(position < past, earlier, x + (row + position - past) * WIDTH)
+
+
+@kernel(unaligned=["slices"])
+def compress_kernel(
+    x: tensor, cache: tensor, biases: tensor, weight: tensor, epsilon: tensor, frequencies: tensor,
+    out: tensor, unrotated: tensor, slices: tensor, CACHE_LEN: constexpr, STRIDE: constexpr, BLOCK: constexpr,
+    WIDTH: constexpr, SIZE: constexpr, LANES: constexpr, PAIRS: constexpr,
+) -> None:  # fmt: skip
+    """Grid: blocks that the longest slice may complete, slices."""
+    pdl_wait()
+    seq = load_slice(slices, tl.program_id(1))
+    row, count, kv_start, past, _, _ = seq
+    start, lane = (past // BLOCK + tl.program_id(0)) * BLOCK, tl.arange(0, LANES)
+    if start + BLOCK > past + count:
+        return
+    last = (row + start + BLOCK - 1 - past) * SIZE + lane
+    if cache is None:
+        total = tl.load(x + last, lane < SIZE, 0.0).to(tl.float32)
+    else:
+        row_max = tl.full((LANES,), float("-inf"), tl.float32)
+        total, row_sum = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+        first = tl.maximum(start - BLOCK, 0) if WIDTH > SIZE else start
+        for position in tl.range(first, start + BLOCK, loop_unroll_factor=4):
+            column = lane + tl.where(position < start, 0, WIDTH - SIZE)
+            token = recent_rows(x, cache, seq, position, CACHE_LEN, 2 * WIDTH) + column
+            logit = tl.load(token + WIDTH, lane < SIZE, 0.0).to(tl.float32)
+            logit += tl.load(biases + position % BLOCK * WIDTH + column, lane < SIZE, 0.0)
+            new_max = tl.maximum(row_max, logit)
+            p, decay = tl.exp(logit - new_max), tl.exp(row_max - new_max)
+            total = total * decay + p * tl.load(token, lane < SIZE, 0.0)
+            row_max, row_sum = new_max, row_sum * decay + p
+        total /= row_sum
+    total *= tl.rsqrt(tl.sum(total * total, 0) / SIZE + epsilon) * tl.load(weight + lane, lane < SIZE, 0.0)
+    if unrotated is not None:
+        tl.store(unrotated + last, total, lane < SIZE)
+
+    pair = tl.arange(0, LANES // 2) - (SIZE // 2 - PAIRS)  # negative for pairs that are not rotated
+    angle = start.to(tl.float32) * tl.load(frequencies + pair, (pair >= 0) & (pair < PAIRS), 0.0)
+    a, b = tl.split(tl.reshape(total, (LANES // 2, 2)))
+    cos, sin = tl.cos(angle), tl.sin(angle)
+    out += (kv_start + start) * STRIDE
+    tl.store(out + lane, tl.interleave(a * cos - b * sin, a * sin + b * cos), lane < SIZE)

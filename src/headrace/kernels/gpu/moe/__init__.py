@@ -1,0 +1,1 @@
+"""Mixture-of-experts kernels: routing, grouped GEMM, the expert cache and CPU experts."""

@@ -1,4 +1,4 @@
-"""Choosing experts, and adding up their answers. No atomics, no host."""
+"""MoE routing: top-k selection, sorting tokens into tiles, and summing outputs. No atomics or host syncs."""
 
 import triton
 import triton.language as tl
@@ -6,84 +6,80 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels import operands
-from headrace.kernels.gpu.launcher import blocks, kernel, lanes, take_turn
-from headrace.kernels.gpu.ssm.mamba2 import softplus
-from headrace.kernels.gpu.tiles import GpuSpec
-from headrace.kernels.operands import Gating, TileWindow
-from headrace.kernels.reference import RoutingKernels
+from headrace.kernels.gpu.context import GpuContext
+from headrace.kernels.gpu.elementwise import softplus
+from headrace.kernels.gpu.indexing import window_args, window_tiles
+from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
+from headrace.kernels.operands import MAX_GEMV_TOKENS, ExpertTiling, Gating, TileWindow
 
 MIN_WEIGHT_SUM = tl.constexpr(operands.MIN_WEIGHT_SUM)
-OUT = tl.constexpr(float("-inf"))  # the rank of an expert that is taken or barred
-LOWEST = tl.constexpr(-1e38)  # and the least of any other, so that even a row of NaN picks distinct ones
+EXCLUDED = tl.constexpr(float("-inf"))  # the rank of an expert that is already selected, or not eligible
+LOWEST = tl.constexpr(-1e38)  # the lowest other rank, so that even a row of NaN selects distinct experts
 
 
-class CardRouting(RoutingKernels):
-    gpu: GpuSpec
+def route(logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor) -> None:
+    tokens, size = logits.shape[0], logits.shape[1] // gating.groups
+    route_kernel[(tokens,)](
+        logits, bias, experts, weights, *gating, experts.shape[1],
+        size, next_pow2(gating.groups), next_pow2(size), warps=1,
+    )  # fmt: skip
 
-    def route(
-        self, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
-    ) -> None:
-        tokens, size = logits.shape[0], logits.shape[1] // gating.groups
-        route[(tokens,)](
-            logits, bias, experts, weights, *gating, experts.shape[1],
-            size, lanes(gating.groups), lanes(size), warps=1,
-        )  # fmt: skip
 
-    def route_by_id(
-        self, logits: Tensor, gating: Gating, table: Tensor, ids: Tensor, experts: Tensor, weights: Tensor
-    ) -> None:
-        (tokens, count), top_k = logits.shape, experts.shape[1]
-        route_by_id[(tokens,)](
-            logits,
-            table,
-            ids,
-            experts,
-            weights,
-            *gating[:3],
-            count,
-            lanes(count),
-            top_k,
-            lanes(top_k),
-            warps=1,
+def route_by_id(
+    logits: Tensor, gating: Gating, table: Tensor, ids: Tensor, experts: Tensor, weights: Tensor
+) -> None:
+    (tokens, count), top_k = logits.shape, experts.shape[1]
+    route_by_id_kernel[(tokens,)](
+        logits, table, ids, experts, weights, *gating[:3],
+        count, next_pow2(count), top_k, next_pow2(top_k), warps=1,
+    )  # fmt: skip
+
+
+def combine(ctx: GpuContext, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> None:
+    (tokens, top_k), width, step = weights.shape, out.shape[1], 1024
+    tiling, programs = window.tiling, max(1, 16 * ctx.gpu.processors // cdiv(width, step))
+    combine_kernel[min(tokens, programs), cdiv(width, step)](
+        x, weights, out, tokens, tiling.token_of_row, tiling.row_of_pair, tiling.tile_rows,
+        *window_args(window), width, top_k, next_pow2(top_k), step,
+    )  # fmt: skip
+
+
+def mask_padding(experts: Tensor, kv_indices: Tensor) -> None:
+    mask_padding_kernel[(cdiv(experts.numel(), 256),)](
+        experts, kv_indices, experts.numel(), experts.shape[1], 256
+    )
+
+
+def sort(experts: Tensor, out: ExpertTiling) -> None:
+    count, step = out.counts.numel(), 4096
+    tables = out.first_tile, out.expert_of_tile, out.token_of_row, out.row_of_pair
+    if out.tile_rows == 1:
+        shape = experts.shape[1], next_pow2(MAX_GEMV_TOKENS * experts.shape[1]), 64
+        sort_small_kernel[(cdiv(count + 1, 64),)](
+            experts, experts.numel(), count, out.counts, *tables, *shape
         )
-
-    def combine(self, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> None:
-        (tokens, top_k), width, step = weights.shape, out.shape[1], 1024
-        tiling, programs = window.tiling, max(1, 16 * self.gpu.processors // blocks(width, step))
-        combine[min(tokens, programs), blocks(width, step)](
-            x, weights, out, tokens, tiling.token_of_row, tiling.row_of_pair, tiling.tile_rows,
-            *bounds_of(window), width, top_k, lanes(top_k), step,
-        )  # fmt: skip
-
-
-def bounds_of(window: TileWindow) -> tuple[Tensor, int, int, int, int]:
-    """The arguments of `window_tiles`."""
-    return window.tiling.first_tile, window.experts.start, window.experts.stop, window.skip, window.tiles
+        return
+    count_pairs_kernel[(count,)](experts, experts.numel(), out.counts, step, warps=8)
+    place_pairs_kernel[(count,)](
+        experts, experts.numel(), out.counts, out.tile_rows, *tables,
+        experts.shape[1], next_pow2(count), step, warps=8,
+    )  # fmt: skip
 
 
 @triton.jit
-def window_tiles(
-    first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor
-) -> tuple[tensor, tensor]:
-    """A window's first tile, and how many it really has."""
-    start = tl.load(first_tile + first) + skip
-    return start, tl.minimum(tiles, tl.load(first_tile + last) - start)
-
-
-@triton.jit
-def best(rank: tensor, COUNT: constexpr) -> tensor:
-    """A mask of the highest. Ties go to the earlier."""
+def top_mask(rank: tensor, COUNT: constexpr) -> tensor:
+    """A mask of the `COUNT` highest ranks. Ties go to the earlier."""
     index, left = tl.arange(0, rank.shape[0]), rank
     for _ in tl.static_range(COUNT):
-        left = tl.where(index == tl.argmax(left, 0, tie_break_left=True), OUT, left)
+        left = tl.where(index == tl.argmax(left, 0, tie_break_left=True), EXCLUDED, left)
     return left != rank
 
 
 @triton.jit
-def scored(logit: tensor, every: tensor, SCORING: constexpr) -> tensor:
+def score_logits(logit: tensor, all_logits: tensor, SCORING: constexpr) -> tensor:
     if SCORING == "softmax":
-        peak = tl.max(every, 0)
-        score = tl.exp(logit - peak) / tl.sum(tl.exp(every - peak), 0)
+        peak = tl.max(all_logits, 0)
+        score = tl.exp(logit - peak) / tl.sum(tl.exp(all_logits - peak), 0)
     elif SCORING == "sigmoid":
         score = tl.sigmoid(logit)
     else:
@@ -92,47 +88,47 @@ def scored(logit: tensor, every: tensor, SCORING: constexpr) -> tensor:
 
 
 @kernel(unaligned=["ids", "experts", "weights"])
-def route_by_id(
+def route_by_id_kernel(
     logits: tensor, table: tensor, ids: tensor, experts: tensor, weights: tensor,
-    SCORING: constexpr, NORMALISED: constexpr, scale: tensor,
+    SCORING: constexpr, NORMALIZED: constexpr, scale: tensor,
     COUNT: constexpr, LANES: constexpr, TOP_K: constexpr, CHOICES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens."""
-    take_turn()
+    pdl_wait()
     token, lane, choice = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, CHOICES)
     logits, table = logits + token * COUNT, table + tl.load(ids + token) * 2 * TOP_K + choice
     expert = tl.load(table, choice < TOP_K, 0.0).to(tl.int32)
-    score = scored(tl.load(logits + expert), tl.load(logits + lane, lane < COUNT, OUT), SCORING)
+    score = score_logits(tl.load(logits + expert), tl.load(logits + lane, lane < COUNT, EXCLUDED), SCORING)
     score *= tl.load(table + TOP_K, choice < TOP_K, 0.0)
-    if NORMALISED:
+    if NORMALIZED:
         score /= tl.maximum(tl.sum(score, 0), MIN_WEIGHT_SUM)
     tl.store(experts + token * TOP_K + choice, expert, choice < TOP_K)
     tl.store(weights + token * TOP_K + choice, score * scale, choice < TOP_K)
 
 
 @kernel(unaligned=["experts", "weights"])
-def route(
+def route_kernel(
     logits: tensor, bias: tensor, experts: tensor, weights: tensor,
-    SCORING: constexpr, NORMALISED: constexpr, scale: tensor, GROUPS: constexpr, KEPT_GROUPS: constexpr,
+    SCORING: constexpr, NORMALIZED: constexpr, scale: tensor, GROUPS: constexpr, KEPT_GROUPS: constexpr,
     TOP_K: constexpr, SIZE: constexpr, GROUP_LANES: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tokens. Each group of `SIZE` experts has `LANES`."""
-    take_turn()
+    """Grid: tokens. Each group of `SIZE` experts is padded to `LANES`."""
+    pdl_wait()
     token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP_LANES * LANES)
-    expert, real = lane // LANES * SIZE + lane % LANES, (lane // LANES < GROUPS) & (lane % LANES < SIZE)
-    logit = tl.load(logits + token * GROUPS * SIZE + expert, real, OUT)
-    score = scored(logit, logit, SCORING)
+    expert, valid = lane // LANES * SIZE + lane % LANES, (lane // LANES < GROUPS) & (lane % LANES < SIZE)
+    logit = tl.load(logits + token * GROUPS * SIZE + expert, valid, EXCLUDED)
+    score = score_logits(logit, logit, SCORING)
     rank = logit if bias is None and GROUPS == 1 else score
     if bias is not None:
-        rank += tl.load(bias + expert, real, 0.0)
-    rank = tl.where(real, tl.where(rank > LOWEST, rank, LOWEST), OUT)
+        rank += tl.load(bias + expert, valid, 0.0)
+    rank = tl.where(valid, tl.where(rank > LOWEST, rank, LOWEST), EXCLUDED)
     if GROUPS > 1:
         table = tl.reshape(rank, (GROUP_LANES, LANES))
-        runners_up = tl.where(tl.arange(0, LANES)[None, :] == tl.argmax(table, 1)[:, None], OUT, table)
-        kept = best(tl.max(table, 1) + tl.max(runners_up, 1), KEPT_GROUPS)
-        rank = tl.reshape(tl.where(kept[:, None], table, OUT), (GROUP_LANES * LANES,))
-    selected = best(rank, TOP_K)
-    if NORMALISED:
+        runners_up = tl.where(tl.arange(0, LANES)[None, :] == tl.argmax(table, 1)[:, None], EXCLUDED, table)
+        kept = top_mask(tl.max(table, 1) + tl.max(runners_up, 1), KEPT_GROUPS)
+        rank = tl.reshape(tl.where(kept[:, None], table, EXCLUDED), (GROUP_LANES * LANES,))
+    selected = top_mask(rank, TOP_K)
+    if NORMALIZED:
         score /= tl.maximum(tl.sum(tl.where(selected, score, 0.0), 0), MIN_WEIGHT_SUM)
     choice = token * TOP_K + tl.cumsum(selected.to(tl.int32), 0) - 1
     tl.store(experts + choice, expert, selected)
@@ -140,31 +136,102 @@ def route(
 
 
 @kernel(varying=["tokens", "tile_rows", "first", "last", "skip", "tiles"])
-def combine(
+def combine_kernel(
     x: tensor, weights: tensor, out: tensor, tokens: tensor,
     token_of_row: tensor, row_of_pair: tensor, tile_rows: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, tiles: tensor,
     WIDTH: constexpr, TOP_K: constexpr, LANES: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: any size, column blocks. A token belongs to one program, so nothing races.
+    """Grid: any size, blocks of columns. Each token belongs to one program, so nothing races.
 
-    Where the window has fewer rows than there are tokens, each is found by way of its first row there.
+    If the window has fewer rows than there are tokens, it loops over rows, and finds a token by its first.
     """
-    take_turn()
+    pdl_wait()
     base, tiles = window_tiles(first_tile, first, last, skip, tiles)
-    low, high, opens = base * tile_rows, (base + tiles) * tile_rows, (first == 0) & (skip == 0)
-    by_row = (high - low < tokens) & ~opens
+    low, high, is_first = base * tile_rows, (base + tiles) * tile_rows, (first == 0) & (skip == 0)
+    by_row = (high - low < tokens) & ~is_first
     column, choices = tl.program_id(1) * STEP + tl.arange(0, STEP), tl.arange(0, LANES)
     for work in range(tl.program_id(0), tl.where(by_row, high - low, tokens), tl.num_programs(0)):
         token = tl.load(token_of_row + low + work, by_row, work)
         rows = tl.load(row_of_pair + token * TOP_K + choices, (choices < TOP_K) & (token >= 0), -1)
         earliest = tl.min(tl.where(rows >= low, rows, high), 0)
-        if opens | tl.where(by_row, earliest == low + work, earliest < high):
-            answer = out + token.to(tl.int64) * WIDTH + column
-            total = tl.load(answer, (column < WIDTH) & ~opens, 0.0)
+        if is_first | tl.where(by_row, earliest == low + work, earliest < high):
+            target = out + token.to(tl.int64) * WIDTH + column
+            total = tl.load(target, (column < WIDTH) & ~is_first, 0.0)
             for choice in tl.static_range(TOP_K):
                 row = tl.load(row_of_pair + token * TOP_K + choice)
                 inside = (column < WIDTH) & (row >= low) & (row < high)
                 values = tl.load(x + (row - low).to(tl.int64) * WIDTH + column, inside, 0.0).to(tl.float32)
                 total = tl.fma(values, tl.load(weights + token * TOP_K + choice), total)
-            tl.store(answer, total, column < WIDTH)
+            tl.store(target, total, column < WIDTH)
+
+
+@kernel(varying=["pairs"], unaligned=["kv_indices"])
+def mask_padding_kernel(
+    experts: tensor, kv_indices: tensor, pairs: tensor, TOP_K: constexpr, STEP: constexpr
+) -> None:
+    """Grid: blocks of pairs."""
+    pdl_wait()
+    pair = tl.program_id(0) * STEP + tl.arange(0, STEP)
+    tl.store(experts + pair, -1, tl.load(kv_indices + pair // TOP_K, pair < pairs, 0) < 0)
+
+
+@kernel(varying=["pairs"])
+def sort_small_kernel(
+    experts: tensor, pairs: tensor, count: tensor, counts: tensor,
+    first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
+    TOP_K: constexpr, PAIRS: constexpr, EXPERTS: constexpr,
+) -> None:  # fmt: skip
+    """Counts and places in one launch, for a few pairs with one tile each. Grid: blocks of experts."""
+    pdl_wait()
+    pair, expert = tl.arange(0, PAIRS), tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
+    routed = tl.load(experts + pair, pair < pairs, -1)
+    valid, others = routed >= 0, tl.where(routed >= 0, routed, count + 1)[None, :]
+    tl.store(counts + expert, tl.sum((others == expert[:, None]).to(tl.int32), 1), expert < count)
+    tl.store(first_tile + expert, tl.sum((others < expert[:, None]).to(tl.int32), 1), expert <= count)
+    if tl.program_id(0) == 0:
+        row = tl.sum((others * PAIRS + pair[None, :] < (routed * PAIRS + pair)[:, None]).to(tl.int32), 1)
+        tl.store(row_of_pair + pair, tl.where(valid, row, -1), pair < pairs)
+        tl.store(expert_of_tile + row, routed, valid)
+        tl.store(token_of_row + row, pair // TOP_K, valid)
+
+
+@kernel(varying=["pairs"])
+def count_pairs_kernel(experts: tensor, pairs: tensor, counts: tensor, STEP: constexpr) -> None:
+    """Grid: experts."""
+    pdl_wait()
+    found = tl.zeros((STEP,), tl.int32)
+    for start in range(0, pairs, STEP):
+        pair = start + tl.arange(0, STEP)
+        found += (tl.load(experts + pair, pair < pairs, -1) == tl.program_id(0)).to(tl.int32)
+    tl.store(counts + tl.program_id(0), tl.sum(found, 0))
+
+
+@kernel(varying=["pairs", "tile_rows"])
+def place_pairs_kernel(
+    experts: tensor, pairs: tensor, counts: tensor, tile_rows: tensor,
+    first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
+    TOP_K: constexpr, LANES: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    """Grid: experts. Each program finds its own pairs, in order. `STEP` is at least a tile."""
+    pdl_wait()
+    expert = tl.program_id(0)
+    earlier = tl.arange(0, LANES)
+    first = tl.sum(tl.cdiv(tl.load(counts + earlier, earlier < expert, 0), tile_rows), 0)
+    last = first + tl.cdiv(tl.load(counts + expert), tile_rows)
+    tl.store(first_tile + expert, first, expert == 0)
+    tl.store(first_tile + expert + 1, last)
+    step = tl.arange(0, STEP)
+    for tile in range(first, last, STEP):
+        tl.store(expert_of_tile + tile + step, expert, tile + step < last)
+    next_row = first * tile_rows
+    for start in range(0, pairs, STEP):
+        pair = start + step
+        routed = tl.load(experts + pair, pair < pairs, -1)
+        tl.store(row_of_pair + pair, -1, (routed < 0) & (pair < pairs) & (expert == 0))  # padding
+        mine = (routed == expert).to(tl.int32)
+        row = next_row + tl.cumsum(mine, 0) - 1
+        tl.store(row_of_pair + pair, row, mine == 1)
+        tl.store(token_of_row + row, pair // TOP_K, mine == 1)
+        next_row += tl.sum(mine, 0)
+    tl.store(token_of_row + next_row + step, -1, next_row + step < last * tile_rows)

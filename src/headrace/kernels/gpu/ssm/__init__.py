@@ -1,0 +1,1 @@
+"""Kernels with recurrent state: causal convolution, delta rules and Mamba-2."""

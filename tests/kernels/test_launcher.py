@@ -1,19 +1,24 @@
-"""`Kernel` launches Triton's binaries itself, so each release of Triton is checked to agree with it."""
+"""`Kernel` launches Triton's binaries itself, so each release of Triton is checked against it."""
 
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import triton
+
+from headrace.kernels.gpu.launcher import compile_only, kernel
+from headrace.progress import silent
 
 SUPPORT = Path(__file__).parents[1] / "support"
 
 
 def build_stub_driver(folder):
-    """Any function that Triton calls and the stub lacks only reports success."""
+    """Builds a fake libcuda. Functions that Triton calls and the stub lacks just return success."""
     nvidia = Path(triton.__file__).parent / "backends" / "nvidia"
     callers = (nvidia / "driver.c").read_text() + (nvidia / "driver.py").read_text()
     names = {name + suffix for name in re.findall(r"\bcu[A-Z]\w+", callers) for suffix in ("", "_v2")}
@@ -35,6 +40,31 @@ def test_the_driver_gets_the_binary_and_arguments_that_triton_would_give_it(tmp_
     assert ours == tritons
     assert (len(ours), len({launch["binary"] for launch in ours})) == (13, 7)
     assert ours[0]["grid, block and shared memory"] == [3, 2, 1, 128, 1, 1, 0]
+
+
+def test_binaries_get_their_launchers_while_no_other_thread_loads_one(monkeypatch):
+    """Otherwise a binary may get the launcher of another, which takes other arguments."""
+    events = []
+
+    class Binary:
+        src = metadata = None
+
+        def __getitem__(self, grid):
+            events.append(("load", threading.current_thread()))
+
+    @kernel()
+    def empty(SIZE: triton.language.constexpr):
+        pass
+
+    driver = SimpleNamespace(launcher_cls=lambda *_: events.append(("build", threading.current_thread())))
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(empty, "_compiler", SimpleNamespace(warmup=lambda *_, **__: Binary()))
+    with compile_only(lambda: None, silent):
+        for size in (*range(20), 7):
+            empty[(1,)](size)
+    here = threading.current_thread()
+    on_this_thread = [(kind, thread is here) for kind, thread in events]
+    assert on_this_thread == [("build", False)] * 20 + [("load", True)] * 20
 
 
 def test_a_command_that_loaded_triton_exits_quietly():

@@ -1,0 +1,108 @@
+"""Cases for sparse and compressed attention, and the indexer."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.bench.kernel_checks.attention import filled_kv
+from headrace.bench.kernel_checks.rig import Result, Rig
+from headrace.kernels.operands import (
+    MAX_GEMV_TOKENS,
+    NO_INDEX,
+    AttentionParams,
+    CompressedKV,
+    NormRope,
+    Shortlist,
+)
+
+
+def pool_keys(rig: Rig, gated: bool) -> Result:
+    slices = rig.slices((0, 9, 3, 6, 0, 0), (9, 1, 30, 3, 0, 0), (10, 2, 41, 0, 0, 0))
+    keys = rig.normal(torch.float16, 43, 288)[:, : 96 * (1 + gated)]
+    out, starts = rig.poisoned(rig.dtype, 12, 192)[:, 96:], rig.tensor(np.full(12, -1), torch.int64)
+    rig.kernels.pool_keys(keys, rig.normal(torch.float32, 4, 96) if gated else None, 4, slices, out, starts)
+    return torch.cat([out, starts[:, None] / 8], 1), rig.dtype
+
+
+def select_blocks(
+    rig: Rig, heads: int, block: int, tokens: int, past: int, whole: bool = True, shortlisted: bool = False
+) -> Result:
+    """Small integers, whose scores are exact and often tie. The workspace fits half of the tokens.
+
+    Where blocks are not `whole`, heads have weights. If `shortlisted`, one indexer restricts a second.
+    """
+    slices = (0, tokens, 51, past, 0, 0), (tokens, 2, 1, 7 * block - 2, 0, 0), (tokens + 2, 1, 40, 0, 0, 0)
+    context, length, count = 51 + past + tokens, 7 * block - 1 if whole else 6, tokens + 3
+    stored = rig.tensor(rig.random.integers(-1, 2, (context, 96)), torch.float16)
+    keys = CompressedKV(stored[block - 1 :, 48:], block)
+    noise = rig.random.integers(-(2**31), 2**31, (tokens // 2 + 2) * (context // block + 16))
+    workspace, out = rig.tensor(noise, torch.int32), rig.tensor(np.full((count, 96), -7), torch.int32)
+    for turn in range(1 + shortlisted):
+        q = rig.tensor(rig.random.integers(-1, 2, (count, heads, 48)), rig.dtype)
+        weights = None if whole else rig.tensor(rig.random.integers(-3, 2, (count, heads)), torch.float32)
+        shortlist = Shortlist(out[:, 64:68], 3, new=turn == 0) if shortlisted else None
+        lists = out[:, 32 * turn :][:, :length]
+        rig.kernels.select_blocks(q, weights, keys, whole, shortlist, rig.slices(*slices), workspace, lists)
+    return out, None
+
+
+def attend_sparse(
+    rig: Rig, size: int, group: int, tokens: int, quantized: bool = False, latent: int = 0
+) -> Result:
+    """Selections that are full, nearly full and short, with NaN in the KV entries that none includes."""
+    slices = (0, tokens, 3, 300, 0, 0), (tokens, 2, 700, 0, 0, 0)
+    selected = np.full((tokens + 2, 99), NO_INDEX)
+    for token in range(tokens):
+        selected[token, : 99 - token % 4] = 3 + np.sort(rig.random.permutation(300)[: 99 - token % 4])
+    selected[-2:, 0], selected[-1, 1] = 700, 701
+    kv_heads = 1 if latent else 2
+    keys, values = (filled_kv(rig, np.unique(selected)[1:], kv_heads, size, quantized) for _ in range(2))
+    q = rig.normal(rig.dtype, tokens + 2, kv_heads * group, size)
+    out, lists = rig.poisoned(rig.dtype, *q.shape[:2], latent or size), rig.tensor(selected, torch.int32)
+    table, splits = rig.slices(*slices), _split_workspace(rig, out)
+    rig.kernels.attend_sparse(q, keys, None if latent else values, lists, table, 2 / size**0.5, splits, out)
+    return out, rig.dtype
+
+
+def _split_workspace(rig: Rig, out: Tensor) -> tuple[Tensor, Tensor] | None:
+    shape = *out.shape[:2], 4
+    splits = rig.poisoned(rig.dtype, *shape, out.shape[2]), rig.poisoned(torch.float32, *shape)
+    return splits if len(out) <= MAX_GEMV_TOKENS else None
+
+
+def compress(rig: Rig, block: int, reach: int, size: int) -> Result:
+    """A sequence that resumes in mid-block, a decode step that completes a block, and a new sequence."""
+    slices = (0, block + 2, 3, 3 * block - 1, 1, 1), (block + 2, 1, 600, 2 * block - 1, 0, 0)
+    new, width = (block + 3, block + 1, 900, 0, 2, 2), size * reach // block
+    x = rig.normal(torch.float16, 2 * block + 4, 2 * width if reach else size)
+    cache = rig.normal(torch.float16, 3, reach + 5, 2 * width)
+    cache[2] = torch.nan
+    frequencies = rig.tensor(1e4 ** -np.linspace(0, 1, 12), torch.float32).float()
+    norm_rope = NormRope(rig.normal(torch.float32, size), 0.1, frequencies)
+    out, unrotated = (rig.tensor(np.zeros((rows, size)), torch.float16) for rows in (1100, len(x)))
+    pooling = (cache, rig.normal(torch.float32, block, width)) if reach else None
+    rig.kernels.compress(x, pooling, norm_rope, rig.slices(*slices, new), CompressedKV(out, block), unrotated)
+    return torch.cat([out, unrotated]), torch.float16
+
+
+def attend_compressed(
+    rig: Rig, size: int, heads: int, tokens: int, block: int, listed: bool = False
+) -> Result:
+    """A sequence that has wrapped around its cache, and a new one. All unused memory is NaN."""
+    slices, window = ((0, tokens, 3, 300, 1, 1), (tokens, 2, 400, 0, 0, 0)), 70
+    x, cache = rig.normal(torch.float16, tokens + 2, size), rig.normal(torch.float16, 2, window + 9, size)
+    cache[0] = torch.nan
+    entries, selected = None, np.full((tokens + 2, 48), NO_INDEX)
+    if block:
+        firsts = 3 + block * np.arange((300 + tokens) // block)
+        entries = CompressedKV(rig.poisoned(torch.float16, 402, size), block)
+        entries.values[firsts] = rig.normal(torch.float16, len(firsts), size)
+    if listed:
+        for token in range(tokens):
+            selected[token, :40] = np.sort(rig.random.permutation(firsts[: 300 // block])[:40])
+    q, params = rig.normal(rig.dtype, tokens + 2, heads, size), AttentionParams(2 / size**0.5, window)
+    params = params._replace(sinks=rig.normal(torch.float32, heads) + 4)
+    lists = rig.tensor(selected, torch.int32)[:, :40] if listed else None
+    splits = _split_workspace(rig, q)
+    rig.kernels.attend_compressed(q, x, cache, entries, lists, rig.slices(*slices), params, splits, q)
+    return q, rig.dtype

@@ -1,0 +1,60 @@
+"""What launchers need to know about a GPU, and the quant formats' dequantizers as Triton functions."""
+
+from types import FunctionType
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from headrace.formats.types import Type
+from headrace.kernels import quant
+from headrace.kernels.gpu.primitives import PRIMITIVES
+from headrace.kernels.gpu.tiles import GpuSpec
+from headrace.kernels.operands import Layout
+
+
+def _compile_dequantizers() -> dict[str, Any]:
+    """Wraps the functions of `quant` in `triton.jit`, with their globals rebound to `primitives`."""
+    names: dict[str, Any] = {
+        "__name__": quant.__name__,
+        "tl": tl,
+        "Address": tensor,
+        "Quad": tensor,
+        "Run": tl.tuple,
+        "Values": tensor,
+    }
+    names |= {primitive.__name__: primitive for primitive in PRIMITIVES}
+    for module in quant.MODULES:
+        for name, value in vars(module).items():
+            if isinstance(value, int):
+                names[name] = constexpr(value)
+            elif isinstance(value, FunctionType) and value.__module__ == module.__name__:
+                assert name not in names, f"the quant modules share one namespace, and {name} is taken"
+                names[name] = triton.jit(FunctionType(value.__code__, names))
+    return names
+
+
+_COMPILED = _compile_dequantizers()
+_DEQUANTIZERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16} | {
+    type: _COMPILED[format.dequantize.__name__] for type, format in quant.QUANT_FORMATS.items()
+}
+
+
+class GpuContext:
+    """A GPU's properties, and the codebooks in its memory."""
+
+    def __init__(self, gpu: GpuSpec, device: torch.device) -> None:
+        self.gpu = gpu
+        self._codebooks = {
+            type: torch.from_numpy(format.codebook).to(device)
+            for type, format in quant.QUANT_FORMATS.items()
+            if format.codebook is not None
+        }
+
+    def quant_args(self, layout: Layout) -> tuple[object, ...]:
+        """A kernel's `grid, DEQUANT, VALUES, BYTES`. An I8 row is one block, which is never dequantized."""
+        if (type := layout.type) is Type.I8:
+            return None, None, layout.width, layout.row_bytes
+        return self._codebooks.get(type), _DEQUANTIZERS[type], type.block_values, type.block_bytes
