@@ -1,1 +1,1 @@
-"""The arithmetic: Triton kernels, and plain PyTorch references with the same signatures."""
+"""Compute kernels: the `Kernels` interface, its operands, and its PyTorch, Triton and CPU implementations."""

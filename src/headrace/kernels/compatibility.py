@@ -1,4 +1,4 @@
-"""Whether PyTorch and Triton can use this machine's NVIDIA GPU, and if not, what the user can do about it."""
+"""Checks that PyTorch and Triton can use this machine's NVIDIA GPU, and tells the user how to fix it."""
 
 import os
 import re
@@ -22,8 +22,8 @@ _OR_CPU = "--device cpu runs without the GPU"
 
 
 @dataclass(frozen=True)
-class Gpu:
-    """As the driver reports it through NVML, which works whether or not PyTorch does."""
+class GpuInfo:
+    """A GPU as NVML reports it, which works even when PyTorch does not."""
 
     name: str
     capability: tuple[int, int]
@@ -49,10 +49,8 @@ def count_gpus() -> int:
 
 
 def check_architecture(index: int) -> None:
-    """Refuse a GPU for which Headrace or this build of PyTorch has no kernels."""
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # PyTorch only warns of this, and fails at the first kernel
+    """Refuses a GPU for which Headrace or this build of PyTorch has no kernels."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch only warns, then fails at the first kernel
         name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
     _check_capability(name, capability)
     built = torch.cuda.get_arch_list()
@@ -65,7 +63,7 @@ def check_architecture(index: int) -> None:
 
 
 def check_toolchain() -> None:
-    """Triton compiles its launcher from C, and fails obscurely without the means."""
+    """Checks for what Triton needs to compile its C launcher; Triton's own errors are obscure."""
     if not find_spec("triton"):
         raise HeadraceError(
             "the GPU kernels need Triton, which runs on Linux and WSL2 only; use --device cpu"
@@ -92,14 +90,14 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
     return (major, minor) <= capability and (match[1] == "compute" or major == capability[0])
 
 
-def _best_gpu() -> Gpu | None:
+def _best_gpu() -> GpuInfo | None:
     try:
         pynvml.nvmlInit()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         handle = max(handles, key=pynvml.nvmlDeviceGetCudaComputeCapability, default=None)
         if handle is None:
             return None
-        return Gpu(
+        return GpuInfo(
             pynvml.nvmlDeviceGetName(handle),
             pynvml.nvmlDeviceGetCudaComputeCapability(handle),
             pynvml.nvmlSystemGetDriverVersion(),
@@ -114,7 +112,7 @@ def _best_gpu() -> Gpu | None:
         ) from error
 
 
-def _remedy(gpu: Gpu) -> str:
+def _remedy(gpu: GpuInfo) -> str:
     if not torch.version.cuda:
         return f"Install a build of PyTorch for CUDA {gpu.cuda[0]} ({_BUILDS})"
     needed = int(torch.version.cuda.partition(".")[0])

@@ -1,4 +1,4 @@
-"""What kernels are given besides plain tensors."""
+"""The constants and structured arguments that all kernel implementations share."""
 
 import math
 from dataclasses import dataclass
@@ -13,30 +13,28 @@ FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16:
 FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
 DEQUANTIZED_TYPES = FLOAT_TYPES | {torch.int8: Type.I8}
 
-MAX_GEMV_TOKENS = (
-    8  # up to here each token has products of its own, and so the same bits whatever is beside it
-)
-TOP_LOGITS = 64  # of a row of logits: the highest, which are all that most samplers need
-LOGIT_BLOCK = 128  # logits that have one peak between them
-SSM_CHUNK = 64  # tokens that a recurrent rule takes at once
-L2_NORM_EPSILON = 1e-6  # added to a squared length before dividing by its root
-KV_QUANT_BLOCK = 32  # values of a quantised cell that share a scale
-MIN_WEIGHT_SUM = 2.0**-14  # a floor under what a token's routing weights are divided by
-MIN_SIMILARITY = 1e-6  # and one under the size of a match, before its root is taken
-SCORE_ALIGNMENT = 16  # an indexer's scores for a query take a multiple of this many places
-NO_INDEX = NO_EXPERT = -1  # the cell and the experts of a row that is padding
-NEVER_USED, LOCKED = -1, 2**31 - 1  # as the times at which a slot of the cache was used
+MAX_GEMV_TOKENS = 8  # passes up to this size use batch-invariant GEMV
+TOP_LOGITS = 64  # the k of the top-k logits, which are all that most samplers need
+LOGIT_BLOCK = 128  # logits in each block of `block_max`
+SSM_CHUNK = 64  # tokens in a chunk of the delta rule and of Mamba-2
+L2_NORM_EPSILON = 1e-6  # added to the squared norm
+KV_QUANT_BLOCK = 32  # values of a quantized KV entry that share a scale
+MIN_WEIGHT_SUM = 2.0**-14  # lower bound of the divisor that normalizes routing weights
+MIN_SIMILARITY = 1e-6  # lower bound of |query . key| in `similarity_gate`, before the square root
+SCORE_ALIGNMENT = 16  # a query's row of indexer scores is padded to a multiple of this
+NO_INDEX = NO_EXPERT = -1  # the KV index and the expert id of padding
+NEVER_USED, LOCKED = -1, 2**31 - 1  # special timestamps in the LRU table
 
 Activation = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu", "squared_relu"]
-SWIGLU_LIMIT = 10.0  # of the limited one's inputs
+SWIGLU_LIMIT = 10.0  # clamps the inputs of "limited_swiglu"
 GATELESS: Activation = "squared_relu"
 Scoring = Literal["softmax", "sigmoid", "root_softplus"]
 
 
 class Layout(NamedTuple):
-    """How a matrix lies in memory: row after row, each a whole number of blocks.
+    """A matrix's type and shape. It is row-major, and each row is a whole number of quantization blocks.
 
-    I8 is for integer tensor cores: a row's signed bytes, then a float32 scale for each `group` of them.
+    I8 is for int8 tensor cores: a row's signed bytes, followed by a float32 scale for each `group` of them.
     """
 
     type: Type
@@ -63,14 +61,14 @@ class Matrix(NamedTuple):
     data: Tensor  # uint8 [layout.nbytes]
 
     def slice_rows(self, first: int, rows: int) -> "Matrix":
-        """Up to `rows` rows, from `first` on."""
+        """A view of up to `rows` rows, starting at `first`."""
         layout = self.layout._replace(rows=min(rows, self.layout.rows - first))
         start = first * layout.row_bytes
         return Matrix(layout, self.data[start : start + layout.nbytes])
 
 
 class Affine(NamedTuple):
-    """What follows a product: times `scale`, plus `bias`. A lone matrix counts as one expert."""
+    """A GEMM's epilogue: multiply by `scale`, then add `bias`. A dense matrix counts as one expert."""
 
     scale: Tensor | None = None  # float32 [experts]
     bias: Tensor | None = None  # float32 [experts * rows]
@@ -80,7 +78,7 @@ NO_AFFINE = Affine()
 
 
 class LinearArgs(NamedTuple):
-    """The arguments of `linear`, but for its input."""
+    """The arguments of `linear` that follow its input."""
 
     matrix: Matrix
     out: Tensor
@@ -88,32 +86,32 @@ class LinearArgs(NamedTuple):
 
 
 class ExpertMatrices(NamedTuple):
-    """The same matrix of each expert in a group, wherever each one lies."""
+    """One projection (gate, up or down) of each expert in a group, scattered over a buffer."""
 
     layout: Layout
     store: Tensor  # uint8
     addresses: Tensor  # int64 [experts in the group], offsets into `store`; any stride
-    affine: Affine = NO_AFFINE  # of all the layer's experts
+    affine: Affine = NO_AFFINE  # indexed by the expert's id in the layer, not in the group
 
     def at(self, address: int) -> Matrix:
         return Matrix(self.layout, self.store[address : address + self.layout.nbytes])
 
 
 class Gating(NamedTuple):
-    """How a router's logits become weights."""
+    """How a router's logits become routing weights."""
 
     scoring: Scoring = "softmax"
-    normalized: bool = True  # the chosen scores are divided by their sum
+    normalized: bool = True  # the top-k scores are divided by their sum
     scale: float = 1.0
-    groups: int = 1  # of neighbouring experts; a group scores the sum of its two best
+    groups: int = 1  # of consecutive experts; a group's score is the sum of its two best
     kept_groups: int = 1
 
 
 @dataclass(frozen=True)
 class ExpertTiling:
-    """Every (token, expert) pair as a row, sorted by expert, each expert padded to whole tiles.
+    """The (token, expert) pairs as rows, sorted by expert, with each expert padded to whole tiles.
 
-    Tiles are numbered across experts, so a product launches no work for an expert that nobody chose.
+    Tiles are numbered across experts, so a grouped GEMM does no work for an expert without tokens.
     """
 
     tile_rows: int
@@ -126,9 +124,9 @@ class ExpertTiling:
 
 @dataclass(frozen=True)
 class TileWindow:
-    """Up to `tiles` tiles of a group of experts, after its first `skip`.
+    """The tiles that one launch covers: up to `tiles` of a group of experts, after the first `skip`.
 
-    The host does not know how many tiles a group has. It launches windows for the worst case, and
+    The host does not know how many tiles a group has. It launches enough windows for the worst case, and
     those past the end do nothing.
     """
 
@@ -139,64 +137,64 @@ class TileWindow:
 
 
 class DeviceLayerCache(NamedTuple):
-    """One layer's part of the expert cache, as the card keeps it."""
+    """One layer's expert cache and LRU table, in device memory."""
 
-    owners: Tensor  # int32 [slots]: the expert in each, or NOBODY
-    used: Tensor  # int32 [slots]: when it was last wanted; NEVER if it is empty, BARRED if it must not change
-    totals: Tensor  # int32 [3]: experts fetched, the microseconds that it took, and experts found in slots
-    addresses: Tensor  # int64 [slots]
-    offsets: Tensor  # int64 [matrices], within a slot
-    parts: Tensor  # int64 [tensors, 2]: the bytes of one expert, and their offset in a slot
-    sources: Tensor  # int64 [tensors, experts]: where kernels find those in pinned memory
+    owners: Tensor  # int32 [entries]: the cached expert, or NO_EXPERT
+    used: Tensor  # int32 [entries]: time of last use; NEVER_USED if empty, LOCKED if not evictable
+    totals: Tensor  # int32 [3]: misses, microseconds spent fetching them, and hits
+    addresses: Tensor  # int64 [entries]: offsets into the arena
+    offsets: Tensor  # int64 [matrices], within an entry
+    parts: Tensor  # int64 [tensors, 2]: the bytes of one expert, and their offset in an entry
+    sources: Tensor  # int64 [tensors, experts]: device addresses of the weights in pinned memory
     expert_bytes: int
 
 
 class KVTensor(NamedTuple):
-    """Keys or values: float16, or int8 with a scale for each `KV_QUANT_BLOCK`."""
+    """Cached keys or values: float16, or int8 with a scale for each `KV_QUANT_BLOCK` values."""
 
     values: Tensor  # [context, heads, size]
-    scales: Tensor | None = None  # float16 [context, heads, size / CELL_RUN]
+    scales: Tensor | None = None  # float16 [context, heads, size / KV_QUANT_BLOCK]
 
     def head_prefix(self, size: int) -> "KVTensor":
-        """The start of each head."""
+        """A view of the first `size` values of each head."""
         scales = None if self.scales is None else self.scales[..., : size // KV_QUANT_BLOCK]
         return KVTensor(self.values[..., :size], scales)
 
 
 class CompressedKV(NamedTuple):
-    """One row for each finished block of a sequence's tokens, which the cell of its first token finds."""
+    """One entry for each complete block of tokens, stored at the KV index of the block's first token."""
 
     values: Tensor  # float16 [context - block + 1, size]; rows may overlap
     block: int
 
 
 class NormRope(NamedTuple):
-    """An entry is normalised, and then its end is rotated by its block's first position."""
+    """RMS norm of a compressed entry, then RoPE on its tail, at the position of the block's first token."""
 
     weight: Tensor  # float32 [size]
     epsilon: float
-    frequencies: Tensor  # float32, one for each pair of neighbours
+    frequencies: Tensor  # float32, one for each pair of adjacent values
 
 
 class Shortlist(NamedTuple):
-    """The groups of neighbouring entries that one indexer leaves for later ones to choose from."""
+    """Groups of consecutive entries that one indexer selects, and to which later indexers are restricted."""
 
-    groups: Tensor  # int32 [tokens, most], ascending, then NOWHERE; rows are evenly spaced
-    size: int  # of a group
-    new: bool  # it is to be written, and does not bind the indexer that does so
+    groups: Tensor  # int32 [tokens, max groups], ascending, padded with NO_INDEX; rows may be strided
+    size: int  # entries in a group
+    new: bool  # this indexer writes the list, and is not restricted by it
 
 
 class AttentionParams(NamedTuple):
-    """Which earlier keys a query sees, and how it weighs them."""
+    """The softmax scale and the mask of causal attention."""
 
     scale: float
-    window: int = 0  # if not 0, it sees at most this many, its own included
-    chunked: bool = False  # the window does not slide, but starts anew at each multiple of its length
-    sinks: Tensor | None = None  # float32 [heads]: one more logit, which has no value
+    window: int = 0  # if not 0, a query attends to at most this many keys, including its own
+    chunked: bool = False  # the window restarts at each multiple of its length instead of sliding
+    sinks: Tensor | None = None  # float32 [heads]: an extra logit in the softmax, with no value
 
 
 class Decay(NamedTuple):
-    """Before each token a head's state shrinks by exp(rate * step), with step = softplus(logit + bias)."""
+    """Each token multiplies a head's state by exp(rate * dt), where dt = softplus(logit + bias)."""
 
     logits: Tensor  # float32 [tokens, heads]
     bias: Tensor  # float32 [heads]
@@ -204,7 +202,7 @@ class Decay(NamedTuple):
 
 
 class ChannelDecay(NamedTuple):
-    """With each token, a channel of a head's keys shrinks by exp(floor * sigmoid(-rate * (logit + bias)))."""
+    """Each token multiplies a key channel of the state by exp(floor * sigmoid(-rate * (logit + bias)))."""
 
     logits: Tensor  # float32 [tokens, heads, size]
     bias: Tensor  # float32 [heads * size]
@@ -213,20 +211,20 @@ class ChannelDecay(NamedTuple):
 
 
 class SequenceSlice(NamedTuple):
-    """A run of consecutive tokens from one sequence."""
+    """Consecutive tokens of one sequence within a batch."""
 
-    row: int  # its first, in the batch
+    row: int  # the batch row of the first token
     tokens: int
-    kv_start: int  # the sequence's first
-    past: int  # tokens before the span
-    source: int  # the slot that carried state is read from, unless there is no past
-    target: int  # and the one it is written to
+    kv_start: int  # the KV index of the sequence's position 0
+    past: int  # the sequence's tokens before this slice
+    source: int  # the index of the recurrent state to read, unless `past` is 0
+    target: int  # the index of the recurrent state to write
 
 
 @dataclass(frozen=True)
 class SliceTable:
     """A ragged batch."""
 
-    table: Tensor  # int32, a `SequenceSlice` in each row
-    longest: int  # or more
-    sole: SequenceSlice | None = None  # the only row, for kernels that need a long span's lengths on the host
+    table: Tensor  # int32 [slices, fields]: a `SequenceSlice` in each row
+    longest: int  # an upper bound on the tokens in a slice
+    sole: SequenceSlice | None = None  # set if there is one slice, for kernels that need it on the host

@@ -1,36 +1,22 @@
-"""Every kernel in plain PyTorch: the definition of right, and most of what runs on a CPU.
+"""The `Kernels` interface, with every kernel defined in plain PyTorch.
 
-Arithmetic is float32, or float64 when the output is. Results go into `out`, which the caller owns.
+These definitions are the oracle for the GPU's and the CPU's kernels, and most of what runs on a CPU.
+Arithmetic is float32, or float64 if the output is. Results go into `out`, which the caller allocates.
 """
 
 from headrace.kernels.reference.attention import AttentionKernels
-from headrace.kernels.reference.compression import CompressionKernels
-from headrace.kernels.reference.cpu_experts import DelegatingKernels
-from headrace.kernels.reference.elementwise import RowKernels
+from headrace.kernels.reference.cpu_experts import CpuExpertKernels
+from headrace.kernels.reference.elementwise import ElementwiseKernels
 from headrace.kernels.reference.fetching import FetchingKernels
-from headrace.kernels.reference.gemm import ProductKernels
-from headrace.kernels.reference.hyper_connections import StreamKernels
-from headrace.kernels.reference.moe import RoutingKernels
-from headrace.kernels.reference.sparse_attention import SparseKernels
-from headrace.kernels.reference.ssm import RecurrentKernels
-
-__all__ = [
-    "AttentionKernels",
-    "CompressionKernels",
-    "DelegatingKernels",
-    "FetchingKernels",
-    "Kernels",
-    "ProductKernels",
-    "RecurrentKernels",
-    "RoutingKernels",
-    "RowKernels",
-    "SparseKernels",
-    "StreamKernels",
-]
+from headrace.kernels.reference.gemm import GemmKernels
+from headrace.kernels.reference.hyper_connections import HyperConnectionKernels
+from headrace.kernels.reference.moe import MoEKernels
+from headrace.kernels.reference.sparse_attention import SparseAttentionKernels
+from headrace.kernels.reference.ssm import SsmKernels
 
 
 class Kernels(
-    RowKernels, StreamKernels, AttentionKernels, SparseKernels, CompressionKernels, RecurrentKernels,
-    ProductKernels, RoutingKernels, FetchingKernels, DelegatingKernels,
+    ElementwiseKernels, HyperConnectionKernels, AttentionKernels, SparseAttentionKernels, SsmKernels,
+    GemmKernels, MoEKernels, FetchingKernels, CpuExpertKernels,
 ):  # fmt: skip
-    """All that a block can ask of a device."""
+    """Every operation that a layer or the runner can ask of a device."""

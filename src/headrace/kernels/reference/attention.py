@@ -1,4 +1,4 @@
-"""Causal attention, and the two ways to keep its keys and values: all in cells, or the latest in a ring."""
+"""Causal attention, over a full KV cache or over a sliding-window cache."""
 
 import torch
 import torch.nn.functional as F
@@ -14,109 +14,109 @@ from headrace.kernels.operands import (
 )
 from headrace.kernels.reference.elementwise import precise
 
-QUERIES_AT_ONCE = 256  # bounds the size of the mask
+QUERY_CHUNK = 256  # bounds the size of the mask
 
 
 class AttentionKernels:
-    def store_kv(self, x: Tensor, cells: Tensor, out: KVTensor) -> None:
-        """out[cells] = x. Quantising rounds halves away from zero, as Q8_0 does."""
-        x, cells = x[cells != NO_INDEX], cells[cells != NO_INDEX]
+    def store_kv(self, x: Tensor, kv_indices: Tensor, out: KVTensor) -> None:
+        """out[kv_indices] = x, skipping padding. Quantization rounds halves away from zero, as Q8_0 does."""
+        x, kv_indices = x[kv_indices != NO_INDEX], kv_indices[kv_indices != NO_INDEX]
         if out.scales is not None:
-            runs = x.float().unflatten(-1, (-1, KV_QUANT_BLOCK))
-            scales = runs.abs().amax(-1) / 127
-            out.scales.index_copy_(0, cells, scales.half().to(out.scales.dtype))
-            steps = runs * torch.where(scales > 0, 1 / scales, 0)[..., None]
-            x = (steps + steps.sign() / 2).trunc().flatten(-2)
-        out.values.index_copy_(0, cells, x.to(out.values.dtype))
+            blocks = x.float().unflatten(-1, (-1, KV_QUANT_BLOCK))
+            scales = blocks.abs().amax(-1) / 127
+            out.scales.index_copy_(0, kv_indices, scales.half().to(out.scales.dtype))
+            quants = blocks * torch.where(scales > 0, 1 / scales, 0)[..., None]
+            x = (quants + quants.sign() / 2).trunc().flatten(-2)
+        out.values.index_copy_(0, kv_indices, x.to(out.values.dtype))
 
-    def gather_kv(self, out: Tensor, values: Tensor, cells: Tensor, positions: Tensor, back: int) -> None:
-        """out = values[cells - back], or zeros before a sequence's start. Its rows are evenly spaced."""
-        present = (cells != NO_INDEX) & (positions >= back)
-        out.copy_(values[(cells - back) * present].flatten(1).where(present[:, None], 0))
+    def gather_kv(
+        self, out: Tensor, values: Tensor, kv_indices: Tensor, positions: Tensor, back: int
+    ) -> None:
+        """out = values[kv_indices - back], or zeros before a sequence's start. Rows may be strided."""
+        valid = (kv_indices != NO_INDEX) & (positions >= back)
+        out.copy_(values[(kv_indices - back) * valid].flatten(1).where(valid[:, None], 0))
 
     def attend(
         self,
         q: Tensor,
         keys: KVTensor,
         values: KVTensor,
-        spans: SliceTable,
-        sight: AttentionParams,
+        slices: SliceTable,
+        params: AttentionParams,
         out: Tensor,
     ) -> None:
-        """q [tokens, heads, size] over the cells, which hold the batch's own keys and values already."""
-        for span in spans_of(spans):
-            own = slice(
-                span.kv_start + _first_seen(span.past, sight), span.kv_start + span.past + span.tokens
-            )
-            _attend(q, read_cells(keys, own, out), read_cells(values, own, out), span, sight, out)
+        """Attention of q [tokens, heads, size] to a KV cache that already holds the batch's own tokens."""
+        for seq in slices_of(slices):
+            start, stop = _window_start(seq.past, params), seq.past + seq.tokens
+            visible = slice(seq.kv_start + start, seq.kv_start + stop)
+            _attend(q, read_kv(keys, visible, out), read_kv(values, visible, out), seq, params, out)
 
     def attend_sliding_window(
         self,
         q: Tensor,
-        fresh: tuple[Tensor, Tensor],
-        rings: tuple[Tensor, Tensor],
-        spans: SliceTable,
-        sight: AttentionParams,
+        new_kv: tuple[Tensor, Tensor],
+        caches: tuple[Tensor, Tensor],
+        slices: SliceTable,
+        params: AttentionParams,
         out: Tensor,
     ) -> None:
-        """q over the batch's own keys and values, and earlier ones in rings [slots, length, heads, size]."""
-        for span in spans_of(spans):
-            places = torch.arange(_first_seen(span.past, sight), span.past) % rings[0].shape[1]
+        """Attention to the batch's `new_kv`, and to older tokens in caches [states, length, heads, size]."""
+        for seq in slices_of(slices):
+            indices = torch.arange(_window_start(seq.past, params), seq.past) % caches[0].shape[1]
             k, v = (
-                precise(torch.cat([ring[span.source, places], x[rows_of(span)].to(ring.dtype)]), out)
-                for x, ring in zip(fresh, rings, strict=True)
+                precise(torch.cat([cache[seq.source, indices], x[rows_of(seq)].to(cache.dtype)]), out)
+                for x, cache in zip(new_kv, caches, strict=True)
             )
-            _attend(q, k, v, span, sight, out)
+            _attend(q, k, v, seq, params, out)
 
-    def store_sliding_window(self, x: Tensor, ring: Tensor, spans: SliceTable) -> None:
-        """Each span's target becomes its source, with the span's rows of x at their positions' places."""
-        length = ring.shape[1]
-        for span in spans_of(spans):
-            if span.past and span.source != span.target:
-                ring[span.target] = ring[span.source]
-            places = torch.arange(span.past, span.past + span.tokens)[-length:] % length
-            ring[span.target, places] = x[rows_of(span)][-length:].to(ring.dtype)
-
-
-def spans_of(spans: SliceTable) -> list[SequenceSlice]:
-    return list(map(SequenceSlice._make, spans.table.tolist()))
+    def store_sliding_window(self, x: Tensor, cache: Tensor, slices: SliceTable) -> None:
+        """Copies each slice's source cache to its target, and writes its rows of x at position % length."""
+        length = cache.shape[1]
+        for seq in slices_of(slices):
+            if seq.past and seq.source != seq.target:
+                cache[seq.target] = cache[seq.source]
+            indices = torch.arange(seq.past, seq.past + seq.tokens)[-length:] % length
+            cache[seq.target, indices] = x[rows_of(seq)][-length:].to(cache.dtype)
 
 
-def rows_of(span: SequenceSlice) -> slice:
-    return slice(span.row, span.row + span.tokens)
+def slices_of(slices: SliceTable) -> list[SequenceSlice]:
+    return list(map(SequenceSlice._make, slices.table.tolist()))
 
 
-def _first_seen(position: int, sight: AttentionParams) -> int:
-    if not sight.window:
+def rows_of(seq: SequenceSlice) -> slice:
+    return slice(seq.row, seq.row + seq.tokens)
+
+
+def _window_start(position: int, params: AttentionParams) -> int:
+    if not params.window:
         return 0
-    return position - position % sight.window if sight.chunked else max(0, position + 1 - sight.window)
+    return position - position % params.window if params.chunked else max(0, position + 1 - params.window)
 
 
-def read_cells(cells: KVTensor, own: slice | Tensor, out: Tensor) -> Tensor:
-    values = precise(cells.values[own], out)
-    return (
-        values if cells.scales is None else values * cells.scales[own].repeat_interleave(KV_QUANT_BLOCK, -1)
-    )
+def read_kv(kv: KVTensor, indices: slice | Tensor, out: Tensor) -> Tensor:
+    """The dequantized KV entries at `indices`."""
+    values = precise(kv.values[indices], out)
+    return values if kv.scales is None else values * kv.scales[indices].repeat_interleave(KV_QUANT_BLOCK, -1)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, span: SequenceSlice, sight: AttentionParams, out: Tensor
+    q: Tensor, k: Tensor, v: Tensor, seq: SequenceSlice, params: AttentionParams, out: Tensor
 ) -> None:
-    """`k` and `v` end with the span's last token."""
-    end = span.past + span.tokens
-    for start in range(span.past, end, QUERIES_AT_ONCE):
-        positions = range(start, min(start + QUERIES_AT_ONCE, end))
-        firsts = torch.tensor([_first_seen(position, sight) for position in positions])[:, None]
-        seen = torch.arange(int(firsts[0]), positions.stop)
-        mask = (seen >= firsts) & (seen <= seen[-len(positions) :, None])
-        keys, values = (x[len(x) - end + int(firsts[0]) :][: len(seen)].transpose(0, 1) for x in (k, v))
-        if sight.sinks is not None:  # one more key, of zeros, which the mask gives its logit
+    """Attention for one slice. `k` and `v` end with its last token."""
+    end = seq.past + seq.tokens
+    for start in range(seq.past, end, QUERY_CHUNK):
+        positions = range(start, min(start + QUERY_CHUNK, end))
+        starts = torch.tensor([_window_start(position, params) for position in positions])[:, None]
+        seen = torch.arange(int(starts[0]), positions.stop)
+        mask = (seen >= starts) & (seen <= seen[-len(positions) :, None])
+        keys, values = (x[len(x) - end + int(starts[0]) :][: len(seen)].transpose(0, 1) for x in (k, v))
+        if params.sinks is not None:  # an extra key of zeros, whose logit comes from the mask
             keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
-            mask = F.pad(mask.to(k.dtype).log(), (0, 1)).repeat(len(sight.sinks), 1, 1)
-            mask[..., -1] = sight.sinks[:, None]
-        rows = slice(span.row + start - span.past, span.row + positions.stop - span.past)
+            mask = F.pad(mask.to(k.dtype).log(), (0, 1)).repeat(len(params.sinks), 1, 1)
+            mask[..., -1] = params.sinks[:, None]
+        rows = slice(seq.row + start - seq.past, seq.row + positions.stop - seq.past)
         queries = precise(q[rows], out).transpose(0, 1)
-        mixed = F.scaled_dot_product_attention(
-            queries[None], keys[None], values[None], mask, scale=sight.scale, enable_gqa=True
+        output = F.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], mask, scale=params.scale, enable_gqa=True
         )
-        out[rows] = mixed[0].transpose(0, 1)
+        out[rows] = output[0].transpose(0, 1)

@@ -1,8 +1,7 @@
-"""Leaving some absent experts to the CPU lane, and taking in its answers."""
+"""The device's side of CPU experts: it assigns some missed experts to the CPU, and adds their outputs."""
 
 import time
 
-import torch
 from torch import Tensor
 
 from headrace.kernels import task_queue as words
@@ -11,75 +10,68 @@ from headrace.kernels.task_queue import (
     MAX_CREDIT,
     REFRESH_PERIOD,
     STAGED_REFRESH_PERIOD,
-    STRIDE,
+    TIE_BREAK_STRIDE,
     TRANSFER_COST,
     TaskQueue,
 )
 
 
-class DelegatingKernels:
+class CpuExpertKernels:
     def assign_cpu_experts(
-        self, counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, turn: Tensor, box: TaskQueue
+        self, counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, calls: Tensor, queue: TaskQueue
     ) -> None:
-        """The lane takes the absent experts with the fewest tokens, while that shortens the longer wait.
+        """Gives the CPU the missed experts with the fewest tokens, while that shortens the layer's time.
 
-        If they must be `staged`, the CPU spends time on those that it leaves, too.
-        `turn` counts the layer's calls. Ties go another way with each, so that any expert may get a slot.
+        The CPU and the transfers run concurrently. If the layer is `staged`, the CPU also spends time copying
+        the experts that it does not compute. `calls` counts the layer's calls, and rotates the order that
+        breaks ties, so that every expert can enter the cache.
         """
-        counters, tokens, now = box.counters.tolist(), counts.tolist(), int(turn.add_(1))
-        absent = {expert for expert, count in enumerate(tokens) if count} - set(owners.tolist())
-        staging, kept = (
-            staged * counters[words.STAGING_COST],
-            now % (STAGED_REFRESH_PERIOD if staged else REFRESH_PERIOD) == 0,
-        )
-        left, lane, taken = len(absent), 0, []
-        for expert in sorted(absent, key=lambda e: (tokens[e], (e + STRIDE * now) % len(tokens))):
+        counters, tokens, now = queue.counters.tolist(), counts.tolist(), int(calls.add_(1))
+        missed = {expert for expert, count in enumerate(tokens) if count} - set(owners.tolist())
+        staging = staged * counters[words.STAGING_COST]
+        min_transfers = now % (STAGED_REFRESH_PERIOD if staged else REFRESH_PERIOD) == 0
+        remaining, cpu_cost, assigned = len(missed), 0, []
+        for expert in sorted(missed, key=lambda e: (tokens[e], (e + TIE_BREAK_STRIDE * now) % len(tokens))):
             if expert >= first_in_ram and not counters[words.TIMED_OUT] and counters[words.CREDIT] > 0:
-                lane += (
-                    price := counters[words.FIRST_TOKEN_COST]
-                    + counters[words.EXTRA_TOKEN_COST] * (tokens[expert] - 1)
-                )
-                gains = price < staging or lane + staging * (left - 1) < TRANSFER_COST * left
-                if not gains or left <= kept:
+                extra_tokens = tokens[expert] - 1
+                cost = counters[words.FIRST_TOKEN_COST] + counters[words.EXTRA_TOKEN_COST] * extra_tokens
+                cpu_cost += cost
+                faster = cost < staging or cpu_cost + staging * (remaining - 1) < TRANSFER_COST * remaining
+                if not faster or remaining <= min_transfers:
                     break
-                left -= 1
-                taken.append(expert)
-        box.expert_on_cpu[: len(tokens)].zero_()[taken] = 1
-        box.counters[words.ASSIGNED] = len(taken)
+                remaining -= 1
+                assigned.append(expert)
+        queue.expert_on_cpu[: len(tokens)].zero_()[assigned] = 1
+        queue.counters[words.ASSIGNED] = len(assigned)
 
-    def submit_cpu_request(self, layer: int, inputs: Tensor, experts: Tensor, box: TaskQueue) -> None:
-        """Send the lane its pairs, if it has any, and strike them from `experts` [tokens, top_k]."""
-        if box.counters[words.ASSIGNED]:
+    def submit_cpu_request(self, layer: int, inputs: Tensor, experts: Tensor, queue: TaskQueue) -> None:
+        """Sends the CPU its (token, expert) pairs, if any, and masks them in `experts` [tokens, top_k]."""
+        if queue.counters[words.ASSIGNED]:
             pairs = experts.view(-1)
-            box.pair_on_cpu[: len(pairs)] = pair_on_cpu = (pairs != NO_EXPERT) & (
-                box.expert_on_cpu[pairs] > 0
-            )
-            box.experts[: len(pairs)] = pairs.where(pair_on_cpu, NO_EXPERT)
-            box.inputs[: inputs.numel()] = inputs.flatten()
-            pairs[pair_on_cpu] = NO_EXPERT
-            box.counters[words.SENT] += 1
-            box.header[words.LAYER], box.header[words.TOKENS] = layer, len(inputs)
-            box.header[words.REQUEST_ID] = box.counters[words.SENT]
+            on_cpu = (pairs != NO_EXPERT) & (queue.expert_on_cpu[pairs] > 0)
+            queue.pair_on_cpu[: len(pairs)] = on_cpu
+            queue.experts[: len(pairs)] = pairs.where(on_cpu, NO_EXPERT)
+            queue.inputs[: inputs.numel()] = inputs.flatten()
+            pairs[on_cpu] = NO_EXPERT
+            queue.counters[words.SENT] += 1
+            queue.header[words.LAYER], queue.header[words.TOKENS] = layer, len(inputs)
+            queue.header[words.REQUEST_ID] = queue.counters[words.SENT]
 
-    def wait_cpu_reply(self, box: TaskQueue, seconds: float) -> None:
-        """After so long, note that it is late."""
-        if box.counters[words.ASSIGNED]:
-            began = time.monotonic_ns()
-            while (
-                box.header[words.REPLY_ID] != box.counters[words.SENT] and not box.counters[words.TIMED_OUT]
-            ):
-                box.counters[words.TIMED_OUT] = time.monotonic_ns() - began > 1e9 * seconds
+    def wait_cpu_reply(self, queue: TaskQueue, seconds: float) -> None:
+        """Waits for the reply, and updates the CPU's credit. Sets `TIMED_OUT` after `seconds`."""
+        if queue.counters[words.ASSIGNED]:
+            began, counters = time.monotonic_ns(), queue.counters
+            while queue.header[words.REPLY_ID] != counters[words.SENT] and not counters[words.TIMED_OUT]:
+                counters[words.TIMED_OUT] = time.monotonic_ns() - began > 1e9 * seconds
                 time.sleep(0)
-            waited, counters = time.monotonic_ns() - began, box.counters
+            waited = time.monotonic_ns() - began
             counters[words.WAIT_NS] += waited
             credit = counters[words.CREDIT] + counters[words.ASSIGNED] * counters[words.SAVED_NS] - waited
             counters[words.CREDIT] = credit.clamp(max=MAX_CREDIT)
 
-    def add_cpu_outputs(self, weights: Tensor, box: TaskQueue, out: Tensor) -> None:
-        """Add each of the lane's answers, weighted, to its token in `out`."""
-        if box.counters[words.ASSIGNED] and not box.counters[words.TIMED_OUT]:
-            tokens, choices = torch.nonzero(
-                box.pair_on_cpu[: weights.numel()].view_as(weights), as_tuple=True
-            )
-            outputs = box.outputs[: weights.numel() * out.shape[1]].view(*weights.shape, -1)
+    def add_cpu_outputs(self, weights: Tensor, queue: TaskQueue, out: Tensor) -> None:
+        """Adds the CPU's expert outputs, times their routing weights, to their tokens in `out`."""
+        if queue.counters[words.ASSIGNED] and not queue.counters[words.TIMED_OUT]:
+            tokens, choices = queue.pair_on_cpu[: weights.numel()].view_as(weights).nonzero(as_tuple=True)
+            outputs = queue.outputs[: weights.numel() * out.shape[1]].view(*weights.shape, -1)
             out.index_add_(0, tokens, outputs[tokens, choices] * weights[tokens, choices, None])

@@ -1,4 +1,4 @@
-"""Kernels that treat each token alone."""
+"""Per-token kernels: elementwise operations, norms, RoPE and top-k logits."""
 
 import math
 
@@ -11,17 +11,17 @@ from headrace.kernels.operands import LOGIT_BLOCK, SWIGLU_LIMIT, Activation
 GELU_SLOPE = (8 / math.pi) ** 0.5
 
 
-class RowKernels:
+class ElementwiseKernels:
     def copy(self, x: Tensor, out: Tensor) -> None:
-        """out = x, whatever their strides and formats"""
+        """out = x, for any strides and dtypes."""
         out.copy_(x)
 
     def fill(self, x: Tensor, value: int) -> None:
-        """[rows, width], evenly spaced."""
+        """Fills x [rows, width], which may have strided rows."""
         x.fill_(value)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> None:
-        """x += scale * y. The rows of each are evenly spaced."""
+        """x += scale * y. Both may have strided rows."""
         x.add_(y, alpha=scale)
 
     def scale(self, x: Tensor, factor: float | Tensor) -> None:
@@ -29,7 +29,7 @@ class RowKernels:
         x.mul_(factor)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
-        """x *= sigmoid(gate), whose rows are evenly spaced, and may be one value each"""
+        """x *= sigmoid(gate). `gate` may have strided rows, or one value for each row."""
         x.mul_(sigmoid(precise(gate, x)))
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
@@ -37,27 +37,28 @@ class RowKernels:
         x.div_(cap).tanh_().mul_(cap)
 
     def scale_by_position(self, x: Tensor, positions: Tensor, period: int, gain: float) -> None:
-        """x [tokens, heads, size] *= 1 + gain * ln(1 + whole periods so far)"""
+        """Llama 4's attention temperature: x [tokens, heads, size] *= 1 + gain * ln(1 + periods so far)."""
         periods = precise((positions + 1) // period, x)
         x.mul_(periods.log1p_().mul_(gain).add_(1)[:, None, None])
 
     def block_max(self, x: Tensor, out: Tensor) -> None:
-        """The highest in each `LOGIT_BLOCK` of a row, or NaN where one of them is not finite."""
+        """The maximum of each `LOGIT_BLOCK` values of a row, or NaN if one of them is not finite."""
         marked = F.pad(x + 0 * x, (0, -x.shape[1] % LOGIT_BLOCK), value=-torch.inf)
         out.copy_(marked.view(*out.shape, LOGIT_BLOCK).amax(2))
 
-    def topk(self, x: Tensor, peaks: Tensor, ids: Tensor, out: Tensor) -> None:
-        """The ascending `ids` of each row's highest, and their values, which are NaN if any peak is.
+    def topk(self, x: Tensor, maxima: Tensor, ids: Tensor, out: Tensor) -> None:
+        """Writes the ascending `ids` of each row's largest values, and the values. Ties go to the lower id.
 
-        Ties go to the earlier.
+        `maxima` comes from `block_max`. If any of a row's is NaN, so are all of its values.
         """
         count = ids.shape[1]
-        for row, own in enumerate(x):
-            stretches = peaks[row].sort(descending=True, stable=True).indices[:count].sort().values
-            columns = (stretches[:, None] * LOGIT_BLOCK + torch.arange(LOGIT_BLOCK)).flatten()
-            columns = columns[columns < len(own)]
-            ids[row] = columns[own[columns].sort(descending=True, stable=True).indices[:count]].sort().values
-            out[row] = own[ids[row]] + (0 * peaks[row]).sum()
+        for row, logits in enumerate(x):
+            blocks = maxima[row].sort(descending=True, stable=True).indices[:count].sort().values
+            columns = (blocks[:, None] * LOGIT_BLOCK + torch.arange(LOGIT_BLOCK)).flatten()
+            columns = columns[columns < len(logits)]
+            best = logits[columns].sort(descending=True, stable=True).indices[:count]
+            ids[row] = columns[best].sort().values
+            out[row] = logits[ids[row]] + (0 * maxima[row]).sum()
 
     def activate(self, activation: Activation, gate: Tensor | None, up: Tensor, out: Tensor) -> None:
         out.copy_(apply_activation(activation, gate, up))
@@ -71,10 +72,10 @@ class RowKernels:
         before: Tensor | None = None,
         after: Tensor | None = None,
     ) -> None:
-        """Normalise the last axis, times SiLU(`before`) before that and SiLU(`after`) after.
+        """RMS norm of the last axis, optionally gated by SiLU(`before`) before it and SiLU(`after`) after it.
 
-        `weight` is a model's own, and covers one row or several.
-        The rows of `x` and of `out` may each be evenly spaced.
+        `weight` covers one row or several, and must be a model weight, which no kernel writes. `x` and `out`
+        may have strided rows.
         """
         x = precise(x, out) if before is None else x * silu(precise(before, out))
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
@@ -83,9 +84,9 @@ class RowKernels:
         out.copy_(x if after is None else x * silu(precise(after, out)))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor) -> None:
-        """Of x [tokens, size]. The rows of `out` are evenly spaced."""
-        centred = precise(x, out) - precise(x, out).mean(-1, keepdim=True)
-        out.copy_(centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + epsilon) * weight + bias)
+        """Layer norm of x [tokens, size]. `out` may have strided rows."""
+        centered = precise(x, out) - precise(x, out).mean(-1, keepdim=True)
+        out.copy_(centered * torch.rsqrt(centered.square().mean(-1, keepdim=True) + epsilon) * weight + bias)
 
     def rope(self, x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
         """RoPE in place on x [tokens, heads, size]: pairs are (2i, 2i + 1) or (i, i + pairs)."""
@@ -93,12 +94,13 @@ class RowKernels:
         # The angle is a float32 product in llama.cpp and transformers too.
         angles = precise(positions[:, None, None] * frequencies, x)
         cos, sin = angles.cos() * gain, angles.sin() * gain
-        turned = x[..., : 2 * pairs]
-        a, b = (turned[..., 0::2], turned[..., 1::2]) if adjacent else turned.chunk(2, -1)
+        rotated = x[..., : 2 * pairs]
+        a, b = (rotated[..., 0::2], rotated[..., 1::2]) if adjacent else rotated.chunk(2, -1)
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
 
 
 def precise(x: Tensor, out: Tensor) -> Tensor:
+    """x in the dtype of the arithmetic: float64 if `out` is, or else float32."""
     return x.double() if out.dtype == torch.float64 else x.float()
 
 
@@ -115,8 +117,8 @@ def apply_activation(activation: Activation, gate: Tensor | None, up: Tensor) ->
     return silu(gate) * up
 
 
-# PyTorch's own versions of these take a tensor's last few values through another routine than the rest, so
-# a token's bits would depend on how many tokens are beside it.
+# PyTorch's versions of these compute a tensor's last few values with a different routine from the rest, so
+# they are not batch-invariant.
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Choosing experts, sorting tokens by expert, and adding up the answers."""
+"""MoE routing: top-k selection, sorting tokens by expert, and summing the experts' outputs."""
 
 import torch
 import torch.nn.functional as F
@@ -8,23 +8,23 @@ from headrace.kernels.operands import MIN_WEIGHT_SUM, NO_EXPERT, NO_INDEX, Exper
 from headrace.kernels.reference.elementwise import precise, sigmoid, softplus
 
 
-class RoutingKernels:
+class MoEKernels:
     def route(
         self, logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor
     ) -> None:
-        """Each token's best experts in ascending order, and their weights. `bias` sways only the choice.
+        """Writes each token's top-k experts, ascending, and their weights. `bias` affects only the selection.
 
-        Ties go to the lower expert. NaN logits still choose real experts, and leave NaN weights.
+        Ties go to the lower expert. NaN logits still select valid experts, with NaN weights.
         """
         logits = precise(logits, weights)
         scores = _scores(logits, gating)
-        # Logits tell apart what a saturated score cannot.
+        # Rank by logits where possible, since scores saturate.
         ranks = scores + bias if bias is not None else scores if gating.groups > 1 else logits
         ranks = ranks.nan_to_num(torch.finfo(ranks.dtype).min)
         if gating.groups > 1:
             by_group = ranks.view(len(ranks), gating.groups, -1)
-            losers = _ranked(by_group.topk(2).values.sum(-1))[:, gating.kept_groups :]
-            by_group[torch.arange(len(ranks))[:, None], losers] = -torch.inf
+            dropped = _ranked(by_group.topk(2).values.sum(-1))[:, gating.kept_groups :]
+            by_group[torch.arange(len(ranks))[:, None], dropped] = -torch.inf
         best = _ranked(ranks)[:, : experts.shape[1]].sort().values
         experts.copy_(best)
         weights.copy_(_weights(scores.gather(1, best), gating))
@@ -32,19 +32,18 @@ class RoutingKernels:
     def route_by_id(
         self, logits: Tensor, gating: Gating, table: Tensor, ids: Tensor, experts: Tensor, weights: Tensor
     ) -> None:
-        """`table` [vocabulary, 2, top_k] has each id's experts, ascending, and how often each counts."""
+        """Hash routing. `table` [vocabulary, 2, top_k] has each id's experts, ascending, and their counts."""
         listed, counts = table[ids].unbind(1)
         experts.copy_(listed)
-        weights.copy_(
-            _weights(_scores(precise(logits, weights), gating).gather(1, listed.long()) * counts, gating)
-        )
+        scores = _scores(precise(logits, weights), gating)
+        weights.copy_(_weights(scores.gather(1, listed.long()) * counts, gating))
 
-    def mask_padding(self, experts: Tensor, cells: Tensor) -> None:
-        """Rows that are padding ask nobody."""
-        experts.masked_fill_(cells[:, None] == NO_INDEX, NO_EXPERT)
+    def mask_padding(self, experts: Tensor, kv_indices: Tensor) -> None:
+        """Routes the padding rows to no expert."""
+        experts.masked_fill_(kv_indices[:, None] == NO_INDEX, NO_EXPERT)
 
     def sort(self, experts: Tensor, out: ExpertTiling) -> None:
-        """Tile the pairs of experts [tokens, top_k]. Within an expert, tokens keep their order."""
+        """Sorts the (token, expert) pairs of `experts` [tokens, top_k] into tiles, stably."""
         ordered, pairs = experts.flatten().sort(stable=True)
         ordered, pairs = ordered[ordered != NO_EXPERT], pairs[ordered != NO_EXPERT]
         counts = ordered.bincount(minlength=len(out.counts))
@@ -58,10 +57,10 @@ class RoutingKernels:
         out.row_of_pair.fill_(NO_INDEX).view(-1)[pairs] = rows.int()
 
     def combine(self, x: Tensor, weights: Tensor, window: TileWindow, out: Tensor) -> None:
-        """Add each row of the window, weighted, to its token in `out`. The first window starts from zero.
+        """Adds each row of the window, weighted, to its token in `out`. The first window zeroes `out`.
 
-        A token's experts are added one by one in ascending order, so the sum is the same however the
-        experts were cut into groups and windows.
+        A token's experts are added one by one in ascending order, so the sum does not depend on how the
+        experts are divided into groups and windows.
         """
         if window.experts.start == window.skip == 0:
             out.zero_()
@@ -73,6 +72,7 @@ class RoutingKernels:
 
 
 def tile_range(window: TileWindow) -> range:
+    """The tiles that the window actually has."""
     first_tile = window.tiling.first_tile
     start = int(first_tile[window.experts.start]) + window.skip
     return range(start, min(start + window.tiles, int(first_tile[window.experts.stop])))
