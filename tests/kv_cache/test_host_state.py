@@ -8,17 +8,17 @@ from headrace.runner.batch import BatchEntry
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss"])
-def test_a_copy_goes_on_as_its_source_would(name, device):
+def test_a_restored_sequence_continues_as_its_source_would(name, device):
     model = golden(name)
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine:
-        pool = engine.kv_cache
-        sequence = pool.open()
+        manager = engine.kv_cache
+        sequence = manager.open()
         run(engine, BatchEntry(sequence, ids[:140], checkpoints={100}))
-        frozen = to_host_state(pool, sequence)
-        bare = HostState.of(frozen.tokens, frozen.arrays)
-        for source, length in ((frozen, 140), (frozen, 100), (bare, 140), (sequence, 100), (sequence, 140)):
-            copy = restore_sequence(pool, source, length)
+        host = to_host_state(manager, sequence)
+        bare = HostState.of(host.tokens, host.arrays)
+        for source, length in ((host, 140), (host, 100), (bare, 140), (sequence, 100), (sequence, 140)):
+            copy = restore_sequence(manager, source, length)
             assert copy.tokens == ids[:length]
             assert error(run(engine, BatchEntry(copy, ids[length:])), right[-1:]) < tolerance(device)
         assert error(run(engine, BatchEntry(sequence, ids[140:])), right[-1:]) < tolerance(device)

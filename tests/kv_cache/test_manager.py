@@ -14,22 +14,22 @@ changes = st.lists(st.tuples(st.integers(0, 3), st.integers(-1500, 1500)), max_s
 
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(changes)
-def test_sequences_keep_their_cells_and_can_fill_the_whole_pool(changes):
-    cells = torch.full((CONTEXT,), -1)
-    pool = KVCacheManager(CONTEXT, {State("token", (), torch.int64): cells})
-    sequences, serial = [pool.open() for _ in range(4)], 0
+def test_sequences_keep_their_kv_entries_and_can_fill_the_whole_context(changes):
+    kv = torch.full((CONTEXT,), -1)
+    manager = KVCacheManager(CONTEXT, {State("token", (), torch.int64): kv})
+    sequences, serial = [manager.open() for _ in range(4)], 0
     for index, change in [*changes, (0, None)]:
         sequence, free = sequences[index], CONTEXT - sum(len(s.tokens) for s in sequences)
         length, change = len(sequence.tokens), free if change is None else change
         if change <= 0:
-            pool.rewind(sequence, max(0, length + change))
+            manager.rewind(sequence, max(0, length + change))
         elif change > free:
             with pytest.raises(ContextError):
-                pool.reserve({sequence: length + change})
+                manager.reserve({sequence: length + change})
         else:
-            pool.reserve({sequence: length + change})
+            manager.reserve({sequence: length + change})
             tokens, serial = list(range(serial, serial + change)), serial + change
-            cells[sequence.kv_start + length :][:change] = torch.tensor(tokens)
-            pool.commit(sequence, tokens, {length + change: RecurrentState()}, set())
+            kv[sequence.kv_start + length :][:change] = torch.tensor(tokens)
+            manager.commit(sequence, tokens, {length + change: RecurrentState()}, set())
         for each in sequences:
-            assert cells[each.kv_start :][: len(each.tokens)].tolist() == each.tokens
+            assert kv[each.kv_start :][: len(each.tokens)].tolist() == each.tokens

@@ -1,4 +1,4 @@
-"""Recurrent state and window rings: snapshots, rewinding, cancelling, and more sessions than slots."""
+"""Recurrent states and sliding-window caches: checkpoints, rewinding, canceling and offloading."""
 
 import pytest
 import torch
@@ -18,31 +18,31 @@ every_kind = pytest.mark.parametrize("name", ["qwen35moe", "nemotron_h", "gpt-os
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    """Rings of 128, and pieces that cut across spans."""
+    """Sliding-window caches of 128, and chunks that cut across sequences."""
     monkeypatch.setattr(kv_cache, "WINDOW_SLACK", SLACK)
     monkeypatch.setattr(batch, "CHUNK_TOKENS", 48)
 
 
 @every_kind
-def test_a_sequence_rolls_back_to_a_named_snapshot(name, device):
+def test_a_sequence_rolls_back_to_a_checkpoint(name, device):
     model = golden(name)
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine:
-        pool = engine.kv_cache
-        sequence, other = pool.open(), pool.open()
+        manager = engine.kv_cache
+        sequence, other = manager.open(), manager.open()
         entries = (
             BatchEntry(other, ids[:7]),
             BatchEntry(sequence, ids[:135] + [0] * 200, 0, checkpoints={5, 131, 135, 300}),
         )
         assert error(run(engine, *entries), right[6:7]) < tolerance(device)
         for length, kept in ((200, 135), (131, 131), (5, 5)):
-            assert pool.rewind(sequence, length) == kept
+            assert manager.rewind(sequence, length) == kept
             assert error(run(engine, BatchEntry(sequence, ids[kept:], 3)), right[-3:]) < tolerance(device)
 
 
 @every_kind
 @pytest.mark.parametrize("tokens", [3, 17, 200], ids=["short", "one pass", "several passes"])
-def test_a_cancelled_prompt_leaves_no_trace(name, device, tokens, monkeypatch):
+def test_a_canceled_prefill_leaves_no_trace(name, device, tokens, monkeypatch):
     def cancel(stage, done, total):
         if done == total:
             raise KeyboardInterrupt
@@ -58,7 +58,7 @@ def test_a_cancelled_prompt_leaves_no_trace(name, device, tokens, monkeypatch):
 
 
 @every_kind
-def test_sessions_beyond_the_slots_wait_on_the_host(name, device, monkeypatch):
+def test_sessions_beyond_the_state_pool_are_offloaded_to_the_host(name, device, monkeypatch):
     monkeypatch.setattr(footprint, "MAX_STATES", 2)
     model = golden(name)
     with load_with(model.path, device, 99, 4096) as engine:
@@ -70,12 +70,12 @@ def test_sessions_beyond_the_slots_wait_on_the_host(name, device, monkeypatch):
             assert error(ours, model.by_transformers[[n + step for n in sessions]]) < tolerance(device)
 
 
-def test_a_ring_rewinds_as_far_as_its_slack(device):
+def test_a_sliding_window_cache_rewinds_as_far_as_its_slack(device):
     model = golden("gpt-oss")
     ids, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, 4096) as engine, engine.session() as session:
         session.prefill(ids[:100])
-        assert session.rewind(2) == 2  # it has not gone around yet
+        assert session.rewind(2) == 2  # it has not wrapped around yet
         session.prefill(ids[2:140])
         for _ in range(SLACK):
             session.prefill([0])
@@ -85,7 +85,7 @@ def test_a_ring_rewinds_as_far_as_its_slack(device):
         assert error(session.prefill(ids), right[-1]) < tolerance(device)
 
 
-def test_a_short_default_context_gets_cells_and_not_rings():
+def test_a_short_default_context_gets_no_sliding_window_caches():
     with headrace.load(golden("llama4").path, device="cpu") as engine:
         assert engine.context == 4096
         assert {state.per for state in engine.model.loader.states} == {"token"}

@@ -1,0 +1,1 @@
+"""KV entries and recurrent states: their allocation, and their reuse from the GPU, RAM and disk."""

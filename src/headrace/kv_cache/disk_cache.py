@@ -1,4 +1,9 @@
-"""Conversations on disk. Each is a NumPy archive, a zip file whose members carry checksums."""
+"""The prefix cache's disk tier. Each conversation is a NumPy archive: a zip file with checksums.
+
+Its members, whose names are part of the format, are `stamp`, `tokens`, `reaches` (an entry's `min_lengths`),
+`settled` (its `stable_length`), `cells.N` (the KV entries of the model's state N) and `carryP.N` (recurrent
+state N at sequence length P).
+"""
 
 import hashlib
 import logging
@@ -27,17 +32,17 @@ _log = logging.getLogger(__name__)
 FORMAT = 1
 SUFFIX = ".conversation"
 CONVERSATION = FileKind("a conversation file", starts_with(b"PK"), private=True)
-SALT = "0.1.0"  # of format 1's names, in every release: another would orphan the files that users have
-SAMPLE_BYTES = 4096
-MEMBER_BYTES = 512  # a generous bound on what the archive adds to an array
+SALT = "0.1.0"  # of format 1's file names, in every release: changing it would orphan users' files
+SAMPLE_BYTES = 4096  # of each tensor, that are hashed
+MEMBER_OVERHEAD = 512  # bytes; a generous bound on what the archive adds to an array
 
-Members = Mapping[str, np.ndarray]
-_NAMES = f"{'[0-9a-f]' * 16}-*{SUFFIX}"
+_FILE_PATTERN = f"{'[0-9a-f]' * 16}-*{SUFFIX}"
+_Members = Mapping[str, np.ndarray]
 _Parsed = TypeVar("_Parsed")
 
 
 def model_fingerprint(file: GgufFile, states: Sequence[State], experts_used: int | None) -> str:
-    """Hashing all the weights would take minutes, so a file's size and time vouch for most of them."""
+    """Hashes the metadata, the files' sizes and times, and samples of the weights: all would take minutes."""
     layout = [(state.per, state.shape, state.dtype) for state in states]
     digest = hashlib.sha256(repr((SALT, layout, experts_used)).encode())
     for key in file.metadata:
@@ -51,104 +56,100 @@ def model_fingerprint(file: GgufFile, states: Sequence[State], experts_used: int
 
 
 class DiskCache:
-    """Several models may share the folder, and its `limit`. A file's time is that of its last use.
+    """A folder of conversations, in LRU order by mtime. Several models may share it and its byte `limit`.
 
-    A file is deleted only to keep the limit or for a later turn's, never because it could not be read.
+    A file is deleted only to keep the limit or when a later turn replaces it, never for being unreadable.
     """
 
-    def __init__(self, folder: Path, limit: float, identity: str, states: Sequence[State]) -> None:
-        self._folder, self._limit, self._identity, self._states = folder, limit, identity, states
-        self._stamp = f"{FORMAT} {identity}"
-        self._writer = ThreadPoolExecutor(1, "archive")
+    def __init__(self, folder: Path, limit: float, fingerprint: str, states: Sequence[State]) -> None:
+        self._folder, self._limit, self._fingerprint, self._states = folder, limit, fingerprint, states
+        self._stamp = f"{FORMAT} {fingerprint}"
+        self._writer = ThreadPoolExecutor(1, "disk-cache")
         self._writing: Future[None] | None = None
         self.files: dict[CacheEntry, Path] = {}
         self._make_room(0, float("inf"))
-        self._unindexed = list(folder.glob(f"{identity}-*{SUFFIX}"))
+        self._unindexed = list(folder.glob(f"{fingerprint}-*{SUFFIX}"))
         self._unreadable: set[Path] = set()  # for a reason that may pass, such as too many open files
         self.index()
 
     def index(self) -> None:
-        """Adds the files found at the start to `files`. One that cannot be read waits for the next call."""
+        """Adds the files found at startup to `files`. One that is unreadable is retried on the next call."""
         for path in self._unindexed:
-            if outline := self._parsed(path, partial(_outline, path)):
-                self.files[outline] = path
+            if entry := self._load(path, partial(_parse_entry, path)):
+                self.files[entry] = path
         self._unindexed = [path for path in self._unindexed if path in self._unreadable]
 
-    def read(self, outline: CacheEntry) -> HostState | None:
-        """None if the file is bad, or cannot be read now."""
+    def read(self, entry: CacheEntry) -> HostState | None:
+        """The entry's state, or None if its file is damaged or cannot be read now."""
         self.wait()
-        if not (path := self.files.get(outline)):
+        if not (path := self.files.get(entry)):
             return None
-        if frozen := self._parsed(path, partial(self._frozen, outline)):
+        if state := self._load(path, partial(self._parse_state, entry)):
             with suppress(OSError):
                 os.utime(path)
         elif path not in self._unreadable:
-            del self.files[outline]
-        return frozen
+            del self.files[entry]
+        return state
 
-    def write(self, outline: CacheEntry, frozen: HostState) -> None:
-        """In the background, once the one before has been written."""
+    def write(self, entry: CacheEntry, state: HostState) -> None:
+        """Waits for the previous write, and starts this one in the background."""
         self.wait()
-        self.files[outline] = self._folder / f"{self._identity}-{secrets.token_hex(8)}{SUFFIX}"
-        self._writing = self._writer.submit(self._write, outline, frozen)
+        self.files[entry] = self._folder / f"{self._fingerprint}-{secrets.token_hex(8)}{SUFFIX}"
+        self._writing = self._writer.submit(self._write, entry, state)
 
     def wait(self) -> None:
         if self._writing:
             self._writing.result()
 
-    def _write(self, outline: CacheEntry, frozen: HostState) -> None:
+    def _write(self, entry: CacheEntry, state: HostState) -> None:
         try:
-            members, path = self._members(outline, frozen), self.files[outline]
-            size = sum(array.nbytes + MEMBER_BYTES for array in members.values())
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been cleared away
-            if self._make_room(size, outline.used):
+            members, path = self._members(entry, state), self.files[entry]
+            size = sum(array.nbytes + MEMBER_OVERHEAD for array in members.values())
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been deleted
+            if self._make_room(size, entry.last_used):
                 with atomic_file(path, size, kind=CONVERSATION) as temporary, temporary.open("wb") as file:
                     np.savez(file, **members)
-                os.utime(path, (outline.used, outline.used))
-                for old, its_path in list(self.files.items()):
-                    if (
-                        old.used < outline.used
-                        and common_prefix_length(old.tokens, outline.tokens) >= old.settled
-                    ):
-                        its_path.unlink(missing_ok=True)  # an earlier turn of the same conversation
-        except Exception as error:  # it costs a later turn some reading, and must cost no more
+                os.utime(path, (entry.last_used, entry.last_used))
+                for old, old_path in list(self.files.items()):
+                    earlier = old.last_used < entry.last_used
+                    if earlier and common_prefix_length(old.tokens, entry.tokens) >= old.stable_length:
+                        old_path.unlink(missing_ok=True)  # a previous turn of the same conversation
+        except Exception as error:  # it costs a later turn some prefill, and must not fail a request
             _log.warning("A conversation was not saved: %s", error)
-        for known, its_path in list(self.files.items()):
-            if not os.access(its_path, os.F_OK):
+        for known, known_path in list(self.files.items()):
+            if not os.access(known_path, os.F_OK):
                 del self.files[known]
 
-    def _members(self, outline: CacheEntry, frozen: HostState) -> dict[str, Any]:
+    def _members(self, entry: CacheEntry, state: HostState) -> dict[str, Any]:
         members = {
             "stamp": np.array(self._stamp),
-            "tokens": outline.tokens,
-            "reaches": np.array(list(outline.reaches.items())),
-            "settled": np.array(outline.settled),
+            "tokens": entry.tokens,
+            "reaches": np.array(list(entry.min_lengths.items())),
+            "settled": np.array(entry.stable_length),
         }
-        groups = {
-            f"carry{position}": carry.host_arrays for position, carry in frozen.recurrent_states.items()
-        }
-        for name, arrays in (groups | {"cells": frozen.kv}).items():
-            for state, array in arrays.items():
-                members[f"{name}.{self._states.index(state)}"] = array.view(torch.uint8).numpy()
+        groups = {f"carry{at}": recurrent.host_arrays for at, recurrent in state.recurrent_states.items()}
+        for name, arrays in (groups | {"cells": state.kv}).items():
+            for spec, array in arrays.items():
+                members[f"{name}.{self._states.index(spec)}"] = array.view(torch.uint8).numpy()
         return members
 
-    def _make_room(self, size: int, used: float) -> bool:
-        """By deleting older files, and the temporary files of killed servers."""
-        remove_abandoned(self._folder, _NAMES)
+    def _make_room(self, size: int, last_used: float) -> bool:
+        """Frees `size` bytes by deleting files older than `last_used`, and killed servers' temporaries."""
+        remove_abandoned(self._folder, _FILE_PATTERN)
         files = []
-        for path in self._folder.glob(_NAMES):
+        for path in self._folder.glob(_FILE_PATTERN):
             with suppress(OSError):  # another server may have deleted it
                 files.append((path.stat().st_mtime, path.stat().st_size, path))
-        room = self._limit - size - sum(nbytes for time, nbytes, _ in files if time > used)
+        room = self._limit - size - sum(nbytes for time, nbytes, _ in files if time > last_used)
         if room < 0:
             return False
-        for _, nbytes, path in sorted((file for file in files if file[0] <= used), reverse=True):
+        for _, nbytes, path in sorted((file for file in files if file[0] <= last_used), reverse=True):
             if (room := room - nbytes) < 0:
                 path.unlink(missing_ok=True)
         return True
 
-    def _parsed(self, path: Path, parse: Callable[[Members], _Parsed]) -> _Parsed | None:
-        known = path in self._unreadable
+    def _load(self, path: Path, parse: Callable[[_Members], _Parsed]) -> _Parsed | None:
+        warned = path in self._unreadable
         self._unreadable.discard(path)
         try:
             with path.open("rb") as file, np.load(file) as members:
@@ -159,31 +160,29 @@ class DiskCache:
             pass
         except (OSError, MemoryError) as error:
             self._unreadable.add(path)
-            if not known:
+            if not warned:
                 _log.warning("Cannot read %s now, and will try again: %s", path, error)
         except Exception as error:  # damage can surface anywhere in the zip and array readers
             _log.warning("Ignoring %s: %s", path, error)
         return None
 
-    def _frozen(self, outline: CacheEntry, members: Members) -> HostState:
+    def _parse_state(self, entry: CacheEntry, members: _Members) -> HostState:
         def arrays(name: str, per: str, *count: int) -> dict[State, Tensor]:
-            own = {state: f"{name}.{number}" for number, state in enumerate(self._states) if state.per == per}
             return {
-                state: torch.from_numpy(members[member]).view(state.dtype).view(*count, *state.shape)
-                for state, member in own.items()
+                spec: torch.from_numpy(members[f"{name}.{number}"]).view(spec.dtype).view(*count, *spec.shape)
+                for number, spec in enumerate(self._states)
+                if spec.per == per
             }
 
-        if not np.array_equal(members["tokens"], outline.tokens):
+        if not np.array_equal(members["tokens"], entry.tokens):
             raise ValueError("it was replaced by another conversation's")
-        recurrent_states = {
+        states = {
             position: RecurrentState(min_length, host_arrays=arrays(f"carry{position}", "sequence"))
-            for position, min_length in outline.reaches.items()
+            for position, min_length in entry.min_lengths.items()
         }
-        return HostState(
-            outline.tokens.tolist(), arrays("cells", "token", len(outline.tokens)), recurrent_states
-        )
+        return HostState(entry.tokens.tolist(), arrays("cells", "token", len(entry.tokens)), states)
 
 
-def _outline(path: Path, members: Members) -> CacheEntry:
-    reaches = dict(members["reaches"].tolist())
-    return CacheEntry(members["tokens"], reaches, int(members["settled"]), path.stat().st_mtime)
+def _parse_entry(path: Path, members: _Members) -> CacheEntry:
+    min_lengths = dict(members["reaches"].tolist())
+    return CacheEntry(members["tokens"], min_lengths, int(members["settled"]), path.stat().st_mtime)

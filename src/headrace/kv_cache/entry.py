@@ -1,4 +1,4 @@
-"""What is known of a cached conversation without touching its state."""
+"""The prefix cache's metadata, which the server can import without torch."""
 
 import time
 from collections.abc import Mapping
@@ -10,39 +10,32 @@ from numpy.typing import ArrayLike
 
 
 class Imported(NamedTuple):
-    """Marks state that may be another model's, and all that was computed on top of it.
+    """Marks restored state that may be another model's, and all that was computed on top of it.
 
-    It serves only whoever brought it, and is never written to the cache's folder.
+    It is reused only by the slot that imported it, and is never written to the disk cache.
     """
 
-    slot: int | None  # that it was restored into. None: it is the decode server's, and serves only hand-overs
-    length: int  # of what was brought, in tokens
+    slot: int | None  # None: it came from the decode server, and only hand-offs reuse it
+    length: int  # tokens that were imported
 
 
 @dataclass(frozen=True, eq=False)
 class CacheEntry:
+    """Describes a cached conversation, whichever tier holds its state."""
+
     tokens: np.ndarray
-    reaches: Mapping[int, int]  # for each carry's position, the shortest length that it serves
-    settled: int  # a prompt that shares this many tokens is the same conversation, and may replace the rest
-    used: float = field(default_factory=time.time)
+    min_lengths: Mapping[int, int]  # `RecurrentState.min_length` of each state, by its sequence length
+    stable_length: int  # a prompt that shares this many tokens is a later turn, and may replace the rest
+    last_used: float = field(default_factory=time.time)
     imported: Imported | None = None
 
     def reusable(self, shared: int) -> int:
-        """The longest beginning of the first `shared` tokens that can be gone on from."""
-        reached = (min(at, shared) for at, min_length in self.reaches.items() if min_length <= shared)
-        return max(reached, default=0)
+        """The longest prefix of at most `shared` tokens that a recurrent state can be rewound to."""
+        return max((min(at, shared) for at, low in self.min_lengths.items() if low <= shared), default=0)
 
 
-class TierUsage(NamedTuple):
-    """What one tier has."""
-
-    conversations: int
-    tokens: int
-    nbytes: int
-
-
-def common_prefix_length(one: ArrayLike, other: ArrayLike) -> int:
-    one, other = np.asarray(one), np.asarray(other)
-    length = min(len(one), len(other))
-    differs = one[:length] != other[:length]
+def common_prefix_length(a: ArrayLike, b: ArrayLike) -> int:
+    a, b = np.asarray(a), np.asarray(b)
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length

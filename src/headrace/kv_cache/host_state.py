@@ -1,4 +1,4 @@
-"""A sequence's whole state on the host, and sequences made from it. No pass may be under way."""
+"""Copies a sequence's whole state to the host, and restores sequences from it. No pass may be running."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,65 +9,55 @@ from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.recurrent_state import RecurrentState, host_zeros
 from headrace.layers.weights import State
 
-SLOT_FILE_STATES = 2  # the latest, and a snapshot to be its checkpoint
+SLOT_FILE_STATES = 2  # a slot file holds the latest recurrent state and one checkpoint
 
 
 @dataclass(frozen=True)
 class HostState:
     tokens: list[int]
     kv: Mapping[State, Tensor]  # [tokens, *state.shape]
-    recurrent_states: Mapping[
-        int, RecurrentState
-    ]  # parked, by the count of tokens taken in: the latest, and the snapshots
+    recurrent_states: Mapping[int, RecurrentState]  # the latest and the checkpoints, by sequence length
 
     @classmethod
     def of(cls, tokens: list[int], arrays: Mapping[State, Tensor]) -> "HostState":
-        """From an array for each of the model's states. With a carry among them, it cannot be rewound."""
-        cells = {state: array for state, array in arrays.items() if state.per == "token"}
-        carried = {state: array for state, array in arrays.items() if state.per == "sequence"}
-        return cls(
-            tokens, cells, {len(tokens): RecurrentState(len(tokens) if carried else 0, host_arrays=carried)}
-        )
+        """Wraps an array for each of the model's states. If any is recurrent, it cannot be rewound."""
+        kv = {state: array for state, array in arrays.items() if state.per == "token"}
+        recurrent = {state: array for state, array in arrays.items() if state.per == "sequence"}
+        latest = RecurrentState(len(tokens) if recurrent else 0, host_arrays=recurrent)
+        return cls(tokens, kv, {len(tokens): latest})
 
     @property
     def arrays(self) -> dict[State, Tensor]:
-        """The cells, and the latest carry. A ring has each token at its position modulo the length."""
+        """The KV entries and the latest state. A sliding-window cache has token i in row i % its length."""
         return {**self.kv, **self.recurrent_states[len(self.tokens)].host_arrays}
 
 
-def to_host_state(pool: KVCacheManager, sequence: Sequence, most_carries: int | None = None) -> HostState:
-    latest = sorted(sequence.recurrent_states.keys() - {0}, reverse=True)[:most_carries]
-    cells = {
-        state: host_zeros(own.shape, own.dtype).copy_(own) for state, own in pool.kv_views(sequence).items()
-    }
-    recurrent_states = {
-        length: pool.state_pool.copy(sequence.recurrent_states[length]) for length in reversed(latest)
-    }
-    return HostState(list(sequence.tokens), cells, recurrent_states)
+def to_host_state(manager: KVCacheManager, sequence: Sequence, max_states: int | None = None) -> HostState:
+    """Copies the KV entries and the last `max_states` recurrent states."""
+    latest = sorted(sequence.recurrent_states.keys() - {0}, reverse=True)[:max_states]
+    kv = {s: host_zeros(view.shape, view.dtype).copy_(view) for s, view in manager.kv_views(sequence).items()}
+    states = {at: manager.state_pool.copy(sequence.recurrent_states[at]) for at in reversed(latest)}
+    return HostState(list(sequence.tokens), kv, states)
 
 
 def restore_sequence(
-    pool: KVCacheManager, source: HostState | Sequence, length: int | None = None, room: int = 0
+    manager: KVCacheManager, source: HostState | Sequence, length: int | None = None, capacity: int = 0
 ) -> Sequence:
-    """A new sequence with the source's first `length` tokens, or as many as a carry allows.
-
-    It is placed where it can grow to `room` tokens.
-    """
-    sequence = pool.open()
+    """A new sequence that copies `source`, rewound to `length`, with room to grow to `capacity` tokens."""
+    sequence = manager.open()
     sequence.tokens = list(source.tokens)
     sequence.recurrent_states |= source.recurrent_states
     sequence.checkpoints |= source.recurrent_states.keys() - {len(source.tokens)}
-    length = pool.rewind(sequence, len(source.tokens) if length is None else length)
-    sequence.recurrent_states = {
-        position: pool.state_pool.copy(carry) for position, carry in sequence.recurrent_states.items()
-    }
-    sequence.reserved = 0  # it has no place yet
-    pool.reserve({sequence: max(length, room)})
+    length = manager.rewind(sequence, len(source.tokens) if length is None else length)
+    shared = sequence.recurrent_states
+    sequence.recurrent_states = {at: manager.state_pool.copy(state) for at, state in shared.items()}
+    sequence.reserved = 0  # it has no KV range yet
+    manager.reserve({sequence: max(length, capacity)})
     sequence.reserved = length
-    cells = source.kv if isinstance(source, HostState) else pool.kv_views(source)
-    for state, own in pool.kv_views(sequence).items():
-        if state in cells:
-            own.copy_(cells[state][:length])
-        else:  # a draft head's, which slot files leave out
-            own.zero_()
+    kv = source.kv if isinstance(source, HostState) else manager.kv_views(source)
+    for state, view in manager.kv_views(sequence).items():
+        if state in kv:
+            view.copy_(kv[state][:length])
+        else:  # an MTP head's, which slot files leave out
+            view.zero_()
     return sequence

@@ -1,246 +1,242 @@
-"""Conversations between their turns: on the card while there is room, then in RAM, then on disk."""
+"""Caches conversations between their turns: on the GPU while there is room, then in RAM, then on disk."""
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from headrace.errors import ContextError
 from headrace.kv_cache.disk_cache import DiskCache
-from headrace.kv_cache.entry import CacheEntry, Imported, TierUsage, common_prefix_length
+from headrace.kv_cache.entry import CacheEntry, Imported, common_prefix_length
 from headrace.kv_cache.host_state import SLOT_FILE_STATES, HostState, restore_sequence, to_host_state
 from headrace.kv_cache.manager import KVCacheManager, Sequence
 
 _log = logging.getLogger(__name__)
 
-MOST_ON_CARD = 8  # each costs every pass a few microseconds
-DISK_TOLL = 16  # a file is read whole, which pays if that spares reading this part of its tokens
+MAX_GPU_ENTRIES = 8  # each adds a few microseconds to every pass
+DISK_READ_SPEEDUP = 16  # a file is read whole, which takes as long as prefilling 1/16 of its tokens
 
 
-@dataclass(frozen=True)
-class _Match:
-    outline: CacheEntry
-    shared: int
-    worth: int
+class TierUsage(NamedTuple):
+    conversations: int
+    tokens: int
+    nbytes: int
+
+
+class _Match(NamedTuple):
+    entry: CacheEntry
+    shared: int  # the length of the common prefix
+    saving: int  # tokens of prefill that it saves, less the cost of reading it from disk
 
     @property
     def continues(self) -> bool:
-        return self.shared >= self.outline.settled
+        """Whether the prompt is a later turn of the entry's conversation."""
+        return self.shared >= self.entry.stable_length
 
 
 class PrefixCache:
-    """Each tier is in order of use. Only `keep` may be called while a pass is under way."""
+    """Each tier is in LRU order. Only `insert` may be called while a pass is running."""
 
-    def __init__(self, pool: KVCacheManager, slots: int, ram_bytes: float, archive: DiskCache | None) -> None:
-        self._pool, self._slots, self._ram_bytes, self._archive = pool, slots, ram_bytes, archive
-        self._card: dict[CacheEntry, Sequence] = {}
+    def __init__(self, manager: KVCacheManager, slots: int, ram_bytes: float, disk: DiskCache | None) -> None:
+        self._manager, self._slots, self._ram_bytes, self._disk = manager, slots, ram_bytes, disk
+        self._gpu: dict[CacheEntry, Sequence] = {}
         self._ram: dict[CacheEntry, HostState] = {}
-        self._disk = archive.files if archive else {}
-        self._fleeting: set[CacheEntry] = set()  # on the card until the next request, and never saved
+        self._files = disk.files if disk else {}
+        self._transient: set[CacheEntry] = set()  # on the GPU until the next request, and never saved
         self._imported: WeakKeyDictionary[Sequence, Imported | None] = WeakKeyDictionary()
         self._just_imported: dict[int | None, CacheEntry] = {}  # by slot, until its next request
-        self._cell_bytes, self._carry_bytes = (
-            sum(state.nbytes for state in pool.states if state.per == per) for per in ("token", "sequence")
+        self._token_bytes, self._state_bytes = (
+            sum(state.nbytes for state in manager.states if state.per == per) for per in ("token", "sequence")
         )
 
     def usage(self) -> list[TierUsage]:
-        """On the card, in RAM and on disk. Any thread may ask."""
+        """Of the GPU, RAM and disk. Thread-safe."""
         return [
-            TierUsage(len(tier), sum(len(outline.tokens) for outline in tier), sum(map(self._nbytes, tier)))
-            for tier in (list(self._card), list(self._ram), list(self._disk))
+            TierUsage(len(tier), sum(len(entry.tokens) for entry in tier), sum(map(self._nbytes, tier)))
+            for tier in (list(self._gpu), list(self._ram), list(self._files))
         ]
 
-    def insert(self, sequence: Sequence, settled: int, lasting: bool = True) -> CacheEntry:
-        outline = self._outline(sequence, settled)
+    def insert(self, sequence: Sequence, stable_length: int, persistent: bool = True) -> CacheEntry:
+        """Takes ownership of a sequence. Unless it is `persistent`, only the next request can reuse it."""
+        entry = self._describe(sequence, stable_length)
         if sequence.tokens:
-            self._card[outline] = sequence
-            if not lasting:
-                self._fleeting.add(outline)
-        return outline
+            self._gpu[entry] = sequence
+            if not persistent:
+                self._transient.add(entry)
+        return entry
 
     def cached_length(self, prompt: list[int], slot: int | None = None) -> int:
-        """About how much of it `take` would find. Any thread may ask."""
-        outlines = [*list(self._card), *list(self._ram), *list(self._disk)]
-        return max([0, *(match.worth for match in self._matches(prompt, outlines, slot))])
+        """About how many tokens `match_prefix` would reuse. Thread-safe."""
+        entries = [*list(self._gpu), *list(self._ram), *list(self._files)]
+        return max([0, *(match.saving for match in self._matches(prompt, entries, slot))])
 
     def best_slot(self, prompt: list[int], slots: list[int]) -> int:
-        """The first, unless another has imported state that spares more of the prompt."""
-        if len(slots) == 1 or not any(outline.imported for outline in (*self._card, *self._ram)):
+        """The first of `slots`, unless another has imported state that covers more of the prompt."""
+        if len(slots) == 1 or not any(entry.imported for entry in (*self._gpu, *self._ram)):
             return slots[0]
         return max(slots, key=lambda slot: self.cached_length(prompt, slot))
 
-    def adopt(self, frozen: HostState, imported: Imported | None) -> CacheEntry:
-        """Keeps a conversation that was read elsewhere. It is `imported` unless its origin is proved."""
-        if not self.make_room(len(frozen.tokens)):
-            raise ContextError(len(frozen.tokens), self._pool.free)
-        sequence = restore_sequence(self._pool, frozen)
+    def adopt(self, state: HostState, imported: Imported | None) -> CacheEntry:
+        """Inserts state that was computed elsewhere. It is `imported` unless its origin is verified."""
+        if not self.make_room(len(state.tokens)):
+            raise ContextError(len(state.tokens), self._manager.free)
+        sequence = restore_sequence(self._manager, state)
         self._imported[sequence] = imported
-        outline = self.insert(sequence, len(frozen.tokens))
+        entry = self.insert(sequence, len(state.tokens))
         if imported:
-            self._just_imported[imported.slot] = outline
-        return outline
+            self._just_imported[imported.slot] = entry
+        return entry
 
-    def copy(self, outline: CacheEntry | None) -> HostState | None:
-        """For a slot file. None if the conversation is gone."""
-        if outline in self._card:
-            return to_host_state(self._pool, self._card[outline], SLOT_FILE_STATES)
-        if outline in self._ram:
-            return self._ram[outline]
-        return self._archive.read(outline) if self._archive and outline else None
+    def copy(self, entry: CacheEntry | None) -> HostState | None:
+        """The entry's state, for a slot file. None if it is no longer cached."""
+        if entry in self._gpu:
+            return to_host_state(self._manager, self._gpu[entry], SLOT_FILE_STATES)
+        if entry in self._ram:
+            return self._ram[entry]
+        return self._disk.read(entry) if self._disk and entry else None
 
-    def drop(self, outline: CacheEntry | None) -> int:
-        """From the card or RAM. Returns how many tokens it had."""
-        if outline in self._card:
-            self._pool.rewind(self._leave_card(outline, save=False), 0)
-        elif not (outline and self._ram.pop(outline, None)):
+    def drop(self, entry: CacheEntry | None) -> int:
+        """Removes the entry from the GPU or RAM. Returns its length, or 0 if it was in neither."""
+        if entry in self._gpu:
+            self._evict(entry, save=False)
+        elif not (entry and self._ram.pop(entry, None)):
             return 0
-        return len(outline.tokens)
+        return len(entry.tokens)
 
     def match_prefix(
         self, prompt: list[int], reuse: bool, running: Collection[Sequence], slot: int | None = None
     ) -> tuple[Sequence, int]:
-        """A sequence with as much of the prompt as is known, and where that left another conversation.
+        """A sequence with the prompt's longest cached prefix, and where it diverged from another prompt.
 
-        `slot` is the request's, or None for a hand-over.
+        The second is 0 for a conversation's later turn. `slot` is the request's, or None for a hand-off.
         """
-        if self._archive:
-            self._archive.index()
-        busy = {self._outline(sequence, len(prompt)): sequence for sequence in running if reuse}
-        outlines = [*reversed(self._card), *busy, *reversed(self._ram), *self._disk]  # of equals, the first
-        matches = self._matches(prompt, outlines if reuse else [], slot)
-        matches.sort(
-            key=lambda match: (match.worth, not match.outline.imported, match.continues), reverse=True
-        )
+        if self._disk:
+            self._disk.index()
+        active = {self._describe(sequence, len(prompt)): sequence for sequence in running if reuse}
+        entries = [*reversed(self._gpu), *active, *reversed(self._ram), *self._files]  # the first wins a tie
+        matches = self._matches(prompt, entries if reuse else [], slot)
+        matches.sort(key=lambda m: (m.saving, not m.entry.imported, m.continues), reverse=True)
         self._just_imported.pop(slot, None)
-        useful = [match for match in matches if match.worth > 0]
-        for outline in self._fleeting - {match.outline for match in useful[:1]}:
-            self._evict(outline)
-        resumed = (self._resume(match, busy.get(match.outline), len(prompt)) for match in useful)
-        sequence = next(filter(None, resumed), None) or self._pool.open()
-        self._trim()
+        useful = [match for match in matches if match.saving > 0]
+        for entry in self._transient - {match.entry for match in useful[:1]}:
+            self._evict(entry)
+        resumed = (self._resume(match, active.get(match.entry), len(prompt)) for match in useful)
+        sequence = next(filter(None, resumed), None) or self._manager.open()
+        self._enforce_limits()
 
         nearest = max(matches, key=lambda match: (match.shared, match.continues), default=None)
-        if nearest and len(sequence.tokens) < min(len(nearest.outline.tokens), len(prompt) - 1):
+        if nearest and len(sequence.tokens) < min(len(nearest.entry.tokens), len(prompt) - 1):
             _log.info(
                 "Cache miss at token %d of %d, after which the nearest conversation differs; reading from %d",
                 *(nearest.shared, len(prompt), len(sequence.tokens)),
             )
         return sequence, nearest.shared if nearest and not nearest.continues else 0
 
-    def make_room(self, cells: int, sparing: CacheEntry | None = None) -> bool:
-        """Moves conversations off the card until so many cells are free, if that is enough."""
-        while self._pool.free < cells:
-            oldest = next((outline for outline in self._card if outline is not sparing), None)
+    def make_room(self, tokens: int, protected: CacheEntry | None = None) -> bool:
+        """Evicts from the GPU until `tokens` KV entries are free. False if evicting all is not enough."""
+        while self._manager.free < tokens:
+            oldest = next((entry for entry in self._gpu if entry is not protected), None)
             if oldest is None:
                 return False
             self._evict(oldest)
-            self._trim(sparing)
+            self._enforce_limits(protected)
         return True
 
     def tidy(self) -> bool:
-        """Does one small thing that a later request would wait for. False if none is left."""
-        self._trim()
-        for sequence in self._card.values():
-            for position, carry in sequence.recurrent_states.items():
-                if position < len(sequence.tokens) and carry.state_index is not None:
-                    self._pool.state_pool.offload(carry)
+        """Offloads one checkpoint while idle, so that no request waits for that. False if none is left."""
+        self._enforce_limits()
+        for sequence in self._gpu.values():
+            for position, state in sequence.recurrent_states.items():
+                if position < len(sequence.tokens) and state.state_index is not None:
+                    self._manager.state_pool.offload(state)
                     return True
         return False
 
     def save(self) -> None:
-        """The latest first, since a supervisor may not wait for all."""
-        if self._archive:
-            lasting = {outline for outline in (*self._ram, *self._card) if not outline.imported}
-            for outline in sorted(lasting - self._fleeting, key=lambda outline: -outline.used):
+        """Writes the cache to disk at shutdown, newest first, since a supervisor may not wait for all."""
+        if self._disk:
+            entries = {entry for entry in (*self._ram, *self._gpu) if not entry.imported} - self._transient
+            for entry in sorted(entries, key=lambda entry: -entry.last_used):
                 try:
-                    self._archive.write(outline, self._ram.get(outline) or self._frozen(outline))
+                    state = self._ram.get(entry) or to_host_state(self._manager, self._gpu[entry])
+                    self._disk.write(entry, state)
                 except Exception as error:  # after the GPU has failed, those in RAM can still be saved
                     _log.warning("A conversation was not saved: %s", error)
-            self._archive.wait()
+            self._disk.wait()
 
-    def _matches(self, prompt: list[int], outlines: list[CacheEntry], slot: int | None) -> list[_Match]:
-        """The last token is read again even if it is held, because its logits were not kept."""
-        tokens, matches = np.array(prompt[:-1] if outlines else [], np.int32), []
-        for outline in outlines:
-            shared = common_prefix_length(outline.tokens, tokens)
-            toll = len(outline.tokens) // DISK_TOLL if outline in self._disk else 0
-            if self._may_use(outline, shared, slot):
-                matches.append(_Match(outline, shared, outline.reusable(shared) - toll))
+    def _matches(self, prompt: list[int], entries: list[CacheEntry], slot: int | None) -> list[_Match]:
+        """The prompt's last token never matches: it must be recomputed, because logits are not cached."""
+        tokens, matches = np.array(prompt[:-1] if entries else [], np.int32), []
+        for entry in entries:
+            shared = common_prefix_length(entry.tokens, tokens)
+            read_cost = len(entry.tokens) // DISK_READ_SPEEDUP if entry in self._files else 0
+            if self._may_use(entry, shared, slot):
+                matches.append(_Match(entry, shared, entry.reusable(shared) - read_cost))
         return matches
 
-    def _may_use(self, outline: CacheEntry, shared: int, slot: int | None) -> bool:
-        """Imported state serves its slot's next request, and later ones that repeat it or go on from it.
+    def _may_use(self, entry: CacheEntry, shared: int, slot: int | None) -> bool:
+        """Imported state serves its slot's next request, and later ones that repeat or extend it.
 
-        A prompt that only begins alike does not get it, or every conversation would soon count as imported.
+        A prompt that shares only a prefix does not get it, or every conversation would soon be imported.
         """
-        if not (imported := outline.imported):
+        if not (imported := entry.imported):
             return True
         return imported.slot == slot and (
-            outline is self._just_imported.get(slot) or shared >= min(imported.length, outline.settled)
+            entry is self._just_imported.get(slot) or shared >= min(imported.length, entry.stable_length)
         )
 
-    def _resume(self, match: _Match, source: Sequence | HostState | None, room: int) -> Sequence | None:
-        """A prompt that only begins alike gets a copy, and the conversation stays. None: a file was bad."""
-        outline = match.outline
-        if outline in self._card:
-            source = self._card[outline] = self._card.pop(outline)
-            if match.continues or outline in self._fleeting or not self.make_room(room, outline):
-                return self._take_over(match)
-        elif outline in self._ram:
-            source = self._ram.pop(outline)
+    def _resume(self, match: _Match, source: Sequence | HostState | None, capacity: int) -> Sequence | None:
+        """A later turn takes the entry over, and another prompt gets a copy. None if its file is bad."""
+        entry = match.entry
+        if entry in self._gpu:
+            source = self._gpu[entry] = self._gpu.pop(entry)
+            if match.continues or entry in self._transient or not self.make_room(capacity, entry):
+                return self._evict(entry, save=not match.continues, keep=match.shared)
+        elif entry in self._ram:
+            source = self._ram.pop(entry)
             if not match.continues:
-                self._ram[outline] = source
-        elif self._archive and outline in self._disk:
-            source = self._archive.read(outline)
+                self._ram[entry] = source
+        elif self._disk and entry in self._files:
+            source = self._disk.read(entry)
         if source is None:
             return None
-        self.make_room(room)
-        sequence = restore_sequence(self._pool, source, match.shared, room)
-        self._imported[sequence] = outline.imported
+        self.make_room(capacity)
+        sequence = restore_sequence(self._manager, source, match.shared, capacity)
+        self._imported[sequence] = entry.imported
         return sequence
 
-    def _take_over(self, match: _Match) -> Sequence:
-        sequence = self._leave_card(match.outline, save=not match.continues)
-        self._pool.rewind(sequence, match.shared)
+    def _evict(self, entry: CacheEntry, save: bool = True, keep: int = 0) -> Sequence:
+        """Removes the entry from the GPU tier, and returns its sequence, rewound to `keep` tokens."""
+        storable = (self._disk and not entry.imported) or self._nbytes(entry) <= self._ram_bytes
+        if save and storable and entry not in self._transient:
+            self._ram[entry] = to_host_state(self._manager, self._gpu[entry])
+        self._transient.discard(entry)
+        sequence = self._gpu.pop(entry)
+        self._manager.rewind(sequence, keep)
         return sequence
 
-    def _evict(self, outline: CacheEntry) -> None:
-        self._pool.rewind(self._leave_card(outline, save=True), 0)
-
-    def _leave_card(self, outline: CacheEntry, save: bool) -> Sequence:
-        has_a_place = (self._archive and not outline.imported) or self._nbytes(outline) <= self._ram_bytes
-        if save and has_a_place and outline not in self._fleeting:
-            self._ram[outline] = self._frozen(outline)
-        self._fleeting.discard(outline)
-        return self._card.pop(outline)
-
-    def _trim(self, sparing: CacheEntry | None = None) -> None:
-        """The carries of conversations on the card are mostly in RAM too, so the older ones count."""
+    def _enforce_limits(self, protected: CacheEntry | None = None) -> None:
+        """GPU entries have most of their recurrent states in RAM, so the older ones count against it."""
         while True:
-            older = [outline for outline in list(self._card)[: -self._slots] if outline is not sparing]
-            recurrent_states = sum(len(outline.reaches) for outline in older)
-            full = sum(map(self._nbytes, self._ram)) + recurrent_states * self._carry_bytes > self._ram_bytes
+            older = [entry for entry in list(self._gpu)[: -self._slots] if entry is not protected]
+            states = sum(len(entry.min_lengths) for entry in older)
+            full = sum(map(self._nbytes, self._ram)) + states * self._state_bytes > self._ram_bytes
             if full and self._ram:
                 oldest = next(iter(self._ram))
-                if self._archive and not oldest.imported:
-                    self._archive.write(oldest, self._ram[oldest])
+                if self._disk and not oldest.imported:
+                    self._disk.write(oldest, self._ram[oldest])
                 del self._ram[oldest]
-            elif older and (full or len(self._card) > MOST_ON_CARD):
+            elif older and (full or len(self._gpu) > MAX_GPU_ENTRIES):
                 self._evict(older[0])
             else:
                 return
 
-    def _frozen(self, outline: CacheEntry) -> HostState:
-        return to_host_state(self._pool, self._card[outline])
+    def _nbytes(self, entry: CacheEntry) -> int:
+        return len(entry.tokens) * self._token_bytes + len(entry.min_lengths) * self._state_bytes
 
-    def _nbytes(self, outline: CacheEntry) -> int:
-        return len(outline.tokens) * self._cell_bytes + len(outline.reaches) * self._carry_bytes
-
-    def _outline(self, sequence: Sequence, settled: int) -> CacheEntry:
-        reaches = {
-            position: carry.min_length for position, carry in sequence.recurrent_states.items() if position
-        }
+    def _describe(self, sequence: Sequence, stable_length: int) -> CacheEntry:
+        min_lengths = {at: state.min_length for at, state in sequence.recurrent_states.items() if at}
         tokens, imported = np.array(sequence.tokens, np.int32), self._imported.get(sequence)
-        return CacheEntry(tokens, reaches, min(settled, len(tokens)), imported=imported)
+        return CacheEntry(tokens, min_lengths, min(stable_length, len(tokens)), imported=imported)
