@@ -24,14 +24,14 @@ OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0}
 LOGITS = torch.tensor([0.15, 0.4, 0.04, 0.3, 0.1, 0.01]).log()
 
 
-def with_peaks(values):
+def with_block_maxima(values):
     logits = Logits.empty(1, len(values))
     Kernels().block_max(logits.values.copy_(values), logits.peaks)
     return logits[0]
 
 
 def draws(logits, count, banned=(), **settings):
-    sampler, row = Sampler(SamplingParams(**OFF | settings), banned), with_peaks(logits)
+    sampler, row = Sampler(SamplingParams(**OFF | settings), banned), with_block_maxima(logits)
     return [sampler.sample(row, []) for _ in range(count)]
 
 
@@ -73,7 +73,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(settings, warpers
     ],
 )
 def test_penalties(logits, history, settings, expected):
-    row = with_peaks(torch.tensor(logits))
+    row = with_block_maxima(torch.tensor(logits))
     assert Sampler(SamplingParams(temperature=0, **settings)).sample(row, history) == expected
     assert row.values.tolist() == pytest.approx(logits)
 
@@ -86,7 +86,7 @@ def test_a_banned_token_gives_way_to_the_next_best(settings):
 
 
 @pytest.mark.parametrize("count", [1, 40, 2500, 9999, 10_000, 20_000])
-def test_the_likeliest_are_the_start_of_a_full_sort(count):
+def test_top_k_indices_are_the_start_of_a_full_sort(count):
     scores = torch.randn(10_000, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     assert (
         top_k_indices(scores.numpy(), count).tolist()
@@ -97,10 +97,10 @@ def test_the_likeliest_are_the_start_of_a_full_sort(count):
 @pytest.mark.parametrize("penalty", [0, 9, -3])
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 5}, {"top_k": 40}, {"top_k": 1000}])
 def test_a_shortlist_draws_what_the_whole_vocabulary_does(settings, penalty):
-    """With ties, and with the best tokens banned or penalised."""
+    """With ties, and with the best tokens banned or penalized."""
     values = torch.randn(20_001, generator=torch.Generator().manual_seed(0)).round(decimals=1)
     values[-1] = 4
-    row, order = with_peaks(values), values.argsort(descending=True).tolist()
+    row, order = with_block_maxima(values), values.argsort(descending=True).tolist()
     history, sampling = (
         order[2:30] + order[500:520],
         SamplingParams(**OFF | settings, presence_penalty=penalty),
@@ -111,20 +111,20 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_does(settings, penalty):
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 5}, {"top_k": 62, "top_p": 0.9}])
-def test_the_leaders_alone_draw_what_the_whole_vocabulary_does(settings):
+def test_the_top_logits_alone_draw_what_the_whole_vocabulary_does(settings):
     values = torch.randn(1, 20_001, generator=torch.Generator().manual_seed(0)).round(decimals=1)
-    (leaders := Logits.empty(1, 0, top_k_only=True)).copy_from(Kernels(), values)
+    (top := Logits.empty(1, 0, top_k_only=True)).copy_from(Kernels(), values)
     banned = values[0].topk(2).indices.tolist()
     short, whole = (Sampler(SamplingParams(**OFF | settings), banned) for _ in range(2))
     assert short.logits_needed <= TOP_LOGITS
     for _ in range(300):
-        assert short.sample(leaders[0], []) == whole.sample(with_peaks(values[0]), [], np.arange(20_001))
+        assert short.sample(top[0], []) == whole.sample(with_block_maxima(values[0]), [], np.arange(20_001))
 
 
 @pytest.mark.parametrize(
     "settings", [{"top_k": 0}, {"top_k": 63}, {"temperature": 0, "presence_penalty": -1}]
 )
-def test_other_settings_need_more_than_the_leaders(settings):
+def test_other_settings_need_more_than_the_top_logits(settings):
     assert Sampler(SamplingParams(**settings), [0, 1]).logits_needed > TOP_LOGITS
 
 

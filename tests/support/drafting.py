@@ -1,4 +1,4 @@
-"""Specimens with a draft head, and guesses that are right or wrong on cue."""
+"""Test models with an MTP head, and scripted draft tokens."""
 
 import numpy as np
 
@@ -36,12 +36,12 @@ def with_head(name, out, *, plain_norms=False, alone=False):
 
 
 def foretell(engine, histories, wrong=lambda position: False):
-    """Makes each step check as many guesses as it may, taken from whichever history the sequence begins."""
+    """Makes each step verify as many drafts as it may, taken from the history that the sequence begins."""
 
-    def guess(draft, entry, most):
+    def draft_tokens(draft, entry, limit):
         known = entry.sequence.tokens + entry.tokens
         history = next(history for history in histories if history[: len(known)] == known)
-        places = range(len(known), min(len(history), len(known) + most))
-        return [(history[place] + wrong(place)) % engine.vocabulary_size for place in places]
+        positions = range(len(known), min(len(history), len(known) + limit))
+        return [(history[position] + wrong(position)) % engine.vocabulary_size for position in positions]
 
-    engine._parts.proposer._draft_tokens = guess
+    engine._parts.proposer._draft_tokens = draft_tokens

@@ -1,4 +1,4 @@
-"""From logits to a token, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature, a draw."""
+"""Samples a token from logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
 
 import math
 import os
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from headrace.runner.logits import Logits
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
-_COLDEST = 1e-200  # a temperature that any difference of logits can be divided by
-_TINY = math.ulp(0)  # in place of a draw of 0, which would land on a token without mass
-_NONE = np.empty(0, np.int64)
+_MIN_TEMPERATURE = 1e-200  # any difference of logits can be divided by it without overflow
+_MIN_DRAW = math.ulp(0)  # in place of a draw of 0, which could select a token of probability 0
+_EMPTY = np.empty(0, np.int64)
 
-# Wide enough for any use, and narrow enough that a penalised logit stays finite.
+# Wide enough for any use, and narrow enough that a penalized logit stays finite.
 _RANGES = {
     "temperature": (-1e6, 1e6),
     "top_p": (0, 1),
@@ -31,9 +31,9 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """llama.cpp's settings, with its defaults."""
+    """llama.cpp's sampling parameters, with its defaults."""
 
-    temperature: float = 0.8  # 0 or less: always the likeliest token
+    temperature: float = 0.8  # 0 or less: greedy
     top_k: int = 40  # 0 or less: no limit
     top_p: float = 0.95
     min_p: float = 0.05
@@ -41,7 +41,7 @@ class SamplingParams:
     repeat_last_n: int = 64  # how far back the three penalties look; -1: all the way
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    seed: int | None = None  # None or -1: a fresh one
+    seed: int | None = None  # None or -1: random
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -57,106 +57,107 @@ class SamplingParams:
 
 
 class Sampler:
-    """One sequence's source of tokens. With the same seed and logits it draws what llama.cpp draws."""
+    """Samples one sequence's tokens. Given the same seed and logits, they are llama.cpp's."""
 
-    def __init__(self, sampling: SamplingParams, banned: Collection[int] = ()) -> None:
-        self._sampling = sampling
+    def __init__(self, params: SamplingParams, banned: Collection[int] = ()) -> None:
+        self._params = params
         self._banned = np.fromiter(banned, np.int64)
-        self._kept = 1 if sampling.temperature <= 0 else sampling.top_k
-        penalties = sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty
-        self._penalises = sampling.repeat_last_n != 0 and penalties != (1, 0, 0)
-        seed = sampling.seed
+        self._top_k = 1 if params.temperature <= 0 else params.top_k
+        penalties = params.repeat_penalty, params.frequency_penalty, params.presence_penalty
+        self._has_penalty = params.repeat_last_n != 0 and penalties != (1, 0, 0)
+        seed = params.seed
         self._random_bytes: Callable[[int], bytes] = os.urandom  # seeding takes half a millisecond
         if seed is not None and seed not in _RANDOM_SEEDS:
             self._random_bytes = np.random.RandomState(seed % 2**32).bytes  # seeded as C++'s mt19937 is
 
     @property
     def logits_needed(self) -> float:
-        """How many of the highest logits it may need. A penalty may raise any token."""
-        return self._kept + len(self._banned) if self._kept > 0 and not self._penalises else math.inf
+        """How many of the highest logits `sample` needs: all with a penalty, which may raise any token."""
+        return self._top_k + len(self._banned) if self._top_k > 0 and not self._has_penalty else math.inf
 
     def sample(self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
         """The next token, from one row of logits. `history` includes the prompt.
 
-        With `allowed`, ascending, the settings apply as if those ids were the whole vocabulary.
+        With `allowed`, ascending, the parameters apply as if those ids were the whole vocabulary.
         """
-        seen, counts = self._penalised(history)
+        seen, counts = self._recent_tokens(history)
         if logits.ids is None:
-            ids = self._contenders(logits, seen) if allowed is None else allowed
+            ids = self._candidates(logits, seen) if allowed is None else allowed
             scores = logits.values.numpy()[ids]
         else:
             ids, scores = logits.ids.numpy(), logits.values.numpy().copy()
         if len(self._banned):
             scores[_find(self._banned, ids)[1]] = -np.inf
         if len(seen):
-            found, places = _find(seen, ids)
-            scores[places] = self._penalise(scores[places], counts[found])
+            found, indices = _find(seen, ids)
+            scores[indices] = self._penalize(scores[indices], counts[found])
         return int(ids[self._draw(scores)])
 
-    def _contenders(self, logits: "Logits", seen: np.ndarray) -> np.ndarray:
-        """Ascending ids, among which are all that can pass top-k. A penalty may raise a token, too."""
-        ids = logits.shortlist(self._kept + len(self._banned) + len(seen) if self._kept > 0 else len(logits))
+    def _candidates(self, logits: "Logits", seen: np.ndarray) -> np.ndarray:
+        """Ascending ids that include all that can pass top-k, and the `seen`, which a penalty may raise."""
+        ids = logits.shortlist(
+            self._top_k + len(self._banned) + len(seen) if self._top_k > 0 else len(logits)
+        )
         return np.union1d(ids, seen) if len(seen) and len(ids) < len(logits) else ids
 
     def _draw(self, scores: np.ndarray) -> int:
-        if self._sampling.temperature <= 0:
+        if self._params.temperature <= 0:
             return int(scores.argmax())
 
-        s = self._sampling
-        ids = top_k_indices(scores, s.top_k) if s.top_k > 0 else _plausible(scores, s.top_p)
-        shortfalls = scores[ids]
-        shortfalls -= shortfalls[0] if s.top_k > 0 else shortfalls.max()
-        exact = shortfalls.astype(np.float64)
-        if s.top_p < 1:
+        p = self._params
+        ids = top_k_indices(scores, p.top_k) if p.top_k > 0 else _top_p_candidates(scores, p.top_p)
+        shifted = scores[ids]
+        shifted -= shifted[0] if p.top_k > 0 else shifted.max()
+        exact = shifted.astype(np.float64)
+        if p.top_p < 1:
             mass = np.exp(exact).cumsum()
-            total = mass[-1] if s.top_k > 0 else _weights(scores).sum()
-            exact = exact[: mass.searchsorted(s.top_p * total) + 1]
-        if s.min_p > 0:
-            exact[exact < math.log(s.min_p)] = -np.inf
-        mass = np.exp(exact / max(s.temperature, _COLDEST)).cumsum()
+            total = mass[-1] if p.top_k > 0 else _exp_scores(scores).sum()
+            exact = exact[: mass.searchsorted(p.top_p * total) + 1]
+        if p.min_p > 0:
+            exact[exact < math.log(p.min_p)] = -np.inf
+        mass = np.exp(exact / max(p.temperature, _MIN_TEMPERATURE)).cumsum()
         draw = int.from_bytes(self._random_bytes(8), "little") / 2**64
-        return int(ids[mass.searchsorted(draw * mass[-1] or _TINY)])
+        return int(ids[mass.searchsorted(draw * mass[-1] or _MIN_DRAW)])
 
-    def _penalised(self, history: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    def _recent_tokens(self, history: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that the penalties apply to, and how often each was seen."""
-        s = self._sampling
-        if not self._penalises:
-            return _NONE, _NONE
-        recent = history if s.repeat_last_n < 0 else history[-s.repeat_last_n :]
+        p = self._params
+        if not self._has_penalty:
+            return _EMPTY, _EMPTY
+        recent = history if p.repeat_last_n < 0 else history[-p.repeat_last_n :]
         return np.unique(np.array(recent, dtype=np.int64), return_counts=True)
 
-    def _penalise(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        s = self._sampling
-        scaled = np.where(scores > 0, scores / s.repeat_penalty, scores * s.repeat_penalty)
-        return np.asarray(scaled - counts * s.frequency_penalty - s.presence_penalty)
+    def _penalize(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        p = self._params
+        scaled = np.where(scores > 0, scores / p.repeat_penalty, scores * p.repeat_penalty)
+        return np.asarray(scaled - counts * p.frequency_penalty - p.presence_penalty)
 
 
 def top_k_indices(scores: np.ndarray, count: int) -> np.ndarray:
-    """The places of the `count` highest scores, highest first; of equals, the earliest."""
+    """The indices of the `count` highest scores, highest first. Ties go to the lower index."""
     if len(scores) <= 4 * count:
         return (-scores).argsort(kind="stable")[:count]
-    places = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-    return places[np.argsort(-scores[places], kind="stable")[:count]]
+    indices = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    return indices[np.argsort(-scores[indices], kind="stable")[:count]]
 
 
 def _find(tokens: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A mask of the tokens that are among the ascending `ids`, and their places there."""
-    places = ids.searchsorted(tokens)
-    found = ids.take(places, mode="clip") == tokens
-    return found, places[found]
+    """A mask of the tokens that are among the ascending `ids`, and their indices there."""
+    indices = ids.searchsorted(tokens)
+    found = ids.take(indices, mode="clip") == tokens
+    return found, indices[found]
 
 
-def _weights(scores: np.ndarray) -> np.ndarray:
+def _exp_scores(scores: np.ndarray) -> np.ndarray:
     """Probabilities in float64, scaled so that the largest is 1."""
-    weights: np.ndarray = np.exp((scores - scores.max()).astype(np.float64))
-    return weights
+    return np.asarray(np.exp((scores - scores.max()).astype(np.float64)))
 
 
-def _plausible(scores: np.ndarray, top_p: float) -> np.ndarray:
-    """The places of all that top-p might keep: the highest first, unless it keeps everything."""
+def _top_p_candidates(scores: np.ndarray, top_p: float) -> np.ndarray:
+    """The indices of all scores that top-p might keep, highest first unless it keeps everything."""
     if top_p == 1:
         return np.arange(len(scores))
-    weights = _weights(scores)
+    weights = _exp_scores(scores)
     # Tokens under this weight cannot together fill what top-p leaves out, so they need no sorting.
-    places = np.flatnonzero(weights >= min(1.0, (1 - top_p) * weights.sum() / len(scores)))
-    return places[np.argsort(-scores[places])]
+    indices = np.flatnonzero(weights >= min(1.0, (1 - top_p) * weights.sum() / len(scores)))
+    return indices[np.argsort(-scores[indices])]

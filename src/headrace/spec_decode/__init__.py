@@ -1,1 +1,1 @@
-"""Speculative decoding: guessing a reply's next tokens, so that one step can check several."""
+"""Speculative decoding: drafts the next tokens, so that one decode step can verify several."""

@@ -1,4 +1,4 @@
-"""The head's guesses are held to those in llama-server's log."""
+"""The MTP head's draft tokens are compared with those in llama-server's log."""
 
 import re
 import shutil
@@ -31,7 +31,7 @@ def headed(tmp_path_factory):
 
 
 def head_logits(engine, sequence, tokens):
-    """After each of the tokens, which follow the sequence. A graph must give the same guess."""
+    """After each of the tokens, which follow the sequence. A graph must give the same draft token."""
     head, rows = engine._parts.proposer.mtp, []
     compute = head._logits
 
@@ -42,13 +42,13 @@ def head_logits(engine, sequence, tokens):
     for position, token in enumerate(tokens, len(sequence.tokens)):
         with patch.multiple(head, _logits=spy, _graph=None):
             head(token, position, sequence.kv_start)
-        probability, guess = rows[-1].softmax(0).max(0)
-        assert head(token, position, sequence.kv_start) == (guess, pytest.approx(probability.item(), 1e-5))
+        probability, draft = rows[-1].softmax(0).max(0)
+        assert head(token, position, sequence.kv_start) == (draft, pytest.approx(probability.item(), 1e-5))
     return torch.stack(rows)
 
 
 def drafts_of_llama_server(model, log):
-    """All the tokens and, by length, each guess's likeliest tokens with their shares of the best ten."""
+    """All the tokens and, by length, each draft's likeliest tokens with their shares of the best ten."""
     flags = "--spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0 -t 1 -c 256 -np 1 -v"
     body = {
         "prompt": PROMPT,
@@ -73,14 +73,14 @@ def drafts_of_llama_server(model, log):
     return PROMPT + reply.json()["tokens"], steps
 
 
-def assert_guesses_alike(model, log, most_steps=None):
+def assert_same_drafts(model, log, most_steps=None):
     history, steps = drafts_of_llama_server(model, log)
     assert len(steps) >= 5
     with headrace.load(model, device="cpu", context=256) as engine, engine.session() as session:
         for length, step in list(steps.items())[:most_steps]:
             session.prefill(history[len(session.tokens) : length])
-            guesses = [next(iter(shares)) for shares in step]
-            rows = head_logits(engine, session._sequence, [history[length], *guesses[:-1]])
+            drafts = [next(iter(shares)) for shares in step]
+            rows = head_logits(engine, session._sequence, [history[length], *drafts[:-1]])
             for row, shares in zip(rows, step, strict=True):
                 slack, best = 2 * tolerance("cpu") * row.std(), row.topk(10).values
                 assert torch.allclose(row[list(shares)], best[: len(shares)], rtol=0, atol=slack)
@@ -90,9 +90,9 @@ def assert_guesses_alike(model, log, most_steps=None):
     return steps.values()
 
 
-def test_it_guesses_what_llama_cpp_guesses(tmp_path):
+def test_it_drafts_what_llama_cpp_drafts(tmp_path):
     """Build 9222 logs only the best token, and gives the head its states before the last norm."""
-    assert_guesses_alike(with_head("qwen35moe", tmp_path / "a.gguf", plain_norms=True), tmp_path / "log")
+    assert_same_drafts(with_head("qwen35moe", tmp_path / "a.gguf", plain_norms=True), tmp_path / "log")
 
 
 @pytest.mark.thorough
@@ -100,30 +100,30 @@ def test_it_guesses_what_llama_cpp_guesses(tmp_path):
 def test_its_probabilities_are_those_of_a_recent_llama_cpp(name, tmp_path):
     if "--spec-draft-sampling" not in llama_cpp.run(llama_cpp.tool("llama-server"), "--help"):
         pytest.skip("this llama-server is too old")
-    # After a miss it reads this family's token again, and gives the head the state of the last wrong guess.
+    # After a rejection it decodes this family's token again, and gives the head the last rejected state.
     most_steps = 1 if name == "qwen3next" else None
-    steps = assert_guesses_alike(with_head(name, tmp_path / "a.gguf"), tmp_path / "log", most_steps)
+    steps = assert_same_drafts(with_head(name, tmp_path / "a.gguf"), tmp_path / "log", most_steps)
     assert all(len(shares) == 3 for step in steps for shares in step)
 
 
-def guesses_after(model, pieces, device="cpu", **options):
+def logits_after(model, chunks, device="cpu", **options):
     with headrace.load(model, device=device, context=256, **options) as engine, engine.session() as session:
-        for piece in pieces:
-            last = session.prefill(piece)
+        for chunk in chunks:
+            last = session.prefill(chunk)
         return last, head_logits(engine, session._sequence, [7, 8])
 
 
 @pytest.mark.parametrize("name", ["qwen35", "glm4-moe-lite"])
-def test_it_follows_a_prompt_however_that_is_read(name, device, tmp_path, monkeypatch):
+def test_it_follows_a_prompt_however_that_is_chunked(name, device, tmp_path, monkeypatch):
     model = with_head(name, tmp_path / "a.gguf")
-    last, whole = guesses_after(model, [PROMPT], device)
+    last, whole = logits_after(model, [PROMPT], device)
     with headrace.load(model, device=device, context=256, spec_type="none") as engine:
         assert engine._parts.proposer.mtp is None
         assert torch.equal(engine.session().prefill(PROMPT), last)
     monkeypatch.setattr(batch, "CHUNK_TOKENS", 16)
-    _, in_pieces = guesses_after(model, [PROMPT[:1], PROMPT[1:38], PROMPT[38:39], PROMPT[39:]], device)
-    assert error(in_pieces, whole) < 2**0.5 * tolerance(device)
-    assert error(guesses_after(model, [PROMPT[1:]], device)[1], whole) > 10 * tolerance("cpu")
+    _, chunked = logits_after(model, [PROMPT[:1], PROMPT[1:38], PROMPT[38:39], PROMPT[39:]], device)
+    assert error(chunked, whole) < 2**0.5 * tolerance(device)
+    assert error(logits_after(model, [PROMPT[1:]], device)[1], whole) > 10 * tolerance("cpu")
 
 
 def test_it_may_be_in_a_file_of_its_own(headed, tmp_path):
@@ -132,11 +132,11 @@ def test_it_may_be_in_a_file_of_its_own(headed, tmp_path):
     shutil.copy(model, mirror)
     alone, (_, right) = (
         with_head("qwen35moe", tmp_path / "head.gguf", alone=True),
-        guesses_after(headed, [PROMPT]),
+        logits_after(headed, [PROMPT]),
     )
-    assert torch.equal(guesses_after(model, [PROMPT], spec_draft_model=alone)[1], right)
+    assert torch.equal(logits_after(model, [PROMPT], spec_draft_model=alone)[1], right)
     alone.rename(tmp_path / "mtp-model.gguf")
-    assert torch.equal(guesses_after(model, [PROMPT], mirrors=[mirror])[1], right)
+    assert torch.equal(logits_after(model, [PROMPT], mirrors=[mirror])[1], right)
 
 
 def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, tmp_path):
@@ -158,29 +158,29 @@ def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, 
 
 
 def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
-    _, right = guesses_after(headed, [PROMPT], device)
-    with serving(headed, device, context=256, folder=tmp_path) as scheduler:
-        Client(scheduler, PROMPT, max_tokens=1).wait()
-    with serving(headed, device, context=256, folder=tmp_path) as scheduler:
+    _, right = logits_after(headed, [PROMPT], device)
+    with serving(headed, device, context=256, folder=tmp_path) as server:
+        Client(server, PROMPT, max_tokens=1).wait()
+    with serving(headed, device, context=256, folder=tmp_path) as server:
 
         def resumed(slots):
             sequence, _ = slots.cache.match_prefix([*PROMPT, 7], True, [])
-            return head_logits(scheduler.engine, sequence, [7, 8])
+            return head_logits(server.engine, sequence, [7, 8])
 
-        assert error(scheduler.schedule(resumed).result(), right) < 2**0.5 * tolerance(device)
+        assert error(server.schedule(resumed).result(), right) < 2**0.5 * tolerance(device)
 
 
 def test_a_slot_file_has_none_of_its_state_and_needs_none(headed):
     with headrace.load(headed, device="cpu", context=256) as engine, engine.session() as session:
-        pool, records = engine.kv_cache, engine.model.loader.records
+        manager, records = engine.kv_cache, engine.model.loader.records
         session.prefill(PROMPT)
-        arrays = to_host_state(pool, session._sequence).arrays
+        arrays = to_host_state(manager, session._sequence).arrays
         saved = {record.state: arrays[record.state] for record in records}
         assert len(saved) == len(arrays) - 3  # its keys, values and hidden states
         right = list(session.generate(6, seed=1))
         session.rewind(0)
-        for cells in pool._kv.values():
-            cells.fill_(torch.nan)
-        continue_from(session, restore_sequence(pool, HostState.of(PROMPT, saved)))
+        for kv in manager._kv.values():
+            kv.fill_(torch.nan)
+        continue_from(session, restore_sequence(manager, HostState.of(PROMPT, saved)))
         session.prefill(right[:1])
         assert head_logits(engine, session._sequence, right[1:2]).isfinite().all()
