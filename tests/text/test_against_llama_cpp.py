@@ -14,7 +14,7 @@ from text.vocabularies import byte_pairs, character_pairs, prefixed, sentence_pi
 
 from headrace.formats.gguf import GgufFile
 from headrace.formats.gguf_writer import write_gguf
-from headrace.text.bpe import spell, split_words
+from headrace.text.bpe import split_words, to_byte_level
 from headrace.text.pretokenizers import RULES
 from headrace.text.tokenizer import Tokenizer
 
@@ -88,10 +88,10 @@ UNREAD = "pixtral", "glm5"  # build 9222 misreads the one, and does not know the
 def test_rule(name, tmp_path):
     """Every two bytes merge, so a word boundary in the wrong place changes the ids."""
     atoms = ATOMS if RULES[name] in (RULES["tekken"], RULES["gpt-4o"]) else ATOMS + MARKS
-    letters = sorted(set(spell("".join(atoms))))
+    letters = sorted(set(to_byte_level("".join(atoms))))
     merges = list(itertools.product(letters, repeat=2))
     random.Random(0).shuffle(merges)
-    unreachable = {"the": TokenType.NORMAL, spell(" the"): TokenType.NORMAL}
+    unreachable = {"the": TokenType.NORMAL, to_byte_level(" the"): TokenType.NORMAL}
     path = write(tmp_path, byte_pairs(merges, unreachable, pre=name))
     text = random_text(atoms)
     ids = load(path).encode(text)
@@ -107,7 +107,9 @@ def test_rules_that_list_their_letters(name, tmp_path):
     others = [*range(0x2000, 0x2070), *range(0x3000, 0x3010), *range(0xFF00, 0xFF70)]
     edges = [code - step for code in range(0x3400, 0x30100, 0x10) for step in (0, 1)]
     text = "".join(f"a{chr(code)}\n" for code in cased + others + edges if chr(code).isprintable())
-    path = write(tmp_path, byte_pairs([("a", letter) for letter in sorted(set(spell(text)))], pre=name))
+    path = write(
+        tmp_path, byte_pairs([("a", letter) for letter in sorted(set(to_byte_level(text)))], pre=name)
+    )
     assert load(path).encode(text) == run_llama_cpp(path, text)[0]
 
 
@@ -115,7 +117,7 @@ def test_rules_that_list_their_letters(name, tmp_path):
 def test_marks_stay_in_a_cased_word(name):
     """So say these models' own tokenizers and llama.cpp's source, though build 9222 cuts at each mark."""
     words = ["Vie\u0323\u0302t", "Nam", " नमस्ते", " สวัสดี"]
-    assert split_words("".join(words), RULES[name].patterns) == list(map(spell, words))
+    assert split_words("".join(words), RULES[name].patterns) == list(map(to_byte_level, words))
 
 
 @pytest.mark.parametrize("parse_special", [True, False])

@@ -19,10 +19,10 @@ def tokenizer():
 
 
 def allowed(tokenizer, grammar, after=""):
-    constraint = tokenizer.grammars.start(grammar)
+    matcher = tokenizer.grammars.start(grammar)
     for token in tokenizer.encode(after):
-        constraint.advance(token)
-    return {tokenizer.piece(token) for token in constraint.allowed}
+        matcher.advance(token)
+    return {tokenizer.piece(token) for token in matcher.allowed}
 
 
 def chain(length, link="{}"):
@@ -60,7 +60,7 @@ def test_a_stop_token_that_is_ordinary_text_cannot_end_a_reply_early():
     [from_json_schema({"x-guidance": {"whitespace_pattern": r"\s+"}}), "start: %json {} // no %json here"],
     ids=["schema", "lark"],
 )
-def test_json_cannot_run_on_in_white_space(tokenizer, grammar):
+def test_json_cannot_run_on_in_whitespace(tokenizer, grammar):
     assert b" " in allowed(tokenizer, grammar, '{"a":')
     for text in ("", "{", '{"a"', '{"a": ', "[1", "[1, ", "[1]"):
         assert not any(piece.isspace() for piece in allowed(tokenizer, grammar, text))

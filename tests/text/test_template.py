@@ -5,6 +5,7 @@ from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
@@ -183,3 +184,20 @@ def test_a_bad_template_fails_only_when_used(source, message):
     assert template.present == (source is not None)
     with pytest.raises(HeadraceError, match=f"made-up.gguf.*{message}"):
         template.encode(HELLO)
+
+
+EVERY_PAIR = "{% for a in messages %}{% for b in messages %}{{ b.content }}{% endfor %}{% endfor %}"
+
+
+@pytest.mark.parametrize(("limit", "what"), [("TEMPLATE_STEPS", "steps"), ("TEXT_CHARACTERS", "characters")])
+def test_each_rendering_has_its_own_limit(monkeypatch, limit, what):
+    monkeypatch.setattr(limits, limit, 100)
+    render, message = build(EVERY_PAIR).render, {"role": "user", "content": "a"}
+    with pytest.raises(HeadraceError, match=f"more than the limit of 100 {what}"):
+        render([message] * 11)
+    assert render([message] * 10) == "a" * 100
+
+
+def test_a_namespace_shows_only_what_the_template_put_in_it():
+    source = "{% set ns = namespace(a=1) %}{{ ns.a }}{{ ns.__class__ }}{{ ns._Namespace__attrs }}"
+    assert build(source).render([]) == "1"

@@ -1,12 +1,16 @@
+import random
+
 import pytest
 from gguf import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import llama_cpp
 from text.vocabularies import byte_pairs, character_pairs, metadata, sentence_pieces
 
 from headrace.errors import HeadraceError, ModelError
+from headrace.formats.gguf import GgufFile
 from headrace.text.pretokenizers import RULES
-from headrace.text.tokenizer import Tokenizer
+from headrace.text.tokenizer import _TOKENS_PER_CUT, Tokenizer, estimate_if_over
 
 ADDED = {"<think>": TokenType.USER_DEFINED, "<tool_call>": TokenType.USER_DEFINED, "<pad>": TokenType.UNUSED}
 BPE = byte_pairs(added=ADDED)
@@ -93,7 +97,7 @@ def test_the_longest_run_of_spaces_that_is_not_refused(name):
 
 
 @pytest.mark.parametrize(("keys", "byte"), [(BPE, "z"), (character_pairs([("a", "b")]), "<0x7A>")])
-def test_a_byte_with_no_token_is_dropped_but_keeps_its_neighbours_apart(keys, byte):
+def test_a_byte_with_no_token_is_dropped_but_keeps_its_neighbors_apart(keys, byte):
     tokens = ["unrelated" if text == byte else text for text in keys["tokens"]]
     tokenizer = build(keys, tokens=tokens, token_type=None)
     assert tokenizer.encode("azb", add_special=False) == [tokens.index("a"), tokens.index("b")]
@@ -158,3 +162,39 @@ def test_a_character_that_no_token_can_spell_is_named():
 def test_a_damaged_or_unknown_vocabulary_is_refused(keys, message):
     with pytest.raises(ModelError, match=f"made-up.gguf.*{message}"):
         build(keys)
+
+
+UNITS = [" ", "\r\n", "=", "a", "the ", "7", "\uff10", "水", "🙂", "<|endoftext|>", "</s>", "    x = y\n"]
+
+
+@pytest.fixture
+def always_counting(monkeypatch):
+    monkeypatch.setattr("headrace.text.tokenizer.MIB", 0)
+    monkeypatch.setattr("headrace.text.tokenizer._COUNT_CHUNK", 1000)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_a_text_that_just_fits_passes(name, always_counting, monkeypatch):
+    monkeypatch.setattr(
+        "headrace.text.tokenizer._TOKENS_PER_CUT", _TOKENS_PER_CUT // 16
+    )  # to show the margin
+    with GgufFile(llama_cpp.source() / f"models/ggml-vocab-{name}.gguf") as file:
+        tokenizer = Tokenizer(file.metadata)
+    draw = random.Random(0)
+    mixed = "".join(draw.choice(UNITS) * draw.randint(1, 200) for _ in range(100))
+    for text in [mixed, *("x" + unit * (5000 // len(unit)) for unit in UNITS)]:
+        assert estimate_if_over(tokenizer, [text], len(tokenizer.encode(text, False))) is None
+
+
+def test_a_cut_keeps_the_groups_of_a_number(always_counting):
+    tokenizer = Tokenizer(metadata(byte_pairs(merges=[("1", "2"), ("12", "3")], pre="llama-bpe")))
+    text = "xx" + "123" * 10_000
+    assert estimate_if_over(tokenizer, [text], len(tokenizer.encode(text, False))) is None
+
+
+def test_counting_stops_at_the_limit(monkeypatch):
+    tokenizer, seen = Tokenizer(metadata(byte_pairs())), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **how: seen.append(text) or encode(text, **how))
+    assert estimate_if_over(tokenizer, ["ab " * 2_000_000], 50_000) == 4_000_000
+    assert sum(map(len, seen)) < 100_000

@@ -1,1 +1,1 @@
-"""Text to token ids and back, and chat templates."""
+"""Tokenizers, chat templates, grammars, and parsers of reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""BPE by the `tokenizers` library. Its versions 0.x and 1.x differ in their API, and only this file knows.
+"""Wraps the BPE of the `tokenizers` library, and hides the differences between its versions 0.x and 1.x.
 
 Both are supported because a fresh install takes 1.x, while `transformers` holds an environment at 0.x.
 """
@@ -9,11 +9,11 @@ from typing import Any
 
 import tokenizers
 
-# The types that are installed describe one version, so they cannot check the code for both.
+# The installed type stubs describe one version, so they cannot check the code for both.
 _library: Any = tokenizers
 _V1 = hasattr(tokenizers, "CompiledTokenizer")
 
-# A byte-level token spells each byte as one visible character: itself if it can, or else one from U+0100 on.
+# Byte-level BPE writes each byte as one visible character: itself if possible, or else one from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): byte for n, byte in enumerate(_INVISIBLE)}
@@ -25,7 +25,7 @@ Encoder = Callable[[list[str]], list[list[int]]]
 Merges = list[tuple[str, str]]
 
 
-def spell(text: str) -> str:
+def to_byte_level(text: str) -> str:
     """`text` as a byte-level vocabulary writes it."""
     return text.encode().decode("latin-1").translate(_CHARACTER_OF)
 
@@ -33,22 +33,22 @@ def spell(text: str) -> str:
 def byte_level_encoder(
     ids: dict[str, int], merges: Merges, patterns: Sequence[str], ignore_merges: bool
 ) -> Encoder:
-    """Split text by each of `patterns` in turn, and merge the bytes of each word."""
-    # An added token is written as plain text, and 1.x would let it stand for a word of that text.
-    is_spelled = frozenset(BYTE_OF).issuperset
-    spelled = {text: id for text, id in _with_every_byte(ids, BYTE_OF).items() if is_spelled(text)}
-    merges = [(left, right) for left, right in merges if left in spelled and right in spelled]
-    return _encoder(_byte_level_tokenizer(spelled, merges, patterns, ignore_merges), len(ids))
+    """An encoder that splits text by each of `patterns` in turn, and merges the bytes of each word."""
+    # An added token is written as plain text, and 1.x would match it against a whole word.
+    is_byte_level = frozenset(BYTE_OF).issuperset
+    vocabulary = {text: id for text, id in _with_every_byte(ids, BYTE_OF).items() if is_byte_level(text)}
+    merges = [(left, right) for left, right in merges if left in vocabulary and right in vocabulary]
+    return _encoder(_byte_level_tokenizer(vocabulary, merges, patterns, ignore_merges), len(ids))
 
 
 def character_encoder(ids: dict[str, int], merges: Merges) -> Encoder:
-    """Merge the characters of each whole text. One that has no token becomes byte tokens, like <0x0A>."""
+    """An encoder that merges characters. One that has no token falls back to byte tokens, like <0x0A>."""
     complete = _with_every_byte(ids, [f"<0x{byte:02X}>" for byte in range(256)])
     return _encoder(_library.Tokenizer(_library.models.BPE(complete, merges, byte_fallback=True)), len(ids))
 
 
 def split_words(text: str, patterns: Sequence[str]) -> list[str]:
-    """The words that `patterns` split a short text into, as a byte-level vocabulary spells them."""
+    """The words that `patterns` split a short text into, in byte-level notation."""
     return _split_words(text, _byte_level_tokenizer({}, [], patterns, ignore_merges=False))
 
 
@@ -63,11 +63,10 @@ class TokenizerJson:
             tokenizer.no_padding()
             tokenizer.no_truncation()
         self._compiled = tokenizer.compile() if _V1 else tokenizer
-        # Written out again, old files have today's spelling.
+        # Serializing it again converts an old file to the current schema.
         self.description: dict[str, Any] = json.loads(tokenizer.to_str())
-        self.description["model"] = {"byte_fallback": False, "ignore_merges": False} | self.description[
-            "model"
-        ]
+        for option in ("byte_fallback", "ignore_merges"):
+            self.description["model"].setdefault(option, False)
         # From the file itself, since 1.x drops a post-processor that adds no tokens.
         self.has_post_processor = bool(json.loads(text).get("post_processor"))
 
@@ -99,13 +98,13 @@ def _byte_level_tokenizer(
 
 
 def _with_every_byte(ids: dict[str, int], byte_tokens: Iterable[str]) -> dict[str, int]:
-    """Missing bytes get ids past the vocabulary's, so that they keep their neighbours from merging."""
+    """Missing bytes get ids past the vocabulary's, so that they keep their neighbors from merging."""
     missing = [text for text in byte_tokens if text not in ids]
     return ids | {text: id for id, text in enumerate(missing, len(ids))}
 
 
 def _encoder(tokenizer: Any, size: int) -> Encoder:
-    """Ids past the vocabulary's `size` are dropped."""
+    """A batch encoder that drops ids past the vocabulary's `size`."""
     encode_batch = tokenizer.compile().encode_batch if _V1 else tokenizer.encode_batch_fast
 
     def encode(texts: list[str]) -> list[list[int]]:
@@ -120,7 +119,10 @@ def _split_words(text: str, tokenizer: Any) -> list[str]:
         return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
     # 1.x runs a pre-tokenizer only as part of a tokenizer, so it gets one in which every word is a token.
     sizes = range(1, _LONGEST_WORD + 1)
-    words = {*BYTE_OF, *(spell(text[start : start + size]) for start in range(len(text)) for size in sizes)}
+    words = {
+        *BYTE_OF,
+        *(to_byte_level(text[start : start + size]) for start in range(len(text)) for size in sizes),
+    }
     whole = _byte_level_tokenizer({word: id for id, word in enumerate(words)}, [], (), ignore_merges=True)
     whole.pre_tokenizer, whole.piece_normalizer = tokenizer.pre_tokenizer, tokenizer.piece_normalizer
     return list(whole.compile().tokenize(text))

@@ -1,11 +1,11 @@
-"""Finding stop strings in text that arrives in pieces."""
+"""Turns a stream of tokens into text, and ends it at a stop string."""
 
 import codecs
 from collections.abc import Callable, Iterable
 
 
 class StopStrings:
-    """Passes text on up to the first stop string, holding back what may yet become one."""
+    """Passes text through up to the first stop string, holding back any suffix that may start one."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
@@ -26,13 +26,13 @@ class StopStrings:
         return text[:cut]
 
     def flush(self) -> str:
-        """What was held back, once no more will come."""
+        """Returns the text that was held back, at the end of the stream."""
         held, self._held = self._held, ""
         return held
 
 
 class Detokenizer:
-    """Decodes a token at a time, and never splits a character."""
+    """Decodes one token at a time, holding back the bytes of an incomplete UTF-8 character."""
 
     def __init__(self, piece: Callable[[int], bytes]) -> None:
         self._piece = piece
@@ -42,5 +42,5 @@ class Detokenizer:
         return self._decoder.decode(self._piece(token))
 
     def flush(self) -> str:
-        """U+FFFD if the last character was left unfinished."""
+        """Returns U+FFFD if the last character is incomplete."""
         return self._decoder.decode(b"", final=True)

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, as llguidance works it out."""
+"""Constrained decoding: computes the tokens that a grammar allows next, with llguidance."""
 
 import functools
 import re
@@ -7,30 +7,30 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from headrace.text.grammar import GrammarError, bounded
+from headrace.text.grammar import GrammarError, enforce_limits
 
 # With forcing, llguidance would tokenize a grammar's fixed text itself. Without, the model chooses how.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}'
 _DETAILS = re.compile(r"\n( *\d+ \| |<non-verbose/>|<backtrace>)")  # what follows an error's reason
 _REASON_LENGTH = 400
-_KEPT_GRAMMARS = 8  # an agent sends the same one at every turn
+_CACHED_GRAMMARS = 8  # an agent sends the same one at every turn
 
 
 class GrammarMatcher:
-    """One reply's place in its grammar."""
+    """One reply's position in its grammar. `allowed` has the ids that may come next, ascending."""
 
     def __init__(self, matcher: LLMatcher, stops: Collection[int], banned: Collection[int]) -> None:
         self._matcher = matcher
         self._stops = list(stops)
         self._banned = list(banned)
-        self._look_ahead()
+        self._update_mask()
 
     def advance(self, token: int) -> None:
-        """`token` is one of `allowed`, and not a stop token."""
+        """Consumes `token`, which must be in `allowed` and not a stop token."""
         self._matcher.consume_token(token)
-        self._look_ahead()
+        self._update_mask()
 
-    def _look_ahead(self) -> None:
+    def _update_mask(self) -> None:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[:-1] != 0
         if self._matcher.is_error():
             raise GrammarError(f"the grammar failed during the reply: {_reason(self._matcher)}")
@@ -45,18 +45,18 @@ class GrammarMatcher:
             raise GrammarError("the grammar failed during the reply: it allows no token that may be drawn")
 
     def _completes(self, token: int) -> bool:
-        """A grammar may itself end with a stop token."""
+        """Whether a stop token completes the grammar, which may itself end with one."""
         trial = self._matcher.deep_copy()
         return trial.consume_token(token) and trial.is_accepting()
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary. Safe to share between threads."""
+    """Compiles grammars for one vocabulary. Thread-safe."""
 
     def __init__(self, pieces: Sequence[bytes], controls: Collection[int], stops: Collection[int]) -> None:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(pieces, controls)))
         self._stops = stops
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def check(self, grammar: str) -> None:
         self._compiled(grammar)
@@ -66,7 +66,7 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str) -> LLMatcher:
         try:
-            source = LLMatcher.grammar_from_lark(bounded(grammar) + _NO_FORCING)
+            source = LLMatcher.grammar_from_lark(enforce_limits(grammar) + _NO_FORCING)
         except UnicodeEncodeError:
             raise GrammarError("the grammar is not valid Unicode: it has a lone surrogate") from None
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -76,7 +76,7 @@ class GrammarCompiler:
 
 
 class _Vocabulary:
-    """What `TokenizerWrapper` reads. Its end token is an extra one, since a model has none or several."""
+    """The input of `TokenizerWrapper`. Its EOS is an extra token, since a model may have none or several."""
 
     bos_token_id = None
 
@@ -87,7 +87,7 @@ class _Vocabulary:
         self.special_token_ids = [*controls, self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:
-        """Only forcing would use the ids."""
+        """Tokenizes nothing: only forcing would use the ids."""
         return []
 
 

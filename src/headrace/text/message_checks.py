@@ -1,6 +1,6 @@
 """Checks that a chat is well formed, and that a template puts all of it in the prompt.
 
-Templates skip a role or a form of content that they do not know, without an error.
+Templates silently skip a role or a form of content that they do not know.
 """
 
 import re
@@ -17,8 +17,8 @@ _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 _MARKER = "HeadraceMarker{}x"  # letters and digits, which no template trims or escapes
 
 
-def check_form(messages: object, template_source: str) -> None:
-    """A role beyond `ROLES` must be one that the template names."""
+def check_structure(messages: object, template_source: str) -> None:
+    """Checks the list, roles and content. A role outside `ROLES` must appear in the template."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise HeadraceError(f"messages must be a list like {_EXAMPLE}, not {reprlib.repr(messages)}")
     for index, message in enumerate(messages):
@@ -45,15 +45,15 @@ def check_rendered(messages: Sequence[Message], render: Callable[[list[Message]]
 
 
 def _marked(message: Message, name: str, marker: Callable[[str], str]) -> Message:
-    content, whose = message.get("content"), f"{name} (role {message['role']!r})"
+    content, label = message.get("content"), f"{name} (role {message['role']!r})"
     if calls := message.get("tool_calls"):  # text beside calls counts as reasoning, which a template may drop
-        return {**message, "tool_calls": [_marked_call(c, marker(f"a tool call of {whose}")) for c in calls]}
+        return {**message, "tool_calls": [_marked_call(c, marker(f"a tool call of {label}")) for c in calls]}
     if isinstance(content, list) and message["role"] != "tool":
         parts = [_marked_part(part, f"{name}.content[{n}]", marker) for n, part in enumerate(content)]
         return {**message, "content": parts}
     if not content:
         return message
-    return {**message, "content": (content if isinstance(content, str) else "") + marker(whose)}
+    return {**message, "content": (content if isinstance(content, str) else "") + marker(label)}
 
 
 def _marked_part(part: object, name: str, marker: Callable[[str], str]) -> object:
@@ -65,7 +65,7 @@ def _marked_part(part: object, name: str, marker: Callable[[str], str]) -> objec
 
 
 def _marked_call(call: object, marker: str) -> object:
-    """In its arguments, since some templates show a call's id in place of its name."""
+    """Puts the marker in the arguments, since some templates show a call's id in place of its name."""
     if not isinstance(call, Mapping):
         return call
     if "function" in call:

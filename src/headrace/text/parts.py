@@ -1,4 +1,4 @@
-"""What a chat reply is made of."""
+"""The parts of a parsed chat reply."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """Given once it is whole."""
+    """Emitted only once it is complete."""
 
     name: str
     arguments: dict[str, Any]

@@ -1,16 +1,13 @@
-"""How each `tokenizer.ggml.pre` cuts text into the words that byte-pair merges never cross."""
+"""The regular expressions by which each `tokenizer.ggml.pre` splits text into words, before BPE merges."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Rule:
-    patterns: tuple[str, ...]
-    """Applied in turn. Each match becomes a word, and so does the text between matches."""
-    ignore_merges: bool = False
-    """A word that is in the vocabulary is one token, whether or not merges lead to it."""
-    adds_bos: bool = False
-    """For a file that does not say."""
+    patterns: tuple[str, ...]  # applied in turn; each match is a word, and so is the text between matches
+    ignore_merges: bool = False  # a word in the vocabulary is one token, whether or not merges lead to it
+    adds_bos: bool = False  # the default, for a file without add_bos_token
 
 
 # Not (?i), under which "s" also matches the long s, U+017F.
@@ -33,7 +30,7 @@ _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
-# Moonshot's own tokenizer also cuts where case changes, and keeps marks in a word. llama.cpp does neither.
+# Moonshot's own tokenizer also splits where case changes, and keeps marks in a word. llama.cpp does neither.
 _HAN = (
     r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
     r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2EBEF}\x{2F800}-\x{2FA1F}"
@@ -64,10 +61,14 @@ _DEEPSEEK_V3 = (
 )
 _FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, r"[0-9]{3}")
 
+# By the name in the file. Of the names that share a rule, the usual one comes first.
 RULES: dict[str, Rule] = {
     name: rule
     for names, rule in (
-        ("llama-bpe llama3 llama-v3 falcon3 falcon-h1", Rule((_GPT4,), ignore_merges=True, adds_bos=True)),
+        (
+            "llama-bpe llama3 llama-v3 falcon3 falcon-h1",
+            Rule((_GPT4,), ignore_merges=True, adds_bos=True),
+        ),
         ("glm4 glm5", Rule((_GPT4,), ignore_merges=True)),
         ("dbrx smaug-bpe chatglm-bpe", Rule((_GPT4,))),
         ("gpt-4o llama4 minimax-m2 kanana2", Rule((_GPT4O,))),
@@ -84,4 +85,3 @@ RULES: dict[str, Rule] = {
     )
     for name in names.split()
 }
-"""By the name in the file. Of the names that share a rule, the usual one comes first."""

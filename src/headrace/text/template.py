@@ -1,4 +1,4 @@
-"""A model's chat template, rendered in a sandbox and as `transformers` renders it."""
+"""Renders a model's chat template as `transformers` does, in a sandbox that limits work and output."""
 
 import json
 import threading
@@ -16,14 +16,14 @@ from jinja2.utils import Namespace
 from headrace import limits
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
-from headrace.text.message_checks import check_form, check_rendered
+from headrace.text.message_checks import check_rendered, check_structure
 from headrace.text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
 
 
 class ChatTemplate:
-    """Nothing is read until first use, so a model with no sound template still completes plain text."""
+    """Compiled on first use, so that a model without a valid template can still complete plain text."""
 
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
         self._metadata = metadata
@@ -49,14 +49,14 @@ class ChatTemplate:
     def encode(
         self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
-        """Raises if the template would leave a message out, which `render` does not check."""
-        check_form(messages, self.source)
+        """Renders and tokenizes. Unlike `render`, it raises if the template would leave a message out."""
+        check_structure(messages, self.source)
         rendered = self.render(messages, add_generation_prompt, **variables)
         check_rendered(messages, lambda marked: self.render(marked, add_generation_prompt, **variables))
         return self.tokenize(rendered)
 
     def tokenize(self, rendered: str) -> list[int]:
-        """The ids are led by one BOS if the model wants it, whoever writes it."""
+        """Encodes a rendered prompt, and adds BOS if the model needs one that the template did not write."""
         tokenizer = self._tokenizer
         ids = tokenizer.encode(rendered, add_special=False)
         if tokenizer.adds_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
@@ -82,11 +82,11 @@ class ChatTemplate:
     @cached_property
     def _template(self) -> jinja2.Template:
         # Kimi-K2's templates change lists, as llama.cpp lets them. So a template is given only copies.
-        environment = BoundedSandbox(
+        environment = _BoundedSandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
+        environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         try:
             return environment.from_string(self.source)
@@ -105,24 +105,23 @@ class _GenerationTag(ext.Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML; models were not trained on that."""
+    """Replaces Jinja's filter, which sorts keys and escapes HTML: models were not trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-# MERGED: Jinja's sandbox, with limits on the work and the output of one rendering.
-class _Steps(threading.local):
-    taken = 0
+class _StepCounter(threading.local):
+    count = 0
 
 
 class _BoundedTemplate(jinja2.Template):
-    environment: "BoundedSandbox"
+    environment: "_BoundedSandbox"
 
     def render(self, *args: Any, **kwargs: Any) -> str:
-        self.environment.steps.taken = 0
+        self.environment.steps.count = 0
         output = limits.Budget(limits.TEXT_CHARACTERS, "characters")
         pieces = []
         for piece in self.generate(*args, **kwargs):
@@ -131,14 +130,14 @@ class _BoundedTemplate(jinja2.Template):
         return "".join(pieces)
 
 
-class BoundedSandbox(SandboxedEnvironment):
-    """A step is one look-up of an attribute or an item, which any loop over messages needs."""
+class _BoundedSandbox(SandboxedEnvironment):
+    """Limits the steps of a rendering: lookups of attributes and items, which any loop needs."""
 
     template_class = _BoundedTemplate
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.steps = _Steps()
+        self.steps = _StepCounter()
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         self._step()
@@ -149,12 +148,12 @@ class BoundedSandbox(SandboxedEnvironment):
         return super().getitem(obj, argument)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Long loops poll a namespace's flag. It holds only what the template put there."""
+        """A fast path for namespaces, which long loops poll. They hold only what the template set."""
         if type(obj) is Namespace:
             return not attr.startswith("_")
         return super().is_safe_attribute(obj, attr, value)
 
     def _step(self) -> None:
-        self.steps.taken += 1
-        if self.steps.taken > limits.TEMPLATE_STEPS:
+        self.steps.count += 1
+        if self.steps.count > limits.TEMPLATE_STEPS:
             raise limits.LimitError("messages", limits.TEMPLATE_STEPS, "steps in the template")

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a GGUF file's own vocabulary, with the ids that llama.cpp gives."""
+"""Encodes and decodes text with a GGUF file's vocabulary, giving the same ids as llama.cpp."""
 
 import re
 import threading
@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
 from headrace.sizes import KIB, MIB
 from headrace.text.detokenizer import Detokenizer
-from headrace.text.tokenizer_models import BytePairs, CharacterPairs, SentencePieces
+from headrace.text.tokenizer_models import ByteLevelBpe, CharacterBpe, SentencePieceBpe
 from headrace.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -23,24 +23,29 @@ _ADD_BOS = "tokenizer.ggml.add_bos_token"
 _ADD_EOS = "tokenizer.ggml.add_eos_token"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
+_COUNT_CHUNK = 48 * KIB  # characters that `estimate_if_over` encodes at a time
+_DIGIT_GROUP = 3  # many pre-tokenizers split a number in threes, from its start
+# A cut changes only the tokens around it. At worst it spells out one token, a character at a time.
+_TOKENS_PER_CUT = 256
+
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """A GGUF file's tokenizer. Thread-safe."""
 
     def __init__(self, metadata: Metadata) -> None:
-        self._model: BytePairs | CharacterPairs | SentencePieces
+        self._model: ByteLevelBpe | CharacterBpe | SentencePieceBpe
         match metadata.text("tokenizer.ggml.model"):
             case "gpt2":
                 vocabulary = Vocabulary(metadata, default_roles={})
-                self._model = BytePairs(vocabulary)
+                self._model = ByteLevelBpe(vocabulary)
                 adds_bos = metadata.flag(_ADD_BOS, self._model.adds_bos)
             case "gemma4":
                 vocabulary = Vocabulary(metadata, default_roles={})
-                self._model = CharacterPairs(vocabulary)
+                self._model = CharacterBpe(vocabulary)
                 adds_bos = True  # early files say otherwise, and llama.cpp overrules them
             case "llama":
                 vocabulary = Vocabulary(metadata, default_roles={"unknown": 0, "bos": 1, "eos": 2})
-                self._model = SentencePieces(vocabulary)
+                self._model = SentencePieceBpe(vocabulary)
                 adds_bos = metadata.flag(_ADD_BOS, True)
             case other:
                 raise ModelError(
@@ -55,18 +60,18 @@ class Tokenizer:
         self.stop_tokens = vocabulary.stop_tokens
         self.control_texts = frozenset(vocabulary.texts[token] for token in vocabulary.controls)
         self.suppressed_tokens = vocabulary.read_suppressed()
-        self._opening = self._added("bos") if adds_bos else []
-        self._closing = self._added("eos") if metadata.flag(_ADD_EOS, False) else []
-        self.adds_bos = bool(self._opening)
+        self._prefix = self._required_token("bos") if adds_bos else []
+        self._suffix = self._required_token("eos") if metadata.flag(_ADD_EOS, False) else []
+        self.adds_bos = bool(self._prefix)
         self._grammars: GrammarCompiler | None = None
-        self._building = threading.Lock()
+        self._compiler_lock = threading.Lock()
 
     @property
     def grammars(self) -> "GrammarCompiler":
-        """Built on first use, because it indexes the whole vocabulary."""
+        """The grammar compiler. It is built on first use, because it indexes the whole vocabulary."""
         from headrace.text.grammar_matcher import GrammarCompiler
 
-        with self._building:
+        with self._compiler_lock:
             if self._grammars is None:
                 self._grammars = GrammarCompiler(self._pieces, self._vocabulary.controls, self.stop_tokens)
             return self._grammars
@@ -82,15 +87,15 @@ class Tokenizer:
                 f"the text is not valid Unicode: character {error.start} is a lone surrogate, "
                 f"U+{ord(text[error.start]):04X}"
             ) from None
-        parts = list(self._partition(text, parse_special))
+        parts = list(self._split_special(text, parse_special))
         encoded = iter(self._model.encode([part for part in parts if isinstance(part, str)]))
         ids: list[int] = []
         for part in parts:
             ids += next(encoded) if isinstance(part, str) else [part]
-        return self._opening + ids + self._closing if add_special else ids
+        return self._prefix + ids + self._suffix if add_special else ids
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        """The pieces joined, control tokens only if `special`. Bytes that are not UTF-8 become U+FFFD."""
+        """Omits control tokens unless `special`. Bytes that are not UTF-8 become U+FFFD."""
         self.check(ids)
         shown = ids if special else [token for token in ids if token not in self._vocabulary.controls]
         return b"".join(map(self._pieces.__getitem__, shown)).decode(errors="replace")
@@ -101,35 +106,35 @@ class Tokenizer:
         return self._pieces[token] if special or token not in self._vocabulary.controls else b""
 
     def ends(self, ids: Sequence[int]) -> list[int]:
-        """Where each token ends in the bytes of them all."""
+        """The byte offset at which each token ends in the decoded text."""
         return list(accumulate(map(len, map(self._pieces.__getitem__, ids))))
 
     def stream(self, special: bool = False) -> Detokenizer:
         return Detokenizer(lambda token: self.piece(token, special))
 
     def banned(self, ignore_eos: bool) -> frozenset[int]:
-        """What a sampler must never choose."""
+        """The tokens that must not be sampled."""
         return self.suppressed_tokens | self.stop_tokens if ignore_eos else self.suppressed_tokens
 
     def check(self, ids: Sequence[int]) -> None:
-        """Refuses ids that name no token."""
+        """Raises if an id is outside the vocabulary."""
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self.size:
                 raise HeadraceError(f"token id {token} is outside the vocabulary (0 to {self.size - 1})")
 
-    def _partition(self, text: str, parse_special: bool) -> Iterator[str | int]:
-        """Special tokens' ids and the text between. Of two that overlap the longer wins, not the earlier."""
+    def _split_special(self, text: str, parse_special: bool) -> Iterator[str | int]:
+        """Yields special tokens' ids and the text between. If two overlap, the longer wins."""
         vocabulary = self._vocabulary
         found = []
         taken = bytearray(len(text))
         for token in vocabulary.specials:
             if not parse_special and token in vocabulary.controls:
                 continue
-            wanted, resume = vocabulary.texts[token], 0
-            while (start := text.find(wanted, resume)) >= 0:
-                end, resume = start + len(wanted), start + 1
+            token_text, resume = vocabulary.texts[token], 0
+            while (start := text.find(token_text, resume)) >= 0:
+                end, resume = start + len(token_text), start + 1
                 if taken.find(1, start, end) < 0:
-                    taken[start:end] = b"\1" * len(wanted)
+                    taken[start:end] = b"\1" * len(token_text)
                     found.append((start, end, token))
                     resume = end
         done = 0
@@ -143,7 +148,7 @@ class Tokenizer:
 
     def _read_piece(self, text: str, kind: int) -> bytes:
         if kind == TokenType.NORMAL:
-            return self._model.unspell(text)
+            return self._model.token_bytes(text)
         if kind == TokenType.BYTE:
             if match := _BYTE_TOKEN.fullmatch(text):
                 return bytes.fromhex(match[1])
@@ -151,23 +156,16 @@ class Tokenizer:
         special = kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         return text.encode() if special else b""
 
-    def _added(self, role: str) -> list[int]:
+    def _required_token(self, role: str) -> list[int]:
         if role not in self._vocabulary.roles:
             raise self._vocabulary.damaged(f"it adds {role.upper()} but lacks tokenizer.ggml.{role}_token_id")
         return [self._vocabulary.roles[role]]
 
 
-# MERGED: Finding out that a text has too many tokens, without tokenizing all of it.
-_CHUNK = 48 * KIB  # characters
-_DIGIT_GROUP = 3  # many pre-tokenizers split a number in threes, from its start
-# A cut changes only the tokens around it. At worst it spells out one token, a character at a time.
-_TOKENS_PER_CUT = 256
-
-
 def estimate_if_over(
     tokenizer: Tokenizer, texts: Sequence[str], limit: int, parse_special: bool = True
 ) -> int | None:
-    """An estimate of the tokens in `texts` if they are sure to be more than `limit`, or else None.
+    """Estimates the tokens in `texts` if they certainly exceed `limit`, and otherwise returns None.
 
     Counts chunk by chunk and stops at the limit, so it costs about as much as a text that just fits.
     """
@@ -186,10 +184,10 @@ def estimate_if_over(
 
 
 def _chunks(text: str) -> Iterator[str]:
-    """A cut never shifts the groups of a long number, which would change all of its later tokens."""
+    """Splits text, but never inside a group of digits, which would change all later tokens of the number."""
     start = 0
-    while len(text) - start > _CHUNK:
-        end = start + _CHUNK
+    while len(text) - start > _COUNT_CHUNK:
+        end = start + _COUNT_CHUNK
         digits = sum(1 for _ in takewhile(_is_digit, reversed(text[start:end])))
         end -= digits % _DIGIT_GROUP
         yield text[start:end]

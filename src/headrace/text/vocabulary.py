@@ -1,4 +1,4 @@
-"""A file's tokens, and the part that each plays."""
+"""A GGUF file's tokens, their types and their special roles, interpreted as llama.cpp does."""
 
 # ruff: noqa: RUF001 (DeepSeek spells its tokens with full-width bars)
 
@@ -10,7 +10,7 @@ from gguf import TokenType
 from headrace.errors import ModelError
 from headrace.formats.metadata import Metadata
 
-# Files often leave these tokens undeclared or mistype them, so llama.cpp knows them by their text.
+# Files often leave these tokens undeclared or mistype them, so llama.cpp recognizes them by their text.
 _STOPS = (
     *("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOS]", "[EOT]", "[e~[", "<end_of_turn>", "<end_of_utterance>"),
     *("<|call|>", "<|calls|>", "<|flush|>", "<|return|>", "<|eom_id|>", "<|eot|>", "<|eot_id|>"),
@@ -27,8 +27,8 @@ _INFILL = {
 }
 _STOPPING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
-# The frame of a gpt-oss message stays in the text, where the reply's parser needs it.
-_FRAME = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+# gpt-oss's message markers stay in the decoded text, because the reply parser needs them.
+_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 
 
 class Vocabulary:
@@ -43,14 +43,14 @@ class Vocabulary:
             twice = next(text for token, text in enumerate(self.texts) if self.ids[text] != token)
             raise self.damaged(f"the token {twice!r} appears twice")
 
-        self.types: list[int] = self.column("token_type", TokenType.NORMAL).tolist()
+        self.types: list[int] = self.per_token("token_type", TokenType.NORMAL).tolist()
         self.roles = self._read_roles(default_roles)
-        self.stop_tokens = self._settle_stops()
+        self.stop_tokens = self._find_stop_tokens()
 
     def damaged(self, reason: str) -> ModelError:
         return ModelError(f"{self.metadata.path} has a damaged vocabulary: {reason}")
 
-    def column(self, name: str, default: float) -> np.ndarray:
+    def per_token(self, name: str, default: float) -> np.ndarray:
         """The file's array of one number for each token."""
         key = f"tokenizer.ggml.{name}"
         values = self.metadata.numbers(key, np.full(len(self.texts), default))
@@ -59,7 +59,7 @@ class Vocabulary:
         return values
 
     def read_merges(self) -> list[tuple[str, str]]:
-        """In order of rank. A merge that is listed twice keeps its first."""
+        """The BPE merges in order of rank. One that is listed twice keeps its first rank."""
         merges, ids = [], self.ids
         for merge in dict.fromkeys(self.metadata.texts("tokenizer.ggml.merges")):
             left, _, right = merge.partition(" ")
@@ -75,7 +75,7 @@ class Vocabulary:
 
     @cached_property
     def controls(self) -> frozenset[int]:
-        """Tokens that are found in text, and shown in it, only on request."""
+        """Control tokens, which are parsed from text and decoded only on request."""
         kinds = {TokenType.CONTROL, TokenType.UNKNOWN}
         return frozenset(token for token, kind in enumerate(self.types) if kind in kinds)
 
@@ -100,19 +100,20 @@ class Vocabulary:
                 self.types[found[0]] = TokenType.CONTROL
         return roles
 
-    def _settle_stops(self) -> frozenset[int]:
-        named, frame = self._find(*_STOPS), self._find(*_FRAME)
+    def _find_stop_tokens(self) -> frozenset[int]:
+        """Also corrects the types of the tokens that are recognized by their text."""
+        named, harmony = self._find(*_STOPS), self._find(*_HARMONY_MARKERS)
         if len(self._find("<|call|>", "<|return|>")) == 2 or len(self._find("<|calls|>", "<|flush|>")) == 2:
-            frame += self._find("<|end|>")  # here it ends one message of a reply, not the reply
+            harmony += self._find("<|end|>")  # here it ends one message of a reply, not the reply
         markup = self._find("</s>") if "<|tool_response>" in self.ids else []  # to Gemma 4, an HTML tag
         for token in named:
             self.types[token] = TokenType.CONTROL
-        for token in frame:
+        for token in harmony:
             self.types[token] = TokenType.USER_DEFINED
         for token in markup:
             self.types[token] = TokenType.NORMAL
         declared = [self.roles[role] for role in _STOPPING_ROLES if role in self.roles]
-        return frozenset(named + declared).difference(frame, markup)
+        return frozenset(named + declared).difference(harmony, markup)
 
     def _find(self, *texts: str) -> list[int]:
         return [self.ids[text] for text in texts if text in self.ids]

@@ -1,1 +1,1 @@
-"""A chat reply as reasoning, text and tool calls, in the format that the model's template teaches."""
+"""Parses and constrains reasoning and tool calls, in the format of each model's chat template."""

@@ -1,41 +1,51 @@
-"""How a family of models writes a reply."""
+"""A model's chat format: the parser of its replies, and the grammar that forces a tool call or JSON."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-
-# ruff: noqa: RUF001 (DeepSeek's markers are written with full-width bars)
 from dataclasses import dataclass
 
 from headrace.errors import HeadraceError
-from headrace.text.chat_format import grammar
-from headrace.text.chat_format.lark import Lark, either
-from headrace.text.chat_format.parser import HarmonyParser, MarkedParser, ReplyParser, open_header
+from headrace.text.chat_format.grammar import harmony_call, harmony_json, marker_calls
+from headrace.text.chat_format.lark import LarkBuilder, either, optional
+from headrace.text.chat_format.parser import (
+    CHANNEL,
+    END,
+    MESSAGE,
+    START,
+    HarmonyParser,
+    MarkerParser,
+    ReplyParser,
+    open_header,
+)
 from headrace.text.chat_format.schemas import Schema, Tools, check_expansion, parameters_by_name
 from headrace.text.chat_format.syntax import (
     REASONING_TAGS,
     THINK_TAGS,
     TOOL_CALL_SYNTAXES,
-    Calls,
-    Tags,
-    Thinking,
+    CallSyntax,
+    ReasoningTags,
+    TaggedArguments,
 )
 
+_NEWLINES = '("\\n" "\\n"?)?'
 
-class Format(ABC):
+
+class ChatFormat(ABC):
     @abstractmethod
     def parser(self, prompt: str, tools: Tools) -> ReplyParser:
-        """The end of `prompt` tells whether reasoning is open. With no `tools`, no calls are looked for."""
+        """A parser for the reply to `prompt`, which may leave reasoning open. Calls need `tools`."""
 
     def grammar(
         self, prompt: str, *, tools: Tools = (), schema: Schema | None = None, special: Collection[str] = ()
     ) -> str:
-        """For llguidance: the whole reply as calls to `tools` or an answer that fits `schema`; given both,
-        as either. `special` has the texts of the control tokens. Only a mapping from those to their ids
-        serves for one that is not in angle brackets, such as Mistral's.
+        """A grammar for optional reasoning, followed by calls to `tools` or JSON that matches `schema`.
+
+        `special` has the control tokens' texts. It must map them to their ids if any is not in angle
+        brackets, as Mistral's are not.
         """
         if not tools and schema is None:
             raise HeadraceError("a reply can be forced only to tools or to a schema, and neither was given")
-        lark = Lark(special)
+        lark = LarkBuilder(special)
         try:
             endings = [self._calls(lark, tools)] if tools else []
             if schema is not None:
@@ -45,65 +55,73 @@ class Format(ABC):
         return lark.source(f"{self._reasoning(lark, prompt)} {either(endings)}")
 
     @abstractmethod
-    def _reasoning(self, lark: Lark, prompt: str) -> str: ...
+    def _reasoning(self, lark: LarkBuilder, prompt: str) -> str: ...
 
     @abstractmethod
-    def _calls(self, lark: Lark, tools: Tools) -> str: ...
+    def _calls(self, lark: LarkBuilder, tools: Tools) -> str: ...
 
     @abstractmethod
-    def _answer(self, lark: Lark, schema: Schema) -> str: ...
+    def _answer(self, lark: LarkBuilder, schema: Schema) -> str: ...
 
 
 @dataclass(frozen=True)
-class Marked(Format):
-    calls: Calls | None
-    thinking: Thinking
-    reasons: bool  # by its template; a model that reasons all the same is still understood
+class MarkerFormat(ChatFormat):
+    calls: CallSyntax | None
+    think_tags: ReasoningTags
+    has_reasoning: bool  # by its template; the parser accepts reasoning in any case
 
     def parser(self, prompt: str, tools: Tools) -> ReplyParser:
         schemas = parameters_by_name(tools)
-        if self.calls and any(isinstance(element, Tags) for element in self.calls.call):
+        if self.calls and any(isinstance(element, TaggedArguments) for element in self.calls.call):
             check_expansion(schemas)
-        return MarkedParser(self.thinking, self.calls, prompt, schemas)
+        return MarkerParser(self.think_tags, self.calls, prompt, schemas)
 
-    def _reasoning(self, lark: Lark, prompt: str) -> str:
-        if not (self.reasons or self.thinking.is_open(prompt)):
+    def _reasoning(self, lark: LarkBuilder, prompt: str) -> str:
+        tags = self.think_tags
+        if not (self.has_reasoning or tags.is_open(prompt)):
             return ""
-        return grammar.reasoning(lark, self.thinking, prompt, self.calls.triggers if self.calls else ())
+        if tags.is_over(prompt):
+            return _NEWLINES
+        triggers = self.calls.triggers if self.calls else ()  # the parser would end reasoning at these
+        rest = f"{lark.text_until(tags.closing, without=triggers)} {_NEWLINES}"
+        if tags.is_open(prompt):
+            return rest
+        return f"{_NEWLINES} {optional(f'{lark.literal(tags.opening)} {rest}')}"
 
-    def _calls(self, lark: Lark, tools: Tools) -> str:
+    def _calls(self, lark: LarkBuilder, tools: Tools) -> str:
         if self.calls is None:
             raise HeadraceError("a tool call cannot be forced: the chat template has no known form for one")
-        return grammar.calls(lark, self.calls, parameters_by_name(tools))
+        return marker_calls(lark, self.calls, parameters_by_name(tools))
 
-    def _answer(self, lark: Lark, schema: Schema) -> str:
+    def _answer(self, lark: LarkBuilder, schema: Schema) -> str:
         return lark.json(schema)
 
 
-class Harmony(Format):
+class HarmonyFormat(ChatFormat):
     def parser(self, prompt: str, tools: Tools) -> ReplyParser:
         return HarmonyParser(prompt, parameters_by_name(tools))
 
-    def _reasoning(self, lark: Lark, prompt: str) -> str:
+    def _reasoning(self, lark: LarkBuilder, prompt: str) -> str:
         if open_header(prompt):
             raise HeadraceError("a reply cannot be forced once the prompt has begun its message")
-        return grammar.harmony_reasoning(lark)
+        body = lark.text_until(END, without=(START, CHANNEL, MESSAGE))
+        header = lark.literal(f"{CHANNEL}analysis{MESSAGE}")
+        return optional(f"{header} {body} {lark.literal(START + 'assistant')}")
 
-    def _calls(self, lark: Lark, tools: Tools) -> str:
-        return grammar.harmony_call(lark, parameters_by_name(tools))
+    def _calls(self, lark: LarkBuilder, tools: Tools) -> str:
+        return harmony_call(lark, parameters_by_name(tools))
 
-    def _answer(self, lark: Lark, schema: Schema) -> str:
-        return grammar.harmony_answer(lark, schema)
+    def _answer(self, lark: LarkBuilder, schema: Schema) -> str:
+        return f"{lark.literal(CHANNEL + 'final')} {harmony_json(lark, schema)}"
 
 
-def detect_format(template_source: str) -> Format:
-    """A template of no known family gets a format that knows `<think>` and no calls."""
+def detect_format(template_source: str) -> ChatFormat:
+    """Detects the format from a template's markers. An unknown one gets `<think>` and no tool calls."""
     if "<|channel|>" in template_source and "<|message|>" in template_source:
-        return Harmony()
-    calls = next(
-        (calls for signs, calls in TOOL_CALL_SYNTAXES if all(sign in template_source for sign in signs)), None
-    )
-    for thinking in REASONING_TAGS:
-        if thinking.opening in template_source or thinking.closing in template_source:
-            return Marked(calls, thinking, reasons=True)
-    return Marked(calls, THINK_TAGS, reasons=False)
+        return HarmonyFormat()
+    found = (calls for markers, calls in TOOL_CALL_SYNTAXES if all(m in template_source for m in markers))
+    calls = next(found, None)
+    for think_tags in REASONING_TAGS:
+        if think_tags.opening in template_source or think_tags.closing in template_source:
+            return MarkerFormat(calls, think_tags, has_reasoning=True)
+    return MarkerFormat(calls, THINK_TAGS, has_reasoning=False)

@@ -1,19 +1,19 @@
-"""Writing a grammar in llguidance's dialect of Lark."""
+"""Builds grammars in llguidance's Lark syntax."""
 
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from headrace.errors import HeadraceError
-from headrace.text.chat_format.schemas import Expansion, Schema
+from headrace.text.chat_format.schemas import ExpansionBudget, Schema
 from headrace.text.chat_format.syntax import DSML, atoms
 
 _ANYTHING = "/(?s:.*)/"
 _COUNT = re.compile(r"\d\d\}")
 
 
-class Lark:
-    """Its methods give expressions, and keep the rules that those need."""
+class LarkBuilder:
+    """Its methods return expressions, and collect the rules that those refer to."""
 
     def __init__(self, special: Collection[str]) -> None:
         self._special = special
@@ -21,14 +21,14 @@ class Lark:
         self._rules: list[str] = []
         self._roots: dict[int, tuple[Schema, int]] = {}  # by `id`, which holding the schema keeps unique
         self._root_numbers: dict[str, int] = {}
-        self.work = Expansion()
+        self.budget = ExpansionBudget()
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])
 
     def rule(self, key: str, body: Callable[[], str], head: str = "rule{}") -> str:
-        """One for each `key`. It is named before its body is made, so it may refer to itself."""
-        self.work.step(size=len(key))
+        """The name of the rule for `key`. It is named before its body is built, so it may be recursive."""
+        self.budget.spend(size=len(key))
         if key not in self._names:
             head = head.format(len(self._names))
             self._names[key] = head.partition("[")[0]
@@ -40,14 +40,14 @@ class Lark:
         return self.rule(f"named {expression}", lambda: expression)
 
     def root_number(self, root: Schema) -> int:
-        """Stands in a key for a tool's whole schema. Equal schemas get the same number."""
+        """Abbreviates a tool's whole schema in a rule's key. Equal schemas get the same number."""
         if id(root) not in self._roots:
             self._roots[id(root)] = root, self._root_numbers.setdefault(json.dumps(root), len(self._roots))
         return self._roots[id(root)][1]
 
     def literal(self, text: str) -> str:
-        """In atoms, since the lexer cannot go back from a long literal to a short one that it starts with."""
-        self.work.step(size=len(text))
+        """Matches `text` atom by atom: the lexer cannot backtrack from a long literal to a prefix of it."""
+        self.budget.spend(size=len(text))
         pieces = [atom for piece in re.split(f"({DSML})", text) for atom in atoms(piece)]
         return " ".join(self._token(atom) if atom in self._special else quoted(atom) for atom in pieces)
 
@@ -55,11 +55,11 @@ class Lark:
         body = f"%json {json.dumps(schema)}"
         return self.rule(body, lambda: body)
 
-    def text_through(self, closing: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
-        """Text of all the regular `shapes` that holds none of `without`, and then `closing`."""
-        banned = [marker for marker in (closing.strip(), *without) if not self._from_token(marker)]
-        token = self._from_token(closing.strip())
-        terms = [_ANYTHING, *shapes]
+    def text_until(self, closing: str, patterns: Iterable[str] = (), without: Iterable[str] = ()) -> str:
+        """Text that matches all `patterns` and contains none of `without`, followed by `closing`."""
+        banned = [marker for marker in (closing.strip(), *without) if not self._token_suffix(marker)]
+        token = self._token_suffix(closing.strip())
+        terms = [_ANYTHING, *patterns]
         # Several negations exhaust the lexer, and so does one beside a long count. A counted text stops
         # instead at the first `closing` where it fits.
         lazy = not token and any(map(_COUNT.search, terms))
@@ -70,8 +70,8 @@ class Lark:
         name = self.rule(body, lambda: body, "text{}[lazy]" if lazy else "TEXT{}")
         return f"{name} {self.literal(token)}"
 
-    def _from_token(self, marker: str) -> str:
-        """What there is of it from its control token on."""
+    def _token_suffix(self, marker: str) -> str:
+        """The part of `marker` from its control token on, or "" if it has none."""
         if DSML in marker and DSML in self._special:
             return marker[marker.index(DSML) :]
         return marker if marker in self._special else ""

@@ -1,6 +1,6 @@
-"""Reading text that arrives in pieces, as if it were all there.
+"""Primitives for parsing streamed text with generators.
 
-A `Parsing` is a generator that yields when it needs more text. None goes back, so time is linear.
+A `Parsing[T]` yields when it needs more text, and returns a T. None backtracks, so time is linear.
 """
 
 import re
@@ -15,26 +15,26 @@ Parsing = Generator[None, None, T]
 
 
 class MalformedError(Exception):
-    """The text is not what its format promises."""
+    """The text does not follow its format."""
 
 
 class Reader:
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
-        self._taken: list[str] = []
+        self._consumed: list[str] = []
         self.ended = False
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
-    def taken(self) -> str:
-        """All that was read since this was last asked."""
-        taken, self._taken = self._taken, []
-        return "".join(taken)
+    def take_consumed(self) -> str:
+        """Returns the text consumed since the last call."""
+        consumed, self._consumed = self._consumed, []
+        return "".join(consumed)
 
     def peek(self, *options: str) -> Parsing[str | None]:
-        """The option that comes next, left unread."""
+        """The option that comes next, if any, without consuming it."""
         while True:
             ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
             if found := next(filter(ahead.startswith, options), None):
@@ -45,10 +45,10 @@ class Reader:
 
     def accept(self, *options: str) -> Parsing[str | None]:
         found = yield from self.peek(*options)
-        return found and self._take(self._at + len(found))
+        return found and self._consume(self._at + len(found))
 
     def expect(self, literal: str) -> Parsing[None]:
-        """With any white space, or none, before each of its words."""
+        """Consumes `literal`, with any whitespace or none before each of its words."""
         for word in words(literal):
             yield from self.spaces()
             if not (yield from self.accept(word)):
@@ -59,49 +59,49 @@ class Reader:
             if self.ended:
                 raise MalformedError
             yield
-        return self._take(self._at + 1)
+        return self._consume(self._at + 1)
 
-    def run(self, characters: str) -> Parsing[str]:
-        """As many as come of a regular expression's class."""
+    def read_while(self, characters: str) -> Parsing[str]:
+        """Consumes the longest run of a regular expression's character class."""
         pattern, pieces = re.compile(characters + "*"), []
         while match := pattern.match(self._text, self._at):
-            pieces.append(self._take(match.end()))
+            pieces.append(self._consume(match.end()))
             if self.ended or self._at < len(self._text):
                 break
             yield
         return "".join(pieces)
 
     def spaces(self) -> Parsing[str]:
-        return self.run(r"\s")
+        return self.read_while(r"\s")
 
-    def pass_on(self, markers: Sequence[str], sink: Callable[[str], None]) -> Parsing[str | None]:
-        """Gives `sink` the text before the next marker, which is left unread. None if the text ends first."""
-        whole, begun = _patterns(tuple(markers))
+    def stream_until(self, markers: Sequence[str], sink: Callable[[str], None]) -> Parsing[str | None]:
+        """Sends `sink` the text before the next marker, and returns that unconsumed, or None at the end."""
+        whole, partial = _patterns(tuple(markers))
         while not (match := whole.search(self._text, self._at)):
-            held = None if self.ended else begun.search(self._text, self._at)
-            sink(self._take(held.start() if held else len(self._text)))
+            held = None if self.ended else partial.search(self._text, self._at)
+            sink(self._consume(held.start() if held else len(self._text)))
             if self.ended:
                 return None
             yield
-        sink(self._take(match.start()))
+        sink(self._consume(match.start()))
         return match[0]
 
-    def through(self, marker: str) -> Parsing[str]:
-        """The text before `marker`, which is read too."""
+    def read_until(self, marker: str) -> Parsing[str]:
+        """Returns the text before `marker`, and consumes both."""
         pieces: list[str] = []
-        yield from self.pass_on([marker], pieces.append)
+        yield from self.stream_until([marker], pieces.append)
         yield from self.expect(marker)
         return "".join(pieces)
 
-    def _take(self, end: int) -> str:
+    def _consume(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end
-        self._taken.append(text)
+        self._consumed.append(text)
         return text
 
 
 @cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For a whole marker, and for the start of one at the end of the text."""
+    """Patterns for a whole marker, and for a partial one at the end of the text."""
     whole = [re.escape(marker) for marker in markers]
-    begun = [re.escape(marker[:cut]) + r"\Z" for marker in markers for cut in range(1, len(marker))]
-    return re.compile("|".join(whole) or "(?!)"), re.compile("|".join(begun) or "(?!)")
+    partial = [re.escape(marker[:cut]) + r"\Z" for marker in markers for cut in range(1, len(marker))]
+    return re.compile("|".join(whole) or "(?!)"), re.compile("|".join(partial) or "(?!)")

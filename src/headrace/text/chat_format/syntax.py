@@ -1,17 +1,15 @@
-"""The terms in which a format is declared. The parser and the grammar are two readings of them."""
+"""Declares each model family's syntax for tool calls and reasoning, for both the parser and the grammar."""
 
 # ruff: noqa: RUF001 (DeepSeek writes its markers with full-width bars)
 
 import re
-
-# ruff: noqa: RUF001 (DeepSeek's markers are written with full-width bars)
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 _ATOM = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|\s)")
 
 GEMMA_QUOTE = '<|"|>'
-DSML = "｜DSML｜"  # noqa: RUF001 (a token that is only part of a tag)
+DSML = "｜DSML｜"  # a token that is only part of a tag
 
 
 class Field(Enum):
@@ -23,15 +21,15 @@ class Field(Enum):
 
 
 @dataclass(frozen=True)
-class Envelope:
+class JsonCall:
     """One JSON object that holds the name, the arguments under `key`, and perhaps an id."""
 
     key: str = "arguments"
-    identified: bool = False  # whether the template writes the id
+    has_id: bool = False  # whether the template writes the id
 
 
 @dataclass(frozen=True)
-class Tags:
+class TaggedArguments:
     """Arguments as raw text, each `opening` KEY `middle` VALUE `closing`, and then `end`."""
 
     opening: str
@@ -39,47 +37,47 @@ class Tags:
     closing: str
     end: str
     padding: str = ""  # on each side of a value
-    json_middle: str = ""  # if the format tells values apart: what stands for `middle` before all but strings
+    json_middle: str = ""  # replaces `middle` before a value that is not a string, in formats that mark it
 
 
 @dataclass(frozen=True)
-class Maybe:
+class OptionalField:
     marker: str
     field: Field
 
 
-Element = str | Field | Envelope | Tags | Maybe
+Element = str | Field | JsonCall | TaggedArguments | OptionalField
 
 
 @dataclass(frozen=True)
-class Calls:
-    """Strings are as the template writes them, but any white space will do for theirs."""
+class CallSyntax:
+    """The tool calls of one reply. Strings are as the template writes them, but match any whitespace."""
 
     call: tuple[Element, ...]
     opening: str = ""
-    between: str = ""
+    separator: str = ""
     closing: str = ""
     aliases: tuple[str, ...] = ()  # other spellings of the marker that `opening` starts with
-    bare: tuple[str, ...] = ()  # how a call starts where no marker announces it
-    dividers: tuple[str, ...] = ()  # markers that say nothing, but that a bare call may follow
+    bare_starts: tuple[str, ...] = ()  # how a call starts where no marker announces it
+    ignored: tuple[str, ...] = ()  # markers without meaning, which a bare call may follow
     parallel: bool = True
 
     @property
     def starts(self) -> tuple[str, ...]:
-        """What one call starts with."""
+        """The strings that a single call can start with."""
         first = self.call[0]
-        return (words(first)[0],) if isinstance(first, str) else self.bare or ("{",)
+        return (words(first)[0],) if isinstance(first, str) else self.bare_starts or ("{",)
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """What announces calls in the midst of text."""
+        """The markers that start tool calls in the middle of text."""
         if self.opening:
             return (words(self.opening)[0], *self.aliases)
-        return () if self.bare else self.starts
+        return () if self.bare_starts else self.starts
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningTags:
     opening: str
     closing: str
 
@@ -91,7 +89,7 @@ class Thinking:
 
 
 def atoms(literal: str) -> list[str]:
-    """Its markers, its white space, and what lies between them."""
+    """Splits a literal into markers, whitespace characters and the text between them."""
     return [atom for atom in _ATOM.split(literal) if atom]
 
 
@@ -99,26 +97,29 @@ def words(literal: str) -> list[str]:
     return [atom for atom in atoms(literal) if not atom.isspace()]
 
 
-# MERGED: The formats, and what in a chat template gives each away.
-HERMES = Calls(("<tool_call>\n", Envelope(), "\n</tool_call>"), between="\n")
+HERMES = CallSyntax(("<tool_call>\n", JsonCall(), "\n</tool_call>"), separator="\n")
 
-QWEN_XML = Calls(
+QWEN_XML = CallSyntax(
     (
         "<tool_call>\n<function=",
         Field.NAME,
         ">",
-        Tags("<parameter=", ">", "</parameter>", end="</function>", padding="\n"),
+        TaggedArguments("<parameter=", ">", "</parameter>", end="</function>", padding="\n"),
         "\n</tool_call>",
     ),
-    between="\n",
+    separator="\n",
 )
 
-GLM = Calls(
-    ("<tool_call>", Field.NAME, Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "</tool_call>")),
-    between="\n",
+GLM = CallSyntax(
+    (
+        "<tool_call>",
+        Field.NAME,
+        TaggedArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "</tool_call>"),
+    ),
+    separator="\n",
 )
 
-DEEPSEEK_V3 = Calls(
+DEEPSEEK_V3 = CallSyntax(
     (
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
         Field.NAME,
@@ -127,7 +128,7 @@ DEEPSEEK_V3 = Calls(
         "\n```<｜tool▁call▁end｜>",
     ),
     opening="<｜tool▁calls▁begin｜>",
-    between="\n",
+    separator="\n",
     closing="<｜tool▁calls▁end｜>",
 )
 
@@ -137,19 +138,19 @@ DEEPSEEK_V31 = replace(
 )
 
 
-def _dsml(block: str, gap: str = "") -> Calls:
+def _dsml(block: str, gap: str = "") -> CallSyntax:
     start, end = f"<{DSML}{gap}", f"</{DSML}{gap}"
-    tags = Tags(
+    tags = TaggedArguments(
         f'{start}parameter name="', '" string="true">', f"{end}parameter>", f"{end}invoke>",
         json_middle='" string="false">',
     )  # fmt: skip
     call = f'{start}invoke name="', Field.NAME, '">\n', tags
-    return Calls(call, opening=f"{start}{block}>\n", between="\n", closing=f"\n{end}{block}>")
+    return CallSyntax(call, opening=f"{start}{block}>\n", separator="\n", closing=f"\n{end}{block}>")
 
 
 DEEPSEEK_V4, DEEPSEEK_V41 = _dsml("tool_calls"), _dsml("calls", " ")
 
-KIMI = Calls(
+KIMI = CallSyntax(
     (
         "<|tool_call_begin|>",
         Field.NUMBERED_NAME,
@@ -161,29 +162,29 @@ KIMI = Calls(
     closing="<|tool_calls_section_end|>",
 )
 
-LLAMA_3 = Calls(
-    (Envelope("parameters"),),
-    between="; ",
-    bare=('{"name"', '{"type"', '{ "', "{\n"),
-    dividers=("<|python_tag|>",),
-    parallel=False,  # its template refuses a turn with two
+LLAMA_3 = CallSyntax(
+    (JsonCall("parameters"),),
+    separator="; ",
+    bare_starts=('{"name"', '{"type"', '{ "', "{\n"),
+    ignored=("<|python_tag|>",),
+    parallel=False,  # its template rejects a turn with two calls
 )
 
-LLAMA_4 = replace(LLAMA_3, dividers=("<|python_start|>", "<|python_end|>"))
+LLAMA_4 = replace(LLAMA_3, ignored=("<|python_start|>", "<|python_end|>"))
 
-MISTRAL = Calls(("[TOOL_CALLS]", Field.NAME, Maybe("[CALL_ID]", Field.ID), "[ARGS]", Field.JSON))
+MISTRAL = CallSyntax(("[TOOL_CALLS]", Field.NAME, OptionalField("[CALL_ID]", Field.ID), "[ARGS]", Field.JSON))
 
-MISTRAL_NEMO = Calls((Envelope(identified=True),), opening="[TOOL_CALLS][", between=", ", closing="]")
+MISTRAL_NEMO = CallSyntax((JsonCall(has_id=True),), opening="[TOOL_CALLS][", separator=", ", closing="]")
 
-GRANITE_3 = Calls(
-    (Envelope(),), opening="<|tool_call|>[", between=", ", closing="]", aliases=("<tool_call>",)
+GRANITE_3 = CallSyntax(
+    (JsonCall(),), opening="<|tool_call|>[", separator=", ", closing="]", aliases=("<tool_call>",)
 )
 
-NEMOTRON_2 = Calls((Envelope(),), opening="<TOOLCALL>[", between=", ", closing="]</TOOLCALL>")
+NEMOTRON_2 = CallSyntax((JsonCall(),), opening="<TOOLCALL>[", separator=", ", closing="]</TOOLCALL>")
 
-GEMMA = Calls(("<|tool_call>call:", Field.NAME, Field.GEMMA, "<tool_call|>"))
+GEMMA = CallSyntax(("<|tool_call>call:", Field.NAME, Field.GEMMA, "<tool_call|>"))
 
-# The first whose signs are all in the template.
+# A template has the first syntax whose markers it all contains.
 TOOL_CALL_SYNTAXES = (
     (("<tool_call>", "<function=", "<parameter="), QWEN_XML),
     (("<tool_call>", "<arg_key>"), GLM),
@@ -202,5 +203,9 @@ TOOL_CALL_SYNTAXES = (
     (("<|start_header_id|>", '"parameters"'), LLAMA_3),
 )
 
-THINK_TAGS = Thinking("<think>", "</think>")
-REASONING_TAGS = (Thinking("<|channel>thought", "<channel|>"), Thinking("[THINK]", "[/THINK]"), THINK_TAGS)
+THINK_TAGS = ReasoningTags("<think>", "</think>")
+REASONING_TAGS = (
+    ReasoningTags("<|channel>thought", "<channel|>"),
+    ReasoningTags("[THINK]", "[/THINK]"),
+    THINK_TAGS,
+)

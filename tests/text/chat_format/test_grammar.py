@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from text.replies import (
+from text.chat_format.templates import (
     CODER,
     EDIT,
     GEMMA,

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from text.replies import (
+from text.chat_format.templates import (
     CODER,
     DEEPSEEK_V4,
     EDIT,

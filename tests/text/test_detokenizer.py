@@ -6,13 +6,8 @@ from headrace.text.detokenizer import StopStrings
 
 def test_only_what_may_become_a_stop_string_is_held():
     stops = StopStrings(["User:", ""])
-    assert [stops.push(text) for text in ["Hi U", "s", "ed U", "ser", ": more"]] == [
-        "Hi ",
-        "",
-        "Used ",
-        "",
-        "",
-    ]
+    texts = ["Hi U", "s", "ed U", "ser", ": more"]
+    assert [stops.push(text) for text in texts] == ["Hi ", "", "Used ", "", ""]
     assert stops.found == "User:"
 
 
