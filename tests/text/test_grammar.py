@@ -41,7 +41,7 @@ def test_only_control_tokens_are_special(tokenizer):
     assert allowed(tokenizer, 'start: "<|tool|>"') == {b"<"}
     assert allowed(tokenizer, 'start: "<think>"') == {b"<", b"<think>"}
     with pytest.raises(GrammarError, match="unknown special token"):
-        tokenizer.grammars.check("start: <think>")
+        tokenizer.grammars.start("start: <think>")
 
 
 def test_every_stop_token_is_allowed_where_the_grammar_accepts(tokenizer):
@@ -88,7 +88,7 @@ def test_json_cannot_run_on_in_whitespace(tokenizer, grammar):
 )
 def test_what_is_refused_before_it_is_compiled(tokenizer, grammar, message):
     with pytest.raises(GrammarError, match=message):
-        tokenizer.grammars.check(grammar)
+        tokenizer.grammars.start(grammar)
 
 
 @pytest.mark.parametrize("text", ['a ::= "a"\n' * 1001, "#" * (2**17 + 1)], ids=["rules", "characters"])
