@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -93,8 +94,9 @@ class AsyncEngine:
         A failed load raises. So does an interrupt, which may leave a state half written and so saves nothing.
         """
         try:
-            with load() as engine, engine.using_threads():
+            with load() as engine, engine.using_threads(), ExitStack() as stack:
                 scheduler = engine.serving(_open_cache(engine, self._limits))
+                stack.callback(scheduler.cancel_passes)  # none may outlive the engine
                 self._loaded = engine, scheduler
                 _log.info("Ready")
                 while not self._stopped:
@@ -146,7 +148,7 @@ class AsyncEngine:
     def cancel(self, state: RequestState) -> None:
         """Takes effect after the layer or token in hand. Harmless once the request has ended."""
         with self._changed:
-            state.cancelled = True
+            state.cancelled, state.deliver = True, lambda event: None  # which referred to the state
             self._unfinished.discard(state)
 
     def stop(self) -> None:

@@ -35,8 +35,8 @@ class OutputProcessor:
         self._constraint = None if grammar is None else tokenizer.grammars.start(grammar, banned)
         self._sampler = Sampler(request.sampling, banned)
         self._characters, self._stops = tokenizer.stream(request.special), StopStrings(request.stop)
-        # How many of the highest logits it needs.
-        self.reach = math.inf if self._constraint or request.n_probs else self._sampler.logits_needed
+        # Of the highest.
+        self.logits_needed = math.inf if self._constraint or request.n_probs else self._sampler.logits_needed
         self.prompt_tokens, self.cached, self.generated = len(request.prompt), 0, 0
         self.draft = DraftState.for_request(len(request.prompt), request.max_tokens)
         self.reason: Reason | None = None  # why the reply has ended

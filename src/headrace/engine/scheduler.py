@@ -1,6 +1,7 @@
 """Batches requests into forward passes. Prompts share a prefill, and replies share decode steps."""
 
 import logging
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, replace
@@ -83,74 +84,75 @@ class Scheduler:
 
     def step(self) -> None:
         """Starts a pass if one is due, and launches one layer or graph. After the last, it samples."""
-        self._drop_cancelled()
         try:
+            self._drop_cancelled()
             if not self._passes:
                 self._admit()
                 self._schedule()
             elif self._decode_due:
                 self._decode_due = False
                 self._launch(self._decode_batch(interleaved=True))
+            if self._passes:
+                self._advance(self._passes[-1])
         except Exception as error:  # not one request's fault, as when the host has no memory for a copy
-            for state in self._running.keys() - {state for own in self._passes for state in own.batch}:
+            self.cancel_passes()
+            for state in [*self._running] or [*self._waiting]:
                 self._fail(state, error)
-        if self._passes:
-            self._advance(self._passes[-1])
+
+    def cancel_passes(self) -> None:
+        """Their requests stay, and are scheduled again."""
+        while self._passes:
+            self._cancel_last_pass()
 
     def close(self) -> None:
-        for state in [*self._running, *self._waiting]:
-            state.cancelled = True
-        self._drop_cancelled()
+        self.cancel_passes()
+        for state in list(self._running):
+            self._release(state)
         self.cache.save()
 
     # Who runs.
 
     def _admit(self) -> None:
         for state in list(self._waiting):
+            wanted = state.output.request.slot
             if state.detached and state.sequence:
                 self._start(state, state.sequence)
             elif all(self.slots) or not self._has_room(state):
                 break
-            elif free := [
-                n for n, own in enumerate(self.slots) if not own and state.output.request.slot in (None, n)
-            ]:
-                state.slot = self.cache.best_slot(state.output.tokens, free)
-                self._start_in_slot(state)
+            elif free := [n for n, own in enumerate(self.slots) if not own and wanted in (None, n)]:
+                self._start_in_slot(state, free)
         # If the replies have outgrown the KV cache between them, the latest request is preempted.
         while self._running:
             needed = sum(len(state.output.tokens) - len(own.tokens) for state, own in self._running.items())
-            if (
-                self.cache.make_room(needed + self._headroom * len(self._running))
-                or needed <= self._kv_cache.free
-            ):
+            self.cache.make_room(needed + self._headroom * len(self._running))
+            if needed <= self._kv_cache.free:
                 return
-            self._waiting.appendleft(state := next(reversed(self._running)))
-            self._release(state, preempted=True)
+            self._release(state := next(reversed(self._running)), preempted=True)
+            self._waiting.appendleft(state)
 
     def _has_room(self, state: RequestState) -> bool:
         needed = sum(len(own.output.tokens) + self._headroom for own in (state, *self._running))
         return not self._running or needed <= self._kv_cache.context
 
-    def _start_in_slot(self, state: RequestState) -> None:
+    def _start_in_slot(self, state: RequestState, free: list[int]) -> None:
         """Takes as much of the prompt as the prefix cache has."""
         self._send_tokens()
         output, request, slack = state.output, state.output.request, self._kv_cache.state_pool.slack
         if not output.generated:
             output.started_at = time.perf_counter()
-        reuse, slot = (
-            request.cache_prompt or output.generated > 0,
-            None if request.returns_state else state.slot,
-        )
+        state.slot = self.cache.best_slot(output.tokens, free)
+        reuse = request.cache_prompt or output.generated > 0
+        slot = None if request.returns_state else state.slot
         try:
             sequence, branch = self.cache.match_prefix(output.tokens, reuse, self._running.values(), slot)
         except Exception as error:
-            self._waiting.remove(state)
             self._fail(state, error)
             return
-        self.slots[state.slot], held = state, len(sequence.tokens)
+        held = len(sequence.tokens)
         state.checkpoint_lengths = checkpoints.to_create(request, held, branch, slack)
         kept = checkpoints.to_keep(request, sequence.checkpoints, slack)
         self._kv_cache.keep_checkpoints(sequence, kept | {held}.intersection(state.checkpoint_lengths))
+        self.slots[state.slot] = state
         self._start(state, sequence)
 
     def _start(self, state: RequestState, sequence: Sequence) -> None:
@@ -166,6 +168,8 @@ class Scheduler:
     def _release(self, state: RequestState, preempted: bool = False) -> None:
         """Frees its slot, and leaves what it has computed in the prefix cache."""
         self._send_tokens()
+        if state in self._waiting:
+            self._waiting.remove(state)
         sequence, request = self._running.pop(state, None), state.output.request
         if not sequence or state.detached:
             return
@@ -184,15 +188,22 @@ class Scheduler:
             handle, batch = self._passes[-1].handle, self._passes[-1].batch
             wanted = sum(len(entry.tokens) for state, entry in batch.items() if not state.cancelled)
             if wanted * handle.layers >= _tokens(batch) * (handle.layers - handle.done):
-                return
-            handle.cancel()
-            self._passes.pop().allocation.release()
-        for state in [state for state in (*self._running, *self._waiting) if state.cancelled]:
-            if state in self._waiting:
-                self._waiting.remove(state)
-            elif not state.detached:
-                _log.info("A request was cancelled")
-            self._release(state)
+                break
+            self._cancel_last_pass()
+        for state in [*self._waiting, *(() if self._passes else self._running)]:
+            if state.cancelled:
+                if state.sequence and not state.detached:
+                    _log.info("A request was cancelled")
+                self._release(state)
+
+    def _cancel_last_pass(self) -> None:
+        last = self._passes.pop()
+        try:
+            last.handle.cancel()
+        except Exception as error:  # a transfer that it had started has failed, or the GPU has
+            self.health.failed(error)
+        finally:
+            last.allocation.release()
 
     # What runs next.
 
@@ -215,7 +226,7 @@ class Scheduler:
             state: BatchEntry(own, state.output.tokens[-1:])
             for state, own in self._running.items()
             if state.output.generated and len(own.tokens) + 1 == len(state.output.tokens)
-            if not (interleaved and (state.cancelled or own.reserved >= own.capacity))
+            if not (interleaved and (state.cancelled or state.isolated or own.reserved >= own.capacity))
         }
 
     def _prefill_batch(self, decode: Scheduled) -> Scheduled:
@@ -245,18 +256,16 @@ class Scheduler:
         self._decoded_at, batch = time.perf_counter(), _without_mixing_isolated(batch)
         if not batch:
             return
-        entries, vocabulary = list(batch.values()), self._runner.model.vocabulary_size
-        top_k_only = all(
-            not state.detached and state.output.reach <= TOP_LOGITS <= vocabulary for state in batch
-        )
+        entries = list(batch.values())
+        needed = max(math.inf if state.detached else state.output.logits_needed for state in batch)
         try:
             allocation = Allocation(self._kv_cache, entries)
         except Exception as error:
             self._retry_or_fail(batch, error)
             return
-        self._passes.append(
-            _Pass(batch, allocation, self._runner.forward(entries, top_k_only=top_k_only), speculative)
-        )
+        top_k_only = needed <= TOP_LOGITS <= self._runner.model.vocabulary_size
+        handle = self._runner.forward(entries, top_k_only=top_k_only)
+        self._passes.append(_Pass(batch, allocation, handle, speculative))
 
     def _advance(self, current: _Pass) -> None:
         handle = current.handle
@@ -265,17 +274,15 @@ class Scheduler:
             self._send_tokens()
             for state, entry in current.batch.items():
                 if not state.output.generated:
-                    self._report(
-                        state, entry.positions.start + len(entry.tokens) * handle.done // handle.layers
-                    )
+                    share = len(entry.tokens) * handle.done // handle.layers
+                    self._report(state, entry.positions.start + share)
             if handle.done < handle.layers:
                 long = _tokens(current.batch) > SHORT_PASS
                 self._decode_due = long and time.perf_counter() - self._decoded_at >= PREFILL_SLICE
                 return
             logits = handle.result()
         except BaseException as error:
-            handle.cancel()
-            self._passes.pop().allocation.release()
+            self._cancel_last_pass()
             if not isinstance(error, Exception):
                 raise
             self._retry_or_fail(current.batch, error)

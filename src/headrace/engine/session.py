@@ -46,14 +46,17 @@ class Session:
         new = checked_ids(ids, self.engine.vocabulary_size)
         if not new and len(self._tokens) == len(self._sequence.tokens):
             raise HeadraceError("the prompt is empty")
-        self.engine.kv_cache.check_capacity({self._sequence: len(self._tokens) + len(new)})
         with self._all_or_nothing():
             self._tokens += new
             state = self._state(Request(self._tokens, max_tokens=0))
             state.first_logit = len(self._tokens) - count
             self._run(state, None, progress)
-        parts = [part.values for part in state.prompt_logits]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        if len(parts := state.prompt_logits) == 1:
+            return parts[0].values
+        out = torch.empty(count, self.engine.vocabulary_size)
+        for rows in out.split(list(map(len, parts))):  # a part at a time, so that RAM holds the rest once
+            rows.copy_(parts.pop(0).values)
+        return out
 
     def generate(
         self, max_tokens: int | None = None, *, ignore_eos: bool = False, **sampling: Any
@@ -81,10 +84,8 @@ class Session:
         check_prompt(request, self.engine.tokenizer, self.engine.context)
         state = self._state(request)
         # The last token is computed again even if it is held, because its logits may be gone.
-        shared = (
-            common_prefix_length(self._sequence.tokens, request.prompt[:-1]) if request.cache_prompt else 0
-        )
-        kept = self.rewind(shared)
+        shared = common_prefix_length(self._sequence.tokens, request.prompt[:-1])
+        kept = self.rewind(shared if request.cache_prompt else 0)
         yield PrefillProgress(len(request.prompt), kept, kept, 0.0)
         with self._all_or_nothing():
             self._tokens += request.prompt[kept:]
@@ -120,16 +121,16 @@ class Session:
         self.close()
 
     def _generate(self, state: RequestState) -> Iterator[int]:
-        kv_cache, output = self.engine.kv_cache, state.output
+        output = state.output
         while output.generated != output.request.max_tokens:
             if not self._tokens:
                 raise HeadraceError("there is nothing to continue: prefill a prompt first")
             try:
-                kv_cache.check_capacity({self._sequence: len(self._tokens) + 1})
+                self.engine.kv_cache.check_capacity({self._sequence: len(self._tokens) + 1})
             except ContextError:
                 return
             if self._logits is None and len(self._tokens) == len(self._sequence.tokens):
-                kv_cache.rewind(self._sequence, len(self._tokens) - 1)  # to compute its logits again
+                self.engine.kv_cache.rewind(self._sequence, len(self._tokens) - 1)  # to get logits again
             with self._all_or_nothing():
                 self._run(state, self._logits)
                 if output.reason == "stop_token":
@@ -143,12 +144,10 @@ class Session:
 
     def _run(self, state: RequestState, logits: Logits | None, progress: Progress = silent) -> list[Event]:
         """Steps the scheduler until the request has its next token, or has finished. Returns those events."""
-        scheduler, events, start = (
-            self.engine.scheduler,
-            list[Event | Exception](),
-            len(self._sequence.tokens),
-        )
-        state.deliver, state.logits, results = events.append, logits, list[Event]()
+        self.engine.kv_cache.check_capacity({self._sequence: len(self._tokens)})
+        scheduler, start = self.engine.scheduler, len(self._sequence.tokens)
+        events, results = list[Any](), list[Event]()
+        state.deliver, state.logits = events.append, logits
         with self.engine.using_threads(), deferred_interrupt() as deliver_interrupt:
             scheduler.add(state)
             try:
@@ -156,9 +155,9 @@ class Session:
                     scheduler.step()
                     deliver_interrupt()
                     while events:
-                        if isinstance(event := events.pop(0), Exception):
-                            raise event
-                        if not isinstance(event, PrefillProgress):
+                        if isinstance(events[0], Exception):
+                            raise events.pop(0)  # a name for it would keep this frame, and the arena, alive
+                        if not isinstance(event := events.pop(0), PrefillProgress):
                             results.append(event)
                         elif event.done > start:
                             progress("Reading the prompt", event.done - start, event.total - start)

@@ -72,7 +72,7 @@ class CpuExperts(ExpertExecutor):
         )
         self.staged: set[int] = set()  # layers whose other misses the CPU must copy into pinned memory
         self.timeout = kernel_timeout(device := owners.device)
-        self.late = self.out_of_credit = False  # as of `checked_at`
+        self.timed_out = self.out_of_credit = False  # as of `checked_at`
         self.checked_at, self._waited, self._owners = -math.inf, 0, owners
         self._turns = torch.arange(len(first_in_ram), device=device)
 
@@ -131,12 +131,12 @@ class CpuExperts(ExpertExecutor):
         """Waits for the device and reads its status. Returns the seconds that it has waited for the CPU."""
         status, before = self._status.tolist(), self._waited
         self._waited, self.checked_at = status[words.WAIT_NS], time.monotonic()
-        self.late, self.out_of_credit = bool(status[words.TIMED_OUT]), status[words.CREDIT] <= 0
+        self.timed_out, self.out_of_credit = bool(status[words.TIMED_OUT]), status[words.CREDIT] <= 0
         return float(self._waited - before) / 1e9
 
     def clear_timeout(self) -> None:
-        """Lets the device post requests again. No pass may be under way."""
-        self._status[words.TIMED_OUT], self.late = 0, False
+        """Lets the device post requests again."""
+        self._status[words.TIMED_OUT], self.timed_out = 0, False
 
     def drain(self) -> bool:
         """Waits for the reply to a request that a failed pass has left. False if it does not come."""

@@ -110,8 +110,6 @@ class CpuWorkers:
     def review(self) -> None:
         """Suspends CPU experts, or tries them again. No pass may be under way."""
         experts, now = self.experts, time.monotonic()
-        if experts and experts.late:
-            experts.clear_timeout()
         if not (experts and self.pool) or self._share:
             return
         if not self.suspended and experts.out_of_credit:
@@ -128,6 +126,11 @@ class CpuWorkers:
                 experts.set_credit(TRIAL_CREDIT)
             else:
                 self.calibrate()
+
+    def clear_timeout(self) -> None:
+        """No pass that uses CPU experts may be under way."""
+        if self.experts and self.experts.timed_out:
+            self.experts.clear_timeout()
 
     @contextmanager
     def serving(self, plan: ExecutionPlan) -> Iterator[None]:
@@ -151,7 +154,7 @@ class CpuWorkers:
         """Raises if the device, which has finished the pass, gave up waiting for the CPU."""
         if experts := self.experts if plan.cpu_experts else None:
             self._transfers.add_stall(experts.check())
-        if (experts and experts.late) or (self.stager and self.stager.timed_out):
+        if (experts and experts.timed_out) or (self.stager and self.stager.timed_out):
             raise CpuTimeoutError
 
     def close(self) -> None:

@@ -37,9 +37,8 @@ class BatchEntry:
     outputs: int = 1  # how many of the last tokens need logits
     checkpoints: Collection[int] = ()  # lengths that the sequence can be rewound to afterwards
     num_drafts: int = 0  # how many of the last tokens are draft tokens
-    recurrent_states: dict[int, RecurrentState] = field(
-        default_factory=dict, init=False
-    )  # what the pass writes, by length
+    # What the pass writes, by length.
+    recurrent_states: dict[int, RecurrentState] = field(default_factory=dict, init=False)
 
     @property
     def positions(self) -> range:

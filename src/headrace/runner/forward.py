@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import Layout, Matrix
+from headrace.kernels.operands import MAX_GEMV_TOKENS, Layout, Matrix
 from headrace.layers.decoder import Layer
 from headrace.layers.moe import Routing
 from headrace.layers.ops import Ops
@@ -20,7 +20,6 @@ from headrace.offload.arena import Arena
 from headrace.offload.cpu_experts import ExpertExecutor
 from headrace.offload.sources import WeightSource
 from headrace.planner.execution import ExecutionPlan
-from headrace.planner.memory import SHORT_PASS
 from headrace.planner.workspace import ACTIVATION_BUFFERS, CHUNK_TOKENS, HEAD_ROWS
 from headrace.runner.batch import BatchEntry, Chunk, ForwardBatch, InputReader
 from headrace.runner.logits import Logits
@@ -80,7 +79,8 @@ class ForwardPass:
         entries = self.batch.entries
         ends = zip(entries, accumulate(len(entry.tokens) for entry in entries), strict=True)
         rows = np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
-        pinned, vocabulary = self._x.is_cuda and len(rows) <= SHORT_PASS, self._model.vocabulary_size
+        few = top_k_only or len(rows) <= max(MAX_GEMV_TOKENS, self._model.loader.options.slots)
+        pinned, vocabulary = self._x.is_cuda and few, self._model.vocabulary_size
         out = Logits.empty(len(rows), vocabulary, top_k_only=top_k_only, pinned=pinned)
         for first in range(0, len(rows), HEAD_ROWS):
             some = torch.from_numpy(rows[first : first + HEAD_ROWS])

@@ -86,6 +86,8 @@ class ModelRunner:
         self.streamer.check_files(idle=not outer)
         if not outer:
             self.workers.review()
+        if not (outer and outer.plan.cpu_experts):
+            self.workers.clear_timeout()
         plan = self.plan(entries, interleaved=read_only_cache or bool(outer))
         if outer and not plan.workspace.tokens <= SHORT_PASS < outer.plan.workspace.tokens:
             raise RuntimeError("another pass is under way")
@@ -95,10 +97,8 @@ class ModelRunner:
             self.arena.workspace(plan.workspace) as workspace,
             self.streamer.open(plan, workspace, outer.weights if outer else None) as weights,
         ):
-            executor, backend = (
-                self.workers.experts if plan.cpu_experts else None,
-                self.graphs.backend_for(plan),
-            )
+            executor = self.workers.experts if plan.cpu_experts else None
+            backend = self.graphs.backend_for(plan)
             parts = workspace.scratch, weights, executor, self._inputs, self._activations
             with closing(ForwardPass(self.model, backend, self.arena, entries, plan, *parts)) as forward:
                 self._active.append(forward)

@@ -48,18 +48,16 @@ def capture_graphs(
     plan, layers = runner.memory_plan, range(len(runner.model.layers))
     prompts = {padded(length): length for length in range(min(CHUNK_TOKENS, plan.context), 1, -1)}
     steps = [[1] * count for count in range(1, min(plan.footprint.decode_graphs, plan.context) + 1)]
-    batches = [
-        _dummy_entries(runner, kv_cache, own) for own in steps + [[n] for n in sorted(prompts.values())]
-    ]
+    shapes = steps + [[length] for length in sorted(prompts.values())]
+    batches = [_dummy_entries(runner, kv_cache, lengths) for lengths in shapes]
     batches = [entries for entries in batches if runner.plan(entries).graph is not GraphMode.EAGER]
     del batches[len(steps) + PREFILL_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers)) :]
     gc.collect()  # an old engine's finalizers call the driver, which would spoil a capture
     for done, entries in enumerate(batches, 1):
         # Some kernels compile at their first launch, which must not be inside a capture.
         if (lengths := [len(entry.tokens) for entry in entries]) in ([1], [SHORT_PASS + 1]):
-            with _dummy_pass(
-                runner, kv_cache, _dummy_entries(runner, kv_cache, lengths), read_only=True
-            ) as forward:
+            eager = _dummy_entries(runner, kv_cache, lengths)
+            with _dummy_pass(runner, kv_cache, eager, read_only=True) as forward:
                 deque(forward.start(layers), 0)
         with _dummy_pass(runner, kv_cache, entries) as forward:
             graphs.capture(forward)
@@ -81,18 +79,16 @@ def _dummy_pass(
     *,
     read_only: bool = False,
 ) -> Iterator[ForwardPass]:
+    """The `past` tokens are whatever the KV cache holds."""
     for entry in entries:
         kv_cache.reserve({entry.sequence: past})
-        kv_cache.commit(
-            entry.sequence, [0] * past, {past: RecurrentState()}, set()
-        )  # with whatever the memory holds
+        kv_cache.commit(entry.sequence, [0] * past, {past: RecurrentState()}, set())
     allocation = Allocation(kv_cache, entries)
     with runner.open(entries, read_only_cache=read_only) as forward:
         yield forward
     allocation.release()
     for entry in entries:
         kv_cache.rewind(entry.sequence, 0)
-        entry.recurrent_states.clear()
 
 
 def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: GpuSpec) -> list[int]:
