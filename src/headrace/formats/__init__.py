@@ -1,1 +1,1 @@
-"""Bytes to values and back: GGUF, Hugging Face checkpoints, KL base files."""
+"""File formats: GGUF, Hugging Face checkpoints and repositories, and llama.cpp's slot and KL files."""

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and never in place of a file of another kind."""
+"""Atomic writes: a file appears whole or not at all, and never replaces a file of another kind."""
 
 import fcntl
 import glob
@@ -14,14 +14,14 @@ from pathlib import Path
 from headrace.errors import HeadraceError
 from headrace.sizes import format_size
 
-DRAFT_SUFFIX = ".partial"
+TEMPORARY_SUFFIX = ".partial"
 # A `struct flock` for one byte past the end of any file: over SMB, a lock on the data would block writes.
 _WRITERS_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 1 << 62, 1, 0)
 
 
 @dataclass(frozen=True)
 class FileKind:
-    """What a writer writes, and so what it may replace."""
+    """A kind of file. A writer may overwrite only files of its own kind."""
 
     name: str  # completes "it is not ...": "a slot file"
     recognizes: Callable[[Path], bool]  # asked only about plain files that are not empty
@@ -50,13 +50,13 @@ def check_destination(path: Path, kind: FileKind) -> None:
 
 @contextmanager
 def atomic_file(path: Path, size: int = 0, durable: bool = True, *, kind: FileKind) -> Iterator[Path]:
-    """Yields an empty temporary file, which replaces `path` if the block ends well.
+    """Yields an empty temporary file, which replaces `path` unless the body raises.
 
-    `size` bytes must be free. Unless the file is to be `durable`, nothing waits for the disk.
+    `size` bytes must be free. A `durable` file is synced to disk before it is renamed.
     """
     check_destination(path, kind)
     remove_abandoned(path.parent, glob.escape(path.name))
-    temporary = path.parent / f"{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}"
+    temporary = path.parent / f"{path.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}"
     with _writing(path):
         if size > (free := shutil.disk_usage(path.parent).free):
             raise HeadraceError(
@@ -81,7 +81,7 @@ def atomic_file(path: Path, size: int = 0, durable: bool = True, *, kind: FileKi
 def remove_abandoned(folder: Path, names: str = "*") -> None:
     """Deletes the temporary files that killed writers left for the files that match the glob `names`."""
     with suppress(OSError):
-        for path in folder.glob(f"{names}.{'[0-9a-f]' * 8}{DRAFT_SUFFIX}"):
+        for path in folder.glob(f"{names}.{'[0-9a-f]' * 8}{TEMPORARY_SUFFIX}"):
             with suppress(OSError), path.open("r+b") as file:
                 if os.fstat(file.fileno()).st_size:  # a writer locks its file before the first byte
                     fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WRITERS_LOCK)

@@ -49,7 +49,7 @@ class CheckpointTensor:
         return math.prod(self.shape)
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """float32 [count], from flat position `start`. Read, not mapped, so that memory use stays small."""
+        """Reads float32 [count] from flat index `start`. Mapping the file would use more memory."""
         stored_as = _STORED_AS[self.dtype]
         offset = self.offset + start * stored_as.itemsize
         values: np.ndarray = np.fromfile(self.path, stored_as, count, offset=offset)
@@ -78,7 +78,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold the weights, present or not."""
+    """Returns the names of the weight files, whether or not they exist."""
     index = folder / WEIGHTS_INDEX
     if (folder / WEIGHTS).exists() or not index.exists():
         return [WEIGHTS]
@@ -107,7 +107,7 @@ def _tensors_in(path: Path) -> list[CheckpointTensor]:
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # `safe_open` checks the header for us
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            data_start = file.tell()
+            start = file.tell()
     except SafetensorError as error:
         raise ModelError(
             f"{path} is damaged, cut short or a Git LFS pointer ({error}); download it again"
@@ -116,8 +116,6 @@ def _tensors_in(path: Path) -> list[CheckpointTensor]:
         raise ModelError(f"cannot read {path}: {error}") from error
     header.pop("__metadata__", None)
     return [
-        CheckpointTensor(
-            name, entry["dtype"], tuple(entry["shape"]), path, data_start + entry["data_offsets"][0]
-        )
+        CheckpointTensor(name, entry["dtype"], tuple(entry["shape"]), path, start + entry["data_offsets"][0])
         for name, entry in header.items()
     ]

@@ -13,10 +13,7 @@ import numpy as np
 
 from headrace.errors import ModelError
 from headrace.formats.gguf_header import Header, read_header
-from headrace.formats.metadata import Metadata
 from headrace.formats.types import Type
-
-__all__ = ["SHARD_NAME", "GgufFile", "Metadata", "Shard", "StoredTensor", "shard_names"]
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
@@ -43,7 +40,7 @@ class StoredTensor:
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all the files in the set that `name` belongs to, in order."""
+    """Returns the names of all the shards in the set that `name` belongs to, in order."""
     match = SHARD_NAME.fullmatch(name)
     if not match or not 1 <= int(match["number"]) <= int(match["count"]):
         return [name]
@@ -51,9 +48,9 @@ def shard_names(name: str) -> list[str]:
 
 
 class GgufFile:
-    """Any shard's path opens the whole model; `path` is then the first shard's.
+    """Opens a whole model from the path of any shard. `path` is then the first shard's.
 
-    Given each shard's header, it opens nothing and has no weights, but can be planned for.
+    Given `headers`, one per shard, it opens nothing. It then has no weights, but is enough for the planner.
     """
 
     def __init__(self, path: str | os.PathLike[str], headers: Mapping[Path, Header] | None = None) -> None:
@@ -70,7 +67,7 @@ class GgufFile:
             self._files = files.pop_all()
 
     def companion(self, path: Path) -> "GgufFile":
-        """Another file, which is closed with this one."""
+        """Opens another file, which is closed with this one."""
         return self._files.enter_context(GgufFile(path))
 
     def close(self) -> None:
@@ -89,17 +86,15 @@ def _open_shard(path: Path, files: ExitStack) -> tuple[Shard, Header]:
         if path.stat().st_size == 0 and path.is_file():
             raise ModelError(f"{path} is empty; download it again")
         if not path.is_file():
-            raise ModelError(
-                f"{path} is {'a folder' if path.is_dir() else 'a device or pipe'}, not a GGUF file"
-            )
+            kind = "a folder" if path.is_dir() else "a device or pipe"
+            raise ModelError(f"{path} is {kind}, not a GGUF file")
         descriptor = os.open(path, os.O_RDONLY)
         files.callback(os.close, descriptor)
         contents = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    return Shard(path, descriptor, np.frombuffer(contents, np.uint8)), read_header(
-        path, contents, len(contents)
-    )
+    shard = Shard(path, descriptor, np.frombuffer(contents, np.uint8))
+    return shard, read_header(path, contents, len(contents))
 
 
 def _open_shards(
@@ -123,22 +118,18 @@ def _open_shards(
 
     shards = [given if name == path.name else open_shard(path.with_name(name)) for name in names]
     tensor_count = metadata.integer("split.tensors.count")
+
+    def mismatch(how: str) -> ModelError:
+        advice = "download them all from one place"
+        return ModelError(f"the shards of {path} do not belong together: {how}; {advice}")
+
     for index, (shard, header) in enumerate(shards):
-        for key, right in (
-            ("split.no", index),
-            ("split.count", count),
-            ("split.tensors.count", tensor_count),
-        ):
-            if (found := header.metadata.integer(key)) != right:
-                raise ModelError(
-                    f"the shards of {path} do not belong together: {shard.path.name} has {key} {found}, "
-                    f"not {right}; download them all from one place"
-                )
+        expected = {"split.no": index, "split.count": count, "split.tensors.count": tensor_count}
+        for key, value in expected.items():
+            if (found := header.metadata.integer(key)) != value:
+                raise mismatch(f"{shard.path.name} has {key} {found}, not {value}")
     if (found := sum(len(header.tensors) for _, header in shards)) != tensor_count:
-        raise ModelError(
-            f"the shards of {path} do not belong together: they hold {found} tensors, "
-            f"not {tensor_count}; download them all from one place"
-        )
+        raise mismatch(f"they hold {found} tensors, not {tensor_count}")
     return shards
 
 

@@ -1,4 +1,7 @@
-"""The header of one GGUF file. Nothing it says is believed until checked against the file's size."""
+"""Parses the header of one GGUF file, checking every count and offset against the file's size.
+
+The `gguf` package's reader takes many seconds over a large vocabulary, and this one a fraction of a second.
+"""
 
 import math
 import struct
@@ -63,11 +66,12 @@ def stored_size(shape: tuple[int, ...], type: Type) -> int:
     return math.prod(shape) // type.block_values * type.block_bytes
 
 
-class HeaderGoesOn(Exception):
-    """Past the beginning of the file that was given."""
+class IncompleteHeaderError(Exception):
+    """The header continues past the part of the file that was given."""
 
 
 def read_header(path: Path, contents: mmap | bytes, file_size: int) -> Header:
+    """Parses `contents`, which may be only the start of the file."""
     parser = _Parser(path, contents, file_size)
     parser.check_signature()
     tensor_count, key_count = parser.integer(_U64), parser.integer(_U64)
@@ -103,9 +107,7 @@ def _damaged(path: Path, fault: str) -> ModelError:
 
 class _Parser:
     def __init__(self, path: Path, contents: mmap | bytes, file_size: int) -> None:
-        self.path = path
-        self.file_size = file_size
-        self.contents = contents
+        self.path, self.contents, self.file_size = path, contents, file_size
         self.position = 0
         self.end = min(len(contents), MAX_HEADER_BYTES)
 
@@ -159,7 +161,7 @@ class _Parser:
         if type_id not in _TYPES:
             raise ModelError(
                 f"{self.path}: tensor {name} has the unknown type id {type_id}; "
-                "the file may be for a fork of llama.cpp, so try another quantisation"
+                "the file may be for a fork of llama.cpp, so try another quantization"
             )
         stored_type = _TYPES[type_id]
         if 0 in shape:
@@ -173,7 +175,7 @@ class _Parser:
         return TensorEntry(name, stored_type, shape, offset)
 
     def entries(self, count: int, noun: str) -> range:
-        """The indices of `count` entries of varying size, none smaller than a string's length field."""
+        """Checks that `count` entries can fit, each at least a string's length field, and returns a range."""
         if count > MAX_ENTRIES:
             raise _damaged(self.path, f"it claims {count:,} {noun}, and the limit is {MAX_ENTRIES:,}")
         if (end := self.position + count * _U64.size) > self.end:
@@ -190,7 +192,7 @@ class _Parser:
         return self.texts(range(1))[0]
 
     def texts(self, entries: range) -> list[str]:
-        """A vocabulary is most of a header, so this loop is kept tight."""
+        """Reads strings. The vocabulary is most of a header, so this loop is kept tight."""
         contents, end, limit, length_at = self.contents, self.position, self.end, _U64.unpack_from
         texts = []
         for _ in entries:
@@ -217,7 +219,7 @@ class _Parser:
 
     def overrun(self, end: int) -> Exception:
         if end <= min(self.file_size, MAX_HEADER_BYTES):
-            return HeaderGoesOn()
+            return IncompleteHeaderError()
         if end <= self.file_size:
             return _damaged(self.path, f"its header is over the limit of {format_size(MAX_HEADER_BYTES)}")
         return ModelError(

@@ -45,15 +45,15 @@ def write_gguf(
     threads: int = 1,
     replaces: FileKind = GGUF,
 ) -> None:
-    """Leaves `path` as it was unless the whole file is written. Progress counts bytes.
+    """Writes `path` atomically. Progress counts bytes.
 
     The caller's thread makes the chunks, in order, while `threads` others write them: a chunk must not
-    change once it is given.
+    change once it is yielded.
     """
     done, total = 0, sum(tensor.nbytes for tensor in tensors)
     with (
-        atomic_file(Path(path), total, kind=replaces) as draft,
-        closing(_HeaderWriter(draft, architecture)) as writer,
+        atomic_file(Path(path), total, kind=replaces) as temporary,
+        closing(_HeaderWriter(temporary, architecture)) as writer,
         ThreadPoolExecutor(threads) as pool,
     ):
         _write_header(writer, metadata, tensors)
@@ -67,13 +67,13 @@ def write_gguf(
             for tensor, start in zip(tensors, starts, strict=True)
             for data, offset in _placed_chunks(tensor, start)
         )
-        for written in _results(writes, ahead=2 * threads):
+        for written in _results(writes, in_flight=2 * threads):
             done += written
             progress("Writing", done, total)
 
 
 def _placed_chunks(tensor: PlannedTensor, start: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Each chunk's bytes, and their offset in the file."""
+    """Yields each chunk's bytes, and their offset in the file."""
     given = 0
     for chunk in tensor.chunks():
         yield np.ascontiguousarray(chunk).reshape(-1).view(np.uint8), start + given
@@ -89,11 +89,11 @@ def _write_at(descriptor: int, data: np.ndarray, offset: int) -> int:
     return done
 
 
-def _results(writes: Iterable[Future[int]], ahead: int) -> Iterator[int]:
+def _results(writes: Iterable[Future[int]], in_flight: int) -> Iterator[int]:
     pending: deque[Future[int]] = deque()
     for write in writes:
         pending.append(write)
-        if len(pending) >= ahead:
+        if len(pending) >= in_flight:
             yield pending.popleft().result()
     yield from (write.result() for write in pending)
 
@@ -111,9 +111,7 @@ class _HeaderWriter(GGUFWriter):
             items = struct.pack(f"<{len(val)}{self._simple_value_packing[sub_type]}", *val)
         else:
             return super()._pack_val(val, vtype, add_vtype, sub_type)
-        return (
-            (struct.pack("<I", vtype) if add_vtype else b"") + struct.pack("<IQ", sub_type, len(val)) + items
-        )
+        return struct.pack("<I", vtype) * add_vtype + struct.pack("<IQ", sub_type, len(val)) + items
 
 
 def _write_header(
@@ -125,9 +123,8 @@ def _write_header(
         elif not isinstance(value, list):
             writer.add_key_value(key, value, _scalar_type(value))
         elif value:  # `gguf` cannot write an empty list
-            type = (
-                GGUFValueType.UINT64 if isinstance(value[0], np.uint64) else GGUFValueType.get_type(value[0])
-            )
+            first = value[0]
+            type = GGUFValueType.UINT64 if isinstance(first, np.uint64) else GGUFValueType.get_type(first)
             writer.add_key_value(key, value, GGUFValueType.ARRAY, type)
     for tensor in tensors:
         type_id: Any = tensor.type  # `gguf` only writes it down, and need not know it
@@ -141,7 +138,7 @@ def _write_header(
 
 
 def _scalar_type(value: Value) -> GGUFValueType:
-    """llama.cpp insists on unsigned 32-bit counts, where `gguf` would choose signed ones."""
+    """Picks a value's type. llama.cpp requires unsigned 32-bit counts, where `gguf` picks signed ones."""
     if type(value) is int:
         return GGUFValueType.UINT32 if 0 <= value < 1 << 32 else GGUFValueType.INT64
     return GGUFValueType.INT32 if isinstance(value, np.int32) else GGUFValueType.get_type(value)

@@ -1,4 +1,4 @@
-"""Repositories on the Hugging Face hub, and what its client's cache already holds of them."""
+"""Lists and downloads repositories on the Hugging Face hub, through `huggingface_hub` and its cache."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -16,56 +16,52 @@ from huggingface_hub.utils.tqdm import tqdm
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.checkpoint import CheckpointTensor
 from headrace.formats.gguf import GgufFile, shard_names
-from headrace.formats.gguf_header import Header, HeaderGoesOn, read_header
+from headrace.formats.gguf_header import Header, IncompleteHeaderError, read_header
 from headrace.progress import Progress
 from headrace.sizes import MIB
 
 LISTING_TIMEOUT_SECONDS = 15
-FIRST_RANGE = MIB  # all the header of a later shard; a vocabulary takes up to 16 times as much
+FIRST_RANGE = MIB  # enough for a later shard's header; one with a vocabulary takes up to 16 MiB
 
 # GGUF files that accompany a model: vision projectors, importance matrices and draft heads.
 _COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
 
 
 class HubUnreachableError(ModelError):
-    """No answer from the hub, as opposed to a refusal."""
+    """The hub did not respond, as opposed to refusing."""
 
 
 def cached_folder(repository: str) -> Path | None:
-    """Where the files already downloaded are. Never uses the network."""
-    with _explained(repository):
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(repository, local_files_only=True, allow_patterns=[])
-            )
-        except errors.LocalEntryNotFoundError:
-            return None
+    """Returns the folder of the files downloaded so far. Never uses the network."""
+    with _hub_errors(repository), suppress(errors.LocalEntryNotFoundError):
+        return Path(huggingface_hub.snapshot_download(repository, local_files_only=True, allow_patterns=[]))
+    return None
 
 
 def remote_files(repository: str) -> list[str]:
-    with _explained(repository):
+    with _hub_errors(repository):
         listing = huggingface_hub.model_info(repository, timeout=LISTING_TIMEOUT_SECONDS)
     return [file.rfilename for file in listing.siblings or ()]
 
 
 def download(repository: str, name: str, progress: Progress) -> Path:
-    """The client shows a file under its name only once it is whole."""
-    with _explained(repository):
+    """Downloads one file to the hub's cache, where it appears only once it is complete."""
+    with _hub_errors(repository):
         bar = _reporting_bar(f"Downloading {PurePosixPath(name).name}", progress)
         return Path(huggingface_hub.hf_hub_download(repository, name, tqdm_class=bar))
 
 
 def remote_gguf(repository: str, name: str) -> GgufFile:
-    """The model that begins with this shard, without its weights."""
+    """Fetches the headers of the model that begins with this shard, and none of its weights."""
     names = shard_names(name)
-    with _explained(repository), ThreadPoolExecutor(8) as pool:
+    with _hub_errors(repository), ThreadPoolExecutor(8) as pool:
         headers = pool.map(lambda name: _remote_header(repository, name), names)
         return GgufFile(Path(repository, name), {header.metadata.path: header for header in headers})
 
 
 def remote_tensors(repository: str) -> dict[str, CheckpointTensor]:
-    """A checkpoint's, which cannot be read."""
-    with _explained(repository):
+    """Lists a remote checkpoint's tensors. Their values cannot be read."""
+    with _hub_errors(repository):
         files = huggingface_hub.get_safetensors_metadata(repository).files_metadata
     return {
         name: CheckpointTensor(name, tensor.dtype, tuple(tensor.shape), Path(repository, file), 0)
@@ -75,31 +71,26 @@ def remote_tensors(repository: str) -> dict[str, CheckpointTensor]:
 
 
 def gguf_models(files: Collection[str]) -> list[str]:
-    """The first shard of each model among a repository's files."""
-    models = (
-        name for name in files if name.endswith(".gguf") and not _COMPANION.search(PurePosixPath(name).name)
-    )
-    return sorted({shard_names(name)[0] for name in models})
+    """Returns the first shard of each model among a repository's files."""
+    ggufs = (name for name in files if name.endswith(".gguf"))
+    return sorted({shard_names(name)[0] for name in ggufs if not _COMPANION.search(PurePosixPath(name).name)})
 
 
 def find_quant(models: Collection[str], quant: str) -> str | None:
-    """The model with `quant` as a whole word of its name: F16 is not BF16, nor Q4_K Q4_K_M."""
+    """Finds the model with `quant` as a whole word of its name: F16 is not BF16, nor Q4_K Q4_K_M."""
     word = re.compile(rf"(?<![^-./_]){re.escape(quant)}(?![^-.])", re.IGNORECASE)
     # The shortest name is the plain one: Q8_0 before Q8_0-imat, IQ1_S before UD-IQ1_S.
     return min(filter(word.search, models), key=len, default=None)
 
 
 def _remote_header(repository: str, name: str) -> Header:
-    """A header does not state its length, so ever more is fetched until it parses."""
+    """Fetches growing ranges until the header parses, since it does not state its own length."""
     url, beginning = huggingface_hub.hf_hub_url(repository, name), b""
     while True:
-        wanted = {"Range": f"bytes={len(beginning)}-{max(FIRST_RANGE, 4 * len(beginning)) - 1}"}
+        last = max(FIRST_RANGE, 4 * len(beginning)) - 1
+        headers = build_hf_headers() | {"Range": f"bytes={len(beginning)}-{last}"}
         with huggingface_hub.get_session().stream(
-            "GET",
-            url,
-            headers=build_hf_headers() | wanted,
-            follow_redirects=True,
-            timeout=LISTING_TIMEOUT_SECONDS,
+            "GET", url, headers=headers, follow_redirects=True, timeout=LISTING_TIMEOUT_SECONDS
         ) as response:
             huggingface_hub.hf_raise_for_status(response)
             size = response.headers.get("Content-Range", "").partition("/")[2]
@@ -108,12 +99,12 @@ def _remote_header(repository: str, name: str) -> Header:
                     f"the hub does not serve parts of {name}; download {repository} to plan for it"
                 )
         beginning += more
-        with suppress(HeaderGoesOn):
+        with suppress(IncompleteHeaderError):
             return read_header(Path(repository, name), beginning, int(size))
 
 
 def _reporting_bar(stage: str, progress: Progress) -> type[tqdm]:
-    """The client reports only by drawing bars: one for a file, or two that race each other."""
+    """Forwards the client's progress bars to `progress`. A file may have two, and the one in front counts."""
     furthest = 0
 
     class Bar(tqdm):
@@ -131,7 +122,8 @@ def _reporting_bar(stage: str, progress: Progress) -> type[tqdm]:
 
 
 @contextmanager
-def _explained(repository: str) -> Iterator[None]:
+def _hub_errors(repository: str) -> Iterator[None]:
+    """Turns the client's exceptions into messages for users."""
     try:
         yield
     except errors.GatedRepoError as error:

@@ -21,21 +21,21 @@ from headrace.formats.atomic import FileKind, atomic_file, starts_with
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8sIii")
-MIN_CHUNK_LENGTH = 3  # the least that has a token to score
+MIN_CHUNK_LENGTH = 3  # the shortest that has a token to score
 LOG_PROB_RANGE = 16.0  # log-probabilities further than this below the best are stored as the floor
-TOP_LEVEL = 65535
+MAX_LEVEL = 65535
 
-# One flag names the file both to read and to write, so a slip must not cost a model or a text.
+# One flag names the file both to read and to write, so a typo must not overwrite a model or a text.
 KL_BASE = FileKind("a KL base file", starts_with(MAGIC))
 
 
 def scored_per_chunk(length: int) -> int:
-    """The first half of a chunk is context only, and its last position has nothing to predict."""
+    """Counts a chunk's scored tokens. Its first half is only context, and its last token predicts nothing."""
     return length - 1 - length // 2
 
 
 class KlBase:
-    """A base file to compare with. Its header and size are checked now, its predictions as they are read."""
+    """Reads a base file. Its header and size are checked at once, and its predictions as they are read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,7 +54,7 @@ class KlBase:
             raise self._damaged(f"it holds tokens outside its vocabulary of {vocabulary_size}")
 
     def log_probs(self, first: int, count: int) -> np.ndarray:
-        """[count, vocabulary]: the predictions for scored tokens, numbered through all the chunks."""
+        """Returns [count, vocabulary]. Scored tokens are numbered consecutively across the chunks."""
         row = _row_type(self.vocabulary_size)
         data = self._read(HEADER.size + self.chunks.nbytes + first * row.itemsize, count * row.itemsize)
         if len(data) != count * row.itemsize:
@@ -64,9 +64,9 @@ class KlBase:
             log_probs: np.ndarray = rows["floor"] + rows["scale"] * rows["levels"][:, : self.vocabulary_size]
             totals = np.exp(log_probs).sum(axis=1)
         raised_to_floor = self.vocabulary_size * math.exp(-LOG_PROB_RANGE)
-        sound = (totals > 0.99) & (totals < 1.01 + raised_to_floor)
-        if not sound.all():
-            raise self._damaged(f"the probabilities of prediction {first + sound.argmin()} do not sum to 1")
+        valid = (totals > 0.99) & (totals < 1.01 + raised_to_floor)
+        if not valid.all():
+            raise self._damaged(f"the probabilities of prediction {first + valid.argmin()} do not sum to 1")
         return log_probs
 
     def _read(self, offset: int, size: int) -> bytes:
@@ -90,25 +90,24 @@ def write_kl_base(
     with atomic_file(path, size, kind=KL_BASE) as temporary, temporary.open("wb") as file:
         file.write(HEADER.pack(MAGIC, length, vocabulary_size, count))
         file.write(chunks.astype("<i4").tobytes())
-        yield lambda log_probs: file.write(_quantise(log_probs).tobytes())
+        yield lambda log_probs: file.write(_quantize(log_probs).tobytes())
 
 
-def _quantise(log_probs: np.ndarray) -> np.ndarray:
+def _quantize(log_probs: np.ndarray) -> np.ndarray:
     count, vocabulary_size = log_probs.shape
     best = log_probs.max(axis=1, keepdims=True)
     floor = np.maximum(log_probs.min(axis=1, keepdims=True), best - LOG_PROB_RANGE)
-    scale = (best - floor) / TOP_LEVEL
+    scale = (best - floor) / MAX_LEVEL
     levels = (log_probs - floor) / np.where(scale > 0, scale, 1)
     rows = np.zeros(count, _row_type(vocabulary_size))
     rows["scale"], rows["floor"] = scale, floor
-    rows["levels"][:, :vocabulary_size] = levels.round().clip(0, TOP_LEVEL)
+    rows["levels"][:, :vocabulary_size] = levels.round().clip(0, MAX_LEVEL)
     return rows
 
 
 def _row_type(vocabulary_size: int) -> np.dtype[np.void]:
-    return np.dtype(
-        [("scale", "<f4", (1,)), ("floor", "<f4", (1,)), ("levels", "<u2", (_even(vocabulary_size),))]
-    )
+    levels = _even(vocabulary_size)
+    return np.dtype([("scale", "<f4", (1,)), ("floor", "<f4", (1,)), ("levels", "<u2", (levels,))])
 
 
 def _file_size(count: int, length: int, vocabulary_size: int) -> int:

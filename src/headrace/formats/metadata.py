@@ -1,4 +1,4 @@
-"""A GGUF file's keys and values, read by type."""
+"""Typed access to the keys of a GGUF file or a config.json."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ REQUIRED: Final = _Required.REQUIRED
 
 
 class Metadata:
-    """A missing key with no default, or a value of another type, is an error naming the file and key."""
+    """Raises, naming the file and key, if a value has another type or a required key is missing."""
 
     def __init__(self, path: Path, values: Mapping[str, object]) -> None:
         self.path = path
@@ -35,7 +35,7 @@ class Metadata:
         return iter(self._values)
 
     def raw(self, key: str) -> object:
-        """A Python scalar, a numpy array of numbers, or a list of strings or of arrays."""
+        """Returns a Python scalar, a numpy array of numbers, or a list of strings or of arrays."""
         if key not in self._values:
             raise ModelError(f"{self.path} lacks the key {key}")
         return self._values[key]

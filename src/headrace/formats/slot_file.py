@@ -1,7 +1,9 @@
-"""llama-server's slot file: a sequence's tokens, and the state that they left. All is little-endian.
+"""llama-server's slot file: a sequence's tokens, and its KV cache and recurrent state.
+
+All numbers are little-endian. "Cell" (a KV entry) and "stream" (a sequence's cache) are llama.cpp's terms.
 
     "qsgg", u32 version, u32 count, i32 tokens[count]
-    a cache of the layers that see everything, then one of those with a window, if there are any:
+    a cache of the global layers, then one of the sliding-window layers, if there are any:
         u32 streams, and for each: u32 cells, and unless that is 0:
             for each cell: i32 position, u32 1, [i32 x, y, and from version 4 the token], i32 sequence
             u32 whether values are transposed, u32 layers, [from version 4: u32 rotation of keys, of values]
@@ -17,12 +19,12 @@
 With compressed history, "DSV4", u32 1 and u32 whether it is a checkpoint precede the caches. After them:
     unless it is a checkpoint, for each kind of compressor: u32 2, u32 entries, u32 1, u32 layers,
         and for each layer: u32 its index, a table of its entries
-    for each kind: u32 1, u32 block, u32 reach, u32 width, u32 1, u32 layers, and for each layer:
-        u32 its index, tables of the last tokens' values and of their logits, by position modulo the reach
+    for each kind: u32 1, u32 block, u32 window, u32 width, u32 1, u32 layers, and for each layer:
+        u32 its index, tables of the last tokens' values and of their logits, by position modulo the window
 
 A table is i32 type, u64 width, u64 rows, u64 bytes of a row, and the rows.
 An array is i32 type, u64 bytes of a row, and the rows; transposed, it is i32 type, u32 bytes of a value,
-u32 width, and the columns. Nothing tags these parts or names the model, so reading takes an `SlotSchema`.
+u32 width, and the columns. Nothing tags these parts or names the model, so reading needs a `SlotSchema`.
 """
 
 import struct
@@ -39,34 +41,35 @@ MAGIC = b"qsgg"
 CHECKPOINT_MAGIC = 0xAF143CD8
 COMPRESSED_MAGIC = b"DSV4"
 VERSIONS = (2, 4)
+CACHE_TYPES = (Type.F16, Type.Q8_0, Type.BF16, Type.F32)
+MAX_STREAMS = 256
+MEDIA_PREFIX = [-1, 1]  # version 4 may wrap its tokens in this, their count, and a count of media
 
 
 class Compression(NamedTuple):
-    """A kind of compressor."""
+    """The geometry of one kind of KV compressor."""
 
-    block: int  # tokens for each entry
-    window: int  # tokens that an entry is made of: its block's, and perhaps those of the block before
+    block: int  # tokens per compressed entry
+    window: int  # tokens pooled into an entry: its block's, and perhaps the previous block's
     width: int  # of a token's values, and of their logits
     of_indexer: bool = False
 
 
 class SlotSchema(NamedTuple):
-    """What the model decides of the file."""
+    """The parts of the layout that the model determines, and the file does not state."""
 
     caches: int
     values: bool  # latent attention keeps none
-    mrope: bool  # a cell has a place in an image too, as with M-RoPE
+    mrope: bool  # a cell also has x and y positions
     recurrent_arrays: int
     layers: int
-    draft_layers: int  # which version 2 counts among the layers
-    untyped: tuple[int, ...] = ()  # among the recurrent arrays
-    indexer: "SlotSchema | None" = None  # of its cache
-    compressors: tuple[
-        tuple[Compression, tuple[int, ...]], ...
-    ] = ()  # each kind, and the layers that have it
+    draft_layers: int  # MTP layers, which version 2 counts among the layers
+    untyped: tuple[int, ...] = ()  # indices of the recurrent arrays that are stored without a type
+    indexer: "SlotSchema | None" = None  # the schema of the indexer's cache
+    compressors: tuple[tuple[Compression, tuple[int, ...]], ...] = ()  # each kind, and its layers
 
-    def place_words(self, version: int) -> int:
-        """Those of a cell that follow its position and its count of sequences."""
+    def mrope_words(self, version: int) -> int:
+        """Counts the extra words of a cell, which follow its position and its count of sequences."""
         return (3 if version >= 4 else 2) * self.mrope
 
 
@@ -77,7 +80,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Cache:
-    cells: int  # of the last tokens, in order
+    cells: int  # it holds this many of the last tokens, in order
     keys: list[Rows]
     values: list[Rows]
     rotations: tuple[int, ...] = ()  # of keys and of values. Version 2 rotates too, but does not say so
@@ -92,46 +95,46 @@ class SlotFile:
     caches: list[Cache]
     recurrent: list[Rows]  # or for each compressor of several tokens, the last ones' values and logits
     entries: list[Rows]
-    checkpoint: "SlotFile | None" = None  # to go back to. It has only the parts that forget
+    checkpoint: "SlotFile | None" = None  # an earlier state, with only the parts that cannot be rewound
 
 
-def encode(slot: SlotFile, outline: SlotSchema) -> Iterator[bytes | memoryview]:
-    """The file, in pieces. Arrays are not copied unless they are transposed."""
+def encode(slot: SlotFile, schema: SlotSchema) -> Iterator[bytes | memoryview]:
+    """Yields the file's bytes. Arrays are not copied unless they are transposed."""
     yield struct.pack("<4sII", MAGIC, slot.version, len(slot.tokens)) + np.array(slot.tokens, "<i4").tobytes()
-    yield from _state(slot, outline, whole=True)
-    if then := slot.checkpoint:
-        pieces, count = list(_state(then, outline, whole=False)), len(then.tokens)
-        first = count - (1 if then.recurrent else then.caches[0].cells)
-        # The server reads a checkpoint's last position again, so it is told the one after.
+    yield from _state(slot, schema, whole=True)
+    if earlier := slot.checkpoint:
+        parts, count = list(_state(earlier, schema, whole=False)), len(earlier.tokens)
+        first = count - (1 if earlier.recurrent else earlier.caches[0].cells)
+        # llama-server recomputes a checkpoint's last position, so it is given the next one.
         yield struct.pack("<4sIIqii", b"SCKP", 1, 1, count, first, count)
-        yield struct.pack("<QIi", 8 + sum(map(len, pieces)), CHECKPOINT_MAGIC, 0)
-        yield from (*pieces, bytes(16))
+        yield struct.pack("<QIi", 8 + sum(map(len, parts)), CHECKPOINT_MAGIC, 0)
+        yield from (*parts, bytes(16))
 
 
-def _state(slot: SlotFile, outline: SlotSchema, *, whole: bool) -> Iterator[bytes | memoryview]:
-    if outline.compressors:
+def _state(slot: SlotFile, schema: SlotSchema, *, whole: bool) -> Iterator[bytes | memoryview]:
+    if schema.compressors:
         yield struct.pack("<4sII", COMPRESSED_MAGIC, 1, not whole)
-    for cache in slot.caches[: outline.caches]:
-        yield from _cache(slot, cache, outline)
+    for cache in slot.caches[: schema.caches]:
+        yield from _cache(slot, cache, schema)
     if whole:
-        yield from _entries(slot, outline)
-    yield from _unfinished(slot, outline)
-    if outline.recurrent_arrays:
+        yield from _entries(slot, schema)
+    yield from _unfinished(slot, schema)
+    if schema.recurrent_arrays:
         yield struct.pack("<IiI", 1, len(slot.tokens) - 1, 0) if slot.tokens else bytes(4)
-        yield struct.pack("<II", 0, outline.layers + outline.draft_layers * (slot.version < 4))
+        yield struct.pack("<II", 0, schema.layers + schema.draft_layers * (slot.version < 4))
         for index, rows in enumerate(slot.recurrent):
-            yield from _by_row(rows, typed=index not in outline.untyped)
-    for cache in slot.caches[outline.caches :]:
-        assert outline.indexer
-        yield from _cache(slot, cache, outline.indexer)
+            yield from _by_row(rows, typed=index not in schema.untyped)
+    for cache in slot.caches[schema.caches :]:
+        assert schema.indexer
+        yield from _cache(slot, cache, schema.indexer)
 
 
-def _cache(slot: SlotFile, cache: Cache, outline: SlotSchema) -> Iterator[bytes | memoryview]:
+def _cache(slot: SlotFile, cache: Cache, schema: SlotSchema) -> Iterator[bytes | memoryview]:
     tokens = np.array(slot.tokens, "<i4")
     yield struct.pack("<II", slot.streams, cache.cells)
     if cache.cells:
         positions = np.arange(len(tokens) - cache.cells, len(tokens))
-        extras = [positions, positions, tokens[positions]][: outline.place_words(slot.version)]
+        extras = [positions, positions, tokens[positions]][: schema.mrope_words(slot.version)]
         yield np.stack(np.broadcast_arrays(positions, 1, *extras, 0), 1).astype("<i4").tobytes()
         yield struct.pack("<II", slot.transposed, len(cache.keys))
         yield struct.pack("<II", *cache.rotations) if slot.version >= 4 else b""
@@ -142,18 +145,18 @@ def _cache(slot: SlotFile, cache: Cache, outline: SlotSchema) -> Iterator[bytes 
     yield bytes(4 * (slot.streams - 1))
 
 
-def _entries(slot: SlotFile, outline: SlotSchema) -> Iterator[bytes | memoryview]:
+def _entries(slot: SlotFile, schema: SlotSchema) -> Iterator[bytes | memoryview]:
     entries = iter(slot.entries)
-    for kind, layers in outline.compressors:
+    for kind, layers in schema.compressors:
         yield struct.pack("<4I", 2, len(slot.tokens) // kind.block, 1, len(layers))
         for layer in layers:
             yield struct.pack("<I", layer)
             yield from _table(next(entries))
 
 
-def _unfinished(slot: SlotFile, outline: SlotSchema) -> Iterator[bytes | memoryview]:
+def _unfinished(slot: SlotFile, schema: SlotSchema) -> Iterator[bytes | memoryview]:
     unfinished, tokens = iter(slot.recurrent), len(slot.tokens)
-    for kind, layers in outline.compressors:
+    for kind, layers in schema.compressors:
         yield struct.pack("<6I", 1, kind.block, kind.window, kind.width, 1, len(layers))
         for layer in layers:
             both = np.zeros((kind.window, 2 * kind.width), np.float32).view(np.uint8)
@@ -181,12 +184,6 @@ def _by_column(rows: Rows) -> Iterator[bytes | memoryview]:
     yield values.T.ravel().view(np.uint8).data
 
 
-# MERGED: Reads a slot file, whose layout `slot.py` gives. Any file gets a state or a clear error.
-TYPES = (Type.F16, Type.Q8_0, Type.BF16, Type.F32)
-MOST_STREAMS = 256
-WRAPPED = [-1, 1]  # how version 4 may begin its tokens. Their count follows, and a count of media ends them
-
-
 class SlotError(HeadraceError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{name} is damaged, or is another model's: {reason}")
@@ -194,7 +191,10 @@ class SlotError(HeadraceError):
 
 
 class SlotReader:
-    """Reads the tokens at once, so for those the start of a file will do. Arrays are views of `data`."""
+    """Parses a slot file, or raises a clear error. The arrays that it returns are views of `data`.
+
+    `tokens` is read at once, and needs only the start of the file.
+    """
 
     def __init__(self, data: np.ndarray, name: str) -> None:
         self._rest, self._name = data, name
@@ -205,68 +205,67 @@ class SlotReader:
         if self._version not in VERSIONS:
             raise HeadraceError(f"{name} is a slot file of version {self._version}; 2 and 4 are implemented")
         self.tokens: list[int] = self._take(count, 4).view("<i4").ravel().tolist()
-        if self.tokens[:2] == WRAPPED:
+        if self.tokens[:2] == MEDIA_PREFIX:
             if self.tokens[2:3] != [count - 4] or self.tokens[-1]:
                 raise HeadraceError(f"{name} holds images or sound, which are not implemented")
             self.tokens = self.tokens[3:-1]
 
-    def slot(self, outline: SlotSchema) -> SlotFile:
-        """What may follow the state, such as checkpoints, is left unread."""
-        if outline.compressors:
+    def slot(self, schema: SlotSchema) -> SlotFile:
+        """Reads the state, and not any checkpoints that follow it."""
+        if schema.compressors:
             self._expect("<4sII", COMPRESSED_MAGIC, 1, 0)
-        caches = [self._cache(outline) for _ in range(outline.caches)]
-        entries = list(self._entries(outline))
-        recurrent = self._recurrent(outline) if outline.recurrent_arrays else list(self._unfinished(outline))
-        caches += [self._cache(outline.indexer)] if outline.indexer else []
-        return SlotFile(
-            self._version, self._streams, self._transposed, self.tokens, caches, recurrent, entries
-        )
+        caches = [self._cache(schema) for _ in range(schema.caches)]
+        entries = list(self._entries(schema))
+        recurrent = self._recurrent(schema) if schema.recurrent_arrays else list(self._unfinished(schema))
+        caches += [self._cache(schema.indexer)] if schema.indexer else []
+        layout = self._version, self._streams, self._transposed
+        return SlotFile(*layout, self.tokens, caches, recurrent, entries)
 
-    def _cache(self, outline: SlotSchema) -> Cache:
+    def _cache(self, schema: SlotSchema) -> Cache:
         (self._streams,) = self._numbers("<I")
-        if not 0 < self._streams <= MOST_STREAMS:
+        if not 0 < self._streams <= MAX_STREAMS:
             self._refuse(f"it claims {self._streams} streams")
-        streams = [self._stream(outline) for _ in range(self._streams)]
+        streams = [self._stream(schema) for _ in range(self._streams)]
         return max(streams, key=lambda stream: stream.cells)
 
-    def _stream(self, outline: SlotSchema) -> Cache:
+    def _stream(self, schema: SlotSchema) -> Cache:
         (count,) = self._numbers("<I")
         if not count:
             return Cache(0, [], [])
-        cells = self._take(count, 4 * (3 + outline.place_words(self._version))).view("<i4")
+        cells = self._take(count, 4 * (3 + schema.mrope_words(self._version))).view("<i4")
         if (cells[:, 1] != 1).any():
             self._refuse("its cells have another form")
         order = _last_run(cells[:, 0], len(self.tokens))
         transposed, layers = self._numbers("<II")
-        if layers > outline.layers:
-            self._refuse(f"it has {layers} layers, and the model {outline.layers}")
+        if layers > schema.layers:
+            self._refuse(f"it has {layers} layers, and the model {schema.layers}")
         self._transposed = bool(transposed)
         rotations = self._numbers("<II") if self._version >= 4 else ()
         keys = [self._rows(count, order) for _ in range(layers)]
         read = self._columns if transposed else self._rows
-        values = [read(count, order) for _ in range(layers * outline.values)]
+        values = [read(count, order) for _ in range(layers * schema.values)]
         return Cache(len(cells[order]), keys, values, rotations)
 
-    def _recurrent(self, outline: SlotSchema) -> list[Rows]:
+    def _recurrent(self, schema: SlotSchema) -> list[Rows]:
         count = min(1, len(self.tokens))
         if self._numbers("<I" + "iI" * count) != ((1, len(self.tokens) - 1, 0) if count else (0,)):
             self._refuse("it has no recurrent state for its last token")
         self._numbers("<II")
         return [
-            self._rows(count, slice(None), typed=index not in outline.untyped)
-            for index in range(outline.recurrent_arrays)
+            self._rows(count, slice(None), typed=index not in schema.untyped)
+            for index in range(schema.recurrent_arrays)
         ]
 
-    def _entries(self, outline: SlotSchema) -> Iterator[Rows]:
-        for kind, layers in outline.compressors:
+    def _entries(self, schema: SlotSchema) -> Iterator[Rows]:
+        for kind, layers in schema.compressors:
             self._expect("<4I", 2, count := len(self.tokens) // kind.block, 1, len(layers))
             for layer in layers:
                 self._expect("<I", layer)
                 yield self._table(count)
 
-    def _unfinished(self, outline: SlotSchema) -> Iterator[Rows]:
+    def _unfinished(self, schema: SlotSchema) -> Iterator[Rows]:
         tokens = len(self.tokens)
-        for kind, layers in outline.compressors:
+        for kind, layers in schema.compressors:
             self._expect("<6I", 1, kind.block, kind.window, kind.width, 1, len(layers))
             for layer in layers:
                 self._expect("<I", layer)
@@ -298,7 +297,7 @@ class SlotReader:
     def _type(self, id: int) -> Type:
         if id not in list(Type):
             self._refuse(f"it names a type {id}")
-        if id not in TYPES:
+        if id not in CACHE_TYPES:
             raise HeadraceError(
                 f"{self._name} has a cache of type {Type(id).name.lower()}; use f16, q8_0, bf16 or f32"
             )
@@ -318,7 +317,7 @@ class SlotReader:
 
 
 def _last_run(positions: np.ndarray, tokens: int) -> slice | np.ndarray:
-    """The cells of as many of the last tokens as have no gap, in order. A window's ring has any order."""
+    """Orders the cells of the last tokens, back to the first gap. A sliding window's come in any order."""
     order = np.argsort(positions)
     in_place = positions[order] == np.arange(tokens - len(positions), tokens)
     run = order[in_place & (positions[order] >= 0)]

@@ -1,4 +1,4 @@
-"""The types that a tensor may be stored in. The `gguf` package's releases lag behind llama.cpp's list."""
+"""GGML's tensor types. They are listed here because the `gguf` package's releases lag behind llama.cpp."""
 
 from enum import IntEnum
 from typing import Self
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Type(IntEnum):
-    """A row is a whole number of blocks."""
+    """A GGML type: its id, then the values and bytes in a block. A row is a whole number of blocks."""
 
     block_values: int
     block_bytes: int
@@ -61,12 +61,12 @@ _PLAIN_LEVELS = {Type.Q1_0: (-1, 1), Type.Q2_0: (-1, 0, 1, 2)}
 
 
 def quantize(values: np.ndarray, type: Type) -> np.ndarray:
-    """Only for the simpler types, which `gguf` can make."""
+    """Quantizes to one of the simpler types, which `gguf` implements."""
     return gguf.quantize(values, gguf.GGMLQuantizationType(type))
 
 
 def dequantize(data: np.ndarray, type: Type) -> np.ndarray:
-    """uint8 [..., bytes] to float32 [..., values], slowly. Kernels have decoders, which are held to this."""
+    """Converts uint8 [..., bytes] to float32 [..., values], slowly. The kernels are tested against this."""
     if type not in _PLAIN_LEVELS:
         return gguf.dequantize(data, gguf.GGMLQuantizationType(type))
     levels = np.array(_PLAIN_LEVELS[type], np.float32)

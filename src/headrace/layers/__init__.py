@@ -1,1 +1,1 @@
-"""The parts that models are made of. Each declares its weights and its state."""
+"""The layers that models are built from. Each declares its own weights and state."""

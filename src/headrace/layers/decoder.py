@@ -1,4 +1,4 @@
-"""What the engine needs of a layer, and the pre-norm layer that most families use."""
+"""The interface between a layer and the runner, and the pre-norm decoder layer that most families use."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -7,26 +7,26 @@ from torch import Tensor
 
 from headrace.kernels.operands import Gating
 from headrace.layers.loader import WeightLoader
-from headrace.layers.moe import RENORMALISED_SOFTMAX, Experts, Router, Routing, SharedExpert
+from headrace.layers.moe import NORMALIZED_SOFTMAX, Experts, Router, Routing, SharedExpert
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 
-Mixer = Callable[[Ops, Tensor, Batch], Tensor]
+Mixer = Callable[[Ops, Tensor, Batch], Tensor]  # attention or an SSM
 
 
 class Layer(Protocol):
-    """Three steps on `x`, the float32 values carried between layers. The engine runs the experts."""
+    """Updates the float32 hidden states `x` in place. The runner runs the experts before `finish`."""
 
     experts: Experts
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        """Let tokens see each other."""
+        """Runs attention or the SSM."""
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        """Say what each token asks of which experts, and do what needs no answer from them."""
+        """Writes the experts' inputs and routing to `out`, and does the work that need not wait for them."""
 
-    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
-        """Take in the weighted sum of the experts' answers."""
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
+        """Adds in the weighted sum of the routed experts' outputs."""
 
 
 class DecoderLayer:
@@ -38,26 +38,23 @@ class DecoderLayer:
         mixer: Mixer,
         experts: Experts,
         *,
-        gating: Gating = RENORMALISED_SOFTMAX,
+        gating: Gating = NORMALIZED_SOFTMAX,
         shared: SharedExpert | None = None,
-        second_norm: str = "ffn_norm",
+        ffn_norm: str = "ffn_norm",
         residual_scale: float = 1.0,
     ) -> None:
-        self.mixer_norm = Norm.load(loader, "attn_norm", experts.width)
-        self.mixer = mixer
-        self.expert_norm = Norm.load(loader, second_norm, experts.width)
+        self.attn_norm = Norm.load(loader, "attn_norm", experts.width)
+        self.ffn_norm = Norm.load(loader, ffn_norm, experts.width)
         self.router = Router(loader, experts, gating)
-        self.experts = experts
-        self.shared = shared
-        self.residual_scale = residual_scale
+        self.mixer, self.experts, self.shared, self.residual_scale = mixer, experts, shared, residual_scale
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        ops.kernels.add(x, self.mixer(ops, self.mixer_norm(ops, x), batch), self.residual_scale)
+        ops.kernels.add(x, self.mixer(ops, self.attn_norm(ops, x), batch), self.residual_scale)
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        self.router(ops, self.expert_norm(ops, x, out=out.inputs), out)
+        self.router(ops, self.ffn_norm(ops, x, out=out.inputs), batch, out)
         if self.shared:
             ops.kernels.add(x, self.shared(ops, out.inputs), self.residual_scale)
 
-    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
-        ops.kernels.add(x, answer, self.residual_scale)
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
+        ops.kernels.add(x, expert_out, self.residual_scale)

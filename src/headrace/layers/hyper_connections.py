@@ -1,4 +1,8 @@
-"""A residual of several streams. Each branch reads a gated mean of them, and writes to each with a gain."""
+"""Hyper-connections: a residual of several streams, which each branch (attention or FFN) reads and writes.
+
+In Qwen's gated form a branch reads a gated mean of the streams. In DeepSeek's manifold-constrained form (mHC)
+it reads a weighted sum, and also mixes the streams by a doubly stochastic matrix.
+"""
 
 import numpy as np
 import torch
@@ -7,173 +11,157 @@ from torch import Tensor
 from headrace.layers.linear import Linear, project_into
 from headrace.layers.loader import WeightLoader
 from headrace.layers.norm import Norm
-from headrace.layers.ops import Ops, whole_lines
+from headrace.layers.ops import Ops, align_words
 
-MOST_STREAMS = 16
-
-
-def stream_count(loader: WeightLoader) -> int:
-    if not 1 < (count := loader.count("hyper_connection.count")) <= MOST_STREAMS:
-        loader.refuse(f"a residual of {count} streams is not implemented")
-    return count
+MAX_STREAMS = 16
+MAX_SINKHORN = 100  # iterations
+ATTN, FFN = 0, 1  # a layer's branches
 
 
-class Streams:
-    """What a token carries between layers. Each stream's row goes on with room for gains, and a `parcel`.
+class GatedStreams:
+    """The layout of a token's hidden state: a row per stream, of its residual, gates and n-gram embedding.
 
-    So the streams are evenly spaced, as kernels need, and the engine sees one array.
+    The streams are thus evenly strided, as kernels need, and the runner sees one tensor.
     """
 
-    def __init__(self, loader: WeightLoader, parcel: int = 0) -> None:
-        self.count, self.width = stream_count(loader), loader.count("embedding_length")
-        if parcel % self.count:
-            loader.refuse(f"{self.count} streams cannot share {parcel} values of n-grams")
-        self.shape = self.count, self.width + MOST_STREAMS + parcel // self.count
+    def __init__(self, loader: WeightLoader, ngram_width: int = 0) -> None:
+        self.count, self.width = _stream_count(loader), loader.width
+        if ngram_width % self.count:
+            loader.refuse(f"an n-gram embedding of {ngram_width} cannot be split over {self.count} streams")
+        self.shape = self.count, self.width + MAX_STREAMS + ngram_width // self.count
 
     def residual(self, x: Tensor) -> Tensor:
         return x[..., : self.width]
 
-    def gains(self, x: Tensor) -> Tensor:
-        """[tokens, streams]: those of the branch under way, which may wait for its experts."""
+    def gates(self, x: Tensor) -> Tensor:
+        """[tokens, streams]: the current branch's output gates, kept here while its experts run."""
         return x[:, 0, self.width : self.width + self.count]
 
-    def parcel(self, x: Tensor) -> Tensor:
-        """[tokens, streams, its share]: what the embeddings send to a later layer."""
-        return x[..., self.width + MOST_STREAMS :]
+    def ngrams(self, x: Tensor) -> Tensor:
+        """[tokens, streams, ngram_width / streams]: written with the embeddings, read by a later layer."""
+        return x[..., self.width + MAX_STREAMS :]
 
 
-class StreamReader:
-    """Takes the place of a norm."""
+class GatedReader:
+    """Reduces the streams to one input, in place of a pre-norm."""
 
-    def __init__(self, loader: WeightLoader, streams: Streams, name: str, down: Linear | None = None) -> None:
-        count, width, rank = streams.count, streams.width, loader.count("hyper_connection.low_rank")
-        self.streams = streams
-        # All that reads the normalised streams divides by their count, so the norm does it for them.
-        weight = loader.stored_vector(f"{name}_norm.weight", count * width)
-        self.norm = Norm(Norm.bare(loader).epsilon, loader.computed(weight.mapped(lambda w: w / count)))
-        self.down = down or Linear.load(loader, f"{name}_down", rank, count * width)
-        self.up = Linear.load(loader, f"{name}_up", count * width, rank)
+    def __init__(
+        self, loader: WeightLoader, streams: GatedStreams, name: str, down: Linear | None = None
+    ) -> None:
+        total, rank = streams.count * streams.width, loader.count("hyper_connection.low_rank")
+        # Every reader of the normalized streams divides by their count, so that is folded into the weight.
+        weight = loader.raw_vector(f"{name}_norm.weight", total).map(lambda values: values / streams.count)
+        self.streams, self.norm = streams, Norm.of(loader, loader.add_vector(weight))
+        self.down = down or Linear.load(loader, f"{name}_down", rank, total)
+        self.up = Linear.load(loader, f"{name}_up", total, rank)
 
-    def __call__(self, ops: Ops, x: Tensor, out: Tensor | None = None, gains: Linear | None = None) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, out: Tensor | None = None, gates: Linear | None = None) -> Tensor:
         out = ops.scratch.alloc(ops.dtype, len(x), self.streams.width) if out is None else out
         with ops.scratch.scope():
             normed = self.norm(ops, self.streams.residual(x))
             hidden = ops.scratch.alloc(ops.dtype, len(x), self.down.weight.rows)
-            outs = {self.down: hidden} | ({gains: self.streams.gains(x)} if gains else {})
+            outs = {self.down: hidden} | ({gates: self.streams.gates(x)} if gates else {})
             project_into(ops, normed.flatten(1), list(outs), list(outs.values()))
             ops.kernels.sigmoid_gate(hidden, hidden)  # SiLU
             ops.kernels.hc_read(normed, self.up(ops, hidden, ops.dtype).view_as(normed), out)
         return out
 
 
-class Branch:
-    """The way out of the streams to a mixer or the experts, and the way back."""
+class GatedConnection:
+    """Connects one branch to gated streams."""
 
-    def __init__(self, loader: WeightLoader, streams: Streams, name: str) -> None:
-        rank, count, wide = (
-            loader.count("hyper_connection.low_rank"),
-            streams.count,
-            streams.count * streams.width,
-        )
+    def __init__(self, loader: WeightLoader, streams: GatedStreams, name: str) -> None:
+        total, rank = streams.count * streams.width, loader.count("hyper_connection.low_rank")
         down: Linear | None = None
         if loader.has(f"{name}_down_inject.weight"):
-            down, self.gains = Linear.load_fused(
-                loader, f"{name}_down_inject", [rank, count], rank + count, wide
-            )
+            down, self.gates = Linear.load_fused(loader, f"{name}_down_inject", [rank, streams.count], total)
         else:
-            self.gains = Linear.load(loader, f"{name}_inject", count, wide)
-        self.streams, self.reader = streams, StreamReader(loader, streams, name, down)
+            self.gates = Linear.load(loader, f"{name}_inject", streams.count, total)
+        self.streams, self.reader = streams, GatedReader(loader, streams, name, down)
 
     def read(self, ops: Ops, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.reader(ops, x, out, self.gains)
+        return self.reader(ops, x, out, self.gates)
 
-    def write(self, ops: Ops, x: Tensor, answer: Tensor) -> None:
-        ops.kernels.hc_write(self.streams.residual(x), answer, self.streams.gains(x))
-
-
-# MERGED: A residual of several streams, which each branch also mixes, by a matrix that keeps their sum.
-MOST_ROUNDS = 100
+    def write(self, ops: Ops, x: Tensor, branch_out: Tensor) -> None:
+        ops.kernels.hc_write(self.streams.residual(x), branch_out, self.streams.gates(x))
 
 
-class MixedStreams:
-    """What a token carries between layers: the streams, the weights of both branches, and `notes`."""
+class MhcStreams:
+    """The layout of a token's hidden state: the streams, both branches' coefficients, then `aux` words."""
 
-    def __init__(self, loader: WeightLoader, notes: int = 0) -> None:
-        self.count, self.width = stream_count(loader), loader.count("embedding_length")
-        self.wide, self._weights = self.count * self.width, whole_lines((2 + self.count) * self.count)
-        self.shape = (self.wide + 2 * self._weights + whole_lines(notes),)
+    def __init__(self, loader: WeightLoader, aux: int = 0) -> None:
+        self.count, self.width = _stream_count(loader), loader.width
+        self.total, self._stride = self.count * self.width, align_words((2 + self.count) * self.count)
+        self.shape = (self.total + 2 * self._stride + align_words(aux),)
         self.epsilon = loader.real("hyper_connection.epsilon")
-        self.rounds = loader.count("hyper_connection.sinkhorn_iterations")
-        if self.rounds > MOST_ROUNDS:
-            loader.refuse(f"its streams are balanced {self.rounds} times, and {MOST_ROUNDS} is the most")
+        self.iterations = loader.count("hyper_connection.sinkhorn_iterations")
+        if self.iterations > MAX_SINKHORN:
+            loader.refuse(f"it needs {self.iterations} Sinkhorn iterations, and the limit is {MAX_SINKHORN}")
 
     def residual(self, x: Tensor) -> Tensor:
-        return x[:, : self.wide].view(len(x), self.count, self.width)
+        return x[:, : self.total].view(len(x), self.count, self.width)
 
-    def weights(self, x: Tensor, side: int) -> Tensor:
-        """Those of the mixer's branch (0) or the experts' (1): the streams' shares, gates and rows."""
-        return x[:, self.wide + side * self._weights :][:, : (2 + self.count) * self.count]
+    def coefficients(self, x: Tensor, branch: int) -> Tensor:
+        """A branch's `pre` weights [streams], `post` gates [streams] and mixing matrix, concatenated."""
+        return x[:, self.total + branch * self._stride :][:, : (2 + self.count) * self.count]
 
-    def notes(self, x: Tensor) -> Tensor:
-        return x[:, self.wide + 2 * self._weights :].view(torch.int32)
+    def aux(self, x: Tensor) -> Tensor:
+        return x[:, self.total + 2 * self._stride :].view(torch.int32)
 
-    def read(self, ops: Ops, x: Tensor, shares: Tensor, matrix: Tensor | None = None) -> Tensor:
-        total = ops.scratch.alloc(torch.float32, len(x), self.width)
-        ops.kernels.hc_mix(self.residual(x), shares[:, : self.count], matrix, total)
-        return total
+    def read(self, ops: Ops, x: Tensor, pre: Tensor, matrix: Tensor | None = None) -> Tensor:
+        """Returns the sum of the streams weighted by `pre`, and then mixes them by `matrix`."""
+        out = ops.scratch.alloc(torch.float32, len(x), self.width)
+        ops.kernels.hc_mix(self.residual(x), pre[:, : self.count], matrix, out)
+        return out
 
 
-class Weigher:
-    """Looks at all the streams to weigh them. The head's gives only their shares."""
+class MhcCoefficients:
+    """Computes a branch's coefficients from all the streams. The output head needs only `pre`."""
 
     def __init__(
-        self, loader: WeightLoader, streams: MixedStreams, name: str, *, shares_only: bool = False
+        self, loader: WeightLoader, streams: MhcStreams, name: str, *, pre_only: bool = False
     ) -> None:
-        sizes = [streams.count, streams.count, streams.count**2][: 1 if shares_only else 3]
-        scales = loader.stored_vector(f"{name}_scale.weight", len(sizes))
-        self.scales = loader.computed(scales.mapped(lambda values: np.repeat(values, sizes), sum(sizes)))
+        sizes = [streams.count] if pre_only else [streams.count, streams.count, streams.count**2]
+        scales = loader.raw_vector(f"{name}_scale.weight", len(sizes))
+        self.scales = loader.add_vector(scales.map(lambda values: np.repeat(values, sizes), sum(sizes)))
         self.biases = loader.vector(f"{name}_base.weight", sum(sizes))
-        self.logits = Linear.load(loader, f"{name}_fn", sum(sizes), streams.wide)
-        self.streams, self.norm = streams, Norm.bare(loader)
+        self.logits = Linear.load(loader, f"{name}_fn", sum(sizes), streams.total)
+        self.streams, self.norm = streams, Norm.of(loader)
 
     def __call__(self, ops: Ops, x: Tensor, out: Tensor) -> Tensor:
-        streams = self.streams
+        streams, scales, biases = self.streams, ops[self.scales], ops[self.biases]
         with ops.scratch.scope():
-            logits = self.logits(ops, self.norm(ops, x[:, : streams.wide]))
+            logits = self.logits(ops, self.norm(ops, x[:, : streams.total]))
             ops.kernels.hc_weights(
-                logits,
-                ops[self.scales],
-                ops[self.biases],
-                streams.count,
-                streams.epsilon,
-                streams.rounds,
-                out,
+                logits, scales, biases, streams.count, streams.epsilon, streams.iterations, out
             )
         return out
 
 
-class MixingBranch:
-    """The way out of the streams, and back. A `lagging` one reads by the shares of the branch before."""
+class MhcConnection:
+    """Connects one branch to mHC streams. If `lagged`, it reads with the previous branch's `pre` weights."""
 
-    def __init__(self, loader: WeightLoader, streams: MixedStreams, side: int, *, lagging: bool) -> None:
-        name = ("attn", "ffn")[side]
-        self.weigh, self.norm = (
-            Weigher(loader, streams, f"hc_{name}"),
-            Norm.load(loader, f"{name}_norm", streams.width),
-        )
-        self.streams, self.side, self.lagging = streams, side, lagging
+    def __init__(self, loader: WeightLoader, streams: MhcStreams, branch: int, *, lagged: bool) -> None:
+        name = ("attn", "ffn")[branch]
+        self.coefficients = MhcCoefficients(loader, streams, f"hc_{name}")
+        self.norm = Norm.load(loader, f"{name}_norm", streams.width)
+        self.streams, self.branch, self.lagged = streams, branch, lagged
 
     def read(self, ops: Ops, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """The streams are mixed here, since that does not depend on the branch's answer."""
+        """Returns the branch's input. Also mixes the streams, which does not depend on its output."""
         streams = self.streams
         out = ops.scratch.alloc(ops.dtype, len(x), streams.width) if out is None else out
-        matrix = self.weigh(ops, x, streams.weights(x, self.side))[:, 2 * streams.count :]
+        matrix = self.coefficients(ops, x, streams.coefficients(x, self.branch))[:, 2 * streams.count :]
+        pre = streams.coefficients(x, self.branch ^ self.lagged)
         with ops.scratch.scope():
-            return self.norm(
-                ops, streams.read(ops, x, streams.weights(x, self.side ^ self.lagging), matrix), out=out
-            )
+            return self.norm(ops, streams.read(ops, x, pre, matrix), out=out)
 
-    def write(self, ops: Ops, x: Tensor, answer: Tensor) -> None:
-        count = self.streams.count
-        gates = self.streams.weights(x, self.side)[:, count : 2 * count]
-        ops.kernels.hc_write(self.streams.residual(x), answer, gates)
+    def write(self, ops: Ops, x: Tensor, branch_out: Tensor) -> None:
+        post = self.streams.coefficients(x, self.branch)[:, self.streams.count : 2 * self.streams.count]
+        ops.kernels.hc_write(self.streams.residual(x), branch_out, post)
+
+
+def _stream_count(loader: WeightLoader) -> int:
+    if not 1 < (count := loader.count("hyper_connection.count")) <= MAX_STREAMS:
+        loader.refuse(f"hyper-connections with {count} streams are not implemented")
+    return count

@@ -1,8 +1,8 @@
-"""Norms and projections."""
+"""Linear projections, stored separately or fused in one tensor."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, cycle, pairwise
 
 import torch
@@ -16,7 +16,7 @@ from headrace.layers.weights import Vector, Weight
 
 @dataclass(frozen=True)
 class Linear:
-    """A matrix, with the scale and the bias that the file may have for it."""
+    """A weight matrix, with its scale and bias if the file has them."""
 
     weight: Weight
     scale: Vector | None = None
@@ -24,21 +24,24 @@ class Linear:
 
     @staticmethod
     def load(loader: WeightLoader, name: str, *shape: int) -> "Linear":
-        """A `shape` of [heads, rows, width] gives each head a matrix of its own."""
-        return Linear.load_fused(loader, name, [math.prod(shape[:-1])], *shape)[0]
+        """Loads [rows, width], or [heads, rows, width] for one matrix per head."""
+        (linear,) = _load_parts(loader, name, 1, [math.prod(shape[:-1])], shape)
+        loader.add_matrix(linear.weight)
+        return linear
 
     @staticmethod
-    def load_fused(loader: WeightLoader, name: str, rows: list[int], *shape: int) -> list["Linear"]:
-        """Projections that are stored one below the other."""
-        parts = _parts(loader, name, 1, rows, shape)
-        return [replace(part, weight=loader.kept(part.weight)) for part in parts]
+    def load_fused(loader: WeightLoader, name: str, rows: list[int], width: int) -> list["Linear"]:
+        """Loads projections that are concatenated along the rows of one tensor."""
+        parts = _load_parts(loader, name, 1, rows, (sum(rows), width))
+        loader.matrices += [part.weight for part in parts]
+        return parts
 
     @staticmethod
-    def of_experts(
+    def load_experts(
         loader: WeightLoader, name: str, count: int, rows: list[int], width: int
     ) -> list["Linear"]:
-        """The same for each expert. The engine decides where these weights live."""
-        return _parts(loader, name, count, rows, (count, sum(rows), width))
+        """Like `load_fused`, for each of `count` experts. The engine decides where these weights live."""
+        return _load_parts(loader, name, count, rows, (count, sum(rows), width))
 
     def affine(self, ops: Ops) -> Affine:
         return Affine(ops.optional(self.scale), ops.optional(self.bias))
@@ -52,7 +55,7 @@ class Linear:
 
 
 def project(ops: Ops, x: Tensor, parts: Sequence[Linear], *dtypes: torch.dtype) -> list[Tensor]:
-    """Several of the same input, together. One format may stand for all."""
+    """Applies several projections to one input. Give a dtype for each output, or one for all."""
     outs = [ops.scratch.alloc(dtype, len(x), part.weight.rows) for part, dtype in zip(parts, cycle(dtypes))]
     project_into(ops, x, parts, outs)
     return outs
@@ -62,25 +65,25 @@ def project_into(ops: Ops, x: Tensor, parts: Sequence[Linear], outs: Sequence[Te
     ops.linears(x, [(part.weight, part.affine(ops), out) for part, out in zip(parts, outs, strict=True)])
 
 
-def projections(loader: WeightLoader, fused: str, **rows: int) -> list[Linear]:
-    """Several of the residual stream, stored apart under their own names or together as `fused`."""
-    width = loader.count("embedding_length")
+def load_projections(loader: WeightLoader, fused: str, **rows: int) -> list[Linear]:
+    """Loads projections of the hidden state from the tensor `fused`, or else by their own names."""
     if loader.has(f"{fused}.weight"):
-        return Linear.load_fused(loader, fused, list(rows.values()), sum(rows.values()), width)
-    return [Linear.load(loader, name, count, width) for name, count in rows.items()]
+        return Linear.load_fused(loader, fused, list(rows.values()), loader.width)
+    return [Linear.load(loader, name, count, loader.width) for name, count in rows.items()]
 
 
-def _parts(
+def _load_parts(
     loader: WeightLoader, name: str, count: int, rows: list[int], shape: tuple[int, ...]
 ) -> list[Linear]:
-    whole = Weight(loader.tensor(f"{name}.weight", *shape), sum(rows))
-    scale = loader.vector(f"{name}.scale", count) if loader.has(f"{name}.scale") else None
-    bias = loader.stored_vector(f"{name}.bias", *shape[:-1]) if loader.has(f"{name}.bias") else None
+    tensor = loader.tensor(f"{name}.weight", *shape)
+    scale = loader.optional_vector(f"{name}.scale", count)
+    bias = loader.raw_vector(f"{name}.bias", *shape[:-1]) if loader.has(f"{name}.bias") else None
 
     def part(own: range) -> Linear:
+        weight = Weight(tensor, len(own), own.start)
         if bias is None:
-            return Linear(whole.part(own), scale)
-        own_bias = bias.mapped(lambda values: values.reshape(count, -1)[:, own].ravel(), count * len(own))
-        return Linear(whole.part(own), scale, loader.computed(own_bias))
+            return Linear(weight, scale)
+        own_bias = bias.map(lambda values: values.reshape(count, -1)[:, own].ravel(), count * len(own))
+        return Linear(weight, scale, loader.add_vector(own_bias))
 
     return [part(range(*ends)) for ends in pairwise(accumulate(rows, initial=0))]

@@ -1,12 +1,13 @@
-"""A model file's view of its GGUF: settings by name, and weights by name and expected shape."""
+"""Strict access to a GGUF file's hyperparameters and tensors, for the code that builds a model."""
 
 import copy
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import numpy as np
+import torch
 
 from headrace.config import ModelConfig
 from headrace.errors import ModelError
@@ -14,11 +15,10 @@ from headrace.formats.gguf import GgufFile, StoredTensor
 from headrace.formats.slot_file import Compression
 from headrace.formats.types import Type, dequantize
 from headrace.kernels.quant import WEIGHT_TYPES
-from headrace.layers.weights import SlotRecord, State, Vector, Weight
+from headrace.layers.weights import Scope, SlotRecord, State, Vector, Weight
 
-# MERGED: A model's settings, by their names without the architecture's prefix.
-# Settings that change the maths, with the values at which they do not. A family that reads one handles it.
-NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
+# Keys that change the math, with the values at which they do not. A family must read any that it implements.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.indexer.top_k": (0,),
@@ -45,39 +45,49 @@ NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
     "rope.scaling.yarn_ext_factor": (-1, 1),
     "rope.scaling.yarn_log_multiplier": (0,),
     "ssm.norm_epsilon": (0,),
-    "ssm.v_head_reordered": (True,),  # Ollama's files say so if they follow llama.cpp's order
+    "ssm.v_head_reordered": (True,),  # Ollama's files set it if they follow llama.cpp's order
     "swiglu_clamp_exp": (0,),
     "swiglu_clamp_shexp": (0,),
 }
-ROTATED_WEIGHTS = "prism.hadamard."
-LARGEST_COUNT = 1 << 30
+ROTATED_WEIGHTS_PREFIX = "prism.hadamard."
+BUNDLED_MODEL_PREFIXES = ("v.", "mm.", "a.", "mtp.")  # vision, audio and draft models
+FP8_SCALE_SUFFIXES = (".input_scale", ".k_scale", ".v_scale")  # for engines with 8-bit activations
+MAX_COUNT = 1 << 30
 
 
-class Settings:
-    """Records all that is asked for, so that loading can be strict."""
+class Hyperparameters:
+    """Reads keys by their names without the architecture's prefix, and records which were read.
+
+    In a layer's view, a key that holds an array gives that layer's element.
+    """
 
     def __init__(self, file: GgufFile) -> None:
         self.file = file
         self.architecture = file.metadata.text("general.architecture")
-        self.index: int | None = None  # of the layer, in a view of one
-        self._asked: set[str] = set()
+        self.index, self._prefix = 0, ""  # in a layer's view, its index and "blk.N."
+        self._read_keys: set[str] = set()
+
+    @property
+    def width(self) -> int:
+        """The model's hidden size."""
+        return self.count("embedding_length")
 
     def count(self, key: str, default: int | None = None) -> int:
-        """A size, perhaps one for each layer. Zero is how files say that one with a default is unused."""
-        key, metadata = self._name(key), self.file.metadata
-        if self._is_by_layer(key):
-            value = int(self._of_layer(key))
+        """Reads a size. Files store 0 for an optional key that is unused, so 0 gives the default."""
+        key, metadata = self._use_key(key), self.file.metadata
+        if self._is_per_layer(key):
+            value = int(self._layer_value(key))
         else:
             value = metadata.integer(key) if default is None else metadata.integer(key, 0)
-        if not 0 <= value <= LARGEST_COUNT or (value == 0 and default is None):
-            self.refuse(f"{key} is {value}, and must be from 1 to {LARGEST_COUNT}")
+        if not 0 <= value <= MAX_COUNT or (value == 0 and default is None):
+            self.refuse(f"{key} is {value}, and must be from 1 to {MAX_COUNT}")
         return value or default or 0
 
     def real(self, key: str, default: float | None = None) -> float:
-        """A factor, perhaps one for each layer. Zero stands for the default here too."""
-        key, metadata = self._name(key), self.file.metadata
-        if self._is_by_layer(key):
-            value = float(self._of_layer(key, "biuf"))
+        """Reads a non-negative float. Here too, 0 gives the default."""
+        key, metadata = self._use_key(key), self.file.metadata
+        if self._is_per_layer(key):
+            value = self._layer_value(key, "biuf")
         else:
             value = metadata.real(key) if default is None else metadata.real(key, 0.0)
         if not 0 <= value < math.inf:
@@ -85,16 +95,16 @@ class Settings:
         return value or default or 0.0
 
     def flag(self, key: str, default: bool) -> bool:
-        """A switch, which may differ by layer."""
-        key = self._name(key)
-        return bool(self._of_layer(key)) if self._is_by_layer(key) else self.file.metadata.flag(key, default)
+        if self._is_per_layer(key := self._use_key(key)):
+            return bool(self._layer_value(key))
+        return self.file.metadata.flag(key, default)
 
     def text(self, key: str, default: str) -> str:
-        return self.file.metadata.text(self._name(key), default)
+        return self.file.metadata.text(self._use_key(key), default)
 
     def integers(self, key: str, count: int | None = None) -> np.ndarray:
-        """uint64 [count]"""
-        values = self.file.metadata.numbers(key := self._name(key))
+        """Reads a whole array, as uint64 [count]."""
+        values = self.file.metadata.numbers(key := self._use_key(key))
         if values.dtype.kind not in "iu" or count not in (None, len(values)) or (values < 0).any():
             self.refuse(f"{key} must list {count or 'only'} whole numbers, none negative")
         return values.astype(np.uint64)
@@ -102,145 +112,141 @@ class Settings:
     def has_key(self, key: str) -> bool:
         return f"{self.architecture}.{key}" in self.file.metadata
 
-    def follows(self, pattern: str, period: int) -> bool:
-        """Whether this layer is of the common kind. `pattern` lists them, or gives the other's period."""
-        assert self.index is not None
-        if self._is_by_layer(self._name(pattern)):
-            return self.flag(pattern, False)
-        return (self.index + 1) % self.count(pattern, period) != 0
-
-    def check_all_heeded(self) -> None:
-        metadata = self.file.metadata
-        for key in metadata:
-            if key.startswith(ROTATED_WEIGHTS):
-                self.refuse(f"{key} says that the weights are stored rotated, which is not implemented")
-            neutral = NEUTRAL_SETTINGS.get(key.removeprefix(f"{self.architecture}."))
-            if neutral is not None and key not in self._asked and not _is_among(metadata.raw(key), neutral):
-                self.refuse(f"{key} = {metadata.raw(key)} is not implemented for {self.architecture}")
+    def in_pattern(self, key: str, period: int) -> bool:
+        """True for all but every `period`-th layer. The key may give another period, or a flag per layer."""
+        if self._is_per_layer(self._use_key(key)):
+            return self.flag(key, False)
+        return (self.index + 1) % self.count(key, period) != 0
 
     def refuse(self, reason: str) -> NoReturn:
         raise ModelError(f"{self.file.path}: {reason}")
 
-    def _name(self, key: str) -> str:
+    def check_all_used(self) -> None:
+        """Refuses a file with a key that nothing read, if ignoring it would change the logits."""
+        metadata = self.file.metadata
+        for key in metadata:
+            if key.startswith(ROTATED_WEIGHTS_PREFIX):
+                self.refuse(f"{key} says that the weights are stored rotated, which is not implemented")
+            neutral = NEUTRAL_VALUES.get(key.removeprefix(f"{self.architecture}."))
+            if neutral is not None and key not in self._read_keys and not _all_in(metadata.raw(key), neutral):
+                self.refuse(f"{key} = {metadata.raw(key)} is not implemented for {self.architecture}")
+
+    def _use_key(self, key: str) -> str:
         key = f"{self.architecture}.{key}"
-        self._asked.add(key)
+        self._read_keys.add(key)
         return key
 
-    def _is_by_layer(self, key: str) -> bool:
+    def _is_per_layer(self, key: str) -> bool:
         metadata = self.file.metadata
-        return self.index is not None and key in metadata and isinstance(metadata.raw(key), np.ndarray)
+        return bool(self._prefix) and key in metadata and isinstance(metadata.raw(key), np.ndarray)
 
-    def _of_layer(self, key: str, kinds: str = "biu") -> float:
-        assert self.index is not None
+    def _layer_value(self, key: str, kinds: str = "biu") -> float:
         values = self.file.metadata.numbers(key)
         if values.dtype.kind not in kinds or len(values) <= self.index:
             self.refuse(f"{key} has no {'' if 'f' in kinds else 'whole '}number for layer {self.index}")
         return float(values[self.index])
 
 
-def _is_among(value: object, choices: tuple[object, ...]) -> bool:
-    values = value.tolist() if isinstance(value, np.ndarray) else [value]
-    return all(isinstance(one, int | float) and one in choices for one in values)
+class WeightLoader(Hyperparameters):
+    """Hands out weights by name and shape, and lists what the layers will need in memory.
 
-
-OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")  # vision, audio and drafting, which some files bundle
-FP8_SCALES = (".input_scale", ".k_scale", ".v_scale")  # for engines that keep activations in 8 bits
-
-
-class WeightLoader(Settings):
-    """Reads nothing but the header, and lists what the blocks will need in memory."""
+    It reads only the header. The engine allocates and fills what is listed.
+    """
 
     def __init__(self, file: GgufFile, options: ModelConfig, mtp_file: GgufFile | None = None) -> None:
         super().__init__(file)
         self.options = options
-        self.mtp_file = mtp_file  # to load a draft head from: the model file itself, or another
-        self.matrices: list[Weight] = []  # those that stay on the card
+        self.mtp_file = mtp_file  # to load an MTP head from: the model's own file, or another
+        self.matrices: list[Weight] = []  # always on the GPU, unlike routed experts
         self.vectors: list[Vector] = []
-        self.states: list[State] = []
+        self.states: list[State] = []  # stored conversations depend on their order
         self.records: list[SlotRecord] = []
-        self.compressions: list[Compression] = []  # that a slot file lists, even if no layer has one
+        self.compressions: list[Compression] = []  # that a slot file lists, even if no layer uses one
         self._used: set[str] = set()
 
-    def layers(self, drafting: int | None = None) -> list["WeightLoader"]:
-        """A view for each layer, in which tensor names need no `blk.N.` before them."""
+    def layers(self, mtp_layers: int | None = None) -> list[Self]:
+        """Returns a view of each layer, in which tensor names omit `blk.N.`. Skips the MTP layers."""
         stored = self.count("block_count")
-        drafting = self.count("nextn_predict_layers", 0) if drafting is None else drafting
+        mtp_layers = self.count("nextn_predict_layers", 0) if mtp_layers is None else mtp_layers
         if stored > len(self.file.tensors):
             self.refuse(f"it claims {stored} layers but has only {len(self.file.tensors)} tensors")
-        if drafting >= stored:
-            self.refuse(f"all of its {stored} layers are for drafting")
-        views = [copy.copy(self) for _ in range(stored)]
-        for index, view in enumerate(views):
-            view.index = index
-        skipped = tuple(view._full_name("") for view in views[stored - drafting :])
-        self._used.update(name for name in self.file.tensors if name.startswith(skipped))
-        return views[: stored - drafting]
+        if mtp_layers >= stored:
+            self.refuse(f"all of its {stored} layers are MTP layers")
+        for index in range(stored - mtp_layers, stored):
+            self.ignore_prefix(f"blk.{index}.")
+        return [copy.copy(self)._select(index) for index in range(stored - mtp_layers)]
 
-    def mtp_layer(self, file: GgufFile) -> "WeightLoader | None":
-        """A view of the file's first block for drafting, if it has one. Slot files leave its state out."""
+    def mtp_layer(self, file: GgufFile) -> Self | None:
+        """Returns a view of the first MTP layer in `file`, if any. Slot files leave its state out."""
         view = copy.copy(self)
         view.file, view.records = file, []
-        view.index = view.count("block_count", 0) - view.count("nextn_predict_layers", 0)
+        view._select(view.count("block_count", 0) - view.count("nextn_predict_layers", 0))
         return view if view.has("nextn.eh_proj.weight") else None
 
     def has(self, name: str) -> bool:
-        return self._full_name(name) in self.file.tensors
+        return self._prefix + name in self.file.tensors
 
     def tensor(self, name: str, *shape: int | None, types: Collection[Type] = WEIGHT_TYPES) -> StoredTensor:
-        """The tensor, checked. `None` in the shape allows any size. Axes of length 1 do not count."""
-        name = self._full_name(name)
+        """Checks a tensor's type and shape. `None` matches any size, and axes of length 1 are ignored."""
+        name = self._prefix + name
         if name not in self.file.tensors:
             self.refuse(f"tensor {name} is missing")
         tensor = self.file.tensors[name]
         if tensor.type not in types:
             self.refuse(f"tensor {name} has type {tensor.type.name}, which is not supported for weights")
         got, wanted = [size for size in tensor.shape if size != 1], [size for size in shape if size != 1]
-        if len(got) != len(wanted) or any(
-            not a or b not in (None, a) for a, b in zip(got, wanted, strict=True)
-        ):
-            self.refuse(
-                f"tensor {name} has shape {list(tensor.shape)}, but the settings call for {list(shape)}"
-            )
+        fits = (a and b in (None, a) for a, b in zip(got, wanted, strict=True))
+        if len(got) != len(wanted) or not all(fits):
+            self.refuse(f"tensor {name} has shape {list(tensor.shape)}, but should have {list(shape)}")
         self._used.add(name)
         return replace(tensor, shape=tuple(1 if size == 1 else got.pop(0) for size in shape))
 
     def vocabulary_size(self) -> int:
-        """By the embeddings. Only the whole model's view has them."""
+        """Counts the rows of the embeddings, which a layer's view cannot see."""
         return self.tensor("token_embd.weight", None, None).shape[0]
 
     def ignore(self, name: str) -> None:
-        self._used.add(self._full_name(name))
+        self._used.add(self._prefix + name)
 
-    def ignore_all(self, start: str) -> None:
-        self._used.update(name for name in self.file.tensors if name.startswith(self._full_name(start)))
-
-    def kept(self, weight: Weight) -> Weight:
-        self.matrices.append(weight)
-        return weight
+    def ignore_prefix(self, prefix: str) -> None:
+        self._used.update(name for name in self.file.tensors if name.startswith(self._prefix + prefix))
 
     def vector(self, name: str, *shape: int) -> Vector:
-        """The tensor's values, flat."""
-        return self.computed(self.stored_vector(name, *shape))
+        return self.add_vector(self.raw_vector(name, *shape))
 
-    def stored_vector(self, name: str, *shape: int) -> Vector:
-        """One that takes no memory itself, for others to be computed from."""
+    def optional_vector(self, name: str, *shape: int) -> Vector | None:
+        return self.vector(name, *shape) if self.has(name) else None
+
+    def raw_vector(self, name: str, *shape: int) -> Vector:
+        """Returns a vector that gets no device memory, for others to be computed from."""
         tensor = self.tensor(name, *shape)
         return Vector(math.prod(shape), lambda: np.ravel(dequantize(tensor.bytes, tensor.type)))
 
-    def computed(self, vector: Vector) -> Vector:
+    def add_matrix(self, weight: Weight) -> Weight:
+        self.matrices.append(weight)
+        return weight
+
+    def add_vector(self, vector: Vector) -> Vector:
         self.vectors.append(vector)
         return vector
 
-    def state(self, state: State) -> State:
-        self.states.append(state)
+    def add_state(self, per: Scope, shape: tuple[int, ...], dtype: torch.dtype, slack: int = 0) -> State:
+        self.states.append(state := State(per, shape, dtype, slack))
         return state
 
     def check_all_used(self) -> None:
-        """A tensor or setting that nothing asked for would silently change the answer."""
-        self.check_all_heeded()
+        """Also refuses a file with a tensor that nothing loaded."""
+        super().check_all_used()
         for name in self.file.tensors:
-            if name not in self._used and not name.startswith(OTHER_MODELS) and not name.endswith(FP8_SCALES):
+            harmless = name.startswith(BUNDLED_MODEL_PREFIXES) or name.endswith(FP8_SCALE_SUFFIXES)
+            if name not in self._used and not harmless:
                 self.refuse(f"tensor {name} belongs to a feature not implemented for {self.architecture}")
 
-    def _full_name(self, name: str) -> str:
-        return name if self.index is None else f"blk.{self.index}.{name}"
+    def _select(self, index: int) -> Self:
+        self.index, self._prefix = index, f"blk.{index}."
+        return self
+
+
+def _all_in(value: object, choices: tuple[object, ...]) -> bool:
+    values = value.tolist() if isinstance(value, np.ndarray) else [value]
+    return all(isinstance(one, int | float) and one in choices for one in values)

@@ -1,4 +1,4 @@
-"""Feed-forward networks: the experts that a router chooses between, and those that every token uses."""
+"""Mixture of experts: routed experts, shared experts and routers."""
 
 from dataclasses import dataclass
 
@@ -13,42 +13,42 @@ from headrace.layers.loader import WeightLoader
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.weights import Vector, Weight
 
+SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4  # values of expert_gating_func
+SCORINGS: dict[int, Scoring] = {SOFTMAX: "softmax", SIGMOID: "sigmoid", ROOT_SOFTPLUS: "root_softplus"}
+NORMALIZED_SOFTMAX = Gating()
+
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """A layer's weights that may be absent from the card."""
+    """A layer's routed experts, which are the weights that may be offloaded."""
 
     count: int
     top_k: int
     activation: Activation
-    projections: list[Linear]  # gate unless the activation has none, up, down
+    projections: list[Linear]  # gate (unless the activation has none), up, down
 
     @staticmethod
     def routed(
         loader: WeightLoader,
         hidden: int = 0,
         activation: Activation = "swiglu",
-        *,
         width: int = 0,
         count: int = 0,
     ) -> "Experts":
-        """A size of 0 is the one that files usually state."""
-        hidden, width = (
-            hidden or loader.count("expert_feed_forward_length"),
-            width or loader.count("embedding_length"),
-        )
-        count, top_k = count or loader.count("expert_count"), loader.count("expert_used_count")
-        if top_k > count:
-            loader.refuse(f"a token cannot use {top_k} of {count} experts")
-        if (fewer := loader.options.experts_used or top_k) > top_k:
-            loader.refuse(f"it routes each token to {top_k} experts, and --experts-used cannot raise that")
-        return Experts(count, fewer, activation, _stacks(loader, "_exps", count, activation, width, hidden))
+        """Loads the experts. A size of 0 is read from its usual key."""
+        hidden, width = hidden or loader.count("expert_feed_forward_length"), width or loader.width
+        count, trained = count or loader.count("expert_count"), loader.count("expert_used_count")
+        if trained > count:
+            loader.refuse(f"a token cannot use {trained} of {count} experts")
+        if (top_k := loader.options.experts_used or trained) > trained:
+            loader.refuse(f"it routes each token to {trained} experts, and --experts-used cannot raise that")
+        return Experts(count, top_k, activation, _load_ffn(loader, "_exps", count, activation, width, hidden))
 
     @staticmethod
     def dense(loader: WeightLoader, activation: Activation = "swiglu") -> "Experts":
-        """One expert that every token chooses, so that it streams like any other."""
-        width, hidden = loader.count("embedding_length"), loader.count("feed_forward_length")
-        return Experts(1, 1, activation, _stacks(loader, "", 1, activation, width, hidden))
+        """Loads a dense FFN as one expert that every token uses, so that it is offloaded like any other."""
+        width, hidden = loader.width, loader.count("feed_forward_length")
+        return Experts(1, 1, activation, _load_ffn(loader, "", 1, activation, width, hidden))
 
     @property
     def matrices(self) -> list[Weight]:
@@ -56,74 +56,44 @@ class Experts:
 
     @property
     def width(self) -> int:
+        """The size of an expert's input and output."""
         return self.projections[-1].weight.rows
 
     @property
     def hidden(self) -> int:
+        """An expert's intermediate size."""
         return self.projections[0].weight.rows
 
 
 class SharedExpert:
-    """A network beside the routed ones, which stays on the card. It may have a gate for its whole answer."""
+    """An FFN that every token uses and that stays on the GPU. Its output may have a sigmoid gate."""
 
     def __init__(
         self, loader: WeightLoader, hidden: int, activation: Activation = "swiglu", suffix: str = "_shexp"
     ) -> None:
-        width, gated = loader.count("embedding_length"), loader.has("ffn_gate_inp_shexp.weight")
+        width, gated = loader.width, loader.has("ffn_gate_inp_shexp.weight")
         self.activation = activation
-        *gates, self.up, self.down = _stacks(loader, suffix, 1, activation, width, hidden)
+        *gates, self.up, self.down = _load_ffn(loader, suffix, 1, activation, width, hidden)
         self.gate = gates[0] if gates else None
-        self.say = Linear.load(loader, "ffn_gate_inp_shexp", 1, width) if gated else None
-        for projection in (*gates, self.up, self.down):
-            loader.kept(projection.weight)
+        self.output_gate = Linear.load(loader, "ffn_gate_inp_shexp", 1, width) if gated else None
+        loader.matrices += [projection.weight for projection in (*gates, self.up, self.down)]
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        hidden = ops.scratch.alloc(ops.ffn_dtype, x.shape[0], self.up.weight.rows)
-        answer = ops.scratch.alloc(torch.float32, len(x), self.down.weight.rows)
+        hidden = ops.scratch.alloc(ops.ffn_dtype, len(x), self.up.weight.rows)
+        out = ops.scratch.alloc(torch.float32, len(x), self.down.weight.rows)
         with ops.scratch.scope():
-            inward = list(filter(None, (self.up, self.gate, self.say)))
-            up, *rest = project(ops, x, inward, torch.float32)
+            parts = [part for part in (self.up, self.gate, self.output_gate) if part]
+            up, *rest = project(ops, x, parts, torch.float32)
             ops.kernels.activate(self.activation, rest[0] if self.gate else None, up, hidden)
-            self.down.into(ops, hidden, answer)
-            if self.say:
-                ops.kernels.sigmoid_gate(answer, rest[-1])
-        return answer
-
-
-def stated_swiglu(loader: WeightLoader, *, routed: bool) -> Activation:
-    """For the families whose files may limit its inputs."""
-    limit = loader.real("swiglu_clamp_exp", 0.0)
-    if not routed and loader.has_key("swiglu_clamp_shexp"):
-        limit = loader.real("swiglu_clamp_shexp", 0.0)
-    if limit not in (0, SWIGLU_LIMIT):
-        loader.refuse(f"a SwiGLU limited to {limit:g} is not implemented, only to {SWIGLU_LIMIT:g}")
-    return "limited_swiglu" if limit else "swiglu"
-
-
-def _stacks(
-    loader: WeightLoader, suffix: str, count: int, activation: Activation, width: int, hidden: int
-) -> list[Linear]:
-    def stack(name: str, rows: list[int], width: int) -> list[Linear]:
-        return Linear.of_experts(loader, f"ffn_{name}{suffix}", count, rows, width)
-
-    if activation == GATELESS:
-        inward = stack("up", [hidden], width)
-    elif loader.has(f"ffn_gate_up{suffix}.weight"):
-        inward = stack("gate_up", [hidden, hidden], width)
-    else:
-        inward = stack("gate", [hidden], width) + stack("up", [hidden], width)
-    return inward + stack("down", [width], hidden)
-
-
-# MERGED: Choosing each token's experts.
-SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4  # values of expert_gating_func
-SCORINGS: dict[int, Scoring] = {SOFTMAX: "softmax", SIGMOID: "sigmoid", ROOT_SOFTPLUS: "root_softplus"}
-RENORMALISED_SOFTMAX = Gating()
+            self.down.into(ops, hidden, out)
+            if self.output_gate:
+                ops.kernels.sigmoid_gate(out, rest[-1])
+        return out
 
 
 @dataclass(frozen=True)
 class Routing:
-    """What a layer asks of its experts."""
+    """The experts' inputs, and each token's experts and their weights."""
 
     inputs: Tensor  # [tokens, width]
     experts: Tensor  # int32 [tokens, top_k], ascending
@@ -142,78 +112,98 @@ class Routing:
 
 
 class Router:
-    """A dense network has nothing to choose. `logits` replaces the usual projection."""
+    """Selects each token's top-k experts, or a dense layer's only one. `gate` replaces `ffn_gate_inp`."""
 
     def __init__(
         self,
         loader: WeightLoader,
         experts: Experts,
-        gating: Gating = RENORMALISED_SOFTMAX,
-        logits: Linear | None = None,
+        gating: Gating = NORMALIZED_SOFTMAX,
+        gate: Linear | None = None,
     ) -> None:
-        self.gating, self.logits, self.bias = gating, logits, None
+        self.gating, self.gate, self.bias = gating, gate, None
         if not loader.has("ffn_gate_inp.weight") and experts.count == 1:
             return
         size, uneven = divmod(experts.count, gating.groups)
         if gating.groups > 1 and (uneven or size < 2 or size * gating.kept_groups < experts.top_k):
             kept = f"{gating.kept_groups} of {gating.groups} groups"
-            loader.refuse(f"{experts.top_k} of {experts.count} experts cannot be chosen from {kept}")
-        self.logits = logits or Linear.load(
-            loader, "ffn_gate_inp", experts.count, loader.count("embedding_length")
-        )
-        if loader.has("exp_probs_b.bias"):
-            self.bias = loader.vector("exp_probs_b.bias", experts.count)
+            loader.refuse(f"{experts.top_k} of {experts.count} experts cannot be selected from {kept}")
+        self.gate = gate or Linear.load(loader, "ffn_gate_inp", experts.count, loader.width)
+        self.bias = loader.optional_vector("exp_probs_b.bias", experts.count)
 
-    def __call__(self, ops: Ops, x: Tensor, out: Routing) -> None:
-        if self.logits:
-            ops.kernels.route(
-                self.logits(ops, x), self.gating, ops.optional(self.bias), out.experts, out.weights
-            )
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
+        if self.gate:
+            logits = self.gate(ops, x)
+            ops.kernels.route(logits, self.gating, ops.optional(self.bias), out.experts, out.weights)
         else:
             ops.kernels.fill(out.experts, 0)
             ops.kernels.fill(out.weights, 1)
 
 
-def stated_gating(loader: WeightLoader, usual: int) -> Gating:
-    """For the families whose files say how they route."""
-    function, groups = loader.count("expert_gating_func", usual), loader.count("expert_group_count", 1)
-    if function not in SCORINGS:
-        loader.refuse(f"expert_gating_func = {function} is not implemented for {loader.architecture}")
-    kept = loader.count("expert_group_used_count", groups)
-    return Gating(
-        SCORINGS[function],
-        normalized=loader.flag("expert_weights_norm", False),
-        scale=loader.real("expert_weights_scale", 1.0),
-        groups=groups if kept < groups else 1,
-        kept_groups=kept if kept < groups else 1,
-    )
-
-
-# MERGED: Routing by a table of each token's experts. Only their weights depend on the text.
 class HashRouter:
-    def __init__(self, loader: WeightLoader, experts: Experts, gating: Gating, words: int) -> None:
-        top_k = experts.top_k
-        stored = loader.tensor("ffn_gate_tid2eid.weight", words, top_k, types=(Type.I32,))
+    """Looks up a token's experts by its id. Only their weights depend on the hidden state."""
+
+    def __init__(self, loader: WeightLoader, experts: Experts, gating: Gating, vocabulary_size: int) -> None:
+        shape = vocabulary_size, experts.top_k
+        stored = loader.tensor("ffn_gate_tid2eid.weight", *shape, types=(Type.I32,))
 
         def table() -> np.ndarray:
-            listed = np.sort(stored.bytes.view(np.int32).reshape(words, top_k))
+            listed = np.sort(stored.bytes.view(np.int32).reshape(shape))
             if listed.min() < 0 or listed.max() >= experts.count:
                 loader.refuse(f"tensor {stored.name} names an expert that is not among the {experts.count}")
             rows = np.stack([listed, np.ones_like(listed)], 1)
-            for word in np.flatnonzero((listed[:, 1:] == listed[:, :-1]).any(1)):
-                rows[word] = _without_repeats(listed[word])
+            for token in np.flatnonzero((listed[:, 1:] == listed[:, :-1]).any(1)):
+                rows[token] = _deduplicate(listed[token])
             return rows.ravel().astype(np.float32)
 
-        self.gating, self.table = gating, loader.computed(Vector(2 * words * top_k, table))
-        self.logits = Linear.load(loader, "ffn_gate_inp", experts.count, experts.width)
+        self.gating = gating
+        self.table = loader.add_vector(Vector(2 * vocabulary_size * experts.top_k, table))
+        self.gate = Linear.load(loader, "ffn_gate_inp", experts.count, experts.width)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
         table = ops[self.table].view(-1, 2, out.experts.shape[1])
-        ops.kernels.route_by_id(self.logits(ops, x), self.gating, table, batch.ids, out.experts, out.weights)
+        ops.kernels.route_by_id(self.gate(ops, x), self.gating, table, batch.ids, out.experts, out.weights)
 
 
-def _without_repeats(listed: np.ndarray) -> np.ndarray:
-    """Distinct experts, as the engine needs, and how often each counts. A pruned model may list one twice."""
+def load_gating(loader: WeightLoader, default_function: int) -> Gating:
+    """Reads the routing keys, for the families whose files have them."""
+    function = loader.count("expert_gating_func", default_function)
+    if function not in SCORINGS:
+        loader.refuse(f"expert_gating_func = {function} is not implemented for {loader.architecture}")
+    groups = loader.count("expert_group_count", 1)
+    kept = loader.count("expert_group_used_count", groups)
+    normalized, scale = loader.flag("expert_weights_norm", False), loader.real("expert_weights_scale", 1.0)
+    gating = Gating(SCORINGS[function], normalized, scale)
+    return gating._replace(groups=groups, kept_groups=kept) if kept < groups else gating
+
+
+def load_swiglu(loader: WeightLoader, *, routed: bool) -> Activation:
+    """Reads whether SwiGLU clamps its inputs, for the families whose files may say so."""
+    limit = loader.real("swiglu_clamp_exp", 0.0)
+    if not routed and loader.has_key("swiglu_clamp_shexp"):
+        limit = loader.real("swiglu_clamp_shexp", 0.0)
+    if limit not in (0, SWIGLU_LIMIT):
+        loader.refuse(f"a SwiGLU limited to {limit:g} is not implemented, only to {SWIGLU_LIMIT:g}")
+    return "limited_swiglu" if limit else "swiglu"
+
+
+def _load_ffn(
+    loader: WeightLoader, suffix: str, count: int, activation: Activation, width: int, hidden: int
+) -> list[Linear]:
+    def load(name: str, rows: list[int], columns: int) -> list[Linear]:
+        return Linear.load_experts(loader, f"ffn_{name}{suffix}", count, rows, columns)
+
+    if activation == GATELESS:
+        gate_up = load("up", [hidden], width)
+    elif loader.has(f"ffn_gate_up{suffix}.weight"):
+        gate_up = load("gate_up", [hidden, hidden], width)
+    else:
+        gate_up = load("gate", [hidden], width) + load("up", [hidden], width)
+    return gate_up + load("down", [width], hidden)
+
+
+def _deduplicate(listed: np.ndarray) -> np.ndarray:
+    """Returns distinct experts, as the runner needs, and their counts. A pruned model may list one twice."""
     counts = np.bincount(listed, minlength=len(listed))
     experts = np.sort(np.argsort(counts == 0, kind="stable")[: len(listed)])
     return np.stack([experts, counts[experts]])

@@ -1,4 +1,4 @@
-"""What a block computes with: kernels, scratch memory, and the places of its weights and state."""
+"""What a layer computes with: kernels, scratch memory, and the tensors behind its handles."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,135 +7,60 @@ import torch
 from torch import Tensor
 
 from headrace.formats.types import Type
+from headrace.kernels import operands
 from headrace.kernels.backend import Backend
-from headrace.kernels.operands import (
-    DEQUANTIZED_TYPES,
-    FLOAT_TYPES,
-    MAX_GEMV_TOKENS,
-    Affine,
-    ExpertMatrices,
-    Layout,
-    LinearArgs,
-    Matrix,
-    SliceTable,
-)
+from headrace.kernels.operands import DEQUANTIZED_TYPES, Affine, ExpertMatrices, Layout, Matrix
 from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import Scratch
 from headrace.layers.weights import State, Vector, Weight
 
+# From this many tokens on, dequantizing a matrix once beats dequantizing it inside every tile of the GEMM.
+DEQUANT_MIN_TOKENS = 129
+# For a matrix with few rows the fused GEMM wins for longer, since it can use split-K.
+SMALL_MATRIX_ROWS, SMALL_MATRIX_DEQUANT_MIN_TOKENS = 512, 1025
 
-def whole_lines(words: int) -> int:
-    """Room for a part of what a token carries between layers, so that kernels find the next part aligned."""
+
+def should_dequantize(layout: Layout, tokens: int) -> bool:
+    is_small = layout.rows <= SMALL_MATRIX_ROWS
+    return tokens >= (SMALL_MATRIX_DEQUANT_MIN_TOKENS if is_small else DEQUANT_MIN_TOKENS)
+
+
+def align_words(words: int) -> int:
+    """Pads a part of a token's hidden state, in 32-bit words, so that kernels find the next part aligned."""
     return -(-words // 16) * 16
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens that a layer is shown at once. Nothing here depends on their values on the host."""
+    """The tokens that a layer processes in one call. A layer must not read these tensors on the host."""
 
     ids: Tensor  # int64 [tokens]
     positions: Tensor  # int64 [tokens], within each token's sequence
-    kv_indices: Tensor  # int64 [tokens], where each token's state goes
-    slices: SliceTable  # one for each sequence
-    segments: SliceTable  # the same, cut at snapshots: what a block that writes a carry must follow
-    notes: Tensor | None = (
-        None  # int32 [tokens, count] that a model carries for its mixers, such as their choices
-    )
+    kv_indices: Tensor  # int64 [tokens], where each token's KV entry goes
+    slices: operands.SliceTable  # one per sequence
+    segments: operands.SliceTable  # the slices, cut at state checkpoints; for writing recurrent state
+    aux: Tensor | None = None  # int32 [tokens, count] passed between layers, such as an indexer's selection
 
 
 @dataclass(frozen=True)
 class Bindings:
+    """The device memory behind each handle."""
+
     matrices: Mapping[Weight, Matrix]
     arrays: Mapping[Vector | State, Tensor]
 
 
-class Ops:
-    def __init__(
-        self, backend: Backend, places: Bindings, scratch: Scratch, expansion: Tensor | None
-    ) -> None:
-        self.kernels, self.uses_int8 = backend.kernels, backend.uses_int8
-        self.dtype, self.ffn_dtype = backend.dtype, backend.ffn_dtype
-        self.scratch = scratch
-        self.dequant = None if expansion is None else DequantBuffer(self.kernels, expansion)
-        self._places = places
-
-    def __getitem__(self, handle: Vector | State) -> Tensor:
-        return self._places.arrays[handle]
-
-    def optional(self, handle: Vector | State | None) -> Tensor | None:
-        return None if handle is None else self._places.arrays[handle]
-
-    def converted(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """A contiguous copy in that format."""
-        out = self.scratch.alloc(dtype, *x.shape)
-        self.kernels.copy(x, out)
-        return out
-
-    def alloc_int8(self, x: Tensor) -> Tensor:
-        """For its rows in the I8 layout."""
-        return self.scratch.alloc(torch.int8, x.shape[0], Layout(Type.I8, *x.shape).row_bytes)
-
-    def linears(self, x: Tensor, parts: Sequence[tuple[Weight, Affine, Tensor]]) -> None:
-        """For a few tokens, a launch costs as much as a small product."""
-        if len(x) <= MAX_GEMV_TOKENS:
-            matrices = self._places.matrices
-            self.kernels.fused_gemv(
-                x, [LinearArgs(matrices[weight], out, affine) for weight, affine, out in parts]
-            )
-        else:
-            for part in parts:
-                self.linear(x, *part)
-
-    def linear(self, x: Tensor, weight: Weight, affine: Affine, out: Tensor) -> None:
-        matrix = self._places.matrices[weight]
-        if not should_dequantize(matrix.layout, x.shape[0]) or matrix.layout.type == FLOAT_TYPES[x.dtype]:
-            self.kernels.linear(x, matrix, out, affine)
-        elif x.dim() == 2 and self.uses_int8(matrix.layout):
-            with self.scratch.scope():
-                self.kernels.quantize_activations(x, integers := self.alloc_int8(x))
-                self._expanded_linear(integers, matrix, affine, out)
-        else:
-            self._expanded_linear(x, matrix, affine, out)
-
-    def _expanded_linear(self, x: Tensor, matrix: Matrix, affine: Affine, out: Tensor) -> None:
-        if (expansion := self.dequant) is None:
-            self.kernels.linear(x, matrix, out, affine)
-        elif (rows := expansion.most_rows(matrix.layout.width, x.dtype)) >= matrix.layout.rows:
-            self.kernels.linear(x, expansion.matrix(matrix, x.dtype), out, affine)
-        else:  # in slabs of whole heads, or of columns
-            share = out.shape[2] if x.dim() == 3 else 1
-            step = max(1, rows // share)
-            for first in range(0, out.shape[1], step):
-                part, own = slice(first, first + step), slice(first * share, (first + step) * share)
-                slab = expansion.matrix(matrix.slice_rows(own.start, step * share), x.dtype)
-                bias = None if affine.bias is None else affine.bias[own]
-                self.kernels.linear(
-                    x[:, part] if share > 1 else x, slab, out[:, part], Affine(affine.scale, bias)
-                )
-
-
-# MERGED: Room for weights as 16-bit floats or in the I8 layout, in a pass long enough to gain by expanding them.
-# From this many tokens on, expanding a matrix once beats decoding it inside every tile of the product.
-DEQUANT_MIN_TOKENS = 129
-# With few rows, decoding wins for longer, since its sums can be shared out between processors.
-SMALL_MATRIX_ROWS, EXPAND_FEW_ROWS_FROM = 512, 1025
-
-
-def should_dequantize(layout: Layout, tokens: int) -> bool:
-    return tokens >= (DEQUANT_MIN_TOKENS if layout.rows > SMALL_MATRIX_ROWS else EXPAND_FEW_ROWS_FROM)
-
-
 class DequantBuffer:
-    """Each result is good until the next is asked for."""
+    """Holds weights dequantized to 16-bit floats or the I8 layout. Each call overwrites the last result."""
 
     def __init__(self, kernels: Kernels, memory: Tensor) -> None:
         self._kernels = kernels
         self._memory = memory  # uint8
         self._matrices: dict[tuple[object, ...], tuple[Matrix, Tensor]] = {}
-        self._places: dict[tuple[object, ...], tuple[ExpertMatrices, Tensor]] = {}
+        self._experts: dict[tuple[object, ...], tuple[ExpertMatrices, Tensor]] = {}
 
-    def most_rows(self, width: int, dtype: torch.dtype) -> int:
-        """A multiple of 16, so that the slabs of a product start at aligned columns."""
+    def max_rows(self, width: int, dtype: torch.dtype) -> int:
+        """Returns a multiple of 16, so that the slices of a GEMM's output start at aligned columns."""
         return self._memory.nbytes // Layout(DEQUANTIZED_TYPES[dtype], 1, width).row_bytes // 16 * 16
 
     def matrix(self, matrix: Matrix, dtype: torch.dtype) -> Matrix:
@@ -143,30 +68,89 @@ class DequantBuffer:
             layout = matrix.layout._replace(type=DEQUANTIZED_TYPES[dtype])
             data = self._memory[: layout.nbytes]
             self._matrices[key] = Matrix(layout, data), data.view(dtype).view(layout.rows, -1)
-        expanded, values = self._matrices[key]
+        dequantized, values = self._matrices[key]
         self._kernels.dequantize(matrix, values)
-        return expanded
+        return dequantized
 
     def experts(
-        self, stacks: list[ExpertMatrices], dtypes: list[torch.dtype], counts: Tensor
+        self, projections: list[ExpertMatrices], dtypes: list[torch.dtype], counts: Tensor
     ) -> list[ExpertMatrices]:
-        """Those of a group that have a count."""
-        places, start, count = [], 0, len(counts)
-        for stack, dtype in zip(stacks, dtypes, strict=True):
-            place, values = self._place(stack.layout, dtype, count, start)
-            self._kernels.dequantize_experts(stack, counts, values)
-            places.append(place)
-            start += values.nbytes
-        return places
-
-    def _place(
-        self, stored: Layout, dtype: torch.dtype, count: int, start: int
-    ) -> tuple[ExpertMatrices, Tensor]:
-        """Matrices from byte `start` on, and their values [count, rows, width]."""
-        layout = Layout(DEQUANTIZED_TYPES[dtype], stored.rows, stored.width)
-        if (key := (layout, count, start)) not in self._places:
+        """Dequantizes those experts of a group whose token count is not zero."""
+        results, start, count = [], 0, len(counts)
+        for stored, dtype in zip(projections, dtypes, strict=True):
+            layout = stored.layout._replace(type=DEQUANTIZED_TYPES[dtype])
             stop = start + count * layout.nbytes
-            addresses = torch.arange(start, stop, layout.nbytes, device=self._memory.device)
-            values = self._memory[start:stop].view(dtype).view(count, layout.rows, -1)
-            self._places[key] = ExpertMatrices(layout, self._memory, addresses), values
-        return self._places[key]
+            if (key := (layout, count, start)) not in self._experts:
+                addresses = torch.arange(start, stop, layout.nbytes, device=self._memory.device)
+                values = self._memory[start:stop].view(dtype).view(count, layout.rows, -1)
+                self._experts[key] = ExpertMatrices(layout, self._memory, addresses), values
+            dequantized, values = self._experts[key]
+            self._kernels.dequantize_experts(stored, counts, values)
+            results.append(dequantized)
+            start = stop
+        return results
+
+
+class Ops:
+    """The context of one forward pass. `ops[handle]` is the tensor of a vector or a state."""
+
+    def __init__(
+        self, backend: Backend, bindings: Bindings, scratch: Scratch, dequant: Tensor | None
+    ) -> None:
+        self.kernels, self.scratch = backend.kernels, scratch
+        self.dtype, self.ffn_dtype = backend.dtype, backend.ffn_dtype
+        self.dequant = None if dequant is None else DequantBuffer(self.kernels, dequant)
+        self._bindings, self._uses_int8 = bindings, backend.uses_int8
+
+    def __getitem__(self, handle: Vector | State) -> Tensor:
+        return self._bindings.arrays[handle]
+
+    def optional(self, handle: Vector | State | None) -> Tensor | None:
+        return None if handle is None else self._bindings.arrays[handle]
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns a contiguous copy of that dtype, in scratch memory."""
+        out = self.scratch.alloc(dtype, *x.shape)
+        self.kernels.copy(x, out)
+        return out
+
+    def alloc_int8(self, x: Tensor) -> Tensor:
+        """Allocates room for the rows of `x` in the I8 layout."""
+        return self.scratch.alloc(torch.int8, x.shape[0], Layout(Type.I8, *x.shape).row_bytes)
+
+    def linears(self, x: Tensor, parts: Sequence[tuple[Weight, Affine, Tensor]]) -> None:
+        """Multiplies `x` by several matrices. GEMVs share one launch, which costs as much as a small GEMV."""
+        if len(x) <= operands.MAX_GEMV_TOKENS:
+            matrices = self._bindings.matrices
+            self.kernels.fused_gemv(x, [operands.LinearArgs(matrices[w], out, a) for w, a, out in parts])
+        else:
+            for part in parts:
+                self.linear(x, *part)
+
+    def linear(self, x: Tensor, weight: Weight, affine: Affine, out: Tensor) -> None:
+        """Multiplies `x` by a matrix, which is dequantized first if there are enough tokens."""
+        matrix = self._bindings.matrices[weight]
+        layout = matrix.layout
+        if not should_dequantize(layout, len(x)) or layout.type == operands.FLOAT_TYPES[x.dtype]:
+            self.kernels.linear(x, matrix, out, affine)
+        elif x.dim() == 2 and self._uses_int8(layout):
+            with self.scratch.scope():
+                self.kernels.quantize_activations(x, quantized := self.alloc_int8(x))
+                self._dequantized_linear(quantized, matrix, affine, out)
+        else:
+            self._dequantized_linear(x, matrix, affine, out)
+
+    def _dequantized_linear(self, x: Tensor, matrix: Matrix, affine: Affine, out: Tensor) -> None:
+        if (buffer := self.dequant) is None:
+            self.kernels.linear(x, matrix, out, affine)
+        elif (rows := buffer.max_rows(matrix.layout.width, x.dtype)) >= matrix.layout.rows:
+            self.kernels.linear(x, buffer.matrix(matrix, x.dtype), out, affine)
+        else:  # it does not fit, so take a few whole heads or output columns at a time
+            head_rows = out.shape[2] if x.dim() == 3 else 1
+            step = max(1, rows // head_rows)
+            for first in range(0, out.shape[1], step):
+                part, start, count = slice(first, first + step), first * head_rows, step * head_rows
+                weights = buffer.matrix(matrix.slice_rows(start, count), x.dtype)
+                bias = None if affine.bias is None else affine.bias[start : start + count]
+                inputs = x[:, part] if head_rows > 1 else x
+                self.kernels.linear(inputs, weights, out[:, part], Affine(affine.scale, bias))

@@ -1,4 +1,4 @@
-"""Memory that lasts for a step, or for a pass."""
+"""A stack allocator for the activations of a forward pass."""
 
 import math
 from collections.abc import Iterator
@@ -15,9 +15,9 @@ def aligned(size: int) -> int:
 
 
 class Scratch:
-    """A stack allocator over part of the arena.
+    """Allocates tensors from a slice of the arena.
 
-    Addresses repeat from layer to layer and from step to step, as a graph needs. So views are made only once.
+    Addresses repeat across layers and decode steps, as CUDA graphs require, so each view is cached.
     """
 
     def __init__(self, memory: Tensor) -> None:
@@ -38,7 +38,7 @@ class Scratch:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Whatever is taken inside is given back at the end."""
+        """Frees, on exit, whatever was allocated inside."""
         used = self._used
         try:
             yield

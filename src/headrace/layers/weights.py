@@ -1,4 +1,4 @@
-"""Handles for what a block needs in memory. A block holds the handle; the engine decides the place."""
+"""Handles to a layer's weights and state. The layer holds the handle, and the engine places the memory."""
 
 import math
 from collections.abc import Callable
@@ -12,12 +12,13 @@ from headrace.formats.gguf import StoredTensor
 from headrace.formats.slot_file import Compression
 from headrace.kernels.operands import Layout
 
-Turned = Literal["never", "if quantised", "always"]
+Scope = Literal["token", "sequence"]  # these strings are hashed into stored conversations
+RotationRule = Literal["never", "if_quantized", "always"]
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix: some rows of a tensor in the file, or the same rows of each expert in it."""
+    """A matrix: a range of rows of a GGUF tensor, or the same range of each expert in it."""
 
     tensor: StoredTensor
     rows: int
@@ -27,33 +28,30 @@ class Weight:
     def layout(self) -> Layout:
         return Layout(self.tensor.type, self.rows, self.tensor.shape[-1])
 
-    def part(self, rows: range) -> "Weight":
-        return Weight(self.tensor, len(rows), self.first_row + rows.start)
-
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """Float32 values, read or computed when the model loads."""
+    """Flat float32 values, read or computed when the model loads."""
 
     size: int
     read: Callable[[], np.ndarray]
 
-    def mapped(self, function: Callable[[np.ndarray], np.ndarray], size: int | None = None) -> "Vector":
+    def map(self, function: Callable[[np.ndarray], np.ndarray], size: int | None = None) -> "Vector":
         return Vector(size or self.size, lambda: function(self.read()))
 
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """What a block remembers: an array for each token (a cell), or for each sequence (a carry).
+    """An array that a layer keeps per token (KV entries) or per sequence (recurrent state).
 
-    Cells only ever grow. A carry is read from one slot and written to another, both named by the span,
-    which is all that a block must do for commits, snapshots and rollback to work.
+    KV entries are append-only. Recurrent state is read from one state index and written to another, both
+    given by the sequence slice. A layer needs to do nothing more for commits, checkpoints and rollback.
     """
 
-    per: Literal["token", "sequence"]
+    per: Scope
     shape: tuple[int, ...]
     dtype: torch.dtype
-    slack: int = 0  # if a carry is a ring of tokens: how many it holds beyond those needed to go on
+    slack: int = 0  # of a sliding-window cache: tokens held beyond the window, so that it can rewind
 
     @property
     def nbytes(self) -> int:
@@ -62,17 +60,21 @@ class State:
 
 @dataclass(frozen=True, eq=False)
 class SlotRecord:
-    """Says which of a layer's arrays in a llama.cpp slot file a state is."""
+    """Maps a state to one of its layer's arrays in a llama.cpp slot file.
+
+    "history" is a convolution's state and "matrices" an SSM's. "entries" are compressed KV entries, and
+    "unfinished" the tokens that have yet to be compressed.
+    """
 
     role: Literal["keys", "values", "latents", "index", "history", "matrices", "entries", "unfinished"]
-    layer: int | None
+    layer: int
     state: State
-    scales: State | None = None  # if it is quantised
-    rotation: int = 0  # the size of the one that it was given before that
+    scales: State | None = None  # if the state is quantized
+    rotation: int = 0  # size of the Hadamard rotation applied before quantizing
     window: int = 0
     chunked: bool = False
-    appended: bool = False  # to another history of its layer, whose type it shares
-    rotated: Turned = "if quantised"  # when the file's rows are rotated
-    compression: Compression | None = None  # that made these entries, or that these tokens wait for
-    size: int = 0  # of an entry
-    biases: Vector | None = None  # [block, width], which the file adds to the logits of unfinished blocks
+    appended: bool = False  # follows another history of its layer in the file, and shares its type
+    rotated: RotationRule = "if_quantized"  # when the file's rows are rotated
+    compression: Compression | None = None  # of "entries" and "unfinished"
+    size: int = 0  # of a compressed entry
+    biases: Vector | None = None  # [block, width]; the file adds them to the logits of unfinished blocks

@@ -1,1 +1,1 @@
-"""One file per family: which blocks, which tensors, and their names in a checkpoint."""
+"""One file per model family, and the code that finds, converts and builds a model."""

@@ -1,4 +1,4 @@
-"""DeepSeek-V4: compressed attention and mixed residual streams. Its first layers route by the token's id."""
+"""DeepSeek-V4: compressed attention and mHC hyper-connections. Its first layers route by token id."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,84 +8,89 @@ from torch import Tensor
 
 from headrace.formats.slot_file import Compression
 from headrace.kernels.operands import CompressedKV, Gating, Matrix
-from headrace.layers.attention.compressed import CompressedAttention, Compressor, EntryStore
+from headrace.layers import moe
+from headrace.layers.attention.compressed import CompressedAttention, CompressedStore, Compressor
 from headrace.layers.attention.gqa import head_size
-from headrace.layers.attention.sparse import Indexer, list_length
+from headrace.layers.attention.sparse import LightningIndexer, max_selected
 from headrace.layers.decoder import Layer, Mixer
-from headrace.layers.hyper_connections import MixedStreams, MixingBranch, Weigher
+from headrace.layers.hyper_connections import ATTN, FFN, MhcCoefficients, MhcConnection, MhcStreams
 from headrace.layers.loader import WeightLoader
-from headrace.layers.moe import (
-    ROOT_SOFTPLUS,
-    Experts,
-    HashRouter,
-    Router,
-    Routing,
-    SharedExpert,
-    stated_gating,
-    stated_swiglu,
-)
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
 from headrace.models.model import Model
 
 
-class MixingLayer:
-    """With `words`, the vocabulary's size, it routes by a table."""
+def deepseek4(loader: WeightLoader) -> Model:
+    streams, (window_rope, rope), size = MhcStreams(loader), load_ropes(loader), head_size(loader)
+    gating, vocabulary_size = moe.load_gating(loader, moe.ROOT_SOFTPLUS), loader.vocabulary_size()
+    sparse, heavy, index = Compression(4, 8, 2 * size), Compression(128, 128, size), index_compression(loader)
+    loader.compressions += [sparse, heavy, index]
+
+    def layer(view: WeightLoader) -> MhcLayer:
+        if (ratio := view.count("attention.compress_ratios", 0)) not in (0, sparse.block, heavy.block):
+            view.refuse(f"history compressed by {ratio} is not implemented, only by 4 or 128")
+        kinds = (sparse, index) if ratio == sparse.block else (heavy, None)
+        history = LayerHistory(view, rope, *kinds) if ratio else None
+        attention = CompressedAttention(view, rope if ratio else window_rope, history, q_head_norm=True)
+        hashed = view.index < view.count("hash_layer_count", 0)
+        return MhcLayer(view, streams, attention, gating, hash_rows=vocabulary_size if hashed else 0)
+
+    def head_weights(ops: Ops, x: Tensor) -> Tensor:
+        return coefficients(ops, x, ops.scratch.alloc(x.dtype, len(x), streams.count))
+
+    layers = [layer(view) for view in main_layers(loader)]
+    coefficients = MhcCoefficients(loader, streams, "output_hc", pre_only=True)
+    return MhcModel(loader, streams, layers, head_weights)
+
+
+class MhcLayer:
+    """A decoder layer on mHC streams. Given `hash_rows`, the vocabulary's size, it routes by token id."""
 
     def __init__(
-        self, loader: WeightLoader, streams: MixedStreams, mixer: Mixer, gating: Gating,
-        *, words: int = 0, lagging: bool = False,
+        self, view: WeightLoader, streams: MhcStreams, mixer: Mixer, gating: Gating,
+        *, hash_rows: int = 0, lagged: bool = False,
     ) -> None:  # fmt: skip
-        assert loader.index is not None
-        self.to_mixer, self.to_experts = (
-            MixingBranch(loader, streams, side, lagging=lagging) for side in (0, 1)
-        )
+        self.attn_hc = MhcConnection(view, streams, ATTN, lagged=lagged)
+        self.ffn_hc = MhcConnection(view, streams, FFN, lagged=lagged)
         self.streams, self.mixer, self.shared = streams, mixer, None
-        routed, other = (stated_swiglu(loader, routed=routed) for routed in (True, False))
-        if loader.index < loader.count("leading_dense_block_count", 0):
-            self.experts = Experts.dense(loader, other)
+        routed_act, dense_act = moe.load_swiglu(view, routed=True), moe.load_swiglu(view, routed=False)
+        if view.index < view.count("leading_dense_block_count", 0):
+            self.experts = moe.Experts.dense(view, dense_act)
         else:
-            self.experts = Experts.routed(loader, activation=routed)
-            self.shared = SharedExpert(
-                loader, loader.count("expert_shared_count") * self.experts.hidden, other
-            )
-        if words:  # the table does not say which of a token's experts matter least
-            self.experts = replace(self.experts, top_k=loader.count("expert_used_count"))
-        self.router = (
-            HashRouter(loader, self.experts, gating, words) if words else Router(loader, self.experts, gating)
-        )
-        loader.ignore("exp_probs_b_vl.bias")  # for images
+            self.experts = moe.Experts.routed(view, activation=routed_act)
+            shared_hidden = view.count("expert_shared_count") * self.experts.hidden
+            self.shared = moe.SharedExpert(view, shared_hidden, dense_act)
+        self.router: moe.Router | moe.HashRouter
+        if hash_rows:  # the table does not rank a token's experts, so --experts-used cannot drop any
+            self.experts = replace(self.experts, top_k=view.count("expert_used_count"))
+            self.router = moe.HashRouter(view, self.experts, gating, hash_rows)
+        else:
+            self.router = moe.Router(view, self.experts, gating)
+        view.ignore("exp_probs_b_vl.bias")  # for images
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        batch = replace(batch, notes=self.streams.notes(x))
-        self.to_mixer.write(ops, x, self.mixer(ops, self.to_mixer.read(ops, x), batch))
+        batch = replace(batch, aux=self.streams.aux(x))
+        self.attn_hc.write(ops, x, self.mixer(ops, self.attn_hc.read(ops, x), batch))
 
-    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        self.to_experts.read(ops, x, out.inputs)
-        if isinstance(self.router, HashRouter):
-            self.router(ops, out.inputs, batch, out)
-        else:
-            self.router(ops, out.inputs, out)
+    def route(self, ops: Ops, x: Tensor, batch: Batch, out: moe.Routing) -> None:
+        self.router(ops, self.ffn_hc.read(ops, x, out.inputs), batch, out)
         if self.shared:
-            self.to_experts.write(ops, x, self.shared(ops, out.inputs))
+            self.ffn_hc.write(ops, x, self.shared(ops, out.inputs))
 
-    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
-        self.to_experts.write(ops, x, answer)
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
+        self.ffn_hc.write(ops, x, expert_out)
 
 
-class MixingModel(Model):
-    """Every stream starts as the embedding. At the end, `shares` says how much of each the head reads."""
+class MhcModel(Model):
+    """Starts every stream as the embedding. The output head reads their sum, weighted by `pre`."""
 
     def __init__(
-        self,
-        loader: WeightLoader,
-        streams: MixedStreams,
-        layers: Sequence[Layer],
-        shares: Callable[[Ops, Tensor], Tensor],
-    ) -> None:
+        self, loader: WeightLoader, streams: MhcStreams, layers: Sequence[Layer],
+        pre: Callable[[Ops, Tensor], Tensor],
+    ) -> None:  # fmt: skip
         norm = Norm.load(loader, "output_norm", streams.width)
-        super().__init__(loader, layers, norm=lambda ops, x: norm(ops, streams.read(ops, x, shares(ops, x))))
+        super().__init__(loader, layers, norm=lambda ops, x: norm(ops, streams.read(ops, x, pre(ops, x))))
         self.streams, self.hidden_shape = streams, streams.shape
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
@@ -94,45 +99,37 @@ class MixingModel(Model):
         ops.kernels.copy(x[:, None], self.streams.residual(out))
 
 
-class OwnHistory:
-    """With a `choosing` kind of compression, an indexer has small entries of its own, for the same blocks."""
+class LayerHistory:
+    """A layer's own compressed entries. With `index`, an indexer with its own keys selects among them."""
 
-    def __init__(
-        self, loader: WeightLoader, rope: Rope, kind: Compression, choosing: Compression | None
-    ) -> None:
-        self.parts = [
-            (
-                Compressor(loader, "attn", kind, rope, placed=True),
-                EntryStore(loader, kind, head_size(loader), "if quantised"),
-            )
-        ]
-        self.indexer, self.length = None, list_length(loader)
-        if choosing:
-            self.indexer = Indexer(loader, rope, whole=False)
-            compressor = Compressor(loader, "indexer", choosing, rope, placed=True)
-            self.parts.append((compressor, EntryStore(loader, choosing, self.indexer.size, "always")))
+    def __init__(self, view: WeightLoader, rope: Rope, kind: Compression, index: Compression | None) -> None:
+        self.compressor = Compressor(view, "attn", kind, rope, ape=True)
+        self.store = CompressedStore(view, kind, head_size(view), "if_quantized")
+        self.indexer, self.length = None, max_selected(view)
+        if index:
+            self.indexer = LightningIndexer(view, rope, list_tokens=False)
+            self.key_compressor = Compressor(view, "indexer", index, rope, ape=True)
+            self.key_store = CompressedStore(view, index, self.indexer.size, "always")
 
     def __call__(
-        self, ops: Ops, x: Tensor, narrowed: Tensor, batch: Batch
+        self, ops: Ops, x: Tensor, q_latent: Tensor, batch: Batch
     ) -> tuple[CompressedKV, Tensor | None]:
-        for compress, store in self.parts:
-            compress(ops, x, batch, store.entries(ops))
-        entries, *keys = (store.entries(ops) for _, store in self.parts)
+        self.compressor(ops, x, batch, entries := self.store.entries(ops))
         if self.indexer is None:
             return entries, None
-        self.indexer(
-            ops, x, narrowed, keys[0], batch, indices := ops.scratch.alloc(torch.int32, len(x), self.length)
-        )
-        return entries, indices
+        self.key_compressor(ops, x, batch, keys := self.key_store.entries(ops))
+        selected = ops.scratch.alloc(torch.int32, len(x), self.length)
+        self.indexer(ops, x, q_latent, keys, batch, selected)
+        return entries, selected
 
 
-def near_and_far_ropes(loader: WeightLoader) -> tuple[Rope, Rope]:
-    """For the layers that have only a window, and for the others."""
-    size, far_base = head_size(loader), "attention.compress_rope_freq_base"
-    far = Rope(loader, size, adjacent=True, at_end=True, yarn_gain=False, base_key=far_base)
-    if far.gain != 1:
+def load_ropes(loader: WeightLoader) -> tuple[Rope, Rope]:
+    """Returns the RoPE of layers with only a sliding window, and that of layers with compressed entries."""
+    size, base_key = head_size(loader), "attention.compress_rope_freq_base"
+    rope = Rope(loader, size, interleaved=True, at_end=True, yarn_mscale=False, base_key=base_key)
+    if rope.mscale != 1:
         loader.refuse(f"rope.scaling.attn_factor is not implemented for {loader.architecture}")
-    return Rope(loader, size, adjacent=True, at_end=True, scaled=False), far
+    return Rope(loader, size, interleaved=True, at_end=True, scaled=False), rope
 
 
 def index_compression(loader: WeightLoader) -> Compression:
@@ -140,34 +137,6 @@ def index_compression(loader: WeightLoader) -> Compression:
 
 
 def main_layers(loader: WeightLoader) -> list[WeightLoader]:
-    """Files without the draft block may still count it."""
-    first_draft = loader.count("block_count") - loader.count("nextn_predict_layers", 0)
-    return loader.layers(None if loader.has(f"blk.{first_draft}.nextn.eh_proj.weight") else 0)
-
-
-def deepseek4(loader: WeightLoader) -> Model:
-    streams, (near, far), size = MixedStreams(loader), near_and_far_ropes(loader), head_size(loader)
-    gating, words = stated_gating(loader, ROOT_SOFTPLUS), loader.vocabulary_size()
-    light, heavy, index = Compression(4, 8, 2 * size), Compression(128, 128, size), index_compression(loader)
-    loader.compressions += [light, heavy, index]
-
-    def layer(block: WeightLoader) -> MixingLayer:
-        assert block.index is not None
-        if (ratio := block.count("attention.compress_ratios", 0)) not in (0, light.block, heavy.block):
-            block.refuse(f"history compressed by {ratio} is not implemented, only by 4 or 128")
-        kinds = (light, index) if ratio == light.block else (heavy, None)
-        history = OwnHistory(block, far, *kinds) if ratio else None
-        attention = CompressedAttention(block, far if ratio else near, history, head_norm=True)
-        hashes = block.index < block.count("hash_layer_count", 0)
-        return MixingLayer(block, streams, attention, gating, words=words * hashes)
-
-    layers, weigh = (
-        list(map(layer, main_layers(loader))),
-        Weigher(loader, streams, "output_hc", shares_only=True),
-    )
-    return MixingModel(
-        loader,
-        streams,
-        layers,
-        lambda ops, x: weigh(ops, x, ops.scratch.alloc(x.dtype, len(x), streams.count)),
-    )
+    """Like `loader.layers()`, for files that may declare an MTP layer which they do not hold."""
+    first_mtp = loader.count("block_count") - loader.count("nextn_predict_layers", 0)
+    return loader.layers(None if loader.has(f"blk.{first_mtp}.nextn.eh_proj.weight") else 0)

@@ -1,4 +1,4 @@
-"""gpt-oss: attention with sinks, every other layer in a short window, and biased, clamped experts."""
+"""gpt-oss: attention sinks, a sliding window in every other layer, and biased, clamped experts."""
 
 from headrace.layers.attention.gqa import Attention, head_size
 from headrace.layers.decoder import DecoderLayer
@@ -9,15 +9,13 @@ from headrace.models.model import Model
 
 
 def gpt_oss(loader: WeightLoader) -> Model:
-    rope, window = Rope(loader, head_size(loader), adjacent=False), loader.count("attention.sliding_window")
+    rope = Rope(loader, head_size(loader), interleaved=False)
+    window = loader.count("attention.sliding_window")
 
-    def layer(block: WeightLoader) -> DecoderLayer:
-        windowed = block.follows("attention.sliding_window_pattern", 2)
-        return DecoderLayer(
-            block,
-            Attention(block, rope, sinks=True, window=window if windowed else 0),
-            Experts.routed(block, activation="clamped_swiglu"),
-            second_norm="post_attention_norm",
-        )
+    def layer(view: WeightLoader) -> DecoderLayer:
+        sliding = view.in_pattern("attention.sliding_window_pattern", 2)
+        attention = Attention(view, rope, sinks=True, window=window if sliding else 0)
+        experts = Experts.routed(view, activation="clamped_swiglu")
+        return DecoderLayer(view, attention, experts, ffn_norm="post_attention_norm")
 
-    return Model(loader, [layer(block) for block in loader.layers()])
+    return Model(loader, [layer(view) for view in loader.layers()])

@@ -1,4 +1,4 @@
-"""Nemotron-H, dense and MoE: each block is just one of Mamba-2, attention or a feed-forward network."""
+"""Nemotron-H, dense and MoE: each stored layer is just one of Mamba-2, attention or an FFN."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from headrace.layers.attention.gqa import Attention
 from headrace.layers.decoder import Mixer
 from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
-from headrace.layers.moe import SIGMOID, Experts, Router, Routing, SharedExpert, stated_gating
+from headrace.layers.moe import SIGMOID, Experts, Router, Routing, SharedExpert, load_gating
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.ssm.mamba import Mamba2
@@ -14,61 +14,59 @@ from headrace.models.model import Model
 
 
 def nemotron_h(loader: WeightLoader) -> Model:
-    """A layer is a feed-forward block with the mixers before it. The last also takes any that follow."""
+    """Groups each FFN with the mixers before it into one `Layer`. The last also takes any that follow."""
     layers: list[NemotronLayer] = []
     mixers: list[tuple[Norm, Mixer]] = []
-    width, scale = loader.count("embedding_length"), loader.real("attention.scale", 0.0)
-    for block in loader.layers():
-        norm = Norm.load(block, "attn_norm", width)
-        if block.count("feed_forward_length", 0):
-            layers.append(NemotronLayer(block, mixers, norm))
+    scale = loader.real("attention.scale", 0.0)
+    for view in loader.layers():
+        norm = Norm.load(view, "attn_norm", loader.width)
+        if view.count("feed_forward_length", 0):
+            layers.append(NemotronLayer(view, mixers, norm))
             mixers = []
-        elif block.count("attention.head_count_kv", 0):
-            mixers.append((norm, Attention(block, None, scale=scale)))
+        elif view.count("attention.head_count_kv", 0):
+            mixers.append((norm, Attention(view, None, scale=scale)))
         else:
-            mixers.append((norm, Mamba2(block)))
+            mixers.append((norm, Mamba2(view)))
     if not layers:
-        loader.refuse("a model with no feed-forward block is not implemented")
+        loader.refuse("a model with no feed-forward layer is not implemented")
     layers[-1].after = mixers
     return Model(loader, layers)
 
 
 class NemotronLayer:
-    """The experts may work in a narrower space than the router and the shared expert."""
+    """In latent MoE, the routed experts work in a smaller space than the router and the shared expert."""
 
-    def __init__(self, block: WeightLoader, before: list[tuple[Norm, Mixer]], norm: Norm) -> None:
+    def __init__(self, view: WeightLoader, before: list[tuple[Norm, Mixer]], norm: Norm) -> None:
         self.before, self.norm = before, norm
         self.after: list[tuple[Norm, Mixer]] = []
-        self.shared = self.narrow = self.widen = None
-        width, latent = block.count("embedding_length"), block.count("moe_latent_size", 0)
-        if block.has("ffn_gate_inp.weight"):
-            count = block.tensor("ffn_gate_inp.weight", None, width).shape[0]  # it may differ by layer
-            self.experts = Experts.routed(block, activation="squared_relu", width=latent, count=count)
-            self.shared = SharedExpert(
-                block, block.count("expert_shared_feed_forward_length"), "squared_relu"
-            )
+        self.shared = self.latent_down = self.latent_up = None
+        width, latent = view.width, view.count("moe_latent_size", 0)
+        if view.has("ffn_gate_inp.weight"):
+            count = view.tensor("ffn_gate_inp.weight", None, width).shape[0]  # it may differ by layer
+            self.experts = Experts.routed(view, activation="squared_relu", width=latent, count=count)
+            self.shared = SharedExpert(view, view.count("expert_shared_feed_forward_length"), "squared_relu")
             if latent:
-                self.narrow = Linear.load(block, "ffn_latent_down", latent, width)
-                self.widen = Linear.load(block, "ffn_latent_up", width, latent)
+                self.latent_down = Linear.load(view, "ffn_latent_down", latent, width)
+                self.latent_up = Linear.load(view, "ffn_latent_up", width, latent)
         else:
-            self.experts = Experts.dense(block, "squared_relu")
-        self.router = Router(block, self.experts, stated_gating(block, SIGMOID))
+            self.experts = Experts.dense(view, "squared_relu")
+        self.router = Router(view, self.experts, load_gating(view, SIGMOID))
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         _mix(self.before, ops, x, batch)
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        normed = self.norm(ops, x, out=None if self.narrow else out.inputs)
-        self.router(ops, normed, out)
-        if self.narrow:
-            self.narrow.into(ops, normed, out.inputs)
+        normed = self.norm(ops, x, out=None if self.latent_down else out.inputs)
+        self.router(ops, normed, batch, out)
+        if self.latent_down:
+            self.latent_down.into(ops, normed, out.inputs)
         if self.shared:
             ops.kernels.add(x, self.shared(ops, normed))
 
-    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
-        if self.widen:
-            answer = self.widen(ops, ops.converted(answer, ops.ffn_dtype))
-        ops.kernels.add(x, answer)
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
+        if self.latent_up:
+            expert_out = self.latent_up(ops, ops.cast(expert_out, ops.ffn_dtype))
+        ops.kernels.add(x, expert_out)
         _mix(self.after, ops, x, batch)
 
 

@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next: Qwen3.5 with sparse attention, several residual streams and a memory of n-grams."""
+"""Qwen3.8-Flash-Next: Qwen3.5 with sparse attention, gated hyper-connections and n-gram embeddings."""
 
 from collections.abc import Sequence
 
@@ -9,60 +9,30 @@ from headrace.kernels.operands import Matrix
 from headrace.layers.attention.gqa import head_size
 from headrace.layers.attention.sparse import SparseAttention
 from headrace.layers.decoder import Mixer
-from headrace.layers.hyper_connections import Branch, StreamReader, Streams
+from headrace.layers.hyper_connections import GatedConnection, GatedReader, GatedStreams
 from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import Experts, Router, Routing, SharedExpert
 from headrace.layers.ngram_embedding import NgramMemory, NgramTable
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
-from headrace.layers.ssm.delta_net import DeltaNet
+from headrace.layers.ssm.delta_net import GatedDeltaNet
 from headrace.models.model import Model
-
-
-class Qwen4Layer:
-    def __init__(self, loader: WeightLoader, rope: Rope, streams: Streams, ngrams: NgramTable | None) -> None:
-        self.mixer: Mixer
-        if loader.flag("attention.recurrent_layers", loader.follows("full_attention_interval", 4)):
-            self.mixer = DeltaNet(loader, grouped=False, sigmoid_gate=True)
-        else:
-            scale = loader.real("attention.scale", 0.0)
-            self.mixer = SparseAttention(loader, rope, head_norms=True, gated=True, scale=scale)
-        self.memory = NgramMemory(loader, streams, ngrams) if ngrams else None
-        self.to_mixer, self.to_experts = Branch(loader, streams, "hc_attn"), Branch(loader, streams, "hc_ffn")
-        self.experts = Experts.routed(loader)
-        self.router = Router(loader, self.experts)
-        self.shared = SharedExpert(loader, loader.count("expert_shared_feed_forward_length"))
-
-    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        if self.memory:
-            with ops.scratch.scope():
-                self.memory(ops, x, batch)
-        self.to_mixer.write(ops, x, self.mixer(ops, self.to_mixer.read(ops, x), batch))
-
-    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        self.router(ops, self.to_experts.read(ops, x, out.inputs), out)
-        self.to_experts.write(ops, x, self.shared(ops, out.inputs))
-
-    def finish(self, ops: Ops, x: Tensor, batch: Batch, answer: Tensor) -> None:
-        self.to_experts.write(ops, x, answer)
+from headrace.models.qwen35 import is_recurrent
 
 
 class Qwen4(Model):
     def __init__(self, loader: WeightLoader) -> None:
-        rope = Rope(loader, head_size(loader), adjacent=False)
+        rope = Rope(loader, head_size(loader), interleaved=False)
         ngrams = NgramTable(loader) if loader.has_key("ple.layers") else None
-        remembering = loader.integers("ple.layers", 1)[0] if ngrams else None
-        self._streams = streams = Streams(loader, parcel=ngrams.layout.width if ngrams else 0)
-        layers = [
-            Qwen4Layer(block, rope, streams, ngrams if block.index == remembering else None)
-            for block in loader.layers()
-        ]
+        ngram_layer = loader.integers("ple.layers", 1)[0] if ngrams else None
+        self._streams = streams = GatedStreams(loader, ngrams.layout.width if ngrams else 0)
+        views = loader.layers()
+        layers = [Qwen4Layer(v, rope, streams, ngrams if v.index == ngram_layer else None) for v in views]
         if ngrams and not any(layer.memory for layer in layers):
-            loader.refuse(f"its n-grams are for layer {remembering}, which it does not have")
-        super().__init__(loader, layers, norm=StreamReader(loader, streams, "output_hc"))
+            loader.refuse(f"its n-grams are for layer {ngram_layer}, which it does not have")
+        super().__init__(loader, layers, norm=GatedReader(loader, streams, "output_hc"))
         self.hidden_shape, self.ngrams = streams.shape, ngrams
-        scale = "per_layer_token_embd.scale"
-        self._ngram_scale = loader.vector(scale, 1) if loader.has(scale) else None
+        self._ngram_scale = loader.optional_vector("per_layer_token_embd.scale", 1)
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
         x, *ngrams = (ops.scratch.alloc(torch.float32, len(out), table.layout.width) for table in rows)
@@ -72,4 +42,35 @@ class Qwen4(Model):
             ops.kernels.dequantize(rows[1], ngrams[0])
             if self._ngram_scale:
                 ops.kernels.scale(ngrams[0], ops[self._ngram_scale])
-            ops.kernels.copy(ngrams[0].view(*out.shape[:2], -1), self._streams.parcel(out))
+            ops.kernels.copy(ngrams[0].view(*out.shape[:2], -1), self._streams.ngrams(out))
+
+
+class Qwen4Layer:
+    def __init__(
+        self, view: WeightLoader, rope: Rope, streams: GatedStreams, ngrams: NgramTable | None
+    ) -> None:
+        self.mixer: Mixer
+        if is_recurrent(view):
+            self.mixer = GatedDeltaNet(view, grouped=False, sigmoid_gate=True)
+        else:
+            scale = view.real("attention.scale", 0.0)
+            self.mixer = SparseAttention(view, rope, qk_norm=True, gated=True, scale=scale)
+        self.memory = NgramMemory(view, streams, ngrams) if ngrams else None
+        self.attn_hc = GatedConnection(view, streams, "hc_attn")
+        self.ffn_hc = GatedConnection(view, streams, "hc_ffn")
+        self.experts = Experts.routed(view)
+        self.router = Router(view, self.experts)
+        self.shared = SharedExpert(view, view.count("expert_shared_feed_forward_length"))
+
+    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        if self.memory:
+            with ops.scratch.scope():
+                self.memory(ops, x, batch)
+        self.attn_hc.write(ops, x, self.mixer(ops, self.attn_hc.read(ops, x), batch))
+
+    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
+        self.router(ops, self.ffn_hc.read(ops, x, out.inputs), batch, out)
+        self.ffn_hc.write(ops, x, self.shared(ops, out.inputs))
+
+    def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
+        self.ffn_hc.write(ops, x, expert_out)

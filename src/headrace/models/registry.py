@@ -1,4 +1,4 @@
-"""Which model file serves which GGUF architecture."""
+"""Maps each GGUF architecture to the code that builds its model."""
 
 from collections.abc import Callable
 
@@ -8,17 +8,17 @@ from headrace.layers.loader import WeightLoader
 from headrace.models.deepseek2 import deepseek2
 from headrace.models.deepseek4 import deepseek4
 from headrace.models.deepseek41 import DeepSeek41
-from headrace.models.gemma4 import gemma4
+from headrace.models.gemma4 import Gemma4
 from headrace.models.glm4moe import glm4moe
 from headrace.models.glm5_next import glm5_next
 from headrace.models.glm_dsa import GlmDsa
 from headrace.models.gpt_oss import gpt_oss
-from headrace.models.granite import GRANITE_MOE, granitemoe
-from headrace.models.llama import LLAMA, MIXTRAL, llama
+from headrace.models.granite import granitemoe
+from headrace.models.llama import llama
 from headrace.models.llama4 import llama4
 from headrace.models.model import Model
 from headrace.models.nemotron_h import nemotron_h
-from headrace.models.qwen3 import QWEN3, QWEN3_MOE, qwen3, qwen3moe
+from headrace.models.qwen3 import qwen3, qwen3moe
 from headrace.models.qwen4exp import Qwen4
 from headrace.models.qwen35 import qwen3next, qwen35
 
@@ -26,7 +26,7 @@ FAMILIES: dict[str, Callable[[WeightLoader], Model]] = {
     "deepseek2": deepseek2,
     "deepseek4": deepseek4,
     "deepseek41": DeepSeek41,
-    "gemma4": gemma4,
+    "gemma4": Gemma4,
     "glm4moe": glm4moe,
     "glm5-next": glm5_next,
     "glm-dsa": GlmDsa,
@@ -43,11 +43,10 @@ FAMILIES: dict[str, Callable[[WeightLoader], Model]] = {
     "qwen3next": qwen3next,
     "qwen4exp": Qwen4,
 }
-RECIPES = (GRANITE_MOE, LLAMA, MIXTRAL, QWEN3, QWEN3_MOE)
 
 
 def build(file: GgufFile, options: ModelConfig, mtp_file: GgufFile | None = None) -> Model:
-    """The model that the file describes. Only its header is read."""
+    """Builds the model that a file describes, reading only its header."""
     loader = WeightLoader(file, options, mtp_file)
     if loader.architecture not in FAMILIES:
         loader.refuse(f"architecture {loader.architecture!r} is not supported ({', '.join(FAMILIES)} are)")

@@ -1,4 +1,4 @@
-"""From what a user calls a model to a GGUF file on this machine."""
+"""Resolves a model's name or path to a local GGUF file, downloading and converting as needed."""
 
 import os
 import re
@@ -10,14 +10,14 @@ from headrace.formats import checkpoint, hub
 from headrace.formats.gguf import GgufFile, shard_names
 from headrace.models.convert.cache import convert_cached
 from headrace.models.convert.config import Config
-from headrace.models.convert.converter import foreseen
+from headrace.models.convert.converter import predict_header
 from headrace.models.convert.vocabulary import vocabulary_keys
 from headrace.progress import Progress, silent
 
 DEFAULT_QUANT = "Q4_K_M"
-SECOND_QUANT = "Q8_0"
+FALLBACK_QUANT = "Q8_0"
 
-_ON_THE_HUB = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+(?<!\.gguf))(?::(?P<quant>[\w./-]+))?", re.ASCII)
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+(?<!\.gguf))(?::(?P<quant>[\w./-]+))?", re.ASCII)
 
 
 class Checkpoint(NamedTuple):
@@ -28,11 +28,11 @@ class Checkpoint(NamedTuple):
 class Remote(NamedTuple):
     repository: str
     files: list[str]
-    gguf: str | None  # the first shard's name; or else it is a checkpoint
+    gguf: str | None  # the first shard's name, or None for a checkpoint
 
 
 def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
-    """`model` is a GGUF file, any shard of one, a checkpoint folder, or `owner/repo[:quant]` on the hub."""
+    """Returns the GGUF for a file, any shard of one, a checkpoint folder, or `owner/repo[:quant]`."""
     found = _find(os.fspath(model))
     if isinstance(found, Path):
         return found
@@ -46,7 +46,7 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
 
 
 def resolve_header(model: str) -> GgufFile:
-    """The header of what `resolve` would give. No weights are downloaded or converted."""
+    """Returns the header of what `resolve` would give, without downloading or converting any weights."""
     found = _find(model)
     if isinstance(found, Path):
         return GgufFile(found)
@@ -55,11 +55,9 @@ def resolve_header(model: str) -> GgufFile:
     elif found.gguf:
         return hub.remote_gguf(found.repository, found.gguf)
     else:
-        config, tensors = (
-            hub.download(found.repository, checkpoint.CONFIG, silent),
-            hub.remote_tensors(found.repository),
-        )
-    return foreseen(Config(config), tensors, Path(model))
+        config = hub.download(found.repository, checkpoint.CONFIG, silent)
+        tensors = hub.remote_tensors(found.repository)
+    return predict_header(Config(config), tensors, Path(model))
 
 
 def _find(name: str) -> Path | Checkpoint | Remote:
@@ -73,7 +71,7 @@ def _find(name: str) -> Path | Checkpoint | Remote:
             return path
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    if match := _ON_THE_HUB.fullmatch(name):
+    if match := _HUB_NAME.fullmatch(name):
         return _from_hub(match["repository"], match["quant"])
     raise ModelError(
         f"{name} does not exist; a model is a GGUF file, a checkpoint folder or owner/repo[:quant]"
@@ -84,9 +82,7 @@ def _from_folder(folder: Path) -> Checkpoint:
     models = hub.gguf_models([file.name for file in folder.iterdir()])
     if (folder / checkpoint.CONFIG).exists() and (not models or _is_whole_checkpoint(folder)):
         return Checkpoint(folder, str(folder.resolve()))
-    advice = (
-        f"name one of its GGUF files: {', '.join(models)}" if models else f"it has no {checkpoint.CONFIG}"
-    )
+    advice = f"name one of its GGUF files: {', '.join(models)}" if models else "it has no config.json"
     raise ModelError(f"{folder} is a folder but not a checkpoint; {advice}")
 
 
@@ -97,7 +93,7 @@ def _is_whole_checkpoint(folder: Path) -> bool:
 
 
 def _from_hub(repository: str, quant: str | None) -> Path | Checkpoint | Remote:
-    """Asks the hub only when the cache cannot settle what is meant."""
+    """Looks in the local cache first, and asks the hub only if that does not settle which file is meant."""
     folder = hub.cached_folder(repository)
     cached = _whole_ggufs(folder) if folder else {}
     if model := hub.find_quant(cached, quant or DEFAULT_QUANT):
@@ -119,8 +115,8 @@ def _whole_ggufs(folder: Path) -> dict[str, Path]:
 
 
 def _without_default(models: list[str]) -> str | None:
-    """What a bare repository name means when there is no file of the default quant."""
-    return models[0] if len(models) == 1 else hub.find_quant(models, SECOND_QUANT)
+    """Picks the model for a bare repository name, if there is no file of the default quant."""
+    return models[0] if len(models) == 1 else hub.find_quant(models, FALLBACK_QUANT)
 
 
 def _choose(repository: str, quant: str | None, files: list[str]) -> str | None:
@@ -130,10 +126,8 @@ def _choose(repository: str, quant: str | None, files: list[str]) -> str | None:
     if model or (has_weights and checkpoint.CONFIG in files and not quant):
         return model
     if models:
-        raise ModelError(
-            f"{repository} has no {quant or DEFAULT_QUANT} file; add :QUANT to choose among "
-            + ", ".join(models)
-        )
+        advice = f"add :QUANT to choose among {', '.join(models)}"
+        raise ModelError(f"{repository} has no {quant or DEFAULT_QUANT} file; {advice}")
     if has_weights and quant:
         raise ModelError(f"{repository} has no GGUF files; leave out :{quant} to convert its checkpoint")
     raise ModelError(f"{repository} holds neither GGUF files nor a safetensors checkpoint")
@@ -145,11 +139,9 @@ def _download_checkpoint(repository: str, files: list[str], progress: Progress) 
     for name in checkpoint.TOKENIZER_FILES:
         if name in files:
             hub.download(repository, name, progress)
-    vocabulary_keys(
-        config
-    )  # an unsupported tokenizer, like an unsupported config, is refused before the wait
+    vocabulary_keys(config)  # refuses an unsupported tokenizer before the long download
 
-    # The weights come last, so a folder that has them all is whole.
+    # The weights come last, so a folder that has them all is complete.
     if checkpoint.WEIGHTS not in files:
         hub.download(repository, checkpoint.WEIGHTS_INDEX, progress)
     for name in checkpoint.weight_files(folder):

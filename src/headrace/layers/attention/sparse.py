@@ -1,4 +1,4 @@
-"""Choosing the few blocks of earlier tokens that each query attends to."""
+"""Sparse attention: a cheap indexer selects the top-k earlier tokens, so attention's cost stops growing."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,119 +8,97 @@ from torch import Tensor
 
 from headrace.kernels.operands import MAX_GEMV_TOKENS, SCORE_ALIGNMENT, CompressedKV, Shortlist
 from headrace.layers.attention.gqa import Attention
-from headrace.layers.attention.kv_cache import CellStore, FullCache
+from headrace.layers.attention.kv_cache import FullCache, KVStore
 from headrace.layers.attention.mla import LatentAttention
 from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
-from headrace.layers.weights import SlotRecord
+from headrace.layers.weights import RotationRule, SlotRecord
 
-MOST_HEADS, LARGEST_HEAD, LARGEST_BLOCK, MOST_CHOSEN = 64, 128, 16, 8192
-SCORES_EACH = 8192  # room for each token. In a longer context, tokens take turns
-PARTS = 32  # of its cells, for a query that would otherwise leave the card idle
-
-
-def list_length(loader: WeightLoader, whole_block: int = 1) -> int:
-    """The most cells that a query sees. Whole blocks are followed by the unfinished one."""
-    budget = loader.count("attention.indexer.top_k")
-    if whole_block > LARGEST_BLOCK or budget > MOST_CHOSEN or budget % whole_block:
-        loader.refuse(f"choosing {budget} tokens in blocks of {whole_block} is not implemented")
-    return budget + whole_block - 1
+MAX_HEADS, MAX_HEAD_SIZE, MAX_BLOCK, MAX_TOP_K = 64, 128, 16, 8192
+SCORES_PER_TOKEN = 8192  # of scratch memory; in a longer context, queries are scored a few at a time
+KV_SPLITS = 32  # as in flash-decoding, for so few queries that the GPU would otherwise idle
 
 
-def room_for_parts(ops: Ops, out: Tensor) -> tuple[Tensor, Tensor] | None:
-    """For attention over a list, whose answer is to go to `out`."""
+def max_selected(loader: WeightLoader, block: int = 1) -> int:
+    """Returns the most KV entries that a query attends to: the top-k, and the unfinished block."""
+    top_k = loader.count("attention.indexer.top_k")
+    if block > MAX_BLOCK or top_k > MAX_TOP_K or top_k % block:
+        loader.refuse(f"selecting {top_k} tokens in blocks of {block} is not implemented")
+    return top_k + block - 1
+
+
+def alloc_splits(ops: Ops, out: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Allocates the partial results of split-KV attention into `out`, unless there are many queries."""
     if len(out) > MAX_GEMV_TOKENS:
         return None
-    shape = MAX_GEMV_TOKENS, out.shape[1], PARTS
+    shape = MAX_GEMV_TOKENS, out.shape[1], KV_SPLITS
     return ops.scratch.alloc(out.dtype, *shape, out.shape[2]), ops.scratch.alloc(torch.float32, *shape)
 
 
-class Chooser:
-    """Lists a block's entry or, if `whole`, its tokens."""
+class TopKSelector:
+    """Lists each query's best blocks: their compressed entries or, if `list_tokens`, all their tokens."""
 
-    def __init__(self, loader: WeightLoader, rope: Rope | None, *, whole: bool) -> None:
-        heads, size = (
-            loader.count("attention.indexer.head_count"),
-            loader.count("attention.indexer.key_length"),
-        )
-        rotated = rope.size if rope else 0
-        if heads > MOST_HEADS or not rotated <= size <= LARGEST_HEAD or size % 2:
-            loader.refuse(f"an indexer with {heads} heads of {size}, {rotated} rotated, is not implemented")
-        self.heads, self.size, self.whole = heads, size, whole
+    def __init__(self, loader: WeightLoader, rope: Rope | None, *, list_tokens: bool) -> None:
+        self.heads = heads = loader.count("attention.indexer.head_count")
+        self.size = size = loader.count("attention.indexer.key_length")
+        rope_size = rope.size if rope else 0
+        if heads > MAX_HEADS or not rope_size <= size <= MAX_HEAD_SIZE or size % 2:
+            loader.refuse(f"an indexer with {heads} heads of {size}, {rope_size} rotated, is not implemented")
+        self.rope, self.list_tokens = rope, list_tokens
         self.context = loader.options.context or loader.count("context_length")
 
-    def __call__(
+    def select(
         self, ops: Ops, q: Tensor, weights: Tensor | None, keys: CompressedKV, batch: Batch, out: Tensor,
         shortlist: Shortlist | None = None,
     ) -> None:  # fmt: skip
-        scores = MAX_GEMV_TOKENS * (self.context // keys.block + SCORE_ALIGNMENT) + len(q) * SCORES_EACH
-        room = ops.scratch.alloc(torch.int32, scores)
-        ops.kernels.select_blocks(q, weights, keys, self.whole, shortlist, batch.slices, room, out)
+        count = MAX_GEMV_TOKENS * (self.context // keys.block + SCORE_ALIGNMENT) + len(q) * SCORES_PER_TOKEN
+        scores = ops.scratch.alloc(torch.int32, count)
+        ops.kernels.select_blocks(q, weights, keys, self.list_tokens, shortlist, batch.slices, scores, out)
 
 
-class Indexer:
-    """DeepSeek's: its queries come from attention's `narrowed` input, and each token weighs their heads."""
+class BlockIndexer(TopKSelector):
+    """Qwen's indexer, which scores each block of tokens by the mean of their keys.
 
-    def __init__(self, loader: WeightLoader, rope: Rope | None, *, whole: bool) -> None:
-        self.rope, self.choose = rope, Chooser(loader, rope, whole=whole)
-        self.size, heads = self.choose.size, self.choose.heads
-        self.query = Linear.load(
-            loader, "indexer.attn_q_b", heads * self.size, loader.count("attention.q_lora_rank")
-        )
-        self.weights = Linear.load(loader, "indexer.proj", heads, loader.count("embedding_length"))
-
-    def __call__(
-        self, ops: Ops, x: Tensor, narrowed: Tensor, keys: CompressedKV, batch: Batch, out: Tensor,
-        shortlist: Shortlist | None = None,
-    ) -> None:  # fmt: skip
-        with ops.scratch.scope():
-            q = self.query(ops, narrowed, ops.dtype).view(len(x), -1, self.size)
-            if self.rope:
-                self.rope(ops, q, batch)
-            self.choose(ops, q, self.weights(ops, x), keys, batch, out, shortlist)
-
-
-# MERGED: Attention over the few tokens that a cheap indexer chooses, whose cost stops growing with the text.
-class BlockIndexer:
-    """Scores each block of tokens by the mean of their keys.
-
-    A cell has the token's own key and, if it ends a block, the block's. So any token can be gone back to.
+    A KV entry holds the token's own key and, if it ends a block, the block's, so any token can be rewound to.
     """
 
+    rope: Rope
+
     def __init__(self, loader: WeightLoader, rope: Rope) -> None:
-        self.choose, self.block = Chooser(loader, rope, whole=True), loader.count("attention.compress_ratios")
-        width, heads, size = loader.count("embedding_length"), self.choose.heads, self.choose.size
-        self.rope, self.size, self.length = rope, size, list_length(loader, self.block)
-        self.query = Linear.load(loader, "indexer.q_proj", heads * size, width)
-        self.key = Linear.load(loader, "indexer.k_proj", size, width)
-        self.query_norm, self.key_norm = (Norm.load(loader, f"indexer.{x}_norm", size) for x in "qk")
-        self.cache = CellStore(loader, 1, 2 * size, quantised=False)
-        loader.records.append(SlotRecord("index", loader.index, self.cache.values, rotated="never"))
+        super().__init__(loader, rope, list_tokens=True)
+        self.block = loader.count("attention.compress_ratios")
+        self.length = max_selected(loader, self.block)
+        self.query = Linear.load(loader, "indexer.q_proj", self.heads * self.size, loader.width)
+        self.key = Linear.load(loader, "indexer.k_proj", self.size, loader.width)
+        self.q_norm, self.k_norm = (Norm.load(loader, f"indexer.{x}_norm", self.size) for x in "qk")
+        self.cache = _index_cache(loader, 2 * self.size, "never")
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        """The cells that each token is to see."""
+        """Returns int32 [tokens, length]: the KV entries that each token attends to."""
         tokens, alloc = len(x), ops.scratch.alloc
-        chosen = alloc(torch.int32, tokens, self.length)
-        own_keys, block_keys = ops[self.cache.values][:, 0].split(self.size, 1)
+        selected = alloc(torch.int32, tokens, self.length)
+        token_keys, block_keys = ops[self.cache.values][:, 0].split(self.size, 1)
         with ops.scratch.scope():
-            cells, starts = alloc(ops.dtype, tokens, 1, 2 * self.size), alloc(torch.int64, tokens)
-            own, pooled = cells[:, 0].split(self.size, 1)
+            entries, starts = alloc(ops.dtype, tokens, 1, 2 * self.size), alloc(torch.int64, tokens)
+            own, pooled = entries[:, 0].split(self.size, 1)
             self.key.into(ops, x, own)
-            self.cache.write(ops, cells, batch)
-            ops.kernels.pool_keys(own_keys, None, self.block, batch.slices, pooled, starts)
-            self.rope(ops, self.key_norm(ops, pooled, out=pooled)[:, None], replace(batch, positions=starts))
-            self.cache.write(ops, cells, batch)
+            self.cache.write(ops, entries, batch)
+            ops.kernels.pool_keys(token_keys, None, self.block, batch.slices, pooled, starts)
+            self.rope(ops, self.k_norm(ops, pooled, out=pooled)[:, None], replace(batch, positions=starts))
+            self.cache.write(ops, entries, batch)
 
             q = self.query(ops, x, ops.dtype).view(tokens, -1, self.size)
-            self.rope(ops, self.query_norm(ops, q, out=q), batch)
-            self.choose(ops, q, None, CompressedKV(block_keys[self.block - 1 :], self.block), batch, chosen)
-        return chosen
+            self.rope(ops, self.q_norm(ops, q, out=q), batch)
+            self.select(ops, q, None, CompressedKV(block_keys[self.block - 1 :], self.block), batch, selected)
+        return selected
 
 
 class SparseAttention(Attention):
+    """Grouped-query attention over the tokens that a `BlockIndexer` selects."""
+
     cache: FullCache
 
     def __init__(self, loader: WeightLoader, rope: Rope, **options: Any) -> None:
@@ -128,96 +106,104 @@ class SparseAttention(Attention):
         self.indexer = BlockIndexer(loader, rope)
 
     def attend(self, ops: Ops, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        cache, chosen = self.cache, self.indexer(ops, x, batch)
+        cache, selected = self.cache, self.indexer(ops, x, batch)
         cache.write(ops, k, v, batch)
         out = ops.scratch.alloc(q.dtype, *q.shape)
-        cells = cache.keys.cells(ops), cache.values.cells(ops)
-        ops.kernels.attend_sparse(
-            cache.turn_keys(ops, q),
-            *cells,
-            chosen,
-            batch.slices,
-            self.sight.scale,
-            room_for_parts(ops, out),
-            out,
-        )
-        return cache.turn_values(ops, out)
+        q, splits = cache.rotate_k(ops, q), alloc_splits(ops, out)
+        keys, values = cache.keys.tensor(ops), cache.values.tensor(ops)
+        ops.kernels.attend_sparse(q, keys, values, selected, batch.slices, self.params.scale, splits, out)
+        return cache.rotate_v(ops, out)
 
 
-# MERGED: Latent attention over the tokens that an indexer chooses: the layer's own, or an earlier layer's.
-class IndexKeys:
-    """One for each token. Or for each `block` of them, and then a cell has the token's own key, its gate, and
-    if it ends a block, their gated mean.
+class LightningIndexer(TopKSelector):
+    """DeepSeek's indexer. Its queries come from attention's query latent; each token weights its heads."""
+
+    def __init__(self, loader: WeightLoader, rope: Rope | None, *, list_tokens: bool) -> None:
+        super().__init__(loader, rope, list_tokens=list_tokens)
+        q_rank = loader.count("attention.q_lora_rank")
+        self.query = Linear.load(loader, "indexer.attn_q_b", self.heads * self.size, q_rank)
+        self.weights = Linear.load(loader, "indexer.proj", self.heads, loader.width)
+
+    def __call__(
+        self, ops: Ops, x: Tensor, q_latent: Tensor, keys: CompressedKV, batch: Batch, out: Tensor,
+        shortlist: Shortlist | None = None,
+    ) -> None:  # fmt: skip
+        with ops.scratch.scope():
+            q = self.query(ops, q_latent, ops.dtype).view(len(x), -1, self.size)
+            if self.rope:
+                self.rope(ops, q, batch)
+            self.select(ops, q, self.weights(ops, x), keys, batch, out, shortlist)
+
+
+class IndexerKeys:
+    """Computes and caches a lightning indexer's keys, one per `block` tokens.
+
+    If `block` > 1, a KV entry holds the token's key, its gate and, if it ends a block, the gated mean.
     """
 
     def __init__(self, loader: WeightLoader, rope: Rope | None, size: int, block: int) -> None:
-        width, self.rope, self.size, self.block = loader.count("embedding_length"), rope, size, block
-        self.key, self.epsilon = (
-            Linear.load(loader, "indexer.attn_k", size, width),
-            loader.real("attention.layer_norm_epsilon", 1e-6),
-        )
-        self.weight, self.bias = (
-            loader.vector(f"indexer.k_norm.{part}", size) for part in ("weight", "bias")
-        )
-        self.gate = Linear.load(loader, "indexer_compressor_gate", size, width) if block > 1 else None
-        self.biases = loader.vector("indexer_compressor_ape.weight", block, size) if block > 1 else None
-        self.cache = CellStore(loader, 1, size * (3 if block > 1 else 1), quantised=False)
-        loader.records.append(
-            SlotRecord("index", loader.index, self.cache.values, rotated="never" if block > 1 else "always")
-        )
+        self.rope, self.size, self.block, pooled = rope, size, block, block > 1
+        self.key = Linear.load(loader, "indexer.attn_k", size, loader.width)
+        self.epsilon = loader.real("attention.layer_norm_epsilon", 1e-6)
+        self.weight = loader.vector("indexer.k_norm.weight", size)
+        self.bias = loader.vector("indexer.k_norm.bias", size)
+        self.gate = Linear.load(loader, "indexer_compressor_gate", size, loader.width) if pooled else None
+        self.gate_biases = loader.vector("indexer_compressor_ape.weight", block, size) if pooled else None
+        self.cache = _index_cache(loader, 3 * size if pooled else size, "never" if pooled else "always")
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> CompressedKV:
-        size, kept = self.size, ops[self.cache.values][:, 0]
-        cells = ops.scratch.alloc(ops.dtype, len(x), 1, kept.shape[1])
-        ops.kernels.layer_norm(
-            self.key(ops, x), ops[self.weight], ops[self.bias], self.epsilon, cells[:, 0, :size]
-        )
+        size, cached = self.size, ops[self.cache.values][:, 0]
+        entries = ops.scratch.alloc(ops.dtype, len(x), 1, cached.shape[1])
+        keys = self.key(ops, x)
+        ops.kernels.layer_norm(keys, ops[self.weight], ops[self.bias], self.epsilon, entries[:, 0, :size])
         if self.rope:
-            self.rope(ops, cells, batch)
-        if self.gate and self.biases:
-            self.gate.into(ops, x, cells[:, 0, size:-size])
-            self.cache.write(ops, cells, batch)
-            biases, starts = ops[self.biases].view(-1, size), ops.scratch.alloc(torch.int64, len(x))
-            ops.kernels.pool_keys(
-                kept[:, :-size], biases, self.block, batch.slices, cells[:, 0, -size:], starts
-            )
-        self.cache.write(ops, cells, batch)
-        return CompressedKV(kept[self.block - 1 :, -size:], self.block)
+            self.rope(ops, entries, batch)
+        if self.gate and self.gate_biases:
+            self.gate.into(ops, x, entries[:, 0, size:-size])
+            self.cache.write(ops, entries, batch)
+            biases, starts = ops[self.gate_biases].view(-1, size), ops.scratch.alloc(torch.int64, len(x))
+            pooled = entries[:, 0, -size:]
+            ops.kernels.pool_keys(cached[:, :-size], biases, self.block, batch.slices, pooled, starts)
+        self.cache.write(ops, entries, batch)
+        return CompressedKV(cached[self.block - 1 :, -size:], self.block)
 
 
 class SparseLatentAttention(LatentAttention):
-    """The batch's notes hold each token's list of cells, which a layer that `chooses` writes anew."""
+    """MLA over the tokens listed in `batch.aux`. A layer with no indexer reuses an earlier layer's list."""
 
     def __init__(
-        self, loader: WeightLoader, rope: Rope | None, gain: float, block: int, *, chooses: bool
+        self, loader: WeightLoader, rope: Rope | None, softmax_gain: float, block: int, *, has_indexer: bool
     ) -> None:
-        super().__init__(loader, rope, gain)
-        self.length, self.indexing = list_length(loader, block), None
-        if self.query_bottleneck is None:
-            loader.refuse("an indexer needs queries of low rank, and attn_q_a is missing")
-        if chooses:
-            indexer = Indexer(loader, rope, whole=True)
-            self.indexing = indexer, IndexKeys(loader, rope, indexer.size, block)
+        super().__init__(loader, rope, softmax_gain)
+        self.length, self.indexer = max_selected(loader, block), None
+        if self.q_lora is None:
+            loader.refuse("an indexer needs low-rank queries, and attn_q_a is missing")
+        if has_indexer:
+            self.indexer = LightningIndexer(loader, rope, list_tokens=True)
+            self.indexer_keys = IndexerKeys(loader, rope, self.indexer.size, block)
         elif any(record.role == "index" for record in loader.records):
-            loader.ignore_all("indexer")  # some files repeat the earlier layer's
+            loader.ignore_prefix("indexer")  # some files repeat the earlier layer's
         else:
-            loader.refuse(f"layer {loader.index} is to reuse an indexer's choice, but none comes before it")
+            loader.refuse(f"layer {loader.index} is to reuse a selection, but no indexer comes before it")
 
-    def narrowed(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        """The indexer's queries are made from it too."""
-        narrowed = super().narrowed(ops, x, batch)
-        if self.indexing:
-            choose, keys = self.indexing
+    def query_latent(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        """Also runs the indexer, whose queries come from the same latent."""
+        latent = super().query_latent(ops, x, batch)
+        if self.indexer:
             with ops.scratch.scope():
-                choose(ops, x, narrowed, keys(ops, x, batch), batch, self._chosen(batch))
-        return narrowed
+                self.indexer(ops, x, latent, self.indexer_keys(ops, x, batch), batch, self._selected(batch))
+        return latent
 
     def attend(self, ops: Ops, q: Tensor, batch: Batch, out: Tensor) -> None:
-        cells, parts = self.cache.cells(ops), room_for_parts(ops, out)
-        ops.kernels.attend_sparse(
-            q, cells, None, self._chosen(batch), batch.slices, self.sight.scale, parts, out
-        )
+        kv, selected, splits = self.cache.tensor(ops), self._selected(batch), alloc_splits(ops, out)
+        ops.kernels.attend_sparse(q, kv, None, selected, batch.slices, self.params.scale, splits, out)
 
-    def _chosen(self, batch: Batch) -> Tensor:
-        assert batch.notes is not None
-        return batch.notes[:, : self.length]
+    def _selected(self, batch: Batch) -> Tensor:
+        assert batch.aux is not None
+        return batch.aux[:, : self.length]
+
+
+def _index_cache(loader: WeightLoader, size: int, rotated: RotationRule) -> KVStore:
+    cache = KVStore(loader, 1, size, quantized=False)
+    loader.records.append(SlotRecord("index", loader.index, cache.values, rotated=rotated))
+    return cache

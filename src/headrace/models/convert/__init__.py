@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints to GGUF files that llama.cpp reads too."""
+"""Converts Hugging Face checkpoints to GGUF files, which llama.cpp can read too."""

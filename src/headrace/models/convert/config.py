@@ -1,4 +1,4 @@
-"""A checkpoint's config.json as GGUF keys. A setting that the keys cannot carry is refused."""
+"""Converts a checkpoint's config.json to GGUF keys, and refuses settings that the keys cannot express."""
 
 import json
 from collections.abc import Mapping
@@ -10,8 +10,7 @@ from headrace.errors import ModelError
 from headrace.formats.checkpoint import read_json
 from headrace.formats.gguf_writer import Value
 from headrace.formats.metadata import Metadata
-from headrace.models.convert.recipes import Recipe
-from headrace.models.registry import RECIPES
+from headrace.models.convert.recipes import RECIPES, Recipe
 
 MAX_COUNT = 1 << 24
 
@@ -36,7 +35,7 @@ _PLAIN_YARN = {
 
 
 class Config:
-    """Reading one shows that the checkpoint's architecture and settings are supported."""
+    """A parsed config.json. Constructing one raises if the architecture or a setting is not supported."""
 
     def __init__(self, path: Path) -> None:
         values = _standard_names(read_json(path))
@@ -73,8 +72,8 @@ class Config:
     def _check_supported(self) -> None:
         if "quantization_config" in self.settings:
             raise ModelError(
-                f"{self.path} has a quantization_config, and quantised checkpoints are not supported; "
-                "use the unquantised checkpoint or a GGUF of it"
+                f"{self.path} has a quantization_config, and quantized checkpoints are not supported; "
+                "use the unquantized checkpoint or a GGUF of it"
             )
         self._require({**_REQUIRES, **self.recipe.requires})
         context = self.count("max_position_embeddings")
@@ -88,9 +87,8 @@ class Config:
                 raise self._unsupported(key)
 
     def _unsupported(self, key: str) -> ModelError:
-        return ModelError(
-            f"{self.path} sets {key} to {json.dumps(self.settings.raw(key))}, which is not supported"
-        )
+        value = json.dumps(self.settings.raw(key))
+        return ModelError(f"{self.path} sets {key} to {value}, which is not supported")
 
     def _keys(self) -> dict[str, Value]:
         integers = {**_INTEGERS, **self.recipe.integers}
@@ -113,7 +111,7 @@ class Config:
         match self.rope_type:
             case "default":
                 return {}
-            case "llama3" if self.recipe.adjacent_rope:  # only these architectures have `rope_freqs`
+            case "llama3" if self.recipe.interleaved_rope:  # only these architectures have `rope_freqs`
                 return {}
             case "linear":
                 return {"rope.scaling.type": "linear", "rope.scaling.factor": self.positive("factor")}
@@ -130,7 +128,7 @@ class Config:
         return self.count("original_max_position_embeddings", self.count("max_position_embeddings"))
 
     def _llama3_divisors(self) -> np.ndarray:
-        """Llama 3 slows its slow frequencies by `factor`, leaves the fast ones, and blends those between."""
+        """Computes Llama 3's RoPE divisors, which go from 1 at high frequencies to `factor` at low ones."""
         frequencies = self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
         turns = frequencies * self._original_context() / (2 * np.pi)
         band = (self.positive("low_freq_factor"), self.positive("high_freq_factor"))
@@ -143,11 +141,10 @@ def _standard_names(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def _find_recipe(settings: Metadata) -> Recipe:
-    recipes = {name: recipe for recipe in RECIPES for name in recipe.model_types}
     model_type = settings.text("model_type")
-    if model_type not in recipes:
+    if model_type not in RECIPES:
         raise ModelError(
             f"{settings.path} is for the model type {model_type!r}, which is not supported as a checkpoint; "
-            f"use a GGUF of it. Checkpoints may be {', '.join(sorted(recipes))}"
+            f"use a GGUF of it. Checkpoints may be {', '.join(sorted(RECIPES))}"
         )
-    return recipes[model_type]
+    return RECIPES[model_type]

@@ -1,4 +1,4 @@
-"""One checkpoint to one GGUF file."""
+"""Converts one checkpoint to one GGUF file."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from headrace.formats.gguf_writer import PlannedTensor, Value, write_gguf
 from headrace.formats.metadata import Metadata
 from headrace.formats.types import Type, quantize
 from headrace.models.convert.config import Config
-from headrace.models.convert.tensors import Weight, gather_weights
+from headrace.models.convert.tensors import OutputTensor, map_tensors
 from headrace.models.convert.vocabulary import vocabulary_keys
 from headrace.progress import Progress, silent
 
@@ -30,10 +30,10 @@ _FILE_TYPES = {Type.F32: gguf.LlamaFileType.ALL_F32, Type.Q8_0: gguf.LlamaFileTy
 
 
 def convert(folder: Path, out: Path, name: str, type: Type = Type.Q8_0, progress: Progress = silent) -> None:
-    """`type`, F32 or Q8_0, is for the large matrices."""
+    """Writes the checkpoint in `folder` to `out`. The large matrices get `type`, which is F32 or Q8_0."""
     progress("Converting", 0, 1)
     config = Config(folder / CONFIG)
-    weights = gather_weights(config, read_tensors(folder))
+    weights = map_tensors(config, read_tensors(folder))
     metadata: dict[str, Value] = {
         "general.type": "model",
         "general.name": name,
@@ -46,18 +46,13 @@ def convert(folder: Path, out: Path, name: str, type: Type = Type.Q8_0, progress
         tensors = [_plan(weight, _stored_type(weight, type), pool) for weight in weights]
         if (divisors := config.rope_divisors) is not None:
             tensors.append(PlannedTensor(DIVISORS, divisors.shape, Type.F32, lambda: [divisors]))
-        write_gguf(
-            out,
-            config.recipe.architecture,
-            metadata,
-            tensors,
-            lambda _, done, total: progress("Converting", done, total),
-        )
+        architecture = config.recipe.architecture
+        write_gguf(out, architecture, metadata, tensors, lambda _, *counts: progress("Converting", *counts))
 
 
-def foreseen(config: Config, tensors: Mapping[str, CheckpointTensor], path: Path) -> GgufFile:
-    """What `convert` would make, without its vocabulary or weights."""
-    weights = gather_weights(config, tensors)
+def predict_header(config: Config, tensors: Mapping[str, CheckpointTensor], path: Path) -> GgufFile:
+    """Returns what `convert` would write, without its vocabulary or weights."""
+    weights = map_tensors(config, tensors)
     entries = [
         TensorEntry(weight.name, _stored_type(weight, Type.Q8_0), weight.shape, 0) for weight in weights
     ]
@@ -67,16 +62,16 @@ def foreseen(config: Config, tensors: Mapping[str, CheckpointTensor], path: Path
     return GgufFile(path, {path: Header(metadata, entries, 0)})
 
 
-def _stored_type(weight: Weight, wanted: Type) -> Type:
-    """As in llama.cpp, norms, biases and routers stay exact, and rows of partial blocks are F16."""
+def _stored_type(weight: OutputTensor, wanted: Type) -> Type:
+    """As in llama.cpp, keeps norms, biases and routers in F32, and uses F16 for rows of partial blocks."""
     if len(weight.shape) == 1 or ".ffn_gate_inp." in weight.name:
         return Type.F32
     return Type.F16 if weight.shape[-1] % wanted.block_values else wanted
 
 
-def _plan(weight: Weight, type: Type, pool: Executor) -> PlannedTensor:
+def _plan(weight: OutputTensor, type: Type, pool: Executor) -> PlannedTensor:
     def chunks() -> Iterator[np.ndarray]:
-        for values in weight.pieces():
+        for values in weight.chunks():
             tasks = np.split(values, range(TASK_VALUES, len(values), TASK_VALUES))
             yield from pool.map(partial(quantize, type=type), tasks)
 

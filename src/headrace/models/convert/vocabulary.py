@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template as GGUF keys."""
+"""Converts a checkpoint's tokenizer and chat template to GGUF keys."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from headrace.text.pretokenizers import RULES
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 
-# Each pair of distinct rules cuts this text differently.
+# Every two distinct pre-tokenizers split this text differently.
 PROBE = (
     "Hi, world's end!\n\n  It'S DON'T we'll camelCase 1 22 333 4444 1234567  89 3.14 x2\t\ttab  \n \r\n"
     "a->b (c) ...\n/usr/bin;\n//x $=^~ _under #tag "
@@ -42,9 +42,9 @@ def vocabulary_keys(config: Config) -> dict[str, Value]:
     if not any((folder / name).exists() for name in VOCABULARY_FILES):
         raise ModelError(f"{folder} has neither {' nor '.join(VOCABULARY_FILES)}")
     try:
-        source = _TokenizerFiles(config)
-        keys = {f"tokenizer.ggml.{key}": value for key, value in source.keys().items()}
-        return {**keys, "tokenizer.chat_template": text} if (text := source.chat_template()) else keys
+        files = _TokenizerFiles(config)
+        keys = {f"tokenizer.ggml.{key}": value for key, value in files.keys().items()}
+        return {**keys, "tokenizer.chat_template": text} if (text := files.chat_template()) else keys
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # JSON of another shape
         raise ModelError(f"the tokenizer's settings in {folder} are malformed: {error!r}") from error
 
@@ -79,9 +79,8 @@ class _TokenizerFiles:
     def chat_template(self) -> str | None:
         if (path := self.folder / "chat_template.jinja").exists():
             return read_text(path)
-        template = self._optional("chat_template.json").get("chat_template") or self.options.get(
-            "chat_template"
-        )
+        template = self._optional("chat_template.json").get("chat_template")
+        template = template or self.options.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
         return None if template is None else _string(template)
@@ -94,17 +93,15 @@ class _TokenizerFiles:
         return tokens, {"model": "gpt2", "pre": self._pre_tokenizer_name(), "merges": merges}
 
     def _pre_tokenizer_name(self) -> str:
-        """Known by what it does, since one rule can be written in many ways."""
+        """Identifies the pre-tokenizer by how it splits `PROBE`, since one can be written in many ways."""
         words = self.tokenizer and self.tokenizer.split_words(PROBE)
-        splits = {
-            patterns: split_words(PROBE, patterns) for patterns in {rule.patterns for rule in RULES.values()}
-        }
-        names = [name for name, rule in RULES.items() if splits[rule.patterns] == words]
+        patterns = {each.patterns for each in RULES.values()}
+        matching = {each for each in patterns if split_words(PROBE, each) == words}
+        names = [name for name, each in RULES.items() if each.patterns in matching]
         if not names:
             raise ModelError(f"{self.path} has a pre_tokenizer that matches none of the supported ones")
-        return min(
-            names, key=lambda name: RULES[name].ignore_merges != self.description["model"]["ignore_merges"]
-        )
+        ignore_merges = self.description["model"]["ignore_merges"]
+        return min(names, key=lambda name: RULES[name].ignore_merges != ignore_merges)
 
     def _sentence_pieces(self) -> tuple[dict[int, Token], dict[str, Value]]:
         self._check_normalizer(allowed=("Prepend", "Replace"))
@@ -113,9 +110,8 @@ class _TokenizerFiles:
         else:
             tokens, prefixed = _score_by_merges(self.description["model"]), True
         if self.tokenizer:
-            prefixed = self.tokenizer.token(self.tokenizer.encode("a", add_special=False)[0]).startswith(
-                SPACE
-            )
+            first = self.tokenizer.encode("a", add_special=False)[0]
+            prefixed = self.tokenizer.token(first).startswith(SPACE)
         if isinstance(stated := self.options.get("add_prefix_space"), bool):
             prefixed = stated
         return tokens, {"model": "llama", "pre": "default", "add_space_prefix": prefixed}
@@ -178,21 +174,18 @@ def _load_tokenizer(path: Path) -> TokenizerJson:
 
 
 def _score_by_merges(model: dict[str, Any]) -> dict[int, Token]:
-    """SentencePiece joins the best-scored pair first, so an earlier merge must score higher."""
+    """Derives scores from merge ranks. SentencePiece joins the highest-scoring pair first."""
     merges = model["merges"]
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-    return {
-        id: Token(
-            text,
-            TokenType.BYTE if _BYTE.fullmatch(text) else TokenType.NORMAL,
-            -float(ranks.get(text, len(merges))),
-        )
-        for text, id in model["vocab"].items()
-    }
+    tokens = {}
+    for text, id in model["vocab"].items():
+        type = TokenType.BYTE if _BYTE.fullmatch(text) else TokenType.NORMAL
+        tokens[id] = Token(text, type, -float(ranks.get(text, len(merges))))
+    return tokens
 
 
 def _read_sentencepiece(path: Path) -> tuple[dict[int, Token], bool]:
-    """The tokens, and whether a space is put before the text."""
+    """Returns the tokens, and whether a space is put before the text."""
     from sentencepiece import SentencePieceProcessor  # few checkpoints need it
 
     try:
@@ -205,12 +198,8 @@ def _read_sentencepiece(path: Path) -> tuple[dict[int, Token], bool]:
         TokenType.UNUSED: model.is_unused,
         TokenType.BYTE: model.is_byte,
     }
-    tokens = {
-        id: Token(
-            model.id_to_piece(id),
-            next((type for type, applies in tests.items() if applies(id)), TokenType.NORMAL),
-            model.get_score(id),
-        )
-        for id in range(model.vocab_size())
-    }
+    tokens = {}
+    for id in range(model.vocab_size()):
+        type = next((type for type, applies in tests.items() if applies(id)), TokenType.NORMAL)
+        tokens[id] = Token(model.id_to_piece(id), type, model.get_score(id))
     return tokens, model.encode("a", out_type=str)[0].startswith(SPACE)
