@@ -224,7 +224,7 @@ def test_damage_is_named(tmp_path, message):
     assert message in refusal(path)
 
 
-def test_a_large_file_does_not_license_a_large_header(tmp_path):
+def test_a_large_file_does_not_allow_a_large_header(tmp_path):
     path = tmp_path / "model.gguf"
     path.write_bytes(built([key("k", Value.ARRAY, array(Value.UINT8, 1 << 30))]))
     os.truncate(path, 1 << 31)

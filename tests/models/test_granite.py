@@ -1,4 +1,4 @@
-"""A trained model, as llama.cpp's own tools convert and quantise it. Run with `pytest -m granite -s`."""
+"""A trained model, as llama.cpp's own tools convert and quantize it. Run with `pytest -m granite -s`."""
 
 import inspect
 import re
@@ -21,7 +21,7 @@ TRIMMED_VOCABULARY = 2048
 
 
 def first_layer(out):
-    """Small enough to carry to a machine that has a card but no network."""
+    """Small enough to carry to a machine that has a GPU but no network."""
     whole = q4_k_m()
     keys = keys_of(whole)
     tokens = keys["tokenizer.ggml.tokens"][:TRIMMED_VOCABULARY]
@@ -63,17 +63,17 @@ def test_q4_k_m_agrees_with_llama_cpp(tmp_path):
         assert float(same_top) >= 92
 
 
-def test_one_layer_on_the_card_agrees_with_the_cpu():
+def test_one_layer_on_the_gpu_agrees_with_the_cpu():
     model = cached("granite-q4_k_m-layer.gguf", first_layer)
     if not torch.cuda.is_available():
-        pytest.skip(f"needs a card; copy {model} to the same place on a machine with one")
+        pytest.skip(f"needs a GPU; copy {model} to the same place on a machine with one")
     with (
         headrace.load(model, device="cpu", context=4096) as cpu,
-        headrace.load(model, device="cuda", context=4096) as card,
+        headrace.load(model, device="cuda", context=4096) as gpu,
     ):
         ids = cpu.tokenizer.encode(TEXT)
         for length in (20, 100, 4096):  # each kind of tile
-            right, ours = (engine.logits(ids[:length]).double().log_softmax(1) for engine in (cpu, card))
+            right, ours = (engine.logits(ids[:length]).double().log_softmax(1) for engine in (cpu, gpu))
             divergence = (right.exp() * (right - ours)).sum(1).mean().item()
             same_top = (right.argmax(1) == ours.argmax(1)).double().mean().item()
             print(f"{length} tokens: mean KLD {divergence:.1e}, same top token {same_top:.1%}")
@@ -91,6 +91,6 @@ def test_lookup_gives_the_plain_reply(task, copies):
             session.prefill(engine.template.encode(messages))
             replies.append(list(session.generate(160, temperature=0)))
             drafted, accepted = session.draft.drafted, session.draft.accepted
-    print(f"{task} {len(replies[0])} tokens, {drafted} guesses, {accepted} accepted")
+    print(f"{task} {len(replies[0])} tokens, {drafted} draft tokens, {accepted} accepted")
     assert replies[0] == replies[1]
     assert accepted > 0 or not copies

@@ -1,4 +1,4 @@
-"""Copies of a GGUF file that differ from it in a chosen way."""
+"""Reads a GGUF file's keys and tensors, and writes edited copies of it."""
 
 import gguf
 import numpy as np
@@ -20,7 +20,7 @@ def _listed(array):
 
 
 def values_of(model):
-    """Every tensor of weights as float32, by `gguf`'s decoders."""
+    """Returns every weight tensor as float32, dequantized by `gguf`."""
     with GgufFile(model) as file:
         return {
             name: np.array(gguf.dequantize(tensor.bytes, tensor.type)).reshape(tensor.shape)

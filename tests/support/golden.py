@@ -1,7 +1,7 @@
-"""Tiny models of the families that only llama.cpp converts, each with a prompt and both oracles' logits.
+"""Tiny models of the families that only llama.cpp converts, with both oracles' logits for a prompt.
 
-For DeepSeek-V4.1, which transformers lacks, a float64 reference stands in for it.
-They are made together, once, and kept. Reading them needs neither transformers nor llama.cpp.
+For DeepSeek-V4.1, which transformers lacks, a float64 reference takes its place.
+They are made together, once, and cached. Reading them needs neither transformers nor llama.cpp.
 """
 
 import fcntl
@@ -55,7 +55,7 @@ def golden(name):
 @cache
 def _folder():
     definition = b"".join(Path(__file__).with_name(name).read_bytes() for name in _DEFINED_BY)
-    folder = llama_cpp.CACHE / "specimens" / hashlib.sha256(definition).hexdigest()[:16]
+    folder = llama_cpp.CACHE / "golden" / hashlib.sha256(definition).hexdigest()[:16]
     if folder.exists():  # a copied cache may be read-only
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Makes specimens: a random transformers model, llama.cpp's conversion of it, and the logits of both."""
+"""Makes golden models: a random transformers model, llama.cpp's conversion of it, and the logits of both."""
 
 import copy
 import json
@@ -13,8 +13,8 @@ from headrace.formats.gguf_writer import write_gguf
 from support import deepseek41, llama_cpp
 from support.gguf_edit import keys_of, planned, rewrite, values_of
 from support.golden_variants import VARIANTS, VOCABULARY_SIZE
-from support.golden_weights import randomise
-from support.routing import clearing_ties
+from support.golden_weights import randomize
+from support.routing import avoiding_ties
 
 SCORED_POSITIONS = 200  # at the end of a prompt
 _NO_VISION = {
@@ -33,9 +33,9 @@ _DEEPSEEK_NAMES = {
 
 
 def make_golden_models(names, scratch):
-    """A new folder in `scratch`, with a .gguf and a .npz for each name."""
+    """Returns a new folder in `scratch`, with a .gguf and a .npz for each name."""
     llama_cpp.tool("llama-results")  # without it, skip before the work
-    folder = scratch / "specimens"
+    folder = scratch / "golden"
     folder.mkdir()
     if "deepseek41" in names:
         _make_deepseek41(folder)
@@ -47,14 +47,14 @@ def make_golden_models(names, scratch):
         experts = result.pop("experts", ())
         path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", _byte_tokenizer(), add=experts)
         if not VARIANTS[name].recent:
-            logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "twin.gguf"), result["prompt"])
+            logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "edited.gguf"), result["prompt"])
             result["by_llama_cpp"] = logits[-SCORED_POSITIONS:]
         np.savez(folder / f"{name}.npz", **result)
     return folder
 
 
 def random_model(variant):
-    import transformers  # takes seconds, and reading specimens must not need it
+    import transformers  # takes seconds, and reading golden models must not need it
 
     config = transformers.AutoConfig.for_model(variant.model_type, **copy.deepcopy(variant.settings))
     family = transformers.AutoModelForCausalLM
@@ -64,7 +64,7 @@ def random_model(variant):
             transformers.Glm5NextConfig(text_config=config, vision_config=_NO_VISION),
         )
     model = family.from_config(config, attn_implementation=variant.attention, experts_implementation="eager")
-    randomise(model, variant.gains)
+    randomize(model, variant.gains)
     return model.eval()
 
 
@@ -92,7 +92,7 @@ def _make_deepseek41(folder):
 def _run_and_save(variant, checkpoint):
     model = random_model(variant)
     ids = _prompt(variant)
-    with torch.no_grad(), clearing_ties(model, SCORED_POSITIONS):
+    with torch.no_grad(), avoiding_ties(model, SCORED_POSITIONS):
         logits = model(ids[None], use_cache=False).logits[0, -SCORED_POSITIONS:]
     model.save_pretrained(checkpoint)
     # Given a model type, the converter would have transformers fill in again what is left out here.
@@ -113,7 +113,7 @@ def _run_and_save(variant, checkpoint):
 
 
 def _set_experts_aside(checkpoint):
-    """This family's converter takes them only in four bits. It gets zeros, which these are to replace."""
+    """Swaps the experts for zeros, since this family's converter takes only 4-bit ones, and returns them."""
     from safetensors.torch import load_file, save_file
 
     tensors, stacks = load_file(checkpoint / "model.safetensors"), defaultdict(dict)
@@ -144,7 +144,7 @@ def _byte_tokenizer():
 
 
 def _for_llama_cpp(model, out):
-    """The same numbers, in a form that llama.cpp's build 9222 loads."""
+    """Rewrites a model in a form that llama.cpp's build 9222 loads."""
     keys, values = keys_of(model), values_of(model)
     architecture = keys["general.architecture"]
     if architecture == "deepseek2":  # it lets only models of certain depths leave this key out

@@ -1,4 +1,4 @@
-"""The specimens' configurations. Sizes differ wherever rows of whole blocks of 32 leave room."""
+"""The golden models' configurations. Sizes differ wherever rows of whole blocks of 32 leave room."""
 
 from dataclasses import dataclass, field
 
@@ -163,15 +163,11 @@ _DEEPSEEK_V2_LITE = {
 _GLM4_MOE_LITE = {**_LATENT, "qk_nope_head_dim": 64, "v_head_dim": 128}
 _LATENT_GAINS = {"q_b_proj.weight": 0.5, "q_proj.weight": 0.6, "embed_tokens.weight": 6}
 
-_MIXED_STREAMS = {
-    "hc_mult": 4,
-    "hc_sinkhorn_iters": 5,
-    "hc_eps": 1e-3,
-    "swiglu_limit": 10.0,
-}  # llama.cpp wants 4
+# llama.cpp wants 4 streams.
+_MHC = {"hc_mult": 4, "hc_sinkhorn_iters": 5, "hc_eps": 1e-3, "swiglu_limit": 10.0}
 _DEEPSEEK_V4 = {
     **{key: value for key, value in _COMMON.items() if key not in ("intermediate_size", "rope_parameters")},
-    **_MIXED_STREAMS,
+    **_MHC,
     **_SIGMOID_EXPERTS,
     "rope_theta": 700.0,
     "rope_scaling": {key: value for key, value in _YARN.items() if key != "rope_theta"},
@@ -203,7 +199,7 @@ _LIMITED_GAINS |= {"weights_proj.weight": 2}
 _GLM_INDEXER = {"index_n_heads": 12, "index_head_dim": 64, "index_topk": 24}
 _GLM5_NEXT = {
     **{key: value for key, value in _LATENT.items() if key != "rope_parameters"},
-    **_MIXED_STREAMS,
+    **_MHC,
     **_GLM_INDEXER,
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention", "indexed_attention", "indexed_attention", "linear_attention"],

@@ -1,4 +1,4 @@
-"""Random weights in which every tensor of a specimen matters. All are exact in bfloat16."""
+"""Random weights in which every tensor of a golden model matters. All are exact in bfloat16."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 _EXPERTS_STORED_TRANSPOSED = ("gpt_oss", "llama4_text")
 
 
-def randomise(model, gains):
+def randomize(model, gains):
     """`gains` multiplies the tensors whose names end with its keys."""
     generator = torch.Generator().manual_seed(0)
     transposed = model.config.model_type in _EXPERTS_STORED_TRANSPOSED

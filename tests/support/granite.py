@@ -1,4 +1,4 @@
-"""A trained model, as llama.cpp's own tools convert and quantise it, and a text for it to read."""
+"""A trained model, as llama.cpp's own tools convert and quantize it, and a text to score."""
 
 from pydoc_data.topics import topics
 
@@ -19,10 +19,10 @@ def cached(name, make):
 
 
 def q4_k_m():
-    def quantised(out):
+    def quantized(out):
         halves = llama_cpp.convert(snapshot_download(REPOSITORY), out.with_suffix(".f16"), "f16")
         llama_cpp.quantize(halves, out, "Q4_K_M")
         halves.unlink()
         return out
 
-    return cached("granite-q4_k_m.gguf", quantised)
+    return cached("granite-q4_k_m.gguf", quantized)

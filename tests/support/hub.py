@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on a local port."""
+"""A mock of the Hugging Face hub on a local port."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}  # of the one repository, by name
-        self.refusal = None  # a status and an error code to answer everything with
+        self.refusal = None  # a status and an error code for every request
         self.requests = 0
         self.downloads = []  # of whole files
         self.serves_ranges = True
@@ -31,31 +31,31 @@ class _Handler(BaseHTTPRequestHandler):
         name = path.partition("/resolve/")[2].partition("/")[2]
         if hub.refusal or f"/{REPOSITORY}/" not in f"{path}/":
             status, code = hub.refusal or (404, "RepoNotFound")
-            self.answer(status, b"", {"X-Error-Code": code})
+            self.respond(status, b"", {"X-Error-Code": code})
         elif path.startswith("/api/"):
             listing = {
                 "id": REPOSITORY,
                 "sha": COMMIT,
                 "siblings": [{"rfilename": file} for file in hub.files],
             }
-            self.answer(200, json.dumps(listing).encode(), {})
+            self.respond(200, json.dumps(listing).encode(), {})
         elif name in hub.files and hub.serves_ranges and (asked := self.headers["Range"]):
             first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", asked).groups())
             part, size = hub.files[name][first : last + 1], len(hub.files[name])
             hub.range_bytes += len(part)
-            self.answer(206, part, {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{size}"})
+            self.respond(206, part, {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{size}"})
         elif name in hub.files:
             if self.command == "GET":
                 hub.downloads.append(name)
             body = hub.files[name]
-            self.answer(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()})
+            self.respond(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()})
         else:
-            self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+            self.respond(404, b"", {"X-Error-Code": "EntryNotFound"})
 
     def do_HEAD(self):
         self.do_GET()
 
-    def answer(self, status, body, headers):
+    def respond(self, status, body, headers):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)

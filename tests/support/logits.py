@@ -1,4 +1,4 @@
-"""How far apart two right answers may be.
+"""Compares logits, within what rounding can explain.
 
 Independent roundings add in quadrature, and a tiny model's layers enlarge them by less than `GAIN`.
 """
@@ -13,7 +13,7 @@ GAIN = 3
 LAYERS = 3  # in the deepest tiny model
 FLOAT16, BFLOAT16 = 2.0**-11, 2.0**-8  # the most that one rounding changes a value, relatively
 
-# A layer's roundings. A CPU rounds only keys and values. A card rounds both operands of every product too,
+# A layer's roundings. A CPU rounds only keys and values. A GPU rounds both operands of every GEMM too,
 # the feed-forward network's hidden values, last matrix and output to bfloat16, and the rest to float16.
 ROUNDINGS = {"cpu": [FLOAT16] * 2, "cuda": [FLOAT16] * 16 + [BFLOAT16] * 3}
 
@@ -23,7 +23,7 @@ def tolerance(device):
 
 
 def error(ours, right):
-    """Relative to the size of the right logits, at the worst position."""
+    """Returns the relative error at the worst position."""
     ours, right = torch.as_tensor(ours), torch.as_tensor(right)
     assert ours.shape == right.shape
     return ((ours - right).norm(dim=-1) / right.norm(dim=-1)).max().item()
@@ -35,7 +35,7 @@ def logits_of(model, device, ids, **options):
 
 
 def error_in_chunks(engine, ids, sizes, right):
-    """Of the logits after each piece, against those of the whole prompt."""
+    """Prefills in chunks of `sizes`, and returns the error of the logits after each chunk."""
     ends = list(accumulate(sizes))
     with engine.session() as session:
         last = [session.prefill(ids[end - size : end]) for size, end in zip(sizes, ends, strict=True)]

@@ -249,6 +249,6 @@ class TinyModels:
         return path
 
     def logits(self, name, ids):
-        """By transformers: float32 [len(ids), vocabulary]."""
+        """Returns transformers' logits: float32 [len(ids), vocabulary]."""
         with torch.no_grad():
             return self.model(name)(torch.tensor([ids])).logits[0]

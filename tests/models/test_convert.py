@@ -29,7 +29,6 @@ from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES
 from headrace.formats.gguf import GgufFile
 from headrace.formats.types import Type
 from headrace.models.convert import converter
-from headrace.models.convert import tensors as weights
 from headrace.models.convert.config import Config
 from headrace.models.convert.converter import convert
 from headrace.models.convert.vocabulary import PROBE, vocabulary_keys
@@ -134,7 +133,7 @@ def by_llama_cpp(granite, tmp_path_factory):
 def assert_same_keys(ours, theirs):
     """Ours may add keys that spell out a default. Names and labels are not compared."""
     if theirs["tokenizer.ggml.model"] == "gpt2":
-        # llama.cpp's hash of one sample takes Granite's rule for Refact's, which cuts "  1" differently.
+        # llama.cpp's hash of one sample takes Granite's rule for Refact's, which splits "  1" differently.
         assert (ours["tokenizer.ggml.pre"], theirs.pop("tokenizer.ggml.pre")) == ("gpt-2", "refact")
         theirs.pop("tokenizer.ggml.add_space_prefix", None)  # means nothing to byte pairs
         theirs.pop("tokenizer.ggml.clean_spaces")  # would drop spaces from the model's output
@@ -145,7 +144,7 @@ def assert_same_keys(ours, theirs):
 
 @pytest.mark.parametrize("name", STORED_AS)
 def test_matches_llama_cpps_converter(by_llama_cpp, name, monkeypatch):
-    monkeypatch.setattr(weights, "PIECE_VALUES", 5000)  # so that tensors take several pieces
+    monkeypatch.setattr("headrace.models.convert.tensors.CHUNK_VALUES", 5000)  # several chunks per tensor
     monkeypatch.setattr(converter, "TASK_VALUES", 2048)
     ours, theirs = converted(by_llama_cpp / name, Type.Q8_0), by_llama_cpp / f"{name}.gguf"
     assert_same_keys(keys_of(ours), keys_of(theirs))
@@ -178,9 +177,9 @@ def test_token_ids_are_sentencepieces(editable):
     assert llama_cpp.tokenize(converted(folder, Type.Q8_0), TEXT) == expected
 
 
-def test_the_probe_tells_all_rules_apart():
-    cuts = {rule.patterns: tuple(split_words(PROBE, rule.patterns)) for rule in RULES.values()}
-    assert len(set(cuts.values())) == len(cuts)
+def test_the_probe_tells_all_pre_tokenizers_apart():
+    splits = {rule.patterns: tuple(split_words(PROBE, rule.patterns)) for rule in RULES.values()}
+    assert len(set(splits.values())) == len(splits)
 
 
 GPT4O_WORDS = (
@@ -202,7 +201,7 @@ TEKKEN_WORDS = GPT4O_WORDS.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace(
         ("gpt-2", pre_tokenizers.ByteLevel(add_prefix_space=False), False),
     ],
 )
-def test_the_pre_tokenizer_is_recognised(editable, name, pre_tokenizer, ignore_merges):
+def test_the_pre_tokenizer_is_recognized(editable, name, pre_tokenizer, ignore_merges):
     folder = editable()
     save_tokenizer(folder, *byte_pairs(pre_tokenizer, ignore_merges))
     assert vocabulary_keys(Config(folder / CONFIG))["tokenizer.ggml.pre"] == name

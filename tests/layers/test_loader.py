@@ -55,5 +55,5 @@ def test_a_fault_is_named(tiny_gguf, tmp_path, message):
 
 def test_harmless_keys_are_ignored(tiny_gguf, tmp_path):
     keys = {"quantize.imatrix.file": "a.dat", "qwen3moe.expert_gating_func": 1, "general.alignment": 128}
-    model = rewrite(tiny_gguf, tmp_path / "labelled.gguf", keys=keys)
+    model = rewrite(tiny_gguf, tmp_path / "labeled.gguf", keys=keys)
     assert torch.equal(logits_of(model, "cpu", [5, 6, 7]), logits_of(tiny_gguf, "cpu", [5, 6, 7]))

@@ -60,12 +60,14 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny.checkpoint("granitemoe"), tmp_path / "granite")
 
 
-def offer(hub, names):
+def serve_files(hub, names):
     hub.files = {name: name.encode() for name in names}
 
 
-def offer_checkpoint(hub, folder):
-    offer(hub, ["README.md", "pytorch_model.bin", "original/model.safetensors", "consolidated.safetensors"])
+def serve_checkpoint(hub, folder):
+    serve_files(
+        hub, ["README.md", "pytorch_model.bin", "original/model.safetensors", "consolidated.safetensors"]
+    )
     hub.files |= {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
@@ -198,7 +200,7 @@ def test_a_cache_that_cannot_be_written(folder, home):
     ],
 )
 def test_the_quant_is_downloaded_once(hub, tag, wanted):
-    offer(hub, QUANTS)
+    serve_files(hub, QUANTS)
     reports = []
     path = resolve(REPOSITORY + tag, lambda *report: reports.append(report))
     assert path.read_text() == wanted[0]
@@ -211,14 +213,14 @@ def test_the_quant_is_downloaded_once(hub, tag, wanted):
 
 
 def test_another_cached_quant_is_not_the_default(hub):
-    offer(hub, QUANTS)
+    serve_files(hub, QUANTS)
     resolve(f"{REPOSITORY}:Q8_0")
     assert resolve(REPOSITORY).name == "m-Q4_K_M.gguf"
 
 
 @pytest.mark.parametrize("names", [["only.gguf", "mmproj-Q8_0.gguf"], ["m-Q8_0.gguf", "m-F16.gguf"]])
 def test_a_repository_without_the_default_quant_works_offline(hub, monkeypatch, names):
-    offer(hub, names)
+    serve_files(hub, names)
     path = resolve(REPOSITORY)
     assert path.name == names[0]
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -226,8 +228,8 @@ def test_a_repository_without_the_default_quant_works_offline(hub, monkeypatch, 
 
 
 @pytest.mark.parametrize("quant", ["Q4_K", "F32", "Q2_K"])
-def test_an_absent_quant_lists_the_choices(hub, quant):
-    offer(hub, QUANTS)
+def test_a_missing_quant_lists_the_choices(hub, quant):
+    serve_files(hub, QUANTS)
     with pytest.raises(ModelError, match=rf"no {quant} file.*m-Q8_0\.gguf") as caught:
         resolve(f"{REPOSITORY}:{quant}")
     assert "mmproj" not in str(caught.value)
@@ -235,7 +237,7 @@ def test_an_absent_quant_lists_the_choices(hub, quant):
 
 
 def test_an_interrupted_download_is_finished_later(hub):
-    offer(hub, QUANTS)
+    serve_files(hub, QUANTS)
     last = "m-Q6_K-00002-of-00002.gguf"
     with pytest.raises(KeyboardInterrupt):
         resolve(f"{REPOSITORY}:Q6_K", cancel_at(f"Downloading {last}"))
@@ -245,7 +247,7 @@ def test_an_interrupted_download_is_finished_later(hub):
 def test_a_sharded_checkpoint_on_the_hub(hub, tiny, folder):
     (folder / "model.safetensors").unlink()
     tiny.model("granitemoe").save_pretrained(folder, max_shard_size="600KB")
-    offer_checkpoint(hub, folder)
+    serve_checkpoint(hub, folder)
     with pytest.raises(KeyboardInterrupt):
         resolve(REPOSITORY, cancel_at(f"Downloading {max(folder.glob('*.safetensors')).name}"))
     path = resolve(REPOSITORY)
@@ -271,7 +273,7 @@ def test_a_sharded_checkpoint_on_the_hub(hub, tiny, folder):
     ],
 )
 def test_an_unsupported_checkpoint_is_refused_before_its_weights(hub, folder, name, contents, message):
-    offer_checkpoint(hub, folder)
+    serve_checkpoint(hub, folder)
     hub.files[name] = contents
     with pytest.raises(ModelError, match=message):
         resolve(REPOSITORY)
@@ -288,7 +290,7 @@ def test_an_unsupported_checkpoint_is_refused_before_its_weights(hub, folder, na
     ],
 )
 def test_refusals_by_the_hub(hub, refusal, message):
-    offer(hub, ["config.json", "pytorch_model.bin"])
+    serve_files(hub, ["config.json", "pytorch_model.bin"])
     hub.refusal = refusal
     with pytest.raises(ModelError, match=f"^{REPOSITORY} .*{message}"):
         resolve(REPOSITORY)
@@ -321,7 +323,7 @@ def shards(hub, tmp_path):
     return paths
 
 
-def test_an_outline_of_a_hub_model_takes_only_the_headers(hub, shards):
+def test_resolve_header_fetches_only_the_headers(hub, shards):
     with resolve_header(REPOSITORY) as remote, GgufFile(shards[0]) as local:
         assert tensors_of(remote) == tensors_of(local)
         assert remote.metadata.texts("words") == local.metadata.texts("words")
@@ -338,7 +340,7 @@ def test_an_outline_of_a_hub_model_takes_only_the_headers(hub, shards):
         (1, None, "HTTP 404"),
     ],
 )
-def test_an_outline_names_a_damaged_shard(hub, shards, shard, change, message):
+def test_resolve_header_names_a_damaged_shard(hub, shards, shard, change, message):
     data = hub.files.pop(name := list(hub.files)[shard])
     if change:
         hub.files[name] = change(data)
@@ -346,16 +348,16 @@ def test_an_outline_names_a_damaged_shard(hub, shards, shard, change, message):
         resolve_header(REPOSITORY)
 
 
-def test_an_outline_does_not_take_a_whole_file_from_a_hub_without_ranges(hub):
-    offer(hub, QUANTS)
+def test_resolve_header_does_not_fetch_a_whole_file_from_a_hub_without_ranges(hub):
+    serve_files(hub, QUANTS)
     hub.serves_ranges = False
     with pytest.raises(ModelError, match=r"does not serve parts of m-Q4_K_M\.gguf"):
         resolve_header(REPOSITORY)
 
 
-def test_an_outline_of_a_checkpoint_is_what_converting_it_gives(hub, folder, home):
-    offer_checkpoint(hub, folder)
-    outlines = [tensors_of(resolve_header(name)) for name in (REPOSITORY, str(folder))]
+def test_the_header_of_a_checkpoint_is_what_converting_it_gives(hub, folder, home):
+    serve_checkpoint(hub, folder)
+    headers = [tensors_of(resolve_header(name)) for name in (REPOSITORY, str(folder))]
     assert (hub.downloads, converted_files(home)) == (["config.json"], [])
     with GgufFile(resolve(folder)) as file:
-        assert outlines == [tensors_of(file)] * 2
+        assert headers == [tensors_of(file)] * 2

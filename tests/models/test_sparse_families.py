@@ -1,4 +1,4 @@
-"""What the families with sparse attention need beyond the tests of every specimen."""
+"""What the families with sparse attention need beyond the tests in test_logits.py."""
 
 import struct
 from contextlib import suppress
@@ -43,7 +43,7 @@ def test_dense_attention_would_be_wrong(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", RECENT)
-def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, device):
+def test_sequences_share_a_batch_and_rewind_to_the_middle_of_a_block(name, device):
     model = golden(name)
     prompt, right = model.prompt, model.by_transformers
     with load_with(model.path, device, 99, slots=2) as engine:
@@ -56,7 +56,7 @@ def test_sequences_share_a_pass_and_go_back_to_the_middle_of_a_block(name, devic
 
 
 @pytest.mark.parametrize("name", RECENT)
-def test_a_state_goes_on_after_a_slot_file(name):
+def test_a_sequence_continues_from_a_slot_file(name):
     model = golden(name)
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
         codec, pool = SlotCodec(engine.model), engine.kv_cache
@@ -68,16 +68,16 @@ def test_a_state_goes_on_after_a_slot_file(name):
         assert error(session.prefill(model.prompt[101:131]), model.by_transformers[130]) < tolerance("cpu")
 
 
-def test_ignoring_the_shortlist_would_be_wrong(tmp_path):
+def test_ignoring_the_candidate_blocks_would_be_wrong(tmp_path):
     model, key = golden("deepseek41"), "deepseek41.attention.indexer.candidate_source_layer"
-    with load_with(rewrite(model.path, tmp_path / "twin.gguf", {key: None}), "cpu", 99) as engine:
+    with load_with(rewrite(model.path, tmp_path / "edited.gguf", {key: None}), "cpu", 99) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) > 10 * tolerance("cpu")
 
 
-def test_a_layer_that_reuses_a_choice_may_have_an_indexer_of_its_own(tmp_path):
+def test_a_layer_that_reuses_a_selection_may_have_an_indexer_of_its_own(tmp_path):
     model = golden("glm-dsa")
     spare = planned("blk.1.indexer.proj.weight", values_of(model.path)["blk.0.indexer.proj.weight"])
-    with load_with(rewrite(model.path, tmp_path / "twin.gguf", add=[spare]), "cpu", 99) as engine:
+    with load_with(rewrite(model.path, tmp_path / "edited.gguf", add=[spare]), "cpu", 99) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) < tolerance("cpu")
 
 
@@ -98,10 +98,10 @@ def test_a_damaged_file_of_compressed_history_never_crashes():
             codec.decode(np.frombuffer(data.replace(header, header[::-1]), np.uint8), "the file")
 
 
-def test_a_draft_block_that_is_counted_but_absent_takes_no_layer_away(tmp_path):
+def test_an_mtp_layer_that_is_declared_but_missing_takes_no_layer_away(tmp_path):
     model = golden("deepseek4")
-    twin = rewrite(model.path, tmp_path / "twin.gguf", {"deepseek4.nextn_predict_layers": 1})
-    with load_with(twin, "cpu", 99) as engine:
+    edited = rewrite(model.path, tmp_path / "edited.gguf", {"deepseek4.nextn_predict_layers": 1})
+    with load_with(edited, "cpu", 99) as engine:
         assert error(engine.logits(model.prompt[:9]), model.by_transformers[:9]) < tolerance("cpu")
 
 
@@ -109,11 +109,11 @@ def test_a_table_that_routes_to_no_expert_is_refused(tmp_path):
     table = np.full((264, 3), 7, np.int32)
     tensor = PlannedTensor("blk.0.ffn_gate_tid2eid.weight", table.shape, Type.I32, lambda: [table])
     with pytest.raises(ModelError, match="weight names an expert that is not among the 7"):
-        headrace.load(rewrite(golden("deepseek4").path, tmp_path / "twin.gguf", add=[tensor]), device="cpu")
+        headrace.load(rewrite(golden("deepseek4").path, tmp_path / "edited.gguf", add=[tensor]), device="cpu")
 
 
 @pytest.mark.parametrize("name", ["qwen4exp", "glm-dsa"])
-def test_a_quantised_cache_is_read_where_it_is_listed(name, device):
+def test_sparse_attention_reads_a_quantized_cache(name, device):
     model = golden(name)
     with headrace.load(
         model.path, device=device, context=256, cache_type_k="q8_0", cache_type_v="q8_0"
@@ -122,7 +122,7 @@ def test_a_quantised_cache_is_read_where_it_is_listed(name, device):
 
 
 @pytest.mark.parametrize("most", [50, 9999], ids=["by threads", "alone"])
-def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tmp_path, monkeypatch):
+def test_a_scaled_ngram_table_and_unfused_projections(most, tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "MOST_ROWS_READ", most)
     model = golden("qwen4exp")
     values = values_of(model.path)
@@ -134,7 +134,7 @@ def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tm
         *(planned(name.replace("_down", ""), values[name][-3:]) for name in merged),
     ]
     with load_with(
-        rewrite(model.path, tmp_path / "twin.gguf", add=tensors, drop=merged), "cpu", 99
+        rewrite(model.path, tmp_path / "edited.gguf", add=tensors, drop=merged), "cpu", 99
     ) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) < tolerance("cpu")
 
@@ -154,26 +154,26 @@ def test_a_quantised_table_of_ngrams_with_a_scale_and_projections_apart(most, tm
         ("ple.head_offsets", [np.uint64(2**64 - 1)] * 6, "outside"),
         ("deepseek4:attention.compress_ratios", [0, 4, 64], "compressed by 64"),
         ("deepseek4:attention.output_group_count", 4, "6 heads of 128 in 4 groups"),
-        ("deepseek4:hyper_connection.sinkhorn_iterations", 999, "balanced 999 times"),
+        ("deepseek4:hyper_connection.sinkhorn_iterations", 999, "999 Sinkhorn iterations"),
         ("deepseek4:rope.scaling.attn_factor", 1.5, "attn_factor is not implemented"),
         ("deepseek41:attention.compress_ratios", [0, 2, 2, 1, 4], "compressed by 4"),
         ("deepseek41:attention.compress_ratios", [0, 2, 1, 1, 1], "entries of 1 tokens for layer 2"),
         ("deepseek41:attention.indexer.source_layers", [3, 4], "entries of 2 tokens for layer 1"),
-        ("deepseek41:attention.indexer.candidate_source_layer", 2, "layer 2 makes no shortlist"),
-        ("deepseek41:attention.indexer.candidate_top_k_blocks", 3, "10 entries cannot be chosen from 3"),
+        ("deepseek41:attention.indexer.candidate_source_layer", 2, "layer 2 selects no candidates"),
+        ("deepseek41:attention.indexer.candidate_top_k_blocks", 3, "10 entries cannot be selected from 3"),
         ("deepseek41:engram.pad_token_id", 264, "padded with token 264"),
         ("deepseek41:engram.token_map", [0, 1], "token_map must list 264 "),
         ("deepseek41:ple.layers", [3, 1], "not its own in order"),
         ("glm5-next:kda.gate_lower_bound", None, "gate_lower_bound is -inf"),
         ("glm5-next:kda.head_dim", 48, "heads have 48 values"),
-        ("glm5-next:attention.indexer.kpool_select_tail", False, "sees the unfinished block"),
+        ("glm5-next:attention.indexer.kpool_select_tail", False, "select the unfinished block"),
         ("glm5-next:rope.dimension_count", 32, "rotated keys"),
         ("glm-dsa:attention.indexer.types", [False, True, True], "layer 0 is to reuse"),
         ("deepseek4:swiglu_clamp_shexp", [10.0, 7.0, 10.0], "limited to 7"),
     ],
 )
-def test_settings_that_make_no_sense_are_refused(key, value, message, tmp_path):
+def test_invalid_hyperparameters_are_refused(key, value, message, tmp_path):
     name, key = key.split(":") if ":" in key else ("qwen4exp", key)
-    twin = rewrite(golden(name).path, tmp_path / "twin.gguf", {f"{name}.{key}": value})
+    edited = rewrite(golden(name).path, tmp_path / "edited.gguf", {f"{name}.{key}": value})
     with pytest.raises(ModelError, match=message):
-        headrace.load(twin, device="cpu")
+        headrace.load(edited, device="cpu")

@@ -13,11 +13,11 @@ from headrace.models import deepseek2
 
 
 @pytest.fixture
-def same(tmp_path, device):
+def assert_same_logits(tmp_path, device):
     def check(name, **changes):
         model = golden(name)
-        twin = rewrite(model.path, tmp_path / "twin.gguf", **changes)
-        assert error(logits_of(twin, device, model.prompt), model.by_llama_cpp) < tolerance(device)
+        edited = rewrite(model.path, tmp_path / "edited.gguf", **changes)
+        assert error(logits_of(edited, device, model.prompt), model.by_llama_cpp) < tolerance(device)
 
     return check
 
@@ -45,11 +45,11 @@ def joined(values, fused, parts, axis):
         ("gemma4", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
     ],
 )
-def test_fused_tensors(same, name, fused, parts):
-    same(name, **joined(values_of(golden(name).path), fused, parts, axis=-2))
+def test_fused_tensors(assert_same_logits, name, fused, parts):
+    assert_same_logits(name, **joined(values_of(golden(name).path), fused, parts, axis=-2))
 
 
-def test_early_qwen3next_files_keep_all_inputs_by_key_head(same):
+def test_early_qwen3next_files_group_all_inputs_by_key_head(assert_same_logits):
     path = golden("qwen3next").path
     values, keys, add, drop = values_of(path), keys_of(path), [], []
     heads, size = keys["qwen3next.ssm.group_count"], keys["qwen3next.ssm.state_size"]
@@ -59,17 +59,19 @@ def test_early_qwen3next_files_keep_all_inputs_by_key_head(same):
         by_head = np.concatenate([part.reshape(heads, -1, part.shape[1]) for part in parts], 1)
         add.append(planned(gate.replace("attn_gate", "ssm_in"), np.concatenate(by_head)))
         drop += [qkv, gate]
-    same("qwen3next", add=add, drop=drop)
+    assert_same_logits("qwen3next", add=add, drop=drop)
 
 
 @pytest.mark.parametrize("present", [True, False])
-def test_a_block_for_drafting_is_skipped(same, present):
+def test_an_mtp_layer_is_skipped(assert_same_logits, present):
     layers = golden("qwen35moe").layers
     keys = {"qwen35moe.block_count": layers + 1, "qwen35moe.nextn_predict_layers": 1}
-    same("qwen35moe", keys=keys, add=[planned(f"blk.{layers}.nextn.enorm.weight", np.ones(8, "f"))] * present)
+    assert_same_logits(
+        "qwen35moe", keys=keys, add=[planned(f"blk.{layers}.nextn.enorm.weight", np.ones(8, "f"))] * present
+    )
 
 
-def test_ollamas_qwen35(same):
+def test_ollamas_qwen35(assert_same_logits):
     path = golden("qwen35moe").path
     values, keys = values_of(path), keys_of(path)
     heads, recurrent = keys["qwen35moe.attention.head_count_kv"], keys["qwen35moe.attention.recurrent_layers"]
@@ -80,7 +82,7 @@ def test_ollamas_qwen35(same):
         "qwen35moe.ssm.v_head_reordered": True,
     }
     add = [planned(name.removesuffix(".bias"), values[name]) for name in biases]
-    same(
+    assert_same_logits(
         "qwen35moe",
         keys=changes,
         add=[*add, planned("v.blk.0.attn_q.weight", np.ones((8, 8), "f"))],
@@ -88,7 +90,7 @@ def test_ollamas_qwen35(same):
     )
 
 
-def test_scales_beside_the_matrices_as_in_nvfp4_files(same):
+def test_scales_beside_the_matrices_as_in_nvfp4_files(assert_same_logits):
     add, random = [], np.random.default_rng(0)
     for name, values in values_of(golden("gpt-oss").path).items():
         if name.endswith(".weight") and values.ndim > 1 and "token_embd" not in name:
@@ -97,7 +99,7 @@ def test_scales_beside_the_matrices_as_in_nvfp4_files(same):
             add += [
                 planned(name.replace("weight", part), scale) for part in ("scale", "input_scale", "k_scale")
             ]
-    same("gpt-oss", add=add)
+    assert_same_logits("gpt-oss", add=add)
 
 
 def test_an_early_glm_flash_file_routes_by_sigmoid(tmp_path, monkeypatch):
@@ -114,10 +116,10 @@ def test_an_early_glm_flash_file_routes_by_sigmoid(tmp_path, monkeypatch):
         for name, value in last.items()
     ]
     keys = {"deepseek2.block_count": 47, "deepseek2.expert_gating_func": None}
-    twin, right = rewrite(model.path, tmp_path / "twin.gguf", keys, idle), model.by_llama_cpp[:20]
-    assert error(logits_of(twin, "cpu", model.prompt[:20]), right) > 10 * tolerance("cpu")
+    edited, right = rewrite(model.path, tmp_path / "edited.gguf", keys, idle), model.by_llama_cpp[:20]
+    assert error(logits_of(edited, "cpu", model.prompt[:20]), right) > 10 * tolerance("cpu")
     monkeypatch.setattr(deepseek2, "GLM_FLASH_VOCABULARY", len(values["token_embd.weight"]))
-    assert error(logits_of(twin, "cpu", model.prompt[:20]), right) < tolerance("cpu")
+    assert error(logits_of(edited, "cpu", model.prompt[:20]), right) < tolerance("cpu")
 
 
 def test_yarn_without_rounding_has_the_frequencies_of_transformers(tmp_path):
@@ -135,13 +137,13 @@ def test_yarn_without_rounding_has_the_frequencies_of_transformers(tmp_path):
         "scaling.yarn_beta_slow": rope["beta_slow"],
         "scaling.yarn_truncate": rope["truncate"],
     }
-    twin = rewrite(
-        path, tmp_path / "twin.gguf", {f"gpt-oss.rope.{key}": value for key, value in settings.items()}
+    edited = rewrite(
+        path, tmp_path / "edited.gguf", {f"gpt-oss.rope.{key}": value for key, value in settings.items()}
     )
-    with headrace.load(twin, device="cpu", context=8) as engine:
+    with headrace.load(edited, device="cpu", context=8) as engine:
         ours = engine.model.layers[0].mixer.rope
         frequencies, gain = ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")
-        assert (ours.frequencies.read(), ours.gain) == (
+        assert (ours.frequencies.read(), ours.mscale) == (
             pytest.approx(frequencies.numpy(), 1e-5),
             pytest.approx(gain),
         )
@@ -150,8 +152,8 @@ def test_yarn_without_rounding_has_the_frequencies_of_transformers(tmp_path):
 def test_suppressed_tokens_are_never_generated(tmp_path):
     model = golden("gemma4")
     first, second = torch.tensor(model.by_transformers[-1]).topk(2).indices.tolist()
-    twin = rewrite(model.path, tmp_path / "twin.gguf", {"tokenizer.ggml.suppress_tokens": [first]})
-    with headrace.load(twin, device="cpu", context=256) as engine, engine.session() as session:
+    edited = rewrite(model.path, tmp_path / "edited.gguf", {"tokenizer.ggml.suppress_tokens": [first]})
+    with headrace.load(edited, device="cpu", context=256) as engine, engine.session() as session:
         session.prefill(model.prompt)
         assert list(session.generate(1, temperature=0)) == [second]
 
@@ -166,7 +168,7 @@ def test_suppressed_tokens_are_never_generated(tmp_path):
         ("glm4moe", "swiglu_clamp_exp", [0.0, 7.0, 7.0], "swiglu_clamp_exp"),
         ("gpt-oss", "rope.freq_base_swa", 1e4, "freq_base_swa"),
         ("qwen35moe", "ssm.v_head_reordered", False, "v_head_reordered = False"),
-        ("qwen35moe", "nextn_predict_layers", 3, "layers are for drafting"),
+        ("qwen35moe", "nextn_predict_layers", 3, "layers are MTP layers"),
         ("llama4", "expert_used_count", 2, "more than one expert"),
         ("gemma4", "attention.shared_kv_layers", 9, "no earlier layer"),
         ("gemma4", "attn_logit_softcapping", 50.0, "attn_logit_softcapping = 50"),
@@ -175,6 +177,8 @@ def test_suppressed_tokens_are_never_generated(tmp_path):
 )
 def test_a_feature_that_is_not_implemented_is_named(tmp_path, name, key, value, message):
     path = golden(name).path
-    twin = rewrite(path, tmp_path / "twin.gguf", {f"{keys_of(path)['general.architecture']}.{key}": value})
+    edited = rewrite(
+        path, tmp_path / "edited.gguf", {f"{keys_of(path)['general.architecture']}.{key}": value}
+    )
     with pytest.raises(ModelError, match=message):
-        headrace.load(twin, device="cpu")
+        headrace.load(edited, device="cpu")

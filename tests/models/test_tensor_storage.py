@@ -1,4 +1,4 @@
-"""Files that store one model in different ways give its logits."""
+"""Quant types, shards and fused tensors: every way of storing a model gives its logits."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ IDS = list(range(3, 450, 11))
 @pytest.fixture(scope="module")
 def wide(tiny, tmp_path_factory):
     """Every token uses every expert, so no rounding can change the routing."""
-    out = tmp_path_factory.mktemp("twins") / "wide.gguf"
+    out = tmp_path_factory.mktemp("storage") / "wide.gguf"
     return rewrite(tiny.gguf("qwen3moe-wide"), out, keys={"qwen3moe.expert_used_count": 8})
 
 
@@ -28,8 +28,8 @@ def types_in(model):
         return {name: tensor.type for name, tensor in file.tensors.items()}
 
 
-def assert_matches_dequantised(model, device):
-    right = logits_of(dequantized(model, model.with_name("dequantised.gguf")), "cpu", IDS)
+def assert_matches_dequantized(model, device):
+    right = logits_of(dequantized(model, model.with_name("dequantized.gguf")), "cpu", IDS)
     with headrace.load(model, device=device, context=256) as engine:
         assert error(engine.logits(IDS), right) < tolerance(device)
         with engine.session() as session:
@@ -40,28 +40,28 @@ def assert_matches_dequantised(model, device):
 @pytest.mark.parametrize("type", [Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0], ids=lambda type: type.name)
 def test_types_that_gguf_makes(wide, tmp_path, device, type):
     matrices = [planned(name, values, type) for name, values in values_of(wide).items() if values.ndim > 1]
-    assert_matches_dequantised(rewrite(wide, tmp_path / "twin.gguf", add=matrices), device)
+    assert_matches_dequantized(rewrite(wide, tmp_path / "edited.gguf", add=matrices), device)
 
 
 @pytest.mark.parametrize(
     "type", [Type.Q2_K, Type.Q4_K, Type.Q6_K, Type.IQ3_S, Type.IQ4_XS], ids=lambda type: type.name
 )
 def test_types_that_llama_cpp_makes(wide, tmp_path, device, type):
-    model = llama_cpp.quantize(wide, tmp_path / "twin.gguf", type.name, "--pure")
+    model = llama_cpp.quantize(wide, tmp_path / "edited.gguf", type.name, "--pure")
     assert set(types_in(model).values()) == {Type.F32, type}
-    assert_matches_dequantised(model, device)
+    assert_matches_dequantized(model, device)
 
 
-def test_products_in_int8(wide, tmp_path, device, monkeypatch):
-    """Each product rounds both operands to 127 steps of a group's largest, about 2.8 times their spread."""
+def test_int8_gemm(wide, tmp_path, device, monkeypatch):
+    """Each GEMM quantizes both operands to 127 steps of a group's maximum, about 2.8 standard deviations."""
     monkeypatch.setattr("headrace.layers.ops.SMALL_MATRIX_ROWS", 0)
     matrices = [
         planned(name, values, Type.Q4_0)
         for name, values in values_of(wide).items()
         if "_inp" not in name and values.ndim > 1
     ]
-    model, ids = rewrite(wide, tmp_path / "twin.gguf", add=matrices), random_ids(130)
-    right = logits_of(dequantized(model, tmp_path / "dequantised.gguf"), "cpu", ids)
+    model, ids = rewrite(wide, tmp_path / "edited.gguf", add=matrices), random_ids(130)
+    right = logits_of(dequantized(model, tmp_path / "dequantized.gguf"), "cpu", ids)
     ours = error(logits_of(model, device, ids, products="int8"), right)
     assert tolerance("cpu") < ours < GAIN * (LAYERS * 14) ** 0.5 * 2.8 / 127 / 12**0.5
 
@@ -77,15 +77,15 @@ def test_each_expert_matrix_of_each_layer_in_its_own_type(wide, tmp_path, device
     }
     values = values_of(wide)
     matrices = [planned(name, values[name], type) for name, type in wanted.items()]
-    assert_matches_dequantised(rewrite(wide, tmp_path / "twin.gguf", add=matrices), device)
+    assert_matches_dequantized(rewrite(wide, tmp_path / "edited.gguf", add=matrices), device)
 
 
 def test_k_types_mixed_with_a_type_of_smaller_blocks(wide, tmp_path, device):
     flags = ["--tensor-type", "ffn_up_exps=q5_k", "--tensor-type", "ffn_down_exps=q8_0"]
-    model = llama_cpp.quantize(wide, tmp_path / "twin.gguf", "Q4_K_M", *flags)
+    model = llama_cpp.quantize(wide, tmp_path / "edited.gguf", "Q4_K_M", *flags)
     types = [types_in(model)[f"blk.0.ffn_{role}_exps.weight"] for role in ("gate", "up", "down")]
     assert types == [Type.Q4_K, Type.Q5_K, Type.Q8_0]
-    assert_matches_dequantised(model, device)
+    assert_matches_dequantized(model, device)
 
 
 def test_three_shards_with_no_tensors_in_the_first(tiny_gguf, tmp_path, device):
@@ -119,14 +119,14 @@ def test_fused_tensors(tiny, tmp_path, device, name, fused, parts):
         add.append(planned(first.replace(parts[0], fused), joined))
         drop += names
     assert add
-    model, ids = rewrite(tiny.gguf(name), tmp_path / "twin.gguf", add=add, drop=drop), tiny.prompt(name)
+    model, ids = rewrite(tiny.gguf(name), tmp_path / "edited.gguf", add=add, drop=drop), tiny.prompt(name)
     assert error(logits_of(model, device, ids), tiny.logits(name, ids)) < tolerance(device)
 
 
 def test_fewer_experts_are_as_if_the_file_asked_for_them(tiny_gguf, tmp_path):
-    twin = rewrite(tiny_gguf, tmp_path / "two.gguf", keys={"qwen3moe.expert_used_count": 2})
+    edited = rewrite(tiny_gguf, tmp_path / "two.gguf", keys={"qwen3moe.expert_used_count": 2})
     fewer = logits_of(tiny_gguf, "cpu", IDS, experts_used=2)
-    assert torch.equal(fewer, logits_of(twin, "cpu", IDS))
+    assert torch.equal(fewer, logits_of(edited, "cpu", IDS))
     assert error(fewer, logits_of(tiny_gguf, "cpu", IDS)) > tolerance("cpu")
 
 

@@ -10,7 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.kernels.backend import open_backend
 from headrace.kernels.operands import KVTensor
 
-# Rounding to 127 steps of a run's largest value, which for normal values is about 2.3 times their spread.
+# Rounding to 127 steps of a block's maximum, which for normal values is about 2.3 standard deviations.
 Q8_0 = 2.3 / 127 / 12**0.5
 BOTH = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
 
@@ -25,21 +25,20 @@ def test_logits_stay_within_the_rounding(name, flags, device):
     model = golden(name)
     with headrace.load(model.path, device=device, context=256, **flags) as engine:
         assert error(engine.logits(model.prompt), model.by_transformers) < q8_tolerance(device)
-        assert error_in_chunks(engine, model.prompt, [30, 1, 1, 80], model.by_transformers) < q8_tolerance(
-            device
-        )
+        chunked = error_in_chunks(engine, model.prompt, [30, 1, 1, 80], model.by_transformers)
+        assert chunked < q8_tolerance(device)
 
 
-def test_cells_hold_the_bytes_of_q8_0(triton_backend):
+def test_kv_entries_hold_the_bytes_of_q8_0(triton_backend):
     x = torch.randn(5, 2, 64, generator=torch.Generator().manual_seed(0)).half()
     x[0, 0, :32] = torch.arange(32) - 15.5  # ties, once the largest value makes the scale 1
     x[0, 0, 0] = 127
     right = gguf.quantize(x.float().numpy(), gguf.GGMLQuantizationType.Q8_0).reshape(-1, 34)
     for backend in (triton_backend, open_backend("cpu")):
         inputs = x.to(backend.device)
-        cells = KVTensor(torch.empty_like(inputs, dtype=torch.int8), inputs.new_empty(5, 2, 2))
-        backend.kernels.store_kv(inputs, torch.arange(5, device=backend.device), cells)
-        parts = [part.cpu().numpy().view(np.uint8).reshape(len(right), -1) for part in reversed(cells)]
+        kv = KVTensor(torch.empty_like(inputs, dtype=torch.int8), inputs.new_empty(5, 2, 2))
+        backend.kernels.store_kv(inputs, torch.arange(5, device=backend.device), kv)
+        parts = [part.cpu().numpy().view(np.uint8).reshape(len(right), -1) for part in reversed(kv)]
         assert np.array_equal(np.hstack(parts), right)
 
 
@@ -51,8 +50,8 @@ def test_it_takes_34_bytes_for_64_and_keys_are_rotated(tiny):
             scales = arrays[keys.scales].repeat_interleave(32, -1) if keys.scales else 1
             return engine.plan.footprint.state.slope, (arrays[keys.values].float() * scales)[:3]
 
-    (plain_bytes, plain), (quantised_bytes, rotated) = load(), load(**BOTH)
-    assert quantised_bytes * 64 == plain_bytes * 34
+    (plain_bytes, plain), (quantized_bytes, rotated) = load(), load(**BOTH)
+    assert quantized_bytes * 64 == plain_bytes * 34
     sylvester = torch.ones(1, 1)
     for _ in range(6):
         sylvester = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), sylvester)
