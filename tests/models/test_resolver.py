@@ -152,7 +152,7 @@ def test_a_cancelled_conversion_leaves_nothing(folder, home):
 
 def test_a_killed_conversion_is_cleared_away(folder, home):
     script = (
-        "import signal, sys; from headrace.models.source import resolve;"
+        "import signal, sys; from headrace.models.resolver import resolve;"
         "resolve(sys.argv[1], lambda stage, done, total: done and signal.raise_signal(signal.SIGKILL))"
     )
     assert subprocess.run([sys.executable, "-c", script, folder], check=False).returncode == -signal.SIGKILL

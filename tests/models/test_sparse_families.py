@@ -18,7 +18,7 @@ from headrace.formats.types import Type
 from headrace.handoff.codec import SlotCodec
 from headrace.kv_cache.host_state import restore_sequence, to_host_state
 from headrace.offload import disk
-from headrace.runner.batch import Entry
+from headrace.runner.batch import BatchEntry
 
 
 @pytest.mark.recent
@@ -49,9 +49,17 @@ def test_sequences_share_a_batch_and_rewind_to_the_middle_of_a_block(name, devic
     with load_with(model.path, device, 99, slots=2) as engine:
         pool = engine.kv_cache
         first, second = pool.open(), pool.open()
-        run(engine, Entry(first, prompt[:61] + prompt[:20], checkpoints=[61]), Entry(second, prompt[:47]))
+        run(
+            engine,
+            BatchEntry(first, prompt[:61] + prompt[:20], checkpoints=[61]),
+            BatchEntry(second, prompt[:47]),
+        )
         assert pool.rewind(first, 61) == 61
-        both = run(engine, Entry(second, prompt[47:48]), Entry(first, prompt[61:], outputs=len(prompt) - 61))
+        both = run(
+            engine,
+            BatchEntry(second, prompt[47:48]),
+            BatchEntry(first, prompt[61:], outputs=len(prompt) - 61),
+        )
     assert error(both, np.vstack([right[47], right[61:]])) < tolerance(device)
 
 
@@ -123,7 +131,7 @@ def test_sparse_attention_reads_a_quantized_cache(name, device):
 
 @pytest.mark.parametrize("most", [50, 9999], ids=["by threads", "alone"])
 def test_a_scaled_ngram_table_and_unfused_projections(most, tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "MOST_ROWS_READ", most)
+    monkeypatch.setattr(disk, "ROWS_PER_READER", most)
     model = golden("qwen4exp")
     values = values_of(model.path)
     merged = [name for name in values if "down_inject" in name]
