@@ -11,6 +11,7 @@ import gguf
 import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub import hf_api
 from support.hub import REPOSITORY, serving
 
 from headrace.errors import HeadraceError, ModelError
@@ -51,7 +52,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
         yield hub
 
 
