@@ -7,6 +7,8 @@ import pytest
 from server.samples import ASK, WEATHER
 from server.scripted import PATIENCE, wait_until
 
+from headrace.bench.serving.client import Client
+from headrace.bench.serving.soak import tool_probe_errors
 from headrace.errors import HeadraceError
 
 CHAT, TEXT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
@@ -194,3 +196,10 @@ def test_what_cannot_be_honoured_is_named(http, model, route, fields, message):
     error = error_of(route, http.post(route, json=asking(route) | fields))
     assert error["type"] == "invalid_request_error"
     assert message in error["message"]
+
+
+def test_the_server_passes_soaks_tool_probe(chat_server, model):
+    model.say(
+        "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert tool_probe_errors(Client(chat_server[0], None, 60)) == []
