@@ -1,3 +1,5 @@
+"""Which `Host` headers are accepted."""
+
 import pytest
 
 from headrace.errors import HeadraceError
@@ -24,7 +26,7 @@ from headrace.hosts import AllowedHosts
 )
 def test_the_hosts_that_a_server_answers_to(address, names, passing, refused):
     hosts = AllowedHosts(address, names)
-    assert [host for host in passing + refused if hosts.refusal(host)] == refused
+    assert [host for host in passing + refused if hosts.rejection(host)] == refused
 
 
 def test_a_url_is_not_a_host():

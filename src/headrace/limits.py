@@ -5,17 +5,17 @@ from headrace.sizes import KIB, MIB
 
 # Connections
 CONNECTIONS = 512  # or half of the process's descriptors, if that is less
-CLIENT_SECONDS = 60.0  # to send a request's headers, to send its body, and to take any more of a reply
+CLIENT_SECONDS = 60.0  # to send a request's headers, to send its body, and to read any more of a response
 WAITING_REQUESTS = 64  # in each queue: for a slot, for an action on one slot, and for the decode server
 
 # Bodies
 BODY_BYTES = 8 * MIB
 LARGE_BODY_BYTES = 256 * KIB
 LARGE_BODIES_BYTES = 256 * MIB  # of all unfinished requests together
-JSON_VALUES = 500_000  # token ids apart
+JSON_VALUES = 500_000  # not counting token ids
 JSON_LEVELS_PER_VALUE = 16  # a template may indent JSON, so a value counts once more for each of these
 
-# Prompts. One that is to be answered is limited by the context.
+# Prompts. One for generation is limited by the context.
 TOKENS = 2**20  # that are only counted or converted; the context, if that is more
 TEXT_CHARACTERS = 2**24  # of text that grows from a body: by a template, tool references or detokenizing
 PROMPT_STRINGS = 16_384
@@ -55,21 +55,21 @@ GBNF_CHARACTERS = 2**17
 
 
 class LimitError(HeadraceError):
-    def __init__(self, field: str, limit: int, what: str) -> None:
-        super().__init__(f"{field}: more than the limit of {limit:,} {what}")
+    def __init__(self, field: str, limit: int, unit: str) -> None:
+        super().__init__(f"{field}: more than the limit of {limit:,} {unit}")
 
 
-def check(field: str, count: int, limit: int, what: str) -> None:
+def check(field: str, count: int, limit: int, unit: str) -> None:
     if count > limit:
-        raise LimitError(field, limit, what)
+        raise LimitError(field, limit, unit)
 
 
 class Budget:
     """A limit on a running total."""
 
-    def __init__(self, limit: int, what: str) -> None:
-        self._limit, self._what, self._spent = limit, what, 0
+    def __init__(self, limit: int, unit: str) -> None:
+        self._limit, self._unit, self._spent = limit, unit, 0
 
     def spend(self, field: str, count: int) -> None:
         self._spent += count
-        check(field, self._spent, self._limit, self._what)
+        check(field, self._spent, self._limit, self._unit)

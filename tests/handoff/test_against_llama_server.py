@@ -1,4 +1,4 @@
-"""Slot files to and from a real llama-server, which is the judge of both."""
+"""Slot files to and from a real llama-server, which is the oracle for both directions."""
 
 import pytest
 from support.golden import NAMES, RECENT
@@ -10,7 +10,7 @@ from support.tiny import VARIANTS
 import headrace
 from headrace.handoff.codec import SlotCodec
 from headrace.handoff.files import map_slot, write_slot
-from headrace.handoff.model_check import PROBED_TOKENS, difference, difference_at_start
+from headrace.handoff.model_check import PROBED_TOKENS, find_mismatch, find_prefix_mismatch
 from headrace.kv_cache.host_state import restore_sequence, to_host_state
 from headrace.layers.attention import kv_cache
 
@@ -24,7 +24,7 @@ FLAGS = {
     "f32": "-np 1 -fa off -ctk f32 -ctv f32",
     "bf16": "-np 1 -fa off -ctk bf16 -ctv bf16",
 }
-# Every architecture once, and every layout on each kind of state. The last word is the engine's own type.
+# Every architecture once, and every layout on each kind of state. The last item is the engine's cache type.
 USUAL = [
     ("llama3", "streams", "f16"),
     ("granitemoe", "transposed", "f16"),
@@ -51,12 +51,14 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "layout", "own_type"), USUAL + OTHERS)
-def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, tmp_path, device, monkeypatch):
-    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 64)  # so that a short prompt goes around a ring
+@pytest.mark.parametrize(("name", "layout", "cache_type"), USUAL + OTHERS)
+def test_each_side_continues_from_the_others_state(
+    name, layout, cache_type, tiny, tmp_path, device, monkeypatch
+):
+    monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 64)  # so that a short prompt wraps around the window
     model, prompt = subject(name, tiny, tmp_path)
-    context, types = 4 * len(prompt), {"cache_type_k": own_type, "cache_type_v": own_type}
-    roundings = sum(2 * ROUNDINGS.get(type, 0) ** 2 for type in (layout, own_type))
+    context, types = 4 * len(prompt), {"cache_type_k": cache_type, "cache_type_v": cache_type}
+    roundings = sum(2 * ROUNDINGS.get(type, 0) ** 2 for type in (layout, cache_type))
     limit = (2 * tolerance(device) ** 2 + GAIN**2 * LAYERS * roundings) ** 0.5
     with (
         decode_server(model, tmp_path, FLAGS[layout], context) as server,
@@ -68,17 +70,17 @@ def test_each_side_goes_on_from_the_others_state(name, layout, own_type, tiny, t
         server.slot("save", "theirs")
         _, alone = server.scores(prompt, id_slot=0)
         server.slot("erase")
-        theirs, learnt = codec.decode(map_slot(tmp_path / "theirs"), "theirs")
+        theirs, learned = codec.decode(map_slot(tmp_path / "theirs"), "theirs")
 
         with engine.session() as probe:
             probe.prefill(prompt[:PROBED_TOKENS])
-            assert difference_at_start(codec.sections.records, probe.freeze(), theirs) is None
+            assert find_prefix_mismatch(codec.sections.records, probe.freeze(), theirs) is None
         session.prefill(prompt[:-1])
         ours = to_host_state(pool, session._sequence)
-        assert difference(codec.sections.records, ours, theirs) is None
-        write_slot(tmp_path / "ours", codec.encode(ours, learnt))
-        server.slot("restore", "ours", id=learnt.streams - 1)
-        reused, handed = server.scores(prompt, id_slot=learnt.streams - 1)
+        assert find_mismatch(codec.sections.records, ours, theirs) is None
+        write_slot(tmp_path / "ours", codec.encode(ours, learned))
+        server.slot("restore", "ours", id=learned.streams - 1)
+        reused, handed = server.scores(prompt, id_slot=learned.streams - 1)
         assert reused == len(prompt) - 1
         assert error(handed, alone) < limit
 

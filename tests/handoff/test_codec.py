@@ -1,4 +1,4 @@
-"""What a slot file keeps, and what becomes of one that is wrong."""
+"""What a slot file keeps, and how a damaged one is refused."""
 
 import struct
 from dataclasses import replace
@@ -14,11 +14,11 @@ from headrace.errors import HeadraceError
 from headrace.formats.slot_file import SlotReader
 from headrace.formats.types import Type
 from headrace.handoff.codec import SlotCodec
-from headrace.handoff.layout import Layout
-from headrace.handoff.sections import SPARE_CELLS
+from headrace.handoff.layout import SlotLayout
+from headrace.handoff.sections import WINDOW_SLACK
 from headrace.kv_cache.host_state import restore_sequence, to_host_state
 
-PLAIN = Layout(4, Type.F16, Type.F16)
+PLAIN = SlotLayout(4, Type.F16, Type.F16)
 TOKENS = 100
 
 
@@ -43,28 +43,28 @@ def hybrid():
     return Saved("qwen35moe")
 
 
-@pytest.mark.parametrize("layout", [PLAIN, Layout(2, Type.F32, Type.F16, streams=3, transposed=True)])
-def test_a_state_comes_back_bit_for_bit_with_its_layout(hybrid, layout):
-    state, learnt = hybrid.decode(hybrid.encode(hybrid.state, layout))
-    assert replace(learnt, rotated=True) == layout
+@pytest.mark.parametrize("layout", [PLAIN, SlotLayout(2, Type.F32, Type.F16, streams=3, transposed=True)])
+def test_a_state_round_trips_bit_for_bit_with_its_layout(hybrid, layout):
+    state, learned = hybrid.decode(hybrid.encode(hybrid.state, layout))
+    assert replace(learned, rotated=True) == layout
     assert state.tokens == hybrid.prompt
     assert all(torch.equal(state.arrays[key], array) for key, array in hybrid.state.arrays.items())
 
 
-@pytest.mark.parametrize("context", [128, 4096], ids=["cells", "ring"])
-def test_a_restored_window_goes_back_only_as_far_as_its_cells(context):
+@pytest.mark.parametrize("context", [128, 4096], ids=["full cache", "sliding-window cache"])
+def test_a_restored_window_rewinds_only_as_far_as_its_kv_entries(context):
     saved = Saved("gpt-oss", context)
     state, _ = saved.decode(saved.data)
     assert saved.encode(state) == saved.data
-    pool, reach = saved.engine.kv_cache, TOKENS - SPARE_CELLS
-    assert len(restore_sequence(pool, state, reach - 1).tokens) == 0
+    kv_cache, min_length = saved.engine.kv_cache, TOKENS - WINDOW_SLACK
+    assert len(restore_sequence(kv_cache, state, min_length - 1).tokens) == 0
     with saved.engine.session() as session:
-        continue_from(session, restore_sequence(pool, state, reach))
-        assert len(session.tokens) == reach
-        restored = session.prefill(saved.prompt[reach:])
-        continue_from(session, pool.open())
-        session.prefill(saved.prompt[:reach])
-        assert torch.allclose(restored, session.prefill(saved.prompt[reach:]), atol=1e-2)
+        continue_from(session, restore_sequence(kv_cache, state, min_length))
+        assert len(session.tokens) == min_length
+        restored = session.prefill(saved.prompt[min_length:])
+        continue_from(session, kv_cache.open())
+        session.prefill(saved.prompt[:min_length])
+        assert torch.allclose(restored, session.prefill(saved.prompt[min_length:]), atol=1e-2)
 
 
 def test_a_file_cut_anywhere_or_with_any_word_changed_never_crashes(hybrid):

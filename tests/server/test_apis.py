@@ -1,4 +1,4 @@
-"""What every dialect does with odd requests, slow prompts and failures, as seen on the wire."""
+"""What every API does with odd requests, slow prompts and failures, as clients see it."""
 
 import json
 import threading
@@ -71,7 +71,7 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_counts(http, route):
 
 
 @pytest.mark.parametrize(
-    ("route", "filler"),
+    ("route", "keep_alive"),
     [
         (CHAT, "chat.completion.chunk"),
         (TEXT, "text_completion"),
@@ -79,7 +79,7 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_counts(http, route):
         (RESPONSES, "response.in_progress"),
     ],
 )
-def test_real_events_keep_a_long_prefill_alive(http, model, monkeypatch, route, filler):
+def test_real_events_keep_a_long_prefill_alive(http, model, monkeypatch, route, keep_alive):
     monkeypatch.setattr("headrace.server.sse.KEEP_ALIVE_SECONDS", 0.01)
     model.release.clear()
     with http.stream("POST", route, json=asking(route) | {"stream": True}) as response:
@@ -87,15 +87,15 @@ def test_real_events_keep_a_long_prefill_alive(http, model, monkeypatch, route, 
         early = [next(stream) for _ in range(5)]
         model.release.set()
         assert "timings" in json.dumps(list(stream)[-2:])
-    assert [event.get("type") or event["object"] for event in early[2:]] == [filler] * 3
+    assert [event.get("type") or event["object"] for event in early[2:]] == [keep_alive] * 3
 
 
 def test_the_native_stream_is_kept_alive_too(http, model, monkeypatch):
     monkeypatch.setattr("headrace.server.sse.KEEP_ALIVE_SECONDS", 0.01)
     model.release.clear()
     with http.stream("POST", "/completion", json={"prompt": "Rain?", "stream": True}) as response:
-        filler = next(events(response.iter_lines()))
-    assert (filler["content"], filler["tokens"], filler["stop"]) == ("", [], False)
+        keep_alive = next(events(response.iter_lines()))
+    assert (keep_alive["content"], keep_alive["tokens"], keep_alive["stop"]) == ("", [], False)
 
 
 def test_a_client_that_leaves_a_silent_stream_frees_the_engine(http, model, caplog):
@@ -161,7 +161,7 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "argu
         (CHAT, {"tool_choice": "required"}, "no usable tool"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "nil"}}}, "names 'nil'"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs a schema"),
-        (CHAT, {"response_format": {"type": "json_object", "schema": {"type": "colour"}}}, "colour"),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {"type": "color"}}}, "color"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         (CHAT, {"continue_final_message": True}, "can be continued"),
         (TEXT, {"prompt": ["a", "b"]}, "several prompts"),
@@ -192,7 +192,7 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "argu
         ),
     ],
 )
-def test_what_cannot_be_honoured_is_named(http, model, route, fields, message):
+def test_what_cannot_be_honored_is_named(http, model, route, fields, message):
     error = error_of(route, http.post(route, json=asking(route) | fields))
     assert error["type"] == "invalid_request_error"
     assert message in error["message"]

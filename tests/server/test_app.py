@@ -1,4 +1,4 @@
-"""`/health`, and clients that are idle, slow or too many."""
+"""The server's health, and clients that are idle, slow or too many."""
 
 import errno
 import os
@@ -95,7 +95,7 @@ def test_a_client_that_stalls_is_dropped_but_one_that_waits_is_not(async_engine,
         assert waiting.recv(12) == b"HTTP/1.1 200"
 
 
-def test_idle_connections_make_way_with_one_warning(async_engine, monkeypatch, caplog):
+def test_idle_connections_are_evicted_with_one_warning(async_engine, monkeypatch, caplog):
     monkeypatch.setattr(limits, "CONNECTIONS", 4)
     monkeypatch.setattr(connections, "CROWDED_SECONDS", 0.2)
     with client_of(async_engine) as client, ExitStack() as stack:

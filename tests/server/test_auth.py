@@ -1,4 +1,4 @@
-"""Who is let in."""
+"""API keys, origins and hosts, over HTTP."""
 
 from base64 import b64encode
 from contextlib import nullcontext
@@ -18,9 +18,9 @@ PAGE = "http://localhost:3000"
 @pytest.fixture(scope="module")
 def locked():
     async_engine = AsyncEngine()
-    guard = AccessPolicy(("one", "twö"), (PAGE,), AllowedHosts(names=["llm.example"]))
+    access = AccessPolicy(("one", "twö"), (PAGE,), AllowedHosts(names=["llm.example"]))
     with (
-        listening(async_engine, "127.0.0.1", 0, guard) as url,
+        listening(async_engine, "127.0.0.1", 0, access) as url,
         running(async_engine, lambda: nullcontext(ScriptedEngine())),
         httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as client,
     ):
@@ -49,8 +49,8 @@ def test_only_health_needs_no_key(locked):
     assert locked.get("/health").status_code == 200
     for path in ("/", "/page.js", "/props", "/slots", "/metrics", "/v1/models"):
         assert locked.get(path).json()["error"]["type"] == "authentication_error"
-    refusal = locked.post("/v1/messages", json={}).json()
-    assert (refusal["type"], refusal["error"]["type"]) == ("error", "authentication_error")
+    error = locked.post("/v1/messages", json={}).json()
+    assert (error["type"], error["error"]["type"]) == ("error", "authentication_error")
 
 
 def test_a_web_page_is_refused_by_default(http):

@@ -52,7 +52,7 @@ def test_four_streams_at_once_each_get_their_own_answer(gpt):
             assert city in text
 
 
-def test_a_second_turn_reads_only_what_is_new(claude):
+def test_a_second_turn_prefills_only_what_is_new(claude):
     first = claude.create(messages=capital("Spain"), max_tokens=20, **GREEDY)
     assert (first.stop_reason, "Madrid" in first.content[0].text) == ("end_turn", True)
     messages = [*capital("Spain"), {"role": "assistant", "content": first.content}, *capital("Germany")]

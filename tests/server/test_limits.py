@@ -3,8 +3,10 @@
 import asyncio
 import json
 import re
+import select
 import socket
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -15,11 +17,13 @@ from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
 from headrace.server.anthropic.messages import MessagesBody
-from headrace.server.chat.conversation import Chat, Message, Toolbox, function_tool
-from headrace.server.chat.prompt import Prompter
-from headrace.server.openai.chat import ChatCompletionBody, TextBody
+from headrace.server.chat.conversation import Chat, Message, ToolSet, function_tool
+from headrace.server.chat.prompt import PromptBuilder
+from headrace.server.llama_cpp.tokenize import DetokenizeBody, TokenizeBody
+from headrace.server.openai.chat import ChatCompletionBody
+from headrace.server.openai.completions import TextBody
 from headrace.server.openai.responses import ResponsesBody
-from headrace.server.protocol import CompletionBody, DetokenizeBody, TokenizeBody
+from headrace.server.protocol import CompletionBody
 from headrace.sizes import format_size
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -183,12 +187,12 @@ def test_references_cannot_multiply_a_tool(http):
 
 @pytest.mark.parametrize("template", ["Qwen3.5-4B", "google-gemma-4-31B-it"])
 def test_a_tools_schema_cannot_multiply_itself(template):
-    prompter = Prompter(ChatEngine(template, context=100_000))
+    builder = PromptBuilder(ChatEngine(template, context=100_000))
 
     def prompt(count, choice):
         argument = {"anyOf": [{}] * count, "enum": list(range(count))}
         tools = [function_tool("t", "", {"properties": {"a": argument}})]
-        return prompter.prompt(Chat([Message("user", "a")], Toolbox(tools, choice)))
+        return builder.build(Chat([Message("user", "a")], ToolSet(tools, choice)))
 
     assert prompt(10, "required").grammar
     for choice in ("required", "auto") if template.startswith("Qwen") else ("required",):
@@ -203,7 +207,7 @@ def test_a_call_can_be_forced_among_hundreds_of_tools(template):
         function_tool(f"t{n}", "", {"properties": {f"a{n}_{m}": {"type": "string"} for m in range(10)}})
         for n in range(400)
     ]
-    grammar = Prompter(engine).prompt(Chat([Message("user", "a")], Toolbox(tools, "required"))).grammar
+    grammar = PromptBuilder(engine).build(Chat([Message("user", "a")], ToolSet(tools, "required"))).grammar
     assert engine.tokenizer.grammars.start(grammar).allowed.size
 
 
@@ -238,17 +242,17 @@ def test_an_error_does_not_repeat_a_whole_body(http):
 
 
 @pytest.mark.parametrize(
-    "shape",
+    "body_type",
     [CompletionBody, TokenizeBody, DetokenizeBody, TextBody, ChatCompletionBody, MessagesBody, ResponsesBody],
 )
-def test_every_list_stops_at_its_first_bad_item(shape):
+def test_every_list_stops_at_its_first_bad_item(body_type):
     def lists(node):
         if isinstance(node, dict) and node.get("type") == "list":
             yield node
         for part in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
             yield from lists(part)
 
-    assert {schema.get("fail_fast") for schema in lists(shape.__pydantic_core_schema__)} == {True}
+    assert {schema.get("fail_fast") for schema in lists(body_type.__pydantic_core_schema__)} == {True}
 
 
 def begin_upload(http, size, sent):
@@ -267,8 +271,15 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(http, monkeypat
     def status(size):
         return http.post("/tokenize", content=b"{}".ljust(size)).status_code
 
-    with begin_upload(http, 3 * size, size):
-        wait_until(lambda: status(size + 1) == 503)
+    def is_full():
+        # If both bodies arrive together, the upload may be the one that is refused.
+        if not uploads or select.select(uploads[-1:], [], [], 0)[0]:
+            uploads.append(stack.enter_context(begin_upload(http, 3 * size, size)))
+        return status(size + 1) == 503
+
+    uploads = []
+    with ExitStack() as stack:
+        wait_until(is_full)
         assert status(size) == 200
         assert status(size - 1) == 200
     wait_until(lambda: status(2 * size) == 200)
@@ -279,7 +290,7 @@ def test_a_body_that_announces_too_much_is_refused_before_it_comes(http):
         assert connection.recv(1024).split()[1] == b"413"
 
 
-def test_a_cancelled_request_keeps_its_turn_until_its_thread_ends():
+def test_a_cancelled_request_stays_admitted_until_its_thread_ends():
     release = threading.Event()
 
     async def cancel():

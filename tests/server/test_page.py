@@ -67,14 +67,14 @@ def test_a_chat_stays_text_and_its_second_turn_has_the_first(page, engine, expec
     assert page.locator("#chat :is(b, i, u, img)").count() == 0
 
     send(page, "Two")
-    expect(page.locator(".note").last).to_contain_text("wrote")
+    expect(page.locator(".note").last).to_contain_text("generated")
     assert engine.prompt.index("<u>One") < engine.prompt.index(MARKUP) < engine.prompt.index("Two")
     expect(page.get_by_role("row", name="Conversations").get_by_role("cell")).to_have_text(["1", "0", "0"])
     expect(page.locator("#memory tr").first.get_by_role("cell")).to_have_text(["3 GiB", "512 MiB", "0 B"])
 
     page.get_by_text("New chat").click()
     send(page, "Three")
-    expect(page.locator(".note")).to_contain_text("wrote")
+    expect(page.locator(".note")).to_contain_text("generated")
     assert "One" not in engine.prompt
 
 

@@ -1,6 +1,5 @@
-"""Real llama-servers to hand state to."""
+"""Real llama-servers, Headrace servers and receivers for tests of handoffs."""
 
-import threading
 from contextlib import contextmanager
 
 import httpx
@@ -11,7 +10,7 @@ import headrace
 from headrace.cli.handoff import HandoffOptions
 from headrace.engine.async_engine import AsyncEngine
 from headrace.server.app import listening
-from headrace.server.receiver import Receiver
+from headrace.server.receiver import receiving
 from support import llama_cpp
 from support.gguf_edit import planned, rewrite, values_of
 from support.golden import NAMES, golden
@@ -23,7 +22,7 @@ PLAIN_TOKEN = 60  # it is ASCII in every tiny vocabulary, and llama-server fails
 
 
 def with_narrower_latent(model, out, rank=160):
-    """With its rotated part it is a multiple of 64, as real ones are, so llama-server states a rotation."""
+    """With its rotated part it is a multiple of 64, as real ones are, so llama-server rotates it."""
     cuts = {
         "attn_kv_a_mqa": lambda values: values[32:],
         "attn_kv_a_norm": lambda values: values[32:],
@@ -40,7 +39,7 @@ def with_narrower_latent(model, out, rank=160):
 
 
 def with_draft_layer(model, out):
-    """A copy of the attention layer, which versions count differently."""
+    """Adds an MTP layer, a copy of the attention layer, which slot file versions count differently."""
     values, ones = values_of(model), np.ones(96, "f")
     draft = {name.removeprefix("blk.1."): values[name] for name in values if name.startswith("blk.1.")}
     draft |= {
@@ -60,7 +59,7 @@ TWINS = {
 
 
 def subject(name, tiny, folder):
-    """A tiny model that llama-server loads, and a prompt on which no router comes near a tie."""
+    """Returns a tiny model that llama-server loads, and a prompt on which no router comes near a tie."""
     if name in TWINS:
         original, change = TWINS[name]
         model, prompt = subject(original, tiny, folder)
@@ -87,7 +86,7 @@ class Server:
         return self.post("/completion", prompt=prompt, **plain | body)
 
     def scores(self, prompt, **body):
-        """How many tokens were reused, and the next one's logits less their mean."""
+        """Returns how many tokens were reused, and the next one's logits minus their mean."""
         reply = self.complete(prompt, n_probs=1000, **body)
         entries = sorted(reply["completion_probabilities"][0]["top_logprobs"], key=lambda entry: entry["id"])
         return reply["timings"]["cache_n"], centered([entry["logprob"] for entry in entries])
@@ -117,10 +116,10 @@ def decode_server(model, folder, flags="-np 1", context=1024):
 def headrace_server(model, context=1024, slots=1, limits=None, **options):
     """`options` are those of `serve`, by their names in Python."""
     async_engine = AsyncEngine(limits)
-    extras = HandoffOptions(**options).extras(async_engine, "cpu")
-    engine = extras.load(lambda: headrace.load(model, device="cpu", context=context, slots=slots))
+    handoff = HandoffOptions(**options).build_routes(async_engine, "cpu")
+    engine = handoff.load(lambda: headrace.load(model, device="cpu", context=context, slots=slots))
     with (
-        listening(async_engine, "127.0.0.1", 0, extra_routes=extras.routes) as url,
+        listening(async_engine, "127.0.0.1", 0, extra_routes=handoff.routes) as url,
         running(async_engine, lambda: engine),
         connected(url) as server,
     ):
@@ -128,13 +127,5 @@ def headrace_server(model, context=1024, slots=1, limits=None, **options):
         yield server
 
 
-@contextmanager
-def receiver(folder, limit=1 << 30):
-    with Receiver(folder, "127.0.0.1", 0, TOKEN, limit) as server:
-        thread = threading.Thread(target=server.serve_forever, args=[0.01])
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-            thread.join()
+def receiver(folder, max_size=1 << 30):
+    return receiving(folder, "127.0.0.1", 0, TOKEN, max_size)

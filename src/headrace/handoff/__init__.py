@@ -1,1 +1,1 @@
-"""State to and from a llama.cpp server."""
+"""Disaggregated prefill: moves a sequence's state to and from a llama-server, in its slot files."""

@@ -1,4 +1,4 @@
-"""How a llama-server keeps its state. It restores no file that differs, and no route tells."""
+"""The layout of a llama-server's slot files. It restores no other, and no route reports it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +11,17 @@ from headrace.handoff.files import map_slot
 
 
 @dataclass(frozen=True)
-class Layout:
+class SlotLayout:
     version: int
     keys: Type
     values: Type
     streams: int = 1  # or one for each slot, without a unified cache
-    transposed: bool = False  # values are, without flash attention
-    rotated: bool = True  # quantised rows are, unless that is turned off
+    transposed: bool = False  # the values, without flash attention
+    rotated: bool = True  # quantized rows, unless that is turned off
 
     @classmethod
     def of(cls, slot: SlotFile) -> Self:
-        """The slot must hold a token."""
+        """Reads the layout off a slot that holds at least one token."""
         keys = next((rows.type for cache in slot.caches for rows in cache.keys), Type.F16)
         values = next((rows.type for cache in slot.caches for rows in cache.values), keys)
         rotated = slot.version < 4 or any(any(cache.rotations) for cache in slot.caches)
@@ -37,7 +37,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class LayoutOptions:
-    """What a user says of the server that is to restore a file."""
+    """`--slot-version` and `--slot-like`: they describe the server that is to restore a file."""
 
     version: int | None = None
     like: Path | None = None  # a slot that it saved
@@ -48,7 +48,7 @@ class LayoutOptions:
         if self.version and self.like:
             raise HeadraceError("give --slot-version or --slot-like, not both")
         if self.like:
-            open_sample(self.like)  # shows a wrong file before the model loads
+            open_sample(self.like)  # fails on a wrong file before the model loads
 
 
 def open_sample(path: Path) -> SlotReader:

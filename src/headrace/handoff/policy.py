@@ -1,4 +1,4 @@
-"""What a slot of the decoder is believed to hold. No route tells, short of saving it."""
+"""Decides whether a handoff is faster, from what the decode server has cached and from measured rates."""
 
 import math
 import time
@@ -9,127 +9,127 @@ from typing import NamedTuple
 from headrace.handoff.client import Json
 from headrace.kv_cache.entry import common_prefix_length
 
-WINDOW_REWIND = 256  # llama-server's ring has a micro-batch of spare cells, by default twice this
-CHECKPOINT_GAP = 4  # it takes a checkpoint so far before the end of a prompt that it reads
+WINDOW_REWIND = 256  # llama-server's sliding-window cache has a spare micro-batch, by default twice this
+CHECKPOINT_GAP = 4  # it takes a checkpoint this far before the end of a prompt that it prefills
+DECAY = 0.75  # the weight that each new observation leaves to earlier ones
 
 
 @dataclass(eq=False)
-class Seat:
-    """A wrong belief costs time, never the answer: the decoder compares the tokens itself."""
+class RemoteSlot:
+    """An estimate of what a slot of the decode server holds. No route tells, short of saving the slot.
+
+    A wrong estimate costs time but never changes the reply, since the server compares the tokens itself.
+    """
 
     id: int
-    rewind: float  # how far back this model's state can go
-    stops: Collection[int]
+    max_rewind: float  # how far this model's state can be rewound
+    stop_tokens: Collection[int]
     tokens: list[int] = field(default_factory=list)
-    unseen: int = 0  # tokens after those: a reply, whose ids most dialects leave out
+    unseen: int = 0  # tokens after those: a reply, whose ids most APIs leave out
     checkpoint: int = 0
-    # A restored state lacks what is before this. Asked to go there, some decoders answer wrongly or abort.
-    floor: int = 0
-    used: float = 0.0
+    # A restored state cannot be rewound below this. Asked to, some builds answer wrongly or abort.
+    min_length: int = 0
+    last_used: float = 0.0
 
     def __post_init__(self) -> None:
-        self.floor = int(self.rewind < math.inf)  # an earlier run may have restored something
+        self.min_length = int(self.max_rewind < math.inf)  # an earlier run may have restored something
 
     @property
-    def held(self) -> int:
+    def length(self) -> int:
         return len(self.tokens) + self.unseen
 
-    def shared(self, prompt: list[int], hopeful: bool = False) -> int:
-        """The reply counts if the prompt has a stop token just where it ended, or if one is `hopeful`."""
-        shared = common_prefix_length(self.tokens, prompt[:-1])
-        follows = shared == len(self.tokens) and self.held < len(prompt)
-        return self.held if follows and (hopeful or prompt[self.held] in self.stops) else shared
+    def common_prefix(self, prompt: list[int], optimistic: bool = False) -> int:
+        """The unseen reply counts if the prompt has a stop token just where it ended, or if `optimistic`."""
+        common = common_prefix_length(self.tokens, prompt[:-1])
+        extends = common == len(self.tokens) and self.length < len(prompt)
+        return self.length if extends and (optimistic or prompt[self.length] in self.stop_tokens) else common
 
-    def reusable(self, prompt: list[int], hopeful: bool = False) -> int:
-        shared = self.shared(prompt, hopeful)
-        if shared >= max(self.floor, self.held - self.rewind):
-            return shared
-        return self.checkpoint if self.floor <= self.checkpoint <= shared else 0
+    def reusable(self, prompt: list[int], optimistic: bool = False) -> int:
+        """How much of the prompt the server could reuse."""
+        common = self.common_prefix(prompt, optimistic)
+        if common >= max(self.min_length, self.length - self.max_rewind):
+            return common
+        return self.checkpoint if self.min_length <= self.checkpoint <= common else 0
 
-    def returnable(self, prompt: list[int], hopeful: bool = False) -> int:
+    def fetchable(self, prompt: list[int], optimistic: bool = False) -> int:
         """How much of the prompt a save of the slot would give."""
-        shared = self.shared(prompt, hopeful)
-        return shared if shared == self.held or self.rewind == math.inf else 0
+        common = self.common_prefix(prompt, optimistic)
+        return common if common == self.length or self.max_rewind == math.inf else 0
 
-    def appeal(self, prompt: list[int]) -> tuple[int, float]:
-        """Its own conversation has the first claim on it. Others take the one that has rested longest."""
-        shared = self.shared(prompt)
-        return shared if 2 * shared > len(self.tokens) else 0, -self.used
+    def priority(self, prompt: list[int]) -> tuple[int, float]:
+        """Ranks the slot of the prompt's own conversation first, and then the least recently used."""
+        common = self.common_prefix(prompt)
+        return common if 2 * common > len(self.tokens) else 0, -self.last_used
 
-    def hold(self, tokens: list[int], unseen: int = 0) -> None:
+    def set_tokens(self, tokens: list[int], unseen: int = 0) -> None:
         self.tokens, self.unseen = tokens, unseen
         self.checkpoint *= self.checkpoint <= len(tokens)
 
     def begin(self, prompt: list[int], reuse: bool) -> bool:
-        """A request is about to be sent. Returns whether the decoder may use what it holds."""
+        """Records that a request is about to be sent. Returns whether the server may use its cache."""
         kept = self.reusable(prompt) if reuse else 0
-        self.hold(prompt[:kept], unseen=1)  # all that is sure, should it be cut short
-        self.used = time.monotonic()
-        return reuse and bool(kept or not self.floor)
+        self.set_tokens(prompt[:kept], unseen=1)  # all that is certain if the request is aborted
+        self.last_used = time.monotonic()
+        return reuse and bool(kept or not self.min_length)
 
     def end(self, prompt: list[int], timings: Json) -> None:
-        self.hold(prompt, max(0, timings["predicted_n"] - 1))
+        self.set_tokens(prompt, max(0, timings["predicted_n"] - 1))
         if not timings["cache_n"]:
-            self.floor = self.checkpoint = 0
+            self.min_length = self.checkpoint = 0
         if prompt and timings["prompt_n"] > CHECKPOINT_GAP:
             self.checkpoint = len(prompt) - CHECKPOINT_GAP
 
 
-# MERGED: Whether handing a prompt over is quicker than letting the decoder read it, and by which way.
-MEMORY = 0.75  # the weight that is left to earlier observations by each new one
-FEWEST_TIMED = 32  # a shorter prompt shows the decoder's time for a step, and not its rate
-
-
 @dataclass
 class Rate:
-    """Large and recent observations count most."""
+    """A moving average, in which large and recent observations count most."""
 
     amount: float = 0.0
     seconds: float = 0.0
 
     def observe(self, amount: float, seconds: float) -> None:
-        self.amount, self.seconds = MEMORY * self.amount + amount, MEMORY * self.seconds + seconds
+        self.amount, self.seconds = DECAY * self.amount + amount, DECAY * self.seconds + seconds
 
     def time_for(self, amount: float) -> float:
         return amount * self.seconds / self.amount
 
 
-class Lengths(NamedTuple):
-    """In tokens."""
-
-    total: int  # to be handed over
-    ours: int = 0  # of those, in the engine's cache
-    theirs: int = 0  # of those, in the decoder's
-    returnable: int = 0  # of those, that a save of its slot would give
-    held: int = 0  # by that slot, all of which a save writes
+class TokenCounts(NamedTuple):
+    total: int  # to be handed off
+    local: int = 0  # of those, in the engine's cache
+    remote: int = 0  # of those, in the decode server's
+    fetchable: int = 0  # of those, that a save of its slot would give
+    slot_length: int = 0  # all that such a save writes
 
 
 @dataclass
-class Costs:
-    prefill: Callable[[int, int], float]  # seconds for so many tokens, after so many
-    size: Callable[[int], int]  # of a file with so many
-    decoder: Rate  # of tokens that it reads
-    transfer: Rate  # of bytes
-    threshold: int | None = None
+class HandoffPolicy:
+    prefill_seconds: Callable[[int, int], float]  # for a number of new tokens, after a number of cached ones
+    file_size: Callable[[int], int]  # for a number of tokens
+    remote_prefill: Rate  # in tokens
+    transfer: Rate  # in bytes
+    min_tokens: int | None = None  # replaces the prediction
 
-    def pays(self, lengths: Lengths) -> bool:
-        spared = lengths.total - lengths.theirs
-        if spared <= 0:
+    def should_hand_off(self, counts: TokenCounts) -> bool:
+        missing = counts.total - counts.remote
+        if missing <= 0:
             return False
-        if self.threshold is not None:
-            return spared + 1 >= self.threshold
-        reading = min(self._reading(lengths.total, lengths.ours), self._bringing_back(lengths))
-        return reading + self.transfer.time_for(self.size(lengths.total)) < self.decoder.time_for(spared)
+        if self.min_tokens is not None:
+            return missing + 1 >= self.min_tokens
+        prefill = min(self._prefill(counts.total, counts.local), self._fetch_and_prefill(counts))
+        return prefill + self._transfer(counts.total) < self.remote_prefill.time_for(missing)
 
-    def brings_back(self, lengths: Lengths) -> bool:
-        return self._bringing_back(lengths) < self._reading(lengths.total, lengths.ours)
+    def should_fetch(self, counts: TokenCounts) -> bool:
+        """Whether to continue from the decode server's state rather than from the engine's cache."""
+        return self._fetch_and_prefill(counts) < self._prefill(counts.total, counts.local)
 
-    def _reading(self, total: int, cached: int) -> float:
-        return self.prefill(max(1, total - cached), cached)
+    def _prefill(self, total: int, cached: int) -> float:
+        return self.prefill_seconds(max(1, total - cached), cached)
 
-    def _bringing_back(self, lengths: Lengths) -> float:
-        if lengths.returnable <= lengths.ours:
+    def _transfer(self, tokens: int) -> float:
+        return self.transfer.time_for(self.file_size(tokens))
+
+    def _fetch_and_prefill(self, counts: TokenCounts) -> float:
+        if counts.fetchable <= counts.local:
             return math.inf
-        return self.transfer.time_for(self.size(lengths.held)) + self._reading(
-            lengths.total, lengths.returnable
-        )
+        return self._transfer(counts.slot_length) + self._prefill(counts.total, counts.fetchable)

@@ -1,4 +1,4 @@
-"""One array of a slot file, in the type and rotation that the other side wants."""
+"""Converts between a layer's state arrays and a slot file's rows, in any cache type and rotation."""
 
 import math
 from collections.abc import Mapping
@@ -14,16 +14,16 @@ from headrace.kv_cache.recurrent_state import host_zeros
 from headrace.layers.attention.kv_cache import hadamard
 from headrace.layers.weights import SlotRecord, State
 
-SCALE_BYTES = 2  # before each run of a Q8_0 row
-ROWS_AT_ONCE = 512  # few enough to stay in the processor's cache
+SCALE_BYTES = 2  # before each block of a Q8_0 row
+CHUNK_ROWS = 512  # few enough to stay in the CPU's cache
 
 
-def own_type(record: SlotRecord) -> Type:
+def native_type(record: SlotRecord) -> Type:
     return Type.Q8_0 if record.scales else FLOAT_TYPES[record.state.dtype]
 
 
 def width(record: SlotRecord) -> int:
-    """The values in a row. A ring is a carry of many rows."""
+    """The number of values in a row. A sliding-window cache is a per-sequence state of many rows."""
     return record.size or math.prod(record.state.shape[1:] if record.state.slack else record.state.shape)
 
 
@@ -32,64 +32,62 @@ def row_bytes(record: SlotRecord, type: Type) -> int:
 
 
 def gather(record: SlotRecord, arrays: Mapping[State, Tensor], positions: range) -> Rows:
-    """A row for each of these positions, or the one row of a recurrent state."""
+    """Returns a row for each position, or the one row of a recurrent state."""
 
-    def bytes_of(state: State) -> np.ndarray:
+    def to_bytes(state: State) -> np.ndarray:
         array = arrays[state].numpy()
         if record.role == "entries":
-            array = _entries_in(array, record)[: len(positions)]
+            array = _compressed_entries(array, record)[: len(positions)]
         elif state.per == "token":
             array = array[positions.start : positions.stop]
         elif state.slack:
             array = array.take(positions, axis=0, mode="wrap")
         elif record.role == "history":
-            array = np.moveaxis(array, 0, -1)  # a channel's taps lie together
+            array = np.moveaxis(array, 0, -1)  # a channel's taps are contiguous
         return np.ravel(array).view(np.uint8).reshape(len(positions), -1)
 
     if not positions:
-        return Rows(own_type(record), np.empty((0, row_bytes(record, own_type(record))), np.uint8))
+        return Rows(native_type(record), np.empty((0, row_bytes(record, native_type(record))), np.uint8))
     if not record.scales:
-        return Rows(own_type(record), bytes_of(record.state))
-    runs = (
-        bytes_of(record.scales).reshape(-1, SCALE_BYTES),
-        bytes_of(record.state).reshape(-1, KV_QUANT_BLOCK),
-    )
-    return Rows(Type.Q8_0, np.hstack(runs).reshape(len(positions), -1))
+        return Rows(native_type(record), to_bytes(record.state))
+    scales = to_bytes(record.scales).reshape(-1, SCALE_BYTES)
+    codes = to_bytes(record.state).reshape(-1, KV_QUANT_BLOCK)
+    return Rows(Type.Q8_0, np.hstack([scales, codes]).reshape(len(positions), -1))
 
 
 def scatter(record: SlotRecord, rows: Rows, tokens: int) -> dict[State, Tensor]:
-    """The record's arrays, from rows of its own type for the last of `tokens`. Earlier places get zeros."""
+    """Makes the record's arrays from native rows, which end at `tokens`. Earlier positions get zeros."""
 
-    def array_of(state: State, data: np.ndarray) -> Tensor:
+    def to_tensor(state: State, data: np.ndarray) -> Tensor:
         array = host_zeros((tokens, *state.shape) if state.per == "token" else state.shape, state.dtype)
-        places = array.numpy()
-        values = np.ravel(data).view(places.dtype)
+        target = array.numpy()
+        values = np.ravel(data).view(target.dtype)
         if record.role == "entries":
-            _entries_in(places, record)[:] = values.reshape(-1, record.size)
+            _compressed_entries(target, record)[:] = values.reshape(-1, record.size)
         elif state.per == "token":
-            places[tokens - len(rows.data) :] = values.reshape(-1, *state.shape)
+            target[tokens - len(rows.data) :] = values.reshape(-1, *state.shape)
         elif state.slack:
-            held = values.reshape(-1, *state.shape[1:])[-len(places) :]
-            places[np.arange(tokens - len(held), tokens) % len(places)] = held
+            kept = values.reshape(-1, *state.shape[1:])[-len(target) :]
+            target[np.arange(tokens - len(kept), tokens) % len(target)] = kept
         else:
-            places = np.moveaxis(places, 0, -1) if record.role == "history" else places
-            places[:] = values.reshape(places.shape)
+            target = np.moveaxis(target, 0, -1) if record.role == "history" else target
+            target[:] = values.reshape(target.shape)
         return array
 
     if not record.scales:
-        return {record.state: array_of(record.state, rows.data)}
+        return {record.state: to_tensor(record.state, rows.data)}
     scales, codes = np.hsplit(rows.data.reshape(-1, Type.Q8_0.block_bytes), [SCALE_BYTES])
-    return {record.scales: array_of(record.scales, scales), record.state: array_of(record.state, codes)}
+    return {record.scales: to_tensor(record.scales, scales), record.state: to_tensor(record.state, codes)}
 
 
-def _entries_in(cells: np.ndarray, record: SlotRecord) -> np.ndarray:
+def _compressed_entries(kv: np.ndarray, record: SlotRecord) -> np.ndarray:
     assert record.compression
     block = record.compression.block
-    return cells[: len(cells) // block * block].reshape(-1, block * cells.shape[1])[:, : record.size]
+    return kv[: len(kv) // block * block].reshape(-1, block * kv.shape[1])[:, : record.size]
 
 
-def biased(record: SlotRecord, rows: Rows, tokens: int, sign: int) -> Rows:
-    """Float32 rows of the last tokens, with the record's biases added to their logits or taken off."""
+def add_biases(record: SlotRecord, rows: Rows, tokens: int, sign: int) -> Rows:
+    """Adds the record's biases, times `sign`, to the logits in float32 rows that end at `tokens`."""
     if record.biases is None:
         return rows
     values = rows.data.view(np.float32).copy()
@@ -98,23 +96,24 @@ def biased(record: SlotRecord, rows: Rows, tokens: int, sign: int) -> Rows:
     return Rows(rows.type, values.view(np.uint8))
 
 
-def recoded(rows: Rows, rotation: int, type: Type, new_rotation: int) -> Rows:
+def convert(rows: Rows, rotation: int, type: Type, new_rotation: int) -> Rows:
+    """Changes the rows' type and Hadamard rotation. A rotation is given by its size, and 0 is none."""
     if (rows.type, rotation) == (type, new_rotation):
         return rows
     if not len(rows.data):
         blocks = rows.data.shape[1] // rows.type.block_bytes * rows.type.block_values // type.block_values
         return Rows(type, np.empty((0, blocks * type.block_bytes), np.uint8))
-    turns, parts = [torch.from_numpy(hadamard(size)) for size in (rotation, new_rotation) if size], []
-    for first in range(0, len(rows.data), ROWS_AT_ONCE):
-        values = values_of(Rows(rows.type, rows.data[first : first + ROWS_AT_ONCE]))
-        for turn in turns:
-            values = (values.view(-1, len(turn)) @ turn).view_as(values)
-        parts.append(_bytes_of(values, type))
+    matrices, parts = [torch.from_numpy(hadamard(size)) for size in (rotation, new_rotation) if size], []
+    for first in range(0, len(rows.data), CHUNK_ROWS):
+        values = dequantize(Rows(rows.type, rows.data[first : first + CHUNK_ROWS]))
+        for matrix in matrices:
+            values = (values.view(-1, len(matrix)) @ matrix).view_as(values)
+        parts.append(_quantize(values, type))
     return Rows(type, torch.cat(parts).numpy())
 
 
-def values_of(rows: Rows) -> Tensor:
-    """float32 [rows, width]. The `gguf` package would take seconds over a long prompt."""
+def dequantize(rows: Rows) -> Tensor:
+    """Returns float32 [rows, width]. The `gguf` package would take seconds over a long prompt."""
     data = torch.from_numpy(rows.data.copy())
     if rows.type is not Type.Q8_0:
         return data.view(FLOAT_DTYPES[rows.type]).float()
@@ -122,10 +121,10 @@ def values_of(rows: Rows) -> Tensor:
     return torch.flatten(scales.view(torch.float16).float() * codes.view(torch.int8), 1)
 
 
-def _bytes_of(values: Tensor, type: Type) -> Tensor:
+def _quantize(values: Tensor, type: Type) -> Tensor:
     if type is not Type.Q8_0:
         return values.to(FLOAT_DTYPES[type]).view(torch.uint8)
-    runs = values.view(len(values), -1, KV_QUANT_BLOCK)
-    scales = runs.abs().amax(-1, keepdim=True) / 127
-    codes = (runs / scales.clamp(min=1e-30)).round_().to(torch.int8)
+    blocks = values.view(len(values), -1, KV_QUANT_BLOCK)
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    codes = (blocks / scales.clamp(min=1e-30)).round_().to(torch.int8)
     return torch.cat([scales.half().view(torch.uint8), codes.view(torch.uint8)], -1).flatten(1)

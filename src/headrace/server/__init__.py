@@ -1,1 +1,1 @@
-"""HTTP routes over the engine's one request type."""
+"""The HTTP server. Every API turns its request body into the engine's one `Request`."""

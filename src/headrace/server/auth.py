@@ -1,4 +1,4 @@
-"""Who may use the server."""
+"""Access control: the `Host` and `Origin` headers, and API keys."""
 
 import os
 import re
@@ -12,42 +12,39 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.hosts import AllowedHosts
-from headrace.server import errors
-from headrace.server.admission import Admission
+from headrace.server.errors import error_response
 
-OPEN_PATHS = ("/health", "/v1/health")  # supervisors poll these with no key
-_NAMELESS_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?")
+HEALTH_PATHS = ("/health", "/v1/health")  # supervisors poll these with no key
+_LOCALHOST_OR_IP = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?")
 
 
 @dataclass(frozen=True)
 class AccessPolicy:
-    keys: tuple[str, ...] = ()  # with none, none is asked for
+    keys: tuple[str, ...] = ()  # if empty, no key is needed
     origins: tuple[str, ...] = ()  # of the web pages that may call; "*" is any
     hosts: AllowedHosts = field(default_factory=AllowedHosts)
 
-    def around(self, app: ASGIApp) -> ASGIApp:
-        app = Admission(app)
-
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+    def protect(self, app: ASGIApp) -> ASGIApp:
+        async def protected(scope: Scope, receive: Receive, send: Send) -> None:
             try:
-                self._admit(Request(scope))
-            except HTTPException as refusal:
-                await errors.failure(scope["path"], refusal)(scope, receive, send)
+                self._check(Request(scope))
+            except HTTPException as error:
+                await error_response(scope["path"], error)(scope, receive, send)
             else:
                 await app(scope, receive, send)
 
-        return guarded
+        return protected
 
-    def _admit(self, http: Request) -> None:
-        if refusal := self.hosts.refusal(http.headers.get("host")):
-            raise HTTPException(403, refusal)
-        # A browser sends a page's plain POST without asking first, so withholding CORS headers is not enough.
-        origin = http.headers.get("origin")
+    def _check(self, http: Request) -> None:
+        if reason := self.hosts.rejection(http.headers.get("host")):
+            raise HTTPException(403, reason)
+        # A browser sends a simple POST with no preflight, so withholding CORS headers is not enough.
+        origin, path = http.headers.get("origin"), http.scope["path"]
         if origin is not None and not {origin, "*"} & set(self.origins) and not self._is_own(origin, http):
             raise HTTPException(403, f"requests from the web page {origin!r} need --cors-origins")
-        if self.keys and http.scope["path"] not in OPEN_PATHS and not self._has_key(http):
+        if self.keys and path not in HEALTH_PATHS and not self._has_key(http):
             # A browser then asks for a password, and sends it with all of the page's requests.
-            challenge = {"WWW-Authenticate": 'Basic realm="Headrace"'} if http.scope["path"] == "/" else None
+            challenge = {"WWW-Authenticate": 'Basic realm="Headrace"'} if path == "/" else None
             raise HTTPException(401, "the API key is missing or wrong", challenge)
 
     def _has_key(self, http: Request) -> bool:
@@ -59,11 +56,11 @@ class AccessPolicy:
         return any(secrets.compare_digest(one, os.fsencode(key)) for one in given for key in self.keys)
 
     def _is_own(self, origin: str, http: Request) -> bool:
-        """Whether it is the server's own page. An unlisted name proves nothing: anyone can point one here."""
+        """Whether `origin` is the server's own page. An unlisted name is not: anyone can point one here."""
         host = http.headers.get("host", "")
-        if self.hosts.lists(host):
+        if self.hosts.is_listed(host):
             return origin in (f"http://{host}", f"https://{host}")  # a reverse proxy may add TLS
-        return origin == f"http://{host}" and bool(_NAMELESS_HOST.fullmatch(host))
+        return origin == f"http://{host}" and bool(_LOCALHOST_OR_IP.fullmatch(host))
 
 
-UNLOCKED = AccessPolicy()  # to programs on this machine; web pages are still refused
+NO_KEY = AccessPolicy()  # open to programs on this machine; web pages are still refused

@@ -1,4 +1,4 @@
-"""Carries one request to the engine's thread and its events back, for as long as the client stays."""
+"""Submits one request to the engine's thread, and yields its events until the client leaves."""
 
 import asyncio
 from collections import deque
@@ -7,7 +7,7 @@ from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.requests import Request as Http
+from starlette.requests import Request as HttpRequest
 
 from headrace.engine.async_engine import AsyncEngine, UnavailableError
 from headrace.engine.output import RequestState
@@ -16,44 +16,41 @@ from headrace.server.admission import in_thread
 from headrace.server.protocol import CompletionBody
 from headrace.text.grammar import check_compile_cost
 
-TOKENS_AT_ONCE = 16  # that are worded together, where the client waits for the whole reply
+TOKENS_PER_WAKEUP = 16  # if the response is not streamed
 
 
-class Exchange:
-    """The HTTP thread takes turns with the engine's at the interpreter, so it is woken only for news."""
+class Generation:
+    """One request in flight. The HTTP thread shares the GIL with the engine's, so it is woken sparingly."""
 
-    def __init__(self, async_engine: AsyncEngine, http: Http, body: CompletionBody) -> None:
+    def __init__(self, async_engine: AsyncEngine, http: HttpRequest, body: CompletionBody) -> None:
         self._async_engine, self._http = async_engine, http
-        self._backlog = 1 if body.stream else TOKENS_AT_ONCE
+        self._tokens_per_wakeup = 1 if body.stream else TOKENS_PER_WAKEUP
         self._wants_progress = body.stream and body.return_progress
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event | Exception] = deque()
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     def context(self, has_grammar: bool) -> int:
-        """That of whoever will write the reply."""
+        """Returns the context size of the server that will decode."""
         return self._async_engine.engine.context
 
     async def submit(self, request: Request) -> None:
-        """A refusal is raised here, before any of the reply is sent. Compiling a grammar may be slow."""
+        """Raises for a request that is refused, before any of the response is sent."""
         submit, grammar = partial(self._async_engine.submit, request, self._deliver), request.grammar
         if grammar is None:
-            self._follow(submit())
+            self._start_watcher(submit())
             return
         await in_thread(lambda: check_compile_cost(grammar))
-        # The thread starts the watcher, since this task is cancelled if the client leaves meanwhile.
-        await in_thread(lambda: self._loop.call_soon_threadsafe(self._follow, submit()))
-
-    def _follow(self, state: RequestState) -> None:
-        self._watcher = asyncio.create_task(self._watch(state))
+        # Compiling is slow. The thread starts the watcher, since a disconnection would cancel this task.
+        await in_thread(lambda: self._loop.call_soon_threadsafe(self._start_watcher, submit()))
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         """Ends after `Finished`, or raises."""
         event = None
         while not isinstance(event, Finished):
             while not self._events:
-                await self._news.wait()
-                self._news.clear()
+                await self._wakeup.wait()
+                self._wakeup.clear()
             event = self._events.popleft()
             if isinstance(event, UnavailableError | ClientDisconnect):
                 raise event
@@ -62,22 +59,25 @@ class Exchange:
             yield event
 
     def _deliver(self, event: Event | Exception) -> None:
+        """Runs on the engine's thread."""
         self._events.append(event)
         match event:
             case PrefillProgress():  # at the last one, the GPU is busy and the engine's thread is not
-                is_news = self._wants_progress or event.done == event.total
+                wake = self._wants_progress or event.done == event.total
             case Token():
-                is_news = len(self._events) >= self._backlog
+                wake = len(self._events) >= self._tokens_per_wakeup
             case _:
-                is_news = True
-        if is_news:
-            self._loop.call_soon_threadsafe(self._news.set)
+                wake = True
+        if wake:
+            self._loop.call_soon_threadsafe(self._wakeup.set)
 
-    async def _watch(self, state: RequestState) -> None:
-        """The body has been read, so the next message comes when the client leaves or the reply ends."""
+    def _start_watcher(self, state: RequestState) -> None:
+        self._watcher = asyncio.create_task(self._cancel_on_disconnect(state))
+
+    async def _cancel_on_disconnect(self, state: RequestState) -> None:
         try:
-            await self._http.receive()
+            await self._http.receive()  # after the body, this returns when the client leaves or all is sent
         finally:
             self._async_engine.cancel(state)
             self._events.append(ClientDisconnect())
-            self._news.set()
+            self._wakeup.set()

@@ -1,6 +1,6 @@
-"""Routes that a server has only if asked, and what they need done as the engine loads.
+"""The optional routes of `--slot-save-path` and `--decode-on`, and their setup once the engine has loaded.
 
-They import torch, so a server without them can open its port first.
+Their modules import torch, so they are imported late: a server without them opens its port first.
 """
 
 from collections.abc import Callable
@@ -26,6 +26,7 @@ class HandoffRoutes:
         self._setups: list[Callable[[Engine], None]] = []
 
     def load(self, load: Callable[[], "Engine"]) -> "Engine":
+        """Loads the engine and sets the routes up with it. Closes it again if that fails."""
         with ExitStack() as on_failure:
             engine = on_failure.enter_context(load())
             for setup in self._setups:
@@ -33,29 +34,28 @@ class HandoffRoutes:
             on_failure.pop_all()
         return engine
 
-    def enable_slot_files(self, folder: Path, target: LayoutOptions) -> None:
-        from headrace.server.llama_cpp.slots import SlotRoutes
+    def enable_slot_files(self, directory: Path, options: LayoutOptions) -> None:
+        from headrace.server.llama_cpp.slots import SlotActions
 
-        routes = SlotRoutes(self._async_engine, folder, target)
-        self.routes.append(routes.route)
-        self._setups.append(routes.set_up)
+        actions = SlotActions(self._async_engine, directory, options)
+        self.routes.append(actions.route)
+        self._setups.append(actions.set_up)
 
-    def decode_on(self, decoder: DecodeClient, folder: SlotDir, min_tokens: int | None, device: str) -> None:
+    def decode_on(self, client: DecodeClient, slot_dir: SlotDir, min_tokens: int | None, device: str) -> None:
         from headrace.calibration.probe import this_machine
         from headrace.engine.prediction import Predictor
-        from headrace.handoff.connector import Peer
-        from headrace.handoff.prefiller import Handover
+        from headrace.handoff.connector import Connector
+        from headrace.handoff.prefiller import Prefiller
         from headrace.kernels.backend import find_device
-        from headrace.server.proxy.dispatcher import Front
-        from headrace.server.proxy.routes import FrontRoutes
+        from headrace.server.proxy.dispatcher import Dispatcher
+        from headrace.server.proxy.routes import Proxy
 
-        routes, machine = FrontRoutes(self._async_engine), this_machine(find_device(device))
+        proxy, machine = Proxy(self._async_engine), this_machine(find_device(device))
 
         def set_up(engine: "Engine") -> None:
-            peer, predict = Peer(engine, decoder, folder), Predictor(engine, machine)
-            routes.front = Front(
-                Handover(self._async_engine, peer, lambda *sizes: predict(*sizes).seconds, min_tokens)
-            )
+            connector, predict = Connector(engine, client, slot_dir), Predictor(engine, machine)
+            prefiller = Prefiller(self._async_engine, connector, lambda *n: predict(*n).seconds, min_tokens)
+            proxy.dispatcher = Dispatcher(prefiller)
 
-        self.routes += routes.routes
+        self.routes += proxy.routes
         self._setups.append(set_up)

@@ -1,59 +1,66 @@
+"""Prometheus metrics, under llama-server's names where it has them."""
+
 from collections.abc import Iterator
 
-from prometheus_client import Metric
+from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from headrace.engine.async_engine import AsyncEngine
 
+_TIERS = ("card", "ram", "disk")  # label values; the first is the GPU
 
-class _Metrics(Collector):
+
+def routes(async_engine: AsyncEngine) -> list[Route]:
+    registry = CollectorRegistry()
+    registry.register(_EngineCollector(async_engine))
+
+    async def metrics(_: Request) -> Response:
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    return [Route("/metrics", metrics)]
+
+
+class _EngineCollector(Collector):
     def __init__(self, async_engine: AsyncEngine) -> None:
         self._async_engine = async_engine
 
     def collect(self) -> Iterator[Metric]:
         engine, scheduler = self._async_engine.check_ready()
-        totals, tiers, busy = (
-            scheduler.totals,
-            engine.tiers,
-            sum(state is not None for state in scheduler.slots),
-        )
-        for name, meaning, value in (
-            ("llamacpp:prompt_tokens", "Prompt tokens read", totals.prefilled),
-            ("llamacpp:prompt_seconds", "Time spent reading them", totals.prefill_seconds),
-            ("llamacpp:tokens_predicted", "Tokens written", totals.generated),
-            ("llamacpp:tokens_predicted_seconds", "Time spent writing them", totals.decode_seconds),
-            ("llamacpp:spec_decode_num_draft_tokens", "Guesses checked", totals.drafted),
-            ("llamacpp:spec_decode_num_accepted_tokens", "Guesses that were right", totals.accepted),
-            (
-                "llamacpp:spec_decode_num_drafts",
-                "Times that a reply had guesses checked",
-                totals.verify_steps,
-            ),
+        totals, tiers = scheduler.totals, engine.tiers
+        for name, description, value in (
+            ("llamacpp:prompt_tokens", "Prompt tokens prefilled", totals.prefilled),
+            ("llamacpp:prompt_seconds", "Time spent in prefill", totals.prefill_seconds),
+            ("llamacpp:tokens_predicted", "Tokens generated", totals.generated),
+            ("llamacpp:tokens_predicted_seconds", "Time spent in decode", totals.decode_seconds),
+            ("llamacpp:spec_decode_num_draft_tokens", "Draft tokens verified", totals.drafted),
+            ("llamacpp:spec_decode_num_accepted_tokens", "Draft tokens accepted", totals.accepted),
+            ("llamacpp:spec_decode_num_drafts", "Drafts verified", totals.verify_steps),
             ("headrace:cached_tokens", "Prompt tokens reused", totals.cached),
-            ("headrace:expert_bytes", "Bytes of experts sent to the device", engine.bytes_moved),
+            ("headrace:expert_bytes", "Bytes of experts transferred to the device", engine.bytes_moved),
             ("headrace:disk_bytes", "Bytes of experts read from disk", tiers.bytes_read),
         ):
-            yield CounterMetricFamily(name, meaning, value)
-        uses = CounterMetricFamily("headrace:expert_uses", "Experts that layers wanted", labels=["outcome"])
-        for outcome, count in tiers.uses._asdict().items():
-            uses.add_metric([outcome], count)
+            yield CounterMetricFamily(name, description, value)
+        uses = CounterMetricFamily("headrace:expert_uses", "Experts that were routed to", labels=["outcome"])
+        for outcome in ("cached", "fetched", "on_cpu"):
+            uses.add_metric([outcome], getattr(tiers.uses, outcome))
         yield uses
-        yield GaugeMetricFamily("llamacpp:requests_processing", "Requests being answered", busy)
+        running = sum(state is not None for state in scheduler.slots)
+        yield GaugeMetricFamily("llamacpp:requests_processing", "Requests running", running)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests waiting", self._async_engine.waiting)
-        yield GaugeMetricFamily("headrace:device_bytes", "Allocated on the card", engine.device_bytes)
+        yield GaugeMetricFamily("headrace:device_bytes", "Bytes allocated on the GPU", engine.device_bytes)
+        expert_bytes = tiers.card_bytes, tiers.ram_bytes, tiers.disk_bytes
         conversations, tokens, nbytes = zip(*scheduler.cache.usage(), strict=True)
-        for name, meaning, values in (
-            (
-                "expert_tier_bytes",
-                "Where the experts are",
-                (tiers.card_bytes, tiers.ram_bytes, tiers.disk_bytes),
-            ),
-            ("conversations", "Conversations cached between their turns", conversations),
-            ("conversation_tokens", "Their tokens", tokens),
-            ("conversation_bytes", "The size of their state", nbytes),
+        for name, description, values in (
+            ("expert_tier_bytes", "Bytes of experts in each tier", expert_bytes),
+            ("conversations", "Conversations in the prefix cache", conversations),
+            ("conversation_tokens", "Tokens in the prefix cache", tokens),
+            ("conversation_bytes", "Bytes of state in the prefix cache", nbytes),
         ):
-            family = GaugeMetricFamily(f"headrace:{name}", meaning, labels=["tier"])
-            for tier, value in zip(("card", "ram", "disk"), values, strict=True):
+            family = GaugeMetricFamily(f"headrace:{name}", description, labels=["tier"])
+            for tier, value in zip(_TIERS, values, strict=True):
                 family.add_metric([tier], value)
             yield family

@@ -17,8 +17,8 @@ from urllib.parse import unquote
 
 from headrace.errors import HeadraceError
 from headrace.handoff.client import authorization
-from headrace.handoff.files import is_foreign_file, map_slot, open_slot_dir, plain_name, write_slot
-from headrace.handoff.slot_dir import CHECKSUM, FIRST_BYTES, ROUTE, SILENT_SECONDS
+from headrace.handoff.files import is_foreign_file, map_slot, open_slot_dir, check_name, write_slot
+from headrace.handoff.slot_dir import CHECKSUM, FIRST_BYTES, ROUTE, IDLE_SECONDS
 from headrace.hosts import AllowedHosts
 from headrace.sizes import MIB, format_size
 
@@ -96,7 +96,7 @@ class _Refusal(Exception):
 
 class _Handler(BaseHTTPRequestHandler):
     server: Receiver
-    timeout = SILENT_SECONDS
+    timeout = IDLE_SECONDS
 
     def handle(self) -> None:
         with suppress(ConnectionError):  # the other side has left, which needs no traceback
@@ -123,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(status, str(reason).encode(errors="replace"))
 
     def _file(self) -> Path:
-        if refusal := self.server.hosts.refusal(self.headers.get("Host")):
+        if refusal := self.server.hosts.rejection(self.headers.get("Host")):
             raise _Refusal(HTTPStatus.FORBIDDEN, refusal)
         given = self.headers.get("Authorization", "").encode("latin-1")
         if not secrets.compare_digest(given, self.server.authorization):
@@ -131,7 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.unverified.pop(self.connection, None)
         if not self.path.startswith(ROUTE):
             raise _Refusal(HTTPStatus.NOT_FOUND, f"files are under {ROUTE}")
-        path = self.server.folder / plain_name(unquote(self.path.removeprefix(ROUTE)))
+        path = self.server.folder / check_name(unquote(self.path.removeprefix(ROUTE)))
         if path.is_symlink():
             raise HeadraceError(f"{path.name} is a link")
         if is_foreign_file(path):

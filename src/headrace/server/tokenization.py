@@ -1,38 +1,45 @@
-"""Refuses text that has too many tokens, before all of it is tokenized."""
+"""Tokenizes a request's text, and refuses one with too many tokens before all of it is tokenized."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from headrace import limits
 from headrace.errors import ContextError
 from headrace.text.tokenizer import Tokenizer, estimate_if_over
 
-if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+
+def encode_parts(
+    tokenizer: Tokenizer, parts: Sequence[int | str], add_special: bool = True, parse_special: bool = True
+) -> list[int]:
+    """Tokenizes a mix of text and ids. Only text that comes first gets a BOS."""
+    ids: list[int] = []
+    for index, part in enumerate(parts):
+        first = add_special and index == 0
+        ids += tokenizer.encode(part, first, parse_special) if isinstance(part, str) else [part]
+    return ids
 
 
 def check_context(tokenizer: Tokenizer, parts: Sequence[int | str], context: int) -> None:
-    """A prompt that passes may still be too long, but is cheap enough to count exactly."""
+    """Refuses a prompt far over the context. One that passes may be too long, but is cheap to tokenize."""
     texts = [part for part in parts if isinstance(part, str)]
     if estimate := estimate_if_over(tokenizer, texts, context):
         raise ContextError(estimate + len(parts) - len(texts), context)
 
 
-def token_limit(engine: "Engine") -> int:
-    """For routes that only count or convert. Clients use those to learn by how much a text is too long."""
-    return max(limits.TOKENS, engine.context)
+def token_limit(context: int) -> int:
+    """The limit of routes that only count or convert, which clients use to learn how far over a text is."""
+    return max(limits.TOKENS, context)
 
 
-def counted(
-    engine: "Engine",
+def encode_within(
+    limit: int,
     field: str,
+    tokenizer: Tokenizer,
     parts: Sequence[int | str],
     encode: Callable[[], list[int]],
     parse_special: bool = True,
 ) -> list[int]:
-    """The ids that `encode` makes of `parts`, within `token_limit`."""
-    texts, limit = [part for part in parts if isinstance(part, str)], token_limit(engine)
-    if estimate_if_over(engine.tokenizer, texts, limit, parse_special):
+    """Returns the ids that `encode` makes of `parts`, unless there are more than `limit`."""
+    if estimate_if_over(tokenizer, [part for part in parts if isinstance(part, str)], limit, parse_special):
         raise limits.LimitError(field, limit, "tokens")
     ids = encode()
     limits.check(field, len(ids), limit, "tokens")

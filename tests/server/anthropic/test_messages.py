@@ -2,7 +2,7 @@
 
 import anthropic
 import pytest
-from server.samples import ASK, CALLING, SCHEMA, written_call
+from server.samples import ASK, CALLING, SCHEMA, call_text
 from server.scripted import PATIENCE
 
 TOOLS = [{"name": "weather", "input_schema": SCHEMA}]
@@ -31,7 +31,7 @@ def prompt_tokens(message):
 
 
 @both_ways
-def test_a_turn_with_tool_calls_reads_only_what_is_new(sdk, model, stream):
+def test_a_turn_with_tool_calls_prefills_only_what_is_new(sdk, model, stream):
     model.say(CALLING)
     first = send(sdk, stream, tools=TOOLS)
     thought, text, *calls = first.content
@@ -96,7 +96,7 @@ def test_claude_code_s_second_turn_reuses_its_first(sdk, model):
 
 def test_loading_a_deferred_tool_keeps_the_prompt_cached(sdk, model):
     search, deferred = {"name": "search", "input_schema": SCHEMA}, TOOLS[0] | {"defer_loading": True}
-    model.say(f"Hm.\n</think>\n\n{written_call('search')}")
+    model.say(f"Hm.\n</think>\n\n{call_text('search')}")
     first = send(sdk, False, tools=[search])
     found = [{"type": "tool_reference", "tool_name": "weather"}]
     result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": found}

@@ -14,7 +14,7 @@ from headrace.server.app import listening
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 10}
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
-THOUGHT = "Hm. " * 80  # longer than a ring's slack
+THOUGHT = "Hm. " * 80  # longer than a sliding-window cache's slack
 
 
 def user(text):
@@ -22,7 +22,7 @@ def user(text):
 
 
 @pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
-def test_only_the_changed_tail_is_read_whatever_comes_between(name, tmp_path):
+def test_only_the_changed_tail_is_prefilled_whatever_comes_between(name, tmp_path):
     template = (llama_cpp.source() / "models/templates/Qwen3.5-4B.jinja").read_text()
     model = rewrite(golden(name).path, tmp_path / "model.gguf", {"tokenizer.chat_template": template})
     with (
@@ -33,7 +33,7 @@ def test_only_the_changed_tail_is_read_whatever_comes_between(name, tmp_path):
         assert async_engine.engine.kv_cache.state_pool.count
 
         def ask(*messages):
-            """The prompt's ids, and how many were reused."""
+            """Returns the prompt's ids, and how many were reused."""
             body = {"messages": messages, "max_tokens": 1}
             text = client.post("/apply-template", json=body).json()["prompt"]
             reused = client.post("/v1/chat/completions", json=body).json()["timings"]["cache_n"]

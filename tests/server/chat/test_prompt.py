@@ -9,8 +9,8 @@ from server.scripted import ChatEngine
 
 from headrace.errors import HeadraceError
 from headrace.kv_cache.entry import common_prefix_length
-from headrace.server.chat.conversation import Chat, Message, Toolbox, function_tool, public_id
-from headrace.server.chat.prompt import Prompter
+from headrace.server.chat.conversation import Chat, Message, ToolSet, function_tool, public_call_id
+from headrace.server.chat.prompt import PromptBuilder
 from headrace.text.parts import ToolCall
 
 GPT_OSS, MISTRAL = "openai-gpt-oss-120b", "Mistral-Small-3.2-24B-Instruct-2506"
@@ -26,7 +26,7 @@ OTHERS = [
     *("Qwen3-Coder", MISTRAL, "meta-llama-Llama-3.3-70B-Instruct", "deepseek-ai-DeepSeek-V3.1"),
     *("ibm-granite-granite-4.0", "ibm-granite-granite-3.3-2B-Instruct"),
 ]
-TOOLBOX = Toolbox([function_tool(**WEATHER), function_tool("bare", "", {})])
+TOOLSET = ToolSet([function_tool(**WEATHER), function_tool("bare", "", {})])
 CALLS = tuple(ToolCall("weather", {"city": city}, f"toolu_of_{city}_01") for city in ("Oslo", "Bern"))
 CONVERSATION = [
     Message("system", "Rules."),
@@ -34,18 +34,18 @@ CONVERSATION = [
     Message("user", "Question."),
     Message("system", "Reminder."),
     Message("assistant", "Preamble.", "Thought.", CALLS),
-    Message("tool", "Wet.", answers=CALLS[0].id),
-    Message("tool", "Dry.", answers=CALLS[1].id),
+    Message("tool", "Wet.", call_id=CALLS[0].id),
+    Message("tool", "Dry.", call_id=CALLS[1].id),
 ]
 
 
 @cache
-def prompter(template):
-    return Prompter(ChatEngine(template))
+def builder(template):
+    return PromptBuilder(ChatEngine(template))
 
 
-def render(template, messages=CONVERSATION, toolbox=TOOLBOX, **fields):
-    return prompter(template).text(Chat(messages, toolbox, effort=fields.pop("effort", "high"), **fields))
+def render(template, messages=CONVERSATION, toolset=TOOLSET, **fields):
+    return builder(template).render(Chat(messages, toolset, effort=fields.pop("effort", "high"), **fields))
 
 
 @pytest.mark.parametrize("template", REASONERS + OTHERS)
@@ -77,11 +77,11 @@ def test_calls_without_ids_meet_their_results_in_order():
     assert re.findall("Oslo|Bern|Wet|Dry", text) == ["Oslo", "Wet", "Bern", "Dry"]
 
 
-def test_a_model_gets_back_the_id_that_it_wrote():
-    ids = {public_id(ToolCall("weather", {}, "a1b2c3d4e")) for _ in range(2)}
+def test_a_model_gets_back_the_id_that_it_generated():
+    ids = {public_call_id(ToolCall("weather", {}, "a1b2c3d4e")) for _ in range(2)}
     assert len(ids) == 2
     call = ToolCall("weather", {}, ids.pop())
-    turns = [Message("user", "Rain?"), Message("assistant", calls=(call,)), Message("tool", answers=call.id)]
+    turns = [Message("user", "Rain?"), Message("assistant", calls=(call,)), Message("tool", call_id=call.id)]
     assert render(MISTRAL, turns).count("]a1b2c3d4e[") == 2
 
 
@@ -95,25 +95,27 @@ def test_a_model_gets_back_the_id_that_it_wrote():
     ],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_knows(template, asked, given):
-    low, high = (render(template, effort=None, variables={"reasoning_effort": e}) for e in ("low", "high"))
+    low, high = (
+        render(template, effort=None, template_kwargs={"reasoning_effort": e}) for e in ("low", "high")
+    )
     assert low != high
     assert render(template, effort=asked) == {"low": low, "high": high}[given]
 
 
 def test_a_forced_call_may_need_control_tokens():
     engine = ChatEngine(MISTRAL, controls=["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"])
-    prompt = Prompter(engine).prompt(Chat(CONVERSATION[:2], Toolbox(TOOLBOX.tools, "required")))
+    prompt = PromptBuilder(engine).build(Chat(CONVERSATION[:2], ToolSet(TOOLSET.tools, "required")))
     engine.tokenizer.grammars.check(prompt.grammar)
     assert f"<{engine.tokenizer.encode('[TOOL_CALLS]')}>" in prompt.grammar
 
 
 def test_results_reach_a_template_that_knows_no_tool_role():
-    text = render("microsoft-Phi-3.5-mini-instruct", toolbox=Toolbox())
+    text = render("microsoft-Phi-3.5-mini-instruct", toolset=ToolSet())
     assert re.findall("Oslo|Bern|Wet|Dry", text) == ["Oslo", "Bern", "Wet", "Dry"]
 
 
 def test_a_template_with_no_system_role_and_no_tools():
-    assert "user\nRules.\n\nContext.<end" in render("google-gemma-2-2b-it", CONVERSATION[:2], Toolbox())
+    assert "user\nRules.\n\nContext.<end" in render("google-gemma-2-2b-it", CONVERSATION[:2], ToolSet())
     with pytest.raises(HeadraceError, match="no way to show or call them"):
         render("google-gemma-2-2b-it")
 
@@ -123,11 +125,11 @@ def test_a_template_with_no_system_role_and_no_tools():
 )
 def test_boundaries_lie_just_before_where_later_prompts_differ(template):
     def prompt(messages):
-        return prompter(template).prompt(Chat(messages, TOOLBOX, effort="high"))
+        return builder(template).build(Chat(messages, TOOLSET, effort="high"))
 
-    opening, turn = prompt(CONVERSATION).boundaries
+    system_end, turn = prompt(CONVERSATION).boundaries
     another = [CONVERSATION[0], Message("user", "Else.")]
     later = [*CONVERSATION, Message("assistant", "Done.", "Thought."), Message("user", "More.")]
     ids = prompt(CONVERSATION).ids
-    assert common_prefix_length(ids, prompt(another).ids) == opening + 1
+    assert common_prefix_length(ids, prompt(another).ids) == system_end + 1
     assert common_prefix_length(ids, prompt(later).ids) == turn + 1

@@ -36,7 +36,7 @@ SAME = (
 
 @contextmanager
 def servers(model):
-    """Gives a function that posts a body to each server, and returns our reply and theirs."""
+    """Yields a function that posts a body to each server, and returns our reply and theirs."""
     async_engine = AsyncEngine()
     with ExitStack() as stack:
         flags = ["-c", CONTEXT, "-np", 1, "-t", 1, "--cache-ram", 0]
@@ -75,14 +75,14 @@ def both(tiny_gguf, tmp_path_factory):
         yield post
 
 
-def essence(reply):
+def comparable(reply):
     counts = {name: reply["timings"][name] for name in ("cache_n", "prompt_n", "predicted_n")}
     return {name: reply[name] for name in SAME} | counts
 
 
 def complete(both, **fields):
     ours, theirs = (reply.raise_for_status().json() for reply in both("/completion", GREEDY | fields))
-    assert essence(ours) == essence(theirs)
+    assert comparable(ours) == comparable(theirs)
     return ours, theirs
 
 
@@ -196,5 +196,5 @@ def test_a_stream(both):
     )
     assert ours[0].keys() == theirs[0].keys()
     assert ours[0]["prompt_progress"] | {"time_ms": 0} == theirs[0]["prompt_progress"] | {"time_ms": 0}
-    assert essence(ours[-1]) == essence(theirs[-1])
+    assert comparable(ours[-1]) == comparable(theirs[-1])
     assert "".join(event["content"] for event in ours) == complete(both)[0]["content"]

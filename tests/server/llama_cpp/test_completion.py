@@ -50,11 +50,11 @@ def refusal(reply, code=400, kind="invalid_request_error"):
 
 
 def test_a_stream_has_progress_then_every_token_then_the_end(client):
-    *pieces, end = events(
+    *chunks, end = events(
         complete(client, prompt="abc>", stream=True, return_progress=True, cache_prompt=False)
     )
-    assert [piece["prompt_progress"]["processed"] for piece in pieces[:5]] == [0, 1, 2, 3, 4]
-    assert [(piece["content"], len(piece["tokens"])) for piece in pieces[5:]] == [
+    assert [chunk["prompt_progress"]["processed"] for chunk in chunks[:5]] == [0, 1, 2, 3, 4]
+    assert [(chunk["content"], len(chunk["tokens"])) for chunk in chunks[5:]] == [
         (text, 1) for text in ("H", "", "é", "\n", "")
     ]
     assert (end["stop"], end["stop_type"], end["has_new_line"], end["content"]) == (True, "eos", True, "")
@@ -107,7 +107,7 @@ def test_a_malformed_body(client, body, message):
         ({"grammar": 'root ::= "a', "stream": True}, "not valid GBNF"),
         ({"grammar": "root ::= " + "(" * 5000}, "nested too deeply"),
         ({"grammar": "%llguidance {}\nstart: missing", "stream": True}, 'unknown name: "missing"'),
-        ({"json_schema": {"type": "colour"}}, "colour"),
+        ({"json_schema": {"type": "color"}}, "color"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": {"x-guidance": 1}}, "x-guidance"),
         ({"json_schema": "object"}, "json_schema"),
@@ -124,7 +124,7 @@ def test_an_id_outside_the_vocabulary(client, route):
 
 
 @pytest.mark.parametrize(
-    ("name", "idle", "active"),
+    ("name", "off", "on"),
     [
         ("logit_bias", [], [[1, 2.0]]),
         ("mirostat", 0, 2),
@@ -137,9 +137,9 @@ def test_an_id_outside_the_vocabulary(client, route):
         ("samplers", ["penalties", "dry", "top_k", "top_p", "min_p", "xtc", "temperature"], ["temperature"]),
     ],
 )
-def test_what_is_not_implemented_is_refused_only_when_active(client, name, idle, active):
-    assert complete(client, **{name: idle}).json()["content"] == "Hé\n"
-    assert f"{name} is not implemented" in refusal(complete(client, **{name: active}))
+def test_what_is_not_implemented_is_refused_only_when_on(client, name, off, on):
+    assert complete(client, **{name: off}).json()["content"] == "Hé\n"
+    assert f"{name} is not implemented" in refusal(complete(client, **{name: on}))
 
 
 @pytest.mark.parametrize(

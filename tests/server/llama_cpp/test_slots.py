@@ -16,7 +16,7 @@ from support.logits import error, tolerance
 from support.serving import RECURRENT, WINDOWED, ids
 
 from headrace.engine.async_engine import CacheLimits
-from headrace.handoff.files import ATTRIBUTE
+from headrace.handoff.files import ORIGIN_ATTRIBUTE
 from headrace.limits import WAITING_REQUESTS
 
 
@@ -97,14 +97,14 @@ def test_abandoned_saves_of_a_busy_slot_hold_up_nothing_and_are_dropped(both):
         (refused,), _, _ = select.select(clients, [], [], PATIENCE)
         assert refused.recv(12) == b"HTTP/1.1 503"
         assert ours.post("/tokenize", content="Hi")["tokens"]
-    wait_until(lambda: not ours.async_engine._errands)
+    wait_until(lambda: not ours.async_engine._calls)
     assert ours.post("/tokenize", content="Hi")["tokens"]
     release.set()
     ours.slot("erase")
     assert not (folder / "left").exists()
 
 
-# MERGED: Restored state reaches other slots and the cache's folder only if this model provably wrote it.
+# Restored state reaches other slots and the cache's folder only if this model provably wrote it.
 TEXT, MORE = ids(100, 0), ids(100, 1)
 
 
@@ -116,12 +116,12 @@ def save(model, folder):
     with headrace_server(model, slot_save_path=folder) as server:
         reused(server, TEXT)
         server.slot("save", "own")
-    shutil.copyfile(folder / "own", folder / "unproved")  # as llama-server's are
+    shutil.copyfile(folder / "own", folder / "untrusted")  # as llama-server's are
 
 
 def test_a_file_of_this_model_joins_the_cache(tmp_path):
     save(model := golden(WINDOWED).path, tmp_path)
-    if ATTRIBUTE not in os.listxattr(tmp_path / "own"):
+    if ORIGIN_ATTRIBUTE not in os.listxattr(tmp_path / "own"):
         pytest.skip("this file system has no extended attributes")
     with headrace_server(
         model, slots=2, limits=CacheLimits(folder=tmp_path), slot_save_path=tmp_path
@@ -130,25 +130,25 @@ def test_a_file_of_this_model_joins_the_cache(tmp_path):
         server.slot("restore", "own")
         (tmp_path / "own").write_bytes(data + bytes(1))  # in place, so the attribute stays
         server.slot("restore", "own", id=1)
-        assert [outline.imported is None for outline in server.async_engine.scheduler.latest] == [True, False]
+        assert [entry.imported is None for entry in server.async_engine.scheduler.latest] == [True, False]
         server.slot("erase", id=1)
         assert reused(server, TEXT + MORE[:9], id_slot=1) == 100
     assert len(list(tmp_path.glob("*.conversation"))) == 1
 
 
 @pytest.mark.parametrize("ram", [0, None])
-def test_unproved_state_serves_only_its_slot_and_stays_off_the_disk(tmp_path, ram):
+def test_untrusted_state_serves_only_its_slot_and_stays_off_the_disk(tmp_path, ram):
     save(model := golden(WINDOWED).path, tmp_path)
     limits = CacheLimits(ram, tmp_path)
     with headrace_server(model, 256, slots=2, limits=limits, slot_save_path=tmp_path) as server:
-        server.slot("restore", "unproved", id=1)
+        server.slot("restore", "untrusted", id=1)
         assert reused(server, TEXT[:20], id_slot=0) == 0
         assert reused(server, TEXT[:90] + MORE[:9]) == 90  # it finds the slot
         assert reused(server, TEXT + MORE[:40]) == 100
         assert reused(server, TEXT + MORE[40:60]) == 100  # another question about the same text
         server.slot("save", "again", id=1)
-        assert reused(server, TEXT[:50] + MORE[:9], id_slot=1) == 20  # it only begins alike
-        reused(server, ids(250, 2))  # all others make way
+        assert reused(server, TEXT[:50] + MORE[:9], id_slot=1) == 20  # it only shares a prefix
+        reused(server, ids(250, 2))  # this evicts all others
     assert not os.listxattr(tmp_path / "again")
     with headrace_server(model, 256, limits=limits) as server:
         assert reused(server, TEXT + MORE[:41]) == 50

@@ -8,17 +8,17 @@ from headrace.engine import prediction
 
 
 @pytest.fixture(scope="module")
-def forecast():
-    """Takes the planner's place, so that no choice hangs on the speed of this machine."""
-    told = SimpleNamespace(seconds_per_token=1.0)
+def predictor():
+    """Replaces the cost model, so that no decision depends on the speed of this machine."""
+    settings = SimpleNamespace(seconds_per_token=1.0)
 
-    def predictor(engine, machine):
-        return lambda tokens, past: SimpleNamespace(seconds=tokens * told.seconds_per_token)
+    def predict(engine, machine):
+        return lambda tokens, past: SimpleNamespace(seconds=tokens * settings.seconds_per_token)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probe, "this_machine", lambda device: None)
-        patch.setattr(prediction, "Predictor", predictor)
-        yield told
+        patch.setattr(prediction, "Predictor", predict)
+        yield settings
 
 
 @pytest.fixture

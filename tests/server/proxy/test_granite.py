@@ -21,18 +21,20 @@ def servers(tmp_path_factory):
     model, folder = resolve(REPOSITORY, silent), tmp_path_factory.mktemp("slots")
     flags = "-c", CONTEXT, "--slot-dir", folder, "--handoff-min-tokens", 16
     with (
-        decode_server(model, folder, context=CONTEXT) as back,
-        started(model, *flags, "--decode-on", back.url, patience=1200) as (_, client),
+        decode_server(model, folder, context=CONTEXT) as remote,
+        started(model, *flags, "--decode-on", remote.url, patience=1200) as (_, client),
     ):
-        client.timeout = back.client.timeout = 600
-        yield Server(client), back
+        client.timeout = remote.client.timeout = 600
+        yield Server(client), remote
 
 
-def test_the_decoder_says_what_it_would_have_said_alone(servers):
-    front, back = servers
+def test_the_decode_server_generates_what_it_would_have_alone(servers):
+    proxy, remote = servers
     question = {"role": "user", "content": f"{TEXT[:2000]}\n\nWhat is this about?"}
     body = {"messages": [question], "max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 200}
-    handed, alone = (each.post("/v1/chat/completions", **body, cache_prompt=False) for each in (front, back))
+    handed, alone = (
+        each.post("/v1/chat/completions", **body, cache_prompt=False) for each in (proxy, remote)
+    )
     assert handed["timings"]["cache_n"] == alone["timings"]["prompt_n"] - 1
     ours, right = (
         {top["id"]: top["logprob"] for top in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]}
@@ -45,7 +47,7 @@ def test_the_decoder_says_what_it_would_have_said_alone(servers):
 
 
 def test_a_call_reaches_anthropics_client(servers):
-    front, _ = servers
+    proxy, _ = servers
     tool = {
         "name": WEATHER["name"],
         "description": WEATHER["description"],
@@ -54,7 +56,7 @@ def test_a_call_reaches_anthropics_client(servers):
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     direct = anthropic.DefaultHttpxClient(trust_env=False)
     with (
-        anthropic.Anthropic(base_url=front.url, api_key="none", http_client=direct) as client,
+        anthropic.Anthropic(base_url=proxy.url, api_key="none", http_client=direct) as client,
         client.messages.stream(
             model="any", max_tokens=60, messages=messages, tools=[tool], extra_body={"temperature": 0}
         ) as stream,

@@ -1,4 +1,4 @@
-"""A front in one network namespace, and the decoder with its receiver in another, joined only to it."""
+"""A proxy in one network namespace, and the decode server and its receiver in another."""
 
 import os
 import subprocess
@@ -23,8 +23,8 @@ def test_state_crosses_a_network(tiny, tmp_path):
     if subprocess.run([*UNSHARE, "ip", "link"], capture_output=True, check=False).returncode:
         pytest.skip("this machine makes no network namespaces")
     llama_cpp.tool("llama-server")
-    paths = os.pathsep.join(map(str, [Path(__file__).parents[1], *sys.path]))
-    command = [*UNSHARE, "env", f"PYTHONPATH={paths}", sys.executable, "-m", "handoff.test_two_machines"]
+    paths = os.pathsep.join(map(str, [Path(__file__).parents[2], *sys.path]))
+    command = [*UNSHARE, "env", f"PYTHONPATH={paths}", sys.executable, "-m", "server.proxy.test_two_machines"]
     llama_cpp.run(*command, tiny.gguf("qwen3moe"), tmp_path, *tiny.prompt("qwen3moe"))
     assert not list(tmp_path.iterdir())
 
@@ -49,34 +49,27 @@ def in_the_near_namespace(stack, model, folder, *ids):
             llama_cpp.run(*there, "ip", "link", "set", name, "up")
 
     flags = ["-m", model, "-c", CONTEXT, "-np", 1, "-t", 1, "-fa", "off", "--api-key", "key"]
-    back = start(*far, "llama-server", *flags, "--host", FAR, "--port", 8080, "--slot-save-path", folder)
-    taker = start(*far, sys.executable, "-m", "headrace", "receive", folder, "--token", TOKEN, "--host", FAR)
-    for process in (back, taker):
+    llama = start(*far, "llama-server", *flags, "--host", FAR, "--port", 8080, "--slot-save-path", folder)
+    receiver = start(
+        *far, sys.executable, "-m", "headrace", "receive", folder, "--token", TOKEN, "--host", FAR
+    )
+    for process in (llama, receiver):
         next(line for line in process.stdout if "listening on" in line.lower())
-    decode_server = stack.enter_context(connected(f"http://{FAR}:8080"))
-    decode_server.client.headers["Authorization"] = "Bearer key"
-    flags = [
-        "--decode-on",
-        decode_server.url,
-        "--decode-key",
-        "key",
-        "--handoff-min-tokens",
-        9,
-        "-c",
-        CONTEXT,
-    ]
+    remote = stack.enter_context(connected(f"http://{FAR}:8080"))
+    remote.client.headers["Authorization"] = "Bearer key"
+    flags = ["--decode-on", remote.url, "--decode-key", "key", "--handoff-min-tokens", 9, "-c", CONTEXT]
     _, client = stack.enter_context(
         started(model, *flags, "--slot-dir", f"http://{FAR}:8081", "--slot-token", TOKEN, patience=300)
     )
 
-    front, prompt = Server(client), list(map(int, ids))
-    reused, handed = front.scores(prompt)
+    proxy, prompt = Server(client), list(map(int, ids))
+    reused, handed = proxy.scores(prompt)
     assert reused == len(prompt) - 1
-    assert error(handed, decode_server.scores(prompt, cache_prompt=False)[1]) < 2**0.5 * tolerance("cpu")
+    assert error(handed, remote.scores(prompt, cache_prompt=False)[1]) < 2**0.5 * tolerance("cpu")
     wait_until(lambda: not list(Path(folder).iterdir()))
-    taker.kill()
-    taker.wait()
-    assert front.scores(prompt[::-1])[0] == 0
+    receiver.kill()
+    receiver.wait()
+    assert proxy.scores(prompt[::-1])[0] == 0
 
 
 if __name__ == "__main__":

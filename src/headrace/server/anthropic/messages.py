@@ -1,70 +1,54 @@
-"""The turns that /v1/messages takes, and their blocks."""
+"""/v1/messages."""
 
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
-import json
 import re
 from collections.abc import Iterable, Iterator
-
-# ruff: noqa: RUF012 (pydantic copies defaults)
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
+from starlette.routing import Route
 
 from headrace import limits
 from headrace.engine.request import Finished
-from headrace.server import errors
-from headrace.server.chat.conversation import (
-    Chat,
-    Choice,
-    Effort,
-    Message,
-    Toolbox,
-    function_tool,
-    gathered,
-    public_id,
-)
-from headrace.server.chat.protocol import (
-    ChatBody,
-    Content,
-    Messages,
-    Name,
-    NameOrEmpty,
-    OutputFormat,
-    Shape,
-    Tools,
-    spelled_out,
-    text_of,
-    warn_of_hosted,
-)
-from headrace.server.chat.writer import Reply, arguments_text
-from headrace.server.json_io import Items, Json
-from headrace.server.llama_cpp.completion import timings
-from headrace.server.protocol import Stops
+from headrace.server.chat import conversation, protocol
+from headrace.server.chat.conversation import Chat, Effort, Message, ToolMode, ToolSet, json_text
+from headrace.server.chat.protocol import NameOrEmpty, Nested, OutputFormat
+from headrace.server.chat.writer import PartWriter
+from headrace.server.errors import anthropic_error
+from headrace.server.json_io import Items, Json, post
+from headrace.server.openai.chat import ChatHandler
+from headrace.server.protocol import Stops, timings
 from headrace.text.parts import Part, Text, ToolCall
 
-_VENDORS_OWN = re.compile(r"redacted_thinking|\w+_tool_(use|result)")
-_NEEDED = {"thinking": ["thinking"], "tool_use": ["id", "name"], "tool_result": ["tool_use_id"]}
+# Claude Code opens its system prompt with this. Its `cch=` changes every time, which would defeat the cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*+\s*")
+_VENDOR_BLOCKS = re.compile(r"redacted_thinking|\w+_tool_(use|result)")
+_REQUIRED_FIELDS = {"thinking": ["thinking"], "tool_use": ["id", "name"], "tool_result": ["tool_use_id"]}
+_TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_STOP_REASONS = {
+    "stop_token": "end_turn",
+    "stop_string": "stop_sequence",
+    "max_tokens": "max_tokens",
+    "context": "model_context_window_exceeded",
+}
+_NOT_STOPPED: Json = {"stop_reason": None, "stop_sequence": None}
+_SIGNATURE = "unsigned"  # the API promises one, and nothing here checks it
+_PING_CYCLE = 24  # four minutes, so only a rare wait gets an event that a client might take for the end
 
-_Blocks = Annotated[Items["_Block"], spelled_out(lambda text: [text])]
-
-
-class Definitions:
-    """Spells out the tools that one request refers to. Each reference repeats a whole definition."""
-
-    def __init__(self, tools: Iterable[Json]) -> None:
-        self._tools = {tool["function"]["name"]: tool for tool in tools}
-        self._texts: dict[str, str] = {}
-        self._size = limits.Budget(limits.TEXT_CHARACTERS, "characters of tool definitions")
-
-    def text(self, name: str) -> str:
-        if name not in self._texts:
-            self._texts[name] = json.dumps(self._tools.get(name, name), ensure_ascii=False)
-        self._size.spend("tool_reference", len(self._texts[name]))
-        return self._texts[name]
+_Blocks = Annotated[Items["_Block"], protocol.shorthand(lambda text: [text])]
 
 
-class _Block(Shape):
+def routes(handler: ChatHandler) -> list[Route]:
+    return [
+        post("/v1/messages", partial(handler.generate, MessagesBody, MessagesWriter)),
+        post("/v1/messages/count_tokens", partial(handler.count_tokens, MessagesBody)),
+    ]
+
+
+class _Block(Nested):
     type: str
     text: str = ""
     thinking: str = ""
@@ -78,34 +62,52 @@ class _Block(Shape):
 
     @model_validator(mode="before")
     @classmethod
-    def _read(cls, given: Any) -> Any:
+    def _normalize(cls, given: Any) -> Any:
         match given:
-            case {"type": "tool_reference", "tool_name": name} | {
-                "type": "tool_addition",
-                "tool": {"name": name},
-            }:
+            case {"type": "tool_reference", "tool_name": name}:
+                return {"type": "reference", "name": name}
+            case {"type": "tool_addition", "tool": {"name": name}}:
                 return {"type": "reference", "name": name}
             case {"type": "tool_removal", "tool": {"name": name}}:
                 return {"type": "text", "text": f"The tool {name} is no longer available."}
-            case {"type": str(kind)} if _VENDORS_OWN.fullmatch(kind):
+            case {"type": str(kind)} if _VENDOR_BLOCKS.fullmatch(kind):
                 return {"type": "skipped"}
-            case {"type": str(kind)} if kind in _NEEDED:
-                for name in _NEEDED[kind]:
+            case {"type": str(kind)} if kind in _REQUIRED_FIELDS:
+                for name in _REQUIRED_FIELDS[kind]:
                     if given.get(name) is None:
                         raise ValueError(f"a block of type {kind} needs {name!r}")
                 return given
-        return {"type": "text", "text": text_of(given)}
+        return {"type": "text", "text": protocol.content_text(given)}
 
 
-class Turn(Shape):
+class _BlockRenderer:
+    """Joins blocks into text. A tool is defined where it is referenced, which keeps the prefix cached."""
+
+    def __init__(self, tools: Iterable[Json]) -> None:
+        self._tools = {tool["function"]["name"]: tool for tool in tools}
+        self._definitions: dict[str, str] = {}
+        self._budget = limits.Budget(limits.TEXT_CHARACTERS, "characters of tool definitions")
+
+    def text(self, blocks: list[_Block]) -> str:
+        shown = (block for block in blocks if block.type in ("text", "reference"))
+        return "\n".join(block.text if block.type == "text" else self._define(block.name) for block in shown)
+
+    def _define(self, name: str) -> str:
+        if name not in self._definitions:
+            self._definitions[name] = json_text(self._tools.get(name, name))
+        self._budget.spend("tool_reference", len(self._definitions[name]))  # each repeats a whole definition
+        return self._definitions[name]
+
+
+class _Turn(Nested):
     role: Literal["user", "assistant", "system"]
     content: _Blocks
 
-    def messages(self, tools: Definitions) -> Iterator[Message]:
+    def messages(self, renderer: _BlockRenderer) -> Iterator[Message]:
         results = self._blocks("tool_result")
         for result in results:
-            yield Message("tool", _text(result.content, tools), answers=result.tool_use_id)
-        text = _text(self.content, tools)
+            yield Message("tool", renderer.text(result.content), call_id=result.tool_use_id)
+        text = renderer.text(self.content)
         reasoning = "\n".join(block.thinking for block in self._blocks("thinking"))
         calls = tuple(ToolCall(block.name, block.input, block.id) for block in self._blocks("tool_use"))
         if text or not results:
@@ -115,22 +117,7 @@ class Turn(Shape):
         return [block for block in self.content if block.type == kind]
 
 
-def _text(blocks: list[_Block], tools: Definitions) -> str:
-    """A tool is defined where it is referred to, so that loading one leaves the prompt's beginning alone."""
-    return "\n".join(
-        block.text if block.type == "text" else tools.text(block.name)
-        for block in blocks
-        if block.type in ("text", "reference")
-    )
-
-
-# MERGED: What /v1/messages takes.
-# Claude Code opens its system prompt with this. Its `cch=` changes every time, which would defeat the cache.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*+\s*")
-_CHOICES: dict[str, Choice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
-
-
-class _Tool(Shape):
+class _Tool(Nested):
     type: str = "custom"
     name: NameOrEmpty = ""
     description: str = ""
@@ -138,162 +125,140 @@ class _Tool(Shape):
     defer_loading: bool = False
 
     @model_validator(mode="after")
-    def _named(self) -> Self:
+    def _require_name(self) -> Self:
         if self.type == "custom" and not self.name:
             raise ValueError("a tool needs a name")
         return self
 
 
-class _ToolChoice(Shape):
+class _ToolChoice(Nested):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: NameOrEmpty = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Shape):
-    type: Name
+class _Thinking(Nested):
+    type: protocol.Name
 
 
-class _OutputConfig(Shape):
+class _OutputConfig(Nested):
     effort: Effort | None = None
     format: OutputFormat | None = None
 
 
-class MessagesBody(ChatBody):
-    refused: ClassVar = {"mcp_servers": "this server runs no tools", "container": "this server runs no tools"}
+class MessagesBody(protocol.ChatBody):
+    unsupported: ClassVar = dict.fromkeys(("mcp_servers", "container"), "this server runs no tools")
 
-    messages: Messages[Turn]
-    system: Content = ""
+    messages: protocol.Messages[_Turn]
+    system: protocol.Content = ""
     stop: Stops = Field([], validation_alias="stop_sequences")
-    tools: Tools[_Tool] = []
+    tools: protocol.Tools[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: OutputFormat = OutputFormat()
 
     def chat(self) -> Chat:
-        toolbox = self._toolbox()
-        tools = Definitions(toolbox.tools)
-        system = Message("system", _BILLING_HEADER.sub("", self.system))
-        messages = gathered(
-            [system, *(message for turn in self.messages for message in turn.messages(tools))]
-        )
+        toolset, system = self._toolset(), Message("system", _BILLING_HEADER.sub("", self.system))
+        renderer = _BlockRenderer(toolset.tools)
+        messages = [system, *(message for turn in self.messages for message in turn.messages(renderer))]
         return Chat(
-            messages,
-            toolbox,
-            (self.output_config.format or self.output_format).wanted,
+            conversation.merge_assistant_turns(messages),
+            toolset,
+            (self.output_config.format or self.output_format).reply_schema,
             self.output_config.effort,
             thinking=self.thinking.type != "disabled" if self.thinking else None,
-            continues=messages[-1].role == "assistant",
-            variables=self.chat_template_kwargs,
+            continue_final=messages[-1].role == "assistant",
+            template_kwargs=self.chat_template_kwargs,
         )
 
-    def _toolbox(self) -> Toolbox:
-        warn_of_hosted(tool.type for tool in self.tools if tool.type != "custom")
-        tools = [
-            function_tool(t.name, t.description, t.input_schema) for t in self.tools if t.type == "custom"
-        ]
-        choice = self.tool_choice
-        only = [choice.name] if choice.type == "tool" else None
-        # The vendor's own search is skipped, and what it would have found must not be lost with it.
-        unsearchable = any(tool.type.startswith("tool_search") for tool in self.tools)
-        deferred = {tool.name for tool in self.tools if tool.defer_loading and not unsearchable}
-        return Toolbox(tools, _CHOICES[choice.type], only, not choice.disable_parallel_tool_use, deferred)
+    def _toolset(self) -> ToolSet:
+        protocol.warn_of_hosted_tools(tool.type for tool in self.tools if tool.type != "custom")
+        custom, choice = [tool for tool in self.tools if tool.type == "custom"], self.tool_choice
+        tools = [conversation.function_tool(one.name, one.description, one.input_schema) for one in custom]
+        allowed = [choice.name] if choice.type == "tool" else None
+        # The vendor's tool search is skipped, so the tools that it would have found cannot be deferred.
+        hosted_search = any(tool.type.startswith("tool_search") for tool in self.tools)
+        deferred = {tool.name for tool in self.tools if tool.defer_loading and not hosted_search}
+        return ToolSet(
+            tools, _TOOL_MODES[choice.type], allowed, not choice.disable_parallel_tool_use, deferred
+        )
 
 
-# MERGED: A reply as a message of content blocks.
-if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+@dataclass
+class MessagesWriter(PartWriter[MessagesBody]):
+    _blocks: list[Json] = field(default_factory=list)
+    _open_type: str | None = None  # of the last block, until it is stopped
+    _keep_alives: int = 0
 
-_STOP_REASONS = {
-    "stop_token": "end_turn",
-    "stop_string": "stop_sequence",
-    "max_tokens": "max_tokens",
-    "context": "model_context_window_exceeded",
-}
-_SIGNATURE = "unsigned"  # the API promises one, and nothing here checks it
-_PING_CYCLE = 24  # four minutes; only so rare a wait meets an event that a client might take for the end
+    def on_start(self) -> Iterator[Json]:
+        self._outcome = _NOT_STOPPED | {"usage": self._usage(0, 0)}
+        yield {"type": "message_start", "message": self.result()}
 
-
-class MessagesReply(Reply[MessagesBody]):
-    id_prefix = "msg_"
-
-    def __init__(self, engine: "Engine", body: MessagesBody, prompt: list[int]) -> None:
-        super().__init__(engine, body, prompt)
-        self._blocks: list[Json] = []
-        self._fillers = 0
-        self._open: str | None = None  # the type of the last block, until it is stopped
-        self._outcome: Json = {"stop_reason": None, "stop_sequence": None, "usage": self._usage(0, 0)}
-
-    def opening(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole()}
-
-    def part(self, part: Part) -> Iterator[Json]:
+    def on_part(self, part: Part) -> Iterator[Json]:
         if isinstance(part, ToolCall):
-            yield from self._start(
-                {"type": "tool_use", "id": public_id(part), "name": part.name, "input": {}}
-            )
+            id = conversation.public_call_id(part)
+            yield from self._start_block({"type": "tool_use", "id": id, "name": part.name, "input": {}})
             self._blocks[-1]["input"] = part.arguments
-            yield self._delta("input_json", partial_json=arguments_text(part))
-            yield from self._stop()
+            yield self._delta("input_json", partial_json=json_text(part.arguments))
+            yield from self._stop_block()
             return
         kind = "text" if isinstance(part, Text) else "thinking"
-        if self._open != kind:
-            yield from self._start({"type": kind, kind: ""} | ({} if kind == "text" else {"signature": ""}))
+        if self._open_type != kind:
+            signature = {} if kind == "text" else {"signature": ""}
+            yield from self._start_block({"type": kind, kind: "", **signature})
         self._blocks[-1][kind] += part.text
         yield self._delta(kind, **{kind: part.text})
 
-    def closing(self, end: Finished) -> Iterator[Json]:
-        yield from self._stop()
-        reason = "tool_use" if self._called and end.reason == "stop_token" else _STOP_REASONS[end.reason]
+    def on_finish(self, end: Finished) -> Iterator[Json]:
+        yield from self._stop_block()
+        reason = "tool_use" if self._has_calls and end.reason == "stop_token" else _STOP_REASONS[end.reason]
         stop = {"stop_reason": reason, "stop_sequence": end.stop_string}
         totals = {"usage": self._usage(end.cached, end.generated), "timings": timings(end)}
         self._outcome = stop | totals
         yield {"type": "message_delta", "delta": stop, **totals}
         yield {"type": "message_stop"}
 
-    def whole(self) -> Json:
-        heading = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
-        return heading | {"content": self._blocks} | self._outcome
+    def result(self) -> Json:
+        header = {"id": f"msg_{self._id}", "type": "message", "role": "assistant"}
+        return header | {"model": self.engine.file.path.name, "content": self._blocks} | self._outcome
 
     def keep_alive(self) -> Json:
-        """Claude Code gives up after ten minutes of nothing but pings, so now and then it is more."""
-        self._fillers += 1
-        if self._fillers % _PING_CYCLE:
+        """Returns a ping, or now and then an empty delta: Claude Code gives up after ten minutes of pings."""
+        self._keep_alives += 1
+        if self._keep_alives % _PING_CYCLE:
             return {"type": "ping"}
-        if self._open:
-            return self._delta(self._open, **{self._open: ""})
-        stop = {"stop_reason": None, "stop_sequence": None}
-        return {"type": "message_delta", "delta": stop, "usage": {"output_tokens": 0}}
+        if self._open_type:
+            return self._delta(self._open_type, **{self._open_type: ""})
+        return {"type": "message_delta", "delta": _NOT_STOPPED, "usage": {"output_tokens": 0}}
 
-    def failure(self, error: Exception) -> Json:
-        return errors.for_anthropic(error)
+    def error_event(self, error: Exception) -> Json:
+        return anthropic_error(error)
 
-    def _usage(self, cached: int, written: int) -> Json:
-        """Here the input leaves out what was cached."""
+    def _usage(self, cached: int, generated: int) -> Json:
         return {
-            "input_tokens": len(self._prompt) - cached,
+            "input_tokens": len(self.prompt) - cached,  # this API leaves the cached ones out
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": written,
+            "output_tokens": generated,
         }
 
-    def _start(self, block: Json) -> Iterator[Json]:
-        yield from self._stop()
+    def _start_block(self, block: Json) -> Iterator[Json]:
+        yield from self._stop_block()
         self._blocks.append(dict(block))
-        self._open = block["type"]
-        yield self._event("start", content_block=block)
+        self._open_type = block["type"]
+        yield self._block_event("start", content_block=block)
 
-    def _stop(self) -> Iterator[Json]:
-        if self._open == "thinking":
+    def _stop_block(self) -> Iterator[Json]:
+        if self._open_type == "thinking":
             self._blocks[-1]["signature"] = _SIGNATURE
             yield self._delta("signature", signature=_SIGNATURE)
-        if self._open:
-            self._open = None
-            yield self._event("stop")
+        if self._open_type:
+            self._open_type = None
+            yield self._block_event("stop")
 
     def _delta(self, kind: str, **fields: str) -> Json:
-        return self._event("delta", delta={"type": f"{kind}_delta", **fields})
+        return self._block_event("delta", delta={"type": f"{kind}_delta", **fields})
 
-    def _event(self, stage: str, **fields: Json) -> Json:
+    def _block_event(self, stage: str, **fields: Json) -> Json:
         return {"type": f"content_block_{stage}", "index": len(self._blocks) - 1, **fields}

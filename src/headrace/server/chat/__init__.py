@@ -1,1 +1,1 @@
-"""What the dialects share: one chat request, its prompt, and one stream of parts."""
+"""What the chat APIs share: one conversation type, its prompt, and the base of their responses."""

@@ -1,5 +1,6 @@
-"""The one chat request that every dialect becomes."""
+"""`Chat`, the request that every chat API is converted to, with its messages and tools."""
 
+import json
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -14,7 +15,7 @@ from headrace.text.parts import ToolCall
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Choice = Literal["auto", "none", "required"]
+ToolMode = Literal["auto", "none", "required"]
 
 
 @dataclass(frozen=True)
@@ -23,70 +24,99 @@ class Message:
     text: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    answers: str = ""  # the id of the call whose result this is
+    call_id: str = ""  # of the call whose result this is
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolSet:
     tools: Sequence[Json] = ()  # made by `function_tool`
-    choice: Choice = "auto"
-    only: Sequence[str] | None = None  # the names that the choice is among
+    mode: ToolMode = "auto"
+    allowed: Sequence[str] | None = None  # the names that may be called; None: all
     parallel: bool = True
-    deferred: Collection[str] = ()  # the names of tools that a message introduces, if anything does
+    deferred: Collection[str] = ()  # names that are defined only where a message refers to them
 
     def __post_init__(self) -> None:
         limits.check("tools", len(self.tools), limits.TOOLS, "tools")
         names = {tool["function"]["name"] for tool in self.tools}
-        for name in self.only or ():
+        for name in self.allowed or ():
             if name not in names:
                 raise HeadraceError(f"tool_choice names {name!r}, which is not among the usable tools")
-        if self.choice == "required" and not self.callable:
+        if self.mode == "required" and not self.callable:
             raise HeadraceError("tool_choice asks for a call, but there is no usable tool")
 
     @property
     def callable(self) -> list[Json]:
-        tools = [] if self.choice == "none" else self.tools
-        only = None if self.only is None else set(self.only)
-        return [tool for tool in tools if only is None or tool["function"]["name"] in only]
+        tools = [] if self.mode == "none" else self.tools
+        allowed = None if self.allowed is None else set(self.allowed)
+        return [tool for tool in tools if allowed is None or tool["function"]["name"] in allowed]
 
     @property
-    def shown(self) -> list[Json]:
-        """A grammar holds a forced call to its tools, so the prompt can list them all and stay cached."""
-        tools = self.tools if self.choice == "required" else self.callable
+    def listed(self) -> list[Json]:
+        """Those in the prompt. A grammar constrains a forced call, so all are listed and stay cached."""
+        tools = self.tools if self.mode == "required" else self.callable
         return [tool for tool in tools if tool["function"]["name"] not in self.deferred]
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Message]
-    toolbox: Toolbox = Toolbox()
-    schema: Json | None = None  # that the reply's text must fit
+    toolset: ToolSet = ToolSet()
+    schema: Json | None = None  # that the reply's text must match
     effort: Effort | None = None
-    thinking: bool | None = None  # None: as the effort implies, or else as the template likes
-    continues: bool = False  # the reply carries on from the last message's text
-    variables: Json = field(default_factory=dict)  # for the template
+    thinking: bool | None = None  # None: as the effort implies, or else the template's default
+    continue_final: bool = False  # the reply continues the last message's text
+    template_kwargs: Json = field(default_factory=dict)
 
     @property
     def has_grammar(self) -> bool:
-        return self.toolbox.choice == "required" or self.schema is not None
+        return self.toolset.mode == "required" or self.schema is not None
 
 
 def function_tool(name: str, description: str, parameters: Json) -> Json:
-    """With every key that a template may take for granted."""
+    """Defines a tool with every key that a template may take for granted."""
     parameters = {"type": "object", **parameters}
     parameters.setdefault("properties", {})
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def custom_tool(name: str, description: str, grammar: object) -> Json:
+    """Defines one of OpenAI's free-text tools as a function of one string, which is all open models know."""
+    match grammar:
+        case {"syntax": syntax, "definition": rules}:
+            description = paragraphs(description, f"The input must match this {syntax} grammar:\n{rules}")
+    text = {"type": "string", "description": "The tool's whole input, as plain text."}
+    return function_tool(name, description, {"properties": {"input": text}, "required": ["input"]})
+
+
+def custom_tool_input(call: ToolCall) -> str:
+    """Returns the text of a call to a `custom_tool`, even if the model has renamed its one argument."""
+    match list(call.arguments.values()):
+        case [str(text)]:
+            return text
+    named = call.arguments.get("input")
+    return named if isinstance(named, str) else json_text(call.arguments)
+
+
+def public_call_id(call: ToolCall) -> str:
+    """Makes a unique id for clients. It embeds the model's own, so that the next prompt can match."""
+    return f"call_{secrets.token_hex(8)}" + (f"_{call.id}" if call.id else "")
+
+
+def model_call_id(public_id: str) -> str:
+    return re.sub(r"\Acall_[0-9a-f]{16}_", "", public_id)
+
+
+def json_text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def merged(messages: Sequence[Message]) -> Message:
-    """One message in the role of the first."""
+def merge_messages(messages: Sequence[Message]) -> Message:
+    """Joins the messages into one, with the role of the first."""
     if len(messages) == 1:
         return messages[0]
     return replace(
@@ -97,19 +127,10 @@ def merged(messages: Sequence[Message]) -> Message:
     )
 
 
-def gathered(pieces: Sequence[Message]) -> list[Message]:
-    """Makes one turn of an assistant's pieces, for dialects that list reasoning, text and calls apart."""
-    messages: list[Message] = []
-    for role, run in groupby(pieces, lambda piece: piece.role):
+def merge_assistant_turns(messages: Sequence[Message]) -> list[Message]:
+    """Joins consecutive assistant messages, for APIs that list reasoning, text and calls apart."""
+    merged: list[Message] = []
+    for role, run in groupby(messages, lambda message: message.role):
         turn = list(run)
-        messages += [merged(turn)] if role == "assistant" else turn
-    return messages
-
-
-def public_id(call: ToolCall) -> str:
-    """Clients need ids that never repeat. The model's own rides along, so the next prompt can match."""
-    return f"call_{secrets.token_hex(8)}" + (f"_{call.id}" if call.id else "")
-
-
-def own_id(public: str) -> str:
-    return re.sub(r"\Acall_[0-9a-f]{16}_", "", public)
+        merged += [merge_messages(turn)] if role == "assistant" else turn
+    return merged

@@ -1,125 +1,106 @@
-"""Turns the engine's events into parts, and leaves their wording to a dialect."""
+"""Parses generated tokens into text, reasoning and tool calls, which each API's subclass then formats."""
 
-import json
 import secrets
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from starlette.responses import Response
 
 from headrace.engine.request import Event, Finished, PrefillProgress, Token
-from headrace.server.chat.protocol import Body
+from headrace.server.chat.protocol import ApiBody
 from headrace.server.json_io import Json, json_response
-from headrace.server.llama_cpp.completion import progress
-from headrace.server.sse import Streamed
+from headrace.server.protocol import prompt_progress
+from headrace.server.sse import ResponseWriter
 from headrace.text.chat_format.parser import ReplyParser
 from headrace.text.parts import Part, Reasoning, Text, ToolCall
 
-if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
-
-_Body = TypeVar("_Body", bound=Body)
+_Body = TypeVar("_Body", bound=ApiBody)
 
 
-class Reply(Streamed, Generic[_Body]):
-    """A reply that is not streamed is built by the same calls, and their events are dropped."""
+def random_id() -> str:
+    return secrets.token_hex(12)
 
-    id_prefix: ClassVar[str]
 
-    def __init__(self, engine: "Engine", body: _Body, prompt: list[int]) -> None:
-        self._tokenizer = engine.tokenizer
-        self._model = engine.file.path.name
-        self._body = body
-        self._prompt = prompt
-        self._id = fresh_id(self.id_prefix)
-        self._created = int(time.time())
-        self._called = False
-        self._reasoning_tokens = 0
-        self._unsent: list[Token] = []  # those since the last part
+def is_truncated(end: Finished) -> bool:
+    return end.reason in ("max_tokens", "context")
 
-    def opening(self) -> Iterable[Json]:
-        return ()
+
+@dataclass
+class PartWriter(ResponseWriter[_Body]):
+    """The `on_` methods yield stream events and build up `result`. Without a stream, events are dropped."""
+
+    parser: ReplyParser | None = None  # None: all is text
+    parallel_calls: bool = True  # if not, calls after the first are dropped
+    _id: str = field(default_factory=random_id)
+    _created: int = field(default_factory=lambda: int(time.time()))
+    _has_calls: bool = False
+    _reasoning_tokens: int = 0
+    _pending: list[Token] = field(default_factory=list)  # the tokens since the last part
 
     @abstractmethod
-    def part(self, part: Part) -> Iterable[Json]: ...
+    def on_start(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def closing(self, end: Finished) -> Iterable[Json]: ...
+    def on_part(self, part: Part) -> Iterable[Json]: ...
 
     @abstractmethod
-    def whole(self) -> Json:
-        """After `closing`."""
+    def on_finish(self, end: Finished) -> Iterable[Json]: ...
 
-    async def respond(
-        self, events: AsyncIterable[Event], parser: ReplyParser | None = None, parallel: bool = True
-    ) -> Response:
-        """Without a parser, all is text. Without `parallel`, calls after the first are dropped."""
-        worded = self._worded(events, parser, parallel)
-        if not self._body.stream:
-            async for _ in worded:
-                pass
-            return json_response(self.whole())
-        return self.stream(worded)
+    @abstractmethod
+    def result(self) -> Json: ...
 
-    async def _worded(
-        self, events: AsyncIterable[Event], parser: ReplyParser | None, parallel: bool
-    ) -> AsyncIterator[Json]:
-        for worded in self.opening():
-            yield worded
+    async def respond(self, events: AsyncIterable[Event]) -> Response:
+        if self.body.stream:
+            return self.stream(self._chunks(events))
+        async for _ in self._chunks(events):
+            pass
+        return json_response(self.result())
+
+    async def _chunks(self, events: AsyncIterable[Event]) -> AsyncIterator[Json]:
+        for chunk in self.on_start():
+            yield chunk
         async for event in events:
-            for worded in self._word(event, parser, parallel):
-                yield worded
+            for chunk in self._on_event(event):
+                yield chunk
 
-    def _word(self, event: Event, parser: ReplyParser | None, parallel: bool) -> Iterator[Json]:
+    def _on_event(self, event: Event) -> Iterator[Json]:
         match event:
-            case PrefillProgress() if self._body.return_progress:
-                yield self.keep_alive() | {"prompt_progress": progress(event)}
-            case Token():
-                if event.id not in self._tokenizer.stop_tokens:
-                    self._unsent.append(event)
-                if event.text:
-                    yield from self._say(parser.push(event.text) if parser else [Text(event.text)], parallel)
+            case PrefillProgress() if self.body.return_progress:
+                yield self.keep_alive() | prompt_progress(event)
+            case Token(id, text):
+                if id not in self.engine.tokenizer.stop_tokens:
+                    self._pending.append(event)
+                if text:
+                    yield from self._on_parts(self.parser.push(text) if self.parser else [Text(text)])
             case Finished():
-                yield from self._say(parser.flush() if parser else [], parallel)
-                yield from self.closing(event)
+                yield from self._on_parts(self.parser.flush() if self.parser else [])
+                yield from self.on_finish(event)
 
-    def _say(self, parts: Iterable[Part], parallel: bool) -> Iterator[Json]:
+    def _on_parts(self, parts: Iterable[Part]) -> Iterator[Json]:
         for part in parts:
             if isinstance(part, ToolCall):
-                if self._called and not parallel:
+                if self._has_calls and not self.parallel_calls:
                     continue
-                self._called = True
+                self._has_calls = True
             elif isinstance(part, Reasoning):
-                self._reasoning_tokens += len(self._unsent)
-            yield from self.part(part)
-            self._unsent = []
+                self._reasoning_tokens += len(self._pending)
+            yield from self.on_part(part)
+            self._pending = []
 
-    def _logprobs(self) -> list[Json]:
-        """Of the tokens that made the part in hand, if they were asked for."""
-        count = self._body.alternatives
+    def _pending_logprobs(self) -> list[Json]:
+        """Returns the log-probabilities of the current part's tokens, if they were asked for."""
+        count = self.body.num_top_logprobs
         if count is None:
             return []
 
         def entry(id: int, logprob: float | None) -> Json:
-            piece = self._tokenizer.piece(id)
+            piece = self.engine.tokenizer.piece(id)
             return {"token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
 
         return [
-            entry(token.id, token.logprob)
-            | {"top_logprobs": [entry(*top) for top in token.likeliest[:count]]}
-            for token in self._unsent
+            entry(one.id, one.logprob) | {"top_logprobs": [entry(*top) for top in one.likeliest[:count]]}
+            for one in self._pending
         ]
-
-
-def fresh_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
-def cut_short(end: Finished) -> bool:
-    return end.reason in ("max_tokens", "context")
-
-
-def arguments_text(call: ToolCall) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)

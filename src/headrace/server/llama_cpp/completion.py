@@ -1,93 +1,116 @@
-"""The engine's events, in the shapes of llama-server's /completion."""
+"""/completion: continues a prompt, with no chat template."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar, cast
 
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
+from starlette.routing import Route
 
+from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import Event, Finished, PrefillProgress, Request, Token
-from headrace.server.json_io import Json, json_response
-from headrace.server.protocol import CompletionBody
-from headrace.server.sse import Streamed
+from headrace.server.admission import in_thread
+from headrace.server.generation import Generation
+from headrace.server.json_io import Json, json_response, parsed_body, post
+from headrace.server.protocol import CompletionBody, prompt_progress, timings
+from headrace.server.sse import ResponseWriter
+from headrace.server.tokenization import check_context, encode_parts
 
-if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
-
-
+_Body = TypeVar("_Body", bound=CompletionBody)
 _Result = TypeVar("_Result")
 
-_LOGPROBS_ON_LOOP = 1000  # a few milliseconds of wording
+_INLINE_LOGPROBS = 1000  # formatted on the event loop, in a few milliseconds
 _STOP_TYPES = {"stop_token": "eos", "stop_string": "word", "max_tokens": "limit", "context": "limit"}
 
 
-class CompletionReply(Streamed):
-    def __init__(self, engine: "Engine", body: CompletionBody, request: Request) -> None:
-        self._tokenizer = engine.tokenizer
-        self._model = engine.file.path.name
-        self._body = body
-        self._prompt = request.prompt
-        self._prompt_text: str | None = None
-        self._tokens: list[Token] = []
-        self._spelled: dict[int, Json] = {}  # shared by the entries for one id
-        self._slot = -1
+def routes(async_engine: AsyncEngine) -> list[Route]:
+    handler = partial(complete, async_engine, CompletionBody, CompletionWriter)
+    return [post("/completion", handler), post("/completions", handler)]
+
+
+async def complete(
+    async_engine: AsyncEngine, body_type: type[_Body], writer: type[ResponseWriter[_Body]], http: HttpRequest
+) -> Response:
+    engine = async_engine.engine
+
+    def make_request() -> Request:
+        check_context(engine.tokenizer, body.prompt, engine.context)
+        return body.request(encode_parts(engine.tokenizer, body.prompt))
+
+    async with parsed_body(http, body_type) as body:
+        # Text or a grammar can take seconds, and gets a thread. Ids are ready sooner than one would wake.
+        slow = body.has_grammar or str in set(map(type, body.prompt))
+        request = await in_thread(make_request) if slow else body.request(cast(list[int], body.prompt))
+        generation = Generation(async_engine, http, body)
+        await generation.submit(request)
+    return await writer(engine, body, request.prompt).respond(generation)
+
+
+@dataclass
+class CompletionWriter(ResponseWriter[CompletionBody]):
+    _prompt_text: str | None = None
+    _tokens: list[Token] = field(default_factory=list)
+    _token_fields: dict[int, Json] = field(default_factory=dict)  # shared by the log-probabilities of one id
+    _slot: int = -1
 
     async def respond(self, events: AsyncIterable[Event]) -> Response:
-        if self._body.stream:
-            return self.stream(self._pieces(events))
+        if self.body.stream:
+            return self.stream(self._chunks(events))
         async for event in events:
-            self._note(event)
+            self._record(event)
         assert isinstance(event, Finished)
         end = event
-        return await self._worded(len(self._tokens), lambda: json_response(self._final(end, self._tokens)))
+        return await self._format(len(self._tokens), lambda: json_response(self._final(end, self._tokens)))
 
     def keep_alive(self) -> Json:
-        return self._piece([])
+        return self._chunk([])
 
-    async def _pieces(self, events: AsyncIterable[Event]) -> AsyncIterator[Json]:
+    async def _chunks(self, events: AsyncIterable[Event]) -> AsyncIterator[Json]:
         async for event in events:
-            self._note(event)
+            self._record(event)
             match event:
-                case PrefillProgress() if self._body.return_progress:
-                    yield self._piece([]) | {"prompt_progress": progress(event)}
+                case PrefillProgress() if self.body.return_progress:
+                    yield self._chunk([]) | prompt_progress(event)
                 case Token():
-                    yield await self._worded(1, partial(self._piece, [event]))
+                    yield await self._format(1, partial(self._chunk, [event]))
                 case Finished():
                     yield self._final(event, [])
 
-    async def _worded(self, tokens: int, word: Callable[[], _Result]) -> _Result:
-        return await asyncio.to_thread(word) if tokens * self._body.n_probs > _LOGPROBS_ON_LOOP else word()
+    async def _format(self, tokens: int, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.to_thread(work) if tokens * self.body.n_probs > _INLINE_LOGPROBS else work()
 
-    def _note(self, event: Event) -> None:
+    def _record(self, event: Event) -> None:
         if isinstance(event, Token):
             self._tokens.append(event)
         elif isinstance(event, PrefillProgress):
             self._slot = event.slot
-        # Spelling out a long prompt takes milliseconds, so it is done as soon as the card has work in hand.
-        idle = isinstance(event, PrefillProgress) and event.done == event.cached
-        if self._prompt_text is None and not idle:
-            self._prompt_text = self._tokenizer.decode(self._prompt, special=True)
+        # Detokenizing a long prompt takes milliseconds, so it is done as soon as the GPU is busy.
+        gpu_idle = isinstance(event, PrefillProgress) and event.done == event.cached
+        if self._prompt_text is None and not gpu_idle:
+            self._prompt_text = self.engine.tokenizer.decode(self.prompt, special=True)
 
-    def _piece(self, unsent: list[Token]) -> Json:
-        piece = {
+    def _chunk(self, tokens: list[Token]) -> Json:
+        chunk = {
             "index": 0,
-            "content": "".join(token.text for token in unsent),
-            "tokens": [token.id for token in unsent if self._body.stream or self._body.return_tokens],
+            "content": "".join(token.text for token in tokens),
+            "tokens": [token.id for token in tokens if self.body.stream or self.body.return_tokens],
             "id_slot": self._slot,
             "stop": False,
             "tokens_predicted": len(self._tokens),
-            "tokens_evaluated": len(self._prompt),
+            "tokens_evaluated": len(self.prompt),
         }
-        if unsent and self._body.n_probs:
-            piece["completion_probabilities"] = list(map(self._probabilities, unsent))
-        return piece
+        if tokens and self.body.n_probs:
+            chunk["completion_probabilities"] = list(map(self._logprobs, tokens))
+        return chunk
 
-    def _final(self, end: Finished, unsent: list[Token]) -> Json:
-        reply = self._piece(unsent) | {
+    def _final(self, end: Finished, tokens: list[Token]) -> Json:
+        final = self._chunk(tokens) | {
             "stop": True,
-            "model": self._model,
-            "generation_settings": self._body.model_dump(exclude={"prompt", "response_fields"}),
+            "model": self.engine.file.path.name,
+            "generation_settings": self.body.model_dump(exclude={"prompt", "response_fields"}),
             "prompt": self._prompt_text,
             "has_new_line": any("\n" in token.text for token in self._tokens),
             "truncated": end.reason == "context",
@@ -96,49 +119,24 @@ class CompletionReply(Streamed):
             "tokens_cached": end.held,
             "timings": timings(end),
         }
-        return _select(reply, self._body.response_fields) if self._body.response_fields else reply
+        return _select(final, self.body.response_fields) if self.body.response_fields else final
 
-    def _probabilities(self, token: Token) -> Json:
+    def _logprobs(self, token: Token) -> Json:
         def entry(id: int, logprob: float | None) -> Json:
-            if id not in self._spelled:
-                piece = self._tokenizer.piece(id, special=False)
-                self._spelled[id] = {"id": id, "token": piece.decode(errors="replace"), "bytes": list(piece)}
-            return self._spelled[id] | {"logprob": logprob}
+            if id not in self._token_fields:
+                piece = self.engine.tokenizer.piece(id, special=False)
+                text = piece.decode(errors="replace")
+                self._token_fields[id] = {"id": id, "token": text, "bytes": list(piece)}
+            return self._token_fields[id] | {"logprob": logprob}
 
-        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.likeliest]}
-
-
-def progress(reading: PrefillProgress) -> Json:
-    return {
-        "total": reading.total,
-        "cache": reading.cached,
-        "processed": reading.done,
-        "time_ms": int(reading.seconds * 1e3),
-    }
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.likeliest]}
 
 
-def timings(end: Finished) -> Json:
-    def rates(name: str, count: int, steps: int, seconds: float) -> Json:
-        return {
-            f"{name}_n": count,
-            f"{name}_ms": 1e3 * seconds,
-            f"{name}_per_token_ms": 1e3 * seconds / steps if steps > 0 else 0.0,
-            f"{name}_per_second": steps / seconds if seconds > 0 else 0.0,
-        }
-
-    return {
-        "cache_n": end.cached,
-        **rates("prompt", end.prefilled, end.prefilled, end.prefill_seconds),
-        **rates("predicted", end.generated, end.generated - 1, end.decode_seconds),
-        **({"draft_n": end.drafted, "draft_n_accepted": end.accepted} if end.drafted else {}),
-    }
-
-
-def _select(reply: Json, paths: list[str]) -> Json:
-    """The fields at `paths`, such as `timings/prompt_n`. One that does not exist is left out."""
+def _select(fields: Json, paths: list[str]) -> Json:
+    """Returns the fields at `paths`, such as `timings/prompt_n`. One that does not exist is left out."""
     selected = {}
     for path in paths:
-        value: object = reply
+        value: object = fields
         for key in path.split("/"):
             value = value.get(key) if isinstance(value, dict) else None
         if value is not None:

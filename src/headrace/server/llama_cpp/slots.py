@@ -1,4 +1,4 @@
-"""llama-server's `/slots/{id}?action=`, on the conversation that a slot answered last."""
+"""`/slots/{id}?action=`: saves, restores or erases the conversation that a slot served last."""
 
 import time
 from collections import defaultdict
@@ -15,13 +15,13 @@ from headrace.engine.scheduler import Scheduler
 from headrace.errors import HeadraceError
 from headrace.formats.slot_file import SlotError
 from headrace.handoff.codec import SlotCodec
-from headrace.handoff.files import has_origin, plain_name, read_slot, write_slot
+from headrace.handoff.files import check_name, has_origin, read_slot, write_slot
 from headrace.handoff.layout import LayoutOptions
-from headrace.handoff.model_check import FEWEST_COMPARED, PROBED_TOKENS, difference_at_start
+from headrace.handoff.model_check import MIN_COMPARED_ROWS, PROBED_TOKENS, find_prefix_mismatch
 from headrace.kv_cache.entry import Imported
 from headrace.kv_cache.host_state import HostState
+from headrace.server.admission import Limiter, result_of
 from headrace.server.json_io import Json, json_response, post, read_body
-from headrace.server.waiting import Limiter, result_of
 
 FILE_THREADS = 2
 
@@ -30,36 +30,36 @@ class _FileBody(BaseModel):
     filename: str
 
 
-class SlotRoutes:
-    """A slot has one action at a time. No thread waits for a slot, and none is shared with other routes."""
+class SlotActions:
+    """Runs one action at a time on each slot. File I/O has its own threads, which never wait for a slot."""
 
-    def __init__(self, async_engine: AsyncEngine, folder: Path, target: LayoutOptions) -> None:
-        self._async_engine, self._folder, self._target = async_engine, folder, target
+    def __init__(self, async_engine: AsyncEngine, directory: Path, options: LayoutOptions) -> None:
+        self._async_engine, self._directory, self._options = async_engine, directory, options
         self._queues: defaultdict[int, Limiter] = defaultdict(lambda: Limiter(1))
         self._threads = ThreadPoolExecutor(FILE_THREADS, "slot-files")
-        self.route = post("/slots/{slot}", self._act)
+        self.route = post("/slots/{slot}", self._handle)
 
     def set_up(self, engine: Engine) -> None:
         self._codec = SlotCodec(engine.model)
-        self._layout = self._codec.layout_for(self._target)
-        self._origin = self._codec.origin  # now, while the model's file is the one that was loaded
+        self._layout = self._codec.layout_for(self._options)
+        self._origin = self._codec.origin  # computed now, while the model's file is the one that was loaded
 
-    async def _act(self, http: Request) -> Response:
+    async def _handle(self, http: Request) -> Response:
         slot, action = http.path_params["slot"], http.query_params.get("action", "")
         ids = list(map(str, range(self._async_engine.engine.slots)))
         if slot not in ids:
             raise HeadraceError(f"there is no slot {slot!r}, only 0 to {ids[-1]} (-np)")
         id = int(slot)
         if action == "erase":
-            async for _ in http.stream():  # only after the body does a disconnection show
+            async for _ in http.stream():  # a disconnection shows only after the body
                 pass
             async with self._queues[id]:
-                return json_response({"id_slot": id, **await self._erase(id)})
+                return json_response({"id_slot": id, "n_erased": await self._erase(id)})
         if action not in ("save", "restore"):
             raise HeadraceError(f"the action must be save, restore or erase, not {action!r}")
-        name, start = plain_name((await read_body(http, _FileBody)).filename), time.perf_counter()
+        name, start = check_name((await read_body(http, _FileBody)).filename), time.perf_counter()
         async with self._queues[id]:
-            counts = await (self._save if action == "save" else self._restore)(id, self._folder / name)
+            counts = await (self._save if action == "save" else self._restore)(id, self._directory / name)
         timings = {f"{action}_ms": 1e3 * (time.perf_counter() - start)}
         return json_response({"id_slot": id, "filename": name, **counts, "timings": timings})
 
@@ -81,30 +81,30 @@ class SlotRoutes:
             return self._codec.decode(data, path.name)[0], len(data), has_origin(path, data, self._origin)
 
         def replace_latest(scheduler: Scheduler) -> None:
-            imported = None if proved else Imported(id, len(state.tokens))
+            imported = None if trusted else Imported(id, len(state.tokens))
             if imported:
-                self._compare(scheduler, state, path.name)
+                self._check_model(scheduler, state, path.name)
             scheduler.cache.drop(scheduler.latest[id])
             scheduler.latest[id] = scheduler.cache.adopt(state, imported) if state.tokens else None
 
-        state, size, proved = await result_of(self._threads.submit(read))
+        state, size, trusted = await result_of(self._threads.submit(read))
         await result_of(self._async_engine.schedule(replace_latest, id))
         return {"n_restored": len(state.tokens), "n_read": size}
 
-    async def _erase(self, id: int) -> Json:
+    async def _erase(self, id: int) -> int:
         def drop_latest(scheduler: Scheduler) -> int:
             latest, scheduler.latest[id] = scheduler.latest[id], None
             return scheduler.cache.drop(latest)
 
-        return {"n_erased": await result_of(self._async_engine.schedule(drop_latest, id))}
+        return await result_of(self._async_engine.schedule(drop_latest, id))
 
-    def _compare(self, scheduler: Scheduler, state: HostState, name: str) -> None:
-        """Refuses a state whose first tokens the engine computes otherwise. A light fine-tune may pass."""
-        if len(tokens := state.tokens[:PROBED_TOKENS]) < FEWEST_COMPARED:
+    def _check_model(self, scheduler: Scheduler, state: HostState, name: str) -> None:
+        """Recomputes the state's first tokens, and refuses it if they differ. A light fine-tune may pass."""
+        if len(tokens := state.tokens[:PROBED_TOKENS]) < MIN_COMPARED_ROWS:
             return
         scheduler.cache.make_room(len(tokens))
         with self._async_engine.engine.session() as session:
             session.prefill(tokens)
             ours = session.freeze()
-        if difference := difference_at_start(self._codec.sections.records, ours, state):
-            raise SlotError(name, difference)
+        if mismatch := find_prefix_mismatch(self._codec.sections.records, ours, state):
+            raise SlotError(name, mismatch)

@@ -1,39 +1,95 @@
-"""What /v1/chat/completions and /v1/completions take."""
+"""/v1/chat/completions: turns the body into a `Request`, submits it, and formats the reply.
+
+The Responses and Messages APIs reuse `ChatHandler`, each with its own body and writer.
+"""
 
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import model_validator
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
 
-from headrace.errors import HeadraceError
-from headrace.server.chat.conversation import Chat, Choice, Effort, Message, Toolbox, function_tool
-from headrace.server.chat.custom_tools import custom_tool
-from headrace.server.chat.protocol import (
-    Arguments,
-    Body,
-    ChatBody,
-    Content,
-    Messages,
-    Name,
-    OutputFormat,
-    Shape,
-    Tools,
-    TopCount,
-    spelled_out,
-)
-from headrace.server.json_io import Items, Json
-from headrace.text.parts import ToolCall
+from headrace.engine.async_engine import AsyncEngine
+from headrace.engine.request import Request
+from headrace.server.admission import in_thread
+from headrace.server.chat import conversation, protocol
+from headrace.server.chat.conversation import Chat, Effort, Message, ToolMode, ToolSet
+from headrace.server.chat.prompt import PromptBuilder
+from headrace.server.chat.protocol import ChatBody, Messages, Name, Nested, OutputFormat, Tools, shorthand
+from headrace.server.chat.writer import PartWriter
+from headrace.server.generation import Generation
+from headrace.server.json_io import Items, Json, json_response, parsed_body, post, without_nulls
+from headrace.server.openai.completions import ChoiceBody, ChoiceWriter
+from headrace.text.parts import Part, Reasoning, Text, ToolCall
+
+_Body = TypeVar("_Body", bound=ChatBody)
 
 
-class _Flattened(Shape):
-    """This dialect puts an object's fields under the name of its type: `{"type": "a", "a": {...}}`."""
+class ChatHandler:
+    def __init__(
+        self,
+        async_engine: AsyncEngine,
+        new_generation: Callable[[AsyncEngine, HttpRequest, ChatBody], Generation] = Generation,
+    ) -> None:
+        self._async_engine, self._new_generation = async_engine, new_generation
+        self._builder = cache(PromptBuilder)  # made at first use, once the engine has loaded
+
+    async def generate(
+        self, body_type: type[_Body], writer_type: type[PartWriter[_Body]], http: HttpRequest
+    ) -> Response:
+        engine = self._async_engine.engine
+
+        def prepare() -> tuple[Request, PartWriter[_Body]]:
+            chat = body.chat()
+            context = generation.context(chat.has_grammar or body.has_grammar)
+            prompt = self._builder(engine).build(chat, context)
+            request = body.request(prompt.ids)
+            grammar = prompt.grammar or request.grammar
+            request = replace(request, special=True, grammar=grammar, boundaries=prompt.boundaries)
+            return request, writer_type(engine, body, prompt.ids, prompt.parser, chat.toolset.parallel)
+
+        async with parsed_body(http, body_type) as body:
+            generation = self._new_generation(self._async_engine, http, body)
+            request, writer = await in_thread(prepare)
+            await generation.submit(request)
+        return await writer.respond(generation)
+
+    async def count_tokens(self, body_type: type[ChatBody], http: HttpRequest) -> Response:
+        engine = self._async_engine.engine
+        async with parsed_body(http, body_type) as body:
+            count = await in_thread(lambda: self._builder(engine).count_tokens(body.chat()))
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def apply_template(self, http: HttpRequest) -> Response:
+        engine = self._async_engine.engine
+        async with parsed_body(http, ChatCompletionBody) as body:
+            return await in_thread(
+                lambda: json_response({"prompt": self._builder(engine).render(body.chat())})
+            )
+
+
+def routes(handler: ChatHandler) -> list[Route]:
+    table = [post("/apply-template", handler.apply_template)]
+    for path in ("/v1/chat/completions", "/chat/completions"):
+        table.append(post(path, partial(handler.generate, ChatCompletionBody, ChatCompletionWriter)))
+        table.append(post(f"{path}/input_tokens", partial(handler.count_tokens, ChatCompletionBody)))
+    return table
+
+
+class _Flattened(Nested):
+    """Lifts the fields that this API nests under an object's type: `{"type": "a", "a": {...}}`."""
 
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, given: Any) -> Any:
         inner = given.get(str(given.get("type", "function"))) if isinstance(given, dict) else None
-        return {k: v for k, v in inner.items() if v is not None} | given if isinstance(inner, dict) else given
+        return without_nulls(inner) | given if isinstance(inner, dict) else given
 
 
 class _Tool(_Flattened):
@@ -43,16 +99,16 @@ class _Tool(_Flattened):
     parameters: Json = {}
     format: Json = {}
 
-    def for_model(self) -> Json:
+    def definition(self) -> Json:
         if self.type == "custom":
-            return custom_tool(self.name, self.description, self.format.get("grammar"))
-        return function_tool(self.name, self.description, self.parameters)
+            return conversation.custom_tool(self.name, self.description, self.format.get("grammar"))
+        return conversation.function_tool(self.name, self.description, self.parameters)
 
 
 class _Call(_Flattened):
     id: str = ""
     name: Name
-    arguments: Arguments = {}
+    arguments: protocol.Arguments = {}
     input: str | None = None
 
     def call(self) -> ToolCall:
@@ -60,20 +116,20 @@ class _Call(_Flattened):
 
 
 class _ToolChoice(_Flattened):
-    mode: Choice = "required"
+    mode: ToolMode = "required"
     name: Name | None = None
     tools: Tools[_Tool] | None = None
 
     @property
-    def only(self) -> list[str] | None:
+    def allowed(self) -> list[str] | None:
         if self.name:
             return [self.name]
         return None if self.tools is None else [tool.name for tool in self.tools]
 
 
-class _Message(Shape):
+class _Message(Nested):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
+    content: protocol.Content = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -90,34 +146,8 @@ class _Message(Shape):
         )
 
 
-class _StreamOptions(Shape):
-    include_usage: bool = False
-
-
-class ChoiceBody(Body):
-    stream_options: _StreamOptions = _StreamOptions()
-
-
-class TextBody(ChoiceBody):
-    refused: ClassVar = {"suffix": "text can only be continued"}
-
-    logprobs: TopCount | None = None
-    echo: bool = False
-    best_of: Literal[1] = 1
-
-    @model_validator(mode="after")
-    def _no_prompt_logprobs(self) -> Self:
-        if self.echo and self.logprobs is not None:
-            raise HeadraceError("echo with logprobs is not supported: the prompt's tokens are not scored")
-        return self
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.logprobs
-
-
 class ChatCompletionBody(ChatBody, ChoiceBody):
-    refused: ClassVar = {
+    unsupported: ClassVar = {
         "audio": "this server writes only text",
         "functions": "send tools instead",
         "web_search_options": "this server runs no tools",
@@ -125,29 +155,70 @@ class ChatCompletionBody(ChatBody, ChoiceBody):
 
     messages: Messages[_Message]
     tools: Tools[_Tool] = []
-    tool_choice: Annotated[_ToolChoice, spelled_out(lambda mode: {"mode": mode})] = _ToolChoice(mode="auto")
+    tool_choice: Annotated[_ToolChoice, shorthand(lambda mode: {"mode": mode})] = _ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
     response_format: OutputFormat = OutputFormat()
     reasoning_effort: Effort | None = None
     modalities: Items[Literal["text"]] = []
     logprobs: bool = False
-    top_logprobs: TopCount = 0
+    top_logprobs: protocol.TopCount = 0
     continue_final_message: bool = False
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def is_custom(self, name: str) -> bool:
-        return any(tool.name == name and tool.type == "custom" for tool in self.tools)
-
     def chat(self) -> Chat:
-        tools, choice = [tool.for_model() for tool in self.tools], self.tool_choice
+        tools, choice = [tool.definition() for tool in self.tools], self.tool_choice
         return Chat(
             [message.message() for message in self.messages],
-            Toolbox(tools, choice.mode, choice.only, self.parallel_tool_calls),
-            self.response_format.wanted,
+            ToolSet(tools, choice.mode, choice.allowed, self.parallel_tool_calls),
+            self.response_format.reply_schema,
             self.reasoning_effort,
-            continues=self.continue_final_message,
-            variables=self.chat_template_kwargs,
+            continue_final=self.continue_final_message,
+            template_kwargs=self.chat_template_kwargs,
         )
+
+
+@dataclass
+class ChatCompletionWriter(ChoiceWriter[ChatCompletionBody]):
+    id_prefix, result_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    empty_delta: ClassVar = {"delta": {}}
+
+    _reasoning: str = ""
+    _calls: list[Json] = field(default_factory=list)
+
+    def on_start(self) -> Iterator[Json]:
+        yield self._chunk({"delta": {"role": "assistant", "content": None}})
+
+    def on_part(self, part: Part) -> Iterator[Json]:
+        delta: Json
+        match part:
+            case Text(text):
+                self._text += text
+                delta = {"content": text}
+            case Reasoning(text):
+                self._reasoning += text
+                delta = {"reasoning_content": text}
+            case ToolCall():
+                self._calls.append(self._format_call(part))
+                delta = {"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]}
+        yield self._chunk({"delta": delta})
+
+    def _format_call(self, call: ToolCall) -> Json:
+        if any(tool.name == call.name and tool.type == "custom" for tool in self.body.tools):
+            kind, fields = "custom", {"input": conversation.custom_tool_input(call)}
+        else:
+            kind, fields = "function", {"arguments": conversation.json_text(call.arguments)}
+        return {"id": conversation.public_call_id(call), "type": kind, kind: {"name": call.name, **fields}}
+
+    def _full_choice(self) -> Json:
+        message: Json = {"role": "assistant", "content": self._text, "refusal": None}
+        if self._reasoning:
+            message["reasoning_content"] = self._reasoning
+        if self._calls:
+            message |= {"content": self._text or None, "tool_calls": self._calls}
+        return {"message": message}
+
+    def _format_logprobs(self, start: int) -> Json:
+        return {"content": self._logprobs[start:], "refusal": None}

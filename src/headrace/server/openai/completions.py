@@ -1,153 +1,137 @@
-"""Replies that are a list of one choice."""
+"""/v1/completions, and the response of one choice that chat completions share with it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar, Literal, Self, TypeVar
 
+from pydantic import model_validator
+from starlette.routing import Route
+
+from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import Finished
-from headrace.server.chat.conversation import public_id
-from headrace.server.chat.custom_tools import custom_input
-from headrace.server.chat.writer import Reply, arguments_text, cut_short
-from headrace.server.json_io import Json
-from headrace.server.llama_cpp.completion import timings
-from headrace.server.openai.chat import ChatCompletionBody, ChoiceBody, TextBody
-from headrace.text.parts import Part, Reasoning, Text, ToolCall
+from headrace.errors import HeadraceError
+from headrace.server.chat.protocol import ApiBody, Nested, TopCount
+from headrace.server.chat.writer import PartWriter, is_truncated
+from headrace.server.json_io import Json, post
+from headrace.server.llama_cpp.completion import complete
+from headrace.server.protocol import timings
+from headrace.text.parts import Part, Text
 
-if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+
+def routes(async_engine: AsyncEngine) -> list[Route]:
+    return [post("/v1/completions", partial(complete, async_engine, TextBody, TextWriter))]
+
+
+class _StreamOptions(Nested):
+    include_usage: bool = False
+
+
+class ChoiceBody(ApiBody):
+    stream_options: _StreamOptions = _StreamOptions()
+
+
+class TextBody(ChoiceBody):
+    unsupported: ClassVar = {"suffix": "text can only be continued"}
+
+    logprobs: TopCount | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+    @model_validator(mode="after")
+    def _check_prompt(self) -> Self:
+        if self.echo and self.logprobs is not None:
+            raise HeadraceError("echo with logprobs is not supported: the prompt's tokens are not scored")
+        if len(self.prompt) > 1 and str in set(map(type, self.prompt)):
+            raise HeadraceError("prompt: give text or token ids, not both")
+        return self
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return self.logprobs
+
 
 _Body = TypeVar("_Body", bound=ChoiceBody)
 
 
-class _ChoiceReply(Reply[_Body]):
-    last_words = b"data: [DONE]\n\n"
-    whole_object: ClassVar[str]
+@dataclass
+class ChoiceWriter(PartWriter[_Body]):
+    terminator = b"data: [DONE]\n\n"
+    id_prefix: ClassVar[str]
+    result_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    empty_delta: ClassVar[Json]  # a chunk's choice when it adds nothing
 
-    def __init__(self, engine: "Engine", body: _Body, prompt: list[int]) -> None:
-        super().__init__(engine, body, prompt)
-        self._text = self._reasoning = ""
-        self._calls: list[Json] = []
-        self._scored: list[Json] = []
+    _text: str = ""
+    _logprobs: list[Json] = field(default_factory=list)
 
     @abstractmethod
-    def _nothing(self) -> Json:
-        """The fields of a chunk's choice when it adds nothing."""
+    def _full_choice(self) -> Json: ...
 
     @abstractmethod
-    def _everything(self) -> Json: ...
-
-    @abstractmethod
-    def _scores(self, start: int) -> Json:
-        """`_scored[start:]`, as this route lays it out."""
+    def _format_logprobs(self, start: int) -> Json:
+        """Returns `_logprobs[start:]` in this route's layout."""
 
     def keep_alive(self) -> Json:
-        return self._wrap(self.chunk_object, self._nothing(), len(self._scored))
+        return self._wrap(self.chunk_object, self.empty_delta, len(self._logprobs))
 
-    def closing(self, end: Finished) -> Iterator[Json]:
-        reason = "length" if cut_short(end) else "tool_calls" if self._called else "stop"
+    def on_finish(self, end: Finished) -> Iterator[Json]:
+        reason = "length" if is_truncated(end) else "tool_calls" if self._has_calls else "stop"
         usage = {
-            "prompt_tokens": len(self._prompt),
+            "prompt_tokens": len(self.prompt),
             "completion_tokens": end.generated,
-            "total_tokens": len(self._prompt) + end.generated,
+            "total_tokens": len(self.prompt) + end.generated,
             "prompt_tokens_details": {"cached_tokens": end.cached},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
         self._finish, self._totals = {"finish_reason": reason}, {"usage": usage, "timings": timings(end)}
-        last = self._chunk(self._nothing() | self._finish)
-        if self._body.stream_options.include_usage:
+        last = self._chunk(self.empty_delta | self._finish)
+        if self.body.stream_options.include_usage:
             yield last
             yield last | {"choices": []} | self._totals
         else:
             yield last | self._totals
 
-    def whole(self) -> Json:
-        return self._wrap(self.whole_object, self._everything() | self._finish, 0) | self._totals
+    def result(self) -> Json:
+        return self._wrap(self.result_object, self._full_choice() | self._finish, 0) | self._totals
 
     def _chunk(self, fields: Json) -> Json:
-        start = len(self._scored)
-        self._scored += self._logprobs()
+        start = len(self._logprobs)
+        self._logprobs += self._pending_logprobs()
         return self._wrap(self.chunk_object, fields, start)
 
-    def _wrap(self, kind: str, fields: Json, first_scored: int) -> Json:
-        logprobs = self._scores(first_scored) if first_scored < len(self._scored) else None
+    def _wrap(self, kind: str, fields: Json, first_logprob: int) -> Json:
+        logprobs = self._format_logprobs(first_logprob) if first_logprob < len(self._logprobs) else None
         choice = {"index": 0, "logprobs": logprobs, "finish_reason": None, **fields}
-        return {
-            "id": self._id,
-            "object": kind,
-            "created": self._created,
-            "model": self._model,
-            "choices": [choice],
-        }
+        header = {"id": self.id_prefix + self._id, "object": kind, "created": self._created}
+        return header | {"model": self.engine.file.path.name, "choices": [choice]}
 
 
-class ChatCompletionReply(_ChoiceReply[ChatCompletionBody]):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+@dataclass
+class TextWriter(ChoiceWriter[TextBody]):
+    id_prefix, result_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    empty_delta: ClassVar = {"text": ""}
 
-    def opening(self) -> Iterator[Json]:
-        yield self._chunk({"delta": {"role": "assistant", "content": None}})
+    _offsets: list[int] = field(default_factory=lambda: [0])
 
-    def part(self, part: Part) -> Iterator[Json]:
-        delta: Json
-        match part:
-            case Text(text):
-                self._text += text
-                delta = {"content": text}
-            case Reasoning(text):
-                self._reasoning += text
-                delta = {"reasoning_content": text}
-            case ToolCall():
-                self._calls.append(self._call(part))
-                delta = {"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]}
-        yield self._chunk({"delta": delta})
+    def on_start(self) -> Iterator[Json]:
+        if self.body.echo:
+            yield from self.on_part(Text(self.engine.tokenizer.decode(self.prompt)))
 
-    def _call(self, call: ToolCall) -> Json:
-        if self._body.is_custom(call.name):
-            kind, given = "custom", {"input": custom_input(call)}
-        else:
-            kind, given = "function", {"arguments": arguments_text(call)}
-        return {"id": public_id(call), "type": kind, kind: {"name": call.name, **given}}
-
-    def _nothing(self) -> Json:
-        return {"delta": {}}
-
-    def _everything(self) -> Json:
-        message: Json = {"role": "assistant", "content": self._text, "refusal": None}
-        if self._reasoning:
-            message["reasoning_content"] = self._reasoning
-        if self._calls:
-            message |= {"content": self._text or None, "tool_calls": self._calls}
-        return {"message": message}
-
-    def _scores(self, start: int) -> Json:
-        return {"content": self._scored[start:], "refusal": None}
-
-
-class TextReply(_ChoiceReply[TextBody]):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
-    _offsets: list[int]
-
-    def opening(self) -> Iterator[Json]:
-        self._offsets = [0]
-        if self._body.echo:
-            yield from self.part(Text(self._tokenizer.decode(self._prompt)))
-
-    def part(self, part: Part) -> Iterator[Json]:
+    def on_part(self, part: Part) -> Iterator[Json]:
         assert isinstance(part, Text)
         self._text += part.text
         yield self._chunk({"text": part.text})
 
-    def _nothing(self) -> Json:
-        return {"text": ""}
-
-    def _everything(self) -> Json:
+    def _full_choice(self) -> Json:
         return {"text": self._text}
 
-    def _scores(self, start: int) -> Json:
-        for entry in self._scored[len(self._offsets) - 1 :]:
+    def _format_logprobs(self, start: int) -> Json:
+        for entry in self._logprobs[len(self._offsets) - 1 :]:
             # A character is counted at its first byte, since a token may hold only some of them.
             self._offsets.append(self._offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in entry["bytes"]))
-        entries = self._scored[start:]
+        entries = self._logprobs[start:]
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],

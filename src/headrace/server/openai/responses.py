@@ -1,121 +1,93 @@
-"""This dialect's kinds of tool, as the flat list of functions that a model knows."""
+"""/v1/responses, without stored state."""
 
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 import itertools
-from collections.abc import Iterable, Iterator
-
-# ruff: noqa: RUF012 (pydantic copies defaults)
-from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from starlette.routing import Route
 
 from headrace import limits
 from headrace.engine.request import Finished
 from headrace.errors import HeadraceError
-from headrace.server import errors
-from headrace.server.chat.conversation import (
-    Chat,
-    Choice,
-    Effort,
-    Message,
-    Toolbox,
-    function_tool,
-    gathered,
-    public_id,
-)
-from headrace.server.chat.custom_tools import custom_input, custom_tool
-from headrace.server.chat.protocol import (
-    Arguments,
-    ChatBody,
-    Content,
-    Messages,
-    NameOrEmpty,
-    OutputFormat,
-    Shape,
-    Tools,
-    TopCount,
-    spelled_out,
-    warn_of_hosted,
-)
-from headrace.server.chat.writer import Reply, arguments_text, cut_short, fresh_id
-from headrace.server.json_io import Items, Json
-from headrace.server.llama_cpp.completion import timings
+from headrace.server.chat import conversation, protocol
+from headrace.server.chat.conversation import Chat, Effort, Message, ToolMode, ToolSet
+from headrace.server.chat.protocol import Content, Messages, NameOrEmpty, Nested, Tools, shorthand
+from headrace.server.chat.writer import PartWriter, is_truncated, random_id
+from headrace.server.errors import error_details
+from headrace.server.json_io import Items, Json, post
+from headrace.server.openai.chat import ChatHandler
+from headrace.server.protocol import timings
 from headrace.text.parts import Part, Text, ToolCall
 
-_OURS = ("function", "custom")
+_STATELESS = "nothing is stored, so send the whole conversation as input"
+_CLIENT_TOOLS = ("function", "custom")  # the others run at the vendor
+_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "tool_search_call")
+_ECHOED_FIELDS = {"instructions", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+_IN_PROGRESS: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
 
 
-def flat_name(namespace: str, name: str) -> str:
+def routes(handler: ChatHandler) -> list[Route]:
+    table = []
+    for path in ("/v1/responses", "/responses"):
+        table.append(post(path, partial(handler.generate, ResponsesBody, ResponsesWriter)))
+        table.append(post(f"{path}/input_tokens", partial(handler.count_tokens, ResponsesBody)))
+    return table
+
+
+def _flat_name(namespace: str, name: str) -> str:
+    """Names a tool for the model, which knows no namespaces."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-class Tool(Shape):
+class _Tool(Nested):
     type: str
     name: NameOrEmpty = ""
     namespace: NameOrEmpty = ""
     description: str = ""
     parameters: Json = {}
     format: Json = {}
-    tools: Tools["Tool"] = []
+    tools: Tools["_Tool"] = []
 
     @model_validator(mode="after")
-    def _named(self) -> Self:
-        if self.type in (*_OURS, "namespace") and not self.name:
+    def _require_name(self) -> Self:
+        if self.type in (*_CLIENT_TOOLS, "namespace") and not self.name:
             raise ValueError(f"a tool of type {self.type} needs a name")
         return self
 
     @property
     def flat_name(self) -> str:
-        return flat_name(self.namespace, self.name)
+        return _flat_name(self.namespace, self.name)
 
-    def leaves(self) -> Iterator["Tool"]:
+    def leaves(self) -> list["_Tool"]:
         if self.type == "namespace":
-            yield from (tool.model_copy(update={"namespace": self.name}) for tool in self.tools)
-        else:
-            yield self
+            return [tool.model_copy(update={"namespace": self.name}) for tool in self.tools]
+        return [self]
 
-    def for_model(self) -> Json:
+    def definition(self) -> Json:
         if self.type == "custom":
-            return custom_tool(self.flat_name, self.description, self.format)
-        return function_tool(self.flat_name, self.description, self.parameters)
+            return conversation.custom_tool(self.flat_name, self.description, self.format)
+        return conversation.function_tool(self.flat_name, self.description, self.parameters)
 
 
-class ToolChoice(Tool):
-    """One tool, or `allowed_tools`."""
+class _ToolChoice(_Tool):
+    """One tool, `allowed_tools`, or only a mode."""
 
-    mode: Choice = "required"
+    mode: ToolMode = "required"
 
     @property
-    def only(self) -> list[str] | None:
+    def allowed(self) -> list[str] | None:
         if self.type == "allowed_tools":
-            return [leaf.flat_name for tool in self.tools for leaf in tool.leaves() if leaf.type in _OURS]
+            leaves = (leaf for tool in self.tools for leaf in tool.leaves())
+            return [leaf.flat_name for leaf in leaves if leaf.type in _CLIENT_TOOLS]
         return None if self.type == "mode" else [self.flat_name or self.type]
 
 
-def by_flat_name(tools: Iterable[Tool]) -> dict[str, Tool]:
-    leaves = [leaf for tool in tools for leaf in tool.leaves()]
-    warn_of_hosted(leaf.type for leaf in leaves if leaf.type not in _OURS)
-    named: dict[str, Tool] = {}
-    for leaf in leaves:
-        if leaf.type in _OURS and named.setdefault(leaf.flat_name, leaf) != leaf:
-            raise HeadraceError(f"tools: two are named {leaf.flat_name!r}")
-    return named
-
-
-# MERGED: What /v1/responses takes.
-_STATELESS = "nothing is stored, so send the whole conversation as input"
-_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "tool_search_call")
-
-
-def _few_entries(metadata: object) -> object:
-    if isinstance(metadata, dict):
-        limits.check("metadata", len(metadata), limits.METADATA_ENTRIES, "entries")
-    return metadata
-
-
-class _Item(Shape):
+class _Item(Nested):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = ""
@@ -123,10 +95,10 @@ class _Item(Shape):
     call_id: str = ""
     name: NameOrEmpty = ""
     namespace: NameOrEmpty = ""
-    arguments: Arguments = {}
+    arguments: protocol.Arguments = {}
     input: str = ""
     output: Content = ""
-    tools: Tools[Tool] = []
+    tools: Tools[_Tool] = []
 
     def message(self) -> Message | None:
         match self.type:
@@ -141,10 +113,10 @@ class _Item(Shape):
                 if not self.name:
                     raise HeadraceError(f"input: a {self.type} needs a name")
                 arguments = self.arguments if self.type == "function_call" else {"input": self.input}
-                call = ToolCall(flat_name(self.namespace, self.name), arguments, self.call_id)
+                call = ToolCall(_flat_name(self.namespace, self.name), arguments, self.call_id)
                 return Message("assistant", calls=(call,))
             case "function_call_output" | "custom_tool_call_output":
-                return Message("tool", self.output, answers=self.call_id)
+                return Message("tool", self.output, call_id=self.call_id)
             case kind if kind in (*_HOSTED_CALLS, "additional_tools", "tool_search_output"):
                 return None
             case "item_reference":
@@ -152,191 +124,183 @@ class _Item(Shape):
         raise HeadraceError(f"input: an item of type {self.type!r} is not supported")
 
 
-class _Reasoning(Shape):
+class _Reasoning(Nested):
     effort: Effort | None = None
 
 
-class _Text(Shape):
-    format: OutputFormat = OutputFormat()
+class _Text(Nested):
+    format: protocol.OutputFormat = protocol.OutputFormat()
 
 
-class ResponsesBody(ChatBody):
-    refused: ClassVar = dict.fromkeys(
+def _limit_entries(metadata: object) -> object:
+    if isinstance(metadata, dict):
+        limits.check("metadata", len(metadata), limits.METADATA_ENTRIES, "entries")
+    return metadata
+
+
+class ResponsesBody(protocol.ChatBody):
+    unsupported: ClassVar = dict.fromkeys(
         ("previous_response_id", "conversation", "prompt", "background"), _STATELESS
     )
 
-    input: Annotated[Messages[_Item], spelled_out(lambda text: [{"role": "user", "content": text}])]
+    input: Annotated[Messages[_Item], shorthand(lambda text: [{"role": "user", "content": text}])]
     instructions: Content = ""
     n_predict: int = Field(-1, ge=-1, validation_alias="max_output_tokens")
-    tools: Tools[Tool] = []
-    tool_choice: Annotated[ToolChoice, spelled_out(lambda mode: {"type": "mode", "mode": mode})] = ToolChoice(
+    tools: Tools[_Tool] = []
+    tool_choice: Annotated[_ToolChoice, shorthand(lambda mode: {"type": "mode", "mode": mode})] = _ToolChoice(
         type="mode", mode="auto"
     )
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
     include: Items[str] = []
-    top_logprobs: TopCount = 0
-    metadata: Annotated[dict[str, str], BeforeValidator(_few_entries)] = {}
-    tools_as_given: object = Field([], validation_alias="tools")  # a response repeats these two
-    choice_as_given: object = Field("auto", validation_alias="tool_choice")
+    top_logprobs: protocol.TopCount = 0
+    metadata: Annotated[dict[str, str], BeforeValidator(_limit_entries)] = {}
+    raw_tools: object = Field([], validation_alias="tools")  # a response echoes these two
+    raw_tool_choice: object = Field("auto", validation_alias="tool_choice")
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.top_logprobs if wanted else None
 
     @cached_property
-    def named_tools(self) -> dict[str, Tool]:
-        return by_flat_name([*self.tools, *(tool for item in self.input for tool in item.tools)])
+    def tools_by_name(self) -> dict[str, _Tool]:
+        tools = [*self.tools, *(tool for item in self.input for tool in item.tools)]
+        leaves = [leaf for tool in tools for leaf in tool.leaves()]
+        protocol.warn_of_hosted_tools(leaf.type for leaf in leaves if leaf.type not in _CLIENT_TOOLS)
+        by_name: dict[str, _Tool] = {}
+        for leaf in leaves:
+            if leaf.type in _CLIENT_TOOLS and by_name.setdefault(leaf.flat_name, leaf) != leaf:
+                raise HeadraceError(f"tools: two are named {leaf.flat_name!r}")
+        return by_name
 
     def chat(self) -> Chat:
-        pieces = filter(None, map(_Item.message, self.input))
-        tools, choice = [tool.for_model() for tool in self.named_tools.values()], self.tool_choice
+        messages = filter(None, map(_Item.message, self.input))
+        tools, choice = [tool.definition() for tool in self.tools_by_name.values()], self.tool_choice
         return Chat(
-            gathered([Message("system", self.instructions), *pieces]),
-            Toolbox(tools, choice.mode, choice.only, self.parallel_tool_calls),
-            self.text.format.wanted,
+            conversation.merge_assistant_turns([Message("system", self.instructions), *messages]),
+            ToolSet(tools, choice.mode, choice.allowed, self.parallel_tool_calls),
+            self.text.format.reply_schema,
             self.reasoning.effort,
-            variables=self.chat_template_kwargs,
+            template_kwargs=self.chat_template_kwargs,
         )
 
 
-# MERGED: A reply as a response with a list of output items.
-if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+@dataclass
+class ResponsesWriter(PartWriter[ResponsesBody]):
+    """Events share objects with the growing response, so each must be serialized before the next is made."""
 
-
-class ResponsesReply(Reply[ResponsesBody]):
-    """Events share objects with the growing response, so each must be framed before the next is made."""
-
-    id_prefix = "resp_"
-
-    def __init__(self, engine: "Engine", body: ResponsesBody, prompt: list[int]) -> None:
-        super().__init__(engine, body, prompt)
-        self._items: list[Json] = []
-        self._content: Json | None = None  # the last item's, while it grows
-        self._outcome: Json = {
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-        }
-        self._numbers = itertools.count()
+    _items: list[Json] = field(default_factory=list)
+    _content: Json | None = None  # the last item's, while it grows
+    _outcome: Json = field(default_factory=_IN_PROGRESS.copy)
+    _sequence_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def frame(self, event: Json) -> bytes:
-        return super().frame(event | {"sequence_number": next(self._numbers)})
+        return super().frame(event | {"sequence_number": next(self._sequence_numbers)})
 
-    def opening(self) -> Iterator[Json]:
-        yield self._state("created")
+    def on_start(self) -> Iterator[Json]:
+        yield self._response_event("created")
         yield self.keep_alive()
 
-    def part(self, part: Part) -> Iterator[Json]:
+    def on_part(self, part: Part) -> Iterator[Json]:
         if isinstance(part, ToolCall):
-            yield from self._call(part)
+            yield from self._add_call(part)
             return
         kind = "output_text" if isinstance(part, Text) else "reasoning_text"
         if self._content is None or self._content["type"] != kind:
-            yield from self._open(kind)
+            yield from self._open_content(kind)
         assert self._content is not None
         self._content["text"] += part.text
-        scores = {"logprobs": self._logprobs()} if isinstance(part, Text) else {}
-        if scores:
-            self._content["logprobs"] += scores["logprobs"]
-        yield self._within(f"{kind}.delta", content_index=0, delta=part.text, **scores)
+        logprobs = {"logprobs": self._pending_logprobs()} if isinstance(part, Text) else {}
+        if logprobs:
+            self._content["logprobs"] += logprobs["logprobs"]
+        yield self._item_event(f"{kind}.delta", content_index=0, delta=part.text, **logprobs)
 
-    def closing(self, end: Finished) -> Iterator[Json]:
-        status = "incomplete" if cut_short(end) else "completed"
-        yield from self._close(status)
+    def on_finish(self, end: Finished) -> Iterator[Json]:
+        status = "incomplete" if is_truncated(end) else "completed"
+        yield from self._close_content(status)
         usage = {
-            "input_tokens": len(self._prompt),
+            "input_tokens": len(self.prompt),
             "input_tokens_details": {"cached_tokens": end.cached, "cache_write_tokens": 0},
             "output_tokens": end.generated,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": len(self._prompt) + end.generated,
+            "total_tokens": len(self.prompt) + end.generated,
         }
-        details = {"reason": "max_output_tokens"} if cut_short(end) else None
-        self._outcome |= {
-            "status": status,
-            "incomplete_details": details,
-            "usage": usage,
-            "timings": timings(end),
-        }
-        yield self._state(status)
+        details = {"reason": "max_output_tokens"} if is_truncated(end) else None
+        self._outcome.update(status=status, incomplete_details=details, usage=usage, timings=timings(end))
+        yield self._response_event(status)
 
-    def whole(self) -> Json:
-        body = self._body
+    def result(self) -> Json:
         return {
-            "id": self._id,
+            "id": f"resp_{self._id}",
             "object": "response",
             "created_at": self._created,
-            "model": self._model,
+            "model": self.engine.file.path.name,
             "output": self._items,
             "store": False,
-            "tools": body.tools_as_given,
-            "tool_choice": body.choice_as_given,
-            **body.model_dump(
-                include={"instructions", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-            ),
+            "tools": self.body.raw_tools,
+            "tool_choice": self.body.raw_tool_choice,
+            **self.body.model_dump(include=_ECHOED_FIELDS),
             **self._outcome,
         }
 
     def keep_alive(self) -> Json:
-        return self._state("in_progress")
+        return self._response_event("in_progress")
 
-    def failure(self, error: Exception) -> Json:
-        message = errors.describe(error)["message"]
-        self._outcome |= {"status": "failed", "error": {"code": "server_error", "message": message}}
-        return self._state("failed")
+    def error_event(self, error: Exception) -> Json:
+        message = error_details(error)["message"]
+        self._outcome.update(status="failed", error={"code": "server_error", "message": message})
+        return self._response_event("failed")
 
-    def _open(self, kind: str) -> Iterator[Json]:
+    def _open_content(self, kind: str) -> Iterator[Json]:
         content: Json = {"type": kind, "text": ""}
         if kind == "output_text":
             content |= {"annotations": [], "logprobs": []}
-            yield from self._add("msg_", {"type": "message", "role": "assistant", "content": []})
+            yield from self._add_item("msg_", {"type": "message", "role": "assistant", "content": []})
         else:
-            yield from self._add("rs_", {"type": "reasoning", "summary": [], "content": []})
+            yield from self._add_item("rs_", {"type": "reasoning", "summary": [], "content": []})
         self._content = content
         self._items[-1]["content"].append(content)
-        yield self._within("content_part.added", content_index=0, part=content)
+        yield self._item_event("content_part.added", content_index=0, part=content)
 
-    def _close(self, status: str = "completed") -> Iterator[Json]:
+    def _close_content(self, status: str = "completed") -> Iterator[Json]:
         if content := self._content:
             self._content = None
             final = {name: content[name] for name in ("text", "logprobs") if name in content}
-            yield self._within(f"{content['type']}.done", content_index=0, **final)
-            yield self._within("content_part.done", content_index=0, part=content)
-            yield self._done(status)
+            yield self._item_event(f"{content['type']}.done", content_index=0, **final)
+            yield self._item_event("content_part.done", content_index=0, part=content)
+            yield self._finish_item(status)
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        tool = self._body.named_tools.get(call.name)
+    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+        tool = self.body.tools_by_name.get(call.name)
         if tool and tool.type == "custom":
-            prefix, kind, field, value = "ctc_", "custom_tool_call", "input", custom_input(call)
+            prefix, kind, key = "ctc_", "custom_tool_call", "input"
+            value = conversation.custom_tool_input(call)
         else:
-            prefix, kind, field, value = "fc_", "function_call", "arguments", arguments_text(call)
-        name = tool.name if tool else call.name
+            prefix, kind, key = "fc_", "function_call", "arguments"
+            value = conversation.json_text(call.arguments)
+        name, id = tool.name if tool else call.name, conversation.public_call_id(call)
         namespace = {"namespace": tool.namespace} if tool and tool.namespace else {}
-        yield from self._add(
-            prefix, {"type": kind, "call_id": public_id(call), "name": name, **namespace, field: ""}
-        )
-        self._items[-1][field] = value
-        yield self._within(f"{kind}_{field}.delta", delta=value)
-        yield self._within(f"{kind}_{field}.done", name=name, **{field: value})
-        yield self._done("completed")
+        yield from self._add_item(prefix, {"type": kind, "call_id": id, "name": name, **namespace, key: ""})
+        self._items[-1][key] = value
+        yield self._item_event(f"{kind}_{key}.delta", delta=value)
+        yield self._item_event(f"{kind}_{key}.done", name=name, **{key: value})
+        yield self._finish_item("completed")
 
-    def _add(self, prefix: str, item: Json) -> Iterator[Json]:
-        yield from self._close()
-        self._items.append({"id": fresh_id(prefix), "status": "in_progress", **item})
+    def _add_item(self, id_prefix: str, item: Json) -> Iterator[Json]:
+        yield from self._close_content()
+        self._items.append({"id": id_prefix + random_id(), "status": "in_progress", **item})
         yield self._event("output_item.added", item=self._items[-1])
 
-    def _done(self, status: str) -> Json:
+    def _finish_item(self, status: str) -> Json:
         self._items[-1]["status"] = status
         return self._event("output_item.done", item=self._items[-1])
 
-    def _state(self, name: str) -> Json:
-        return {"type": f"response.{name}", "response": self.whole()}
+    def _response_event(self, event: str) -> Json:
+        return {"type": f"response.{event}", "response": self.result()}
 
-    def _within(self, event: str, /, **fields: object) -> Json:
+    def _item_event(self, event: str, /, **fields: object) -> Json:
         return self._event(event, item_id=self._items[-1]["id"], **fields)
 
     def _event(self, event: str, /, **fields: object) -> Json:

@@ -1,4 +1,4 @@
-"""The page at /: a chat, and a view of the server at work."""
+"""The page at /: a chat, and a live view of the slots, speeds and memory."""
 
 from functools import partial
 from importlib.resources import files

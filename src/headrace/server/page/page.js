@@ -1,7 +1,7 @@
-// All that comes from the server enters the page as text nodes. Paths are relative, for proxies' sake.
+// All that comes from the server enters the page as text nodes. Paths are relative, so that it works behind a proxy.
 
 const POLL_MS = 500;
-const TIERS = ["card", "ram", "disk"];
+const TIERS = ["card", "ram", "disk"]; // the metrics' labels; the first is the GPU
 
 const $ = (id) => document.getElementById(id);
 const count = (number) => Math.round(number).toLocaleString("en");
@@ -13,9 +13,9 @@ function size(bytes) {
 }
 
 function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
 async function call(path, options) {
@@ -45,11 +45,11 @@ function show(event, { reasoning, answer, note }) {
   const { prompt_progress: progress, timings } = event;
   if (delta.reasoning_content) reasoning.append(delta.reasoning_content);
   if (delta.content) answer.append(delta.content);
-  if (progress) note.textContent = `Read ${count(progress.processed)} of ${count(progress.total)} tokens`;
+  if (progress) note.textContent = `Prefilled ${count(progress.processed)} of ${count(progress.total)} tokens`;
   if (timings) {
     note.textContent =
-      `Reused ${count(timings.cache_n)} tokens, read ${count(timings.prompt_n)} at ${rate(timings.prompt_per_second, 1)}, ` +
-      `wrote ${count(timings.predicted_n)} at ${rate(timings.predicted_per_second, 1)}` +
+      `Reused ${count(timings.cache_n)} tokens, prefilled ${count(timings.prompt_n)} at ${rate(timings.prompt_per_second, 1)}, ` +
+      `generated ${count(timings.predicted_n)} at ${rate(timings.predicted_per_second, 1)}` +
       (finish_reason === "length" ? ". The context is full." : "");
   }
 }
@@ -100,15 +100,15 @@ $("clear").onclick = () => {
   $("chat").replaceChildren();
 };
 
-// The view
+// The dashboard
 
 function slotView(slot) {
   const line = (text, ...more) => element("div", {}, `${slot.id}: ${text}`, ...more);
   if (!slot.is_processing) return line("idle");
-  const written = slot.next_token[0].n_decoded;
-  if (written) return line(`wrote ${count(written)} tokens, ${rate(written - 1, slot.predicted_ms / 1000)}`);
+  const generated = slot.next_token[0].n_decoded;
+  if (generated) return line(`generated ${count(generated)} tokens, ${rate(generated - 1, slot.predicted_ms / 1000)}`);
   const value = slot.n_prompt_tokens_processed, max = slot.n_prompt_tokens - slot.n_prompt_tokens_cache;
-  const text = `read ${count(value)} of ${count(max)} new tokens, ${rate(value, slot.prompt_ms / 1000)}`;
+  const text = `prefilled ${count(value)} of ${count(max)} new tokens, ${rate(value, slot.prompt_ms / 1000)}`;
   return line(text, element("progress", { max, value }));
 }
 
@@ -129,14 +129,14 @@ async function refresh() {
   fill("memory", {
     Experts: tiers("expert_tier_bytes", size),
     Conversations: tiers("conversations", count),
-    "Their tokens": tiers("conversation_tokens", count),
-    "Their state": tiers("conversation_bytes", size),
+    "Cached tokens": tiers("conversation_tokens", count),
+    "Cached state": tiers("conversation_bytes", size),
   });
   fill("totals", {
-    "Tokens read": speed("llamacpp:prompt_tokens_total", "llamacpp:prompt_seconds_total"),
-    "Tokens written": speed("llamacpp:tokens_predicted_total", "llamacpp:tokens_predicted_seconds_total"),
+    "Tokens prefilled": speed("llamacpp:prompt_tokens_total", "llamacpp:prompt_seconds_total"),
+    "Tokens generated": speed("llamacpp:tokens_predicted_total", "llamacpp:tokens_predicted_seconds_total"),
     "Tokens reused": [count(metric("headrace:cached_tokens_total")), ""],
-    "Experts sent to the card": [size(metric("headrace:expert_bytes_total")), ""],
+    "Experts sent to the GPU": [size(metric("headrace:expert_bytes_total")), ""],
     "Read from disk": [size(metric("headrace:disk_bytes_total")), ""],
   });
 }
