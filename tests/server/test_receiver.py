@@ -1,18 +1,24 @@
+"""`headrace receive` and its client."""
+
 import hashlib
 import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import httpx
 import pytest
+from server.scripted import wait_until
 from support.handoff import PATIENCE, TOKEN, receiver
 
 from headrace.errors import HeadraceError
 from headrace.handoff.client import authorization
-from headrace.handoff.files import STALE_SECONDS, passing_name
+from headrace.handoff.files import STALE_SECONDS, temporary_name
 from headrace.handoff.slot_dir import CHECKSUM, ROUTE, RemoteSlotDir
+from headrace.server import connections
 from headrace.server import receiver as module
 
 LIMIT = 3 << 20
@@ -22,19 +28,31 @@ LIMIT = 3 << 20
 def served(tmp_path):
     (folder := tmp_path / "slots").mkdir()
     (folder / "old").write_bytes(b"qsgg kept")
-    with receiver(folder, LIMIT) as server:
-        yield server
+    with receiver(folder, LIMIT) as url:
+        yield SimpleNamespace(url=url, folder=folder)
     assert [(path.name, path.read_bytes()) for path in tmp_path.rglob("*") if path.is_file()] == [
         ("old", b"qsgg kept")
     ]
 
 
-def put(server, name, body=b"new", token=TOKEN, summed=b"new"):
-    headers = {b"Authorization": authorization(token), CHECKSUM: hashlib.sha256(summed).hexdigest()}
+def put(server, name, body=b"new", token=TOKEN, checksummed=b"new"):
+    headers = {b"Authorization": authorization(token), CHECKSUM: hashlib.sha256(checksummed).hexdigest()}
     return httpx.put(server.url + ROUTE + name, content=body, headers=headers, trust_env=False, verify=False)
 
 
-def test_a_file_goes_there_and_back(served):
+def connect(url):
+    return socket.create_connection(("127.0.0.1", httpx.URL(url).port), PATIENCE)
+
+
+def begin_upload(url, name, body):
+    """Returns a connection that has sent only the headers."""
+    connection, checksum = connect(url), hashlib.sha256(body).hexdigest()
+    head = f"PUT {ROUTE}{name} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\n"
+    connection.sendall(f"{head}{CHECKSUM}: {checksum}\r\nContent-Length: {len(body)}\r\n\r\n".encode())
+    return connection
+
+
+def test_a_file_makes_a_round_trip(served):
     folder, data = RemoteSlotDir(served.url, TOKEN), b"qsgg" + os.urandom(LIMIT - 4)
     folder.put("a.slot", [data[:5], memoryview(data)[5:]])
     assert (served.folder / "a.slot").read_bytes() == data
@@ -68,7 +86,7 @@ def test_only_plain_names(served, name):
     assert "is not a plain file name" in put(served, name).text
 
 
-def test_a_link_is_not_followed(served):
+def test_a_symlink_is_not_followed(served):
     (link := served.folder / "link").symlink_to("old")
     with pytest.raises(HeadraceError, match="is a link"):
         RemoteSlotDir(served.url, TOKEN).get("link")
@@ -88,19 +106,19 @@ def test_only_slot_files_are_written_read_or_deleted(served):
 
 
 def test_idle_connections_do_not_keep_a_client_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "MOST_CONNECTIONS", 2)
-    monkeypatch.setattr(module, "CROWDED_SECONDS", 0.2)
-    with receiver(tmp_path) as server, ExitStack() as stack:
-        idle = [stack.enter_context(socket.create_connection(server.server_address, PATIENCE)) for _ in "abc"]
-        RemoteSlotDir(server.url, TOKEN).put("new", [b"qsgg"])
+    monkeypatch.setattr(module, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(connections, "CROWDED_SECONDS", 0.2)
+    with receiver(tmp_path) as url, ExitStack() as stack:
+        idle = [stack.enter_context(connect(url)) for _ in "abc"]
+        RemoteSlotDir(url, TOKEN).put("new", [b"qsgg"])
         assert idle[0].recv(1) == b""
 
 
 @pytest.mark.parametrize(("folder_mode", "mode"), [(0o777, 0o600), (0o2770, 0o640)])
 def test_a_file_is_private_unless_the_folder_is_shared_with_a_group(tmp_path, folder_mode, mode):
     tmp_path.chmod(folder_mode)
-    with receiver(tmp_path) as server:
-        RemoteSlotDir(server.url, TOKEN).put("new", [b"qsgg"])
+    with receiver(tmp_path) as url:
+        RemoteSlotDir(url, TOKEN).put("new", [b"qsgg"])
     assert (tmp_path / "new").stat().st_mode & 0o777 == mode
 
 
@@ -110,17 +128,47 @@ def test_too_large_or_damaged_replaces_nothing(served):
     assert "does not match its checksum" in put(served, "old", b"mew").text
 
 
-def test_an_upload_that_breaks_off_leaves_nothing(served):
-    checksum = hashlib.sha256(b"half").hexdigest()
-    head = f"PUT {ROUTE}old HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\n{CHECKSUM}: {checksum}\r\n"
-    with socket.create_connection(served.server_address, PATIENCE) as connection:
-        connection.sendall(f"{head}Content-Length: 8\r\n\r\nhalf".encode())
-        connection.shutdown(socket.SHUT_WR)
-        assert connection.makefile("rb").read().endswith(b"the file ended early")
+def test_an_upload_that_breaks_off_leaves_nothing(served, caplog):
+    with begin_upload(served.url, "old", b"qsgg and more") as connection:
+        connection.sendall(b"qsgg")
+    wait_until(lambda: "the file ended early" in caplog.text)
+
+
+def test_an_upload_times_out_only_when_idle_and_is_never_crowded_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(connections, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "CROWDED_SECONDS", 0.2)
+    monkeypatch.setattr(module, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(module, "IDLE_SECONDS", 1)
+    body = b"qsgg" + bytes(11)
+    with (
+        receiver(tmp_path) as url,
+        begin_upload(url, "slow", body) as slow,
+        begin_upload(url, "idle", body) as idle,
+    ):
+        for byte in body:
+            slow.sendall(bytes([byte]))
+            time.sleep(0.1)
+        assert slow.recv(12) == b"HTTP/1.1 200"
+        assert idle.recv(1) == b""
+    assert [path.name for path in tmp_path.iterdir()] == ["slow"]
+
+
+def test_a_connection_that_presents_no_token_is_closed(served, monkeypatch):
+    monkeypatch.setattr(module, "TOKEN_SECONDS", 0.1)
+    with connect(served.url) as connection:
+        connection.sendall(b"GET /v1")
+        assert connection.recv(1) == b""
+
+
+def test_stopping_aborts_an_upload_and_leaves_nothing(tmp_path):
+    with ExitStack() as stack, receiver(tmp_path) as url:
+        stack.enter_context(begin_upload(url, "new", b"qsgg"))
+        wait_until(lambda: list(tmp_path.iterdir()))
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_command_needs_no_torch_and_sweeps_what_a_crash_left(tmp_path):
-    stale, recent, foreign = (tmp_path / name for name in (passing_name(), passing_name(), "mine.slot"))
+    stale, recent, foreign = (tmp_path / name for name in (temporary_name(), temporary_name(), "mine.slot"))
     for path in (stale, recent, foreign):
         path.touch()
     for path in (stale, foreign):

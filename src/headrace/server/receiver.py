@@ -1,178 +1,152 @@
-"""Lets another machine put, get and delete files in a llama-server's slot folder. It needs no torch."""
+"""`headrace receive`: puts, gets and deletes a llama-server's slot files for another machine. No torch."""
 
+import asyncio
 import hashlib
 import logging
 import secrets
 import socket
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
-from socketserver import ThreadingTCPServer
-from typing import Any
-from urllib.parse import unquote
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from headrace.errors import HeadraceError
 from headrace.handoff.client import authorization
-from headrace.handoff.files import is_foreign_file, map_slot, open_slot_dir, check_name, write_slot
-from headrace.handoff.slot_dir import CHECKSUM, FIRST_BYTES, ROUTE, IDLE_SECONDS
+from headrace.handoff.files import check_name, is_foreign_file, map_slot, open_slot_dir, write_slot
+from headrace.handoff.slot_dir import CHECKSUM, FIRST_BYTES, IDLE_SECONDS, ROUTE
 from headrace.hosts import AllowedHosts
+from headrace.server import connections
 from headrace.sizes import MIB, format_size
 
 _log = logging.getLogger(__name__)
 
-MOST_CONNECTIONS = 64
-TOKEN_SECONDS = 10.0  # for a new connection to show the token
-CROWDED_SECONDS = 0.5  # the same, while another is waiting for room
-POLL_SECONDS = 0.05
+MAX_CONNECTIONS = 64
+TOKEN_SECONDS = 10.0  # for a new connection to present the token
+_RECEIVED = "headrace.received"  # in a request's scope once it is authorized: the bytes of its body so far
 
 
-class Receiver(ThreadingTCPServer):
-    """A thread for each connection. Those that have not shown the token cannot keep others out."""
-
-    allow_reuse_address = daemon_threads = True
-    request_queue_size = 4 * MOST_CONNECTIONS
-
-    def __init__(
-        self, folder: Path, host: str, port: int, token: str, limit: int, names: Iterable[str] = ()
-    ) -> None:
-        self.hosts = AllowedHosts(host, names)
-        self.folder, self.authorization, self.limit = open_slot_dir(folder), authorization(token), limit
-        self._vacancies = threading.Semaphore(MOST_CONNECTIONS)
-        self.unverified: dict[socket.socket, float] = {}  # connections without the token yet, and their times
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            super().__init__((host, port), _Handler)
-        except (OSError, TypeError) as error:
-            raise HeadraceError(f"cannot listen on {host} port {port}: {error}") from error
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
-
-    def get_request(self) -> tuple[socket.socket, Any]:
-        while not self._vacancies.acquire(timeout=POLL_SECONDS):
-            self._close_unverified(CROWDED_SECONDS)
-        try:
-            connection, address = super().get_request()
-        except OSError:  # as with no descriptor left. The caller tries again at once
-            self._vacancies.release()
-            self._close_unverified(CROWDED_SECONDS)
-            time.sleep(POLL_SECONDS)
-            raise
-        self.unverified[connection] = time.monotonic()
-        return connection, address
-
-    def close_request(self, request: Any) -> None:
-        self.unverified.pop(request, None)
-        super().close_request(request)
-        self._vacancies.release()
-
-    def service_actions(self) -> None:
-        self._close_unverified(TOKEN_SECONDS)
-
-    def _close_unverified(self, seconds: float) -> None:
-        for connection, since in list(self.unverified.items()):
-            if time.monotonic() - since >= seconds:
-                with suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)  # which wakes its thread
-
-
-@contextmanager
 def receiving(
-    folder: Path, host: str, port: int, token: str, limit: int, names: Iterable[str] = ()
-) -> Iterator[str]:
-    with Receiver(folder, host, port, token, limit, names) as receiver:
-        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+    directory: Path, host: str, port: int, token: str, max_size: int, allowed_hosts: Iterable[str] = ()
+) -> AbstractContextManager[str]:
+    """Serves the directory on a thread, and yields the URL."""
+    app = _Receiver(AllowedHosts(host, allowed_hosts), open_slot_dir(directory), token, max_size)
+    return _Server(app, MAX_CONNECTIONS).listening(host, port)
+
+
+class _Server(connections.BoundedServer):
+    """An authorized transfer may take any time unless it goes idle. Other connections cannot keep it out."""
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_CONNECTIONS))
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()  # or an upload's thread would keep the process alive
+        await super().shutdown(sockets)
+
+    def progress(self, connection: H11Protocol) -> object:
+        received, waiting = _received(connection), super().progress(connection)
+        if received is None:
+            return "unauthorized"
+        waits_for_disk = connection.flow.read_paused and not connection.flow.write_paused
+        return (waiting, received) if waiting and not waits_for_disk else None
+
+    def timeout(self, connection: H11Protocol, crowded: bool) -> float:
+        if _received(connection) is not None:
+            return IDLE_SECONDS
+        return connections.CROWDED_SECONDS if crowded else TOKEN_SECONDS
+
+
+def _received(connection: H11Protocol) -> object:
+    return (connection.scope or {}).get(_RECEIVED)
+
+
+class _Receiver:
+    """The ASGI app. A connection carries one request, whose file is read or written on a thread."""
+
+    def __init__(self, hosts: AllowedHosts, directory: Path, token: str, max_size: int) -> None:
+        self._hosts, self._directory, self._max_size = hosts, directory, max_size
+        self._authorization = authorization(token)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http, status = Request(scope, receive), 200
         try:
-            yield receiver.url
-        finally:
-            receiver.shutdown()
+            self._authorize(http)
+            body = await asyncio.to_thread(self._handle, http, asyncio.get_running_loop())
+        except (HTTPException, HeadraceError, OSError) as error:
+            status, reason = (
+                (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, error)
+            )
+            _log.warning("refused %s from %s: %s", http.method, http.client and http.client.host, reason)
+            body = str(reason).encode(errors="replace")
+        digest = await asyncio.to_thread(hashlib.sha256, body)
+        headers = {CHECKSUM: digest.hexdigest(), "Content-Length": str(len(body)), "Connection": "close"}
+        chunks = (bytes(body[start : start + MIB]) for start in range(0, len(body), MIB))
+        await StreamingResponse(chunks, status, headers, "application/octet-stream")(scope, receive, send)
 
+    def _authorize(self, http: Request) -> None:
+        if reason := self._hosts.rejection(http.headers.get("Host")):
+            raise HTTPException(403, reason)
+        given = http.headers.get("Authorization", "").encode("latin-1")
+        if not secrets.compare_digest(given, self._authorization):
+            raise HTTPException(401, "the token is missing or wrong")
+        http.scope[_RECEIVED] = 0
 
-class _Refusal(Exception):
-    """Its arguments are a status and a reason."""
+    def _handle(self, http: Request, loop: asyncio.AbstractEventLoop) -> bytes | memoryview:
+        path = self._resolve(http.scope["path"])
+        match http.method:
+            case "GET":
+                if not path.exists():
+                    raise HTTPException(404, f"there is no {path.name} in {path.parent}")
+                return map_slot(path)[: _byte_count(http, FIRST_BYTES)].data
+            case "PUT":
+                size = _byte_count(http, "Content-Length")
+                if size is None or CHECKSUM not in http.headers or "Transfer-Encoding" in http.headers:
+                    raise HeadraceError(f"a file needs the headers Content-Length and {CHECKSUM}")
+                if size > self._max_size:
+                    limit = format_size(self._max_size)
+                    raise HTTPException(413, f"the file has {format_size(size)}, and --max-size is {limit}")
+                write_slot(path, _verified_body(http, loop))
+            case "DELETE":
+                path.unlink(missing_ok=True)
+            case _:
+                raise HTTPException(501, "the method must be PUT, GET or DELETE")
+        return b""
 
-
-class _Handler(BaseHTTPRequestHandler):
-    server: Receiver
-    timeout = IDLE_SECONDS
-
-    def handle(self) -> None:
-        with suppress(ConnectionError):  # the other side has left, which needs no traceback
-            super().handle()
-
-    def do_PUT(self) -> None:
-        self._answer(self._put)
-
-    def do_GET(self) -> None:
-        self._answer(self._get)
-
-    def do_DELETE(self) -> None:
-        self._answer(lambda path: path.unlink(missing_ok=True))
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Only refusals are logged."""
-
-    def _answer(self, action: Callable[[Path], memoryview | None]) -> None:
-        try:
-            self._send(HTTPStatus.OK, action(self._file()) or b"")
-        except (_Refusal, HeadraceError, OSError) as error:
-            status, reason = error.args if isinstance(error, _Refusal) else (HTTPStatus.BAD_REQUEST, error)
-            _log.warning("refused %s from %s: %s", self.command, self.client_address[0], reason)
-            self._send(status, str(reason).encode(errors="replace"))
-
-    def _file(self) -> Path:
-        if refusal := self.server.hosts.rejection(self.headers.get("Host")):
-            raise _Refusal(HTTPStatus.FORBIDDEN, refusal)
-        given = self.headers.get("Authorization", "").encode("latin-1")
-        if not secrets.compare_digest(given, self.server.authorization):
-            raise _Refusal(HTTPStatus.UNAUTHORIZED, "the token is missing or wrong")
-        self.server.unverified.pop(self.connection, None)
-        if not self.path.startswith(ROUTE):
-            raise _Refusal(HTTPStatus.NOT_FOUND, f"files are under {ROUTE}")
-        path = self.server.folder / check_name(unquote(self.path.removeprefix(ROUTE)))
+    def _resolve(self, route: str) -> Path:
+        if not route.startswith(ROUTE):
+            raise HTTPException(404, f"files are under {ROUTE}")
+        path = self._directory / check_name(route.removeprefix(ROUTE))
         if path.is_symlink():
             raise HeadraceError(f"{path.name} is a link")
         if is_foreign_file(path):
             raise HeadraceError(f"{path.name} is not a slot file")
         return path
 
-    def _put(self, path: Path) -> None:
-        size, limit = self._count("Content-Length"), self.server.limit
-        if size is None or CHECKSUM not in self.headers:
-            raise HeadraceError(f"a file needs the headers Content-Length and {CHECKSUM}")
-        if size > limit:
-            reason = f"the file has {format_size(size)}, and --max-size is {format_size(limit)}"
-            raise _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
-        write_slot(path, self._checked_body(size))
 
-    def _checked_body(self, left: int) -> Iterator[bytes]:
-        digest = hashlib.sha256()
-        while left and (piece := self.rfile.read(min(left, MIB))):
-            digest.update(piece)
-            left -= len(piece)
-            yield piece
-        if left or digest.hexdigest() != self.headers[CHECKSUM].lower():
-            raise HeadraceError("the file ended early" if left else "the file does not match its checksum")
+def _verified_body(http: Request, loop: asyncio.AbstractEventLoop) -> Iterator[bytes]:
+    """Yields the body to a thread other than `loop`'s, and raises at its end if the checksum is wrong."""
+    digest, stream = hashlib.sha256(), http.stream()
+    try:
+        while chunk := asyncio.run_coroutine_threadsafe(anext(stream), loop).result():  # the last is empty
+            digest.update(chunk)
+            http.scope[_RECEIVED] += len(chunk)
+            yield chunk
+    except ClientDisconnect:
+        raise HeadraceError("the file ended early") from None
+    if digest.hexdigest() != http.headers[CHECKSUM].lower():
+        raise HeadraceError("the file does not match its checksum")
 
-    def _get(self, path: Path) -> memoryview:
-        if not path.exists():
-            raise _Refusal(HTTPStatus.NOT_FOUND, f"there is no {path.name} in {path.parent}")
-        return map_slot(path)[: self._count(FIRST_BYTES)].data
 
-    def _count(self, header: str) -> int | None:
-        text = self.headers.get(header)
-        if text is not None and not (text.isdecimal() and len(text) < 20):
-            raise HeadraceError(f"{header} must be a count of bytes")
-        return None if text is None else int(text)
-
-    def _send(self, status: HTTPStatus, body: bytes | memoryview) -> None:
-        with suppress(OSError):  # the other side has left
-            self.send_response(status)
-            self.send_header("Content-Type", "application/octet-stream")
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header(CHECKSUM, hashlib.sha256(body).hexdigest())
-            self.end_headers()
-            for start in range(0, len(body), MIB):  # the time limit is for each write
-                self.wfile.write(body[start : start + MIB])
+def _byte_count(http: Request, header: str) -> int | None:
+    text = http.headers.get(header)
+    if text is not None and not (text.isdecimal() and len(text) < 20):
+        raise HeadraceError(f"{header} must be a count of bytes")
+    return None if text is None else int(text)
