@@ -22,31 +22,33 @@ NGRAM, MTP = "ngram-simple", "draft-mtp"
 class SpeculativeConfig:
     """Speculative decoding, in llama.cpp's terms. By default there is none."""
 
-    lookup: bool = False
-    head: bool = False
-    depth: int = 0  # the most draft tokens that one decode step verifies for a sequence
-    insists: bool = False  # it was asked for by name, so it may take memory that the experts could use
-    head_path: Path | None = None
+    ngram: bool = False
+    mtp: bool = False
+    max_drafts: int = 0  # the most draft tokens that one decode step verifies for a sequence
+    explicit: bool = False  # it was asked for by name, so it may take memory that the experts could use
+    mtp_path: Path | None = None
 
     @classmethod
-    def parse(cls, types: str, depth: int, head_path: str | os.PathLike[str] | None) -> "SpeculativeConfig":
+    def parse(
+        cls, types: str, max_drafts: int, mtp_path: str | os.PathLike[str] | None
+    ) -> "SpeculativeConfig":
         names = {name.strip() for name in str(types).split(",")}
         if names not in ({"auto"}, {"none"}) and not names <= {NGRAM, MTP}:
             raise HeadraceError(
                 f"--spec-type {types!r} is not implemented; use auto, none, or any of {NGRAM},{MTP}"
             )
-        if not (isinstance(depth, int) and depth >= 0):
-            raise HeadraceError(f"--spec-draft-n-max must be a whole number from 0 up, not {depth!r}")
-        if head_path is not None and not names & {"auto", MTP}:
+        if not (isinstance(max_drafts, int) and max_drafts >= 0):
+            raise HeadraceError(f"--spec-draft-n-max must be a whole number from 0 up, not {max_drafts!r}")
+        if mtp_path is not None and not names & {"auto", MTP}:
             raise HeadraceError(f"a draft head (-md) is of no use with --spec-type {types}; add {MTP}")
-        if "none" in names or not depth:
+        if "none" in names or not max_drafts:
             return cls()
         return cls(
-            lookup=bool(names & {"auto", NGRAM}),
-            head=bool(names & {"auto", MTP}),
-            depth=min(depth, MAX_DRAFT_TOKENS),
-            insists="auto" not in names or head_path is not None,
-            head_path=None if head_path is None else Path(head_path),
+            ngram=bool(names & {"auto", NGRAM}),
+            mtp=bool(names & {"auto", MTP}),
+            max_drafts=min(max_drafts, MAX_DRAFT_TOKENS),
+            explicit="auto" not in names or mtp_path is not None,
+            mtp_path=None if mtp_path is None else Path(mtp_path),
         )
 
 

@@ -25,6 +25,19 @@ def test_the_plan_is_the_engines(cli, heavy_gguf):
     assert experts == [tiers.card_bytes, tiers.ram_bytes, tiers.disk_bytes]
 
 
+def test_the_plan_says_how_experts_are_pinned_and_why(cli, large):
+    def pinning(*flags):
+        report = json.loads(cli("plan", large, "--gpu", "RTX 3060", "--ram", "64G", *flags, "--json").out)
+        return report["bytes"]["ram"]["experts"], report["pinning"]
+
+    held, default = pinning()
+    assert (default["in_file"], default["copied"], default["unpinned"]) == (held, 0, 0)
+    assert "pinned in a copy, because of --pin copy" in pinning("--pin", "copy")[1]["summary"]
+    _, limited = pinning("--pin-limit", "1GiB")
+    assert 0 < limited["in_file"] == held - limited["unpinned"] < GIB
+    assert limited["why_unpinned"] == "--pin-limit is 1GiB"
+
+
 def test_another_machine_is_labeled_an_estimate(cli, large):
     flags = "--gpu", "RTX 3060", "--link", "thunderbolt", "--disk", "2GB/s", "--ram", "4G", "-p", "65536,2048"
     report, text = json.loads(cli("plan", large, *flags, "--json").out), cli("plan", large, *flags).out

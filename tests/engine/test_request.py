@@ -109,9 +109,9 @@ def test_probabilities_are_the_models_own_even_for_a_banned_token():
         Request(engine.tokenizer.encode(">"), 1, ignore_eos=True, n_probs=1000)
     )
     assert token.logprob == pytest.approx(-50)
-    assert token.likeliest[0] == (engine.tokenizer.eos, pytest.approx(0))
-    assert len(token.likeliest) == engine.tokenizer.size
-    assert sum(math.exp(logprob) for _, logprob in token.likeliest) == pytest.approx(1)
+    assert token.top_logprobs[0] == (engine.tokenizer.eos, pytest.approx(0))
+    assert len(token.top_logprobs) == engine.tokenizer.size
+    assert sum(math.exp(logprob) for _, logprob in token.top_logprobs) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_window_layers_take_no_memory_for_a_longer_context():
     def state_bytes(context):
         with headrace.load(golden("gpt-oss").path, device="cpu", context=context) as engine:
             windowed, whole = (layer.mixer for layer in engine.model.layers)
-            assert windowed.sight.window and not whole.sight.window
+            assert windowed.params.window and not whole.params.window
             return engine.plan.state_bytes, 2 * whole.cache.keys.values.nbytes
 
     (short, one_layer), (long, _) = state_bytes(1024), state_bytes(4096)

@@ -94,7 +94,7 @@ def test_a_damaged_file_of_compressed_history_never_crashes():
     with load_with(model.path, "cpu", 99) as engine, engine.session() as session:
         codec = SlotCodec(engine.model)
         session.prefill(model.prompt[:6])
-        data = b"".join(codec.encode(session.freeze(), codec.sections.native_layout(4)))
+        data = b"".join(codec.encode(session.host_state(), codec.sections.native_layout(4)))
     for end in random.integers(len(data), size=20):
         with pytest.raises(HeadraceError, match="ends early"):
             codec.decode(np.frombuffer(data[:end], np.uint8), "the file")

@@ -29,7 +29,7 @@ def test_one_token_costs_what_pytorch_counts_in_transformers(tiny, name):
 
 def test_a_window_layer_costs_no_more_past_its_window():
     flops, model = count_flops(golden("gpt-oss").path)
-    one_key, window = flops.mixer_flops(range(1)) // 2, model.layers[0].mixer.sight.window
+    one_key, window = flops.mixer_flops(range(1)) // 2, model.layers[0].mixer.params.window
     assert flops.mixer_flops(range(1000, 1002)) == one_key * (1001 + 1002 + 2 * window)
 
 

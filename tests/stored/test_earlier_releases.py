@@ -54,7 +54,7 @@ def test_a_slot_file(model, tmp_path):
     with headrace_server(model, 256, slot_save_path=tmp_path) as server:
         server.slot("restore", "prompt.slot")
         server.slot("save", "again.slot")
-        assert Asker(server.scheduler, [*PROMPT, 7]).checked().cached == len(PROMPT)
+        assert Asker(server.async_engine, [*PROMPT, 7]).checked().cached == len(PROMPT)
     again = (tmp_path / "again.slot").read_bytes()
     assert (STORED / "prompt.slot").read_bytes().partition(b"SCKP")[0] == again  # a restore omits checkpoints
 

@@ -58,7 +58,7 @@ class Asker(Client):
         tokens = [event for event in events if isinstance(event, Token)]
         assert len(tokens) == self.job.output.request.max_tokens
         self.history = self.prompt + [token.id for token in tokens]
-        ours = torch.tensor([[logprob for _, logprob in sorted(token.likeliest)] for token in tokens])
+        ours = torch.tensor([[logprob for _, logprob in sorted(token.top_logprobs)] for token in tokens])
         right = _reference(self._engine.file.path).logits(self.history[:-1], len(self.prompt) - 1)
         logits = ours + (right - ours).mean(-1, keepdim=True)
         assert error(logits, right) < tolerance(self._engine.device.type)

@@ -176,7 +176,7 @@ def _run(session: Session, requests: Sequence[Workload], rng: random.Random) -> 
     if kept < depth:
         session.prefill(ids[kept:depth])
 
-    speculative = engine.model.loader.options.speculation.insists  # random tokens cannot be drafted
+    speculative = engine.model.loader.options.speculation.explicit  # random tokens cannot be drafted
     drafted = accepted = 0
     engine.waited()
     moved, before, start = engine.bytes_moved, engine.tiers, time.perf_counter_ns()

@@ -63,7 +63,7 @@ def prefill(
         with Display() as display:
             session.prefill(tokens, display)
         start = time.perf_counter()
-        size = write_slot(save_slot, codec.encode(session.freeze(), layout), durable=True, origin=origin)
+        size = write_slot(save_slot, codec.encode(session.host_state(), layout), durable=True, origin=origin)
     seconds = time.perf_counter() - start
     say(f"Saved {len(tokens)} of {len(tokens) + 1} tokens in {seconds:.2f} s: {format_size(size)}, {layout}")
 

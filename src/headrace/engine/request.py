@@ -50,7 +50,7 @@ class Token:
     id: int
     text: str  # what this token lets out: whole characters, and no part of a stop string
     logprob: float | None = None  # the model's own, before any sampling setting; only with n_probs
-    likeliest: Sequence[tuple[int, float]] = ()  # n_probs ids, each with its logprob
+    top_logprobs: Sequence[tuple[int, float]] = ()  # n_probs ids, each with its logprob
 
 
 Reason = Literal["stop_token", "stop_string", "max_tokens", "context"]

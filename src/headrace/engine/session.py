@@ -106,7 +106,7 @@ class Session:
             del self._tokens[length:]
         return len(self._tokens)
 
-    def freeze(self) -> HostState:
+    def host_state(self) -> HostState:
         """A copy on the host of the state of all that has been computed."""
         return to_host_state(self.engine.kv_cache, self._sequence)
 

@@ -40,7 +40,7 @@ class Connector:
         room = min(MAX_SAMPLE_TOKENS, engine.context - 1, self.info.context - 2)
         with engine.session() as session:
             session.prefill(engine.tokenizer.encode(SAMPLE_TEXT)[:room])
-            self._sample = session.freeze()
+            self._sample = session.host_state()
         self._accepted: ServerInfo | None = None  # the server as it was when it last passed a handshake
         self._rejected: tuple[ServerInfo, str] | None = None  # and when it last failed one, with the reason
         self.handshake(0)

@@ -51,7 +51,7 @@ class ExpertExecutor(Protocol):
 
 
 class CpuExperts(ExpertExecutor):
-    """Serves passes of up to so many `tokens`, once it has costs and a thread pool does its `duty`."""
+    """Serves passes of up to so many `tokens`, once it has costs and a thread pool does its `routine`."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class CpuExperts(ExpertExecutor):
             networks.of(layers[n]) if n in layers else 0 for n in range(max(layers) + 1)
         )
         self._record = Arguments([self.queue.header, self.queue.experts, self._networks])
-        self.duty = serve_request().address, self._record.address
+        self.routine = serve_request().address, self._record.address
         self.set_costs(IDLE)
 
     @property

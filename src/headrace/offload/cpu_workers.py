@@ -193,12 +193,12 @@ class CpuWorkers:
 
     def _start_pool(self, threads: int | None = None) -> ThreadPool:
         self.close()
-        duty, urgent = (
-            self.experts.duty if self.experts else worker_routine(),
-            self.stager.job if self.stager else None,
+        routine, urgent = (
+            self.experts.routine if self.experts else worker_routine(),
+            self.stager.staging_routine if self.stager else None,
         )
         threads = threads or self._given_threads or usable_cores(WORKER_SHARE)
-        self.pool = ThreadPool(threads, duty, (self.experts, self.stager, self._transfers.ram), urgent)
+        self.pool = ThreadPool(threads, routine, (self.experts, self.stager, self._transfers.ram), urgent)
         return self.pool
 
 

@@ -56,7 +56,7 @@ class Stager:
         done, buffer = torch.zeros(most, dtype=torch.int64), torch.from_numpy(transfers.staging.memory)
         layers = Arguments(map(layer, self._layouts, self._expert_bytes))
         self._record = Arguments(Queue[Argument](header, experts, ready, done, buffer, layers))
-        self.job = stage_experts().address, self._record.address  # for the threads that serve it
+        self.staging_routine = stage_experts().address, self._record.address  # for the threads that serve it
 
     @property
     def timed_out(self) -> bool:

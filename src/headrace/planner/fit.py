@@ -68,23 +68,23 @@ def _with_speculation(
     speculation = options.speculation
 
     def deepest(model: Model, footprint: Footprint, share: float) -> MemoryPlan | None:
-        for tokens in range(min(MAX_GEMV_TOKENS, options.slots * (speculation.depth + 1)), 1, -1):
+        for tokens in range(min(MAX_GEMV_TOKENS, options.slots * (speculation.max_drafts + 1)), 1, -1):
             grown = _with_draft_steps(model, footprint, tokens)
             try:
                 candidate = plan_memory(grown, plan.context, budgets(grown.outside_arena))
             except BudgetError as error:
-                if speculation.insists and tokens == 2:
+                if speculation.explicit and tokens == 2:
                     raise BudgetError(f"{error}; less with --spec-type none") from None
             else:
-                if speculation.insists or _costs_little(candidate, plan, share):
+                if speculation.explicit or _costs_little(candidate, plan, share):
                     return candidate
         return None
 
-    if speculation.head and (with_head := _with_mtp_head(model)):
+    if speculation.mtp and (with_head := _with_mtp_head(model)):
         if found := deepest(with_head, measure(with_head, backend), MTP_HEAD_SHARE):
             return with_head, found
         log.info("The draft head is skipped for lack of memory; --spec-type draft-mtp would load it")
-    return model, (deepest(model, plan.footprint, DRAFT_STEPS_SHARE) if speculation.lookup else None) or plan
+    return model, (deepest(model, plan.footprint, DRAFT_STEPS_SHARE) if speculation.ngram else None) or plan
 
 
 def _with_mtp_head(model: Model) -> Model | None:
@@ -92,17 +92,17 @@ def _with_mtp_head(model: Model) -> Model | None:
     loader, file = model.loader, model.loader.file
     speculation, beside = loader.options.speculation, file.path.with_name(f"mtp-{file.path.name}")
     try:
-        if speculation.head_path or (not loader.mtp_layer(file) and beside.exists()):
-            file = file.companion(speculation.head_path or beside)
+        if speculation.mtp_path or (not loader.mtp_layer(file) and beside.exists()):
+            file = file.companion(speculation.mtp_path or beside)
         if loader.mtp_layer(file):
             with_head = build(loader.file, loader.options, file)
             if not with_head.mtp_head:
                 loader.refuse(f"the draft head of {loader.architecture} is not implemented")
             return with_head
-        if speculation.insists:
+        if speculation.explicit:
             raise HeadraceError(f"{file.path} has no draft head (MTP) for {loader.architecture}")
     except HeadraceError as error:
-        if speculation.insists:
+        if speculation.explicit:
             raise
         log.info("The draft head is skipped: %s", error)
     return None

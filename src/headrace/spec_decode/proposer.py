@@ -40,7 +40,7 @@ class Proposer:
             for index, (draft, entry) in enumerate(step.items()):
                 share = -(-budget // (len(step) - index))
                 room = min(draft.max_length, entry.sequence.capacity) - entry.positions.stop
-                limit = int(max(0, min(share, self._config.depth, room)))
+                limit = int(max(0, min(share, self._config.max_drafts, room)))
                 if drafts := self._draft_tokens(draft, entry, limit):
                     tokens, count = entry.tokens + drafts, len(drafts)
                     entries[index] = replace(entry, tokens=tokens, outputs=len(tokens), num_drafts=count)
@@ -65,7 +65,7 @@ class Proposer:
     def _candidates(self, draft: DraftState, sequence: Sequence, last: int) -> Iterator[tuple[int, float]]:
         """Tokens and their acceptance rates, from the proposer whose first is likelier to be accepted."""
         self._score_mtp(draft, sequence.tokens, last)
-        if self._config.lookup:
+        if self._config.ngram:
             draft.ngram = draft.ngram or NgramProposer(self._ngram_rates)
             draft.ngram.update(sequence.tokens, last)
             first = next(draft.ngram.drafts(), None)

@@ -58,9 +58,6 @@ class GrammarCompiler:
         self._stops = stops
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def check(self, grammar: str) -> None:
-        self._compiled(grammar)
-
     def start(self, grammar: str, banned: Collection[int] = ()) -> GrammarMatcher:
         return GrammarMatcher(self._compiled(grammar).deep_copy(), self._stops, banned)
 

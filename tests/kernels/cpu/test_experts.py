@@ -50,7 +50,7 @@ def serve(experts, x, routing, threads):
     queue.inputs[:], queue.experts[:], queue.outputs[:] = x.flatten(), routing.flatten(), torch.nan
     queue.header[task_queue.REQUEST_ID], queue.header[task_queue.TOKENS] = 1, TOKENS
     with pool.awake():
-        assert serve_request().call(pool.address, executor.duty[1])
+        assert serve_request().call(pool.address, executor.routine[1])
     assert queue.header[task_queue.REPLY_ID] == 1
     assert queue.header[task_queue.EXPERTS_COMPUTED] == len(set(routing.flatten().tolist()) - {NO_EXPERT})
     return queue.outputs.view(TOKENS, TOP_K, -1)

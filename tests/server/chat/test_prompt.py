@@ -105,7 +105,7 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(template, asked, 
 def test_a_forced_call_may_need_control_tokens():
     engine = ChatEngine(MISTRAL, controls=["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"])
     prompt = PromptBuilder(engine).build(Chat(CONVERSATION[:2], ToolSet(TOOLSET.tools, "required")))
-    engine.tokenizer.grammars.check(prompt.grammar)
+    engine.tokenizer.grammars.start(prompt.grammar)
     assert f"<{engine.tokenizer.encode('[TOOL_CALLS]')}>" in prompt.grammar
 
 

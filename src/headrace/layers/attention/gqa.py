@@ -49,8 +49,8 @@ class Attention:
         self.norms = [Norm.load(loader, name, size) for name in ("attn_q_norm", "attn_k_norm") if qk_norm]
         self.rope, self.size, self.gated = rope, size, gated
         self.sinks = loader.vector("attn_sinks.weight", heads) if sinks else None
-        self.sight = AttentionParams(scale or size**-0.5, window, chunked)
-        self.cache = make_cache(loader, kv_heads, size, self.sight)
+        self.params = AttentionParams(scale or size**-0.5, window, chunked)
+        self.cache = make_cache(loader, kv_heads, size, self.params)
         self.output = Linear.load(loader, "attn_output", loader.width, heads * size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
@@ -82,5 +82,5 @@ class Attention:
         return q, k
 
     def attend(self, ops: Ops, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        params = self.sight._replace(sinks=ops[self.sinks]) if self.sinks else self.sight
+        params = self.params._replace(sinks=ops[self.sinks]) if self.sinks else self.params
         return self.cache.attend(ops, q, k, v, batch, params)

@@ -111,7 +111,7 @@ class SparseAttention(Attention):
         out = ops.scratch.alloc(q.dtype, *q.shape)
         q, splits = cache.rotate_k(ops, q), alloc_splits(ops, out)
         keys, values = cache.keys.tensor(ops), cache.values.tensor(ops)
-        ops.kernels.attend_sparse(q, keys, values, selected, batch.slices, self.sight.scale, splits, out)
+        ops.kernels.attend_sparse(q, keys, values, selected, batch.slices, self.params.scale, splits, out)
         return cache.rotate_v(ops, out)
 
 

@@ -101,6 +101,6 @@ class PartWriter(ResponseWriter[_Body]):
             return {"token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
 
         return [
-            entry(one.id, one.logprob) | {"top_logprobs": [entry(*top) for top in one.likeliest[:count]]}
+            entry(one.id, one.logprob) | {"top_logprobs": [entry(*top) for top in one.top_logprobs[:count]]}
             for one in self._pending
         ]

@@ -129,7 +129,7 @@ class CompletionWriter(ResponseWriter[CompletionBody]):
                 self._token_fields[id] = {"id": id, "token": text, "bytes": list(piece)}
             return self._token_fields[id] | {"logprob": logprob}
 
-        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.likeliest]}
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.top_logprobs]}
 
 
 def _select(fields: Json, paths: list[str]) -> Json:

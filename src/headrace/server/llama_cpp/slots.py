@@ -105,6 +105,6 @@ class SlotActions:
         scheduler.cache.make_room(len(tokens))
         with self._async_engine.engine.session() as session:
             session.prefill(tokens)
-            ours = session.freeze()
+            ours = session.host_state()
         if mismatch := find_prefix_mismatch(self._codec.sections.records, ours, state):
             raise SlotError(name, mismatch)
