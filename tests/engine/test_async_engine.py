@@ -1,4 +1,4 @@
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -18,7 +18,7 @@ def async_engine():
 
 
 @pytest.fixture
-def slotted():
+def three_slots():
     async_engine = AsyncEngine()
     with running(async_engine, lambda: nullcontext(ScriptedEngine(context=256, slots=3))):
         yield async_engine
@@ -30,7 +30,7 @@ def stall(async_engine):
     return client
 
 
-def prompts_read(engine):
+def prefilled(engine):
     return [text for texts in engine.passes for text in texts if len(text) > 1]
 
 
@@ -38,28 +38,28 @@ def test_requests_are_answered_in_order_and_a_cancelled_one_frees_its_place(asyn
     first, second, third = stall(async_engine), Client(async_engine, "2>"), Client(async_engine, "3>")
     with pytest.raises(UnavailableError, match="2 requests are waiting"):
         Client(async_engine, "4>")
-    async_engine.cancel(second.job)
+    async_engine.cancel(second.state)
     fifth = Client(async_engine, "5>")
     async_engine.engine.release.set()
     assert [client.text() for client in (first, third, fifth)] == ["Hello"] * 3
-    assert prompts_read(async_engine.engine) == ["~>", "3>", "5>"]
+    assert prefilled(async_engine.engine) == ["~>", "3>", "5>"]
     assert second.events.empty()
 
 
 def test_cancelling_ends_a_prefill_between_layers(async_engine):
     first, second = stall(async_engine), Client(async_engine, "2>")
-    async_engine.cancel(first.job)
+    async_engine.cancel(first.state)
     assert second.text() == "Hello"
-    assert prompts_read(async_engine.engine) == ["2>"]
+    assert prefilled(async_engine.engine) == ["2>"]
 
 
 def test_progress_counts_from_what_is_cached(async_engine):
     Client(async_engine, "abc>").wait()
     events = Client(async_engine, "abcdefghij>").wait()
-    readings = [
+    progress = [
         (event.total, event.cached, event.done) for event in events if isinstance(event, PrefillProgress)
     ]
-    assert readings == [(11, 3, done) for done in (3, 5, 7, 9, 11)]
+    assert progress == [(11, 3, done) for done in (3, 5, 7, 9, 11)]
 
 
 @pytest.mark.parametrize(("prompt", "kind"), [("!>", HeadraceError), ("^>", ZeroDivisionError)])
@@ -68,32 +68,36 @@ def test_a_failed_request_does_not_hurt_the_next(async_engine, prompt, kind):
     assert Client(async_engine, "2>").text() == "Hello"
 
 
-@pytest.mark.parametrize("leaver", ["~ab>", "2>"])
-def test_of_two_that_share_a_pass_only_the_one_that_leaves_ends(slotted, leaver):
-    with together(slotted):
-        clients = {prompt: Client(slotted, prompt) for prompt in ("~ab>", "2>")}
-    assert slotted.engine.stalled.wait(PATIENCE)
-    slotted.cancel(clients.pop(leaver).job)
-    wait_until(lambda: None in slotted.scheduler.slots[:2])  # while the pass is still stalled
-    slotted.engine.release.set()
+@pytest.mark.parametrize("cancelled", ["~ab>", "2>"])
+def test_of_two_that_share_a_pass_only_the_one_that_is_cancelled_ends(three_slots, cancelled):
+    with together(three_slots):
+        clients = {prompt: Client(three_slots, prompt) for prompt in ("~ab>", "2>")}
+    assert three_slots.engine.stalled.wait(PATIENCE)
+    three_slots.cancel(clients.pop(cancelled).state)
+    wait_until(lambda: None in three_slots.scheduler.slots[:2])  # while the pass is still stalled
+    three_slots.engine.release.set()
     assert [client.text() for client in clients.values()] == ["Hello"]
-    assert prompts_read(slotted.engine) == list(clients)
+    assert prefilled(three_slots.engine) == list(clients)
 
 
-def test_a_prompt_that_fails_a_shared_pass_fails_alone(slotted):
-    with together(slotted):
-        first, bad, last = (Client(slotted, prompt) for prompt in ("1>", "!>", "3>"))
+def test_a_prompt_that_fails_a_shared_pass_fails_alone(three_slots):
+    with together(three_slots):
+        first, bad, last = (Client(three_slots, prompt) for prompt in ("1>", "!>", "3>"))
     assert isinstance(bad.wait()[-1], HeadraceError)
     assert first.text() == last.text() == "Hello"
 
 
-def test_a_request_for_a_busy_slot_holds_up_no_other(slotted):
-    with together(slotted):
-        clients = Client(slotted, "1>", slot=1), Client(slotted, "2>", slot=1), Client(slotted, "3>")
+def test_a_request_for_a_busy_slot_holds_up_no_other(three_slots):
+    with together(three_slots):
+        clients = (
+            Client(three_slots, "1>", slot=1),
+            Client(three_slots, "2>", slot=1),
+            Client(three_slots, "3>"),
+        )
     assert [client.wait()[0].slot for client in clients] == [1, 1, 0]
-    assert prompts_read(slotted.engine) == ["1>", "3>", "2>"]
+    assert prefilled(three_slots.engine) == ["1>", "3>", "2>"]
     with pytest.raises(HeadraceError, match="no slot 3"):
-        Client(slotted, "4>", slot=3)
+        Client(three_slots, "4>", slot=3)
 
 
 def test_stopping_fails_what_is_unfinished(async_engine):
@@ -104,13 +108,13 @@ def test_stopping_fails_what_is_unfinished(async_engine):
         Client(async_engine, "3>")
 
 
-def test_a_cancelled_errand_is_not_run(async_engine):
-    first, errand = stall(async_engine), Mock()
-    assert async_engine.schedule(errand, 0).cancel()
+def test_a_cancelled_call_is_not_made(async_engine):
+    first, call = stall(async_engine), Mock()
+    assert async_engine.schedule(call, 0).cancel()
     async_engine.engine.release.set()
     first.wait()
     assert async_engine.schedule(lambda scheduler: scheduler.slots[0], 0).result() is None
-    errand.assert_not_called()
+    call.assert_not_called()
 
 
 def test_a_failure_to_tidy_does_not_stop_the_engine(async_engine, caplog):
@@ -118,6 +122,28 @@ def test_a_failure_to_tidy_does_not_stop_the_engine(async_engine, caplog):
     Client(async_engine, "1>").wait()
     wait_until(lambda: "not tidied: no room" in caplog.text)
     assert Client(async_engine, "2>").text() == "Hello"
+
+
+def test_an_interrupt_ends_the_pass_under_way_before_the_engine_closes():
+    async_engine, engine, in_pass = AsyncEngine(), ScriptedEngine(), []
+
+    @contextmanager
+    def load():
+        try:
+            yield engine
+        finally:
+            in_pass.append(async_engine.scheduler.in_pass)
+
+    def take_work(scheduler):
+        if scheduler.in_pass:
+            raise KeyboardInterrupt
+        Client(async_engine, "~>")
+        AsyncEngine._take_work(async_engine, scheduler)
+
+    async_engine._take_work = take_work
+    with pytest.raises(KeyboardInterrupt):
+        async_engine.run(load)
+    assert in_pass == [False]
 
 
 def test_a_failed_load_is_raised():

@@ -1,6 +1,7 @@
 import gc
 import signal
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.logits import error, tolerance
 from support.placement import load_with, random_ids
 
 import headrace
+from headrace.engine.request import Request
 from headrace.errors import ContextError, HeadraceError
 from headrace.kv_cache.manager import KVCacheManager
 from headrace.spec_decode.proposer import Proposer
@@ -123,6 +125,14 @@ def test_sessions_share_the_context_and_give_it_back(engine):
     assert len(engine.logits(random_ids(64))) == 64
 
 
+@pytest.mark.parametrize("length", [15, 13], ids=["the prompt", "the reply"])
+def test_a_request_that_other_sessions_leave_no_room_for_is_refused(engine, length):
+    with engine.session() as other, engine.session() as session:
+        other.prefill(random_ids(50))
+        with pytest.raises(ContextError, match=r"\(15 tokens\).*\(14 tokens\)"):
+            list(session.answer(Request(random_ids(length), ignore_eos=True)))
+
+
 def test_a_closed_engine_says_so(engine):
     with engine.session() as session:
         engine.close()
@@ -160,8 +170,8 @@ def test_logits_that_are_not_finite_fail_and_are_not_kept(tiny_gguf, tmp_path, d
 
 
 @pytest.mark.parametrize("length", [1, 70, 300])
-def test_an_expert_may_answer_beyond_the_range_of_float16(tiny_gguf, tmp_path, device, length):
-    name = "blk.2.ffn_up_exps.weight"  # the last layer's, so that the answer is nearly all of the residual
+def test_an_experts_output_may_exceed_the_range_of_float16(tiny_gguf, tmp_path, device, length):
+    name = "blk.2.ffn_up_exps.weight"  # the last layer's, so that its output is nearly all of the residual
     up = values_of(tiny_gguf)[name]
     logits = []
     for gain in (2.0**11, 2.0**16):
@@ -193,6 +203,21 @@ def test_closing_frees_the_arena_at_once(heavy_gguf, device):
             engine.logits([1, 2, 3])
             arena = weakref.ref(engine.runner.arena.memory)
         assert arena() is None
+    finally:
+        gc.enable()
+
+
+def test_neither_a_suspended_generator_nor_a_failure_keeps_the_kv_cache_after_closing(tiny_gguf, device):
+    gc.disable()
+    try:
+        with headrace.load(tiny_gguf, device=device, context=64) as engine:
+            session, kv_cache = engine.session(), weakref.ref(engine.kv_cache)
+            session.prefill([1, 2, 3])
+            next(tokens := session.generate(ignore_eos=True))
+            engine.runner.workers.review = Mock(side_effect=HeadraceError)
+            with pytest.raises(HeadraceError):
+                session.prefill([4])
+        assert kv_cache() is None and tokens.gi_suspended
     finally:
         gc.enable()
 

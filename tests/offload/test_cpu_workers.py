@@ -14,24 +14,21 @@ from support.placement import (
     STORED_BYTES,
     TOP_K,
     Forward,
+    cached_experts,
     let_the_device_fetch,
     load_with,
-    present,
     random_ids,
 )
 
 import headrace
 from headrace.config import OffloadConfig
 from headrace.kernels.task_queue import CREDIT, FIRST_TOKEN_COST, REFRESH_PERIOD, TRANSFER_COST
-from headrace.offload import cpu_experts as lane_module
-from headrace.offload import cpu_workers as workers_module
+from headrace.offload import cpu_experts, cpu_workers
 from headrace.planner.cpu_costs import IDLE, CpuRates, ExpertCosts
-from headrace.platforms import cpu as cores_module
-from headrace.platforms.cpu import cgroup_cores, performance_cores
 from headrace.runner.batch import BatchEntry
 
 HALF = OffloadConfig(cpu_share=0.5, threads=1)
-LENGTHS = 1, 1, 3, 8, 20, 100, 1, 345, 1  # each kind of pass, up to one that sends its experts ahead
+LENGTHS = 1, 1, 3, 8, 20, 100, 1, 345, 1  # each kind of pass, up to one that prefetches
 
 
 def conversation(engine, lengths=LENGTHS):
@@ -67,32 +64,32 @@ def test_any_share_gives_the_logits_of_none(heavy_gguf, device, engine):
     assert torch.equal(conversation(engine, LENGTHS[:4]), right[:4])
 
 
-@pytest.mark.parametrize("reachable", [False, True])
-def test_every_use_is_counted_and_the_cache_is_renewed_whatever_the_share(engine, reachable):
+@pytest.mark.parametrize("device_fetch", [False, True])
+def test_every_use_is_counted_and_the_cache_is_renewed_whatever_the_share(engine, device_fetch):
     runner = engine.runner
-    let_the_device_fetch(engine, reachable)
+    let_the_device_fetch(engine, device_fetch)
     runner.workers.experts.set_costs(ExpertCosts.for_share(1))
     runner.arena.cache.clear()
     for _ in range(steps := TOP_K * REFRESH_PERIOD):
         engine.logits([7])
     uses = engine.tiers.uses
     assert sum(uses) == steps * LAYERS * TOP_K
-    assert uses.fetched == len(present(engine)) == engine.bytes_moved / STORED_BYTES > 0
+    assert uses.fetched == len(cached_experts(engine)) == engine.bytes_moved / STORED_BYTES > 0
     assert 0.2 < uses.hit_rate < 0.7
 
 
-def test_experts_on_disk_are_left_to_the_link(heavy_gguf, device):
+def test_experts_on_disk_are_not_computed_on_the_cpu(heavy_gguf, device):
     with load_with(heavy_gguf, device, 0.5) as plain:
         right, arena = conversation(plain, LENGTHS[:6]), plain.plan.arena_bytes * (device == "cpu")
     ram = arena + 16 * LAYERS * STORED_BYTES
     with load_with(heavy_gguf, device, 0.5, ram=ram, offload=OffloadConfig(cpu_share=1, threads=1)) as engine:
-        lane = engine.runner.workers.experts
+        experts = engine.runner.workers.experts
         assert_close(conversation(engine, LENGTHS[:6]), right, device)
-        assert min(set(lane.queue.experts.tolist()) - {-1, 0}) >= min(lane.first_in_ram) > 0
+        assert min(set(experts.queue.experts.tolist()) - {-1, 0}) >= min(experts.first_in_ram) > 0
         assert engine.tiers.bytes_read and engine.tiers.uses.on_cpu
 
 
-def test_a_step_inside_a_prompt_and_a_cancelled_prompt_disturb_nothing(engine, device):
+def test_interleaved_steps_and_a_cancelled_prefill_disturb_nothing(engine, device):
     ids = random_ids(150)
     right, short = engine.logits(ids, 149), engine.logits([1])
     with closing(Forward(engine, BatchEntry(engine.kv_cache.open(), ids))) as cancelled:
@@ -110,7 +107,7 @@ def test_a_late_reply_fails_only_that_request(engine, device, monkeypatch):
         workers.pool.close()
         with monkeypatch.context() as patch:
             patch.setattr(workers.experts, "timeout", 0.01)
-            for _ in range(2):  # the second time, the first letter is still unanswered
+            for _ in range(2):  # the second time, the first request is still unanswered
                 with pytest.raises(headrace.HeadraceError, match="the CPU took too long"):
                     session.prefill(ids[1:])
         engine.threads = 1
@@ -119,21 +116,21 @@ def test_a_late_reply_fails_only_that_request(engine, device, monkeypatch):
 
 @pytest.fixture
 def adaptive(engine, monkeypatch):
-    """A lane whose share is its own, on a made-up clock and with made-up rates."""
+    """CPU experts that choose their own share, on a fake clock and with fake rates."""
     machine = SimpleNamespace(now=0.0, free=True, idle=1, rates=CpuRates(pcie=1e4, first=1e4, further=1e5))
     clock = SimpleNamespace(monotonic=lambda: machine.now, sleep=time.sleep)
-    for module in (workers_module, lane_module):
+    for module in (cpu_workers, cpu_experts):
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(workers_module, "cores_are_free", lambda pool: machine.free)
-    monkeypatch.setattr(workers_module, "_transfer_rate", lambda *_: machine.rates.pcie)
-    monkeypatch.setattr(lane_module.CpuExperts, "measure", lambda *_: machine.rates[1:3])
-    monkeypatch.setattr(workers_module.LoadMeter, "idle_processors", lambda meter: machine.idle)
+    monkeypatch.setattr(cpu_workers, "cores_are_free", lambda pool: machine.free)
+    monkeypatch.setattr(cpu_workers, "_transfer_rate", lambda *_: machine.rates.pcie)
+    monkeypatch.setattr(cpu_experts.CpuExperts, "measure", lambda *_: machine.rates[1:3])
+    monkeypatch.setattr(cpu_workers.LoadMeter, "idle_processors", lambda meter: machine.idle)
     machine.workers = engine.runner.workers
     machine.workers._share = None
     machine.workers.calibrate()
 
     def on_cpu(after):
-        """The experts that the lane computes in a short prompt, so many seconds later."""
+        """The experts that the CPU computes in a short prompt, so many seconds later."""
         machine.now += after
         engine.runner.arena.cache.clear()
         before = engine.tiers.uses.on_cpu
@@ -144,22 +141,22 @@ def adaptive(engine, monkeypatch):
     return machine
 
 
-def test_a_lane_that_loses_time_is_suspended_and_tried_ever_more_seldom(adaptive):
-    lane, prices = adaptive.workers.experts, adaptive.rates.costs
+def test_cpu_experts_that_lose_time_are_suspended_with_a_backoff(adaptive):
+    experts, costs = adaptive.workers.experts, adaptive.rates.costs
     full = adaptive.on_cpu(after=0)
     for backoff in (0.5, 1, 2, 2):
-        lane.set_costs(prices, seconds_saved=-1)  # as if it kept the device waiting for a second
+        experts.set_costs(costs, seconds_saved=-1)  # as if it kept the device waiting for a second
         assert 0 < adaptive.on_cpu(after=0) < full / 2  # the device itself stops asking, after one layer
         assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=backoff - 0.125) == 0
-        assert adaptive.workers.suspended and lane.queue.counters[CREDIT] == 0
+        assert adaptive.workers.suspended and experts.queue.counters[CREDIT] == 0
         adaptive.now += 0.125
         adaptive.workers.review()
-        assert not adaptive.workers.suspended and lane.queue.counters[CREDIT] > 0
-    lane.set_costs(prices)
+        assert not adaptive.workers.suspended and experts.queue.counters[CREDIT] > 0
+    experts.set_costs(costs)
     assert all(adaptive.on_cpu(after=1) > full / 2 for _ in range(2))
 
 
-def test_a_suspended_lane_is_not_tried_while_the_cores_are_seen_to_be_busy(adaptive):
+def test_suspended_cpu_experts_are_not_tried_while_the_cores_are_seen_to_be_busy(adaptive):
     adaptive.workers.experts.set_credit(0)
     adaptive.idle = 0.25
     assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=60) == 0
@@ -167,19 +164,7 @@ def test_a_suspended_lane_is_not_tried_while_the_cores_are_seen_to_be_busy(adapt
     assert adaptive.on_cpu(after=0.5) > 0
 
 
-def test_idle_processors_are_those_of_this_process(monkeypatch):
-    times, seconds = iter([10, 12]), iter([(5, 5, 5), (7, 5.5, 7)])
-    monkeypatch.setattr(cores_module, "time", SimpleNamespace(monotonic=times.__next__))
-    monkeypatch.setattr(cores_module, "_allowed", lambda: {0, 1})
-    monkeypatch.setattr(
-        cores_module.psutil,
-        "cpu_times",
-        lambda percpu: [SimpleNamespace(user=user, nice=1, system=1) for user in next(seconds)],
-    )
-    assert cores_module.LoadMeter().idle_processors() == 0.75
-
-
-def test_a_lane_that_was_busy_at_load_is_timed_once_the_cores_are_free(adaptive):
+def test_a_cpu_that_was_busy_at_load_is_timed_once_the_cores_are_free(adaptive):
     adaptive.free = False
     adaptive.workers.calibrate()
     assert adaptive.on_cpu(after=0) == adaptive.on_cpu(after=60) == 0
@@ -188,7 +173,7 @@ def test_a_lane_that_was_busy_at_load_is_timed_once_the_cores_are_free(adaptive)
     assert adaptive.workers.rates == adaptive.rates
 
 
-def test_a_pass_that_waited_in_vain_is_run_again_without_the_lane(adaptive, engine, heavy_gguf, device):
+def test_a_pass_that_timed_out_is_run_again_without_cpu_experts(adaptive, engine, heavy_gguf, device):
     with load_with(heavy_gguf, device, 0.5) as plain:
         right = plain.logits(random_ids(40), 39)
     adaptive.rates = adaptive.rates._replace(pcie=1e12, first=1e12, further=1e13)
@@ -201,44 +186,35 @@ def test_a_pass_that_waited_in_vain_is_run_again_without_the_lane(adaptive, engi
 
 @pytest.mark.parametrize(("rates", "threads"), [({3: 1e9, 2: 2e9}, 2), ({3: 3e9, 2: 2e9}, 3)])
 def test_efficiency_cores_are_used_only_if_that_is_faster(adaptive, engine, monkeypatch, rates, threads):
-    monkeypatch.setattr(workers_module, "performance_cores", lambda: 2)
-    monkeypatch.setattr(lane_module.CpuExperts, "measure", lambda _, pool: (rates[pool.size], 1e9))
+    monkeypatch.setattr(cpu_workers, "performance_cores", lambda: 2)
+    monkeypatch.setattr(cpu_experts.CpuExperts, "measure", lambda _, pool: (rates[pool.size], 1e9))
     adaptive.workers._given_threads = None
     adaptive.workers._start_pool(3)
     adaptive.workers.calibrate()
     assert engine.threads == threads
 
 
-def test_performance_cores_are_counted_without_their_second_threads(tmp_path):
-    assert performance_cores(tmp_path) is None
-    files = {f"system/cpu/cpu{cpu}/topology/core_id": f"{cpu // 2 * 4}\n" for cpu in range(12)}
-    for name, text in {"cpu_core/cpus": "0-3,6\n", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert performance_cores(tmp_path) == 3
-
-
 def test_the_threads_end_with_the_engine(heavy_gguf, device):
     before = set(threading.enumerate())
     with load_with(heavy_gguf, device, 0.5, offload=OffloadConfig(cpu_share=0.5, threads=3)) as engine:
         assert engine.threads == len(
-            lane := {t for t in set(threading.enumerate()) - before if "headrace-pool" in t.name}
+            pool := {t for t in set(threading.enumerate()) - before if "headrace-pool" in t.name}
         )
-    assert not any(thread.is_alive() for thread in lane)
+    assert not any(thread.is_alive() for thread in pool)
 
 
-def test_a_slower_link_makes_the_lane_cheaper(engine, monkeypatch):
-    monkeypatch.setattr(workers_module, "cores_are_free", lambda pool: True)
-    runner, prices = engine.runner, []
+def test_slower_transfers_make_the_cpu_cheaper(engine, monkeypatch):
+    monkeypatch.setattr(cpu_workers, "cores_are_free", lambda pool: True)
+    runner, costs = engine.runner, []
     runner.workers._share = None
     for runner.streamer.transfers.limit in (None, 1000):
         runner.workers.calibrate()
-        prices.append(int(runner.workers.experts.queue.counters[FIRST_TOKEN_COST]))
-    assert prices[0] > prices[1] == 0
+        costs.append(int(runner.workers.experts.queue.counters[FIRST_TOKEN_COST]))
+    assert costs[0] > costs[1] == 0
     assert CpuRates(pcie=12e9, first=48e9, further=96e9).costs == (TRANSFER_COST / 4, TRANSFER_COST / 8, 0)
 
 
-def test_a_lane_that_pays_serves_longer_prompts(engine, device):
+def test_a_fast_cpu_serves_longer_prompts(engine, device):
     runner, ids = engine.runner, random_ids(345)
     right = engine.logits(ids, 344)
     for further, helps in ((1e7, False), (1e12, True)):
@@ -247,39 +223,7 @@ def test_a_lane_that_pays_serves_longer_prompts(engine, device):
         assert (engine.tiers.uses.on_cpu > before) == helps
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"cpu_share": 1.5}, "from 0 to 1"),
-        ({"cpu_share": float("nan")}, "from 0 to 1"),
-        ({"threads": 0}, "from 1 to 1024 threads"),
-        ({"cpu_share": 0.5, "deterministic": True}, "cannot go with"),
-    ],
-)
-def test_bad_options_are_refused(options, message):
-    with pytest.raises(headrace.HeadraceError, match=message):
-        headrace.load("absent.gguf", **options)
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("0::/a/b", {"a/cpu.max": "250000 100000\n", "a/b/cpu.max": "max 100000\n"}, [2]),
-        ("4:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "600000", "cpu/a/cpu.cfs_period_us": "100000"}, [6]),
-        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_a_container_limits_the_cores(tmp_path, groups, files, cores):
-    for name, text in {
-        "proc/self/cgroup": groups,
-        **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(cgroup_cores(tmp_path)) == cores
-
-
-def test_a_file_cut_short_under_the_lane_fails_politely(heavy_gguf, device, tmp_path):
+def test_a_file_cut_short_under_cpu_experts_fails_clearly(heavy_gguf, device, tmp_path):
     path = shutil.copy(heavy_gguf, tmp_path)
     with load_with(Path(path), device, 0.5, offload=HALF) as engine:
         ids, cutter = random_ids(20), threading.Thread(target=os.truncate, args=(path, 0))

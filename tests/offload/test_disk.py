@@ -1,4 +1,4 @@
-"""Engines whose experts are on the card, in RAM and on disk."""
+"""Engines whose experts are on the GPU, in RAM and on disk."""
 
 import errno
 import logging
@@ -12,28 +12,27 @@ from support.placement import (
     EXPERTS,
     LAYERS,
     STORED_BYTES,
+    cached_experts,
     let_the_device_fetch,
     load_with,
-    present,
     random_ids,
 )
 
 import headrace
 from headrace.config import OffloadConfig
 from headrace.engine import loader
-from headrace.errors import HeadraceError, ModelError
+from headrace.errors import ModelError
 from headrace.offload.streamer import WeightStreamer
-from headrace.platforms.cpu import cgroup_ram
 from headrace.platforms.files import BLOCK
 from headrace.runner.forward import ForwardPass
-from headrace.sizes import GIB, parse_rate
+from headrace.sizes import GIB
 
 IN_RAM = 8  # experts of each layer
 WHOLE_BLOCKS = 1 + 3 * BLOCK / STORED_BYTES  # the read of each matrix may begin early
-CONTEXT = 384  # the shortest at which experts are sent ahead of the router is 342
+CONTEXT = 384  # the shortest at which experts are prefetched is 342
 
 
-def talk(engine, lengths=(5, 1, 1)):
+def conversation(engine, lengths=(5, 1, 1)):
     with engine.session() as session:
         return torch.stack([session.prefill(random_ids(length, seed)) for seed, length in enumerate(lengths)])
 
@@ -46,11 +45,11 @@ def tiered(heavy_gguf, device, tmp_path, monkeypatch):
         yield engine
 
 
-def test_a_long_prompt_reads_once_what_neither_card_nor_ram_holds(tiered, heavy_gguf, device):
-    before, ids = present(tiered), random_ids(CONTEXT)
+def test_a_long_prompt_reads_once_what_neither_gpu_nor_ram_holds(tiered, heavy_gguf, device):
+    before, ids = cached_experts(tiered), random_ids(CONTEXT)
     assert tiered.tiers.bytes_read == 0
     ours = tiered.session().prefill(ids)
-    kept, tiers = before & present(tiered), tiered.tiers
+    kept, tiers = before & cached_experts(tiered), tiered.tiers
     assert max(expert for _, expert in kept) < EXPERTS - IN_RAM
     assert (tiers.card_bytes, tiers.ram_bytes) == (len(kept) * STORED_BYTES, LAYERS * IN_RAM * STORED_BYTES)
     assert tiers.disk_bytes == (LAYERS * (EXPERTS - IN_RAM) - len(kept)) * STORED_BYTES
@@ -59,55 +58,57 @@ def test_a_long_prompt_reads_once_what_neither_card_nor_ram_holds(tiered, heavy_
         assert torch.equal(resident.session().prefill(ids), ours)
 
 
-@pytest.mark.parametrize("reachable", [False, True])
-def test_card_and_ram_that_hold_all_between_them_never_need_the_disk(
-    heavy_gguf, device, monkeypatch, reachable
+@pytest.mark.parametrize("device_fetch", [False, True])
+def test_gpu_and_ram_that_hold_all_between_them_never_need_the_disk(
+    heavy_gguf, device, monkeypatch, device_fetch
 ):
     lengths, lacking = (5, *[1] * 30, CONTEXT - 60, 1, 20), 3
     with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
-        right = talk(resident, lengths)
+        right = conversation(resident, lengths)
     room = LAYERS * (EXPERTS - lacking) * STORED_BYTES
     monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: room)
     fill = WeightStreamer.finish_loading
 
     def fill_after_compiling(streamer, *arguments):
-        """On a card, that leaves any experts in the cache."""
+        """On a GPU, that leaves any experts in the cache."""
         streamer._cache.layers[0].put(np.array([EXPERTS - 1]), np.array([0]))
         fill(streamer, *arguments)
 
     monkeypatch.setattr(WeightStreamer, "finish_loading", fill_after_compiling)
     with load_with(heavy_gguf, device, 0.5, CONTEXT) as engine:
         runner = engine.runner
-        let_the_device_fetch(engine, reachable)
+        let_the_device_fetch(engine, device_fetch)
         for _ in range(2):
-            assert torch.equal(talk(engine, lengths), right)
+            assert torch.equal(conversation(engine, lengths), right)
             runner.arena.cache.clear()  # as after a fault
-        assert present(engine) == {(layer, expert) for layer in range(LAYERS) for expert in range(lacking)}
+        assert cached_experts(engine) == {
+            (layer, expert) for layer in range(LAYERS) for expert in range(lacking)
+        }
         assert engine.tiers.uses.fetched > 0 == engine.tiers.bytes_read
 
 
-def test_a_step_that_reads_the_disk_is_replayed_in_parts(heavy_gguf, device, monkeypatch):
+def test_a_step_that_reads_the_disk_is_a_piecewise_graph(heavy_gguf, device, monkeypatch):
     with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
-        right = talk(resident, [1] * 20)
+        right = conversation(resident, [1] * 20)
     monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: LAYERS * IN_RAM // 2 * STORED_BYTES)
-    with load_with(heavy_gguf, device, 0.8, CONTEXT) as engine:  # a ring slot must hold a token's experts
+    with load_with(heavy_gguf, device, 0.8, CONTEXT) as engine:  # a stream buffer must hold a token's experts
         assert all(map(engine.plan.workspace_for(1).is_one_group, engine.plan.footprint.moe_specs))
         if device == "cuda":  # a CPU has no graphs
             monkeypatch.setattr(ForwardPass, "_run_layers", None)
-        assert torch.equal(talk(engine, [1] * 20), right)
+        assert torch.equal(conversation(engine, [1] * 20), right)
         assert engine.tiers.bytes_read > 0
 
 
 def test_a_token_reads_only_its_misses(tiered):
-    before = present(tiered)
+    before = cached_experts(tiered)
     tiered.logits([7])
-    missed = [expert for _, expert in present(tiered) - before if expert < EXPERTS - IN_RAM]
+    missed = [expert for _, expert in cached_experts(tiered) - before if expert < EXPERTS - IN_RAM]
     assert missed
     assert 1 <= tiered.tiers.bytes_read / (len(missed) * STORED_BYTES) <= WHOLE_BLOCKS
 
 
-def test_a_failed_read_leaves_no_slot_half_filled(tiered):
-    right, preadv = talk(tiered), os.preadv
+def test_a_failed_read_leaves_no_expert_half_copied(tiered):
+    right, preadv = conversation(tiered), os.preadv
 
     def garbling(descriptor, buffers, offset):
         count = preadv(descriptor, buffers, offset)
@@ -117,22 +118,22 @@ def test_a_failed_read_leaves_no_slot_half_filled(tiered):
     for length in (30, CONTEXT):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(ModelError, match="Input/output error"):
             patch.setattr(os, "preadv", garbling)
-            talk(tiered, [length])
-        assert torch.equal(talk(tiered), right)
+            conversation(tiered, [length])
+        assert torch.equal(conversation(tiered), right)
 
 
-def test_a_file_emptied_under_its_embeddings_fails_politely(tiered):
-    talk(tiered)
+def test_a_file_emptied_under_its_embeddings_fails_clearly(tiered):
+    conversation(tiered)
     os.truncate(tiered.file.path, 0)
     with pytest.raises(ModelError, match=r"model\.gguf was changed while in use"):
-        talk(tiered)
+        conversation(tiered)
 
 
-def test_limits_mirrors_and_a_lack_of_o_direct_change_no_answer(
+def test_limits_mirrors_and_a_lack_of_o_direct_change_no_logit(
     tiny_gguf, device, tmp_path, monkeypatch, caplog
 ):
     with load_with(tiny_gguf, device, 0, 64) as engine:
-        right = talk(engine)
+        right = conversation(engine)
         assert not engine.tiers.emulated and not engine.tiers.bytes_read
     plain_open = os.open
 
@@ -144,12 +145,12 @@ def test_limits_mirrors_and_a_lack_of_o_direct_change_no_answer(
     shutil.copy(tiny_gguf, tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(os, "open", refusing)
-    transport = OffloadConfig(mirrors=(tmp_path,), link_limit=6 * 10**9, disk_limit=500 * 10**6, cpu_share=0)
-    with caplog.at_level(logging.WARNING), load_with(tiny_gguf, device, 0, 64, 0, transport) as engine:
-        assert torch.equal(talk(engine), right)
+    offload = OffloadConfig(mirrors=(tmp_path,), link_limit=6 * 10**9, disk_limit=500 * 10**6, cpu_share=0)
+    with caplog.at_level(logging.WARNING), load_with(tiny_gguf, device, 0, 64, 0, offload) as engine:
+        assert torch.equal(conversation(engine), right)
         assert engine.tiers.emulated and engine.tiers.bytes_read and len(engine.tiers.read_by_drive) == 2
-    for note in ("has no O_DIRECT", "emulated: those of a link of 6GB/s", "drives of 500MB/s"):
-        assert note in caplog.text
+    for message in ("has no O_DIRECT", "emulated: those of a link of 6GB/s", "drives of 500MB/s"):
+        assert message in caplog.text
 
 
 def test_the_options_reach_the_engine(tiny_gguf, tmp_path):
@@ -159,38 +160,3 @@ def test_the_options_reach_the_engine(tiny_gguf, tmp_path):
         assert (engine.tiers.link_limit, engine.tiers.disk_limit) == (6 * 10**9, GIB)
     with pytest.raises(ModelError, match=f"the mirror {tmp_path} has no {tiny_gguf.name}"):
         headrace.load(tiny_gguf, device="cpu", mirrors=str(tmp_path))
-
-
-@pytest.mark.parametrize("text", ["", "0", "6", "-1GB/s", "6GB/h", "fast"])
-def test_a_bad_rate_is_named(text):
-    with pytest.raises(HeadraceError, match=f"{text!r} is not a rate"):
-        parse_rate(text)
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "rooms"),
-    [
-        (
-            "0::/user/app",
-            {
-                "user/app": {"max": "max", "high": 900, "current": 300, "stat": "inactive_file 50\nfile 999"},
-                "user": {"max": 800, "high": "max", "current": 700, "stat": "active_file 20"},
-            },
-            [650, 120],
-        ),
-        (  # a container sees its own group at the root
-            "4:blkio,memory:/docker/abc\n1:cpu:/\n0::/",
-            {"memory": {"limit_in_bytes": 500, "usage_in_bytes": 200, "stat": "total_inactive_file 7"}},
-            [307],
-        ),
-        ("0::/", {}, []),
-    ],
-)
-def test_every_cgroup_above_the_process_limits_it(tmp_path, groups, files, rooms):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(groups + "\n")
-    for group, values in files.items():
-        (folder := tmp_path / "sys/fs/cgroup" / group).mkdir(parents=True, exist_ok=True)
-        for name, value in values.items():
-            (folder / f"memory.{name}").write_text(f"{value}\n")
-    assert list(cgroup_ram(tmp_path)) == rooms

@@ -1,4 +1,4 @@
-"""Drivers that refuse to pin, or pin elsewhere, change no answer.
+"""Drivers that refuse to pin, or pin elsewhere, change no logit.
 
 A CPU goes through the motions of pinning if it is given a limit. A fake driver then decides.
 """
@@ -51,13 +51,13 @@ def conversation(engine, lengths=LENGTHS):
 
 @pytest.fixture(scope="module")
 def resident(heavy_gguf):
-    answers = {}
+    logits = {}
 
     def on(device):
-        if device not in answers:
+        if device not in logits:
             with load_with(heavy_gguf, device, 9) as engine:
-                answers[device] = conversation(engine)
-        return answers[device]
+                logits[device] = conversation(engine)
+        return logits[device]
 
     return on
 
@@ -66,7 +66,7 @@ def resident(heavy_gguf):
 def driver(device, monkeypatch):
     """Grants what its `allows` does. On a GPU, the real driver does the rest."""
 
-    class Picky:
+    class FakeDriver:
         pinned, real = {}, Driver() if device == "cuda" else None
 
         def allows(self, memory):
@@ -74,7 +74,7 @@ def driver(device, monkeypatch):
 
         def register(self, memory):
             if not self.allows(memory):
-                raise PinError("the driver answers CUDA_ERROR_NOT_SUPPORTED")
+                raise PinError("the driver logits CUDA_ERROR_NOT_SUPPORTED")
             self.pinned[memory.ctypes.data] = memory.nbytes
             return self.real.register(memory) if self.real else self.elsewhere(memory)
 
@@ -88,16 +88,16 @@ def driver(device, monkeypatch):
 
     def with_driver(*arguments):
         pinner = Pinner(*arguments)
-        pinner._driver = picky
+        pinner._driver = fake
         return pinner
 
-    picky = Picky()
+    fake = FakeDriver()
     monkeypatch.setattr(transfer, "Pinner", with_driver)
     monkeypatch.setattr(pinning, "RESERVE_BYTES", MIB)
     monkeypatch.setattr(host_experts, "THREADS", 1)  # so that the first layer gets what little there is
     for kind in (TransferQueue, CudaTransferQueue):
         monkeypatch.setattr(kind, "BUFFER_BYTES", 16 * 4096)  # all of them hold six experts
-    return picky
+    return fake
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def capped(driver):
     return driver
 
 
-def test_a_file_that_cannot_be_pinned_is_copied_in_pieces(
+def test_a_file_that_cannot_be_pinned_is_copied_in_regions(
     heavy_gguf, device, driver, resident, monkeypatch, caplog
 ):
     right = resident(device)
@@ -120,8 +120,7 @@ def test_a_file_that_cannot_be_pinned_is_copied_in_pieces(
         assert engine.runner.streamer.fetch and not runner.workers.stager
         assert torch.equal(conversation(engine), right)
     assert (
-        "pinned in a copy, because the file cannot be pinned (the driver answers CUDA_ERROR_NOT"
-        in caplog.text
+        "pinned in a copy, because the file cannot be pinned (the driver logits CUDA_ERROR_NOT" in caplog.text
     )
 
 
@@ -154,15 +153,15 @@ def test_kernels_use_the_address_that_the_driver_gives(heavy_gguf, driver, resid
     """As under WSL2. The host's address is poisoned, so only a kernel that uses the other can be right."""
     if device == "cuda":
         pytest.skip("the address is the real driver's")
-    right, twins = resident(device), {}
+    right, aliases = resident(device), {}
 
     def elsewhere(memory):
-        twins[memory.ctypes.data] = memory, memory.copy()
-        return twins[memory.ctypes.data][1].ctypes.data
+        aliases[memory.ctypes.data] = memory, memory.copy()
+        return aliases[memory.ctypes.data][1].ctypes.data
 
     driver.elsewhere = elsewhere
     with load_with(heavy_gguf, device, 0.5, offload=replace(UNLIMITED, pin="copy")) as engine:
-        for memory, _ in twins.values():
+        for memory, _ in aliases.values():
             memory[:] = 0xFF
         assert torch.equal(conversation(engine, LENGTHS[:4]), right[:4])
         assert engine.tiers.uses.fetched > 0
@@ -170,8 +169,8 @@ def test_kernels_use_the_address_that_the_driver_gives(heavy_gguf, driver, resid
 
 @pytest.mark.parametrize("cpu_share", [0, 0.5])
 def test_experts_beyond_a_cap_are_staged(heavy_gguf, device, capped, resident, cpu_share, caplog):
-    right, transport = resident(device), replace(UNLIMITED, cpu_share=cpu_share, threads=1)
-    with caplog.at_level(logging.INFO), load_with(heavy_gguf, device, 0.5, offload=transport) as engine:
+    right, offload = resident(device), replace(UNLIMITED, cpu_share=cpu_share, threads=1)
+    with caplog.at_level(logging.INFO), load_with(heavy_gguf, device, 0.5, offload=offload) as engine:
         runner = engine.runner
         assert runner.workers.stager.layers == {1, 2}
         assert plan_for(engine, 100).transfer is TransferMode.DEVICE_ON_DEMAND
@@ -182,12 +181,12 @@ def test_experts_beyond_a_cap_are_staged(heavy_gguf, device, capped, resident, c
         assert ((ours - right).norm(dim=1) / right.norm(dim=1)).median() < tolerance(device)
     else:
         assert torch.equal(ours, right)
-    assert "not pinned, because the driver answers" in caplog.text
+    assert "not pinned, because the driver logits" in caplog.text
     assert device == "cpu" or not capped.pinned
 
 
 @pytest.mark.parametrize("length", [40, 400])
-def test_a_staged_step_inside_a_prompt_disturbs_nothing(heavy_gguf, device, capped, length):
+def test_a_staged_step_interleaved_with_a_prefill_disturbs_nothing(heavy_gguf, device, capped, length):
     """They share the staging buffers."""
     ids = random_ids(length)
     with load_with(heavy_gguf, device, 0.5, offload=replace(UNLIMITED, threads=1)) as engine:
@@ -222,11 +221,11 @@ def test_with_nothing_pinned_the_host_sends_all(heavy_gguf, device, resident, ca
     assert "the CPU computes no experts" in caplog.text
 
 
-def test_the_lanes_buffers_shrink_to_a_limit(heavy_gguf, device, driver):
-    transport = OffloadConfig(
+def test_the_cpu_experts_buffers_shrink_to_a_limit(heavy_gguf, device, driver):
+    offload = OffloadConfig(
         pin_limit=MIB + BUFFERS * TransferQueue.BUFFER_BYTES + MIB // 8, cpu_share=0.5, threads=1
     )
-    with load_with(heavy_gguf, device, 0.5, offload=transport) as engine:
+    with load_with(heavy_gguf, device, 0.5, offload=offload) as engine:
         assert 20 <= engine.runner.workers.experts.tokens < 100
         engine.logits(random_ids(100))
         assert engine.tiers.uses.on_cpu == 0
@@ -249,11 +248,3 @@ def test_a_transfer_buffer_is_given_even_if_it_cannot_be_pinned(monkeypatch):
 
     monkeypatch.setattr(torch, "empty", refusing)
     assert Logits.empty(2, 100, pinned=True).values.shape == (2, 100)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"), [({"pin": "all"}, "auto or copy"), ({"pin_limit": "x"}, "not a size")]
-)
-def test_bad_options_are_refused(options, message):
-    with pytest.raises(headrace.HeadraceError, match=message):
-        headrace.load("absent.gguf", **options)

@@ -35,39 +35,39 @@ def traces():
     return dict(zip(TEXTS, np.split(np.array(masks), len(TEXTS)), strict=True))
 
 
-def hits_of_the_cache(trace, slots):
-    (shelf,), hits = bare_cache([MoESpec(EXPERTS, 0, 1, 0, 0)], range(slots)).layers, 0
+def hits_of_the_cache(trace, capacity):
+    (cache,), hits = bare_cache([MoESpec(EXPERTS, 0, 1, 0, 0)], range(capacity)).layers, 0
     for wanted in trace:
-        hits += np.count_nonzero(wanted & shelf.present)
-        shelf.touch(wanted)
-        absent, free = np.flatnonzero(wanted & ~shelf.present), shelf.evict_for(wanted)
-        shelf.put(absent[: len(free)], free)
+        hits += np.count_nonzero(wanted & cache.present)
+        cache.touch(wanted)
+        missed, free = np.flatnonzero(wanted & ~cache.present), cache.evict_for(wanted)
+        cache.put(missed[: len(free)], free)
     return hits
 
 
-def hits_of_favourites(trace, slots, learned_on):
-    return trace[:, np.argsort(-learned_on.sum(0))[:slots]].sum()
+def hits_of_most_used(trace, capacity, sample):
+    return trace[:, np.argsort(-sample.sum(0))[:capacity]].sum()
 
 
-def hits_with_foresight(trace, slots):
+def hits_with_foresight(trace, capacity):
     """Belady's rule, which no policy can beat: keep those that are wanted soonest."""
     uses = np.where(trace, np.arange(len(trace))[:, None], len(trace))
     next_uses, held, hits = np.minimum.accumulate(uses[::-1])[::-1], np.zeros(EXPERTS, bool), 0
     for wanted, following in zip(trace, [*next_uses[1:], next_uses[-1]], strict=True):
         hits += np.count_nonzero(wanted & held)
         held |= wanted
-        held[np.argsort(np.where(held, following, np.inf))[slots:]] = False
+        held[np.argsort(np.where(held, following, np.inf))[capacity:]] = False
     return hits
 
 
-@pytest.mark.parametrize("slots", [8, 16, 24])
+@pytest.mark.parametrize("capacity", [8, 16, 24])
 @pytest.mark.parametrize(("name", "other"), [("prose", "code"), ("code", "prose")])
-def test_the_cache_beats_a_fixed_share(traces, name, other, slots):
+def test_the_cache_beats_a_fixed_share(traces, name, other, capacity):
     layers, uses = traces[name], traces[name].sum()
     ours, best = (
-        sum(rule(t, slots) for t in layers) / uses for rule in (hits_of_the_cache, hits_with_foresight)
+        sum(rule(t, capacity) for t in layers) / uses for rule in (hits_of_the_cache, hits_with_foresight)
     )
     pairs = zip(layers, traces[other], strict=True)
-    favourites = sum(hits_of_favourites(trace, slots, lesson) for trace, lesson in pairs) / uses
-    print(f"{name}, {slots} slots: {ours:.1%}; {other}'s favourites {favourites:.1%}; foresight {best:.1%}")
-    assert slots / EXPERTS < ours <= best
+    most_used = sum(hits_of_most_used(trace, capacity, sample) for trace, sample in pairs) / uses
+    print(f"{name}, {capacity} cached: {ours:.1%}; {other}'s most used {most_used:.1%}; optimal {best:.1%}")
+    assert capacity / EXPERTS < ours <= best

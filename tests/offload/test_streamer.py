@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -11,19 +12,19 @@ from support.placement import (
     STORED_BYTES,
     TOP_K,
     Forward,
+    cached_experts,
     let_the_device_fetch,
     load_with,
-    present,
     random_ids,
-    watch_link,
+    watch_transfers,
 )
 
 from headrace.errors import ModelError
+from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
-from headrace.planner import footprint
+from headrace.kernels.quant import QUANT_FORMATS
 from headrace.runner.batch import BatchEntry
 
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
 RESIDENT, STREAMED = 9, 0.5
 EVERY_EXPERT = {(layer, expert) for layer in range(LAYERS) for expert in range(EXPERTS)}
 
@@ -35,9 +36,9 @@ def conversation(engine, lengths=(400, 1, 1, 5, 40, 1)):
 
 @pytest.mark.parametrize(("share", "products"), [(0.4, "fp16"), (0.8, "fp16"), (0.8, "int8")])
 def test_every_placement_gives_the_same_bits(heavy_gguf, device, share, products, monkeypatch):
-    monkeypatch.setattr(footprint, "EXPAND_EXPERTS_FROM", 176)
+    monkeypatch.setitem(QUANT_FORMATS, Type.Q8_0, replace(QUANT_FORMATS[Type.Q8_0], dequantize_from=176))
     device = open_backend(device, products)
-    lengths = (1900, 1, 1, 5, 350, 40, 1)  # experts expanded, decoded in the product, ahead and on demand
+    lengths = (1900, 1, 1, 5, 350, 40, 1)  # dequantized once or in the GEMM; prefetched or on demand
     with load_with(heavy_gguf, device, RESIDENT, 2304) as engine:
         right = conversation(engine, lengths)
         assert engine.bytes_moved == 0
@@ -48,13 +49,13 @@ def test_every_placement_gives_the_same_bits(heavy_gguf, device, share, products
         assert engine.bytes_moved > 0
 
 
-def test_the_smallest_budget_reads_a_full_context_in_several_passes(heavy_gguf, device):
+def test_the_smallest_budget_prefills_a_full_context_in_several_passes(heavy_gguf, device):
     ids = random_ids(512)
     with load_with(heavy_gguf, device, RESIDENT) as engine:
         right = engine.logits(ids, first=200)
     with load_with(heavy_gguf, device, 0) as engine:
         assert engine.plan.passes(512) > 1
-        assert not present(engine)
+        assert not cached_experts(engine)
         ours = engine.logits(ids, first=200)
     # Other kernels round otherwise, and that can tip a router's near-tie at a few positions.
     assert ((ours - right).norm(dim=1) / right.norm(dim=1)).quantile(0.95) < tolerance(device)
@@ -69,45 +70,45 @@ def test_a_dense_model_streams(tiny, name, device):
         assert engine.bytes_moved > 0
 
 
-def test_a_long_prompt_moves_each_absent_expert_once(heavy_gguf, device):
+def test_a_long_prompt_moves_each_offloaded_expert_once(heavy_gguf, device):
     with load_with(heavy_gguf, device, STREAMED) as engine:
-        before, crossings = present(engine), watch_link(engine)
+        before, sent = cached_experts(engine), watch_transfers(engine)
         engine.session().prefill(random_ids(500))
-        kept = before & present(engine)
-        assert set(crossings.values()) == {1}
-        assert set(crossings) == EVERY_EXPERT - kept
-        assert engine.bytes_moved == len(crossings) * STORED_BYTES
+        kept = before & cached_experts(engine)
+        assert set(sent.values()) == {1}
+        assert set(sent) == EVERY_EXPERT - kept
+        assert engine.bytes_moved == len(sent) * STORED_BYTES
         assert len(before) / 4 < len(kept) < len(before)  # the pass borrowed some of the cache, not all
 
 
 def test_borrowed_cache_is_given_back(heavy_gguf, device):
     with load_with(heavy_gguf, device, STREAMED) as engine, engine.session() as session:
-        slots = len(present(engine))
+        count = len(cached_experts(engine))
         session.prefill(random_ids(400))
         for token in random_ids(60):
             session.prefill([token])
-        assert len(present(engine)) == slots
+        assert len(cached_experts(engine)) == count
 
 
 def test_the_device_fetches_just_what_the_host_would_send(heavy_gguf, device):
     """A CPU does not fetch for itself unless it is told to, since a file cut short would crash it."""
     seen = []
-    for reachable in (False, True):
+    for device_fetch in (False, True):
         with load_with(heavy_gguf, device, STREAMED) as engine:
             runner = engine.runner
             runner.arena.cache.clear()
-            let_the_device_fetch(engine, reachable)
-            crossings = watch_link(engine)
-            seen.append((conversation(engine, (1, 1, 3, 1, 1)), present(engine), engine.bytes_moved))
-            assert bool(crossings) != reachable
+            let_the_device_fetch(engine, device_fetch)
+            sent = watch_transfers(engine)
+            seen.append((conversation(engine, (1, 1, 3, 1, 1)), cached_experts(engine), engine.bytes_moved))
+            assert bool(sent) != device_fetch
             seen.append((conversation(engine, (40, 1, 400, 1, 20)), None, None))
-    for (sent, *books), (fetched, *same_books) in zip(seen[:2], seen[2:], strict=True):
-        assert torch.equal(sent, fetched)
-        assert books == same_books
+    for (by_host, *cache), (by_device, *same_cache) in zip(seen[:2], seen[2:], strict=True):
+        assert torch.equal(by_host, by_device)
+        assert cache == same_cache
 
 
 @pytest.mark.parametrize("length", [40, 400])
-def test_a_guest_that_fetches_for_itself_disturbs_no_long_pass(heavy_gguf, device, length):
+def test_an_interleaved_step_that_fetches_for_itself_disturbs_no_prefill(heavy_gguf, device, length):
     ids = random_ids(length)
     with load_with(heavy_gguf, device, STREAMED) as engine:
         right, short = engine.logits(ids, length - 1), [engine.logits([token]) for token in range(4)]
@@ -118,7 +119,7 @@ def test_a_guest_that_fetches_for_itself_disturbs_no_long_pass(heavy_gguf, devic
         assert all(torch.equal(engine.logits([token]), short[token]) for token in range(4))
 
 
-def test_books_that_never_come_back_from_the_device_are_not_trusted(heavy_gguf, device, monkeypatch):
+def test_an_lru_table_that_never_comes_back_from_the_device_is_not_trusted(heavy_gguf, device, monkeypatch):
     def interrupted_at_the_end(*arguments):
         monkeypatch.setattr(torch, "from_numpy", Mock(side_effect=KeyboardInterrupt))
 
@@ -132,14 +133,14 @@ def test_books_that_never_come_back_from_the_device_are_not_trusted(heavy_gguf, 
         assert all(torch.equal(engine.logits([token]), right[token]) for token in range(12))
 
 
-def test_a_token_moves_only_its_absent_experts_and_then_none(heavy_gguf, device):
+def test_a_token_moves_only_its_misses_and_then_none(heavy_gguf, device):
     with load_with(heavy_gguf, device, STREAMED) as engine:
         let_the_device_fetch(engine, False)
-        before, crossings = present(engine), watch_link(engine)
+        before, sent = cached_experts(engine), watch_transfers(engine)
         engine.logits([7])
         moved = engine.bytes_moved
-        assert 0 < len(crossings) <= LAYERS * TOP_K
-        assert not set(crossings) & before
+        assert 0 < len(sent) <= LAYERS * TOP_K
+        assert not set(sent) & before
         engine.logits([7])
         assert engine.bytes_moved == moved
 
@@ -152,23 +153,23 @@ def test_triton_kernels_run_a_streamed_model(tiny, triton_backend):
     assert error(ours, tiny.logits("qwen3moe", ids)[18:]) < tolerance("cuda")
 
 
-def test_a_failed_copy_fails_the_pass_and_leaves_no_slot_trusted(heavy_gguf, device):
+def test_a_failed_copy_fails_the_pass_and_invalidates_the_cache(heavy_gguf, device):
     with load_with(heavy_gguf, device, STREAMED) as engine:
-        right, link = conversation(engine), engine.runner.streamer.transfers
-        send = link.send
+        right, transfers = conversation(engine), engine.runner.streamer.transfers
+        send = transfers.send
         let_the_device_fetch(engine, False)
 
-        def broken(copies, notes=(), after=()):
+        def broken(copies, updates=(), after=()):
             raise ModelError("the disk is gone")
 
-        link.send = broken
+        transfers.send = broken
         with pytest.raises(ModelError, match="the disk is gone"):
             engine.logits(random_ids(9))
-        link.send = send
+        transfers.send = send
         assert torch.equal(conversation(engine), right)
 
 
-def test_a_file_cut_short_fails_politely(heavy_gguf, tmp_path, device):
+def test_a_file_cut_short_fails_clearly(heavy_gguf, tmp_path, device):
     copy = shutil.copy(heavy_gguf, tmp_path)
     with load_with(copy, device, STREAMED, ram=0) as engine:
         conversation(engine)

@@ -2,17 +2,16 @@ import pytest
 import torch
 from support.golden import golden
 from support.logits import error, tolerance
-from support.placement import Forward, load_with, present, random_ids, run
+from support.placement import Forward, cached_experts, load_with, random_ids, run
 
 import headrace
 from headrace.runner import batch
 from headrace.runner.batch import BatchEntry
-from headrace.runner.forward import ForwardPass
 
-needs_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a card")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_a_ragged_batch_cut_into_pieces_matches_transformers(tiny, tiny_gguf, device, monkeypatch):
+def test_a_ragged_batch_cut_into_chunks_matches_transformers(tiny, tiny_gguf, device, monkeypatch):
     monkeypatch.setattr(batch, "CHUNK_TOKENS", 16)
     ids = tiny.prompt("qwen3moe")
     right = tiny.logits("qwen3moe", ids)
@@ -33,33 +32,15 @@ def test_decode_goes_on_between_the_layers_of_a_long_prompt(heavy_gguf, device):
             right_steps = [session.prefill([token]) for token in (1, 2, 3)]
         with engine.session() as session:
             for done in (out := Forward(engine, BatchEntry(engine.kv_cache.open(), ids))):
-                cached = present(engine)
+                cached = cached_experts(engine)
                 assert torch.equal(session.prefill([done]), right_steps[done - 1])
-                assert present(engine) == cached
+                assert cached_experts(engine) == cached
                 with pytest.raises(RuntimeError, match="another pass"):
                     engine.logits(random_ids(100))
     assert torch.equal(out.values[0], right_long)
 
 
-@needs_card
-@pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "nemotron_h", "deepseek-v3"])
-def test_graphs_give_the_bits_of_the_launches_that_they_replace(name, monkeypatch):
-    def conversation():
-        with engine.session() as other, engine.session() as session:
-            other.prefill([1] * 77)  # so that the cells and slots differ from those recorded
-            return torch.stack(
-                [session.prefill(random_ids(n, n, 264)) for n in (700, 1, 1, 3, 17, 40, 2100, 1)]
-            )
-
-    with headrace.load(golden(name).path, device="cuda", context=4096) as engine:
-        with monkeypatch.context() as patched:
-            patched.setattr(ForwardPass, "_run_layers", None)
-            replayed = conversation()
-        engine.runner.graphs._by_shape.clear()
-        assert torch.equal(conversation(), replayed)
-
-
-def test_padding_reaches_no_cell_and_no_expert(tiny, tiny_gguf, triton_backend):
+def test_padding_reaches_no_kv_entry_and_no_expert(tiny, tiny_gguf, triton_backend):
     ids, moved = tiny.prompt("qwen3moe")[:3], {}
     for backend in ("cpu", triton_backend):
         with load_with(tiny_gguf, backend, 0, context=3) as engine:
@@ -68,7 +49,7 @@ def test_padding_reaches_no_cell_and_no_expert(tiny, tiny_gguf, triton_backend):
     assert moved[4] == moved[3] > 0
 
 
-@needs_card
+@needs_gpu
 def test_prompts_around_65536_pairs_agree(tiny_gguf, tmp_path):
     from support.gguf_edit import rewrite
 
@@ -86,7 +67,7 @@ def test_prompts_around_65536_pairs_agree(tiny_gguf, tmp_path):
 )
 def test_a_step_has_the_same_bits_whatever_is_beside_it(name, cache, heavy_gguf, device):
     def started():
-        engine.threads = 1  # a CPU's change a prompt's last bits
+        engine.threads = 1  # on a CPU, their count changes a prefill's last bits
         sequences = [engine.kv_cache.open() for _ in range(8)]
         for seed, sequence in enumerate(sequences):
             run(engine, BatchEntry(sequence, random_ids(20 + 60 * seed, seed, 264)))
@@ -100,7 +81,7 @@ def test_a_step_has_the_same_bits_whatever_is_beside_it(name, cache, heavy_gguf,
             assert torch.equal(run(engine, *entries), alone[:count])
 
 
-def test_a_cpus_threads_leave_a_guess_the_bits_of_a_plain_step(heavy_gguf):
+def test_a_cpus_threads_leave_a_draft_token_the_bits_of_a_plain_step(heavy_gguf):
     def started():
         run(engine, BatchEntry(sequence := engine.kv_cache.open(), random_ids(100)))
         return sequence

@@ -28,7 +28,7 @@ LAYERS = 4
 
 
 class ScriptedEngine:
-    """Its own runner. A token is a byte. After the last ">" it writes `reply`, and then stop tokens.
+    """Its own runner. A token is a byte. After the last ">" it generates `reply`, and then stop tokens.
 
     A prompt with "~" in it is prefilled until `release` is set. One with "!" fails, and one with "^" crashes.
     """
@@ -91,8 +91,8 @@ class ScriptedEngine:
         return "~" in text
 
     def next_token(self, tokens):
-        written = tokens[::-1].index(*self.tokenizer.encode(">"))
-        return self.reply[written] if written < len(self.reply) else self.tokenizer.eos
+        generated = tokens[::-1].index(*self.tokenizer.encode(">"))
+        return self.reply[generated] if generated < len(self.reply) else self.tokenizer.eos
 
 
 class ChatEngine(ScriptedEngine):

@@ -1,4 +1,4 @@
-"""A model whose experts outweigh its scratch, and ways to load it with few of them present."""
+"""A model whose experts outweigh its scratch, and ways to load it with few of them cached."""
 
 from collections import Counter
 from dataclasses import replace
@@ -45,37 +45,39 @@ def write_heavy(tiny_gguf, out):
 def load_with(model, device, share, context=512, ram=None, offload=DETERMINISTIC, **options):
     """With the least arena that works, plus room for a `share` of the experts. `device` may be a backend."""
     backend = open_backend(device) if isinstance(device, str) else device
-    cache = ModelConfig(context, **options)
+    config = ModelConfig(context, **options)
     with GgufFile(model) as file:
-        needs = measure(build(file, cache), backend)
-    least = needs.weights + needs.state(context) + plan_workspace(needs, SHORT_PASS, 0).nbytes + 256
-    budget = Budget("the test's arena", least + int(share * needs.expert_bytes))
+        footprint = measure(build(file, config), backend)
+    least = (
+        footprint.weights + footprint.state(context) + plan_workspace(footprint, SHORT_PASS, 0).nbytes + 256
+    )
+    budget = Budget("the test's arena", least + int(share * footprint.expert_bytes))
     with patch.object(loader, "budgets", lambda *_: [budget]):
         return loader.load_file(
-            model, backend, EngineConfig(model=cache, offload=replace(offload, ram=ram)), silent
+            model, backend, EngineConfig(model=config, offload=replace(offload, ram=ram)), silent
         )
 
 
-def present(engine):
+def cached_experts(engine):
     """(layer, expert) of all in the cache."""
     layers = engine.runner.arena.cache.layers
     return {(layer, int(e)) for layer, own in enumerate(layers) for e in np.flatnonzero(own.present)}
 
 
-def watch_link(engine):
-    """Counts how often each (layer, expert) crosses the link, from the file offsets of the copies."""
-    link, crossings = engine.runner.streamer.transfers, Counter()
-    send, size = link.send, STORED_BYTES // 3
+def watch_transfers(engine):
+    """Counts how often each (layer, expert) is sent to the device, from the file offsets of the copies."""
+    transfers, sent = engine.runner.streamer.transfers, Counter()
+    send, size = transfers.send, STORED_BYTES // 3
 
-    def spy(copies, notes=(), after=()):
+    def spy(copies, updates=(), after=()):
         for tensor, start, nbytes, _ in copies:
             if "down" in tensor.name:
                 layer = int(tensor.name.split(".")[1])
-                crossings.update((layer, e) for e in range(start // size, (start + nbytes) // size))
-        send(copies, notes, after)
+                sent.update((layer, e) for e in range(start // size, (start + nbytes) // size))
+        send(copies, updates, after)
 
-    link.send = spy
-    return crossings
+    transfers.send = spy
+    return sent
 
 
 class Forward:

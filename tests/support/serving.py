@@ -1,4 +1,4 @@
-"""Clients of a scheduler, and a check of their replies against a reading of each from its start."""
+"""Clients of an `AsyncEngine`, and a check of each reply against one prefill of all its tokens."""
 
 from contextlib import contextmanager
 from functools import cache
@@ -27,7 +27,7 @@ class Client:
     def __init__(self, async_engine, prompt, log=None, **fields):
         self.prompt = async_engine.engine.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         self.events, self._log = SimpleQueue(), [] if log is None else log
-        self.job = async_engine.submit(Request(self.prompt, **fields), self._take)
+        self.state = async_engine.submit(Request(self.prompt, **fields), self._take)
 
     def _take(self, event):
         self._log.append((self, event))
@@ -56,7 +56,7 @@ class Asker(Client):
         *events, end = self.wait()
         assert isinstance(end, Finished), end
         tokens = [event for event in events if isinstance(event, Token)]
-        assert len(tokens) == self.job.output.request.max_tokens
+        assert len(tokens) == self.state.output.request.max_tokens
         self.history = self.prompt + [token.id for token in tokens]
         ours = torch.tensor([[logprob for _, logprob in sorted(token.top_logprobs)] for token in tokens])
         right = _reference(self._engine.file.path).logits(self.history[:-1], len(self.prompt) - 1)

@@ -1,14 +1,20 @@
+import json
 import math
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import BaseModel, ConfigDict, Field
 from server.scripted import ScriptedEngine
 
+import headrace
 from headrace.engine.request import Request
+from headrace.engine.sampler import SamplingParams
 from headrace.errors import ContextError, HeadraceError
+from headrace.text.grammar import from_json_schema
 
 
 def ask(engine, prompt="Q>", **fields):
-    """The texts of the tokens written, and the end."""
+    """The texts of the tokens generated, and the end."""
     _, *tokens, end = engine.session.answer(Request(engine.tokenizer.encode(prompt), **fields))
     assert (end.held, end.generated) == (len(engine.tokens), len(tokens))
     return [token.text for token in tokens], end
@@ -29,8 +35,8 @@ def ask(engine, prompt="Q>", **fields):
 )
 def test_where_a_reply_ends(fields, texts, reason):
     engine = ScriptedEngine("aébc")
-    written, end = ask(engine, **fields)
-    assert (written, end.reason) == (texts, reason)
+    generated, end = ask(engine, **fields)
+    assert (generated, end.reason) == (texts, reason)
     assert len(engine.passes) == len(texts)  # none for the last token
 
 
@@ -50,8 +56,8 @@ def test_where_a_reply_ends(fields, texts, reason):
     ],
 )
 def test_where_a_reply_with_a_grammar_ends(grammar, fields, texts, reason):
-    written, end = ask(ScriptedEngine("ab"), grammar=f"start: {grammar}", **fields)
-    assert (written, end.reason) == (texts, reason)
+    generated, end = ask(ScriptedEngine("ab"), grammar=f"start: {grammar}", **fields)
+    assert (generated, end.reason) == (texts, reason)
 
 
 def test_a_grammar_that_needs_a_banned_token_fails():
@@ -59,7 +65,7 @@ def test_a_grammar_that_needs_a_banned_token_fails():
         ask(ScriptedEngine(), grammar='start: "a" </s>', ignore_eos=True)
 
 
-def test_no_tokens_only_reads_the_prompt():
+def test_no_tokens_only_prefills_the_prompt():
     engine = ScriptedEngine()
     texts, end = ask(engine, max_tokens=0)
     assert (texts, end.reason, end.prefilled, end.held) == ([], "max_tokens", 2, 2)
@@ -85,7 +91,7 @@ def test_ignoring_stop_tokens_runs_to_the_end_of_the_context():
         ("abc>Hello d>", False, 0),
     ],
 )
-def test_only_the_new_part_of_a_prompt_is_read(prompt, cache_prompt, cached):
+def test_only_the_new_part_of_a_prompt_is_prefilled(prompt, cache_prompt, cached):
     engine = ScriptedEngine("Hello")
     ask(engine, "abc>")
     engine.passes.clear()
@@ -131,3 +137,26 @@ def test_a_refused_request_leaves_the_session_alone(fields, kind, message):
     with pytest.raises(kind, match=message):
         list(engine.session.answer(Request(**fields)))
     assert engine.tokenizer.decode(engine.tokens) == "Q>Hello"
+
+
+class Gate(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    name: Annotated[str, Field(min_length=1, max_length=5)]
+    state: Literal["open", "fermé", "水 門"]
+    flows: Annotated[list[Annotated[int, Field(ge=-5, le=300)]], Field(min_length=1, max_length=2)]
+
+
+@pytest.mark.parametrize("model", ["qwen3moe", "mixtral"], ids=["BPE", "SentencePiece"])
+def test_replies_fit_their_schema(tiny, model):
+    """Random weights generate noise, so any order in these replies comes from the grammar."""
+    grammar, replies = from_json_schema(Gate.model_json_schema()), set()
+    with headrace.load(tiny.gguf(model), device="cpu", context=256) as engine, engine.session() as session:
+        prompt = engine.tokenizer.encode("A gate:")
+        for seed in range(4):
+            sampling = SamplingParams(temperature=1, top_k=40 * (seed % 2), seed=seed)
+            _, *tokens, end = session.answer(Request(prompt, sampling=sampling, grammar=grammar))
+            reply = "".join(token.text for token in tokens)
+            assert end.reason == "stop_token"
+            assert Gate.model_validate_json(reply).model_dump() == json.loads(reply)
+            replies.add(reply)
+    assert len(replies) == 4
