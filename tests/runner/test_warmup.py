@@ -1,0 +1,115 @@
+"""What loading compiles and captures, on a fake GPU."""
+
+from dataclasses import replace
+
+import pytest
+from support.fake_gpu import FakeGpu
+from support.golden import golden
+from support.placement import LAYERS, cached_experts, load_with, random_ids
+
+from headrace.config import SpeculativeConfig
+from headrace.engine import loader
+from headrace.planner.footprint import GRAPH_BYTES
+from headrace.runner import warmup
+from headrace.runner.forward import ForwardPass
+from headrace.runner.graphs import CudaGraphs
+
+CONTEXT = 100
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return FakeGpu(monkeypatch)
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    """The padded tokens of each prefill, and the real ones of each decode step, as they are captured."""
+    passes, capture = {"decode": [], "prefill": []}, CudaGraphs.capture
+
+    def spy(graphs, forward):
+        entries = forward.batch.entries
+        if len(entries[0].tokens) == 1 + entries[0].num_drafts:
+            passes["decode"].append(sum(len(entry.tokens) for entry in entries))
+        else:
+            passes["prefill"].append(forward.batch.rows)
+        capture(graphs, forward)
+
+    monkeypatch.setattr(CudaGraphs, "capture", spy)
+    return passes
+
+
+def leave_room(monkeypatch, graphs):
+    """For so many graphs beyond those that every plan has room for."""
+    fit = loader.fit
+
+    def fit_with_room(*arguments):
+        model, plan = fit(*arguments)
+        return model, replace(plan, spare_bytes=graphs * GRAPH_BYTES * len(model.layers))
+
+    monkeypatch.setattr(loader, "fit", fit_with_room)
+
+
+@pytest.mark.parametrize(("room", "longer"), [(0, []), (2, [48, 64]), (99, [48, 64, 80, 96, 112])])
+def test_decode_steps_come_first_and_then_prompts_as_far_as_memory_goes(
+    gpu, captured, monkeypatch, room, longer
+):
+    leave_room(monkeypatch, room)
+    load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT, slots=3).close()
+    assert captured == {"decode": [1, 2, 3], "prefill": [2, 4, 8, 16, 32, *longer]}
+
+
+def test_each_count_of_draft_tokens_has_a_graph(gpu, captured):
+    speculation = SpeculativeConfig.parse("ngram-simple", 3, None)
+    load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT, speculation=speculation).close()
+    assert captured["decode"] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("ram", "decode", "prefill", "graphs"),
+    [(None, [1, 2], [2, 4, 8, 16, 32], 7), (0, [1], [], LAYERS + 1)],  # two tokens' misses overflow a buffer
+    ids=["device fetch", "disk"],
+)
+def test_passes_that_need_the_host_are_captured_piecewise_or_not_at_all(
+    gpu, captured, heavy_gguf, monkeypatch, ram, decode, prefill, graphs
+):
+    leave_room(monkeypatch, 99)
+    load_with(heavy_gguf, gpu.backend, 0.8, CONTEXT, ram, slots=2).close()
+    assert (captured, len(gpu.graphs)) == ({"decode": decode, "prefill": prefill}, graphs)
+
+
+@pytest.mark.parametrize(
+    ("name", "share"), [("qwen35moe", 99), ("nemotron_h", 99), ("deepseek-v3", 99), ("heavy", 0.5)]
+)
+def test_no_request_waits_for_a_kernel_to_compile(gpu, heavy_gguf, name, share):
+    with load_with(heavy_gguf if name == "heavy" else golden(name).path, gpu.backend, share, 64) as engine:
+        at_first_launch = {"update_lru", "fetch"} if name == "heavy" else set()  # they need pinned experts
+        assert gpu.compiled_late == at_first_launch
+        assert "topk" in gpu.compiled  # which only a server uses
+        engine.runner.graphs._by_shape.clear()
+        for length in (1, 5, 40):
+            engine.logits(random_ids(length, 0, 264), length - 1)
+        assert gpu.compiled_late == at_first_launch
+
+
+def test_attention_is_compiled_for_each_block_of_keys_that_fits_the_context(gpu, monkeypatch):
+    monkeypatch.setattr(warmup, "QUERY_BLOCK", 20)
+    monkeypatch.setattr(warmup, "KEY_BLOCKS", (96, 64, 32))
+    positions, start = [], ForwardPass.start
+
+    def spy(forward, layers):
+        positions.append(forward.batch.entries[0].positions)
+        return start(forward, layers)
+
+    monkeypatch.setattr(ForwardPass, "start", spy)
+    load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT).close()
+    assert [own for own in positions if own.start] == [range(64, 84), range(32, 52)]
+
+
+@pytest.mark.parametrize("ram", [None, 0], ids=["device fetch", "disk"])
+def test_warm_up_leaves_no_trace(gpu, heavy_gguf, ram):
+    with load_with(heavy_gguf, gpu.backend, 0.8, CONTEXT, ram) as engine:
+        assert engine.kv_cache.free == CONTEXT
+        assert engine.bytes_moved == sum(engine.tiers.uses) == 0
+        layers = enumerate(engine.runner.arena.cache.layers)
+        assert cached_experts(engine) == {(n, e) for n, own in layers for e in range(len(own.addresses))}
