@@ -1,6 +1,7 @@
 """What loading compiles and captures, on a fake GPU."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from support.fake_gpu import FakeGpu
@@ -9,6 +10,8 @@ from support.placement import LAYERS, cached_experts, load_with, random_ids
 
 from headrace.config import SpeculativeConfig
 from headrace.engine import loader
+from headrace.kv_cache.recurrent_state import RecurrentStatePool
+from headrace.planner import footprint
 from headrace.planner.footprint import GRAPH_BYTES
 from headrace.runner import warmup
 from headrace.runner.forward import ForwardPass
@@ -113,3 +116,11 @@ def test_warm_up_leaves_no_trace(gpu, heavy_gguf, ram):
         assert engine.bytes_moved == sum(engine.tiers.uses) == 0
         layers = enumerate(engine.runner.arena.cache.layers)
         assert cached_experts(engine) == {(n, e) for n, own in layers for e in range(len(own.addresses))}
+
+
+def test_warm_up_copies_no_recurrent_state_to_the_host(gpu, monkeypatch):
+    monkeypatch.setattr(footprint, "STATES_BYTES", 0)  # as few on the GPU as a large model gets
+    monkeypatch.setattr(RecurrentStatePool, "offload", offload := Mock())
+    leave_room(monkeypatch, 99)
+    load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT).close()
+    offload.assert_not_called()

@@ -89,6 +89,7 @@ def _dummy_pass(
     allocation.release()
     for entry in entries:
         kv_cache.rewind(entry.sequence, 0)
+        entry.recurrent_states.clear()  # or the next passes would move them to the host, and keep them there
 
 
 def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: GpuSpec) -> list[int]:
