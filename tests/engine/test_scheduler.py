@@ -47,6 +47,7 @@ def test_waiting_prompts_share_a_pass_and_their_replies_each_step(name, device):
 def test_a_reply_goes_on_between_the_layers_of_a_prompt(name, device):
     log = []
     with serving(name, device, slots=2) as async_engine:
+        async_engine.engine.runner.graphs._by_shape.clear()  # a GPU would replay the prompt in one go
         passes = watch_passes(async_engine)
         with together(async_engine):  # the prompt waits for its slot, so the reply has begun
             reply, brief = (Asker(async_engine, ids(9, n), 10 - 9 * n, log=log, slot=n) for n in (0, 1))

@@ -74,7 +74,7 @@ def test_each_side_continues_from_the_others_state(
 
         with engine.session() as probe:
             probe.prefill(prompt[:PROBED_TOKENS])
-            assert find_prefix_mismatch(codec.sections.records, probe.freeze(), theirs) is None
+            assert find_prefix_mismatch(codec.sections.records, probe.host_state(), theirs) is None
         session.prefill(prompt[:-1])
         ours = to_host_state(pool, session._sequence)
         assert find_mismatch(codec.sections.records, ours, theirs) is None

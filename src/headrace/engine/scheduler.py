@@ -114,18 +114,18 @@ class Scheduler:
 
     def _admit(self) -> None:
         for state in list(self._waiting):
-            wanted = state.output.request.slot
+            slot = state.output.request.slot
             if state.detached and state.sequence:
                 self._start(state, state.sequence)
             elif all(self.slots) or not self._has_room(state):
                 break
-            elif free := [n for n, own in enumerate(self.slots) if not own and wanted in (None, n)]:
+            elif free := [n for n, own in enumerate(self.slots) if not own and slot in (None, n)]:
                 self._start_in_slot(state, free)
         # If the replies have outgrown the KV cache between them, the latest request is preempted.
         while self._running:
             needed = sum(len(state.output.tokens) - len(own.tokens) for state, own in self._running.items())
-            self.cache.make_room(needed + self._headroom * len(self._running))
-            if needed <= self._kv_cache.free:
+            wanted = needed + self._headroom * len(self._running)
+            if self.cache.make_room(wanted) or needed <= self._kv_cache.free:
                 return
             self._release(state := next(reversed(self._running)), preempted=True)
             self._waiting.appendleft(state)
