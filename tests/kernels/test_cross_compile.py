@@ -1,7 +1,7 @@
 """The kernels compile for GPUs that are not present, and fit in their shared memory.
 
-Every tile shape is compiled for each GeForce target. To save time, the quant types, which share their tiles,
-are divided among the targets. `pytest -m thorough` compiles everything for every GPU.
+To save time, every tile shape is compiled for the oldest and the newest GeForce target, and the quant types,
+which share their tiles, are divided among all three. `pytest -m thorough` compiles everything for each GPU.
 """
 
 import importlib
@@ -42,7 +42,7 @@ def assert_all_fit(capability, cases):
     return {binary["kernel"] for binary in binaries}
 
 
-@pytest.mark.parametrize("capability", GEFORCE)
+@pytest.mark.parametrize("capability", [min(GEFORCE), max(GEFORCE)])
 def test_every_tile_shape(capability):
     assert assert_all_fit(capability, [case for case in CASES if case not in BY_TYPE]) == KERNELS
 
