@@ -234,6 +234,12 @@ class WeightLoader(Hyperparameters):
         self.states.append(state := State(per, shape, dtype, slack))
         return state
 
+    def add_recurrent_state(self, *shape: int) -> State:
+        """Adds this layer's state matrices, one per head and sequence, and their record in slot files."""
+        state = self.add_state("sequence", shape, torch.float32)
+        self.records.append(SlotRecord("matrices", self.index, state))
+        return state
+
     def check_all_used(self) -> None:
         """Also refuses a file with a tensor that nothing loaded."""
         super().check_all_used()

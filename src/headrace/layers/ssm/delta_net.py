@@ -11,7 +11,6 @@ from headrace.layers.loader import WeightLoader
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.ssm.conv import CausalConv
-from headrace.layers.weights import SlotRecord
 
 HEAD_SIZES = (16, 32, 64, 128)
 
@@ -48,8 +47,7 @@ class GatedDeltaNet:
         self.a = loader.vector("ssm_a", heads)
         self.norm = Norm.load(loader, "ssm_norm", size)
         self.output = Linear.load(loader, "ssm_out", loader.width, values)
-        self.state = loader.add_state("sequence", (heads, size, size), torch.float32)
-        loader.records.append(SlotRecord("matrices", loader.index, self.state))
+        self.state = loader.add_recurrent_state(heads, size, size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         tokens, heads, alloc = len(x), self.heads, ops.scratch.alloc
@@ -111,8 +109,7 @@ class KimiDeltaAttention:
         self.dt_bias, self.a = loader.vector("ssm_dt.bias", inner), loader.vector("ssm_a", heads)
         self.norm = Norm.load(loader, "ssm_norm", size)
         self.output = Linear.load(loader, "attn_output", loader.width, inner)
-        self.state = loader.add_state("sequence", (heads, size, size), torch.float32)
-        loader.records.append(SlotRecord("matrices", loader.index, self.state))
+        self.state = loader.add_recurrent_state(heads, size, size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         tokens, heads, alloc = len(x), self.heads, ops.scratch.alloc

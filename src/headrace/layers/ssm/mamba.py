@@ -11,7 +11,6 @@ from headrace.layers.loader import WeightLoader
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.ssm.conv import CausalConv
-from headrace.layers.weights import SlotRecord
 
 STATE_SIZES = (16, 32, 64, 128)
 
@@ -31,8 +30,7 @@ class Mamba2:
         self.dt_bias, self.a, self.d = (loader.vector(f"ssm_{name}", heads) for name in ("dt.bias", "a", "d"))
         self.norm = Norm.load(loader, "ssm_norm", groups, inner // groups)
         self.output = Linear.load(loader, "ssm_out", loader.width, inner)
-        self.state = loader.add_state("sequence", (heads, inner // heads, state_size), torch.float32)
-        loader.records.append(SlotRecord("matrices", loader.index, self.state))
+        self.state = loader.add_recurrent_state(heads, inner // heads, state_size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         y = ops.scratch.alloc(torch.float32, len(x), *self.state.shape[:2])
