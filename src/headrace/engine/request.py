@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
+from headrace.text.reasoning import ReasoningMarkers
 
 if TYPE_CHECKING:
     from headrace.kv_cache.host_state import HostState
@@ -22,6 +23,9 @@ class Request:
     cache_prompt: bool = True  # reuse what the prompt shares with earlier ones
     special: bool = False  # control tokens are spelled out in the text, stop tokens apart
     grammar: str | None = None  # what the reply must match, in llguidance's Lark syntax
+    reasoning: ReasoningMarkers | None = None  # if the reply may have any. They need `special`
+    reasoning_budget: int | None = None  # tokens, after which the reasoning is closed. None: no limit
+    reasoning_budget_message: str = ""  # the reasoning's last words in that case
     boundaries: Sequence[int] = ()  # of messages: where later prompts may diverge from this one, in order
     slot: int | None = None  # None: any
     returns_state: bool = False

@@ -1,17 +1,21 @@
 """Samples a token from logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
+    from headrace.formats.metadata import Metadata
     from headrace.runner.logits import Logits
+
+_log = logging.getLogger(__name__)
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 _MIN_TEMPERATURE = 1e-200  # any difference of logits can be divided by it without overflow
@@ -26,6 +30,15 @@ _RANGES = {
     "repeat_penalty": (1e-6, 1e6),
     "presence_penalty": (-1e6, 1e6),
     "frequency_penalty": (-1e6, 1e6),
+}
+# Under `general.sampling.`, a GGUF file holds what the model's makers suggest.
+_FILE_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
 }
 
 
@@ -54,6 +67,21 @@ class SamplingParams:
                 raise HeadraceError(f"{name} must be a whole number, not {value!r}")
         if self.repeat_last_n < -1:
             raise HeadraceError(f"repeat_last_n must be -1 or more, not {self.repeat_last_n}")
+
+    @classmethod
+    def for_model(cls, metadata: "Metadata", **given: Any) -> Self:
+        """What is `given`, then what the model's file suggests, then the defaults."""
+        params = cls(**given)
+        for suffix, name in _FILE_KEYS.items():
+            if name not in given and (key := f"general.sampling.{suffix}") in metadata:
+                value: Any = metadata.raw(key)
+                if isinstance(value, float):  # as llama.cpp reads it: 0.6, not float32's 0.60000002
+                    value = round(value, 6)
+                try:
+                    params = replace(params, **{name: value})
+                except HeadraceError as error:
+                    _log.warning("%s: %s is ignored, since %s", metadata.path, key, error)
+        return params
 
 
 class Sampler:

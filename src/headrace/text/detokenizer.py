@@ -1,7 +1,15 @@
 """Turns a stream of tokens into text, and ends it at a stop string."""
 
 import codecs
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+
+
+def partial_match_length(text: str, strings: Sequence[str]) -> int:
+    """The length of the longest end of `text` with which one of `strings` begins."""
+    length = len(text) if strings else 0
+    while length and not any(string.startswith(text[-length:]) for string in strings):
+        length -= 1
+    return length
 
 
 class StopStrings:
@@ -19,9 +27,7 @@ class StopStrings:
             self.found = min(matches, key=text.find)
             self._held = ""
             return text[: text.find(self.found)]
-        cut = 0
-        while cut < len(text) and not any(stop.startswith(text[cut:]) for stop in self._stops):
-            cut += 1
+        cut = len(text) - partial_match_length(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
 
