@@ -42,7 +42,8 @@ USUAL = [
     ("nemotron_h", "plain", "f16"),
     ("nemotron_h_moe", "transposed", "f16"),
 ]
-ODD_HEADS = ("llama-biased", "granitemoe", "granitemoeshared")  # which make no whole blocks of q8_0
+# Their heads make no whole blocks of q8_0.
+ODD_HEADS = ("llama-biased", "granite", "granite4", "granitemoe", "granitemoeshared")
 OTHERS = [
     pytest.param(name, layout, "f16", marks=pytest.mark.recent if name in RECENT else pytest.mark.thorough)
     for name in [*VARIANTS, *NAMES, *TWINS]

@@ -1,4 +1,4 @@
-"""A trained model, as llama.cpp's own tools convert and quantize it. Run with `pytest -m granite -s`."""
+"""Trained models, from their checkpoints and from llama.cpp's converter. Run with `pytest -m granite -s`."""
 
 import inspect
 import re
@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import llama_cpp
 from support.gguf_edit import keys_of, rewrite
-from support.granite import REPOSITORY, TEXT, cached, q4_k_m
+from support.granite import GRANITE_4, REPOSITORY, TEXT, cached, granite_4, q4_k_m
 
 import headrace
 from headrace.formats.gguf import GgufFile
@@ -63,6 +63,34 @@ def test_q4_k_m_agrees_with_llama_cpp(tmp_path):
         assert float(same_top) >= 92
 
 
+def compare(name, right, ours):
+    """Returns the mean KL divergence of two sets of logits, and how often their top tokens agree."""
+    right, ours = (torch.as_tensor(logits).double().log_softmax(1) for logits in (right, ours))
+    divergence = (right.exp() * (right - ours)).sum(1).mean().item()
+    same_top = (right.argmax(1) == ours.argmax(1)).double().mean().item()
+    print(f"{name}: mean KLD {divergence:.1e}, same top token {same_top:.1%}")
+    return divergence, same_top
+
+
+def test_granite_4_agrees_with_transformers_and_llama_cpp():
+    import transformers
+
+    text = TEXT[:800]
+    ids = transformers.AutoTokenizer.from_pretrained(GRANITE_4).encode(text)
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE_4, dtype=torch.float32)
+        by_transformers = model(torch.tensor([ids]), use_cache=False).logits[0]
+    oracles = {"transformers": by_transformers, "llama.cpp": llama_cpp.logits(granite_4(), ids)}
+    for source, kind, limit in ((granite_4(), "BF16 GGUF", 1e-5), (GRANITE_4, "checkpoint as Q8_0", 0.02)):
+        with headrace.load(source, device="cpu", context=256) as engine:
+            assert engine.tokenizer.encode(text) == ids
+            ours = engine.logits(ids)
+        for oracle, right in oracles.items():
+            divergence, same_top = compare(f"{kind} against {oracle}", right, ours)
+            assert divergence <= limit
+            assert same_top >= 0.92
+
+
 def test_one_layer_on_the_gpu_agrees_with_the_cpu():
     model = cached("granite-q4_k_m-layer.gguf", first_layer)
     if not torch.cuda.is_available():
@@ -73,10 +101,7 @@ def test_one_layer_on_the_gpu_agrees_with_the_cpu():
     ):
         ids = cpu.tokenizer.encode(TEXT)
         for length in (20, 100, 4096):  # each kind of tile
-            right, ours = (engine.logits(ids[:length]).double().log_softmax(1) for engine in (cpu, gpu))
-            divergence = (right.exp() * (right - ours)).sum(1).mean().item()
-            same_top = (right.argmax(1) == ours.argmax(1)).double().mean().item()
-            print(f"{length} tokens: mean KLD {divergence:.1e}, same top token {same_top:.1%}")
+            divergence, same_top = compare(f"{length} tokens", *(e.logits(ids[:length]) for e in (cpu, gpu)))
             assert divergence <= 0.02 / 24  # one layer's share
             assert same_top >= 0.95
 

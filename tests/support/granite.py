@@ -1,4 +1,4 @@
-"""A trained model, as llama.cpp's own tools convert and quantize it, and a text to score."""
+"""Trained models, as llama.cpp's own tools convert and quantize them, and a text to score."""
 
 from pydoc_data.topics import topics
 
@@ -7,6 +7,7 @@ from huggingface_hub import snapshot_download
 from support import llama_cpp
 
 REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"  # it calls tools
 TEXT = "\n".join(topics[name] for name in ("execmodel", "exceptions", "compound"))  # Python's own manual
 
 
@@ -26,3 +27,9 @@ def q4_k_m():
         return out
 
     return cached("granite-q4_k_m.gguf", quantized)
+
+
+def granite_4():
+    return cached(
+        "granite-4-bf16.gguf", lambda out: llama_cpp.convert(snapshot_download(GRANITE_4), out, "bf16")
+    )

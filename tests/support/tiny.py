@@ -114,14 +114,21 @@ _COMMON = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-_GRANITE = {
-    "intermediate_size": 64,
-    "num_local_experts": 7,
-    "num_experts_per_tok": 3,
+_GRANITE_SCALES = {
     "attention_multiplier": 0.17,
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.6,
     "logits_scaling": 1.4,
+}
+_GRANITE = {**_GRANITE_SCALES, "intermediate_size": 64, "num_local_experts": 7, "num_experts_per_tok": 3}
+_GRANITE_4 = {
+    **_GRANITE_SCALES,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 224,
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 6,
 }
 _QWEN3_MOE = {
     "head_dim": 32,
@@ -155,6 +162,8 @@ VARIANTS = {
         llama2_tokenizer,
         {"head_dim": 32, "num_attention_heads": 4, "num_local_experts": 5, "num_experts_per_tok": 2},
     ),
+    "granite": Variant("granite", granite_tokenizer, _GRANITE_SCALES),
+    "granite4": Variant("granitemoehybrid", granite_tokenizer, _GRANITE_4),
     "granitemoe": Variant("granitemoe", granite_tokenizer, {**_GRANITE, "tie_word_embeddings": True}),
     "granitemoeshared": Variant(
         "granitemoeshared", granite_tokenizer, {**_GRANITE, "shared_intermediate_size": 80}

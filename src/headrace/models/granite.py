@@ -1,4 +1,4 @@
-"""Granite 3 MoE: Mixtral with four scale factors, and sometimes a shared expert."""
+"""Granite 3 and 4: Llama or Mixtral with four scale factors, and sometimes a shared expert."""
 
 from headrace.layers.attention.gqa import Attention, head_size
 from headrace.layers.decoder import DecoderLayer
@@ -8,15 +8,17 @@ from headrace.layers.rope import Rope
 from headrace.models.model import Model
 
 
-def granitemoe(loader: WeightLoader) -> Model:
-    rope = Rope(loader, head_size(loader), interleaved=True)
-    shared = loader.count("expert_shared_feed_forward_length", 0)
+def granite(loader: WeightLoader) -> Model:
+    has_rope = loader.flag("rope.scaling.finetuned", True)  # llama.cpp's switch for this family
+    rope = Rope(loader, head_size(loader), interleaved=True) if has_rope else None
+    is_moe = loader.count("expert_count", 0)
+    shared = loader.count("expert_shared_feed_forward_length", 0) if is_moe else 0
 
     def layer(view: WeightLoader) -> DecoderLayer:
         return DecoderLayer(
             view,
             Attention(view, rope, scale=loader.real("attention.scale", 0.0)),
-            Experts.routed(view, loader.count("feed_forward_length")),
+            Experts.routed(view, loader.count("feed_forward_length")) if is_moe else Experts.dense(view),
             shared=SharedExpert(view, shared) if shared else None,
             residual_scale=loader.real("residual_scale", 1.0),
         )

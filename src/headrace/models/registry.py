@@ -13,7 +13,7 @@ from headrace.models.glm4moe import glm4moe
 from headrace.models.glm5_next import glm5_next
 from headrace.models.glm_dsa import GlmDsa
 from headrace.models.gpt_oss import gpt_oss
-from headrace.models.granite import granitemoe
+from headrace.models.granite import granite
 from headrace.models.llama import llama
 from headrace.models.llama4 import llama4
 from headrace.models.model import Model
@@ -31,7 +31,8 @@ FAMILIES: dict[str, Callable[[WeightLoader], Model]] = {
     "glm5-next": glm5_next,
     "glm-dsa": GlmDsa,
     "gpt-oss": gpt_oss,
-    "granitemoe": granitemoe,
+    "granite": granite,
+    "granitemoe": granite,
     "llama": llama,
     "llama4": llama4,
     "nemotron_h": nemotron_h,

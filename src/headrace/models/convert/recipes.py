@@ -42,6 +42,12 @@ _EXPERTS: TensorNames = {
     "mlp.experts.down_proj": "ffn_down_exps",
 }
 _EXPERT_COUNTS = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
+_GRANITE_SCALES = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
 
 LLAMA = Recipe(("llama", "mistral"), "llama", {**_ATTENTION, **_DENSE_FFN}, interleaved_rope=True)
 MIXTRAL = Recipe(
@@ -73,6 +79,21 @@ QWEN3_MOE = Recipe(
     defaults={"norm_topk_prob": False, "use_sliding_window": False},
     requires={"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1},
 )
+GRANITE = Recipe(("granite",), "granite", LLAMA.tensors, interleaved_rope=True, reals=_GRANITE_SCALES)
+GRANITE_4 = Recipe(  # the dense ones without Mamba layers, whose shared expert is their only FFN
+    ("granitemoehybrid",),
+    "granite",
+    {
+        **_ATTENTION,
+        "shared_mlp.input_linear": ("ffn_gate", "ffn_up"),
+        "shared_mlp.output_linear": "ffn_down",
+    },
+    interleaved_rope=True,
+    integers={"shared_intermediate_size": "feed_forward_length"},
+    reals=_GRANITE_SCALES,
+    defaults={"num_local_experts": 8, "position_embedding_type": "nope"},
+    requires={"num_local_experts": 0, "position_embedding_type": "rope"},
+)
 GRANITE_MOE = Recipe(
     ("granitemoe", "granitemoeshared"),
     "granitemoe",
@@ -90,11 +111,7 @@ GRANITE_MOE = Recipe(
     interleaved_rope=True,
     integers=_EXPERT_COUNTS,
     optional_integers={"shared_intermediate_size": "expert_shared_feed_forward_length"},
-    reals={
-        "attention_multiplier": "attention.scale",
-        "embedding_multiplier": "embedding_scale",
-        "residual_multiplier": "residual_scale",
-        "logits_scaling": "logit_scale",
-    },
+    reals=_GRANITE_SCALES,
 )
-RECIPES = {name: r for r in (LLAMA, MIXTRAL, QWEN3, QWEN3_MOE, GRANITE_MOE) for name in r.model_types}
+_ALL = (LLAMA, MIXTRAL, QWEN3, QWEN3_MOE, GRANITE, GRANITE_4, GRANITE_MOE)
+RECIPES = {name: recipe for recipe in _ALL for name in recipe.model_types}
