@@ -16,11 +16,21 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """Emitted only once it is complete."""
-
     name: str
     arguments: dict[str, Any]
     id: str | None = None  # if the model wrote one
 
 
-Part = Text | Reasoning | ToolCall
+@dataclass(frozen=True)
+class PartialCall:
+    """More of a call that is still being written. Its `ToolCall` follows, or its `Text` if it is malformed.
+
+    The pieces add up to a prefix of the arguments as `json.dumps` writes them. None splits an escape.
+    """
+
+    name: str
+    text: str
+    id: str | None = None
+
+
+Part = Text | Reasoning | ToolCall | PartialCall

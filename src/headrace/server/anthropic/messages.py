@@ -21,7 +21,7 @@ from headrace.server.errors import anthropic_error
 from headrace.server.json_io import Items, Json, post
 from headrace.server.openai.chat import ChatHandler
 from headrace.server.protocol import Stops, timings
-from headrace.text.parts import Part, Text, ToolCall
+from headrace.text.parts import Reasoning, Text, ToolCall
 
 # Claude Code opens its system prompt with this. Its `cch=` changes every time, which would defeat the cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*+\s*")
@@ -195,20 +195,24 @@ class MessagesWriter(PartWriter[MessagesBody]):
         self._outcome = _NOT_STOPPED | {"usage": self._usage(0, 0)}
         yield {"type": "message_start", "message": self.result()}
 
-    def on_part(self, part: Part) -> Iterator[Json]:
-        if isinstance(part, ToolCall):
-            id = conversation.public_call_id(part)
-            yield from self._start_block({"type": "tool_use", "id": id, "name": part.name, "input": {}})
-            self._blocks[-1]["input"] = part.arguments
-            yield self._delta("input_json", partial_json=json_text(part.arguments))
-            yield from self._stop_block()
-            return
+    def on_part(self, part: Text | Reasoning) -> Iterator[Json]:
         kind = "text" if isinstance(part, Text) else "thinking"
         if self._open_type != kind:
             signature = {} if kind == "text" else {"signature": ""}
             yield from self._start_block({"type": kind, kind: "", **signature})
         self._blocks[-1][kind] += part.text
         yield self._delta(kind, **{kind: part.text})
+
+    def on_call_start(self, name: str, id: str) -> Iterator[Json]:
+        return self._start_block({"type": "tool_use", "id": id, "name": name, "input": {}})
+
+    def on_call_delta(self, text: str) -> Iterator[Json]:
+        yield self._delta("input_json", partial_json=text)
+
+    def on_call_end(self, call: ToolCall | None) -> Iterator[Json]:
+        if call:
+            self._blocks[-1]["input"] = call.arguments
+        return self._stop_block()
 
     def on_finish(self, end: Finished) -> Iterator[Json]:
         yield from self._stop_block()
@@ -228,6 +232,8 @@ class MessagesWriter(PartWriter[MessagesBody]):
         self._keep_alives += 1
         if self._keep_alives % _PING_CYCLE:
             return {"type": "ping"}
+        if self._open_type == "tool_use":
+            return self._delta("input_json", partial_json="")
         if self._open_type:
             return self._delta(self._open_type, **{self._open_type: ""})
         return {"type": "message_delta", "delta": _NOT_STOPPED, "usage": {"output_tokens": 0}}

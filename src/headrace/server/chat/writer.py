@@ -1,5 +1,7 @@
 """Parses generated tokens into text, reasoning and tool calls, which each API's subclass then formats."""
 
+import json
+import re
 import secrets
 import time
 from abc import abstractmethod
@@ -10,14 +12,18 @@ from typing import TypeVar
 from starlette.responses import Response
 
 from headrace.engine.request import Event, Finished, PrefillProgress, Token
+from headrace.server.chat.conversation import custom_tool_input, json_text, public_call_id
 from headrace.server.chat.protocol import ApiBody
 from headrace.server.json_io import Json, json_response
 from headrace.server.protocol import prompt_progress
 from headrace.server.sse import ResponseWriter
 from headrace.text.chat_format.parser import ReplyParser
-from headrace.text.parts import Part, Reasoning, Text, ToolCall
+from headrace.text.parts import Part, PartialCall, Reasoning, Text, ToolCall
 
 _Body = TypeVar("_Body", bound=ApiBody)
+
+_INPUT_KEY = '{"input": "'
+_STRING_BODY = re.compile(r'(?:[^"\\]|\\.)*+')
 
 
 def random_id() -> str:
@@ -26,6 +32,31 @@ def random_id() -> str:
 
 def is_truncated(end: Finished) -> bool:
     return end.reason in ("max_tokens", "context")
+
+
+class _CallStream:
+    """What a client is sent of one call: the arguments' JSON, or for a custom tool the text of its input."""
+
+    def __init__(self, custom: bool) -> None:
+        self._custom = custom
+        self._in_input: bool | None = None  # None before the first piece
+        self._sent = 0
+
+    def more(self, piece: str) -> str:
+        text = self._input_in(piece) if self._custom else piece
+        self._sent += len(text)
+        return text
+
+    def rest(self, call: ToolCall) -> str:
+        return (custom_tool_input(call) if self._custom else json_text(call.arguments))[self._sent :]
+
+    def _input_in(self, piece: str) -> str:
+        if self._in_input is None:
+            self._in_input, piece = piece.startswith(_INPUT_KEY), piece.removeprefix(_INPUT_KEY)
+        if not (self._in_input and (body := _STRING_BODY.match(piece))):
+            return ""
+        self._in_input = body[0] == piece
+        return str(json.loads(f'"{body[0]}"'))
 
 
 @dataclass
@@ -37,6 +68,7 @@ class PartWriter(ResponseWriter[_Body]):
     _id: str = field(default_factory=random_id)
     _created: int = field(default_factory=lambda: int(time.time()))
     _has_calls: bool = False
+    _call: _CallStream | None = None  # the one that has begun and not ended
     _reasoning_tokens: int = 0
     _pending: list[Token] = field(default_factory=list)  # the tokens since the last part
 
@@ -44,7 +76,22 @@ class PartWriter(ResponseWriter[_Body]):
     def on_start(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def on_part(self, part: Part) -> Iterable[Json]: ...
+    def on_part(self, part: Text | Reasoning) -> Iterable[Json]: ...
+
+    def on_call_start(self, name: str, id: str) -> Iterable[Json]:
+        return ()
+
+    def on_call_delta(self, text: str) -> Iterable[Json]:
+        """More of the arguments' JSON, or of a custom tool's input."""
+        return ()
+
+    def on_call_end(self, call: ToolCall | None) -> Iterable[Json]:
+        """`call` is None, in a stream only, if it was cut off or malformed. Its JSON then stays unclosed."""
+        return ()
+
+    def is_custom(self, name: str) -> bool:
+        """Whether the tool takes free text."""
+        return False
 
     @abstractmethod
     def on_finish(self, end: Finished) -> Iterable[Json]: ...
@@ -81,14 +128,30 @@ class PartWriter(ResponseWriter[_Body]):
 
     def _on_parts(self, parts: Iterable[Part]) -> Iterator[Json]:
         for part in parts:
-            if isinstance(part, ToolCall):
-                if self._has_calls and not self.parallel_calls:
-                    continue
-                self._has_calls = True
-            elif isinstance(part, Reasoning):
-                self._reasoning_tokens += len(self._pending)
-            yield from self.on_part(part)
+            if isinstance(part, Text | Reasoning):
+                yield from self._end_call(None)
+                self._reasoning_tokens += len(self._pending) * isinstance(part, Reasoning)
+                yield from self.on_part(part)
+            elif (self.parallel_calls or not self._has_calls) and (
+                self.body.stream or isinstance(part, ToolCall)
+            ):
+                yield from self._on_call(part)
             self._pending = []
+
+    def _on_call(self, part: ToolCall | PartialCall) -> Iterator[Json]:
+        if self._call is None:
+            self._call = _CallStream(self.is_custom(part.name))
+            yield from self.on_call_start(part.name, public_call_id(ToolCall(part.name, {}, part.id)))
+        if text := self._call.rest(part) if isinstance(part, ToolCall) else self._call.more(part.text):
+            yield from self.on_call_delta(text)
+        if isinstance(part, ToolCall):
+            self._has_calls = True
+            yield from self._end_call(part)
+
+    def _end_call(self, call: ToolCall | None) -> Iterator[Json]:
+        if self._call:
+            self._call = None
+            yield from self.on_call_end(call)
 
     def _pending_logprobs(self) -> list[Json]:
         """Returns the log-probabilities of the current part's tokens, if they were asked for."""

@@ -4,6 +4,7 @@ The Responses and Messages APIs reuse `ChatHandler`, each with its own body and 
 """
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import ClassVar, TypeVar
@@ -15,7 +16,6 @@ from starlette.routing import Route
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import Request
 from headrace.server.admission import in_thread
-from headrace.server.chat import conversation
 from headrace.server.chat.prompt import PromptBuilder
 from headrace.server.chat.protocol import ChatBody
 from headrace.server.chat.writer import PartWriter
@@ -23,9 +23,11 @@ from headrace.server.generation import Generation
 from headrace.server.json_io import Json, json_response, parsed_body, post
 from headrace.server.openai.chat_body import ChatCompletionBody
 from headrace.server.openai.completions import ChoiceWriter
-from headrace.text.parts import Part, Reasoning, Text, ToolCall
+from headrace.text.parts import Reasoning, Text
 
 _Body = TypeVar("_Body", bound=ChatBody)
+
+_CALL_TEXT_KEYS = {"function": "arguments", "custom": "input"}
 
 
 class ChatHandler:
@@ -90,26 +92,29 @@ class ChatCompletionWriter(ChoiceWriter[ChatCompletionBody]):
     def on_start(self) -> Iterator[Json]:
         yield self._chunk({"delta": {"role": "assistant", "content": None}})
 
-    def on_part(self, part: Part) -> Iterator[Json]:
-        delta: Json
-        match part:
-            case Text(text):
-                self._text += text
-                delta = {"content": text}
-            case Reasoning(text):
-                self._reasoning += text
-                delta = {"reasoning_content": text}
-            case ToolCall():
-                self._calls.append(self._format_call(part))
-                delta = {"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]}
-        yield self._chunk({"delta": delta})
-
-    def _format_call(self, call: ToolCall) -> Json:
-        if any(tool.name == call.name and tool.type == "custom" for tool in self.body.tools):
-            kind, fields = "custom", {"input": conversation.custom_tool_input(call)}
+    def on_part(self, part: Text | Reasoning) -> Iterator[Json]:
+        if isinstance(part, Text):
+            self._text += part.text
+            yield self._chunk({"delta": {"content": part.text}})
         else:
-            kind, fields = "function", {"arguments": conversation.json_text(call.arguments)}
-        return {"id": conversation.public_call_id(call), "type": kind, kind: {"name": call.name, **fields}}
+            self._reasoning += part.text
+            yield self._chunk({"delta": {"reasoning_content": part.text}})
+
+    def on_call_start(self, name: str, id: str) -> Iterator[Json]:
+        kind = "custom" if self.is_custom(name) else "function"
+        self._calls.append({"id": id, "type": kind, kind: {"name": name, _CALL_TEXT_KEYS[kind]: ""}})
+        yield self._call_chunk(deepcopy(self._calls[-1]))
+
+    def on_call_delta(self, text: str) -> Iterator[Json]:
+        kind = self._calls[-1]["type"]
+        self._calls[-1][kind][_CALL_TEXT_KEYS[kind]] += text
+        yield self._call_chunk({kind: {_CALL_TEXT_KEYS[kind]: text}})
+
+    def is_custom(self, name: str) -> bool:
+        return any(tool.name == name and tool.type == "custom" for tool in self.body.tools)
+
+    def _call_chunk(self, fields: Json) -> Json:
+        return self._chunk({"delta": {"tool_calls": [{"index": len(self._calls) - 1, **fields}]}})
 
     def _full_choice(self) -> Json:
         message: Json = {"role": "assistant", "content": self._text, "refusal": None}

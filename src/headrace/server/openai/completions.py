@@ -17,7 +17,7 @@ from headrace.server.chat.writer import PartWriter, is_truncated
 from headrace.server.json_io import Json, post
 from headrace.server.llama_cpp.completion import complete
 from headrace.server.protocol import timings
-from headrace.text.parts import Part, Text
+from headrace.text.parts import Reasoning, Text
 
 
 def routes(async_engine: AsyncEngine) -> list[Route]:
@@ -119,7 +119,7 @@ class TextWriter(ChoiceWriter[TextBody]):
         if self.body.echo:
             yield from self.on_part(Text(self.engine.tokenizer.decode(self.prompt)))
 
-    def on_part(self, part: Part) -> Iterator[Json]:
+    def on_part(self, part: Text | Reasoning) -> Iterator[Json]:
         assert isinstance(part, Text)
         self._text += part.text
         yield self._chunk({"text": part.text})

@@ -22,10 +22,11 @@ from headrace.server.errors import error_details
 from headrace.server.json_io import Items, Json, post
 from headrace.server.openai.chat import ChatHandler
 from headrace.server.protocol import timings
-from headrace.text.parts import Part, Text, ToolCall
+from headrace.text.parts import Reasoning, Text, ToolCall
 
 _STATELESS = "nothing is stored, so send the whole conversation as input"
 _CLIENT_TOOLS = ("function", "custom")  # the others run at the vendor
+_CALL_TEXT_KEYS = {"function_call": "arguments", "custom_tool_call": "input"}
 _HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "tool_search_call")
 _ECHOED_FIELDS = {"instructions", "metadata", "parallel_tool_calls", "temperature", "top_p"}
 _IN_PROGRESS: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
@@ -203,10 +204,7 @@ class ResponsesWriter(PartWriter[ResponsesBody]):
         yield self._response_event("created")
         yield self.keep_alive()
 
-    def on_part(self, part: Part) -> Iterator[Json]:
-        if isinstance(part, ToolCall):
-            yield from self._add_call(part)
-            return
+    def on_part(self, part: Text | Reasoning) -> Iterator[Json]:
         kind = "output_text" if isinstance(part, Text) else "reasoning_text"
         if self._content is None or self._content["type"] != kind:
             yield from self._open_content(kind)
@@ -216,6 +214,30 @@ class ResponsesWriter(PartWriter[ResponsesBody]):
         if logprobs:
             self._content["logprobs"] += logprobs["logprobs"]
         yield self._item_event(f"{kind}.delta", content_index=0, delta=part.text, **logprobs)
+
+    def on_call_start(self, name: str, id: str) -> Iterator[Json]:
+        prefix, kind = ("ctc_", "custom_tool_call") if self.is_custom(name) else ("fc_", "function_call")
+        tool = self.body.tools_by_name.get(name)
+        item = {"type": kind, "call_id": id, "name": tool.name if tool else name, _CALL_TEXT_KEYS[kind]: ""}
+        return self._add_item(
+            prefix, item | ({"namespace": tool.namespace} if tool and tool.namespace else {})
+        )
+
+    def on_call_delta(self, text: str) -> Iterator[Json]:
+        item = self._items[-1]
+        key = _CALL_TEXT_KEYS[item["type"]]
+        item[key] += text
+        yield self._item_event(f"{item['type']}_{key}.delta", delta=text)
+
+    def on_call_end(self, call: ToolCall | None) -> Iterator[Json]:
+        item = self._items[-1]
+        key = _CALL_TEXT_KEYS[item["type"]]
+        yield self._item_event(f"{item['type']}_{key}.done", name=item["name"], **{key: item[key]})
+        yield self._finish_item("completed" if call else "incomplete")
+
+    def is_custom(self, name: str) -> bool:
+        tool = self.body.tools_by_name.get(name)
+        return tool is not None and tool.type == "custom"
 
     def on_finish(self, end: Finished) -> Iterator[Json]:
         status = "incomplete" if is_truncated(end) else "completed"
@@ -271,22 +293,6 @@ class ResponsesWriter(PartWriter[ResponsesBody]):
             yield self._item_event(f"{content['type']}.done", content_index=0, **final)
             yield self._item_event("content_part.done", content_index=0, part=content)
             yield self._finish_item(status)
-
-    def _add_call(self, call: ToolCall) -> Iterator[Json]:
-        tool = self.body.tools_by_name.get(call.name)
-        if tool and tool.type == "custom":
-            prefix, kind, key = "ctc_", "custom_tool_call", "input"
-            value = conversation.custom_tool_input(call)
-        else:
-            prefix, kind, key = "fc_", "function_call", "arguments"
-            value = conversation.json_text(call.arguments)
-        name, id = tool.name if tool else call.name, conversation.public_call_id(call)
-        namespace = {"namespace": tool.namespace} if tool and tool.namespace else {}
-        yield from self._add_item(prefix, {"type": kind, "call_id": id, "name": name, **namespace, key: ""})
-        self._items[-1][key] = value
-        yield self._item_event(f"{kind}_{key}.delta", delta=value)
-        yield self._item_event(f"{kind}_{key}.done", name=name, **{key: value})
-        yield self._finish_item("completed")
 
     def _add_item(self, id_prefix: str, item: Json) -> Iterator[Json]:
         yield from self._close_content()

@@ -26,6 +26,7 @@ from headrace.text.chat_format.syntax import (
     ReasoningTags,
     TaggedArguments,
 )
+from headrace.text.reasoning import Phase, ReasoningMarkers
 
 _NEWLINES = '("\\n" "\\n"?)?'
 
@@ -34,6 +35,10 @@ class ChatFormat(ABC):
     @abstractmethod
     def parser(self, prompt: str, tools: Tools) -> ReplyParser:
         """A parser for the reply to `prompt`, which may leave reasoning open. Calls need `tools`."""
+
+    @abstractmethod
+    def reasoning_markers(self, prompt: str, tools: Tools = ()) -> ReasoningMarkers:
+        """How the reasoning in the reply to `prompt` begins and ends."""
 
     def grammar(
         self, prompt: str, *, tools: Tools = (), schema: Schema | None = None, special: Collection[str] = ()
@@ -76,6 +81,12 @@ class MarkerFormat(ChatFormat):
             check_expansion(schemas)
         return MarkerParser(self.think_tags, self.calls, prompt, schemas)
 
+    def reasoning_markers(self, prompt: str, tools: Tools = ()) -> ReasoningMarkers:
+        tags, triggers = self.think_tags, self.calls.triggers if self.calls and tools else ()
+        return ReasoningMarkers(
+            tags.opening, tags.closing, "reasoning" if tags.is_open(prompt) else "markup", triggers
+        )
+
     def _reasoning(self, lark: LarkBuilder, prompt: str) -> str:
         tags = self.think_tags
         if not (self.has_reasoning or tags.is_open(prompt)):
@@ -100,6 +111,10 @@ class MarkerFormat(ChatFormat):
 class HarmonyFormat(ChatFormat):
     def parser(self, prompt: str, tools: Tools) -> ReplyParser:
         return HarmonyParser(prompt, parameters_by_name(tools))
+
+    def reasoning_markers(self, prompt: str, tools: Tools = ()) -> ReasoningMarkers:
+        phase: Phase = "answer" if open_header(prompt) else "markup"
+        return ReasoningMarkers(f"{CHANNEL}analysis{MESSAGE}", END, phase, header_end=MESSAGE)
 
     def _reasoning(self, lark: LarkBuilder, prompt: str) -> str:
         if open_header(prompt):

@@ -72,7 +72,7 @@ def _joined(parts: list[Part]) -> list[Part]:
     joined: list[Part] = []
     for kind, run in groupby(parts, type):
         if kind is Text or kind is Reasoning:
-            joined.append(kind("".join(part.text for part in run if not isinstance(part, ToolCall))))
+            joined.append(kind("".join(part.text for part in run if isinstance(part, Text | Reasoning))))
         else:
             joined += run
     return joined
