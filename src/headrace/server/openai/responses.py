@@ -232,8 +232,11 @@ class ResponsesWriter(PartWriter[ResponsesBody]):
     def on_call_end(self, call: ToolCall | None) -> Iterator[Json]:
         item = self._items[-1]
         key = _CALL_TEXT_KEYS[item["type"]]
-        yield self._item_event(f"{item['type']}_{key}.done", name=item["name"], **{key: item[key]})
-        yield self._finish_item("completed" if call else "incomplete")
+        if call:
+            yield self._item_event(f"{item['type']}_{key}.done", name=item["name"], **{key: item[key]})
+            yield self._finish_item("completed")
+        else:
+            item["status"] = "incomplete"  # with no event, since Codex runs any call that is done
 
     def is_custom(self, name: str) -> bool:
         tool = self.body.tools_by_name.get(name)
