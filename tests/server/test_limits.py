@@ -211,16 +211,14 @@ def test_a_call_can_be_forced_among_hundreds_of_tools(template):
     assert engine.tokenizer.grammars.start(grammar).allowed.size
 
 
-def test_a_schema_that_doubles_at_each_level_is_refused(http, model, monkeypatch):
-    def doubling(levels):
-        below = [{"$ref": f"#/$defs/{n + 1}", "type": "object"} for n in range(levels)]
-        definitions = {n: {"properties": {"a": one, "b": one}} for n, one in enumerate(below)}
-        schema = {"$ref": "#/$defs/0", "type": "object", "$defs": definitions | {levels: {}}}
-        return {"prompt": "Hi", "n_predict": 1, "json_schema": schema}
+def test_a_grammar_that_takes_too_much_memory_is_refused(http, model, monkeypatch):
+    def letters(count):
+        grammar = '%llguidance {}\nstart: "{" /' + r"\p{L}" * count + "/"
+        return {"prompt": "Hi", "n_predict": 1, "grammar": grammar}
 
     monkeypatch.setattr(limits, "COMPILE_BYTES", 64 << 20)
-    assert http.post("/completion", json=doubling(3)).json()["content"] == "{"
-    assert "more than the limit of 64MiB" in message_of(http.post("/completion", json=doubling(40)))
+    assert http.post("/completion", json=letters(3)).json()["content"] == "{"
+    assert "more than the limit of 64MiB" in message_of(http.post("/completion", json=letters(100_000)))
 
 
 def test_a_reply_ends_at_the_limit_on_its_logprobs(http, model, monkeypatch):

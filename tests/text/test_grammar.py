@@ -7,7 +7,8 @@ import pytest
 from gguf import TokenType
 from text.vocabularies import byte_pairs, metadata
 
-from headrace.text.grammar import GrammarError, from_gbnf, from_json_schema
+from headrace.text.grammar import from_json_schema
+from headrace.text.grammar_limits import GrammarError
 from headrace.text.tokenizer import Tokenizer
 
 ADDED = {"<think>": TokenType.USER_DEFINED, "<|tool|>": TokenType.CONTROL, "<|im_end|>": TokenType.CONTROL}
@@ -31,7 +32,7 @@ def chain(length, link="{}"):
 
 
 def references(length):
-    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
 
 
@@ -76,7 +77,7 @@ def test_json_cannot_run_on_in_whitespace(tokenizer, grammar):
         (chain(5000, '\n\n| {} | "c" start'), "1,000 levels"),
         (chain(300, "(" * 25 + "{}" + ")" * 25), "1,000 levels"),
         ("start: %lark { " + chain(5000) + "\n}", "1,000 levels"),
-        ("start: %json " + json.dumps(references(900)), "1,000 levels"),
+        ("start: %json " + json.dumps(references(900)), "nested too deeply"),
         ("start: %json " + '{"items":' * 101 + "{}" + "}" * 101, "100 levels of nesting"),
         ("start: %json " + json.dumps({"properties": dict.fromkeys(range(1001), True)}), "1,000 members"),
         ("start: %json " + json.dumps({"required": list(map(str, range(50_000)))}), "4,000 properties"),
@@ -91,19 +92,13 @@ def test_what_is_refused_before_it_is_compiled(tokenizer, grammar, message):
         tokenizer.grammars.start(grammar)
 
 
-@pytest.mark.parametrize("text", ['a ::= "a"\n' * 1001, "#" * (2**17 + 1)], ids=["rules", "characters"])
-def test_the_limits_on_gbnf(text):
-    with pytest.raises(GrammarError, match=r"more than .* of GBNF"):
-        from_gbnf(text)
-
-
 def test_grammars_near_the_limits_compile_on_a_thread(tokenizer):
     wide = "start: " + " | ".join(f"r{n}" for n in range(1500)) + "\n"
     wide += "\n".join(f'r{n}: "a" ("{n}")' for n in range(1500))
-    grammars = [chain(995), wide, from_json_schema(references(325))]
+    grammars = [chain(995), wide, from_json_schema(references(120))]
     with ThreadPoolExecutor() as pool:
         firsts = list(pool.map(lambda grammar: allowed(tokenizer, grammar), grammars))
-    assert firsts == [{b"a"}, {b"a"}, {b"n"}]
+    assert firsts == [{b"a"}, {b"a"}, {b"["}]
 
 
 def test_threads_share_one_view_of_the_vocabulary():

@@ -7,10 +7,14 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from headrace.text.grammar import GrammarError, enforce_limits
+from headrace.text.gbnf import resolve_tokens
+from headrace.text.grammar import prepare
+from headrace.text.grammar_limits import GrammarError
 
 # With forcing, llguidance would tokenize a grammar's fixed text itself. Without, the model chooses how.
 _NO_FORCING = '\n%llguidance {"no_forcing": true}'
+# Ten times the defaults, since GBNF is parsed by the character. The work for one token stays under a second.
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 _DETAILS = re.compile(r"\n( *\d+ \| |<non-verbose/>|<backtrace>)")  # what follows an error's reason
 _REASON_LENGTH = 400
 _CACHED_GRAMMARS = 8  # an agent sends the same one at every turn
@@ -55,6 +59,7 @@ class GrammarCompiler:
 
     def __init__(self, pieces: Sequence[bytes], controls: Collection[int], stops: Collection[int]) -> None:
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(pieces, controls)))
+        self._ids = {piece: token for token, piece in enumerate(pieces) if piece.startswith(b"<")}
         self._stops = stops
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
@@ -63,10 +68,12 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str) -> LLMatcher:
         try:
-            source = LLMatcher.grammar_from_lark(enforce_limits(grammar) + _NO_FORCING)
+            source = LLMatcher.grammar_from_lark(
+                resolve_tokens(prepare(grammar), self._ids.get) + _NO_FORCING
+            )
         except UnicodeEncodeError:
             raise GrammarError("the grammar is not valid Unicode: it has a lone surrogate") from None
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_PARSER_LIMITS)
         if matcher.is_error():
             raise GrammarError(f"the grammar does not compile: {_reason(matcher)}")
         return matcher

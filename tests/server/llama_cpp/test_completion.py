@@ -105,7 +105,7 @@ def test_a_malformed_body(client, body, message):
         ({"stop": ["a"] * 257}, "stop"),
         ({"grammar": "root ::= missing"}, "'missing' not found"),
         ({"grammar": 'root ::= "a', "stream": True}, "not valid GBNF"),
-        ({"grammar": "root ::= " + "(" * 5000}, "nested too deeply"),
+        ({"grammar": "root ::= " + "(" * 5000 + ")" * 5000}, "1,000 levels"),
         ({"grammar": "%llguidance {}\nstart: missing", "stream": True}, 'unknown name: "missing"'),
         ({"json_schema": {"type": "color"}}, "color"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),

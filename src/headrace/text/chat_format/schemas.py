@@ -32,14 +32,19 @@ def json_type(value: object) -> str:
 
 
 class ExpansionBudget:
-    """Limits the work of expanding one request's tool schemas. A step is about one small schema."""
+    """Limits the work of expanding one request's schemas. A step is about one small schema."""
 
-    def __init__(self) -> None:
+    def __init__(self, field: str = "tools") -> None:
+        self._field = field
         self._budget = limits.Budget(limits.TOOL_SCHEMA_STEPS, "steps to expand their schemas")
 
     def spend(self, count: int = 1, size: int = 0) -> None:
         """Spends `count` steps, each of which copies `size` characters or keys."""
-        self._budget.spend("tools", count * (1 + size // 64))
+        self._budget.spend(self._field, count * (1 + size // 64))
+
+    def spend_seconds(self, seconds: float) -> None:
+        """Spends CPU time, for work that cannot be counted. All the steps are worth one compilation."""
+        self.spend(int(seconds / limits.COMPILE_SECONDS * limits.TOOL_SCHEMA_STEPS))
 
 
 def check_expansion(tools: Mapping[str, Schema]) -> None:
