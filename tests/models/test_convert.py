@@ -227,11 +227,19 @@ def test_files_as_older_tools_and_editors_save_them(tiny, editable):
     assert keys_of(converted(folder)) == keys_of(tiny.gguf("qwen3"))
 
 
-def test_the_default_of_several_chat_templates(editable):
+def test_several_chat_templates(editable):
     folder = editable()
     templates = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
     edit_json(folder / "tokenizer_config.json", chat_template=templates)
-    assert keys_of(converted(folder))["tokenizer.chat_template"] == "plain"
+    keys = keys_of(converted(folder))
+    assert (keys["tokenizer.chat_template"], keys["tokenizer.chat_template.tool_use"]) == ("plain", "tools")
+
+
+def test_the_makers_sampling_settings(editable):
+    folder = editable()
+    edit_json(folder / "generation_config.json", temperature=1, top_k=20, top_p=0.5, min_p=None)
+    keys = {key: value for key, value in keys_of(converted(folder)).items() if "sampling" in key}
+    assert keys == {"general.sampling.temp": 1, "general.sampling.top_k": 20, "general.sampling.top_p": 0.5}
 
 
 @pytest.mark.parametrize(

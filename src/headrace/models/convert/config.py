@@ -13,6 +13,7 @@ from headrace.formats.metadata import Metadata
 from headrace.models.convert.recipes import RECIPES, Recipe
 
 MAX_COUNT = 1 << 24
+GENERATION_CONFIG = "generation_config.json"
 
 _INTEGERS = {
     "num_hidden_layers": "block_count",
@@ -21,6 +22,12 @@ _INTEGERS = {
     "intermediate_size": "feed_forward_length",
     "num_attention_heads": "attention.head_count",
     "vocab_size": "vocab_size",
+}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 _SYNONYMS = {"num_experts": "num_local_experts", "rope_scaling": "rope_parameters", "type": "rope_type"}
 _REQUIRES = {"hidden_act": "silu", "mlp_bias": False, "partial_rotary_factor": 1, "is_causal": True}
@@ -134,6 +141,16 @@ class Config:
         band = (self.positive("low_freq_factor"), self.positive("high_freq_factor"))
         speeds = np.interp(turns, band, (1 / self.positive("factor"), 1))
         return np.asarray(1 / speeds, np.float32)
+
+
+def sampling_keys(folder: Path) -> dict[str, Value]:
+    """The sampling settings that the model's makers suggest, which become its defaults."""
+    if not (path := folder / GENERATION_CONFIG).exists():
+        return {}
+    settings = Metadata(path, {key: value for key, value in read_json(path).items() if value is not None})
+    keys: dict[str, Value] = {key: settings.real(name) for name, key in _SAMPLING.items() if name in settings}
+    keys |= {"top_k": settings.integer("top_k")} if "top_k" in settings else {}
+    return {f"general.sampling.{key}": value for key, value in keys.items()}
 
 
 def _standard_names(values: Mapping[str, object]) -> dict[str, object]:

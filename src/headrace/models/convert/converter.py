@@ -15,13 +15,13 @@ from headrace.formats.gguf_header import Header, TensorEntry
 from headrace.formats.gguf_writer import PlannedTensor, Value, write_gguf
 from headrace.formats.metadata import Metadata
 from headrace.formats.types import Type, quantize
-from headrace.models.convert.config import Config
+from headrace.models.convert.config import Config, sampling_keys
 from headrace.models.convert.tensors import OutputTensor, map_tensors
 from headrace.models.convert.vocabulary import vocabulary_keys
 from headrace.progress import Progress, silent
 
 VERSION = 1
-"""Raise it whenever the same checkpoint would give a different file: cached files are then made again."""
+"""Raise it whenever the same checkpoint would give different logits or tokens: cached files are then made again."""
 
 TASK_VALUES = 1 << 18  # small enough to stay in a core's cache, and whole blocks of any type
 DIVISORS = "rope_freqs.weight"
@@ -39,6 +39,7 @@ def convert(folder: Path, out: Path, name: str, type: Type = Type.Q8_0, progress
         "general.name": name,
         "general.file_type": int(_FILE_TYPES[type]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **sampling_keys(folder),
         **config.keys,
         **vocabulary_keys(config),
     }

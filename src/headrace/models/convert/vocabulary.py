@@ -25,6 +25,7 @@ PROBE = (
 )
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # Checkpoints often forget to mark these as special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
@@ -44,7 +45,7 @@ def vocabulary_keys(config: Config) -> dict[str, Value]:
     try:
         files = _TokenizerFiles(config)
         keys = {f"tokenizer.ggml.{key}": value for key, value in files.keys().items()}
-        return {**keys, "tokenizer.chat_template": text} if (text := files.chat_template()) else keys
+        return keys | files.chat_templates()
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # JSON of another shape
         raise ModelError(f"the tokenizer's settings in {folder} are malformed: {error!r}") from error
 
@@ -76,14 +77,15 @@ class _TokenizerFiles:
             keys["scores"] = [token.score for token in tokens]
         return keys | self._special_keys(texts)
 
-    def chat_template(self) -> str | None:
+    def chat_templates(self) -> dict[str, Value]:
+        """The keys of the default template, and of the one for tools if there is one."""
         if (path := self.folder / "chat_template.jinja").exists():
-            return read_text(path)
+            return {_TEMPLATE_KEYS["default"]: read_text(path)}
         template = self._optional("chat_template.json").get("chat_template")
         template = template or self.options.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        return None if template is None else _string(template)
+        listed = template if isinstance(template, list) else [{"name": "default", "template": template}]
+        named = {entry["name"]: entry["template"] for entry in listed}
+        return {key: _string(named[name]) for name, key in _TEMPLATE_KEYS.items() if named.get(name)}
 
     def _byte_pairs(self) -> tuple[dict[int, Token], dict[str, Value]]:
         model = self.description["model"]
