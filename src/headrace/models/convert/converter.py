@@ -21,7 +21,7 @@ from headrace.models.convert.vocabulary import vocabulary_keys
 from headrace.progress import Progress, silent
 
 VERSION = 1
-"""Raise it whenever the same checkpoint would give different logits or tokens: cached files are then made again."""
+"""Raise it whenever the same checkpoint would give other logits or tokens: it is then converted again."""
 
 TASK_VALUES = 1 << 18  # small enough to stay in a core's cache, and whole blocks of any type
 DIVISORS = "rope_freqs.weight"
