@@ -49,9 +49,9 @@ CLIENT_FLAGS = {"--json": False, "--api-key": None, "--gpu": 0, "--timeout": 600
 FLAGS = {
     "run": MODEL_FLAGS | {
         "-p --prompt": None, "-f --file": None, "-sys --system-prompt": None, "--raw": False,
-        "-n --predict --n-predict": -1, "--temp --temperature": 0.8, "--top-k": 40, "--top-p": 0.95,
-        "--min-p": 0.05, "--repeat-penalty": 1, "--presence-penalty": 0, "--frequency-penalty": 0,
-        "--repeat-last-n": 64, "-s --seed": -1, "--ignore-eos": False,
+        "-n --predict --n-predict": -1, "--temp --temperature": None, "--top-k": None, "--top-p": None,
+        "--min-p": None, "--repeat-penalty": None, "--presence-penalty": 0, "--frequency-penalty": 0,
+        "--repeat-last-n": None, "-s --seed": -1, "--ignore-eos": False,
     },
     "serve": MODEL_FLAGS | {
         "--host": "127.0.0.1", "--port": 8080, "--api-key": None, "--cors-origins": None, "-np --parallel": 1,

@@ -9,7 +9,8 @@ CLIENT_SECONDS = 60.0  # to send a request's headers, to send its body, and to r
 WAITING_REQUESTS = 64  # in each queue: for a slot, for an action on one slot, and for the decode server
 
 # Bodies
-BODY_BYTES = 8 * MIB
+BODY_BYTES = 64 * MIB  # agents send every screenshot again with each request
+OUTSIDE_STRINGS_BYTES = 8 * MIB  # parsing makes a number many times larger
 LARGE_BODY_BYTES = 256 * KIB
 LARGE_BODIES_BYTES = 256 * MIB  # of all unfinished requests together
 JSON_VALUES = 500_000  # not counting token ids

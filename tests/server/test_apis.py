@@ -107,14 +107,14 @@ def test_a_client_that_leaves_a_silent_stream_frees_the_engine(http, model, capl
 
 
 def test_a_slow_template_holds_up_no_other_client(http, model, monkeypatch):
-    rendering, answered, render = threading.Event(), threading.Event(), model.template.render
+    rendering, answered, render = threading.Event(), threading.Event(), model.template.prompt
 
     def slow(*messages, **variables):
         rendering.set()
         answered.wait(PATIENCE)
         return render(*messages, **variables)
 
-    monkeypatch.setattr(model.template, "render", slow)
+    monkeypatch.setattr(model.template, "prompt", slow)
     asker = threading.Thread(target=lambda: http.post(CHAT, json=asking(CHAT)))
     asker.start()
     assert rendering.wait(PATIENCE)
@@ -143,18 +143,14 @@ def test_failures_before_the_body_is_understood(http, route):
     error_of(route, http.get(route), 405)
 
 
-BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}
-
-
 @pytest.mark.parametrize(
     ("route", "fields", "message"),
     [
-        (CHAT, user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "'image_url' is not supported"),
+        (CHAT, user([{"type": "smell"}]), "'smell' is not supported"),
         (CHAT, user(5), "messages.0.content: Input should be a string"),
         (CHAT, user([{"type": "text"}]), "needs a string in 'text'"),
         (CHAT, {"messages": []}, "messages: List should have at least 1"),
         (CHAT, {"messages": [{"role": "robot"}]}, "messages.0.role"),
-        (CHAT, {"messages": [*ASK, BAD_CALL]}, "messages.1.tool_calls.0.arguments"),
         (CHAT, {"n": 2}, "n is not implemented"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"functions": [WEATHER]}, "send tools instead"),
@@ -164,19 +160,15 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "argu
         (CHAT, {"response_format": {"type": "json_object", "schema": {"type": "color"}}}, "color"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         (CHAT, {"continue_final_message": True}, "can be continued"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "cannot both be true"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": "false"}}, "must be true or false"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": "many"}}, "thinking.budget_tokens"),
         (TEXT, {"prompt": ["a", "b"]}, "several prompts"),
         (TEXT, {"prompt": ["a", 1]}, "not both"),
         (TEXT, {"suffix": "a"}, "suffix is not supported"),
         (TEXT, {"echo": True, "logprobs": 0}, "echo with logprobs"),
-        (MESSAGES, user([{"type": "image", "source": {}}]), "'image' is not supported"),
-        (
-            MESSAGES,
-            user([{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}]),
-            "'image'",
-        ),
         (MESSAGES, user([{"type": "tool_result"}]), "needs 'tool_use_id'"),
         (MESSAGES, {"tools": [{}]}, "needs a name"),
-        (RESPONSES, user([{"type": "input_image"}], "input"), "'input_image' is not supported"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "nothing is stored"),
         (RESPONSES, {"input": [{"type": "computer_call"}]}, "'computer_call' is not supported"),

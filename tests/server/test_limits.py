@@ -197,7 +197,7 @@ def test_a_tools_schema_cannot_multiply_itself(template):
     assert prompt(10, "required").grammar
     for choice in ("required", "auto") if template.startswith("Qwen") else ("required",):
         with pytest.raises(HeadraceError, match="tools: more than the limit of 500,000 steps"):
-            prompt(800, choice)
+            prompt(800, choice).new_parser()
 
 
 @pytest.mark.parametrize("template", ["Qwen3.5-4B", "deepseek-ai-DeepSeek-V4", "openai-gpt-oss-120b"])

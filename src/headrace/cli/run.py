@@ -8,17 +8,19 @@ from typing import Annotated
 from typer import Option
 
 from headrace.cli.console import say
-from headrace.cli.options import Context, Loader, loads_a_model
+from headrace.cli.options import Context, Loader, loads_a_model, option_group
+from headrace.cli.sampling import SamplingOptions
 from headrace.cli.text_input import read_piped, read_text, stdin_is_piped
-from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 
 PIPE_WAIT = 3.0  # seconds to wait for piped input to start, including the time to load the model
 
 
 @loads_a_model
+@option_group(SamplingOptions)
 def run(
     load: Loader,
+    sampling: SamplingOptions,
     prompt: Annotated[str | None, Option("-p", "--prompt", metavar="TEXT", help="The prompt.")] = None,
     file: Annotated[
         Path | None, Option("-f", "--file", help="A file that holds the prompt; -: standard input.")
@@ -32,23 +34,6 @@ def run(
     predict: Annotated[
         int, Option("-n", "--predict", "--n-predict", min=-2, help="Most tokens to generate; -1: no limit.")
     ] = -1,
-    temperature: Annotated[
-        float, Option("--temp", "--temperature", help="0: always the likeliest token.")
-    ] = SamplingParams.temperature,
-    top_k: Annotated[int, Option(help="Sample from this many tokens; 0: all.")] = SamplingParams.top_k,
-    top_p: Annotated[float, Option(help="Nucleus sampling; 1: off.")] = SamplingParams.top_p,
-    min_p: Annotated[float, Option(help="Drop tokens under this share of the best.")] = SamplingParams.min_p,
-    repeat_penalty: Annotated[
-        float, Option(help="Scales recent logits; 1: off.")
-    ] = SamplingParams.repeat_penalty,
-    presence_penalty: Annotated[
-        float, Option(help="Subtracted once per recent token.")
-    ] = SamplingParams.presence_penalty,
-    frequency_penalty: Annotated[
-        float, Option(help="Subtracted for each recent use.")
-    ] = SamplingParams.frequency_penalty,
-    repeat_last_n: Annotated[int, Option(help="Tokens to penalize; -1: all.")] = SamplingParams.repeat_last_n,
-    seed: Annotated[int, Option("-s", "--seed", help="-1: a random seed.")] = -1,
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Never choose a token that ends the reply.")
     ] = False,
@@ -59,17 +44,6 @@ def run(
     if raw and system is not None:
         raise HeadraceError("-sys needs the chat template, which --raw leaves out")
     opening = [] if system is None else [{"role": "system", "content": system}]
-    sampling = SamplingParams(
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repeat_penalty=repeat_penalty,
-        repeat_last_n=repeat_last_n,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-    )
 
     deadline = time.monotonic() + PIPE_WAIT
     piped = read_piped(wait=0) if parts and stdin_is_piped(besides=file) else ""
@@ -78,8 +52,9 @@ def run(
     from headrace.engine.request import Request
 
     max_tokens = predict if predict >= 0 else None
-    request = partial(Request, max_tokens=max_tokens, sampling=sampling, ignore_eos=ignore_eos)
     with load(context) as engine, engine.session() as session:
+        params = sampling.params(engine.file.metadata)
+        request = partial(Request, max_tokens=max_tokens, sampling=params, ignore_eos=ignore_eos)
         if piped is None and (piped := read_piped(deadline - time.monotonic())) is None:
             say("Warning: nothing has arrived on standard input, so it is left out. To wait for it, add -f -")
         text = "\n\n".join([*parts, _trimmed(piped, raw)] if piped and piped.strip() else parts)

@@ -10,7 +10,7 @@ from headrace.server.json_io import Json, json_response
 
 _MAX_MESSAGE_LENGTH = 2000
 _SHARED_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-_TYPES = _SHARED_TYPES | {500: "server_error", 503: "unavailable_error"}
+_TYPES = _SHARED_TYPES | {500: "server_error", 501: "not_supported_error", 503: "unavailable_error"}
 _ANTHROPIC_TYPES = _SHARED_TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 

@@ -1,6 +1,7 @@
 """Parses JSON request bodies within the limits, and makes JSON responses."""
 
 import codecs
+import re
 import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -20,6 +21,8 @@ from headrace.sizes import KIB
 _INLINE_PARSE_BYTES = 16 * KIB  # parsed sooner than a thread would wake
 _TOKEN_FIELDS = ("prompt", "content", "tokens")  # lists of ids, which have their own limits
 _VALUES = "JSON values in one request"
+# JavaScript clients cut strings anywhere, even between the halves of a pair.
+_LONE_SURROGATE = re.compile(rb"(?i)\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)")
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 _Item = TypeVar("_Item")
@@ -90,7 +93,7 @@ class JsonBudget:
 
     def parse_body(self, data: bytes) -> object:
         _check_before_parsing("the request's body", data)
-        body = pydantic_core.from_json(data, allow_inf_nan=False)
+        body = _from_json(data)
         if isinstance(body, dict):
             self._values.spend("the request's body", len(body))
             for name, value in body.items():
@@ -101,7 +104,7 @@ class JsonBudget:
     def parse_string(self, field: str, text: str) -> object:
         """Parses JSON that the body holds in a string."""
         _check_before_parsing(field, data := text.encode())
-        self._count_members(field, value := pydantic_core.from_json(data))
+        self._count_members(field, value := _from_json(data))
         return value
 
     def _count_members(self, field: str, value: object) -> None:
@@ -113,6 +116,17 @@ class JsonBudget:
             level = [child for node in nodes for child in (node.values() if isinstance(node, dict) else node)]
 
 
+def _from_json(data: bytes) -> object:
+    """Reads a lone surrogate as U+FFFD."""
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError:
+        if not _LONE_SURROGATE.search(data):
+            raise
+    plain = data.replace(b"\\\\", rb"\u005c")  # so that every backslash starts an escape
+    return pydantic_core.from_json(_LONE_SURROGATE.sub(rb"\\ufffd", plain), allow_inf_nan=False)
+
+
 def _check_before_parsing(field: str, data: bytes) -> None:
     """Refuses JSON with so many strings or brackets that parsing it would already cost too much."""
     if len(data) <= limits.JSON_VALUES:
@@ -121,4 +135,5 @@ def _check_before_parsing(field: str, data: bytes) -> None:
     strings = unescaped.count(b'"') // 2
     limits.check(field, strings // 2, limits.JSON_VALUES, _VALUES)  # up to half are keys
     outside = b"".join(unescaped.split(b'"')[::2])
+    limits.check(field, len(outside), limits.OUTSIDE_STRINGS_BYTES, "bytes outside strings")
     limits.check(field, outside.count(b"[") + outside.count(b"{") - 1, limits.JSON_VALUES, _VALUES)

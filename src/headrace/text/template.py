@@ -1,67 +1,74 @@
-"""Renders a model's chat template as `transformers` does, in a sandbox that limits work and output."""
+"""A model's chat template, which turns messages into a prompt and its token ids."""
 
 import json
-import threading
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+from datetime import date
+from functools import cached_property, partial
+from typing import Any
 
 import jinja2
-from jinja2 import ext, nodes, parser
-from jinja2.sandbox import SandboxedEnvironment
-from jinja2.utils import Namespace
 
-from headrace import limits
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
-from headrace.text.message_checks import check_rendered, check_structure
+from headrace.text.escaping import Escaper, unescape
+from headrace.text.jinja import compile_template
+from headrace.text.message_checks import Message, check_rendered, check_structure
 from headrace.text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
+_TOOL_USE_KEY = f"{_KEY}.tool_use"
+_READS_FUNCTIONS = re.compile(r"\+ functions\b")  # FireFunction's takes the tools as text
+
+# For each common variable, what some templates read in its place.
+_ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "enable_thinking": lambda on: {
+        "thinking": on,
+        "thinking_mode": "enabled" if on else "disabled",
+        "thinking_budget": -1 if on else 0,
+        "disable_reasoning": not on,
+    },
+    "reasoning_effort": lambda effort: {"reasoning_strength": effort, "thinking_effort": effort},
+    "preserve_reasoning": lambda keep: {
+        "preserve_thinking": keep,
+        **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not keep),
+    },
+}
+
+_QUESTION, _ANSWER = ({"role": role, "content": f"MARK_{role}"} for role in ("user", "assistant"))
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
+_TOOL_ROUND: list[Message] = [
+    {**_ANSWER, "reasoning_content": "Hm.", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL["id"], "content": "Seen."},
+]
 
 
 class ChatTemplate:
     """Compiled on first use, so that a model without a valid template can still complete plain text."""
 
-    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
-        self._metadata = metadata
-        self._tokenizer = tokenizer
-        self.present = _KEY in metadata
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, source: str | None = None) -> None:
+        """`source` replaces all of the file's templates."""
+        self._metadata, self._tokenizer, self._source = metadata, tokenizer, source
+        self.present = source is not None or _KEY in metadata or _TOOL_USE_KEY in metadata
 
-    def render(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
-    ) -> str:
-        """`variables` are those that the template knows, such as `tools` or `enable_thinking`."""
-        template, defaults = self._template, self.end_tokens
-        try:
-            return template.render(
-                {"tools": None, "documents": None, **defaults, **deepcopy(variables)},
-                messages=deepcopy(messages),
-                add_generation_prompt=add_generation_prompt,
+    @property
+    def source(self) -> str:
+        if not self.present:
+            raise ModelError(
+                f"{self._metadata.path} has no chat template, so it can only continue plain text"
             )
-        except Exception as error:  # a template is a program from the file, and can fail in any way
-            raise HeadraceError(
-                f"the chat template of {self._metadata.path} failed on these messages: {error}"
-            ) from error
+        if self._source is not None:
+            return self._source
+        return self._metadata.text(_KEY if _KEY in self._metadata else _TOOL_USE_KEY)
 
-    def encode(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
-    ) -> list[int]:
-        """Renders and tokenizes. Unlike `render`, it raises if the template would leave a message out."""
-        check_structure(messages, self.source)
-        rendered = self.render(messages, add_generation_prompt, **variables)
-        check_rendered(messages, lambda marked: self.render(marked, add_generation_prompt, **variables))
-        return self.tokenize(rendered)
-
-    def tokenize(self, rendered: str) -> list[int]:
-        """Encodes a rendered prompt, and adds BOS if the model needs one that the template did not write."""
-        tokenizer = self._tokenizer
-        ids = tokenizer.encode(rendered, add_special=False)
-        if tokenizer.adds_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
-            return [tokenizer.bos, *ids]
-        return ids
+    @cached_property
+    def for_tools(self) -> "ChatTemplate":
+        """The template for chats with tools, of which some files have a separate one."""
+        if self._source is not None or _TOOL_USE_KEY not in self._metadata:
+            return self
+        return ChatTemplate(self._metadata, self._tokenizer, self._metadata.text(_TOOL_USE_KEY))
 
     @property
     def end_tokens(self) -> dict[str, str]:
@@ -71,89 +78,116 @@ class ChatTemplate:
             name: self._tokenizer.decode([t], special=True) for name, t in tokens.items() if t is not None
         }
 
-    @property
-    def source(self) -> str:
-        if not self.present:
-            raise ModelError(
-                f"{self._metadata.path} has no chat template, so it can only continue plain text"
+    def check(self) -> None:
+        """Raises if there is no template, or it does not compile."""
+        _ = self._compiled
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        parse_special: bool = False,
+        **variables: Any,
+    ) -> list[int]:
+        """Tokenizes `prompt`. Raises if the template would leave a message out."""
+        template = self.for_tools if variables.get("tools") else self
+        check_structure(messages, template.source)
+        prompt = partial(
+            template.prompt,
+            add_generation_prompt=add_generation_prompt,
+            parse_special=parse_special,
+            variables=variables,
+        )
+        rendered = prompt(messages)
+        check_rendered(messages, prompt)
+        return self.tokenize(rendered)
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool = True,
+        parse_special: bool = False,
+    ) -> str:
+        """Renders for `tokenize`, with llama.cpp's defaults. Unless `parse_special`, all input is escaped."""
+        if parse_special:
+            return self.render(messages, add_generation_prompt, **self._with_defaults(variables))
+        escaped = list(map(self._escape_message, messages))
+        return self._render(escaped, add_generation_prompt, self._escape(self._with_defaults(variables)))
+
+    def render(
+        self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any
+    ) -> str:
+        """Renders as `transformers` does. `variables` are such as `tools` or `enable_thinking`."""
+        return self._render(deepcopy(messages), add_generation_prompt, deepcopy(variables))
+
+    def tokenize(self, prompt: str) -> list[int]:
+        """Encodes a rendered prompt, and adds BOS if the model needs one that the template did not write."""
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode_escaped(prompt)
+        if tokenizer.adds_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
+            return [tokenizer.bos, *ids]
+        return ids
+
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool, variables: Message) -> str:
+        template, today = self._compiled, date.today()
+        defaults = {"tools": None, "documents": None, "datetime": f"{today:%b %d %Y}", **self.end_tokens}
+        if _READS_FUNCTIONS.search(self.source):
+            defaults["functions"] = json.dumps(variables.get("tools") or [], ensure_ascii=False, indent=2)
+        try:
+            return template.render(
+                {**defaults, **variables}, messages=messages, add_generation_prompt=add_generation_prompt
             )
-        return self._metadata.text(_KEY)
+        except Exception as error:  # a template is a program from the file, and can fail in any way
+            raise HeadraceError(
+                f"the chat template of {self._metadata.path} failed on these messages: {unescape(str(error))}"
+            ) from error
 
     @cached_property
-    def _template(self) -> jinja2.Template:
-        # Kimi-K2's templates change lists, as llama.cpp lets them. So a template is given only copies.
-        environment = _BoundedSandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    def _compiled(self) -> jinja2.Template:
         try:
-            return environment.from_string(self.source)
+            return compile_template(self.source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ModelError(f"the chat template of {self._metadata.path} is broken: {error}") from error
 
+    def _with_defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        given = {"preserve_reasoning": True, "date_string": f"{date.today():%d %b %Y}", **variables}
+        aliases = (expand(given[name]) for name, expand in _ALIASES.items() if given.get(name) is not None)
+        aliased = {name: value for alias in aliases for name, value in alias.items()}
+        return {"enable_thinking": self._thinks, **aliased, **given}
 
-class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and only passes it through here."""
+    @cached_property
+    def _thinks(self) -> bool:
+        """Whether the template shows how reasoning is marked. If not, it would be taken for the answer."""
+        on, off = (self._sample([_QUESTION], enable_thinking=switch) for switch in (True, False))
+        ends = {sample.partition(_QUESTION["content"])[2] for sample in (on, off)}
+        return len(ends) > 1 or "reasoning_content" in self.source
 
-    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it for instances)
+    def _escape_message(self, message: Message) -> Message:
+        escape = self._escape_reply if message.get("role") == "assistant" else self._escape
+        return {key: (self._escape if key == "tool_calls" else escape)(message[key]) for key in message}
 
-    def parse(self, parser: parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+    @cached_property
+    def _escape(self) -> Escaper:
+        """Escapes control tokens, and the user-defined ones that the template writes, such as `<tool_call>`.
 
+        Other user-defined tokens are ordinary vocabulary, such as runs of spaces or HTML tags.
+        """
+        sample = self._sample([_QUESTION, *_TOOL_ROUND])  # some templates assemble their tokens from parts
+        return self._escaper(self.source + sample)
 
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Replaces Jinja's filter, which sorts keys and escapes HTML: models were not trained on that."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    @cached_property
+    def _escape_reply(self) -> Escaper:
+        """Escapes control tokens, and those between turns. A `<think>` in a reply is the model's token."""
+        after_answer = self._sample([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWER["content"])[2]
+        return self._escaper(after_answer.partition(_QUESTION["content"])[0])
 
+    def _escaper(self, markup: str) -> Escaper:
+        specials = self._tokenizer.special_ids
+        used = (text for text in specials if text in markup and text.strip() and not text.isalnum())
+        return Escaper(self._tokenizer.control_texts.union(used))
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-class _StepCounter(threading.local):
-    count = 0
-
-
-class _BoundedTemplate(jinja2.Template):
-    environment: "_BoundedSandbox"
-
-    def render(self, *args: Any, **kwargs: Any) -> str:
-        self.environment.steps.count = 0
-        output = limits.Budget(limits.TEXT_CHARACTERS, "characters")
-        pieces = []
-        for piece in self.generate(*args, **kwargs):
-            output.spend("the prompt", len(piece))
-            pieces.append(piece)
-        return "".join(pieces)
-
-
-class _BoundedSandbox(SandboxedEnvironment):
-    """Limits the steps of a rendering: lookups of attributes and items, which any loop needs."""
-
-    template_class = _BoundedTemplate
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.steps = _StepCounter()
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        self._step()
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        self._step()
-        return super().getitem(obj, argument)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """A fast path for namespaces, which long loops poll. They hold only what the template set."""
-        if type(obj) is Namespace:
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
-
-    def _step(self) -> None:
-        self.steps.count += 1
-        if self.steps.count > limits.TEMPLATE_STEPS:
-            raise limits.LimitError("messages", limits.TEMPLATE_STEPS, "steps in the template")
+    def _sample(self, messages: Sequence[Message], **variables: Any) -> str:
+        with suppress(HeadraceError):
+            return self.render(messages, **variables)
+        return ""

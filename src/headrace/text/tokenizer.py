@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
 from headrace.sizes import KIB, MIB
 from headrace.text.detokenizer import Detokenizer
+from headrace.text.escaping import check_unicode, unescape
 from headrace.text.tokenizer_models import ByteLevelBpe, CharacterBpe, SentencePieceBpe
 from headrace.text.vocabulary import Vocabulary
 
@@ -55,10 +56,14 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._pieces = list(map(self._read_piece, vocabulary.texts, vocabulary.types))
         self.size = len(vocabulary.texts)
+        self.roles = vocabulary.roles
         self.bos = vocabulary.roles.get("bos")
         self.eos = vocabulary.roles.get("eos")
         self.stop_tokens = vocabulary.stop_tokens
         self.control_texts = frozenset(vocabulary.texts[token] for token in vocabulary.controls)
+        self.special_ids = {
+            vocabulary.texts[token]: token for token in vocabulary.specials
+        }  # and user-defined
         self.suppressed_tokens = vocabulary.read_suppressed()
         self._prefix = self._required_token("bos") if adds_bos else []
         self._suffix = self._required_token("eos") if metadata.flag(_ADD_EOS, False) else []
@@ -80,19 +85,14 @@ class Tokenizer:
         """`add_special` adds the BOS and EOS that the file asks for. Without `parse_special`, the text of
         a control token is ordinary text; a user-defined token, such as `<think>`, is one id either way.
         """
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise HeadraceError(
-                f"the text is not valid Unicode: character {error.start} is a lone surrogate, "
-                f"U+{ord(text[error.start]):04X}"
-            ) from None
-        parts = list(self._split_special(text, parse_special))
-        encoded = iter(self._model.encode([part for part in parts if isinstance(part, str)]))
-        ids: list[int] = []
-        for part in parts:
-            ids += next(encoded) if isinstance(part, str) else [part]
+        check_unicode(text)
+        ids = self._encode_parts(list(self._split_special(text, parse_special)))
         return self._prefix + ids + self._suffix if add_special else ids
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """Encodes a prompt in which escaped special tokens are ordinary text. Adds no BOS or EOS."""
+        parts = self._split_special(text, parse_special=True)
+        return self._encode_parts([unescape(part) if isinstance(part, str) else part for part in parts])
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """Omits control tokens unless `special`. Bytes that are not UTF-8 become U+FFFD."""
@@ -121,6 +121,13 @@ class Tokenizer:
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self.size:
                 raise HeadraceError(f"token id {token} is outside the vocabulary (0 to {self.size - 1})")
+
+    def _encode_parts(self, parts: list[str | int]) -> list[int]:
+        encoded = iter(self._model.encode([part for part in parts if isinstance(part, str)]))
+        ids: list[int] = []
+        for part in parts:
+            ids += next(encoded) if isinstance(part, str) else [part]
+        return ids
 
     def _split_special(self, text: str, parse_special: bool) -> Iterator[str | int]:
         """Yields special tokens' ids and the text between. If two overlap, the longer wins."""

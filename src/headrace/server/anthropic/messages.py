@@ -14,7 +14,7 @@ from starlette.routing import Route
 from headrace import limits
 from headrace.engine.request import Finished
 from headrace.server.chat import conversation, protocol
-from headrace.server.chat.conversation import Chat, Effort, Message, ToolMode, ToolSet, json_text
+from headrace.server.chat.conversation import Chat, Message, ToolMode, ToolSet, json_text
 from headrace.server.chat.protocol import NameOrEmpty, Nested, OutputFormat
 from headrace.server.chat.writer import PartWriter
 from headrace.server.errors import anthropic_error
@@ -137,12 +137,7 @@ class _ToolChoice(Nested):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Nested):
-    type: protocol.Name
-
-
 class _OutputConfig(Nested):
-    effort: Effort | None = None
     format: OutputFormat | None = None
 
 
@@ -154,7 +149,6 @@ class MessagesBody(protocol.ChatBody):
     stop: Stops = Field([], validation_alias="stop_sequences")
     tools: protocol.Tools[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: OutputFormat = OutputFormat()
 
@@ -162,15 +156,8 @@ class MessagesBody(protocol.ChatBody):
         toolset, system = self._toolset(), Message("system", _BILLING_HEADER.sub("", self.system))
         renderer = _BlockRenderer(toolset.tools)
         messages = [system, *(message for turn in self.messages for message in turn.messages(renderer))]
-        return Chat(
-            conversation.merge_assistant_turns(messages),
-            toolset,
-            (self.output_config.format or self.output_format).reply_schema,
-            self.output_config.effort,
-            thinking=self.thinking.type != "disabled" if self.thinking else None,
-            continue_final=messages[-1].role == "assistant",
-            template_kwargs=self.chat_template_kwargs,
-        )
+        output = self.output_config.format or self.output_format
+        return self._chat(conversation.merge_assistant_turns(messages), toolset, output)
 
     def _toolset(self) -> ToolSet:
         protocol.warn_of_hosted_tools(tool.type for tool in self.tools if tool.type != "custom")

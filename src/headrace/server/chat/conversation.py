@@ -25,6 +25,7 @@ class Message:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call whose result this is
+    name: str = ""  # of that call's tool
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,24 @@ class Chat:
     schema: Json | None = None  # that the reply's text must match
     effort: Effort | None = None
     thinking: bool | None = None  # None: as the effort implies, or else the template's default
-    continue_final: bool = False  # the reply continues the last message's text
+    reasoning_budget: int | None = None  # in tokens
+    continue_final: bool | None = None  # the reply continues the last message. None: if it can
+    add_generation_prompt: bool = True
+    parse_special: bool = False  # special tokens' spellings in the input are those tokens, not text
     template_kwargs: Json = field(default_factory=dict)
 
     @property
     def has_grammar(self) -> bool:
         return self.toolset.mode == "required" or self.schema is not None
+
+    @property
+    def continues(self) -> bool:
+        """Whether the reply continues the last message. By default, a forced reply is a new one."""
+        last = self.messages[-1]
+        possible = last.role == "assistant" and not last.calls
+        if self.continue_final and not possible:
+            raise HeadraceError("only an assistant's message without tool calls can be continued")
+        return possible and not self.has_grammar if self.continue_final is None else self.continue_final
 
 
 def function_tool(name: str, description: str, parameters: Json) -> Json:

@@ -3,16 +3,26 @@
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 import logging
+import re
 import reprlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from headrace import limits
 from headrace.errors import HeadraceError
-from headrace.server.chat.conversation import Chat
+from headrace.server.chat.conversation import Chat, Effort, Message, ToolSet
 from headrace.server.json_io import Items, Json, JsonBudget, without_nulls
 from headrace.server.protocol import CompletionBody
 
@@ -22,6 +32,7 @@ _Item = TypeVar("_Item")
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _TEXT_KEYS = dict.fromkeys(_TEXT_TYPES, "text") | {"refusal": "refusal"}
+_MEDIA = re.compile(r"(?:input_|output_|computer_)?(image|screenshot|audio|video|file|document)(?:_url)?")
 
 
 def content_text(content: object) -> str:
@@ -40,17 +51,24 @@ def content_text(content: object) -> str:
             "source": {"type": "text", "data": inner} | {"type": "content", "content": inner},
         }:
             return content_text(inner)
+        case {"type": str(kind)} if media := _MEDIA.fullmatch(kind):
+            # Agents send their whole history with each request, so a refusal would end the conversation.
+            return f"[The {media[1]} here was left out: this model reads only text.]"
+        case {"type": "encrypted_content" | "container_upload"}:
+            return "[The content here was left out: only the API's vendor can read it.]"
         case {"type": str(kind)}:
             raise HeadraceError(f"content of type {kind!r} is not supported: this server reads only text")
     raise ValueError("Input should be a string or a list of parts, each with a type")
 
 
 def _parse_arguments(given: object, info: ValidationInfo) -> object:
+    """Keeps anything but an object, such as a call that another server cut short, under one key."""
     budget: JsonBudget = info.context or JsonBudget()
-    try:
-        return budget.parse_string("arguments", given.strip() or "{}") if isinstance(given, str) else given
-    except ValueError:
-        raise ValueError("Input should be a JSON object") from None
+    parsed = given
+    if isinstance(given, str):
+        with suppress(ValueError):
+            parsed = budget.parse_string("arguments", given.strip() or "{}")
+    return {} if parsed is None else parsed if isinstance(parsed, dict) else {"arguments": given}
 
 
 def shorthand(expand: Callable[[str], object]) -> BeforeValidator:
@@ -87,7 +105,7 @@ class OutputFormat(Nested):
     def _flatten(cls, given: Any) -> Any:
         """Chat completions nest the fields that the other APIs keep flat."""
         inner = given.get("json_schema") if isinstance(given, dict) else None
-        return inner | given if isinstance(inner, dict) else given
+        return given | {"schema": inner["schema"]} if isinstance(inner, dict) and "schema" in inner else given
 
     @model_validator(mode="after")
     def _require_schema(self) -> Self:
@@ -124,12 +142,55 @@ class ApiBody(CompletionBody):
         return 0 if self.num_top_logprobs is None else max(self.num_top_logprobs, 1)
 
 
+def _anywhere(*paths: str) -> Any:
+    """An optional field that is read from the first of these dotted paths that the body has."""
+    return Field(None, validation_alias=AliasChoices(*(AliasPath(*path.split(".")) for path in paths)))
+
+
+def _read_switch(given: object) -> object:
+    """Anthropic's `thinking` has a type. Ollama's `think` is a boolean or a level."""
+    if isinstance(given, dict):
+        given = given.get("type")
+    return given not in ("disabled", "none", "off", "false") if isinstance(given, str) else given
+
+
 class ChatBody(ApiBody):
+    """Clients and gateways mix the APIs' spellings of the settings for reasoning, so each API reads all."""
+
     prompt: Items[int | str] = []
     chat_template_kwargs: Json = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    parse_special: bool = False
+
+    thinking_switch: Annotated[bool | None, BeforeValidator(_read_switch)] = _anywhere(
+        "enable_thinking", "thinking", "think", "reasoning.enabled"
+    )
+    effort: Effort | None = _anywhere("reasoning_effort", "reasoning.effort", "output_config.effort")
+    think: bool | Effort | None = None
+    thinking_budget: int | None = _anywhere(
+        "thinking.budget_tokens", "reasoning.max_tokens", "thinking_budget", "thinking_token_budget"
+    )
 
     @abstractmethod
     def chat(self) -> Chat: ...
+
+    def _chat(self, messages: Sequence[Message], toolset: ToolSet, output: OutputFormat) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise HeadraceError("add_generation_prompt and continue_final_message cannot both be true")
+        budget = self.thinking_budget
+        return Chat(
+            messages,
+            toolset,
+            output.reply_schema,
+            effort=self.effort or (self.think if isinstance(self.think, str) else None),
+            thinking=self.thinking_switch,
+            reasoning_budget=None if budget is None or budget < 0 else budget,
+            continue_final=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            parse_special=self.parse_special,
+            template_kwargs=self.chat_template_kwargs,
+        )
 
 
 def warn_of_hosted_tools(kinds: Iterable[str]) -> None:

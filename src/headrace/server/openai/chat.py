@@ -51,7 +51,7 @@ class ChatHandler:
             request = body.request(prompt.ids)
             grammar = prompt.grammar or request.grammar
             request = replace(request, special=True, grammar=grammar, boundaries=prompt.boundaries)
-            return request, writer_type(engine, body, prompt.ids, prompt.parser, chat.toolset.parallel)
+            return request, writer_type(engine, body, prompt.ids, prompt.new_parser(), chat.toolset.parallel)
 
         async with parsed_body(http, body_type) as body:
             generation = self._new_generation(self._async_engine, http, body)

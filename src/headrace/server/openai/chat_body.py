@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import model_validator
 
 from headrace.server.chat import conversation, protocol
-from headrace.server.chat.conversation import Chat, Effort, Message, ToolMode, ToolSet
+from headrace.server.chat.conversation import Chat, Message, ToolMode, ToolSet
 from headrace.server.chat.protocol import ChatBody, Messages, Name, Nested, OutputFormat, Tools, shorthand
 from headrace.server.json_io import Items, Json, without_nulls
 from headrace.server.openai.completions import ChoiceBody
@@ -90,11 +90,9 @@ class ChatCompletionBody(ChatBody, ChoiceBody):
     tool_choice: Annotated[_ToolChoice, shorthand(lambda mode: {"mode": mode})] = _ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
     response_format: OutputFormat = OutputFormat()
-    reasoning_effort: Effort | None = None
     modalities: Items[Literal["text"]] = []
     logprobs: bool = False
     top_logprobs: protocol.TopCount = 0
-    continue_final_message: bool = False
 
     @property
     def num_top_logprobs(self) -> int | None:
@@ -102,11 +100,5 @@ class ChatCompletionBody(ChatBody, ChoiceBody):
 
     def chat(self) -> Chat:
         tools, choice = [tool.definition() for tool in self.tools], self.tool_choice
-        return Chat(
-            [message.message() for message in self.messages],
-            ToolSet(tools, choice.mode, choice.allowed, self.parallel_tool_calls),
-            self.response_format.reply_schema,
-            self.reasoning_effort,
-            continue_final=self.continue_final_message,
-            template_kwargs=self.chat_template_kwargs,
-        )
+        toolset = ToolSet(tools, choice.mode, choice.allowed, self.parallel_tool_calls)
+        return self._chat([message.message() for message in self.messages], toolset, self.response_format)

@@ -15,7 +15,7 @@ from headrace import limits
 from headrace.engine.request import Finished
 from headrace.errors import HeadraceError
 from headrace.server.chat import conversation, protocol
-from headrace.server.chat.conversation import Chat, Effort, Message, ToolMode, ToolSet
+from headrace.server.chat.conversation import Chat, Message, ToolMode, ToolSet
 from headrace.server.chat.protocol import Content, Messages, NameOrEmpty, Nested, Tools, shorthand
 from headrace.server.chat.writer import PartWriter, is_truncated, random_id
 from headrace.server.errors import error_details
@@ -125,10 +125,6 @@ class _Item(Nested):
         raise HeadraceError(f"input: an item of type {self.type!r} is not supported")
 
 
-class _Reasoning(Nested):
-    effort: Effort | None = None
-
-
 class _Text(Nested):
     format: protocol.OutputFormat = protocol.OutputFormat()
 
@@ -152,7 +148,6 @@ class ResponsesBody(protocol.ChatBody):
         type="mode", mode="auto"
     )
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
     text: _Text = _Text()
     include: Items[str] = []
     top_logprobs: protocol.TopCount = 0
@@ -179,12 +174,10 @@ class ResponsesBody(protocol.ChatBody):
     def chat(self) -> Chat:
         messages = filter(None, map(_Item.message, self.input))
         tools, choice = [tool.definition() for tool in self.tools_by_name.values()], self.tool_choice
-        return Chat(
+        return self._chat(
             conversation.merge_assistant_turns([Message("system", self.instructions), *messages]),
             ToolSet(tools, choice.mode, choice.allowed, self.parallel_tool_calls),
-            self.text.format.reply_schema,
-            self.reasoning.effort,
-            template_kwargs=self.chat_template_kwargs,
+            self.text.format,
         )
 
 
