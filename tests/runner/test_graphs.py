@@ -2,7 +2,6 @@ from contextlib import closing
 
 import pytest
 import torch
-from support.drafting import with_head
 from support.fake_gpu import FakeGpu
 from support.golden import golden
 from support.placement import (
@@ -16,7 +15,7 @@ from support.placement import (
 )
 
 import headrace
-from headrace.config import OffloadConfig, SpeculativeConfig
+from headrace.config import OffloadConfig
 from headrace.kernels.gpu.attention import prefix
 from headrace.runner import graphs
 from headrace.runner.batch import BatchEntry
@@ -183,17 +182,3 @@ def test_an_eager_pass_stays_only_so_far_ahead_of_the_gpu(gpu, monkeypatch):
         gpu.compute.stalled = True
         forward = Forward(engine, BatchEntry(engine.kv_cache.open(), [7]))
         assert [len(gpu.compute.pending) for _ in forward] == [1, 2, 2]
-
-
-def test_the_mtp_heads_graph_drafts_what_its_launches_do(gpu, tmp_path):
-    path, speculation = (
-        with_head("qwen35moe", tmp_path / "mtp.gguf"),
-        SpeculativeConfig.parse("draft-mtp", 3, None),
-    )
-    with load_with(path, gpu.backend, 9, CONTEXT, speculation=speculation) as engine:
-        run(engine, BatchEntry(sequence := engine.kv_cache.open(), random_ids(10, 0, 264)))
-        mtp, launches = engine._parts.proposer.mtp, gpu.launches
-        replayed = [mtp(token, 10, sequence.kv_start) for token in range(3)]
-        assert gpu.launches == launches and len(set(replayed)) == 3
-        mtp._graph = None
-        assert [mtp(token, 10, sequence.kv_start) for token in range(3)] == replayed

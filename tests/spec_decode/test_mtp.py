@@ -4,6 +4,9 @@ import re
 import shutil
 import time
 from collections import defaultdict
+from contextlib import closing
+from itertools import islice
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import httpx
@@ -11,13 +14,15 @@ import pytest
 import torch
 from support import llama_cpp
 from support.drafting import HEADED, with_head
+from support.fake_gpu import FakeGpu
 from support.gguf_edit import rewrite
 from support.golden import golden
 from support.logits import error, tolerance
-from support.placement import continue_from
+from support.placement import continue_from, let_the_device_fetch, load_with
 from support.serving import Client, ids, serving
 
 import headrace
+from headrace.config import OffloadConfig, SpeculativeConfig
 from headrace.kv_cache.host_state import HostState, restore_sequence, to_host_state
 from headrace.runner import batch
 
@@ -32,18 +37,23 @@ def headed(tmp_path_factory):
 
 def head_logits(engine, sequence, tokens):
     """After each of the tokens, which follow the sequence. A graph must give the same draft token."""
-    head, rows = engine._parts.proposer.mtp, []
+    head, rows = engine._parts.proposer.drafter, []
     compute = head._logits
 
-    def spy(ops):
-        rows.append((logits := compute(ops)).to("cpu", copy=True))
+    def spy(*arguments):
+        rows.append((logits := compute(*arguments)).to("cpu", copy=True))
         return logits
+
+    def first_draft(token, position):
+        longer = SimpleNamespace(tokens=range(position), kv_start=sequence.kv_start)
+        with closing(head.drafts(longer, token)) as drafts:
+            return next(drafts)
 
     for position, token in enumerate(tokens, len(sequence.tokens)):
         with patch.multiple(head, _logits=spy, _graph=None):
-            head(token, position, sequence.kv_start)
+            first_draft(token, position)
         probability, draft = rows[-1].softmax(0).max(0)
-        assert head(token, position, sequence.kv_start) == (draft, pytest.approx(probability.item(), 1e-5))
+        assert first_draft(token, position) == (draft, pytest.approx(probability.item(), 1e-5))
     return torch.stack(rows)
 
 
@@ -118,7 +128,7 @@ def test_it_follows_a_prompt_however_that_is_chunked(name, device, tmp_path, mon
     model = with_head(name, tmp_path / "a.gguf")
     last, whole = logits_after(model, [PROMPT], device)
     with headrace.load(model, device=device, context=256, spec_type="none") as engine:
-        assert engine._parts.proposer.mtp is None
+        assert engine._parts.proposer.drafter is None
         assert torch.equal(engine.session().prefill(PROMPT), last)
     monkeypatch.setattr(batch, "CHUNK_TOKENS", 16)
     _, chunked = logits_after(model, [PROMPT[:1], PROMPT[1:38], PROMPT[38:39], PROMPT[39:]], device)
@@ -139,6 +149,33 @@ def test_it_may_be_in_a_file_of_its_own(headed, tmp_path):
     assert torch.equal(logits_after(model, [PROMPT], mirrors=[mirror])[1], right)
 
 
+@pytest.mark.parametrize("source", ["fetched", "staged", "sent", "disk"])
+def test_its_experts_are_cached_like_a_layers(source, tmp_path, monkeypatch):
+    """On a simulated GPU, from a file of its own. Its graph is replayed wherever a step's is."""
+    gpu, model = FakeGpu(monkeypatch), shutil.copy(golden("qwen35moe").path, tmp_path / "model.gguf")
+    speculation = SpeculativeConfig.parse("draft-mtp", 1, with_head("qwen35moe", tmp_path / "h", alone=True))
+    (mirror := tmp_path / "mirror").mkdir()
+    shutil.copy(model, mirror)
+    offload = OffloadConfig(cpu_share=0, mirrors=(mirror,))
+    if source == "staged":
+        gpu.driver.allows = lambda memory: memory.flags.writeable
+
+    def drafts(share, ram=None):
+        with load_with(model, gpu.backend, share, 64, ram, offload, speculation=speculation) as engine:
+            if source == "sent":
+                let_the_device_fetch(engine, False)
+            session, cache = engine.session(), engine.runner.arena.cache
+            session.prefill(PROMPT[:30])  # in one pass, however little memory there is
+            misses, launches = cache.misses, gpu.launches
+            with closing(engine._parts.proposer.drafter.drafts(session._sequence, 7)) as tokens:
+                found = list(islice(tokens, 4))
+            return found, cache.misses > misses, gpu.launches > launches
+
+    right, missed, launched = drafts(20)
+    assert not missed and not launched
+    assert drafts(1.2, 0 if source == "disk" else None) == (right, True, source in ("sent", "disk"))
+
+
 def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, tmp_path):
     plain, other = golden("qwen35moe").path, golden("glm4moe").path
     broken = rewrite(headed, tmp_path / "broken.gguf", drop=["blk.3.nextn.hnorm.weight"])
@@ -154,7 +191,7 @@ def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, 
         with pytest.raises(headrace.HeadraceError, match=message):
             headrace.load(model, device="cpu", context=64, **options)
     with headrace.load(broken, device="cpu", context=64) as engine:
-        assert engine.drafts and engine._parts.proposer.mtp is None
+        assert engine.drafts and engine._parts.proposer.drafter is None
 
 
 def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):

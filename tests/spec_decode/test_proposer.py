@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 import torch
-from support.drafting import foretell, with_head
+from support.drafting import foretell, free_drafts, with_head
 from support.golden import NAMES, golden
 from support.placement import load_with, run
 from support.serving import RECURRENT, WINDOWED, Client, ids, serving, together, watch_passes
@@ -16,7 +16,6 @@ from headrace.engine.sampler import SamplingParams
 from headrace.layers.attention import kv_cache
 from headrace.planner import footprint
 from headrace.runner.batch import BatchEntry
-from headrace.spec_decode.policy import DraftPolicy
 
 PATTERNS = {
     "right": lambda position: False,
@@ -66,9 +65,9 @@ def test_a_reply_is_the_same_whatever_is_drafted(name, sampling, device):
             tokens, after, draft = reply(engine)
             assert tokens == history and torch.equal(after, logits)
             counts[pattern] = draft.verify_steps, draft.drafted, draft.accepted
-    # Of the 23 tokens that are decoded, two go in baseline steps, and the last step has nothing to draft.
-    assert counts["right"] == (3, 7 + 7 + 4, 18)
-    assert counts["wrong"] == (20, 14 * 7 + 6 + 5 + 4 + 3 + 2 + 1, 0)
+    # Of the 23 tokens that are decoded, the last has nothing to draft.
+    assert counts["right"] == (3, 7 + 7 + 6, 20)
+    assert counts["wrong"] == (22, 16 * 7 + 6 + 5 + 4 + 3 + 2 + 1, 0)
     assert 0 < counts["mixed"][2] < counts["mixed"][1]
 
 
@@ -130,7 +129,7 @@ def test_concurrent_requests_get_the_same_replies_in_fewer_steps(name, device):
 
 def test_mtp_and_ngram_proposers_draft_real_tokens(tmp_path, device, monkeypatch):
     """Draft tokens cost nothing here, so that timing cannot affect the result."""
-    monkeypatch.setattr(DraftPolicy, "tokens_in", lambda *_: 0)
+    free_drafts(monkeypatch)
     model, request = (
         with_head("qwen35", tmp_path / "a.gguf"),
         Request(ids(9, 5), 24, SamplingParams(5, seed=1), grammar="start: /[ab]{99}/"),
@@ -150,7 +149,7 @@ def test_drafting_takes_memory_only_where_that_is_cheap_or_asked_for(tmp_path):
 
     def drafts(share, kind):
         with load_with(model, "cpu", share, 64, speculation=SpeculativeConfig.parse(kind, 7, None)) as engine:
-            return engine._parts.proposer.max_step_tokens, bool(engine._parts.proposer.mtp)
+            return engine._parts.proposer.max_step_tokens, bool(engine._parts.proposer.drafter)
 
     assert drafts(0, "auto") == (2, False)  # what the recurrent states allow as they are
     assert drafts(20, "auto") == (8, True)

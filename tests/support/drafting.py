@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from headrace.spec_decode.policy import DraftPolicy
 from support.gguf_edit import keys_of, planned, rewrite, values_of
 from support.golden import golden
 
@@ -33,6 +34,13 @@ def with_head(name, out, *, plain_norms=False, alone=False):
     trunk = [tensor for tensor in values if alone and tensor.startswith("blk.")]
     changes = {f"{architecture}.{key}": value for key, value in changes.items()}
     return rewrite(model, out, changes, [planned(*tensor) for tensor in tensors.items()], trunk)
+
+
+def free_drafts(monkeypatch):
+    """Draft tokens cost nothing, so that timing cannot affect which are verified."""
+    monkeypatch.setattr(DraftPolicy, "tokens_in", lambda *_: 0)
+    monkeypatch.setattr(DraftPolicy, "gains", lambda _, rates: list(range(1 + len(rates))))
+    monkeypatch.setattr(DraftPolicy, "is_plain", False)
 
 
 def foretell(engine, histories, wrong=lambda position: False):

@@ -33,6 +33,7 @@ from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.warmup import capture_graphs, compile_kernels
 from headrace.sizes import format_rate, format_size
+from headrace.spec_decode.mtp import MtpDrafter
 from headrace.spec_decode.proposer import Proposer
 from headrace.text.tokenizer import Tokenizer
 
@@ -77,14 +78,17 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
             plan.context, {key: own for key, own in arena.places.arrays.items() if isinstance(key, State)}
         )
         _warm_up(runner, kv_cache, progress)
-        engine = Engine(runner, kv_cache, Proposer(runner), tokenizer, threads, ram.left_after(ram_used))
+        drafter = MtpDrafter(runner, model.mtp_head) if model.mtp_head else None
+        proposer = Proposer(config.model.speculation, plan.footprint.draft_tokens, drafter)
+        arena.cache.hits = arena.cache.misses = arena.cache.bytes_moved = 0
+        engine = Engine(runner, kv_cache, proposer, tokenizer, threads, ram.left_after(ram_used))
         on_failure.pop_all()
     return engine
 
 
 def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) -> None:
     """Kernels compile while other threads fill RAM."""
-    streamer, cache, graphs = runner.streamer, runner.arena.cache, runner.graphs
+    streamer, graphs = runner.streamer, runner.graphs
     streamer.start_loading()
     runner.arena.load_weights(streamer.transfers)
     if runner.backend.device.type == "cuda":
@@ -94,7 +98,6 @@ def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) 
         runner.workers.add_stager(streamer.fetch.stager)
     if isinstance(graphs, CudaGraphs):
         capture_graphs(runner, graphs, kv_cache, progress)
-    cache.hits = cache.misses = cache.bytes_moved = 0
     runner.workers.calibrate()
 
 

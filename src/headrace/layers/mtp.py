@@ -5,7 +5,6 @@ in KV entries, so it is rewound, copied and saved with them. While drafting it w
 the sequence, with its own hidden states in place of the model's.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -19,13 +18,12 @@ from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import Routing
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
-from headrace.layers.weights import Weight
 
 NormFn = Callable[[Ops, Tensor], Tensor]
 
 
 class MtpHead:
-    """A `Layer` whose input is token embeddings. Its experts stay on the GPU.
+    """A `Layer` whose input is token embeddings.
 
     It shares the model's embeddings and output matrix, even where the file holds a copy for it.
     """
@@ -40,9 +38,6 @@ class MtpHead:
         has_norm = loader.has("nextn.shared_head_norm.weight")
         self._norm = Norm.load(loader, "nextn.shared_head_norm", width) if has_norm else model_norm
         self.experts = layer.experts
-        tensors = {weight.tensor.name: weight.tensor for weight in layer.experts.matrices}
-        self.expert_weights = {name: Weight(t, math.prod(t.shape[:-1])) for name, t in tensors.items()}
-        loader.matrices += self.expert_weights.values()
 
     def attach(self, layers: Sequence[Layer]) -> list[Layer]:
         """Wraps the model's first and last layers, so that every forward pass fills the head's KV cache."""

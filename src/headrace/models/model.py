@@ -45,7 +45,9 @@ class Model:
         if mtp_layer and (file := loader.mtp_file) and (view := loader.mtp_layer(file)):
             self.mtp_head = MtpHead(view, mtp_layer(view), self._norm, self._head)
             self.layers = self.mtp_head.attach(layers)
-        self.expert_width = max(layer.experts.width for layer in self.layers)  # of the widest expert output
+        # Of each layer, and then of the head, which is cached like one more.
+        self.experts = [layer.experts for layer in (*layers, self.mtp_head) if layer]
+        self.expert_width = max(experts.width for experts in self.experts)  # of the widest expert output
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
         """Writes the first hidden states. `rows` has the tokens' rows of `embeddings`, then of `ngrams`."""

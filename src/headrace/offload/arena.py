@@ -72,7 +72,7 @@ class Arena:
             size = format_size(plan.arena_bytes)
             raise BudgetError(f"{device} has no {size} free; lower --vram, --ram or -c") from error
         self.plan, cache_start = plan, plan.arena_bytes - plan.pool_bytes
-        layouts = [ExpertLayout(layer.experts) for layer in model.layers]
+        layouts = [ExpertLayout(experts) for experts in model.experts]
         self.cache = ExpertCache(
             plan.footprint.moe_specs, layouts, range(cache_start, plan.arena_bytes), device
         )

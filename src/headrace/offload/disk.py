@@ -84,9 +84,12 @@ class Drives:
         self.files = [file for drive in self._drives for file in drive.files.values()]
 
     def add(self, paths: Set[Path]) -> None:
-        """Opens files that are read only while loading, and so need no mirrors."""
+        """Opens files that have no mirrors, like an MTP head's. Every drive reads the original."""
         added = {path: File(path, self._closing) for path in paths - self._originals.keys()}
         self._originals = self._originals | added
+        self.files += added.values()
+        for drive in self._drives:
+            drive.files = {**drive.files, **added}
 
     @property
     def bytes_read(self) -> dict[str, int]:

@@ -93,7 +93,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
     size = {"token": 0, "sequence": 0}
     for state in loader.states:
         size[state.per] += state.nbytes
-    moe_specs = tuple(moe_spec_of(layer.experts, backend) for layer in model.layers)
+    moe_specs = tuple(moe_spec_of(experts, backend) for experts in model.experts)
     width = model.expert_width
     residual, inputs, output = 4 * math.prod(model.hidden_shape), backend.dtype.itemsize * width, 4 * width
     routing = 8 * max(spec.top_k for spec in moe_specs)

@@ -11,8 +11,9 @@ from headrace.errors import HeadraceError
 from headrace.kernels.backend import Backend
 from headrace.models.model import Model
 from headrace.offload.activations import HostActivations
-from headrace.offload.arena import Arena
+from headrace.offload.arena import Arena, Workspace
 from headrace.offload.cpu_workers import CpuWorkers
+from headrace.offload.sources import WeightSource
 from headrace.offload.streamer import WeightStreamer
 from headrace.planner.execution import Capabilities, ExecutionPlan, plan_execution
 from headrace.planner.memory import SHORT_PASS
@@ -91,12 +92,7 @@ class ModelRunner:
         plan = self.plan(entries, interleaved=read_only_cache or bool(outer))
         if outer and not plan.workspace.tokens <= SHORT_PASS < outer.plan.workspace.tokens:
             raise RuntimeError("another pass is under way")
-        with (
-            self.backend.forward_scope(plan.workspace.tokens),
-            self.workers.serving(plan),
-            self.arena.workspace(plan.workspace) as workspace,
-            self.streamer.open(plan, workspace, outer.weights if outer else None) as weights,
-        ):
+        with self.resources(plan, outer.weights if outer else None) as (workspace, weights):
             executor = self.workers.experts if plan.cpu_experts else None
             backend = self.graphs.backend_for(plan)
             parts = workspace.scratch, weights, executor, self._inputs, self._activations
@@ -106,6 +102,19 @@ class ModelRunner:
                     yield forward
                 finally:
                     self._active.remove(forward)
+
+    @contextmanager
+    def resources(
+        self, plan: ExecutionPlan, outer: WeightSource | None = None
+    ) -> Iterator[tuple[Workspace, WeightSource]]:
+        """The threads, workspace and weights of a pass, or of an MTP head's call."""
+        with (
+            self.backend.forward_scope(plan.workspace.tokens),
+            self.workers.serving(plan),
+            self.arena.workspace(plan.workspace) as workspace,
+            self.streamer.open(plan, workspace, outer) as weights,
+        ):
+            yield workspace, weights
 
     def close(self) -> None:
         self.workers.close()

@@ -14,7 +14,7 @@ class DraftState:
     verify_steps: int = 0  # decode steps that had any draft tokens
     is_new: bool = True  # it has had no decode step
     ngram: NgramProposer | None = None
-    unscored: list[tuple[int, int, int]] = field(default_factory=list)  # MTP drafts: position, token, bucket
+    unscored: list[tuple[int, int, int]] = field(default_factory=list)  # drafted: position, token, bucket
 
     @staticmethod
     def for_request(prompt_length: int, max_tokens: int | None) -> "DraftState":

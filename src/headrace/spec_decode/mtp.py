@@ -1,27 +1,34 @@
 """Drafts a token with a multi-token prediction head: one pass through its one layer."""
 
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import ExpertMatrices, Matrix, SequenceSlice, SliceTable
+from headrace.kernels.operands import Matrix, SequenceSlice, SliceTable
+from headrace.kv_cache.manager import Sequence
 from headrace.layers.moe import Routing
 from headrace.layers.mtp import MtpHead
 from headrace.layers.ops import Batch, Ops
-from headrace.offload.sources import ResidentWeights
-from headrace.planner.footprint import moe_spec_of
+from headrace.offload.arena import Workspace
+from headrace.offload.sources import WeightSource
+from headrace.planner.execution import ExecutionPlan, GraphMode
+from headrace.runner.batch import BatchEntry
 from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.moe import run_experts
 
 
-class MtpProposer:
-    """It works in the short passes' workspace, between passes."""
+class MtpDrafter:
+    """It works between passes, and gets its workspace and its experts as a decode step does."""
 
     def __init__(self, runner: ModelRunner, head: MtpHead) -> None:
-        self._runner, self._head, self._plan = runner, head, runner.memory_plan.workspace_for(1)
-        self._spec, matrices = moe_spec_of(head.experts, runner.backend), _resident_matrices(runner, head)
-        self._weights = ResidentWeights([self._spec], self._plan, lambda layer, experts: matrices)
+        self._runner, self._head, self._step = runner, head, [BatchEntry(Sequence(), [0])]
         self._table, device = runner.model.embeddings[0], runner.backend.device
         # The token's id, position and KV index, its slice, and its embedding: all that changes between calls.
         sizes = [32, 32, self._table.layout.row_bytes]
@@ -32,51 +39,56 @@ class MtpProposer:
         self._best = torch.zeros(2, device=device)
         self._graph: torch.cuda.CUDAGraph | None = None
         if isinstance(runner.graphs, CudaGraphs):
-            self(0, 0, 0)  # to compile its kernels, while no sequence has KV entries
-            self._graph = runner.graphs.capture_call(self._launch)
+            with closing(self.drafts(Sequence(), 0)) as drafts:
+                next(drafts)  # to compile its kernels, while no sequence has KV entries
+            if (plan := self._plan()).graph is GraphMode.FULL:
+                with runner.resources(plan) as resources:
+                    self._graph = runner.graphs.capture_call(partial(self._launch, plan, *resources))
 
-    def __call__(self, token: int, position: int, kv_start: int) -> tuple[int, float]:
-        """What is likeliest to follow the token, and its probability. The KV entry before must be written."""
+    def drafts(self, sequence: Sequence, token: int) -> Generator[tuple[int, float], None, None]:
+        runner, plan = self._runner, self._plan()
+        runner.backend.activate()
+        runner.streamer.check_files(idle=True)
+        with runner.resources(plan) as (workspace, weights):
+            for position in count(len(sequence.tokens)):
+                self._send(token, position, sequence.kv_start)
+                if self._graph and plan.graph is GraphMode.FULL:
+                    self._graph.replay()
+                else:
+                    self._launch(plan, workspace, weights)
+                best, probability = self._best.tolist()
+                yield (token := int(best)), probability
+
+    def _send(self, token: int, position: int, kv_start: int) -> None:
         place, own_slice, embedding = self._on_host
         place.view(np.int64)[:3] = token, position, kv_start + position
         own_slice.view(np.int32)[: len(SequenceSlice._fields)] = SequenceSlice(0, 1, kv_start, position, 0, 0)
         self._runner.streamer.transfers.drives.rows(self._table.tensor, np.array([token]), embedding[None])
-        self._runner.backend.activate()
         self._received.copy_(self._sent, non_blocking=True)
-        if self._graph:
-            self._graph.replay()
-        else:
-            self._launch()
-        draft, probability = self._best.tolist()
-        return int(draft), probability
 
-    def _logits(self, ops: Ops) -> Tensor:
+    def _plan(self) -> ExecutionPlan:
+        """One token of one layer misses too few experts to be worth waking the CPU's threads for."""
+        return replace(self._runner.plan(self._step), cpu_experts=False)
+
+    def _logits(self, ops: Ops, plan: ExecutionPlan, weights: WeightSource) -> Tensor:
         model, head, alloc = self._runner.model, self._head, ops.scratch.alloc
         place, own_slice, embedding = self._on_device
         table = SliceTable(own_slice.view(torch.int32)[None, : len(SequenceSlice._fields)], 1)
         ids, positions, indices = place.view(torch.int64)[:3, None]
         batch, x = Batch(ids, positions, indices, table, table), alloc(torch.float32, 1, *model.hidden_shape)
         routing, out = Routing.empty(ops, 1, head.experts), alloc(torch.float32, 1, head.experts.width)
+        layer, spec = len(model.layers), self._runner.memory_plan.footprint.moe_specs[-1]
+        weights.prefetch([layer])
         model.embed(ops, [Matrix(self._table.layout._replace(rows=1), embedding)], x)
         head.mix(ops, x, batch)
         head.route(ops, x, batch, routing)
-        run_experts(ops, self._plan, self._weights, 0, self._spec, head.experts, routing, out)
+        run_experts(ops, plan.workspace, weights, layer, spec, head.experts, routing, out)
         head.finish(ops, x, batch, out)
         return head.logits(ops, x)[0]
 
-    def _launch(self) -> None:
-        arena = self._runner.arena
-        with arena.workspace(self._plan) as workspace:
-            logits = self._logits(Ops(self._runner.backend, arena.places, workspace.scratch, None))
+    def _launch(self, plan: ExecutionPlan, workspace: Workspace, weights: WeightSource) -> None:
+        ops = Ops(self._runner.backend, self._runner.arena.places, workspace.scratch, None)
+        with workspace.scratch.scope():
+            logits = self._logits(ops, plan, weights)
             peak, draft = logits.max(0)
             self._best[0], self._best[1] = draft, 1 / logits.sub_(peak).exp_().sum()
-
-
-def _resident_matrices(runner: ModelRunner, head: MtpHead) -> list[ExpertMatrices]:
-    arena, count, matrices = runner.arena, head.experts.count, []
-    for weight in head.experts.matrices:
-        data = arena.places.matrices[head.expert_weights[weight.tensor.name]].data
-        first = arena.address(data) + weight.first_row * weight.layout.row_bytes
-        addresses = first + len(data) // count * torch.arange(count, device=data.device)
-        matrices.append(ExpertMatrices(weight.layout, arena.memory, addresses))
-    return matrices

@@ -1,18 +1,28 @@
 """Chooses the draft length from measured acceptance rates and step times.
 
 With every expert on the GPU, a draft token adds little to a step. With few, it costs nearly a whole step.
+Times are in plain steps, those without draft tokens, unless they are called seconds.
 """
 
-from collections import deque
+import math
 from collections.abc import Sequence
-from statistics import median_low
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from headrace.config import MAX_DRAFT_TOKENS
 
 RATE_WINDOW = 64  # draft tokens, over which the counts decay
 PRIOR_WEIGHT = 2
-MIN_BASELINES, MAX_BASELINES = 2, 5  # times of steps without drafts, which the others are compared with
-BASELINE_INTERVAL = 64  # the most steps between two of those
-INITIAL_COST = 0.4  # of a draft token as a share of a baseline step, until one has been timed
-COST_DECAY = 0.999  # for each draft that is turned down, so that one slow step cannot end drafting for good
+FIRST_COST, LATER_COST = 0.5, 0.25  # of draft tokens, until timed; low, since only what is tried gets timed
+COST_WINDOW = 32  # comparisons of two steps, over which the costs are averaged
+MAX_SURPRISE = 0.8  # in a step's log time; more is a stall, which says nothing about drafts
+MIN_INCREMENT = 0.01  # of the log time, from one more draft token
+STEP_WINDOW = 16  # steps, over which the throughput and the seconds of a plain step are averaged
+MIN_STREAK = 2  # steps with drafts, between two plain ones
+PLAIN_TRIAL_SHARE = 0.01  # of the throughput, that those may cost
+MAX_TRIAL_INTERVAL = 48  # steps; trials are closer together at first
+TRIAL_DISCOUNT = 0.75
+CAUTION = 2  # standard errors of its time, by which a step with drafts must beat a plain one
 
 
 class AcceptanceRates:
@@ -27,62 +37,127 @@ class AcceptanceRates:
         return correct / (self._total[bucket] + PRIOR_WEIGHT)
 
     def record(self, bucket: int, correct: bool) -> None:
-        self._total = [count - count / RATE_WINDOW for count in self._total]
-        self._correct = [count - count / RATE_WINDOW for count in self._correct]
+        self.forget(1 / RATE_WINDOW)
         self._total[bucket] += 1
         self._correct[bucket] += correct
 
-    def expected_gain(self, probability: float = 1.0, cost: float = 0.0) -> float:
-        """The expected net gain, in tokens, from a draft token whose bucket is not yet known.
+    def forget(self, share: float) -> None:
+        self._total = [count - count * share for count in self._total]
+        self._correct = [count - count * share for count in self._correct]
 
-        The drafts before it are accepted with `probability`, and it is verified only if it exceeds `cost`.
-        """
-        weights = [count + PRIOR_WEIGHT for count in self._total]
-        gains = (weight * max(0, probability * self[bucket] - cost) for bucket, weight in enumerate(weights))
-        return sum(gains) / sum(weights)
+    def distribution(self) -> list[tuple[float, float]]:
+        """For each bucket in use, the chance that the next draft token falls in it, and its rate."""
+        counts = {bucket: count for bucket, count in enumerate(self._total) if count > 1 / 2}
+        counts = counts or dict.fromkeys(range(len(self._total)), 1.0)
+        total = sum(counts.values())
+        return [(count / total, self[bucket]) for bucket, count in counts.items()]
+
+
+class TimedStep(NamedTuple):
+    drafts: int
+    seconds: float
+
+
+class StepCosts:
+    """How long a step takes with each number of draft tokens.
+
+    Only consecutive steps are compared. A plain step's time drifts too much to be a baseline: it grows with
+    the context, and may double after a prefill that has borrowed the expert cache.
+    """
+
+    def __init__(self, sequences: int) -> None:
+        later = (1 + FIRST_COST / sequences + LATER_COST * drafts for drafts in range(MAX_DRAFT_TOKENS))
+        self.times = [1.0, *later]
+        self._increments = [math.log(longer / shorter) for shorter, longer in pairwise(self.times)]
+        self._comparisons = [0] * MAX_DRAFT_TOKENS  # that each increment has been part of
+        self._noise = 0.0  # the mean size of a comparison's surprise
+
+    @property
+    def error(self) -> float:
+        """Roughly the standard error of a time."""
+        return self._noise / math.sqrt(1 + self._comparisons[0])
+
+    def compare(self, *steps: TimedStep) -> None:
+        (fewer, shorter), (more, longer) = sorted(steps)
+        surprise = math.log(longer / shorter * self.times[fewer] / self.times[more])
+        surprise = max(-MAX_SURPRISE, min(surprise, MAX_SURPRISE))
+        for index in range(fewer, more):
+            self._comparisons[index] = count = min(self._comparisons[index] + 1, COST_WINDOW)
+            change = surprise / (more - fewer) / (count + 1)
+            self._increments[index] = max(MIN_INCREMENT, self._increments[index] + change)
+        self._noise += (abs(surprise) - self._noise) / max(1, self._comparisons[0])
+        self.times = [math.exp(log) for log in accumulate(self._increments, initial=0.0)]
 
 
 class DraftPolicy:
-    """Adds draft tokens to a decode step for as long as they raise its expected tokens per second."""
+    """For steps of one number of sequences: verifies the draft tokens that are worth more than their time.
 
-    def __init__(self) -> None:
-        self._baselines: deque[float] = deque(maxlen=MAX_BASELINES)
-        self._sequences = self._since_baseline = 0
-        self._draft_seconds = 0.0
-        self._tokens = self._seconds = 0.0  # expected of the step that is being built
+    Time is priced in tokens, at the recent throughput. Costs are learned from steps that differ, so now and
+    then a step has its draft tokens at a discount, or is made plain: often, if drafts seem to gain little.
+    """
 
-    def begin_step(self, sequences: int, batch_changed: bool) -> bool:
-        """False if the step must have no drafts, so that it can be timed as a baseline."""
-        if batch_changed or sequences != self._sequences:
-            self._baselines.clear()
-        self._sequences = sequences
-        if len(self._baselines) < MIN_BASELINES or self._since_baseline >= BASELINE_INTERVAL:
-            return False
-        self._tokens, self._seconds = sequences, median_low(self._baselines)
-        self._draft_seconds = self._draft_seconds or INITIAL_COST * self._seconds / sequences
-        return True
+    def __init__(self, sequences: int) -> None:
+        self._sequences, self._costs = sequences, StepCosts(sequences)
+        self._throughput = float(sequences)  # expected tokens in the time of a plain step
+        self._plain_seconds = math.inf
+        self._previous: TimedStep | None = None
+        self._tried = {0}  # numbers of draft tokens; the first step with each may compile kernels
+        self._steps = self._streak = 0  # in all, and with drafts in a row
+        self._drafts, self._accepted, self._discount = 0, 0.0, 1.0  # of the step that is being built
+
+    def begin_step(self) -> None:
+        self._drafts, self._accepted, self._discount = 0, 0.0, 1.0
+        self._steps += 1
+        gain = self._throughput / self._sequences - 1
+        interval = min(MIN_STREAK + math.isqrt(self._steps), MAX_TRIAL_INTERVAL)
+        if self._streak >= min(MIN_STREAK + gain / PLAIN_TRIAL_SHARE, interval):
+            self._discount = math.inf
+        elif self._steps % interval == 0:
+            self._discount = TRIAL_DISCOUNT
 
     @property
-    def draft_cost(self) -> float:
-        """The cost of verifying one more draft token, in tokens."""
-        return self.tokens_in(self._draft_seconds)
+    def is_plain(self) -> bool:
+        return self._discount == math.inf
 
     def tokens_in(self, seconds: float) -> float:
-        return seconds * self._tokens / self._seconds
+        return seconds / self._plain_seconds * self._throughput
 
-    def try_add(self, probability: float) -> bool:
-        """Adds a draft token that is accepted with `probability`, if that exceeds its cost."""
-        if probability <= self.draft_cost:
-            self._draft_seconds *= COST_DECAY
-            return False
-        self._tokens, self._seconds = self._tokens + probability, self._seconds + self._draft_seconds
-        return True
+    def gains(self, rates: Sequence[float]) -> list[float]:
+        """The net tokens expected from verifying none of a draft, its first token, its first two, and so on.
 
-    def end_step(self, num_drafts: int, seconds: float) -> None:
-        self._since_baseline = self._since_baseline + 1 if num_drafts else 0
-        if num_drafts:
-            baseline = median_low(self._baselines)
-            each = min(max(0, seconds - baseline) / num_drafts, baseline)
-            self._draft_seconds += (each - self._draft_seconds) / 4
-        else:
-            self._baselines.append(seconds)
+        Each of `rates` is a token's chance of acceptance, if those before it are accepted.
+        """
+        before, *times = self._costs.times[self._drafts :]
+        doubt = 0 if self._drafts or self._discount < 1 else CAUTION * self._costs.error * times[0]
+        gains, probability, accepted = [0.0], 1.0, 0.0
+        for rate, time in zip(rates, times, strict=False):
+            probability *= rate
+            accepted += probability
+            extra = self._discount * (time - before)
+            gains.append(accepted - max(self._throughput * extra, self._sequences * (extra + doubt)))
+        return gains
+
+    def take(self, rates: Sequence[float]) -> int:
+        """Adds the best number of a draft's tokens to the step, and returns it."""
+        gains = self.gains(rates)
+        count = gains.index(max(gains))
+        self._drafts += count
+        self._accepted += sum(math.prod(rates[:length]) for length in range(1, count + 1))
+        return count
+
+    def end_step(self, step: TimedStep, drafting_seconds: float, *, typical: bool) -> None:
+        """A step is not `typical` if it follows a prefill, or moves KV entries."""
+        self._streak = self._streak + 1 if step.drafts else 0
+        if not (typical and step.drafts in self._tried):
+            self._tried.add(step.drafts)
+            self._previous = None
+            return
+        if self._previous and self._previous.drafts != step.drafts:
+            self._costs.compare(self._previous, step)
+        self._previous, time = step, self._costs.times[step.drafts]
+        plain = step.seconds / time
+        before = min(self._plain_seconds, 2 * plain)  # so that a stall is soon forgotten
+        self._plain_seconds = before + (plain - before) / STEP_WINDOW
+        time += min(drafting_seconds / self._plain_seconds, time)
+        surplus = self._sequences + self._accepted - self._throughput * time
+        self._throughput = max(self._sequences, self._throughput + surplus / STEP_WINDOW)

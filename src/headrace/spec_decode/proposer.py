@@ -1,101 +1,73 @@
 """Adds draft tokens to decode steps. A draft never changes the output: it must equal the sampled token."""
 
-import math
 import time
-from bisect import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 
-from headrace.kv_cache.manager import Sequence
+from headrace.config import SpeculativeConfig
 from headrace.runner.batch import BatchEntry
-from headrace.runner.model_runner import ModelRunner
 from headrace.spec_decode.draft_state import DraftState
-from headrace.spec_decode.mtp import MtpProposer
+from headrace.spec_decode.drafter import Draft, Drafter, MeteredDrafter
 from headrace.spec_decode.ngram import NGRAM_PRIORS, NgramProposer
-from headrace.spec_decode.policy import AcceptanceRates, DraftPolicy
-
-MTP_BUCKET_EDGES = (0.3, 0.6, 0.8, 0.95)  # of the probability that the head gives its draft token
-MTP_PRIORS = (0.2, 0.45, 0.7, 0.85, 0.95)
-MTP_RETRY_STEPS = 32  # after which a head that has not been worth its time is tried again
+from headrace.spec_decode.policy import AcceptanceRates, DraftPolicy, TimedStep
 
 
 class Proposer:
-    """Chooses between n-gram and MTP drafts. All requests share its timings and acceptance rates."""
+    """Chooses between n-gram drafts and the `drafter`'s. All requests share its timings and rates."""
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._config = runner.model.loader.options.speculation
-        self.max_step_tokens = runner.memory_plan.footprint.draft_tokens
-        self.mtp = MtpProposer(runner, runner.model.mtp_head) if runner.model.mtp_head else None
-        self._policy = DraftPolicy()
-        self._ngram_rates, self._mtp_rates = AcceptanceRates(NGRAM_PRIORS), AcceptanceRates(MTP_PRIORS)
-        self._mtp_seconds, self._mtp_idle_steps = math.inf, MTP_RETRY_STEPS
-        self._num_drafts, self._step_start = 0, 0.0
+    def __init__(self, config: SpeculativeConfig, max_step_tokens: int, drafter: Drafter | None) -> None:
+        self._config, self.max_step_tokens, self.drafter = config, max_step_tokens, drafter
+        self._metered = MeteredDrafter(drafter) if drafter else None
+        self._ngram_rates = AcceptanceRates(NGRAM_PRIORS)
+        self._policy_for = cache(DraftPolicy)  # by the number of sequences
+        # Of the step under way.
+        self._policy, self._num_drafts, self._typical = self._policy_for(1), 0, False
+        self._began = self._proposed = 0.0
 
     def propose(self, step: Mapping[DraftState, BatchEntry]) -> list[BatchEntry]:
         """Returns a decode step's entries with draft tokens appended. Call `end_step` after the pass."""
         entries, budget = list(step.values()), self.max_step_tokens - len(step)
         fits = all(entry.positions.stop <= entry.sequence.capacity for entry in entries)  # nothing will move
-        if budget > 0 and self._policy.begin_step(len(step), any(draft.is_new for draft in step)) and fits:
-            for index, (draft, entry) in enumerate(step.items()):
-                share = -(-budget // (len(step) - index))
-                room = min(draft.max_length, entry.sequence.capacity) - entry.positions.stop
-                limit = int(max(0, min(share, self._config.max_drafts, room)))
-                if drafts := self._draft_tokens(draft, entry, limit):
-                    tokens, count = entry.tokens + drafts, len(drafts)
-                    entries[index] = replace(entry, tokens=tokens, outputs=len(tokens), num_drafts=count)
-                    draft.verify_steps, draft.drafted = draft.verify_steps + 1, draft.drafted + count
-                    budget -= count
-        for draft in step:
-            draft.is_new = False
-        self._num_drafts, self._step_start = self.max_step_tokens - len(step) - budget, time.perf_counter()
+        policy, self._began = self._policy_for(len(step)), time.perf_counter()
+        self._typical = fits and policy is self._policy and not any(state.is_new for state in step)
+        self._policy, self._num_drafts = policy, 0
+        policy.begin_step()
+        for index, (state, entry) in enumerate(step.items()):
+            share = -(-(budget - self._num_drafts) // (len(step) - index))
+            room = min(state.max_length, entry.sequence.capacity) - entry.positions.stop
+            limit, state.is_new = int(min(share, self._config.max_drafts, room)), False
+            if fits and limit > 0 and (drafts := self._draft_tokens(state, entry, limit)):
+                tokens, count = entry.tokens + drafts, len(drafts)
+                entries[index] = replace(entry, tokens=tokens, outputs=len(tokens), num_drafts=count)
+                state.verify_steps, state.drafted = state.verify_steps + 1, state.drafted + count
+                self._num_drafts += count
+        self._proposed = time.perf_counter()
         return entries
 
     def end_step(self) -> None:
-        self._policy.end_step(self._num_drafts, time.perf_counter() - self._step_start)
+        step = TimedStep(self._num_drafts, time.perf_counter() - self._proposed)
+        self._policy.end_step(step, self._proposed - self._began, typical=self._typical)
+        if self._metered:
+            self._metered.add_step(step.seconds)
 
-    def _draft_tokens(self, draft: DraftState, entry: BatchEntry, limit: int) -> list[int]:
-        tokens, probability = [], 1.0
-        for token, rate in islice(self._candidates(draft, entry.sequence, entry.tokens[0]), limit):
-            if not self._policy.try_add(probability := probability * rate):
-                break
-            tokens.append(token)
-        return tokens
+    def _draft_tokens(self, state: DraftState, entry: BatchEntry, limit: int) -> list[int]:
+        """The drafter runs only if it is expected to gain more than the n-gram draft, which is free."""
+        policy = self._policy
+        if policy.is_plain:
+            return []
+        drafts = [self._ngram_draft(state, entry, limit)]
+        if self._metered:
+            rival = max(policy.gains(drafts[0].rates))
+            drafts.append(self._metered.draft(state, entry.sequence, entry.tokens[0], limit, policy, rival))
+        best = max(drafts, key=lambda draft: max(policy.gains(draft.rates)))
+        return best.tokens[: policy.take(best.rates)]
 
-    def _candidates(self, draft: DraftState, sequence: Sequence, last: int) -> Iterator[tuple[int, float]]:
-        """Tokens and their acceptance rates, from the proposer whose first is likelier to be accepted."""
-        self._score_mtp(draft, sequence.tokens, last)
-        if self._config.ngram:
-            draft.ngram = draft.ngram or NgramProposer(self._ngram_rates)
-            draft.ngram.update(sequence.tokens, last)
-            first = next(draft.ngram.drafts(), None)
-            if first and (not self.mtp or first[1] >= self._mtp_rates.expected_gain()):
-                return draft.ngram.drafts()
-        return self._mtp_drafts(draft, sequence, last)
-
-    def _mtp_drafts(self, draft: DraftState, sequence: Sequence, token: int) -> Iterator[tuple[int, float]]:
-        position, probability = len(sequence.tokens), 1.0
-        self._mtp_idle_steps += 1
-        while self.mtp and (self._mtp_idle_steps > MTP_RETRY_STEPS or self._mtp_is_worthwhile(probability)):
-            start = time.perf_counter()
-            token, confidence = self.mtp(token, position, sequence.kv_start)
-            self._mtp_seconds = min(time.perf_counter() - start, 1.1 * self._mtp_seconds)
-            position, bucket, self._mtp_idle_steps = position + 1, bisect(MTP_BUCKET_EDGES, confidence), 0
-            draft.unscored.append((position, token, bucket))
-            probability *= self._mtp_rates[bucket]
-            yield token, self._mtp_rates[bucket]
-
-    def _mtp_is_worthwhile(self, probability: float) -> bool:
-        gain = self._mtp_rates.expected_gain(probability, self._policy.draft_cost)
-        return gain > self._policy.tokens_in(self._mtp_seconds)
-
-    def _score_mtp(self, draft: DraftState, tokens: list[int], last: int) -> None:
-        """Records whether the head's last drafts matched the output, up to the first that did not."""
-        for position, token, bucket in draft.unscored:
-            if position > len(tokens):
-                break
-            correct = token == (tokens[position] if position < len(tokens) else last)
-            self._mtp_rates.record(bucket, correct)
-            if not correct:
-                break
-        draft.unscored.clear()
+    def _ngram_draft(self, state: DraftState, entry: BatchEntry, limit: int) -> Draft:
+        if not self._config.ngram:
+            return Draft([], [])
+        state.ngram = state.ngram or NgramProposer(self._ngram_rates)
+        state.ngram.update(entry.sequence.tokens, entry.tokens[0])
+        found = list(islice(state.ngram.drafts(), limit))
+        return Draft([token for token, _ in found], [rate for _, rate in found])
