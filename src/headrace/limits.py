@@ -20,6 +20,7 @@ JSON_LEVELS_PER_VALUE = 16  # a template may indent JSON, so a value counts once
 TOKENS = 2**20  # that are only counted or converted; the context, if that is more
 TEXT_CHARACTERS = 2**24  # of text that grows from a body: by a template, tool references or detokenizing
 PROMPT_STRINGS = 16_384
+INFILL_FILES = 1024
 RUN_CHARACTERS = 1_000_000  # that a tokenizer must take as one word
 TEMPLATE_STEPS = 20_000_000  # some templates scan the conversation again for each message
 
@@ -32,6 +33,8 @@ METADATA_ENTRIES = 1024
 TOOL_SCHEMA_STEPS = 500_000  # `$ref`, `anyOf`, `enum` and `type` multiply each other
 
 # Replies
+CHOICES = 64  # in one response: its prompts times `n`
+LOGIT_BIAS_CHARACTERS = 2**16
 STOP_STRINGS = 256
 STOP_CHARACTERS = 4096
 RESPONSE_FIELDS = 256

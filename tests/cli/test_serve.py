@@ -11,9 +11,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from server.scripted import PATIENCE, wait_until
 from support import llama_cpp
+from support.gguf_edit import rewrite
 from support.serving import Client, serving
 
+from headrace.cli.replies import ReplyOptions
+from headrace.cli.sampling import SamplingOptions
 from headrace.cli.serve import _cache_size
+from headrace.errors import HeadraceError
 
 REQUEST = {"prompt": list(range(40, 70)), "n_predict": 0}
 
@@ -58,10 +62,13 @@ def test_status_is_llama_servers_and_sigterm_saves_the_cache(tiny_gguf, tmp_path
             "/completion", json={"prompt": [*REQUEST["prompt"], 70], "n_predict": 3, "ignore_eos": True}
         )
         totals = counts(ours)
-        newer = {name for name in totals if name.startswith("llamacpp:spec_decode_")}  # than CI's build
+        newer = {
+            name for name in totals if "spec_decode_" in name or "tokens_cached" in name
+        }  # than CI's build
         assert {name for name in totals if name.startswith("llamacpp:")} - newer <= counts(theirs).keys()
         assert totals["llamacpp:prompt_tokens_total"] == 31
-        assert totals["headrace:cached_tokens_total"] == 30
+        assert totals["headrace:cached_tokens_total"] == totals["llamacpp:prompt_tokens_cached_total"] == 30
+        assert "llamacpp:n_tokens_max 34\n" in ours.get("/metrics").text
         assert totals["llamacpp:tokens_predicted_total"] == 3
 
         process.terminate()
@@ -69,6 +76,44 @@ def test_status_is_llama_servers_and_sigterm_saves_the_cache(tiny_gguf, tmp_path
         assert "Traceback" not in process.stderr.read()
     with serving(tiny_gguf, context=256, folder=tmp_path / "new") as async_engine:
         assert Client(async_engine, [*REQUEST["prompt"], 70, 71], max_tokens=0).wait()[-1].cached == 31
+
+
+def test_a_request_comes_before_the_flags_and_those_before_the_file(tiny_gguf, tmp_path):
+    suggested = {
+        f"general.sampling.{key}": one for key, one in {"temp": 0.25, "top_k": 7, "top_p": 0.5}.items()
+    }
+    model, template = rewrite(tiny_gguf, tmp_path / "model.gguf", suggested), tmp_path / "template.jinja"
+    source = "{{ river }} {{ enable_thinking }}\r\n{% for one in messages %}{{ one.content }}{% endfor %}\r\n"
+    template.write_bytes(source.encode("utf-8-sig"))
+    flags = "--top-k", 8, "--top-p", 0.75, "--seed", 3, "-n", 2, "--reasoning-budget", 9, "-a", "mill,zeal"
+    flags += "--chat-template-file", template, "--chat-template-kwargs", '{"river": "Aire"}', "-rea", "off"
+    with started(model, "--device", "cpu", "-c", 256, *flags) as (_, client):
+        reply = client.post("/completion", json={"prompt": "a", "top_p": 1, "ignore_eos": True}).json()
+        expected = {"temperature": 0.25, "top_k": 8, "min_p": 0.05, "seed": 3, "reasoning_budget_tokens": 9}
+        assert reply["generation_settings"].items() >= (expected | {"top_p": 1}).items()
+        assert (reply["model"], reply["tokens_predicted"]) == ("mill", 2)
+        params = client.get("/props").json()["default_generation_settings"]["params"]
+        assert params.items() >= (expected | {"top_p": 0.75}).items()
+        assert client.get("/v1/models/zeal").json()["id"] == "mill"
+
+        chat = {"messages": [{"role": "user", "content": "Hi"}]}
+        assert client.post("/apply-template", json=chat).json()["prompt"] == "Aire False\nHi"
+        chat |= {"chat_template_kwargs": {"river": "Don"}, "reasoning_effort": "high"}
+        assert client.post("/apply-template", json=chat).json()["prompt"] == "Don True\nHi"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"chat_template_kwargs": "{a: 1}"}, "--chat-template-kwargs is not valid JSON"),
+        ({"chat_template_kwargs": "[]"}, "--chat-template-kwargs must be an object"),
+        ({"reasoning": "high"}, "--reasoning must be on, off or auto"),
+        ({"alias": "a,"}, "--alias has an empty entry"),
+    ],
+)
+def test_a_bad_flag_is_named(fields, message):
+    with pytest.raises(HeadraceError, match=message):
+        ReplyOptions(**fields).server_options(SamplingOptions())
 
 
 def test_a_closed_terminal_saves_the_cache(tiny_gguf, tmp_path):

@@ -41,6 +41,19 @@ def test_where_a_reply_ends(fields, texts, reason):
 
 
 @pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"min_indent": 1}, "a\n\t b\n c\n"),
+        ({"min_indent": 2}, "a\n\t b\n "),
+        ({"max_seconds": -1}, "a\n"),
+    ],
+)
+def test_limits_on_lines(fields, text):
+    texts, end = ask(ScriptedEngine("a\n\t b\n c\nd"), **fields)
+    assert ("".join(texts), end.reason) == (text, "max_tokens")
+
+
+@pytest.mark.parametrize(
     ("grammar", "fields", "texts", "reason"),
     [
         ('"abxy"', {}, ["a", "b", "x", "y"], "stop_token"),  # the model wants to stop after "ab"

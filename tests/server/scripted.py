@@ -33,7 +33,7 @@ class ScriptedEngine:
     A prompt with "~" in it is prefilled until `release` is set. One with "!" fails, and one with "^" crashes.
     """
 
-    file = SimpleNamespace(path=Path("scripted.gguf"))
+    file = SimpleNamespace(path=Path("scripted.gguf"), metadata=metadata({}))
     bytes_moved = device_bytes = draft_states = 0
     drafts, spare_ram, using_threads = False, 1 << 30, nullcontext
     streamer = SimpleNamespace(check_files=lambda idle: None)

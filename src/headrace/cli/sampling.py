@@ -17,7 +17,7 @@ def _from_file(text: str, default: float) -> str:
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """None stands for a flag that was not given."""
+    """Those that a model's file can suggest are None unless given."""
 
     temperature: Annotated[
         float | None,
@@ -50,7 +50,7 @@ class SamplingOptions:
 
     @property
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value != getattr(SamplingOptions, name)}
 
     def params(self, metadata: "Metadata") -> SamplingParams:
         return SamplingParams.for_model(metadata, **self.given)

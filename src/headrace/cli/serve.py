@@ -24,6 +24,8 @@ from headrace.cli.options import (
     option_group,
     split_commas,
 )
+from headrace.cli.replies import ReplyOptions
+from headrace.cli.sampling import SamplingOptions
 from headrace.config import MAX_SLOTS
 from headrace.errors import HeadraceError
 from headrace.hosts import AllowedHosts
@@ -35,9 +37,13 @@ if TYPE_CHECKING:
 
 @loads_a_model
 @option_group(HandoffOptions)
+@option_group(SamplingOptions)
+@option_group(ReplyOptions)
 def serve(
     load: Loader,
     handoff: HandoffOptions,
+    sampling: SamplingOptions,
+    replies: ReplyOptions,
     host: Host = "127.0.0.1",
     port: Port = 8080,
     api_key: Annotated[
@@ -64,6 +70,7 @@ def serve(
     from headrace.engine.async_engine import AsyncEngine, CacheLimits
     from headrace.server.app import serve
     from headrace.server.auth import AccessPolicy
+    from headrace.text.template import ChatTemplate
 
     hosts = AllowedHosts(host, split_commas("--allowed-hosts", allowed_hosts))
     keys, origins = split_commas("--api-key", api_key), split_commas("--cors-origins", cors_origins)
@@ -71,10 +78,19 @@ def serve(
     ram = None if cache_ram is None else _cache_size("--cache-ram", cache_ram)
     disk = _cache_size("--cache-disk", cache_disk)
     async_engine = AsyncEngine(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
+    options, template = replies.server_options(sampling), replies.read_template()
     handoff_routes = handoff.build_routes(async_engine, load.device)
 
+    def load_model() -> "Engine":
+        engine = load(context, slots)
+        options.defaults(engine)  # warns now of a bad value in the file
+        if template is not None:
+            engine.template = ChatTemplate(engine.file.metadata, engine.tokenizer, template)
+            engine.template.check()
+        return engine
+
     def load_engine() -> "Engine":
-        engine = handoff_routes.load(lambda: load(context, slots))
+        engine = handoff_routes.load(load_model)
         gc.freeze()  # or else a full collection would scan all of PyTorch in the middle of a request
         for number in (signal.SIGTERM, signal.SIGINT):
             _on_first(number, async_engine.stop)
@@ -84,7 +100,7 @@ def serve(
         return engine
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    serve(async_engine, load_engine, host, port, policy, handoff_routes.routes)
+    serve(async_engine, load_engine, host, port, policy, handoff_routes.routes, options)
 
 
 def _on_first(number: int, stop: Callable[[], None]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +20,7 @@ from headrace.sizes import GIB, MIB, format_size
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
     from headrace.engine.scheduler import Scheduler
+    from headrace.formats.metadata import Metadata
     from headrace.kv_cache.prefix_cache import PrefixCache
 
 _log = logging.getLogger(__name__)
@@ -71,6 +73,11 @@ class AsyncEngine:
     def scheduler(self) -> "Scheduler":
         return self.check_ready()[1]
 
+    @cached_property
+    def context(self) -> int:
+        """The most tokens that one request may have. Any more of the KV cache is for other requests."""
+        return min(self.engine.context, longest_context(self.engine.file.metadata) or self.engine.context)
+
     @property
     def waiting(self) -> int:
         with self._changed:
@@ -117,14 +124,14 @@ class AsyncEngine:
         engine = self.engine
         if request.slot is not None and not 0 <= request.slot < engine.slots:
             raise HeadraceError(f"there is no slot {request.slot}, only 0 to {engine.slots - 1} (-np)")
-        check_prompt(request, engine.tokenizer, engine.context)
+        check_prompt(request, engine.tokenizer, self.context)
 
         def on_event(event: Event | Exception) -> None:
             if isinstance(event, Finished | Exception):
                 self.cancel(state)
             deliver(event)
 
-        output = OutputProcessor(request, list(request.prompt), engine.tokenizer, engine.context)
+        output = OutputProcessor(request, list(request.prompt), engine.tokenizer, self.context)
         state = RequestState(output, on_event)
         with self._changed:
             self.check_ready()
@@ -194,6 +201,17 @@ class AsyncEngine:
     def _woken(self, timeout: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: bool(self._inbox or self._calls or self._stopped), timeout)
+
+
+def longest_context(metadata: "Metadata") -> int:
+    """The context that the model was trained on, or as far as RoPE scaling stretches it. 0 if unknown."""
+    prefix = metadata.text("general.architecture", "")
+    trained = metadata.integer(f"{prefix}.context_length", 0)
+    if metadata.text(f"{prefix}.rope.scaling.type", "linear") == "none":
+        return trained
+    original = metadata.integer(f"{prefix}.rope.scaling.original_context_length", trained)
+    factor = metadata.real(f"{prefix}.rope.scaling.factor", metadata.real(f"{prefix}.rope.scale_linear", 1.0))
+    return max(trained, int(original * factor))
 
 
 def _open_cache(engine: "Engine", limits: CacheLimits) -> "PrefixCache":

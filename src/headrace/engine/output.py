@@ -2,16 +2,20 @@
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headrace.engine.request import Deliver, Event, Finished, PrefillProgress, Reason, Request, Token
-from headrace.engine.sampler import Sampler, top_k_indices
-from headrace.errors import ContextError
+from headrace.config import MAX_DRAFT_TOKENS
+from headrace.engine.infill import narrow_for_infill
+from headrace.engine.reasoning_budget import ReasoningBudget
+from headrace.engine.request import Deliver, Event, Finished, PrefillProgress, Reason, Request, Timings, Token
+from headrace.engine.sampler import Distribution, Sampler, top_k_indices
+from headrace.errors import ContextError, HeadraceError
 from headrace.spec_decode.draft_state import DraftState
-from headrace.text.detokenizer import StopStrings
+from headrace.text.detokenizer import MinIndent, StopStrings
+from headrace.text.reasoning import AnswerStops, ReasoningTracker
 
 if TYPE_CHECKING:
     from headrace.kv_cache.manager import Sequence
@@ -31,12 +35,23 @@ class OutputProcessor:
 
     def __init__(self, request: Request, tokens: list[int], tokenizer: "Tokenizer", context: int) -> None:
         self.request, self.tokens, self._tokenizer, self._context = request, tokens, tokenizer, context
-        banned, grammar = tokenizer.banned(request.ignore_eos), request.grammar
-        self._constraint = None if grammar is None else tokenizer.grammars.start(grammar, banned)
-        self._sampler = Sampler(request.sampling, banned)
+        tokenizer.check(list(request.logit_bias))
+        bias = {**request.logit_bias, **dict.fromkeys(tokenizer.banned(request.ignore_eos), -math.inf)}
+        self._banned = {token for token, value in bias.items() if value == -math.inf}
+        if len(self._banned) >= tokenizer.size:
+            raise HeadraceError("logit_bias bans every token")
+        grammar = request.grammar
+        self._constraint = None if grammar is None else tokenizer.grammars.start(grammar, self._banned)
+        self._sampler = Sampler(request.sampling, bias)
         self._characters, self._stops = tokenizer.stream(request.special), StopStrings(request.stop)
-        # Of the highest.
-        self.logits_needed = math.inf if self._constraint or request.n_probs else self._sampler.logits_needed
+        self._indent = MinIndent(request.min_indent) if request.min_indent else None
+        self._budget: ReasoningBudget | None = None
+        if request.reasoning and (request.stop or request.reasoning_budget is not None):
+            self._stops = AnswerStops(request.stop, tracker := ReasoningTracker(request.reasoning))
+            if request.reasoning_budget is not None:
+                closing = tokenizer.encode(request.reasoning_budget_message, False, parse_special=False)
+                closing += tokenizer.encode(request.reasoning.closing, add_special=False)
+                self._budget = ReasoningBudget(request.reasoning_budget, closing, tracker)
         self.prompt_tokens, self.cached, self.generated = len(request.prompt), 0, 0
         self.draft = DraftState.for_request(len(request.prompt), request.max_tokens)
         self.reason: Reason | None = None  # why the reply has ended
@@ -45,6 +60,13 @@ class OutputProcessor:
     @property
     def decode_seconds(self) -> float:
         return self._last_at - self._first_at
+
+    @property
+    def logits_needed(self) -> float:
+        """How many of each row's highest logits the next pass must return."""
+        if self._constraint or (self.request.n_probs and not self.request.post_sampling_probs):
+            return math.inf
+        return self._sampler.logits_needed(self.tokens, MAX_DRAFT_TOKENS)
 
     def progress(self, done: int, slot: int = 0) -> PrefillProgress:
         return PrefillProgress(
@@ -59,19 +81,27 @@ class OutputProcessor:
         self._last_at = time.perf_counter()
         if self.generated <= 1:
             self._first_at = self._last_at
+        if token and self.request.timings_per_token:
+            return replace(token, timings=self._timings())
         return token
 
     def finished(self) -> Finished:
         assert self.reason
-        total, generated = self.prompt_tokens, self.generated
-        counts = self.cached, total - self.cached, generated, total + max(generated - 1, 0)
-        seconds = self._first_at - self.started_at, self.decode_seconds
-        drafts = self.draft.drafted, self.draft.accepted, self.draft.verify_steps
-        return Finished(self.reason, self._stops.found, *counts, *seconds, *drafts)
+        return Finished(
+            self.reason,
+            self._stops.found,
+            held=self.prompt_tokens + max(self.generated - 1, 0),
+            verify_steps=self.draft.verify_steps,
+            **self._timings()._asdict(),
+        )
+
+    def _timings(self) -> Timings:
+        prefill = self.cached, self.prompt_tokens - self.cached, self._first_at - self.started_at
+        return Timings(*prefill, self.generated, self.decode_seconds, self.draft.drafted, self.draft.accepted)
 
     def _sample(self, logits: "Logits") -> Token:
-        constraint = self._constraint
-        token = self._sampler.sample(logits, self.tokens, constraint.allowed if constraint else None)
+        constraint, request = self._constraint, self.request
+        token, drawn_from = self._choose(logits, constraint.allowed if constraint else None)
         self.tokens.append(token)
         self.generated += 1
 
@@ -82,17 +112,47 @@ class OutputProcessor:
             self.reason = "stop_token"
         elif len(self.tokens) == self._context:
             self.reason = "context"
-        elif self.generated == self.request.max_tokens:
+        elif self.generated == request.max_tokens:
             self.reason = "max_tokens"
 
-        text = "" if self.request.special and stopped else self._characters.push(token)
-        text = self._stops.push(text + (self._characters.flush() if self.reason else ""))
+        text = self._cut("" if request.special and stopped else self._characters.push(token))
+        if not request.n_probs:
+            return Token(token, text)
+        if drawn_from and request.post_sampling_probs:
+            return _with_sampling_probs(token, text, drawn_from, request.n_probs)
+        return _with_logprobs(token, text, logits.values.numpy(), request.n_probs)
+
+    def _choose(self, logits: "Logits", allowed: np.ndarray | None) -> tuple[int, Distribution | None]:
+        """The next token and, unless there was no need to build it, the distribution that it came from."""
+        sampler, request = self._sampler, self.request
+        forced = self._budget.next_token(self._characters.mid_character, allowed) if self._budget else None
+        if forced is not None:
+            choices = Distribution.only(forced)
+        elif request.infill_sampler or request.post_sampling_probs:
+            choices = sampler.distribution(logits, self.tokens, allowed)
+            if request.infill_sampler:
+                stops = self._tokenizer.stop_tokens - self._banned
+                stops = frozenset(token for token in stops if allowed is None or token in allowed)
+                choices = narrow_for_infill(choices, self._tokenizer, stops)
+        else:
+            return sampler.sample(logits, self.tokens, allowed), None
+        return sampler.draw(*choices), choices
+
+    def _cut(self, text: str) -> str:
+        """Returns what a token's text lets out, and ends the reply at a stop string or a limit on lines."""
+        if "\n" in text and self.generated > 1 and self.decode_seconds > self.request.max_seconds:
+            self.reason = self.reason or "max_tokens"
+        if self.reason:
+            text += self._characters.flush()
+        if self._indent:
+            text = self._indent.push(text)
+            self.reason = "max_tokens" if self._indent.found else self.reason
+        text = self._stops.push(text)
         if self._stops.found:
             self.reason = "stop_string"
         elif self.reason:
             text += self._stops.flush()
-        n_probs = self.request.n_probs
-        return _with_logprobs(token, text, logits.values.numpy(), n_probs) if n_probs else Token(token, text)
+        return text
 
 
 @dataclass(eq=False)
@@ -128,3 +188,11 @@ def _with_logprobs(token: int, text: str, logits: np.ndarray, n_probs: int) -> T
     return Token(
         token, text, float(logprobs[token]), list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
     )
+
+
+def _with_sampling_probs(token: int, text: str, drawn_from: Distribution, n_probs: int) -> Token:
+    possible = drawn_from.weights > 0
+    ids, logprobs = drawn_from.ids[possible], np.log(drawn_from.weights[possible] / drawn_from.weights.sum())
+    top = top_k_indices(logprobs, n_probs)
+    top_logprobs = list(zip(ids[top].tolist(), logprobs[top].tolist(), strict=True))
+    return Token(token, text, logprobs[ids == token].item(), top_logprobs)

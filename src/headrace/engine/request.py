@@ -1,8 +1,9 @@
 """The engine's one kind of request, and the events that answer it."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
@@ -11,15 +12,23 @@ from headrace.text.reasoning import ReasoningMarkers
 if TYPE_CHECKING:
     from headrace.kv_cache.host_state import HostState
 
+MAX_BIAS = 1e6  # as for the penalties, so that a logit stays finite
+
 
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]  # all of it, including what may be cached
     max_tokens: int | None = None  # None: until the model stops or the context is full
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    stop: Sequence[str] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by id. Minus infinity bans a token
+    infill_sampler: bool = False
+    stop: Sequence[str] = ()  # not looked for in the reasoning
+    min_indent: int = 0  # the reply ends at a later line that is indented by less
+    max_seconds: float = math.inf  # of decoding, after which the reply ends with its line
     ignore_eos: bool = False  # stop tokens are never sampled
     n_probs: int = 0  # how many of the likeliest tokens to report at each step
+    post_sampling_probs: bool = False  # report those that the token was drawn by, not the model's own
+    timings_per_token: bool = False
     cache_prompt: bool = True  # reuse what the prompt shares with earlier ones
     special: bool = False  # control tokens are spelled out in the text, stop tokens apart
     grammar: str | None = None  # what the reply must match, in llguidance's Lark syntax
@@ -33,9 +42,24 @@ class Request:
     def __post_init__(self) -> None:
         if len(self.prompt) == 0:
             raise HeadraceError("the prompt is empty")
-        for name, count in (("max_tokens", self.max_tokens), ("n_probs", self.n_probs)):
-            if count is not None and count < 0:
+        for name in ("max_tokens", "n_probs", "reasoning_budget"):
+            if (count := getattr(self, name)) is not None and count < 0:
                 raise HeadraceError(f"{name} must be 0 or more, not {count}")
+        for bias in self.logit_bias.values():
+            if not (abs(bias) <= MAX_BIAS or bias == -math.inf):
+                raise HeadraceError(f"logit_bias must be from {-MAX_BIAS:g} to {MAX_BIAS:g}, not {bias}")
+
+
+class Timings(NamedTuple):
+    """Of an unfinished reply. See `Finished`."""
+
+    cached: int
+    prefilled: int
+    prefill_seconds: float
+    generated: int = 0
+    decode_seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,16 +77,18 @@ class PrefillProgress:
 class Token:
     id: int
     text: str  # what this token lets out: whole characters, and no part of a stop string
-    logprob: float | None = None  # the model's own, before any sampling setting; only with n_probs
-    top_logprobs: Sequence[tuple[int, float]] = ()  # n_probs ids, each with its logprob
+    logprob: float | None = None  # only with n_probs
+    top_logprobs: Sequence[tuple[int, float]] = ()  # up to n_probs ids, each with its logprob
+    timings: Timings | None = None  # if the request asked for them
 
 
+# "stop_token" also when the grammar lets nothing more follow, and "max_tokens" for the limits on lines.
 Reason = Literal["stop_token", "stop_string", "max_tokens", "context"]
 
 
 @dataclass(frozen=True)
 class Finished:
-    reason: Reason  # "stop_token" also when the grammar lets nothing more follow
+    reason: Reason
     stop_string: str | None
     cached: int  # prompt tokens reused
     prefilled: int  # prompt tokens computed
@@ -85,7 +111,7 @@ Deliver = Callable[[Event | Exception], None]
 
 @dataclass
 class Totals:
-    """Sums over the requests that have finished."""
+    """What the scheduler has done. The sums are over the requests that have finished."""
 
     cached: int = 0
     prefilled: int = 0
@@ -96,6 +122,21 @@ class Totals:
     accepted: int = 0
     verify_steps: int = 0
 
+    longest: int = 0  # tokens of a prompt and its reply
+    prefill_rate: float = 0.0  # tokens a second, of the latest request
+    decode_rate: float = 0.0
+    passes: int = 0
+    sequences: int = 0  # in all the passes together
+
     def add(self, end: Finished) -> None:
-        for name, total in list(vars(self).items()):
-            setattr(self, name, total + getattr(end, name))
+        for name in (*Timings._fields, "verify_steps"):
+            setattr(self, name, getattr(self, name) + getattr(end, name))
+        self.longest = max(self.longest, end.cached + end.prefilled + end.generated)
+        if end.prefill_seconds:
+            self.prefill_rate = end.prefilled / end.prefill_seconds
+        if end.decode_seconds:
+            self.decode_rate = (end.generated - 1) / end.decode_seconds
+
+    def add_pass(self, sequences: int) -> None:
+        self.passes += 1
+        self.sequences += sequences

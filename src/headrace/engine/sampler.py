@@ -1,11 +1,12 @@
-"""Samples a token from logits, in llama.cpp's order: penalties, top-k, top-p, min-p, temperature."""
+"""Samples a token from logits, in llama.cpp's order: bias, penalties, top-k, top-p, min-p, temperature."""
 
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_RANDOM_SEEDS = (-1, 2**32 - 1)
+RANDOM_SEEDS = (-1, 2**32 - 1)
 _MIN_TEMPERATURE = 1e-200  # any difference of logits can be divided by it without overflow
 _MIN_DRAW = math.ulp(0)  # in place of a draw of 0, which could select a token of probability 0
 _EMPTY = np.empty(0, np.int64)
@@ -84,57 +85,121 @@ class SamplingParams:
         return params
 
 
-class Sampler:
-    """Samples one sequence's tokens. Given the same seed and logits, they are llama.cpp's."""
+class Distribution(NamedTuple):
+    ids: np.ndarray
+    weights: np.ndarray  # float64, in proportion to the probabilities. Some may be 0
 
-    def __init__(self, params: SamplingParams, banned: Collection[int] = ()) -> None:
+    @classmethod
+    def only(cls, token: int) -> Self:
+        return cls(np.array([token]), np.ones(1))
+
+
+class Sampler:
+    """Samples one sequence's tokens. Given the same seed and logits, they are llama.cpp's.
+
+    `history` includes the prompt. With `allowed`, ascending, the parameters apply as if those ids were the
+    whole vocabulary.
+    """
+
+    def __init__(self, params: SamplingParams, logit_bias: Mapping[int, float] | None = None) -> None:
+        """A bias of minus infinity bans its token."""
         self._params = params
-        self._banned = np.fromiter(banned, np.int64)
+        biases = {token: bias for token, bias in (logit_bias or {}).items() if bias}
+        self._biased, self._biases = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
         self._top_k = 1 if params.temperature <= 0 else params.top_k
         penalties = params.repeat_penalty, params.frequency_penalty, params.presence_penalty
         self._has_penalty = params.repeat_last_n != 0 and penalties != (1, 0, 0)
+        self._needs_whole_row = (
+            self._top_k <= 0 or max(biases.values(), default=0) > 0 or self._rewards_repeats
+        )
         seed = params.seed
         self._random_bytes: Callable[[int], bytes] = os.urandom  # seeding takes half a millisecond
-        if seed is not None and seed not in _RANDOM_SEEDS:
+        if seed is not None and seed not in RANDOM_SEEDS:
             self._random_bytes = np.random.RandomState(seed % 2**32).bytes  # seeded as C++'s mt19937 is
 
-    @property
-    def logits_needed(self) -> float:
-        """How many of the highest logits `sample` needs: all with a penalty, which may raise any token."""
-        return self._top_k + len(self._banned) if self._top_k > 0 and not self._has_penalty else math.inf
+    def logits_needed(self, history: Sequence[int], num_drafts: int = 0) -> float:
+        """How many of the highest logits are enough for the next token, and for that after each draft token.
+
+        If n ids are lowered, k of the top k + n keep their logits and beat all the rest. Any id may be the
+        one that is raised above them, so then the whole row is needed.
+        """
+        if self._needs_whole_row:
+            return math.inf
+        if not self._has_penalty:
+            return self._top_k + len(self._biased)
+        window = self._params.repeat_last_n if self._params.repeat_last_n > 0 else len(history) + num_drafts
+        # At worst each draft token is a new id, and pushes the oldest token out of the window.
+        drafts = min(num_drafts, window)
+        lowered = set(history[max(0, len(history) - window + drafts) :])
+        lowered.update(self._biased.tolist())
+        most = len(lowered) + drafts
+        for fewer in reversed(range(drafts)):
+            if window - fewer <= len(history):
+                lowered.add(history[fewer - window])
+            most = max(most, len(lowered) + fewer)
+        return self._top_k + most
 
     def sample(self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None) -> int:
-        """The next token, from one row of logits. `history` includes the prompt.
+        """The next token, from one row of logits."""
+        ids, scores = self._scores(logits, history, allowed)
+        if self._params.temperature <= 0:
+            return int(ids[scores.argmax()])
+        kept, weights = self._truncate(scores)
+        return int(ids[self.draw(kept, weights)])
 
-        With `allowed`, ascending, the parameters apply as if those ids were the whole vocabulary.
-        """
+    def distribution(
+        self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None = None
+    ) -> Distribution:
+        """That from which `sample` would draw."""
+        ids, scores = self._scores(logits, history, allowed)
+        if self._params.temperature <= 0:
+            return Distribution.only(ids[scores.argmax()])
+        kept, weights = self._truncate(scores)
+        return Distribution(ids[kept[: len(weights)]], weights)
+
+    def draw(self, ids: np.ndarray, weights: np.ndarray) -> int:
+        mass = weights.cumsum()
+        draw = int.from_bytes(self._random_bytes(8), "little") / 2**64
+        return int(ids[mass.searchsorted(draw * mass[-1] or _MIN_DRAW)])
+
+    @property
+    def _rewards_repeats(self) -> bool:
+        """Whether the penalties can raise a logit. What they subtract is linear in the count of repeats."""
+        p = self._params
+        counts = 1, p.repeat_last_n if 0 < p.repeat_last_n < sys.maxsize else sys.maxsize
+        least = min(count * p.frequency_penalty + p.presence_penalty for count in counts)
+        return self._has_penalty and (p.repeat_penalty < 1 or least < 0)
+
+    def _scores(
+        self, logits: "Logits", history: Sequence[int], allowed: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Ascending ids that include all that can pass top-k, and their logits after bias and penalties."""
         seen, counts = self._recent_tokens(history)
         if logits.ids is None:
             ids = self._candidates(logits, seen) if allowed is None else allowed
             scores = logits.values.numpy()[ids]
         else:
             ids, scores = logits.ids.numpy(), logits.values.numpy().copy()
-        if len(self._banned):
-            scores[_find(self._banned, ids)[1]] = -np.inf
+        if len(self._biased):
+            found, indices = _find(self._biased, ids)
+            scores[indices] += self._biases[found]
         if len(seen):
             found, indices = _find(seen, ids)
             scores[indices] = self._penalize(scores[indices], counts[found])
-        return int(ids[self._draw(scores)])
+        return ids, scores
 
     def _candidates(self, logits: "Logits", seen: np.ndarray) -> np.ndarray:
-        """Ascending ids that include all that can pass top-k, and the `seen`, which a penalty may raise."""
-        ids = logits.shortlist(
-            self._top_k + len(self._banned) + len(seen) if self._top_k > 0 else len(logits)
-        )
-        return np.union1d(ids, seen) if len(seen) and len(ids) < len(logits) else ids
+        changed = len(self._biased) + len(seen)
+        ids = logits.shortlist(self._top_k + changed if self._top_k > 0 else len(logits))
+        if self._needs_whole_row and len(ids) < len(logits):
+            return np.unique(np.concatenate([ids, seen, self._biased]))
+        return ids
 
-    def _draw(self, scores: np.ndarray) -> int:
-        if self._params.temperature <= 0:
-            return int(scores.argmax())
-
+    def _truncate(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Indices of scores, and the weights of those that pass top-k and top-p, which come first."""
         p = self._params
-        ids = top_k_indices(scores, p.top_k) if p.top_k > 0 else _top_p_candidates(scores, p.top_p)
-        shifted = scores[ids]
+        kept = top_k_indices(scores, p.top_k) if p.top_k > 0 else _top_p_candidates(scores, p.top_p)
+        shifted = scores[kept]
         shifted -= shifted[0] if p.top_k > 0 else shifted.max()
         exact = shifted.astype(np.float64)
         if p.top_p < 1:
@@ -143,9 +208,7 @@ class Sampler:
             exact = exact[: mass.searchsorted(p.top_p * total) + 1]
         if p.min_p > 0:
             exact[exact < math.log(p.min_p)] = -np.inf
-        mass = np.exp(exact / max(p.temperature, _MIN_TEMPERATURE)).cumsum()
-        draw = int.from_bytes(self._random_bytes(8), "little") / 2**64
-        return int(ids[mass.searchsorted(draw * mass[-1] or _MIN_DRAW)])
+        return kept, np.exp(exact / max(p.temperature, _MIN_TEMPERATURE))
 
     def _recent_tokens(self, history: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that the penalties apply to, and how often each was seen."""

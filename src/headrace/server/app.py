@@ -17,8 +17,9 @@ from headrace.server.admission import Admission, cancel_on_disconnect
 from headrace.server.anthropic import messages
 from headrace.server.auth import NO_KEY, AccessPolicy
 from headrace.server.connections import BoundedServer
-from headrace.server.llama_cpp import completion, status, tokenize
+from headrace.server.llama_cpp import completion, infill, status, tokenize
 from headrace.server.openai import chat, completions, models, responses
+from headrace.server.options import ServerOptions
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -33,12 +34,13 @@ def serve(
     port: int,
     access: AccessPolicy = NO_KEY,
     extra_routes: Sequence[Route] = (),
+    options: ServerOptions | None = None,
 ) -> None:
     """Serves until the engine is stopped. The port opens first, and answers 503 until `load` returns.
 
     The engine keeps the calling thread, so Ctrl-C and a failed load raise here.
     """
-    with listening(async_engine, host, port, access, extra_routes) as url:
+    with listening(async_engine, host, port, access, extra_routes, options) as url:
         _log.info("Listening on %s", url)
         async_engine.run(load)
 
@@ -49,15 +51,17 @@ def listening(
     port: int,
     access: AccessPolicy = NO_KEY,
     extra_routes: Sequence[Route] = (),
+    options: ServerOptions | None = None,
 ) -> AbstractContextManager[str]:
     """Serves HTTP on a thread, and yields the URL. `extra_routes` override the usual ones at their paths."""
     routes = [*extra_routes, *page.routes()]
-    for api in (status, metrics, tokenize, completion, completions, models):
+    for api in (status, metrics, tokenize, completion, infill, completions, models):
         routes += api.routes(async_engine)
     chat_handler = chat.ChatHandler(async_engine)
     for api in (chat, responses, messages):
         routes += api.routes(chat_handler)
-    app: ASGIApp = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
-    app = cancel_on_disconnect(access.protect(Admission(app)))
+    router = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
+    router.state.options = options or ServerOptions()
+    app: ASGIApp = cancel_on_disconnect(access.protect(Admission(router)))
     app = CORSMiddleware(app, access.origins, allow_methods=["*"], allow_headers=["*"])
     return BoundedServer(app, limits.CONNECTIONS).listening(host, port)

@@ -29,10 +29,12 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event | Exception] = deque()
         self._wakeup = asyncio.Event()
+        self.prefilled = asyncio.Event()  # set once the first token has come, or the end
+        self._wants_first_token = body.n > 1
 
     def context(self, has_grammar: bool) -> int:
         """Returns the context size of the server that will decode."""
-        return self._async_engine.engine.context
+        return self._async_engine.context
 
     async def submit(self, request: Request) -> None:
         """Raises for a request that is refused, before any of the response is sent."""
@@ -56,6 +58,8 @@ class Generation:
                 raise event
             if isinstance(event, Exception):  # the request was accepted, so the fault is not the client's
                 raise HTTPException(500, str(event))
+            if not isinstance(event, PrefillProgress):
+                self.prefilled.set()
             yield event
 
     def _deliver(self, event: Event | Exception) -> None:
@@ -65,7 +69,8 @@ class Generation:
             case PrefillProgress():  # at the last one, the GPU is busy and the engine's thread is not
                 wake = self._wants_progress or event.done == event.total
             case Token():
-                wake = len(self._events) >= self._tokens_per_wakeup
+                wake = self._wants_first_token or len(self._events) >= self._tokens_per_wakeup
+                self._wants_first_token = False
             case _:
                 wake = True
         if wake:

@@ -1,5 +1,6 @@
 """Prometheus metrics, under llama-server's names where it has them."""
 
+import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
@@ -12,14 +13,22 @@ from starlette.routing import Route
 from headrace.engine.async_engine import AsyncEngine
 
 _TIERS = ("card", "ram", "disk")  # label values; the first is the GPU
+# By hand, since prometheus_client would add `_total` to a counter's name.
+_LONGEST = """# HELP llamacpp:n_tokens_max Most tokens in a prompt and its reply
+# TYPE llamacpp:n_tokens_max counter
+llamacpp:n_tokens_max {}
+"""
 
 
 def routes(async_engine: AsyncEngine) -> list[Route]:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(async_engine))
 
+    started = {"Process-Start-Time-Unix": str(int(time.time()))}
+
     async def metrics(_: Request) -> Response:
-        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+        text = generate_latest(registry).decode() + _LONGEST.format(async_engine.scheduler.totals.longest)
+        return Response(text, headers=started, media_type="text/plain; version=0.0.4")
 
     return [Route("/metrics", metrics)]
 
@@ -33,6 +42,8 @@ class _EngineCollector(Collector):
         totals, tiers = scheduler.totals, engine.tiers
         for name, description, value in (
             ("llamacpp:prompt_tokens", "Prompt tokens prefilled", totals.prefilled),
+            ("llamacpp:prompt_tokens_cached", "Prompt tokens reused", totals.cached),
+            ("llamacpp:n_decode", "Forward passes", totals.passes),
             ("llamacpp:prompt_seconds", "Time spent in prefill", totals.prefill_seconds),
             ("llamacpp:tokens_predicted", "Tokens generated", totals.generated),
             ("llamacpp:tokens_predicted_seconds", "Time spent in decode", totals.decode_seconds),
@@ -49,9 +60,19 @@ class _EngineCollector(Collector):
             uses.add_metric([outcome], getattr(tiers.uses, outcome))
         yield uses
         running = sum(state is not None for state in scheduler.slots)
-        yield GaugeMetricFamily("llamacpp:requests_processing", "Requests running", running)
-        yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests waiting", self._async_engine.waiting)
-        yield GaugeMetricFamily("headrace:device_bytes", "Bytes allocated on the GPU", engine.device_bytes)
+        for name, description, value in (
+            ("llamacpp:requests_processing", "Requests running", running),
+            ("llamacpp:requests_deferred", "Requests waiting", self._async_engine.waiting),
+            ("llamacpp:prompt_tokens_seconds", "Prefill rate of the latest request", totals.prefill_rate),
+            ("llamacpp:predicted_tokens_seconds", "Decode rate of the latest request", totals.decode_rate),
+            (
+                "llamacpp:n_busy_slots_per_decode",
+                "Mean requests in a pass",
+                totals.sequences / (totals.passes or 1),
+            ),
+            ("headrace:device_bytes", "Bytes allocated on the GPU", engine.device_bytes),
+        ):
+            yield GaugeMetricFamily(name, description, value)
         expert_bytes = tiers.card_bytes, tiers.ram_bytes, tiers.disk_bytes
         conversations, tokens, nbytes = zip(*scheduler.cache.usage(), strict=True)
         for name, description, values in (

@@ -1,10 +1,13 @@
 """The fields of llama-server's /completion that every API shares: sampling settings, progress and timings."""
 
 import math
+import re
 import reprlib
+from abc import abstractmethod
 from dataclasses import fields
+from functools import partial
 from operator import countOf
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +15,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    StrictFloat,
     StrictInt,
     StrictStr,
     ValidationInfo,
@@ -19,41 +23,42 @@ from pydantic import (
 )
 
 from headrace import limits
-from headrace.engine.request import Finished, PrefillProgress, Request
+from headrace.engine.request import Event, Finished, PrefillProgress, Request, Timings, Token
 from headrace.engine.sampler import SamplingParams
-from headrace.errors import HeadraceError
+from headrace.errors import ContextError, HeadraceError
 from headrace.server.json_io import Items, Json
+from headrace.server.tokenization import check_context, encode_parts
 from headrace.text.grammar import from_gbnf, from_json_schema
+from headrace.text.tokenizer import Tokenizer
 
 # Settings that would change the reply and are not implemented, and the values that turn them off.
-_OFF_WHEN_EMPTY = (
-    *("logit_bias", "lora", "image_data", "preserved_tokens"),
-    *("post_sampling_probs", "timings_per_token"),
-)
+_OFF_WHEN_EMPTY = ("lora", "image_data", "preserved_tokens")
 _OFF_RANGES = {
     "adaptive_target": (-math.inf, -math.ulp(0)),
     "dry_multiplier": (0, 0),
     "dynatemp_range": (-math.inf, 0),
     "min_keep": (0, 1),
     "mirostat": (0, 0),
-    "n": (1, 1),
-    "n_cmpl": (1, 1),
-    "n_indent": (0, 0),
-    "reasoning_budget_tokens": (-1, -1),
-    "t_max_predict_ms": (-math.inf, 0),
     "top_n_sigma": (-math.inf, 0),
     "typical_p": (1, math.inf),
     "xtc_probability": (-math.inf, 0),
 }
-_SAMPLER_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
+_TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
+# In the order in which they apply, each with the setting that turns it off if `samplers` leaves it out.
+_SAMPLERS: dict[str, Json] = {
+    "penalties": {"repeat_last_n": 0},
+    "top_k": {"top_k": 0},
+    "top_p": {"top_p": 1.0},
+    "min_p": {"min_p": 0.0},
+    "temperature": {"temperature": 1.0},
+    "infill": {},
+}
 
 
 def _is_off(name: str, value: object) -> bool:
     if name in _OFF_RANGES:
         low, high = _OFF_RANGES[name]
         return isinstance(value, int | float) and low <= value <= high
-    if name == "samplers":
-        return isinstance(value, list) and [one for one in value if one in _SAMPLER_ORDER] == _SAMPLER_ORDER
     return name not in _OFF_WHEN_EMPTY or not value
 
 
@@ -61,13 +66,35 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _single_prompt(value: object) -> object:
-    """Unwraps a list of one prompt. To llama-server, a list with no id in it is a list of prompts."""
-    if isinstance(value, list) and value and all(isinstance(part, str | list) for part in value):
-        if len(value) > 1:
-            raise HeadraceError("prompt: several prompts in one request are not implemented")
-        value = value[0]
-    return as_list(value)
+def _is_several(prompt: object) -> bool:
+    """To llama-server, a list with no id in it is a list of prompts."""
+    return (
+        isinstance(prompt, list)
+        and bool(prompt)
+        and all(isinstance(one, str | list | dict) for one in prompt)
+    )
+
+
+def _prompt_parts(prompt: object) -> object:
+    if isinstance(prompt, dict) and prompt.get("multimodal_data"):
+        raise HeadraceError("multimodal_data is not supported: this server reads only text")
+    return as_list(prompt.get("prompt_string", prompt) if isinstance(prompt, dict) else prompt)
+
+
+def _bias_pairs(given: object) -> object:
+    """Turns OpenAI's object, whose keys are ids or text, into llama-server's list."""
+    if not isinstance(given, dict):
+        return given
+    return [(int(key) if _TOKEN_ID.fullmatch(key) else key, bias) for key, bias in given.items()]
+
+
+def _known_samplers(names: list[str]) -> list[str]:
+    known = [name for name in names if name in _SAMPLERS]
+    if known != [name for name in _SAMPLERS if name in known]:
+        raise ValueError(f"only the order {', '.join(_SAMPLERS)} is implemented")
+    if names and not known:
+        raise ValueError("none of them is implemented")
+    return known
 
 
 def _limit_strings(parts: list[int | str], info: ValidationInfo) -> list[int | str]:
@@ -82,19 +109,31 @@ def _limit_depth(path: str) -> str:
 
 
 PromptParts = Annotated[Items[StrictInt | StrictStr], AfterValidator(_limit_strings)]
+_Prompt = Annotated[PromptParts, BeforeValidator(_prompt_parts)]
+_Bias = Annotated[StrictFloat, BeforeValidator(lambda bias: -math.inf if bias is False else bias)]
 _Path = Annotated[str, AfterValidator(_limit_depth)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[Items[_Stop], Field(max_length=limits.STOP_STRINGS)]
 
 
 class CompletionBody(BaseModel):
-    prompt: Annotated[PromptParts, BeforeValidator(_single_prompt)]
+    """The defaults here stand until `set_defaults` has put the server's in their place."""
+
+    model: Any = Field("", exclude=True)  # then the name of the model that answers
+    n: int = Field(1, ge=1, le=limits.CHOICES, validation_alias=AliasChoices("n_cmpl", "n"))
     n_predict: int = Field(
         -1, ge=-1, validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens")
     )
     stop: Annotated[Stops, BeforeValidator(as_list)] = []
+    n_indent: int = Field(0, ge=0)
+    t_max_predict_ms: float = -1
+    reasoning_budget_tokens: int = Field(
+        -1, ge=-1, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens")
+    )
+    reasoning_budget_message: str = Field("", max_length=limits.STOP_CHARACTERS)
     ignore_eos: bool = False
     n_probs: int = Field(0, validation_alias=AliasChoices("n_probs", "logprobs"))
+    post_sampling_probs: bool = False
     cache_prompt: bool = True
     id_slot: int = Field(-1, ge=-1)
     grammar: str = ""
@@ -109,10 +148,14 @@ class CompletionBody(BaseModel):
     presence_penalty: float = SamplingParams.presence_penalty
     frequency_penalty: float = SamplingParams.frequency_penalty
     seed: int = -1
+    samplers: Annotated[Items[str], AfterValidator(_known_samplers)] = list(_SAMPLERS)[:-1]
+    logit_bias: Annotated[Items[tuple[StrictInt | StrictStr, _Bias]], BeforeValidator(_bias_pairs)] = []
 
     stream: bool = False
     return_progress: bool = False
     return_tokens: bool = False
+    timings_per_token: bool = False
+    verbose: bool = False
     response_fields: Annotated[
         Items[_Path], Field(max_length=limits.RESPONSE_FIELDS), BeforeValidator(as_list)
     ] = []
@@ -134,22 +177,54 @@ class CompletionBody(BaseModel):
         """How many top log-probabilities the engine reports for each token."""
         return self.n_probs
 
-    def request(self, prompt: list[int]) -> Request:
+    def set_defaults(self, model: str, defaults: Json) -> None:
+        """Fills the fields that were left out. As in llama-server, a count of -1 counts as left out."""
+        self.model = model
+        for name, value in defaults.items():
+            unlimited = name in ("n_predict", "reasoning_budget_tokens") and getattr(self, name) == -1
+            if unlimited or name not in self.model_fields_set:
+                setattr(self, name, value)
+
+    def requests(self, prompts: list[list[int]], tokenizer: Tokenizer) -> list[Request]:
+        """One for each prompt, which stands for all of its `n` choices."""
+        limits.check("the prompts times n", replies := len(prompts) * self.n, limits.CHOICES, "replies")
         sampling = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
-        return Request(
-            prompt,
-            max_tokens=self._max_tokens(),
+        for name, off in _SAMPLERS.items():
+            sampling |= {} if name in self.samplers else off
+        self.logit_bias = list((logit_bias := self._logit_bias(tokenizer)).items())
+        request = partial(
+            Request,
+            max_tokens=self._max_tokens(replies),
             sampling=SamplingParams(**sampling),
+            logit_bias=logit_bias,
+            infill_sampler="infill" in self.samplers,
             stop=self.stop,
+            min_indent=self.n_indent,
+            max_seconds=self.t_max_predict_ms / 1e3 if self.t_max_predict_ms > 0 else math.inf,
             ignore_eos=self.ignore_eos,
             n_probs=self.num_logprobs,
+            post_sampling_probs=self.post_sampling_probs,
+            timings_per_token=self.timings_per_token and self.stream,
             cache_prompt=self.cache_prompt,
             grammar=self._lark_grammar(),
+            reasoning_budget=None if self.reasoning_budget_tokens < 0 else self.reasoning_budget_tokens,
+            reasoning_budget_message=self.reasoning_budget_message,
             slot=None if self.id_slot < 0 else self.id_slot,
         )
+        return list(map(request, prompts))
 
-    def _max_tokens(self) -> int | None:
-        """Caps `n_predict` at the limit on a reply's log-probabilities.
+    def _logit_bias(self, tokenizer: Tokenizer) -> dict[int, float]:
+        """A text stands for each of its tokens, and the biases of one token add up."""
+        size = sum(len(key) + 1 for key, _ in self.logit_bias if isinstance(key, str))
+        limits.check("logit_bias", size, limits.LOGIT_BIAS_CHARACTERS, "characters")
+        total: dict[int, float] = {}
+        for key, bias in self.logit_bias:
+            for token in encode_parts(tokenizer, [key], add_special=False, parse_special=False):
+                total[token] = total.get(token, 0.0) + bias
+        return total
+
+    def _max_tokens(self, replies: int) -> int | None:
+        """Caps `n_predict` at the limit on a response's log-probabilities.
 
         Chat clients name a length that they do not expect to reach, so they are not refused for it.
         """
@@ -157,9 +232,9 @@ class CompletionBody(BaseModel):
         if self.num_logprobs <= 0:
             return asked
         if self.num_logprobs > limits.TOP_LOGPROBS:
-            count = self.num_logprobs * (asked or 1)
+            count = replies * self.num_logprobs * (asked or 1)
             limits.check("n_probs times n_predict", count, limits.REPLY_LOGPROBS, "log-probabilities")
-        room = limits.REPLY_LOGPROBS // self.num_logprobs
+        room = limits.REPLY_LOGPROBS // (replies * self.num_logprobs)
         return room if asked is None else min(asked, room)
 
     def _lark_grammar(self) -> str | None:
@@ -170,12 +245,74 @@ class CompletionBody(BaseModel):
         return from_json_schema(self.json_schema or {"type": "object"})  # as llama-server reads an empty one
 
 
+class RawBody(CompletionBody):
+    """A body whose prompts go through no chat template."""
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether its requests are made sooner than a thread would wake. Text or a grammar takes longer."""
+        return False
+
+    @abstractmethod
+    def encode(self, tokenizer: Tokenizer, context: int) -> list[list[int]]: ...
+
+
+class PromptsBody(RawBody):
+    # One of the two is empty. They are apart so that an error names the right place in the body.
+    prompt: Annotated[_Prompt, BeforeValidator(lambda given: [] if _is_several(given) else given)] = Field(
+        exclude=True
+    )
+    several: Annotated[Items[_Prompt], BeforeValidator(lambda given: given if _is_several(given) else [])] = (
+        Field(validation_alias="prompt", max_length=limits.CHOICES, exclude=True)
+    )
+
+    @property
+    def prompts(self) -> list[list[int | str]]:
+        return self.several or [self.prompt]
+
+    @property
+    def is_quick(self) -> bool:
+        return not (self.has_grammar or self.logit_bias or self.several or str in set(map(type, self.prompt)))
+
+    def encode(self, tokenizer: Tokenizer, context: int) -> list[list[int]]:
+        if self.is_quick:
+            return [cast(list[int], self.prompt)]
+        encoded = []
+        for parts in self.prompts:
+            check_context(tokenizer, parts, context)
+            encoded.append(ids := encode_parts(tokenizer, parts))
+            if len(ids) >= context:
+                raise ContextError(len(ids), context)
+        return encoded
+
+
 def prompt_progress(progress: PrefillProgress) -> Json:
     counts = {"total": progress.total, "cache": progress.cached, "processed": progress.done}
     return {"prompt_progress": counts | {"time_ms": int(progress.seconds * 1e3)}}
 
 
-def timings(end: Finished) -> Json:
+def running_timings(event: Event) -> Json:
+    """The field that `timings_per_token` adds to a stream's events. The last has it in any case."""
+    match event:
+        case Token(timings=Timings() as so_far):
+            return {"timings": timings(so_far)}
+        case PrefillProgress(cached=cached, done=done):
+            return {
+                "timings": timings(Timings(cached, done - cached, event.seconds if done > cached else 0.0))
+            }
+    return {}
+
+
+def as_probabilities(entry: Json) -> Json:
+    """A token's log-probabilities in the form that `post_sampling_probs` asks for."""
+    converted = {name: value for name, value in entry.items() if "logprob" not in name}
+    converted["prob"] = math.exp(entry["logprob"])
+    if "top_logprobs" in entry:
+        converted["top_probs"] = list(map(as_probabilities, entry["top_logprobs"]))
+    return converted
+
+
+def timings(end: Finished | Timings) -> Json:
     def rates(name: str, count: int, steps: int, seconds: float) -> Json:
         return {
             f"{name}_n": count,

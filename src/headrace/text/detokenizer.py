@@ -1,4 +1,4 @@
-"""Turns a stream of tokens into text, and ends it at a stop string."""
+"""Turns a stream of tokens into text, and ends it at a stop string or a line that is indented too little."""
 
 import codecs
 from collections.abc import Callable, Iterable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 def partial_match_length(text: str, strings: Sequence[str]) -> int:
     """The length of the longest end of `text` with which one of `strings` begins."""
-    length = len(text) if strings else 0
+    length = len(text)
     while length and not any(string.startswith(text[-length:]) for string in strings):
         length -= 1
     return length
@@ -22,6 +22,8 @@ class StopStrings:
 
     def push(self, text: str) -> str:
         """The text that is now known to come before any stop string."""
+        if not self._stops:
+            return text
         text = self._held + text
         if matches := [stop for stop in self._stops if stop in text]:
             self.found = min(matches, key=text.find)
@@ -37,12 +39,33 @@ class StopStrings:
         return held
 
 
+class MinIndent:
+    """Passes text through up to the first line, after the first, with fewer leading blanks than `width`."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._missing = 0  # blanks that this line has yet to begin with
+        self.found = False
+
+    def push(self, text: str) -> str:
+        for index, character in enumerate(text):
+            if self._missing and character not in " \t":
+                self.found = True
+                return text[:index]
+            self._missing = self._width if character == "\n" else max(0, self._missing - 1)
+        return text
+
+
 class Detokenizer:
     """Decodes one token at a time, holding back the bytes of an incomplete UTF-8 character."""
 
     def __init__(self, piece: Callable[[int], bytes]) -> None:
         self._piece = piece
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    @property
+    def mid_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
 
     def push(self, token: int) -> str:
         return self._decoder.decode(self._piece(token))

@@ -1,9 +1,10 @@
 """Follows a reply into and out of its reasoning, which has a budget and no stop strings."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from headrace.text.detokenizer import partial_match_length
+from headrace.text.detokenizer import StopStrings, partial_match_length
 
 Phase = Literal["markup", "reasoning", "answer"]  # markup: where reasoning may yet open
 
@@ -72,3 +73,18 @@ class ReasoningTracker:
             self.phase = "markup" if closed else "answer"
             return text.find(ending) + closed * len(ending)
         return len(text) - partial_match_length(text, self._endings)
+
+
+class AnswerStops(StopStrings):
+    """Looks for stop strings only in the answer, so that the reasoning cannot end a reply before it."""
+
+    def __init__(self, stops: Iterable[str], tracker: ReasoningTracker) -> None:
+        super().__init__(stops)
+        self._tracker = tracker
+
+    def push(self, text: str) -> str:
+        before, answer = self._tracker.push(text)
+        return before + super().push(answer)
+
+    def flush(self) -> str:
+        return self._tracker.flush() + super().flush()

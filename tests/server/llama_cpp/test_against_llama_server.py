@@ -9,6 +9,7 @@ from gguf import TokenType
 from server.scripted import PATIENCE, running
 from support import llama_cpp
 from support.gguf_edit import planned, rewrite, values_of
+from support.llama_server_suite import stand_in
 
 import headrace
 from headrace.engine.async_engine import AsyncEngine
@@ -35,17 +36,20 @@ SAME = (
 
 
 @contextmanager
-def servers(model):
+def servers(model, context=CONTEXT, slots=1):
     """Yields a function that posts a body to each server, and returns our reply and theirs."""
     async_engine = AsyncEngine()
     with ExitStack() as stack:
-        flags = ["-c", CONTEXT, "-np", 1, "-t", 1, "--cache-ram", 0]
+        flags = ["-c", context, "-np", slots, "-t", 1, "--cache-ram", 0, "-n", 16, *["-kvu"] * (slots > 1)]
         theirs = stack.enter_context(llama_cpp.server(model, *flags))
         ours = stack.enter_context(listening(async_engine, "127.0.0.1", 0))
-        options = {"device": "cpu", "context": CONTEXT, "spec_type": "none"}  # theirs does not draft unasked
-        stack.enter_context(running(async_engine, lambda: headrace.load(model, **options)))
+        options = {"device": "cpu", "context": context, "spec_type": "none"}  # theirs does not draft unasked
+        stack.enter_context(running(async_engine, lambda: headrace.load(model, slots=slots, **options)))
         client = stack.enter_context(httpx.Client(timeout=PATIENCE, trust_env=False))
-        yield lambda route, body: [client.post(url + route, json=body) for url in (ours, theirs)]
+        yield lambda route, body=None: [
+            client.request("GET" if body is None else "POST", url + route, json=body)
+            for url in (ours, theirs)
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +131,13 @@ def test_kinds_of_prompt(both, prompt):
         {"temperature": 1, "top_k": 5, "top_p": 1, "min_p": 0},
         {"temperature": 0.8, "repeat_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5},
         {"temperature": 0, "repeat_penalty": 3, "repeat_last_n": 8},
+        {
+            "temperature": 1,
+            "logit_bias": [[70, 4], [70, 3], [" the", 6.5], [71, False]],
+            "repeat_penalty": 1.5,
+        },
+        {"temperature": 1, "logit_bias": {"70": 7, "the water": 6.5, "71": -100}},
+        {"temperature": 0.1, "presence_penalty": 9, "samplers": ["top_k", "top_p"]},
     ],
 )
 def test_a_seed_gives_the_same_tokens(both, settings):
@@ -198,3 +209,127 @@ def test_a_stream(both):
     assert ours[0]["prompt_progress"] | {"time_ms": 0} == theirs[0]["prompt_progress"] | {"time_ms": 0}
     assert comparable(ours[-1]) == comparable(theirs[-1])
     assert "".join(event["content"] for event in ours) == complete(both)[0]["content"]
+
+
+def test_a_banned_token_gives_way(both):
+    first = complete(both)[0]["tokens"][0]
+    for bias in ([[first, False]], {str(first): -100}):
+        ours, theirs = complete(both, logit_bias=bias, ignore_eos=True)
+        assert first not in ours["tokens"]
+        assert ours["generation_settings"]["logit_bias"] == theirs["generation_settings"]["logit_bias"]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1.5, "top_k": 8, "min_p": 0.3}])
+def test_probabilities_after_sampling(both, settings):
+    replies = complete(both, **settings, n_predict=1, n_probs=5, post_sampling_probs=True, seed=3)
+    (ours,), (theirs,) = (reply["completion_probabilities"] for reply in replies)
+    assert ours.keys() == theirs.keys()
+    for our, their in zip([ours, *ours["top_probs"]], [theirs, *theirs["top_probs"]], strict=True):
+        assert (our["id"], our["prob"]) == (their["id"], pytest.approx(their["prob"], abs=1e-4))
+
+
+def test_several_prompts(both):
+    prompts = [PROMPT, "Hello", {"prompt_string": "The water"}, [50, " there"]]
+    ours, theirs = (reply.json() for reply in both("/completion", GREEDY | {"prompt": prompts}))
+    assert list(map(comparable, ours)) == list(map(comparable, theirs))
+    assert [reply["index"] for reply in ours] == [0, 1, 2, 3]
+
+
+@pytest.fixture(scope="module")
+def coder(tmp_path_factory):
+    """A model for infill, whose file suggests sampling settings, with more context than it was trained on."""
+    folder = tmp_path_factory.mktemp("coder")
+    model = stand_in(folder / "plain.gguf")
+    keys = {
+        f"general.sampling.{key}": one
+        for key, one in {"temp": 1.7, "top_k": 9, "penalty_repeat": 1.3}.items()
+    }
+    keys |= {
+        "llama.context_length": 2560,
+        "tokenizer.ggml.fim_rep_token_id": 3,
+        "tokenizer.ggml.fim_sep_token_id": 4,
+    }
+    muted = [planned(name, 0 * values) for name, values in values_of(model).items() if "attn_output" in name]
+    with servers(rewrite(model, folder / "model.gguf", keys=keys, add=muted), context=4096, slots=2) as post:
+        yield post
+
+
+def test_the_file_suggests_sampling_settings(coder):
+    body = {"prompt": "def", "n_predict": 24, "seed": 5, "top_k": 30}
+    ours, theirs = (reply.json() for reply in coder("/completion", body))
+    assert ours["content"] == theirs["content"]
+    for name, value in {"temperature": 1.7, "top_k": 30, "repeat_penalty": 1.3, "top_p": 0.95}.items():
+        assert (
+            ours["generation_settings"][name] == pytest.approx(theirs["generation_settings"][name]) == value
+        )
+
+
+def test_a_request_has_no_more_than_the_trained_context(coder):
+    for props, slots, models in zip(*map(coder, ("/props", "/slots", "/v1/models")), strict=True):
+        assert props.json()["default_generation_settings"]["n_ctx"] == slots.json()[0]["n_ctx"] == 2560
+        assert models.json()["data"][0]["meta"]["n_ctx_train"] == 2560
+    for route, body in (
+        ("/completion", {"prompt": [300] * 2560}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "{" * 2560}]}),
+    ):
+        assert [reply.json()["error"]["n_ctx"] for reply in coder(route, body)] == [2560] * 2
+    for reply in coder("/completion", {"prompt": [300] * 2557}):
+        assert (reply.json()["truncated"], reply.json()["tokens_predicted"]) == (True, 3)
+
+
+@pytest.mark.parametrize("route", ["/completion", "/v1/completions", "/v1/chat/completions"])
+def test_each_choice_has_the_next_seed(coder, route):
+    body = {
+        "prompt": "def",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": 8,
+        "n": 2,
+        "seed": 5,
+    }
+
+    def texts(reply):
+        choices = reply if isinstance(reply, list) else reply["choices"]
+        return [(one["index"], one.get("text") or one.get("message", one)["content"]) for one in choices]
+
+    ours, theirs = (texts(reply.json()) for reply in coder(route, body))
+    assert ours == theirs
+    assert ours[0][1] != ours[1][1]
+
+
+@pytest.mark.parametrize("repeats", [1, 200])  # the second is too much of everything
+def test_infill_lays_out_its_prompt(coder, repeats):
+    files = [{"filename": "a.py", "text": "import os\n" * repeats}, {"text": "<|fim_suffix|>"}]
+    body = {
+        "input_prefix": "def flow(head):\n" * repeats,
+        "input_suffix": "\nflow(2)" * repeats,
+        "prompt": " ret",
+    }
+    ours, theirs = (
+        reply.json() for reply in coder("/infill", body | {"input_extra": files, "n_predict": 16})
+    )
+    assert ours["prompt"] == theirs["prompt"]
+
+
+def test_infill_as_editors_ask_for_it(coder):
+    body = {
+        "input_prefix": "def",
+        "input_suffix": "",
+        "n_predict": 12,
+        "top_k": 5,
+        "top_p": 0.99,
+        "n_indent": 4,
+    }
+    body |= {"samplers": ["top_k", "top_p", "infill"], "t_max_predict_ms": 60_000, "return_tokens": True}
+    lengths = set()
+    for seed, bias in enumerate([[], [], [[2, 33]], [[330, 5], [331, 5]], [[330, 4], [2, 32]]]):
+        ours, theirs = (reply.json() for reply in coder("/infill", body | {"seed": seed, "logit_bias": bias}))
+        assert (ours["tokens"], ours["stop_type"]) == (theirs["tokens"], theirs["stop_type"])
+        lengths.add(len(ours["tokens"]))
+    assert len(lengths) > 1
+
+
+def test_infill_needs_its_tokens(both):
+    replies = both("/infill", {"input_prefix": "a", "input_suffix": "b"})
+    assert [(one.status_code, one.json()["error"]["type"]) for one in replies] == [
+        (501, "not_supported_error")
+    ] * 2

@@ -97,7 +97,8 @@ def test_a_malformed_body(client, body, message):
         ({"prompt": [True]}, "True"),
         ({"prompt": [1, -1]}, "token id -1"),
         ({"prompt": [10**30], "stream": True}, f"token id {10**30}"),
-        ({"prompt": ["a", "b"]}, "several prompts"),
+        ({"samplers": ["temperature", "top_k"]}, "samplers: only the order"),
+        ({"samplers": ["xtc"]}, "samplers: none of them"),
         ({"n_predict": "many"}, "n_predict"),
         ({"n_probs": -1}, "n_probs"),
         ({"top_p": 2}, "top_p"),
@@ -126,15 +127,12 @@ def test_an_id_outside_the_vocabulary(client, route):
 @pytest.mark.parametrize(
     ("name", "off", "on"),
     [
-        ("logit_bias", [], [[1, 2.0]]),
+        ("lora", [], [{"id": 0, "scale": 1}]),
         ("mirostat", 0, 2),
         ("typical_p", 1.0, 0.9),
         ("top_n_sigma", -1, 1.5),
         ("adaptive_target", -1, 0),
         ("dry_multiplier", 0.0, "much"),
-        ("n", 1, 2),
-        ("post_sampling_probs", False, True),
-        ("samplers", ["penalties", "dry", "top_k", "top_p", "min_p", "xtc", "temperature"], ["temperature"]),
     ],
 )
 def test_what_is_not_implemented_is_refused_only_when_on(client, name, off, on):
@@ -166,7 +164,7 @@ def test_a_grammar_that_fails_in_mid_reply_fails_that_request_alone(client):
 
 
 def test_the_size_limit_holds_with_or_without_a_stated_length(client):
-    body = b'{"prompt": ">"}'.ljust(BODY_BYTES)
+    body = b'{"prompt": ">", "padding": "'.ljust(BODY_BYTES - 2) + b'"}'
     assert client.post("/completion", content=body).json()["content"] == "Hé\n"
     for content in (body + b" ", iter([body, b" "])):
         assert "64MiB" in refusal(client.post("/completion", content=content), 413)

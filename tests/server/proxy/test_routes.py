@@ -135,6 +135,21 @@ def test_each_api_gets_the_decode_servers_text_and_timings(plain, route, stream)
         assert f'"{text}"' in json.dumps(reply)
 
 
+def test_the_budget_and_stop_strings_hold_when_the_decode_server_reasons(plain):
+    """The bias makes the model open its reasoning, and the penalty keeps it from doing so again."""
+    opening, closing = plain.proxy.post("/tokenize", content="<think></think>")["tokens"]
+    body = {"messages": [{"role": "user", "content": STORY}], "max_tokens": 12, "temperature": 0}
+    body |= {"logit_bias": [[opening, 100], [closing, -100]], "presence_penalty": 200, "repeat_last_n": 12}
+    body |= {"thinking": {"type": "enabled", "budget_tokens": 3}, "thinking_budget_tokens": 3}
+    thought, answer = plain.proxy.post("/v1/messages", **body)["content"]
+    assert thought["thinking"]
+    stop = answer["text"][-2:]
+    reply = plain.proxy.post("/v1/messages", **body, stop_sequences=[thought["thinking"], stop])
+    assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", stop)
+    assert reply["content"][0]["thinking"] == thought["thinking"]
+    assert reply["content"][1]["text"] == answer["text"].partition(stop)[0]
+
+
 def test_a_schema_holds_in_an_api_that_the_decode_server_cannot_constrain(plain):
     format = {"format": {"type": "json_schema", "schema": {"const": 7}}}
     reply = plain.proxy.post(

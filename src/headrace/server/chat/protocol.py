@@ -157,7 +157,6 @@ def _read_switch(given: object) -> object:
 class ChatBody(ApiBody):
     """Clients and gateways mix the APIs' spellings of the settings for reasoning, so each API reads all."""
 
-    prompt: Items[int | str] = []
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

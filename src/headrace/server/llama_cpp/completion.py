@@ -1,10 +1,11 @@
 """/completion: continues a prompt, with no chat template."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -13,13 +14,22 @@ from starlette.routing import Route
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import Event, Finished, PrefillProgress, Request, Token
 from headrace.server.admission import in_thread
+from headrace.server.choices import Choice, respond_together, submit_choices
 from headrace.server.generation import Generation
 from headrace.server.json_io import Json, json_response, parsed_body, post
-from headrace.server.protocol import CompletionBody, prompt_progress, timings
+from headrace.server.options import ServerOptions
+from headrace.server.protocol import (
+    CompletionBody,
+    PromptsBody,
+    RawBody,
+    as_probabilities,
+    prompt_progress,
+    timings,
+)
 from headrace.server.sse import ResponseWriter
-from headrace.server.tokenization import check_context, encode_parts
+from headrace.text.tokenizer import Tokenizer
 
-_Body = TypeVar("_Body", bound=CompletionBody)
+_Body = TypeVar("_Body", bound=RawBody)
 _Result = TypeVar("_Result")
 
 _INLINE_LOGPROBS = 1000  # formatted on the event loop, in a few milliseconds
@@ -27,43 +37,58 @@ _STOP_TYPES = {"stop_token": "eos", "stop_string": "word", "max_tokens": "limit"
 
 
 def routes(async_engine: AsyncEngine) -> list[Route]:
-    handler = partial(complete, async_engine, CompletionBody, CompletionWriter)
+    handler = partial(complete, async_engine, PromptsBody, CompletionWriter)
     return [post("/completion", handler), post("/completions", handler)]
 
 
 async def complete(
-    async_engine: AsyncEngine, body_type: type[_Body], writer: type[ResponseWriter[_Body]], http: HttpRequest
+    async_engine: AsyncEngine,
+    body_type: type[_Body],
+    writer: type[ResponseWriter[_Body]],
+    http: HttpRequest,
 ) -> Response:
-    engine = async_engine.engine
+    engine, options = async_engine.engine, ServerOptions.of(http)
 
-    def make_request() -> Request:
-        check_context(engine.tokenizer, body.prompt, engine.context)
-        return body.request(encode_parts(engine.tokenizer, body.prompt))
+    def make_requests() -> list[Request]:
+        return body.requests(body.encode(engine.tokenizer, async_engine.context), engine.tokenizer)
 
     async with parsed_body(http, body_type) as body:
-        # Text or a grammar can take seconds, and gets a thread. Ids are ready sooner than one would wake.
-        slow = body.has_grammar or str in set(map(type, body.prompt))
-        request = await in_thread(make_request) if slow else body.request(cast(list[int], body.prompt))
-        generation = Generation(async_engine, http, body)
-        await generation.submit(request)
-    return await writer(engine, body, request.prompt).respond(generation)
+        body.set_defaults(options.model_name(engine), options.defaults(engine))
+        requests = make_requests() if body.is_quick else await in_thread(make_requests)
+        new_generation, replies = partial(Generation, async_engine, http, body), []
+        for request in requests:
+            replies += await submit_choices(new_generation(), request, body.n, new_generation)
+    writers = [writer(engine, body, request.prompt) for request in requests for _ in range(body.n)]
+    return await respond_together(writers, replies)
+
+
+def generation_settings(body: CompletionBody, tokenizer: Tokenizer) -> Json:
+    """As llama-server shows them: `ignore_eos` is a bias too, and one that bans a token is null."""
+    biases = dict(body.logit_bias) | dict.fromkeys(
+        sorted(tokenizer.stop_tokens if body.ignore_eos else ()), -math.inf
+    )
+    listed = [{"bias": None if bias == -math.inf else bias, "token": token} for token, bias in biases.items()]
+    shared = CompletionBody.model_fields.keys() - {"logit_bias", "response_fields"}
+    return body.model_dump(include=shared) | {"logit_bias": listed}
 
 
 @dataclass
-class CompletionWriter(ResponseWriter[CompletionBody]):
+class CompletionWriter(ResponseWriter[RawBody], Choice):
     _prompt_text: str | None = None
     _tokens: list[Token] = field(default_factory=list)
     _token_fields: dict[int, Json] = field(default_factory=dict)  # shared by the log-probabilities of one id
     _slot: int = -1
+    _end: Finished = field(init=False)
 
     async def respond(self, events: AsyncIterable[Event]) -> Response:
         if self.body.stream:
             return self.stream(self._chunks(events))
         async for event in events:
             self._record(event)
-        assert isinstance(event, Finished)
-        end = event
-        return await self._format(len(self._tokens), lambda: json_response(self._final(end, self._tokens)))
+        return await self._format(len(self._tokens), lambda: json_response(self._final(self._tokens)))
+
+    def group_result(self) -> list[Json]:
+        return [writer._final(writer._tokens) for writer in self.group]
 
     def keep_alive(self) -> Json:
         return self._chunk([])
@@ -72,12 +97,14 @@ class CompletionWriter(ResponseWriter[CompletionBody]):
         async for event in events:
             self._record(event)
             match event:
+                case _ if not self.body.stream:
+                    pass
                 case PrefillProgress() if self.body.return_progress:
                     yield self._chunk([]) | prompt_progress(event)
                 case Token():
                     yield await self._format(1, partial(self._chunk, [event]))
                 case Finished():
-                    yield self._final(event, [])
+                    yield self._final([])
 
     async def _format(self, tokens: int, work: Callable[[], _Result]) -> _Result:
         return await asyncio.to_thread(work) if tokens * self.body.n_probs > _INLINE_LOGPROBS else work()
@@ -87,6 +114,8 @@ class CompletionWriter(ResponseWriter[CompletionBody]):
             self._tokens.append(event)
         elif isinstance(event, PrefillProgress):
             self._slot = event.slot
+        else:
+            self._end = event
         # Detokenizing a long prompt takes milliseconds, so it is done as soon as the GPU is busy.
         gpu_idle = isinstance(event, PrefillProgress) and event.done == event.cached
         if self._prompt_text is None and not gpu_idle:
@@ -94,7 +123,7 @@ class CompletionWriter(ResponseWriter[CompletionBody]):
 
     def _chunk(self, tokens: list[Token]) -> Json:
         chunk = {
-            "index": 0,
+            "index": self.index,
             "content": "".join(token.text for token in tokens),
             "tokens": [token.id for token in tokens if self.body.stream or self.body.return_tokens],
             "id_slot": self._slot,
@@ -106,11 +135,12 @@ class CompletionWriter(ResponseWriter[CompletionBody]):
             chunk["completion_probabilities"] = list(map(self._logprobs, tokens))
         return chunk
 
-    def _final(self, end: Finished, tokens: list[Token]) -> Json:
+    def _final(self, tokens: list[Token]) -> Json:
+        end = self._end
         final = self._chunk(tokens) | {
             "stop": True,
-            "model": self.engine.file.path.name,
-            "generation_settings": self.body.model_dump(exclude={"prompt", "response_fields"}),
+            "model": self.body.model,
+            "generation_settings": generation_settings(self.body, self.engine.tokenizer),
             "prompt": self._prompt_text,
             "has_new_line": any("\n" in token.text for token in self._tokens),
             "truncated": end.reason == "context",
@@ -129,7 +159,8 @@ class CompletionWriter(ResponseWriter[CompletionBody]):
                 self._token_fields[id] = {"id": id, "token": text, "bytes": list(piece)}
             return self._token_fields[id] | {"logprob": logprob}
 
-        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.top_logprobs]}
+        whole = entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.top_logprobs]}
+        return as_probabilities(whole) if self.body.post_sampling_probs else whole
 
 
 def _select(fields: Json, paths: list[str]) -> Json:

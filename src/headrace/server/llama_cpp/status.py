@@ -1,7 +1,5 @@
 """/health, /props and /slots."""
 
-from dataclasses import asdict
-
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -9,26 +7,29 @@ from starlette.routing import Route
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.output import RequestState
 from headrace.engine.request import PrefillProgress
-from headrace.engine.sampler import SamplingParams
 from headrace.server.auth import HEALTH_PATHS
 from headrace.server.json_io import Json, json_response
+from headrace.server.options import ServerOptions
 from headrace.version import build_info
 
 
 def routes(async_engine: AsyncEngine) -> list[Route]:
-    build, default_sampling = build_info(), asdict(SamplingParams(seed=-1))
+    build = build_info()
 
     async def health(_: Request) -> Response:
         async_engine.check_health()
         return json_response({"status": "ok"})
 
-    async def props(_: Request) -> Response:
-        engine = async_engine.engine
+    async def props(http: Request) -> Response:
+        engine, options = async_engine.engine, ServerOptions.of(http)
         properties = {
-            "default_generation_settings": {"n_ctx": engine.context, "params": default_sampling},
+            "default_generation_settings": {
+                "n_ctx": async_engine.context,
+                "params": options.defaults(engine),
+            },
             "total_slots": engine.slots,
             "model_path": str(engine.file.path),
-            "model_alias": engine.file.path.name,
+            "model_alias": options.model_name(engine),
             "chat_template": engine.template.source if engine.template.present else "",
             "bos_token": "",
             "eos_token": "",
@@ -42,7 +43,7 @@ def routes(async_engine: AsyncEngine) -> list[Route]:
 
     async def slots(_: Request) -> Response:
         engine, scheduler = async_engine.check_ready()
-        common = {"n_ctx": engine.context, "speculative": engine.drafts}
+        common = {"n_ctx": async_engine.context, "speculative": engine.drafts}
         statuses = map(_slot_status, scheduler.slots)
         return json_response([{"id": id, **common, **status} for id, status in enumerate(statuses)])
 

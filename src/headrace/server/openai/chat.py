@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -15,15 +15,22 @@ from starlette.routing import Route
 
 from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import Request
+from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
 from headrace.server.chat.prompt import PromptBuilder
 from headrace.server.chat.protocol import ChatBody
 from headrace.server.chat.writer import PartWriter
+from headrace.server.choices import Choice, respond_together, submit_choices
 from headrace.server.generation import Generation
 from headrace.server.json_io import Json, json_response, parsed_body, post
 from headrace.server.openai.chat_body import ChatCompletionBody
 from headrace.server.openai.completions import ChoiceWriter
+from headrace.server.options import ServerOptions
+from headrace.server.protocol import as_probabilities
 from headrace.text.parts import Reasoning, Text
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
 
 _Body = TypeVar("_Body", bound=ChatBody)
 
@@ -37,40 +44,57 @@ class ChatHandler:
         new_generation: Callable[[AsyncEngine, HttpRequest, ChatBody], Generation] = Generation,
     ) -> None:
         self._async_engine, self._new_generation = async_engine, new_generation
-        self._builder = cache(PromptBuilder)  # made at first use, once the engine has loaded
+        # Made at first use, once the engine has loaded.
+        self._builders = cache(lambda engine, options: PromptBuilder(engine, options.template_kwargs))
+
+    @property
+    def engine(self) -> "Engine":
+        return self._async_engine.engine
 
     async def generate(
         self, body_type: type[_Body], writer_type: type[PartWriter[_Body]], http: HttpRequest
     ) -> Response:
-        engine = self._async_engine.engine
+        engine, options = self.engine, ServerOptions.of(http)
 
-        def prepare() -> tuple[Request, PartWriter[_Body]]:
+        def prepare() -> tuple[Request, list[PartWriter[_Body]]]:
             chat = body.chat()
-            context = generation.context(chat.has_grammar or body.has_grammar)
-            prompt = self._builder(engine).build(chat, context)
-            request = body.request(prompt.ids)
-            grammar = prompt.grammar or request.grammar
-            request = replace(request, special=True, grammar=grammar, boundaries=prompt.boundaries)
-            return request, writer_type(engine, body, prompt.ids, prompt.new_parser(), chat.toolset.parallel)
+            prompt = self._builder(http).build(chat, first.context(chat.has_grammar or body.has_grammar))
+            if chat.reasoning_budget is not None:
+                body.reasoning_budget_tokens = chat.reasoning_budget
+            (request,) = body.requests([prompt.ids], engine.tokenizer)
+            request = replace(
+                request,
+                special=True,
+                grammar=prompt.grammar or request.grammar,
+                reasoning=prompt.reasoning,
+                boundaries=prompt.boundaries,
+            )
+            new_writer = partial(writer_type, engine, body, prompt.ids, parallel_calls=chat.toolset.parallel)
+            return request, [new_writer(prompt.new_parser()) for _ in range(body.n)]
 
         async with parsed_body(http, body_type) as body:
-            generation = self._new_generation(self._async_engine, http, body)
-            request, writer = await in_thread(prepare)
-            await generation.submit(request)
-        return await writer.respond(generation)
+            if body.n > 1 and not issubclass(writer_type, Choice):
+                raise HeadraceError("n must be 1: this API has no place for several replies")
+            body.set_defaults(options.model_name(engine), options.defaults(engine))
+            new_generation = partial(self._new_generation, self._async_engine, http, body)
+            first = new_generation()
+            request, writers = await in_thread(prepare)
+            replies = await submit_choices(first, request, body.n, new_generation)
+        return await respond_together(writers, replies)
 
     async def count_tokens(self, body_type: type[ChatBody], http: HttpRequest) -> Response:
-        engine = self._async_engine.engine
+        self._async_engine.check_ready()
         async with parsed_body(http, body_type) as body:
-            count = await in_thread(lambda: self._builder(engine).count_tokens(body.chat()))
+            count = await in_thread(lambda: self._builder(http).count_tokens(body.chat()))
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def apply_template(self, http: HttpRequest) -> Response:
-        engine = self._async_engine.engine
+        self._async_engine.check_ready()
         async with parsed_body(http, ChatCompletionBody) as body:
-            return await in_thread(
-                lambda: json_response({"prompt": self._builder(engine).render(body.chat())})
-            )
+            return await in_thread(lambda: json_response({"prompt": self._builder(http).render(body.chat())}))
+
+    def _builder(self, http: HttpRequest) -> PromptBuilder:
+        return self._builders(self.engine, ServerOptions.of(http))
 
 
 def routes(handler: ChatHandler) -> list[Route]:
@@ -125,4 +149,7 @@ class ChatCompletionWriter(ChoiceWriter[ChatCompletionBody]):
         return {"message": message}
 
     def _format_logprobs(self, start: int) -> Json:
-        return {"content": self._logprobs[start:], "refusal": None}
+        entries = self._logprobs[start:]
+        if self.body.post_sampling_probs:
+            entries = list(map(as_probabilities, entries))
+        return {"content": entries, "refusal": None}

@@ -1,9 +1,9 @@
-"""/v1/completions, and the response of one choice that chat completions share with it."""
+"""/v1/completions, and the response of choices that chat completions share with it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar, Literal, Self, TypeVar
 
 from pydantic import model_validator
@@ -14,10 +14,14 @@ from headrace.engine.request import Finished
 from headrace.errors import HeadraceError
 from headrace.server.chat.protocol import ApiBody, Nested, TopCount
 from headrace.server.chat.writer import PartWriter, is_truncated
+from headrace.server.choices import Choice
 from headrace.server.json_io import Json, post
-from headrace.server.llama_cpp.completion import complete
-from headrace.server.protocol import timings
+from headrace.server.llama_cpp.completion import complete, generation_settings
+from headrace.server.protocol import PromptsBody, timings
 from headrace.text.parts import Reasoning, Text
+from headrace.version import build_info
+
+_FINGERPRINT = build_info()
 
 
 def routes(async_engine: AsyncEngine) -> list[Route]:
@@ -32,7 +36,7 @@ class ChoiceBody(ApiBody):
     stream_options: _StreamOptions = _StreamOptions()
 
 
-class TextBody(ChoiceBody):
+class TextBody(ChoiceBody, PromptsBody):
     unsupported: ClassVar = {"suffix": "text can only be continued"}
 
     logprobs: TopCount | None = None
@@ -43,7 +47,7 @@ class TextBody(ChoiceBody):
     def _check_prompt(self) -> Self:
         if self.echo and self.logprobs is not None:
             raise HeadraceError("echo with logprobs is not supported: the prompt's tokens are not scored")
-        if len(self.prompt) > 1 and str in set(map(type, self.prompt)):
+        if any(len(parts) > 1 and str in set(map(type, parts)) for parts in self.prompts):
             raise HeadraceError("prompt: give text or token ids, not both")
         return self
 
@@ -56,7 +60,7 @@ _Body = TypeVar("_Body", bound=ChoiceBody)
 
 
 @dataclass
-class ChoiceWriter(PartWriter[_Body]):
+class ChoiceWriter(PartWriter[_Body], Choice):
     terminator = b"data: [DONE]\n\n"
     id_prefix: ClassVar[str]
     result_object: ClassVar[str]
@@ -64,6 +68,7 @@ class ChoiceWriter(PartWriter[_Body]):
     empty_delta: ClassVar[Json]  # a chunk's choice when it adds nothing
 
     _text: str = ""
+    _end: Finished | None = None
     _logprobs: list[Json] = field(default_factory=list)
 
     @abstractmethod
@@ -78,16 +83,11 @@ class ChoiceWriter(PartWriter[_Body]):
 
     def on_finish(self, end: Finished) -> Iterator[Json]:
         reason = "length" if is_truncated(end) else "tool_calls" if self._has_calls else "stop"
-        usage = {
-            "prompt_tokens": len(self.prompt),
-            "completion_tokens": end.generated,
-            "total_tokens": len(self.prompt) + end.generated,
-            "prompt_tokens_details": {"cached_tokens": end.cached},
-            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-        }
-        self._finish, self._totals = {"finish_reason": reason}, {"usage": usage, "timings": timings(end)}
+        self._end, self._finish = end, {"finish_reason": reason}
         last = self._chunk(self.empty_delta | self._finish)
-        if self.body.stream_options.include_usage:
+        if not all(writer._end for writer in self.group):
+            yield last
+        elif self.body.stream_options.include_usage:
             yield last
             yield last | {"choices": []} | self._totals
         else:
@@ -96,6 +96,34 @@ class ChoiceWriter(PartWriter[_Body]):
     def result(self) -> Json:
         return self._wrap(self.result_object, self._full_choice() | self._finish, 0) | self._totals
 
+    def group_result(self) -> Json:
+        results = [writer.result() for writer in self.group]
+        return results[0] | {"choices": [result["choices"][0] for result in results]}
+
+    @cached_property
+    def _totals(self) -> Json:
+        """Once all choices have finished. A prompt counts once, and the timings are the first choice's."""
+        writers = self.group or (self,)
+        ends = [writer._end for writer in writers if writer._end]
+        prompt = sum(len(writer.prompt) for writer in writers[:: self.body.n])
+        generated = sum(end.generated for end in ends)
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(end.cached for end in ends[:: self.body.n])},
+            "completion_tokens_details": {"reasoning_tokens": sum(one._reasoning_tokens for one in writers)},
+        }
+        totals = {"usage": usage, "timings": timings(ends[0])}
+        if self.body.verbose:
+            tokenizer = self.engine.tokenizer
+            text, settings = (
+                tokenizer.decode(writers[0].prompt, special=True),
+                generation_settings(self.body, tokenizer),
+            )
+            totals["__verbose"] = {"prompt": text, "generation_settings": settings}
+        return totals
+
     def _chunk(self, fields: Json) -> Json:
         start = len(self._logprobs)
         self._logprobs += self._pending_logprobs()
@@ -103,9 +131,10 @@ class ChoiceWriter(PartWriter[_Body]):
 
     def _wrap(self, kind: str, fields: Json, first_logprob: int) -> Json:
         logprobs = self._format_logprobs(first_logprob) if first_logprob < len(self._logprobs) else None
-        choice = {"index": 0, "logprobs": logprobs, "finish_reason": None, **fields}
-        header = {"id": self.id_prefix + self._id, "object": kind, "created": self._created}
-        return header | {"model": self.engine.file.path.name, "choices": [choice]}
+        choice = {"index": self.index, "logprobs": logprobs, "finish_reason": None, **fields}
+        first = self.group[0] if self.group else self
+        header = {"id": self.id_prefix + first._id, "object": kind, "created": first._created}
+        return header | {"model": self.body.model, "system_fingerprint": _FINGERPRINT, "choices": [choice]}
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """The routes that the decode server answers: relayed as they are, or translated to its /completion."""
 
 import logging
+import math
 from collections.abc import AsyncIterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -11,8 +12,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
 from headrace.engine.async_engine import AsyncEngine, UnavailableError
-from headrace.engine.request import Event, Finished, Reason, Request, Token
-from headrace.errors import ContextError
+from headrace.engine.request import Event, Finished, Reason, Request, Timings, Token
+from headrace.errors import ContextError, HeadraceError
 from headrace.handoff.prefiller import Handoff
 from headrace.server.anthropic import messages
 from headrace.server.errors import error_details
@@ -20,9 +21,12 @@ from headrace.server.generation import Generation
 from headrace.server.json_io import Json, post, read_body, without_nulls
 from headrace.server.openai import responses
 from headrace.server.openai.chat import ChatHandler
+from headrace.server.options import ServerOptions
 from headrace.server.protocol import CompletionBody
 from headrace.server.proxy.dispatcher import Dispatcher, Relay, parse_frame
 from headrace.server.sse import sse_frame
+from headrace.text.detokenizer import StopStrings
+from headrace.text.reasoning import AnswerStops, ReasoningTracker
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +51,7 @@ class Proxy:
     async def _relay(self, http: HttpRequest) -> Response:
         self._async_engine.check_ready()
         route, body = http.scope["path"], (await read_body(http, _AnyBody)).model_dump()
+        body = _with_flags(without_nulls(body), ServerOptions.of(http))
         prompt = await self.dispatcher.prompt_tokens(body, "chat" in route)
         fits = len(prompt) < self.dispatcher.connector.info.context  # or the decode server will refuse it
         relay = Relay(
@@ -57,6 +62,20 @@ class Proxy:
         if kind.startswith("text/event-stream"):
             return StreamingResponse(_stream(relay), head.status_code, {"X-Accel-Buffering": "no"}, kind)
         return Response(b"".join([frame async for frame in relay]), head.status_code, media_type=kind)
+
+
+def _with_flags(body: Json, options: ServerOptions) -> Json:
+    """Adds what our flags set. The decode server has its own defaults for the rest."""
+    flags = options.sampling | options.fields
+    for names in (
+        ("n_predict", "max_tokens", "max_completion_tokens"),
+        ("reasoning_budget_tokens", "thinking_budget_tokens"),
+    ):
+        if not body.keys().isdisjoint(names):
+            flags.pop(names[0], None)
+    if options.template_kwargs and isinstance(own := body.get("chat_template_kwargs", {}), dict):
+        body = body | {"chat_template_kwargs": options.template_kwargs | own}
+    return flags | body
 
 
 async def _stream(relay: Relay) -> AsyncIterator[bytes]:
@@ -76,6 +95,7 @@ class _RemoteGeneration(Generation):
         super().__init__(async_engine, http, body)
         self._dispatcher, self._tokenizer = dispatcher, async_engine.engine.tokenizer
         self._relay: Relay | None = None
+        self._stops = StopStrings(())  # those that the decode server is not given
 
     def context(self, has_grammar: bool) -> int:
         return super().context(True) if has_grammar else self._dispatcher.connector.info.context
@@ -85,13 +105,21 @@ class _RemoteGeneration(Generation):
             _log.info("Headrace decodes this reply itself: the decode server cannot follow its grammar")
             await super().submit(request)
             return
+        if request.post_sampling_probs or request.infill_sampler:
+            raise HeadraceError(
+                "post_sampling_probs and the infill sampler are not passed to a decode server"
+            )
         if len(request.prompt) >= (context := self.context(False)):
             raise ContextError(len(request.prompt), context)
         handoff = Handoff(list(request.prompt), request.cache_prompt, request.boundaries, local_tokens=True)
-        self._relay = Relay(self._dispatcher, self._http, "/completion", self._body(request), handoff)
+        body = self._body(request)
+        if request.stop and request.reasoning:  # the decode server would stop in the reasoning too
+            self._stops = AnswerStops(request.stop, ReasoningTracker(request.reasoning))
+            body |= {"stop": [], "timings_per_token": True}
+        self._relay = Relay(self._dispatcher, self._http, "/completion", body, handoff)
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        return _parse_events(self._relay) if self._relay else super().__aiter__()
+        return _parse_events(self._relay, self._stops) if self._relay else super().__aiter__()
 
     def _body(self, request: Request) -> Json:
         stop_texts = {self._tokenizer.decode([id], special=True) for id in self._tokenizer.stop_tokens}
@@ -102,14 +130,33 @@ class _RemoteGeneration(Generation):
             "n_predict": -1 if request.max_tokens is None else request.max_tokens,
             "stop": request.stop,
             "ignore_eos": request.ignore_eos,
+            "logit_bias": [[id, bias > -math.inf and bias] for id, bias in request.logit_bias.items()],
+            "n_indent": request.min_indent,
+            "t_max_predict_ms": int(request.max_seconds * 1e3) if request.max_seconds < math.inf else -1,
+            "timings_per_token": request.timings_per_token,
+            **_budget_fields(request),
             "n_probs": request.n_probs,
             "preserved_tokens": sorted(filter(None, preserved)) if request.special else [],
             "stream": True,
         }
 
 
-async def _parse_events(relay: Relay) -> AsyncIterator[Event]:
-    end = None
+def _budget_fields(request: Request) -> Json:
+    if not request.reasoning or request.reasoning_budget is None:
+        return {}
+    markers = request.reasoning
+    return {
+        "reasoning_budget_tokens": request.reasoning_budget,
+        "reasoning_budget_start_tag": markers.opening,
+        "reasoning_budget_end_tag": markers.closing,
+        "reasoning_budget_end_tags": [markers.closing, *markers.call_triggers],  # newer builds read this one
+        "reasoning_budget_message": request.reasoning_budget_message,
+        "generation_prompt": markers.opening if markers.phase == "reasoning" else "",
+    }
+
+
+async def _parse_events(relay: Relay, stops: StopStrings) -> AsyncIterator[Event]:
+    end = token = None
     async for frame in relay:
         if frame.startswith(b":"):  # a keep-alive comment
             continue
@@ -119,27 +166,40 @@ async def _parse_events(relay: Relay) -> AsyncIterator[Event]:
             case {"error": {"message": message}}:
                 raise HTTPException(500, f"the decode server failed: {message}")
             case {"stop": True}:
-                end = _parse_finished(chunk)
-            case {"tokens": [*_, id], "content": text, "completion_probabilities": [*_, last]}:
-                top_logprobs = [(top["id"], top["logprob"]) for top in last["top_logprobs"]]
-                yield Token(id, text, last["logprob"], top_logprobs)
+                reason = _REASONS.get(chunk["stop_type"], "context" if chunk["truncated"] else "max_tokens")
+                end = _finished(chunk, reason, chunk["stopping_word"] or None)
             case {"tokens": [*_, id], "content": text}:
-                yield Token(id, text)
+                yield (token := _token(chunk, id, stops.push(text)))
+                if stops.found:  # the end of the response then cancels the relay
+                    yield _finished(chunk, "stop_string", stops.found)
+                    return
     if end is None:
         raise UnavailableError("the decode server broke off its reply")
+    if token and (held := stops.flush()):
+        yield replace(token, text=held)
     yield end
 
 
-def _parse_finished(chunk: Json) -> Finished:
+def _token(chunk: Json, id: int, text: str) -> Token:
+    token = Token(id, text, timings=_timings(chunk) if "timings" in chunk else None)
+    match chunk:
+        case {"completion_probabilities": [*_, last]}:
+            top_logprobs = [(top["id"], top["logprob"]) for top in last["top_logprobs"]]
+            return replace(token, logprob=last["logprob"], top_logprobs=top_logprobs)
+    return token
+
+
+def _finished(chunk: Json, reason: Reason, stop_string: str | None) -> Finished:
+    return Finished(reason, stop_string, held=chunk.get("tokens_cached", 0), **_timings(chunk)._asdict())
+
+
+def _timings(chunk: Json) -> Timings:
     timings = chunk["timings"]
-    return Finished(
-        _REASONS.get(chunk["stop_type"], "context" if chunk["truncated"] else "max_tokens"),
-        chunk["stopping_word"] or None,
+    return Timings(
         cached=timings["cache_n"],
         prefilled=timings["prompt_n"],
-        generated=timings["predicted_n"],
-        held=chunk["tokens_cached"],
         prefill_seconds=timings["prompt_ms"] / 1e3,
+        generated=timings["predicted_n"],
         decode_seconds=timings["predicted_ms"] / 1e3,
         drafted=timings.get("draft_n", 0),
         accepted=timings.get("draft_n_accepted", 0),
