@@ -252,7 +252,7 @@ def test_a_sharded_checkpoint_on_the_hub(hub, tiny, folder):
     with pytest.raises(KeyboardInterrupt):
         resolve(REPOSITORY, cancel_at(f"Downloading {max(folder.glob('*.safetensors')).name}"))
     path = resolve(REPOSITORY)
-    assert set(hub.downloads) == {file.name for file in folder.iterdir()} - {"generation_config.json"}
+    assert set(hub.downloads) == {file.name for file in folder.iterdir()}
     with GgufFile(path) as ours, GgufFile(resolve(tiny.checkpoint("granitemoe"))) as unsharded:
         assert ours.tensors.keys() == unsharded.tensors.keys()
         assert all(

@@ -9,7 +9,7 @@ from headrace.errors import ModelError
 from headrace.formats import checkpoint, hub
 from headrace.formats.gguf import GgufFile, shard_names
 from headrace.models.convert.cache import convert_cached
-from headrace.models.convert.config import Config
+from headrace.models.convert.config import GENERATION_CONFIG, Config
 from headrace.models.convert.converter import predict_header
 from headrace.models.convert.vocabulary import vocabulary_keys
 from headrace.progress import Progress, silent
@@ -136,7 +136,7 @@ def _choose(repository: str, quant: str | None, files: list[str]) -> str | None:
 def _download_checkpoint(repository: str, files: list[str], progress: Progress) -> Path:
     config = Config(hub.download(repository, checkpoint.CONFIG, progress))
     folder = config.path.parent
-    for name in checkpoint.TOKENIZER_FILES:
+    for name in (*checkpoint.TOKENIZER_FILES, GENERATION_CONFIG):
         if name in files:
             hub.download(repository, name, progress)
     vocabulary_keys(config)  # refuses an unsupported tokenizer before the long download
