@@ -82,7 +82,7 @@ FLAGS = {
         "-f --file": None, "--chunks": -1, "--kl-divergence-base --save-all-logits": None,
         "--kl-divergence": False,
     },
-    "synth": {"--layers": None, "--vocab": None, "-s --seed": 0, "--mtp": False},
+    "synth": {"--layers": None, "--vocab": None, "-s --seed": 0, "--mtp": False, "--mtp-wrong": None},
     "check": {"-dev --device": "auto"},
     "ledger check": {},
     "ledger import": {"-o --output": None, "--set": None},

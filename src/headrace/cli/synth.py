@@ -23,10 +23,13 @@ def synth(
     vocab: Annotated[int | None, Option(min=1, max=1 << 20, help="Default: the real model's.")] = None,
     seed: Annotated[int, Option("-s", "--seed", min=0, help="The same seed gives the same file.")] = 0,
     mtp: Annotated[bool, Option("--mtp", help="Write only its draft head, for -md.")] = False,
+    mtp_wrong: Annotated[
+        float | None, Option(metavar="SHARE", help="Make the head sure of every token, and wrong this often.")
+    ] = None,
 ) -> None:
-    """Write a synthetic model: a real model's shapes, with random weights."""
+    """Write a synthetic model: a real model's shapes, with weights that make it count."""
     from headrace.bench.synthetic.writer import write_synthetic
 
     with Display() as display:
-        write_synthetic(name, out, layers, vocab, seed, display, mtp=mtp)
+        write_synthetic(name, out, layers, vocab, seed, display, mtp=mtp, mtp_wrong=mtp_wrong)
     say(f"Wrote {out} ({format_size(out.stat().st_size)})")

@@ -42,7 +42,7 @@ PUBLISHED = {
     "glm53-flash": 313.3,
     "deepseek-v4-flash": 284.3,
     "deepseek-v41-flash": 748.5,  # of which 196.6 are n-grams
-    "gemma4-26b": 25.2,
+    "gemma4-26b": 26.0,  # of which 0.7 are an output matrix, where the real model's is tied
     "nemotron-nano-9b": 8.9,
     "nemotron-nano-30b": 31.6,
 }
@@ -84,15 +84,6 @@ def test_lists_by_layer_agree_with_the_tensors_at_any_depth(name, layers):
     assert [bool(entry) for entry in keys[key]] == [f"blk.{i}.{tensor}" in names for i in range(layers)]
 
 
-def test_a_long_prompt_reaches_every_expert_unevenly():
-    tokens = np.random.default_rng(1).standard_normal((32768, 512), np.float32)
-    router = replace(SHAPES["qwen3-coder-next"], experts=512, hidden=512).router()
-    (rows,) = writer._RandomWeights(0).chunks(router)
-    load = np.bincount(np.argpartition(tokens @ rows.T, -10)[:, -10:].ravel(), minlength=512)
-    assert load.min() > 0
-    assert load.max() > 3 * load.mean()
-
-
 def test_help_lists_every_name():
     assert all(name in NAMES for name in SHAPES)
 
@@ -131,16 +122,12 @@ def test_values_have_the_planned_statistics_and_llama_cpp_runs_them(name, layers
                 len(set(row) & set(range(plan.upper_bound))) == len(row) for row in tensor.data.tolist()
             )
             continue
-        if plan.type == Type.F32 and not plan.router:
+        if plan.type == Type.F32 or plan.name in ("token_embd.weight", "output.weight"):
             continue
         rows = gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1024], plan.type)
         assert abs(rows.mean()) < 0.01 * plan.std + 4 * plan.std / math.sqrt(rows.size)
-        if plan.router:  # each row has a log-normal scale of its own; allow three standard errors
-            scales, error = np.log(rows.std(axis=1) / plan.std), 0.25 / math.sqrt(len(rows))
-            assert scales.mean() == pytest.approx(0, abs=3 * error)
-            assert scales.std() == pytest.approx(0.25, abs=3 * error / math.sqrt(2))
-        else:  # MXFP4's scale is a power of two, so its spread can be off by the root of two
-            assert abs(math.log2(rows.std() / plan.std)) < (0.5 if plan.type.name == "MXFP4" else 0.2)
+        # MXFP4's scale is a power of two, so its spread can be off by the root of two.
+        assert abs(math.log2(rows.std() / plan.std)) < (0.5 if plan.type.name == "MXFP4" else 0.2)
     command = [llama_cpp.tool("llama-bench"), "-m", path, "-p", "1", "-n", "0", "-r", "1", "-t", "1"]
     assert "pp1" in llama_cpp.run(*command)
 

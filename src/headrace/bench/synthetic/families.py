@@ -7,6 +7,7 @@ import numpy as np
 from gguf import ExpertGatingFuncType
 
 from headrace.bench.synthetic.shape import (
+    EMBEDDING_STD,
     STATE_DIM,
     Keys,
     Shape,
@@ -197,10 +198,11 @@ class Gemma4(Shape):
 
     def global_tensors(self) -> Tensors:
         yield rope_factors(np.where(np.arange(self.head_dim // 2) < self.head_dim // 8, 1, 1e30))
-        # The model multiplies the embeddings by sqrt(hidden).
-        yield matrix("token_embd", self.vocabulary_size, self.hidden, type=self.output_quant)
-        # The embeddings are tied to the output. Mixed signs stop each token from predicting itself.
-        yield Tensor("output_norm.weight", (self.hidden,), std=2.0)
+        # The model multiplies the embeddings by sqrt(hidden). The real ones are tied, and could not count.
+        yield matrix(
+            "token_embd", self.vocabulary_size, self.hidden, type=self.output_quant, gain=EMBEDDING_STD
+        )
+        yield from (tensor for tensor in super().global_tensors() if tensor.name != "token_embd.weight")
 
     def layer(self, i: int) -> Tensors:
         hidden, swa = self.hidden, self.is_swa(i)

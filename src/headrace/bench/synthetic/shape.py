@@ -6,6 +6,7 @@ depth, and the last routers would send every token to the same experts.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from headrace.formats.types import Type as Q
 
 Keys = dict[str, Value]  # GGUF metadata, without the architecture's prefix
 
+EMBEDDING_STD = 8.0  # well above what the layers add, so that the token decides the routing and the output
 STATE_DIM = 128  # the key size of a recurrent head, in every preset
 
 # What llama-quantize uses for rows that are not a multiple of 256.
@@ -29,7 +31,6 @@ class Tensor:
     type: Q = Q.F32
     mean: float | np.ndarray = 0.0  # one for the tensor, or one per element
     std: float = 0.0
-    router: bool = False
     upper_bound: int = 0  # exclusive, for integer tensors
 
 
@@ -81,6 +82,7 @@ class Shape:
     epsilon: float = 1e-6
     quant: Q = Q.Q4_K  # the type of the embeddings and of the matrices outside the routed experts
     output_quant: Q = Q.Q6_K
+    mtp_like: ClassVar[int] = 3  # the layer that an MTP head resembles: it has attention, and any experts
 
     def keys(self) -> Keys:
         routing: Keys = {
@@ -110,7 +112,7 @@ class Shape:
 
     def global_tensors(self) -> Tensors:
         """The tensors outside the layers."""
-        yield self.projection("token_embd", self.vocabulary_size, gain=self.hidden**0.5)
+        yield self.projection("token_embd", self.vocabulary_size, gain=EMBEDDING_STD * self.hidden**0.5)
         yield norm("output_norm", self.hidden)
         yield matrix("output", self.vocabulary_size, self.hidden, type=self.output_quant, gain=2.0)
 
@@ -118,6 +120,16 @@ class Shape:
         yield from norms(self.hidden, "attn_norm", "ffn_norm")
         yield from self.mixer()
         yield from self.feed_forward(i)
+
+    def mtp_head(self, confidence: float) -> Tensors:
+        """The head's layer, and what joins it to the model. `confidence` multiplies its logits."""
+        yield from self.layer(self.mtp_like)
+        yield from self.mtp_inputs(self.hidden)
+        yield norm("nextn.shared_head_norm", self.hidden, gain=confidence)
+
+    def mtp_inputs(self, *hidden_shape: int) -> Tensors:
+        yield matrix("nextn.eh_proj", self.hidden, 2 * self.hidden, type=Q.Q8_0)
+        yield from (norm("nextn.enorm", self.hidden), norm("nextn.hnorm", *hidden_shape))
 
     def mixer(self, gated: bool = False) -> Tensors:
         return self.attention(self.heads * self.head_dim, self.kv_heads * self.head_dim, gated)
@@ -152,7 +164,7 @@ class Shape:
         yield matrix("attn_output", self.hidden, self.heads * self.head_dim, type=self.quant, gain=0.2)
 
     def router(self) -> Tensor:
-        return Tensor("ffn_gate_inp.weight", (self.experts, self.hidden), std=self.hidden**-0.5, router=True)
+        return Tensor("ffn_gate_inp.weight", (self.experts, self.hidden), std=self.hidden**-0.5)
 
     def selection_bias(self) -> Tensor:
         """The bias added for expert selection. It is small: the top sigmoid scores lie close together."""

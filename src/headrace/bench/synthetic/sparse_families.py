@@ -1,6 +1,6 @@
 """The families with sparse attention or hyper-connections: Qwen 4, DeepSeek V4 and GLM-5."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -81,10 +81,14 @@ class Qwen4(HybridQwen):
     def feed_forward(self, i: int) -> Tensors:
         return self.routed(Q.IQ3_XXS, Q.IQ4_NL)
 
-    def hc_input(self, name: str) -> Tensors:
+    def mtp_head(self, confidence: float) -> Tensors:
+        yield from (*self.layer(self.mtp_like), *self.mtp_inputs(HC_COUNT * self.hidden))
+        yield from self.hc_input("nextn.hc_head", confidence)
+
+    def hc_input(self, name: str, gain: float = 1.0) -> Tensors:
         """Mixes the hyper-connections into a sublayer's input. The norm's gain offsets gates of about 0.5."""
-        yield norm(f"{name}_norm", HC_COUNT * self.hidden, gain=2.0)
-        yield matrix(f"{name}_down", self.rank, HC_COUNT * self.hidden, type=Q.Q8_0)
+        yield norm(f"{name}_norm", HC_COUNT * self.hidden, gain=2 * gain)
+        yield matrix(f"{name}_down", self.rank, HC_COUNT * self.hidden, type=Q.Q8_0, gain=1 / gain)
         yield matrix(f"{name}_up", HC_COUNT * self.hidden, self.rank, type=Q.Q8_0)
 
 
@@ -144,6 +148,7 @@ class SparseAttentionShape(Shape):
 class DeepSeek4(SparseAttentionShape):
     hash_layers: int = 3
     group_rank: int = 1024
+    mtp_like = 1  # it has only a sliding window
 
     @property
     def groups(self) -> int:
@@ -175,6 +180,9 @@ class DeepSeek4(SparseAttentionShape):
     def layer(self, i: int) -> Tensors:
         yield from (*self.hc_weights("hc_attn"), *self.hc_weights("hc_ffn"))
         yield from (*super().layer(i), *self.compressed_attention(i))
+
+    def mtp_head(self, confidence: float) -> Tensors:
+        return Shape.mtp_head(replace(self, hash_layers=0), confidence)
 
     def mixer(self, gated: bool = False) -> Tensors:
         grouped = self.groups * self.group_rank
@@ -279,6 +287,7 @@ class GlmDsa(SparseAttentionShape):
 
     rope_dim: int = 64
     kv_rank: int = 512
+    mtp_like = 6
 
     def has_indexer(self, i: int) -> bool:
         return i < 2 or i % 4 == 2
@@ -309,6 +318,7 @@ class GlmDsa(SparseAttentionShape):
 class Glm5Next(GlmDsa):
     rope_dim: int = 0
     key_pool: int = 4
+    mtp_like = 3
 
     def has_indexer(self, i: int) -> bool:
         """The other layers are Kimi delta attention."""
@@ -337,6 +347,10 @@ class Glm5Next(GlmDsa):
                 *self.delta_net(),
                 *self.feed_forward(i),
             )
+
+    def mtp_head(self, confidence: float) -> Tensors:
+        """Its layer has a plain residual."""
+        return (tensor for tensor in super().mtp_head(confidence) if not tensor.name.startswith("hc_"))
 
     def delta_net(self) -> Tensors:
         inner = self.heads * STATE_DIM

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from gguf import TokenType
 
+from headrace.bench.synthetic.counting import Counting, mtp_projection
 from headrace.bench.synthetic.presets import SHAPES
-from headrace.bench.synthetic.shape import Keys, Shape, Tensor, in_layer, matrix, norms
+from headrace.bench.synthetic.shape import Keys, Shape, Tensor, in_layer
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.atomic import FileKind
 from headrace.formats.gguf import GgufFile
@@ -20,11 +21,12 @@ from headrace.formats.types import Type as Q
 from headrace.progress import Progress, silent
 
 NAME_SUFFIX = " stand-in"  # ends `general.name`; it identifies the files that `synth` has ever written
-MTP_ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2")
-MTP_LIKE_LAYER = 3  # the head copies this layer, which has attention, and experts if any layer does
+MTP_ARCHITECTURES = {
+    "qwen35", "qwen35moe", "qwen3next", "qwen4exp",
+    "glm4moe", "glm-dsa", "glm5-next", "deepseek2", "deepseek4",
+}  # fmt: skip
+OVERCONFIDENCE = 50.0  # multiplies the logits of a head that is sure even when it is wrong
 POOL_BYTES = 48 << 20
-ROUTER_SKEW = 0.25  # router rows get log-normal scales, so that load is uneven as in trained models
-MIN_ROUTER_SCALE = 0.7  # below it, one of 512 experts may get no token of a long prompt
 # For types with one scale per block: the standard deviation of random bytes' values at a scale of 1.
 SINGLE_SCALE_STD = {Q.Q5_0: 9.25, Q.Q8_0: 74, Q.IQ4_NL: 67.5, Q.IQ3_XXS: 142, Q.IQ2_XXS: 53, Q.Q4_0: 4.64}
 FIXED_TOKENS = (
@@ -44,38 +46,55 @@ def write_synthetic(
     progress: Progress = silent,
     *,
     mtp: bool = False,
+    mtp_wrong: float | None = None,
 ) -> None:
-    """Writes the preset `name`, or with `mtp` only its MTP head. Sizes default to the real model's."""
+    """Writes the preset `name`, or with `mtp` only its MTP head. Sizes default to the real model's.
+
+    The head is right three times in four, and unsure otherwise. Given `mtp_wrong`, it is always sure, and
+    wrong for that share of the tokens.
+    """
     if name not in SHAPES:
         raise HeadraceError(f"there is no synthetic model named {name!r}; choose from {', '.join(SHAPES)}")
+    if mtp_wrong is not None and not (mtp and 0 <= mtp_wrong <= 1):
+        raise HeadraceError("--mtp-wrong is a share from 0 to 1, and goes with --mtp")
     real = SHAPES[name]
     shape = replace(
         real, layers=layers or real.layers, vocabulary_size=vocabulary_size or real.vocabulary_size
     )
-    keys, specs = _mtp_head(shape) if mtp else (shape.keys(), list(shape.tensors()))
+    confidence = 1.0 if mtp_wrong is None else OVERCONFIDENCE
+    keys, specs = _mtp_head(shape, confidence) if mtp else (shape.keys(), list(shape.tensors()))
     metadata = {
         "general.name": name + NAME_SUFFIX,
         **_filler_vocabulary(shape.vocabulary_size),
         **{f"{shape.architecture}.{key}": value for key, value in keys.items()},
     }
     weights = _RandomWeights(seed)
-    tensors = [PlannedTensor(t.name, t.shape, t.type, partial(weights.chunks, t)) for t in specs]
+    counting = Counting(shape.vocabulary_size, len(FIXED_TOKENS), shape.hidden, seed)
+    designed: dict[str, Callable[[Tensor], Iterable[np.ndarray]]] = {
+        "token_embd.weight": counting.embeddings,
+        "output.weight": counting.outputs,
+        f"blk.{shape.layers}.nextn.eh_proj.weight": lambda _: [mtp_projection(shape.hidden, mtp_wrong)],
+    }
+    tensors = [
+        PlannedTensor(t.name, t.shape, t.type, partial(designed.get(t.name, weights.chunks), t))
+        for t in specs
+    ]
     kind = FileKind(f"a {'draft head' if mtp else 'model'} that synth wrote", partial(_is_synthetic, mtp=mtp))
     write_gguf(path, shape.architecture, metadata, tensors, progress, os.cpu_count() or 1, replaces=kind)
 
 
-def _mtp_head(shape: Shape) -> tuple[Keys, list[Tensor]]:
+def _mtp_head(shape: Shape, confidence: float) -> tuple[Keys, list[Tensor]]:
     """The metadata and tensors of an MTP head in a file of its own, as llama.cpp's converter writes it."""
     if shape.architecture not in MTP_ARCHITECTURES:
         raise HeadraceError(f"a synthetic {shape.architecture} model has no draft head")
     keys = shape.keys() | {"block_count": shape.layers + 1, "nextn_predict_layers": 1}
-    keys.pop("attention.recurrent_layers", None)  # the interval says the same
-    layer = [
-        *shape.layer(MTP_LIKE_LAYER),
-        matrix("nextn.eh_proj", shape.hidden, 2 * shape.hidden, type=shape.quant),
-        *norms(shape.hidden, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"),
-    ]
-    return keys, [*shape.global_tensors(), *in_layer(shape.layers, layer)]
+    deeper = replace(shape, layers=shape.layers + shape.mtp_like + 1)
+    for key, values in deeper.keys().items():
+        if isinstance(values, list) and isinstance(own := keys[key], list) and len(own) < len(values):
+            keys[key] = [*own, values[shape.mtp_like]]  # it has a value for each layer
+    keys = {key: value for key, value in keys.items() if not key.startswith("ple.")}  # it has no n-grams
+    shared = [tensor for tensor in shape.global_tensors() if not tensor.name.startswith("per_layer_")]
+    return keys, [*shared, *in_layer(shape.layers, shape.mtp_head(confidence))]
 
 
 def _is_synthetic(path: Path, mtp: bool) -> bool:
@@ -134,9 +153,6 @@ class _RandomWeights:
         values = self._random.standard_normal(tensor.shape, np.float32)
         values *= tensor.std
         values += tensor.mean
-        if tensor.router:
-            scales = self._random.lognormal(0, ROUTER_SKEW, (tensor.shape[0], 1))
-            values *= scales.clip(MIN_ROUTER_SCALE).astype(np.float32)
         return values
 
     def _blocks(self, type: Q, std: float) -> np.ndarray:
