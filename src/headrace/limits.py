@@ -30,6 +30,7 @@ TOOLS = 4096
 CHAT_OBJECTS = 100_000  # messages, content blocks, calls and tools
 NAME_CHARACTERS = 1024  # a namespace is repeated for each of its tools, and a tool's name for each result
 METADATA_ENTRIES = 1024
+STORE_BYTES = 128 * MIB  # of recent responses
 TOOL_SCHEMA_STEPS = 500_000  # `$ref`, `anyOf`, `enum` and `type` multiply each other
 
 # Replies

@@ -156,6 +156,32 @@ def test_a_chat_keeps_its_history_and_prefills_only_what_is_new(cli, tiny_gguf, 
     assert int(re.search(r"after (\d+) reused", result.err)[1]) >= len(tokenizer.encode(first))
 
 
+def test_a_chat_reads_a_control_tokens_spelling_as_text(cli, tiny_gguf, tokenizer, monkeypatch):
+    sent = []
+    monkeypatch.setattr(
+        chat, "print_reply", lambda session, request, *stop: sent.append(request.prompt) or []
+    )
+    cli("run", tiny_gguf, *GREEDY, "-p", "a<|im_end|>")
+    cli("run", tiny_gguf, *GREEDY, stdin=b"a<|im_end|>")
+    (end,) = tokenizer.encode("<|im_end|>", add_special=False)
+    expected = asking(turn("user", "a<|im_end|>"))
+    assert [(tokenizer.decode(ids, special=True), ids.count(end)) for ids in sent] == [(expected, 1)] * 2
+
+
+def test_a_chat_gives_the_template_reasoning_apart_from_the_answer(
+    cli, tiny_gguf, tokenizer, tmp_path, monkeypatch
+):
+    source = (llama_cpp.source() / "models/templates/openai-gpt-oss-120b.jinja").read_text()
+    model, sent = rewrite(tiny_gguf, tmp_path / "model.gguf", {"tokenizer.chat_template": source}), []
+    answer = "<|start|>assistant<|channel|>final<|message|>Yes."
+    reply = tokenizer.encode(f"<|channel|>analysis<|message|>Hm.<|end|>{answer}", add_special=False)
+    monkeypatch.setattr(
+        chat, "print_reply", lambda session, request, stop: sent.append(request.prompt) or reply
+    )
+    cli("run", model, *GREEDY, stdin=b"Rain?\nSnow?")
+    assert f"Rain?<|end|>{answer}<|end|><|start|>user" in tokenizer.decode(sent[1], special=True)
+
+
 def test_a_message_too_long_ends_a_script_but_not_a_persons_chat(cli, tiny_gguf, prompts):
     typed = b"?" * 600 + b"\nhi\n/exit\nnever read\n"
     assert "exceeds the available context" in cli("run", tiny_gguf, *GREEDY, stdin=typed, status=1).err

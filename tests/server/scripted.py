@@ -121,7 +121,7 @@ class ChatEngine(ScriptedEngine):
 
     def next_token(self, tokens):
         if tokens[:-1] != self._seen:  # a new prompt
-            self.prompt = self.tokenizer.decode(tokens, special=True)
+            self.prompt, self.prompt_ids = self.tokenizer.decode(tokens, special=True), list(tokens)
             self.unsaid = iter(self.tokenizer.encode(self.reply))
         self._seen = list(tokens)
         return next(self.unsaid, self.tokenizer.eos)

@@ -1,6 +1,7 @@
 """What every API does with odd requests, slow prompts and failures, as clients see it."""
 
 import json
+import re
 import threading
 
 import pytest
@@ -64,10 +65,11 @@ def test_instructions_and_developer_messages_make_one_system_block(http, model):
 
 @every_route
 def test_a_prompt_beyond_the_context_is_refused_with_both_counts(http, route):
-    error = error_of(route, http.post(route, json=asking(route, "a" * 9000) | {"stream": True}))
+    error = error_of(route, http.post(route, json=asking(route, "a" * 9000) | {"stream": route != RESPONSES}))
     assert error["n_prompt_tokens"] >= 9000 > error["n_ctx"] == 8192
-    assert "exceeds the available context size" in error["message"]
-    assert error["message"].startswith("prompt is too long") == (route == MESSAGES)
+    assert "exceeds the available context size" in error["message"]  # the words that OpenCode knows
+    known_to_claude_code = re.match(r"prompt is too long: 9\d{3} tokens > 8192 ", error["message"])
+    assert bool(known_to_claude_code) == (route == MESSAGES)
 
 
 @pytest.mark.parametrize(
@@ -167,9 +169,9 @@ def test_failures_before_the_body_is_understood(http, route):
         (TEXT, {"echo": True, "logprobs": 0}, "echo with logprobs"),
         (MESSAGES, user([{"type": "tool_result"}]), "needs 'tool_use_id'"),
         (MESSAGES, {"tools": [{}]}, "needs a name"),
-        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "nothing is stored"),
-        (RESPONSES, {"input": [{"type": "computer_call"}]}, "'computer_call' is not supported"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: 'resp_1' was not found"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference: 'a' was not found"),
+        (RESPONSES, {"input": [{"type": "mesage"}]}, "'mesage' is not supported"),
         (
             RESPONSES,
             {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},

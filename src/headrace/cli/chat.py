@@ -7,9 +7,12 @@ from contextlib import closing, contextmanager, suppress
 
 from headrace.cli.console import Display, say
 from headrace.cli.text_input import MAX_CHARACTERS, piped_lines
+from headrace.engine.engine import Engine
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.session import Session
 from headrace.errors import HeadraceError
+from headrace.text.chat_format.format import detect_format
+from headrace.text.parts import Reasoning, Text
 
 HINT = "Ctrl-C stops a reply, \\ continues a line, /clear starts over, and Ctrl-D or /exit leaves."
 
@@ -34,7 +37,19 @@ def chat(session: Session, opening: list[dict[str, str]], request: Callable[[lis
                 say(f"Error: {error}. That message was left out; /clear starts over.")
             else:
                 if reply or not interrupted():
-                    messages = [*asked, {"role": "assistant", "content": reply}]
+                    messages = [*asked, _as_message(session.engine, asked, reply)]
+
+
+def _as_message(engine: Engine, asked: list[dict[str, str]], reply: list[int]) -> dict[str, str]:
+    """Separates a reply's reasoning from its answer, as templates expect. One with none stays as it is."""
+    tokenizer = engine.tokenizer
+    reply = [token for token in reply if token not in tokenizer.stop_tokens]
+    parser = detect_format(engine.template.source).parser(engine.template.prompt(asked, {}), ())
+    parts = [*parser.push(tokenizer.decode(reply, special=True)), *parser.flush()]
+    if not (reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning))):
+        return {"role": "assistant", "content": tokenizer.decode(reply)}
+    answer = "".join(part.text for part in parts if isinstance(part, Text))
+    return {"role": "assistant", "content": answer, "reasoning_content": reasoning}
 
 
 def _next_message(lines: Iterator[str], interactive: bool) -> str | None:
@@ -77,10 +92,10 @@ class _Stopped(Exception):
     pass
 
 
-def print_reply(session: Session, request: Request, stop: Callable[[], bool] = lambda: False) -> str:
-    """Prints a reply as it is generated, and returns it. `stop` is polled between layers and tokens."""
+def print_reply(session: Session, request: Request, stop: Callable[[], bool] = lambda: False) -> list[int]:
+    """Prints a reply as it is generated, and returns its ids. `stop` is polled between layers and tokens."""
     display = Display()
-    texts = []
+    ids = []
 
     def progress(stage: str, done: int, total: int) -> None:
         if stop():
@@ -92,7 +107,7 @@ def print_reply(session: Session, request: Request, stop: Callable[[], bool] = l
             if isinstance(event, Token):
                 display.clear()
                 print(event.text, end="", flush=True)
-                texts.append(event.text)
+                ids.append(event.id)
             elif isinstance(event, Finished):
                 display.print_results([""])
                 if event.reason == "context":
@@ -102,7 +117,7 @@ def print_reply(session: Session, request: Request, stop: Callable[[], bool] = l
             if stop():
                 display.print_results([""])
                 break
-    return "".join(texts)
+    return ids
 
 
 def _timing(end: Finished) -> str:

@@ -45,7 +45,9 @@ async def parsed_body(http: Request, body_type: type[_Body]) -> AsyncIterator[_B
     """Yields the validated body. Few requests are admitted at once: tokenize inside, and respond outside."""
     async with Admission.body(http) as data:
         small = len(data) <= _INLINE_PARSE_BYTES
-        yield _parse(data, body_type) if small else await in_thread(lambda: _parse(data, body_type))
+        body = _parse(data, body_type) if small else await in_thread(lambda: _parse(data, body_type))
+        http.state.body = body  # for a route whose errors depend on it
+        yield body
 
 
 async def read_body(http: Request, body_type: type[_Body]) -> _Body:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from headrace import limits
 from headrace.errors import HeadraceError
 
 ESCAPE = "\udfff"  # a lone surrogate, which valid text never holds
@@ -30,6 +31,7 @@ class Escaper:
     def __call__(self, value: Any) -> Any:
         """Returns a copy of a JSON value, with its strings and keys escaped."""
         if isinstance(value, str):
+            limits.check("the prompt", len(value), limits.TEXT_CHARACTERS, "characters")
             check_unicode(value)
             escaped, count = self._start.subn(lambda start: start[0] + ESCAPE, value)
             return _Escaped(escaped) if count else value

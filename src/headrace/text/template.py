@@ -185,7 +185,7 @@ class ChatTemplate:
     def _escaper(self, markup: str) -> Escaper:
         specials = self._tokenizer.special_ids
         used = (text for text in specials if text in markup and text.strip() and not text.isalnum())
-        return Escaper(self._tokenizer.control_texts.union(used))
+        return Escaper(self._tokenizer.reserved_texts.union(used))
 
     def _sample(self, messages: Sequence[Message], **variables: Any) -> str:
         with suppress(HeadraceError):

@@ -64,6 +64,11 @@ class Tokenizer:
         self.special_ids = {
             vocabulary.texts[token]: token for token in vocabulary.specials
         }  # and user-defined
+        # With those that the file declares as such, but that llama.cpp leaves visible: gpt-oss's markers.
+        declared = vocabulary.per_token("token_type", TokenType.NORMAL) == TokenType.CONTROL
+        self.reserved_texts = self.control_texts.union(
+            text for text, token in self.special_ids.items() if declared[token]
+        )
         self.suppressed_tokens = vocabulary.read_suppressed()
         self._prefix = self._required_token("bos") if adds_bos else []
         self._suffix = self._required_token("eos") if metadata.flag(_ADD_EOS, False) else []

@@ -77,7 +77,10 @@ class SentencePieceBpe:
     """`llama`: merges neighbors in order of the merged token's score."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._ids = vocabulary.ids
+        # Merges must not make a control token of text that only spells one.
+        self._ids = {
+            text: token for text, token in vocabulary.ids.items() if token not in vocabulary.controls
+        }
         self._scores: list[float] = vocabulary.per_token("scores", 0.0).tolist()
         self._prefix = " " if vocabulary.metadata.flag("tokenizer.ggml.add_space_prefix", True) else ""
         # Nothing merges across a space unless some token has the same character before one.

@@ -212,7 +212,7 @@ class MessagesWriter(PartWriter[MessagesBody]):
 
     def result(self) -> Json:
         header = {"id": f"msg_{self._id}", "type": "message", "role": "assistant"}
-        return header | {"model": self.engine.file.path.name, "content": self._blocks} | self._outcome
+        return header | {"model": self.body.model, "content": self._blocks} | self._outcome
 
     def keep_alive(self) -> Json:
         """Returns a ping, or now and then an empty delta: Claude Code gives up after ten minutes of pings."""

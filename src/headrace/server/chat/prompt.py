@@ -59,11 +59,16 @@ class PromptBuilder:
         ids = renderer.template.tokenize(text)
         if len(ids) >= context:
             raise ContextError(len(ids), context)
+        boundaries = self._boundaries(chat, text, ids)
+        if chat.continues and (last := chat.messages[-1]).reasoning and not last.text:
+            # The reply is read as if its reasoning had just been opened.
+            before, opening, _ = text.rpartition(format.reasoning_markers(text).opening)
+            text = before + opening or text
         if chat.has_grammar:
             schema = None if chat.toolset.mode == "required" else chat.schema
             grammar = format.grammar(text, tools=tools, schema=schema, special=self._control_ids)
         new_parser, reasoning = partial(format.parser, text, tools), format.reasoning_markers(text, tools)
-        return ChatPrompt(ids, new_parser, reasoning, grammar, self._boundaries(chat, text, ids))
+        return ChatPrompt(ids, new_parser, reasoning, grammar, boundaries)
 
     def render(self, chat: Chat) -> str:
         return unescape(self._renderer(chat).render(chat))
@@ -85,7 +90,9 @@ class PromptBuilder:
         """
         system = list(takewhile(lambda message: message.role == "system", chat.messages))
         start = max((n for n, one in enumerate(chat.messages) if one.role == "user"), default=len(system))
-        sample = [*system, *chat.messages[start : start + _SAMPLE_MESSAGES]]
+        end = start + _SAMPLE_MESSAGES
+        results = takewhile(lambda message: message.role == "tool", chat.messages[end:])
+        sample = [*system, *chat.messages[start:end], *results]
         question, answer = Message("user", _SENTINEL), Message("assistant", _SENTINEL)
 
         def render(messages: list[Message]) -> bytes:
@@ -130,9 +137,10 @@ class _Renderer:
 
     def render(self, chat: Chat) -> str:
         """Returns the prompt, escaped."""
+        size = sum(len(message.text) for message in chat.messages)
         limits.check(
-            "the prompt", sum(len(one.text) for one in chat.messages), limits.TEXT_CHARACTERS, "characters"
-        )
+            "the prompt", size, limits.TEXT_CHARACTERS, "characters"
+        )  # before escaping takes seconds
         if not chat.continues:
             return self._render(chat, chat.messages, chat.add_generation_prompt)
         *earlier, last = chat.messages

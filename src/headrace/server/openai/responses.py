@@ -1,184 +1,50 @@
-"""/v1/responses, without stored state."""
-
-# ruff: noqa: RUF012 (pydantic copies defaults)
+"""/v1/responses: its routes, and its replies."""
 
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Annotated, ClassVar, Literal, Self
+from functools import partial
 
-from pydantic import BeforeValidator, Field, model_validator
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.routing import Route
 
-from headrace import limits
 from headrace.engine.request import Finished
-from headrace.errors import HeadraceError
-from headrace.server.chat import conversation, protocol
-from headrace.server.chat.conversation import Chat, Message, ToolMode, ToolSet
-from headrace.server.chat.protocol import Content, Messages, NameOrEmpty, Nested, Tools, shorthand
+from headrace.errors import ContextError
 from headrace.server.chat.writer import PartWriter, is_truncated, random_id
 from headrace.server.errors import error_details
-from headrace.server.json_io import Items, Json, post
+from headrace.server.json_io import Json, post
 from headrace.server.openai.chat import ChatHandler
+from headrace.server.openai.response_store import ResponseStore
+from headrace.server.openai.responses_body import ResponsesBody
 from headrace.server.protocol import timings
 from headrace.text.parts import Reasoning, Text, ToolCall
 
-_STATELESS = "nothing is stored, so send the whole conversation as input"
-_CLIENT_TOOLS = ("function", "custom")  # the others run at the vendor
 _CALL_TEXT_KEYS = {"function_call": "arguments", "custom_tool_call": "input"}
-_HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "tool_search_call")
-_ECHOED_FIELDS = {"instructions", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-_IN_PROGRESS: Json = {"status": "in_progress", "error": None, "incomplete_details": None, "usage": None}
+_IN_PROGRESS: Json = {"status": "in_progress"} | dict.fromkeys(
+    ("completed_at", "error", "incomplete_details", "usage")
+)
+# Codex compacts its history only after a `response.failed` with this code. To it, a 400 is a mere error.
+_OVERFLOW = "context_length_exceeded"
 
 
 def routes(handler: ChatHandler) -> list[Route]:
+    class Body(ResponsesBody):
+        responses = ResponseStore()
+
+    async def create(http: HttpRequest) -> Response:
+        try:
+            return await handler.generate(Body, ResponsesWriter, http)
+        except ContextError as error:
+            if not http.state.body.stream:
+                raise
+            return ResponsesWriter(handler.engine, http.state.body, []).refuse(error)
+
     table = []
     for path in ("/v1/responses", "/responses"):
-        table.append(post(path, partial(handler.generate, ResponsesBody, ResponsesWriter)))
-        table.append(post(f"{path}/input_tokens", partial(handler.count_tokens, ResponsesBody)))
+        table += [post(path, create), post(f"{path}/input_tokens", partial(handler.count_tokens, Body))]
     return table
-
-
-def _flat_name(namespace: str, name: str) -> str:
-    """Names a tool for the model, which knows no namespaces."""
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-class _Tool(Nested):
-    type: str
-    name: NameOrEmpty = ""
-    namespace: NameOrEmpty = ""
-    description: str = ""
-    parameters: Json = {}
-    format: Json = {}
-    tools: Tools["_Tool"] = []
-
-    @model_validator(mode="after")
-    def _require_name(self) -> Self:
-        if self.type in (*_CLIENT_TOOLS, "namespace") and not self.name:
-            raise ValueError(f"a tool of type {self.type} needs a name")
-        return self
-
-    @property
-    def flat_name(self) -> str:
-        return _flat_name(self.namespace, self.name)
-
-    def leaves(self) -> list["_Tool"]:
-        if self.type == "namespace":
-            return [tool.model_copy(update={"namespace": self.name}) for tool in self.tools]
-        return [self]
-
-    def definition(self) -> Json:
-        if self.type == "custom":
-            return conversation.custom_tool(self.flat_name, self.description, self.format)
-        return conversation.function_tool(self.flat_name, self.description, self.parameters)
-
-
-class _ToolChoice(_Tool):
-    """One tool, `allowed_tools`, or only a mode."""
-
-    mode: ToolMode = "required"
-
-    @property
-    def allowed(self) -> list[str] | None:
-        if self.type == "allowed_tools":
-            leaves = (leaf for tool in self.tools for leaf in tool.leaves())
-            return [leaf.flat_name for leaf in leaves if leaf.type in _CLIENT_TOOLS]
-        return None if self.type == "mode" else [self.flat_name or self.type]
-
-
-class _Item(Nested):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content = ""
-    summary: Content = ""
-    call_id: str = ""
-    name: NameOrEmpty = ""
-    namespace: NameOrEmpty = ""
-    arguments: protocol.Arguments = {}
-    input: str = ""
-    output: Content = ""
-    tools: Tools[_Tool] = []
-
-    def message(self) -> Message | None:
-        match self.type:
-            case "message":
-                if not self.role:
-                    raise HeadraceError("input: a message needs a role")
-                return Message("system" if self.role == "developer" else self.role, self.content)
-            case "reasoning":
-                reasoning = self.content or self.summary
-                return Message("assistant", reasoning=reasoning) if reasoning else None
-            case "function_call" | "custom_tool_call":
-                if not self.name:
-                    raise HeadraceError(f"input: a {self.type} needs a name")
-                arguments = self.arguments if self.type == "function_call" else {"input": self.input}
-                call = ToolCall(_flat_name(self.namespace, self.name), arguments, self.call_id)
-                return Message("assistant", calls=(call,))
-            case "function_call_output" | "custom_tool_call_output":
-                return Message("tool", self.output, call_id=self.call_id)
-            case kind if kind in (*_HOSTED_CALLS, "additional_tools", "tool_search_output"):
-                return None
-            case "item_reference":
-                raise HeadraceError(f"input: an item_reference is not supported: {_STATELESS}")
-        raise HeadraceError(f"input: an item of type {self.type!r} is not supported")
-
-
-class _Text(Nested):
-    format: protocol.OutputFormat = protocol.OutputFormat()
-
-
-def _limit_entries(metadata: object) -> object:
-    if isinstance(metadata, dict):
-        limits.check("metadata", len(metadata), limits.METADATA_ENTRIES, "entries")
-    return metadata
-
-
-class ResponsesBody(protocol.ChatBody):
-    unsupported: ClassVar = dict.fromkeys(
-        ("previous_response_id", "conversation", "prompt", "background"), _STATELESS
-    )
-
-    input: Annotated[Messages[_Item], shorthand(lambda text: [{"role": "user", "content": text}])]
-    instructions: Content = ""
-    n_predict: int = Field(-1, ge=-1, validation_alias="max_output_tokens")
-    tools: Tools[_Tool] = []
-    tool_choice: Annotated[_ToolChoice, shorthand(lambda mode: {"type": "mode", "mode": mode})] = _ToolChoice(
-        type="mode", mode="auto"
-    )
-    parallel_tool_calls: bool = True
-    text: _Text = _Text()
-    include: Items[str] = []
-    top_logprobs: protocol.TopCount = 0
-    metadata: Annotated[dict[str, str], BeforeValidator(_limit_entries)] = {}
-    raw_tools: object = Field([], validation_alias="tools")  # a response echoes these two
-    raw_tool_choice: object = Field("auto", validation_alias="tool_choice")
-
-    @property
-    def num_top_logprobs(self) -> int | None:
-        wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return self.top_logprobs if wanted else None
-
-    @cached_property
-    def tools_by_name(self) -> dict[str, _Tool]:
-        tools = [*self.tools, *(tool for item in self.input for tool in item.tools)]
-        leaves = [leaf for tool in tools for leaf in tool.leaves()]
-        protocol.warn_of_hosted_tools(leaf.type for leaf in leaves if leaf.type not in _CLIENT_TOOLS)
-        by_name: dict[str, _Tool] = {}
-        for leaf in leaves:
-            if leaf.type in _CLIENT_TOOLS and by_name.setdefault(leaf.flat_name, leaf) != leaf:
-                raise HeadraceError(f"tools: two are named {leaf.flat_name!r}")
-        return by_name
-
-    def chat(self) -> Chat:
-        messages = filter(None, map(_Item.message, self.input))
-        tools, choice = [tool.definition() for tool in self.tools_by_name.values()], self.tool_choice
-        return self._chat(
-            conversation.merge_assistant_turns([Message("system", self.instructions), *messages]),
-            ToolSet(tools, choice.mode, choice.allowed, self.parallel_tool_calls),
-            self.text.format,
-        )
 
 
 @dataclass
@@ -192,6 +58,13 @@ class ResponsesWriter(PartWriter[ResponsesBody]):
 
     def frame(self, event: Json) -> bytes:
         return super().frame(event | {"sequence_number": next(self._sequence_numbers)})
+
+    def refuse(self, error: ContextError) -> Response:
+        async def events() -> AsyncIterator[Json]:
+            yield self._response_event("created")
+            yield self.error_event(error)
+
+        return self.stream(events())
 
     def on_start(self) -> Iterator[Json]:
         yield self._response_event("created")
@@ -245,21 +118,25 @@ class ResponsesWriter(PartWriter[ResponsesBody]):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": len(self.prompt) + end.generated,
         }
-        details = {"reason": "max_output_tokens"} if is_truncated(end) else None
-        self._outcome.update(status=status, incomplete_details=details, usage=usage, timings=timings(end))
-        yield self._response_event(status)
+        self._outcome.update(usage=usage, timings=timings(end))
+        if end.reason == "context" and self.body.stream:
+            last = self.error_event(ContextError(len(self.prompt) + end.generated, self.engine.context))
+        else:
+            details = {"reason": "max_output_tokens"} if is_truncated(end) else None
+            completed_at = None if details else int(time.time())
+            self._outcome.update(status=status, incomplete_details=details, completed_at=completed_at)
+            self.body.remember(f"resp_{self._id}", self._items)
+            last = self._response_event(status)
+        yield last | {"timings": timings(end)}  # where llama-server has them
 
     def result(self) -> Json:
         return {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": self._created,
-            "model": self.engine.file.path.name,
+            "model": self.body.model,
             "output": self._items,
-            "store": False,
-            "tools": self.body.raw_tools,
-            "tool_choice": self.body.raw_tool_choice,
-            **self.body.model_dump(include=_ECHOED_FIELDS),
+            **self.body.echo,
             **self._outcome,
         }
 
@@ -267,8 +144,10 @@ class ResponsesWriter(PartWriter[ResponsesBody]):
         return self._response_event("in_progress")
 
     def error_event(self, error: Exception) -> Json:
-        message = error_details(error)["message"]
-        self._outcome.update(status="failed", error={"code": "server_error", "message": message})
+        code = _OVERFLOW if isinstance(error, ContextError) else "server_error"
+        self._outcome.update(
+            status="failed", error={"code": code, "message": error_details(error)["message"]}
+        )
         return self._response_event("failed")
 
     def _open_content(self, kind: str) -> Iterator[Json]:
