@@ -86,6 +86,7 @@ def test_a_request_comes_before_the_flags_and_those_before_the_file(tiny_gguf, t
     source = "{{ river }} {{ enable_thinking }}\r\n{% for one in messages %}{{ one.content }}{% endfor %}\r\n"
     template.write_bytes(source.encode("utf-8-sig"))
     flags = "--top-k", 8, "--top-p", 0.75, "--seed", 3, "-n", 2, "--reasoning-budget", 9, "-a", "mill,zeal"
+    flags += "--no-ui", "--no-metrics", "--slots", "--verbose"
     flags += "--chat-template-file", template, "--chat-template-kwargs", '{"river": "Aire"}', "-rea", "off"
     with started(model, "--device", "cpu", "-c", 256, *flags) as (_, client):
         reply = client.post("/completion", json={"prompt": "a", "top_p": 1, "ignore_eos": True}).json()
@@ -100,6 +101,8 @@ def test_a_request_comes_before_the_flags_and_those_before_the_file(tiny_gguf, t
         assert client.post("/apply-template", json=chat).json()["prompt"] == "Aire False\nHi"
         chat |= {"chat_template_kwargs": {"river": "Don"}, "reasoning_effort": "high"}
         assert client.post("/apply-template", json=chat).json()["prompt"] == "Don True\nHi"
+        assert client.post("/v1/chat/completions", json=chat).json()["__verbose"]["prompt"] == "Don True\nHi"
+        assert [client.get(path).status_code for path in ("/", "/metrics", "/slots")] == [404, 501, 200]
 
 
 @pytest.mark.parametrize(

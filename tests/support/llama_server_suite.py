@@ -38,7 +38,7 @@ NOT_LOCAL = "multiple_addresses allows_same_origin cors_proxy test_tools_ vision
 STORIES = "ggml-org-dev/test-model-stories260K"  # with or without "-infill"
 
 SAME_FLAGS = "--host --port --temp --seed --alias --parallel --n-predict --api-key --cors-origins --cache-ram"
-SAME_FLAGS += " --slot-save-path --chat-template-file --reasoning"
+SAME_FLAGS += " --slot-save-path --chat-template-file --reasoning --verbose --no-ui --no-slots --slots"
 ABSENT_FEATURES = "--context-shift --model-draft --tools --ui-mcp-proxy --chat-template"
 
 
@@ -54,7 +54,7 @@ def stand_in(out):
     pieces = [*characters, *(pair for pair, _ in pairs.most_common(253 - len(characters) - len(fim))), *fim]
     keys = sentence_pieces({piece: -rank for rank, piece in enumerate(pieces)})
     keys["token_type"][-len(fim) :] = [int(TokenType.CONTROL)] * len(fim)
-    template = (llama_cpp.source() / "models/templates/Qwen-Qwen3-0.6B.jinja").read_text()
+    template = (llama_cpp.source() / "models/templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
     sizes = {"context_length": 8192, "embedding_length": 64, "feed_forward_length": 128, "block_count": 2}
     sizes |= {
         "attention.head_count": 2,
@@ -122,6 +122,7 @@ class Suite:
             1 if "--kv-unified" in flags else int(flags["--parallel"][0])
         )
         words = [word for flag in SAME_FLAGS.split() if flag in flags for word in (flag, *flags[flag])]
+        words.append("--metrics" if "--metrics" in flags else "--no-metrics")  # whose default differs
         return _Forked(["serve", str(self._model), "-dev", "cpu", "-t", "1", "-c", str(context), *words])
 
 

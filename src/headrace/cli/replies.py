@@ -1,4 +1,4 @@
-"""The flags of `serve` that shape its replies, sampling apart."""
+"""The flags of `serve` that shape its replies, apart from sampling."""
 
 import json
 from dataclasses import dataclass
@@ -21,8 +21,6 @@ _THINKING = {"auto": {}, "on": {"enable_thinking": True}, "off": {"enable_thinki
 
 @dataclass(frozen=True)
 class ReplyOptions:
-    """A request can override each of them, but for the model's name and the template."""
-
     alias: Annotated[
         str | None, Option("-a", "--alias", metavar="NAME,...", help="The model's name. Default: the file's.")
     ] = None
@@ -42,20 +40,29 @@ class ReplyOptions:
     reasoning_budget_message: Annotated[
         str, Option(metavar="TEXT", help="The last words of reasoning that is closed so.")
     ] = ""
+    verbose: Annotated[bool, Option("--verbose", help="Show the prompt in OpenAI's replies.")] = False
+    show_ui: Annotated[bool, Option("--ui/--no-ui", help="Serve the page at /.")] = True
+    show_slots: Annotated[bool, Option("--slots/--no-slots", help="Serve /slots.")] = True
+    show_metrics: Annotated[bool, Option("--metrics/--no-metrics", help="Serve /metrics.")] = True
 
     def server_options(self, sampling: SamplingOptions) -> "ServerOptions":
         from headrace.server.options import ServerOptions
 
         message = self.reasoning_budget_message
         limits.check("--reasoning-budget-message", len(message), limits.STOP_CHARACTERS, "characters")
-        fields = {
-            "n_predict": self.predict,
-            "reasoning_budget_tokens": self.reasoning_budget,
-            "reasoning_budget_message": message,
-        }
-        given = {name: value for name, value in fields.items() if value not in (-1, "")}
+        defaults = (
+            ("n_predict", self.predict, -1),
+            ("reasoning_budget_tokens", self.reasoning_budget, -1),
+            ("reasoning_budget_message", message, ""),
+            ("verbose", self.verbose, False),
+        )
+        shown = {"ui": self.show_ui, "slots": self.show_slots, "metrics": self.show_metrics}
         return ServerOptions(
-            split_commas("--alias", self.alias), sampling.given, given, self._template_kwargs()
+            aliases=split_commas("--alias", self.alias),
+            sampling=sampling.given,
+            fields={name: value for name, value, unset in defaults if value != unset},
+            template_kwargs=self._template_kwargs(),
+            disabled=frozenset(name for name, on in shown.items() if not on),
         )
 
     def read_template(self) -> str | None:

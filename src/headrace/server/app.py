@@ -6,7 +6,10 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -54,14 +57,20 @@ def listening(
     options: ServerOptions | None = None,
 ) -> AbstractContextManager[str]:
     """Serves HTTP on a thread, and yields the URL. `extra_routes` override the usual ones at their paths."""
-    routes = [*extra_routes, *page.routes()]
+    options = options or ServerOptions()
+    routes = [*extra_routes, *(() if "ui" in options.disabled else page.routes())]
+    routes += [Route(f"/{name}", _refuse_disabled) for name in options.disabled - {"ui"}]
     for api in (status, metrics, tokenize, completion, infill, completions, models):
         routes += api.routes(async_engine)
     chat_handler = chat.ChatHandler(async_engine)
     for api in (chat, responses, messages):
         routes += api.routes(chat_handler)
     router = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
-    router.state.options = options or ServerOptions()
+    router.state.options = options
     app: ASGIApp = cancel_on_disconnect(access.protect(Admission(router)))
     app = CORSMiddleware(app, access.origins, allow_methods=["*"], allow_headers=["*"])
     return BoundedServer(app, limits.CONNECTIONS).listening(host, port)
+
+
+async def _refuse_disabled(http: Request) -> Response:
+    raise HTTPException(501, f"this server was started with --no-{http.scope['path'][1:]}")

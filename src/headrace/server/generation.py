@@ -31,6 +31,7 @@ class Generation:
         self._wakeup = asyncio.Event()
         self.prefilled = asyncio.Event()  # set once the first token has come, or the end
         self._wants_first_token = body.n > 1
+        self._reported = -1  # the latest progress
 
     def context(self, has_grammar: bool) -> int:
         """Returns the context size of the server that will decode."""
@@ -64,15 +65,18 @@ class Generation:
 
     def _deliver(self, event: Event | Exception) -> None:
         """Runs on the engine's thread."""
-        self._events.append(event)
         match event:
+            case PrefillProgress() if event.done == self._reported:  # a few tokens, through many layers
+                return
             case PrefillProgress():  # at the last one, the GPU is busy and the engine's thread is not
+                self._reported = event.done
                 wake = self._wants_progress or event.done == event.total
             case Token():
-                wake = self._wants_first_token or len(self._events) >= self._tokens_per_wakeup
+                wake = self._wants_first_token or len(self._events) + 1 >= self._tokens_per_wakeup
                 self._wants_first_token = False
             case _:
                 wake = True
+        self._events.append(event)
         if wake:
             self._loop.call_soon_threadsafe(self._wakeup.set)
 

@@ -24,11 +24,13 @@ def routes(async_engine: AsyncEngine) -> list[Route]:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(async_engine))
 
-    started = {"Process-Start-Time-Unix": str(int(time.time()))}
+    started = b"Process-Start-Time-Unix", b"%d" % time.time()
 
     async def metrics(_: Request) -> Response:
         text = generate_latest(registry).decode() + _LONGEST.format(async_engine.scheduler.totals.longest)
-        return Response(text, headers=started, media_type="text/plain; version=0.0.4")
+        response = Response(text, media_type="text/plain; version=0.0.4")
+        response.raw_headers.append(started)  # in llama-server's case, which Starlette would lower
+        return response
 
     return [Route("/metrics", metrics)]
 

@@ -18,6 +18,7 @@ class ServerOptions:
     sampling: Json = field(default_factory=dict)  # the fields of `SamplingParams` that flags have set
     fields: Json = field(default_factory=dict)  # defaults of a body's other fields
     template_kwargs: Json = field(default_factory=dict)
+    disabled: frozenset[str] = frozenset()  # of "ui", "slots" and "metrics"
     _params: Json = field(default_factory=dict, init=False)
 
     @staticmethod
