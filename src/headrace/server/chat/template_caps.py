@@ -17,6 +17,8 @@ _SCALAR_TYPES = ("string", "integer", "number", "boolean")
 
 
 class TemplateCaps:
+    """A boolean says whether the template shows all of a chat that has what its name says."""
+
     null_content: bool
     text_arguments: bool
 
@@ -29,17 +31,13 @@ class TemplateCaps:
             self.no_tools = []
         if not self._renders(_turns("user", "assistant", "user")):
             self.no_reasoning = {"reasoning_content": ""}
+        self._probe_calls()
+        self._probe_roles()
+        self._probe_reasoning()
+        self._probe_efforts()
 
-        self.leading_system = self._renders(_turns("system", "user"), in_order=False)
-        self.late_system = self._renders(_turns("user", "system", "assistant", "user", "system"))
-        self.repeated_user = self._renders(_turns("user", "user"))
-        self.repeated_assistant = self._renders(_turns("user", "assistant", "assistant", "user"))
-        self.leading_assistant = self._renders(_turns("assistant", "user"))
-        question, answer, again = _turns("user", "assistant", "user")
-        again = again | {"content": "MARK9"}
-        self.empty_assistant = self._renders([question, answer | {"content": ""}, again])
+    def _probe_calls(self) -> None:
         self.lists_tools = "Looks." in self._render(_turns("user"), tools=[_TOOL])
-
         # Some templates render a call only if its arguments are JSON text, or only if the content is null.
         for self.null_content, self.text_arguments in itertools.product((False, True), repeat=2):
             self.calls = self._renders(self._tool_round())
@@ -50,26 +48,37 @@ class TemplateCaps:
         self.stray_results = self._renders(_turns("user", "assistant", "tool"))  # that follow no call
         self.calls_beside_text = self._renders(self._tool_round({"content": "Said."}))
         self.final_calls = self._renders(self._tool_round()[:2])  # that have no results yet
-        # Llama 3's takes the first message for the user's. Mistral Nemo's puts the system's in the last.
-        system, (_, *tool_round) = {"role": "system", "content": "MARK8"}, self._tool_round()
-        self.leading_calls = self._renders([*tool_round, again])
-        self.no_user = self._renders([system]) and (not self.calls or self._renders([system, *tool_round]))
-        self.system_without_last_user = self._renders([system, question, answer], in_order=False)
+
+    def _probe_roles(self) -> None:
+        system, again = {"role": "system", "content": "MARK8"}, {"role": "user", "content": "MARK9"}
+        question, *tool_round = self._tool_round()
+        self.leading_system = self._renders(_turns("system", "user"), in_order=False)
+        self.late_system = self._renders(_turns("user", "system", "assistant", "user", "system"))
+        self.repeated_user = self._renders(_turns("user", "user"))
+        self.repeated_assistant = self._renders(_turns("user", "assistant", "assistant", "user"))
+        self.leading_assistant = self._renders(_turns("assistant", "user"))
+        self.empty_assistant = self._renders([question, {"role": "assistant", "content": ""}, again])
         before = self._tool_round() if self.calls else _turns("user", "assistant", "tool")
         self.user_after_result = self._renders([*before, again])
+        # Llama 3's takes the first message for the user's. Mistral Nemo's puts the system's in the last.
+        self.leading_calls = self._renders([*tool_round, again])
+        self.no_user = self._renders([system]) and (not self.calls or self._renders([system, *tool_round]))
+        self.system_without_last_user = self._renders(_turns("system", "user", "assistant"), in_order=False)
 
+    def _probe_reasoning(self) -> None:
         keys = (key for key in _REASONING_KEYS if self._renders(self._tool_round({key: "MARK1"})))
         self.reasoning_key = next(keys, None)
         with_block = self._tool_round({"content": [{"type": "thinking", "thinking": "MARK1"}]})
-        may_take_block = not self.reasoning_key and "'thinking'" in template.source
+        may_take_block = not self.reasoning_key and "'thinking'" in self._template.source
         self.reasoning_block = may_take_block and "MARK1" in self._render(with_block, tools=[_TOOL])
         both = {self.reasoning_key or "reasoning_content": "Thought.", "content": "Said."}
         self.reasoning_beside_text = not self.calls or self._renders(self._tool_round(both))
 
+    def _probe_efforts(self) -> None:
         # gpt-oss's template prints any word, but the model was trained on the usual three.
         names: dict[str, str] = {effort: effort for effort in ("low", "medium", "high")}
         for effort, name in (*zip(_EFFORTS, _EFFORTS, strict=True), ("none", "no_think")):
-            if re.search(f"['\"]{name}['\"]", template.source):
+            if re.search(f"['\"]{name}['\"]", self._template.source):
                 names[effort] = name
         prompts = {effort: self._render(_turns("user"), reasoning_effort=names[effort]) for effort in names}
         self._efforts = {effort: names[effort] for effort in _EFFORTS if prompts.get(effort)}
