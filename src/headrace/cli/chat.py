@@ -11,7 +11,7 @@ from headrace.engine.engine import Engine
 from headrace.engine.request import Finished, Request, Token
 from headrace.engine.session import Session
 from headrace.errors import HeadraceError
-from headrace.text.chat_format.format import detect_format
+from headrace.text.chat_format.format import Turn, detect_format
 from headrace.text.parts import Reasoning, Text
 
 HINT = "Ctrl-C stops a reply, \\ continues a line, /clear starts over, and Ctrl-D or /exit leaves."
@@ -44,7 +44,7 @@ def _as_message(engine: Engine, asked: list[dict[str, str]], reply: list[int]) -
     """Separates a reply's reasoning from its answer, as templates expect. One with none stays as it is."""
     tokenizer = engine.tokenizer
     reply = [token for token in reply if token not in tokenizer.stop_tokens]
-    parser = detect_format(engine.template.source).parser(engine.template.prompt(asked, {}), ())
+    parser = detect_format(engine.template).parser(Turn(engine.template.prompt(asked, {})))
     parts = [*parser.push(tokenizer.decode(reply, special=True)), *parser.flush()]
     if not (reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning))):
         return {"role": "assistant", "content": tokenizer.decode(reply)}

@@ -1,69 +1,88 @@
+import json
+import random
 import re
-from types import SimpleNamespace
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from text.chat_format.templates import (
     CODER,
     EDIT,
+    FORMATS,
     GEMMA,
+    GLM,
     GPT_OSS,
     GRANITE_3,
-    MINISTRAL,
+    INTEGER,
+    LFM,
+    MINIMAX_M3,
+    NOTATIONS,
+    QUESTION,
     QWEN,
     QWEN35,
     SPAN,
-    STOPS,
+    STRING,
     TOOLS,
+    accepts,
     calls_for,
+    calls_in,
     load,
+    parse_pieces,
     render,
+    start_matcher,
     tool,
 )
 
 from headrace.errors import HeadraceError
-from headrace.text.chat_format.syntax import DSML
+from headrace.text.chat_format.format import Turn
 
-# Files differ in which markers are control tokens, so grammars are tried with all of them and with none.
-MARKER = re.compile(
-    r"(</?(?:think|tool_call|arg_key|arg_value)>|｜DSML｜|<[|｜](?!DSML)[^<>]+>|<[a-z_]+\|>|\[[A-Z_]+\])"  # noqa: RUF001
-)
-
-
-class Vocabulary(SimpleNamespace):
-    def __call__(self, text):
-        return list(text)
-
-
-def accepts(name, reply, prompt="", controls=False, **forced):
-    markers = sorted(set(MARKER.findall(reply))) if controls else []
-    ids = {marker: 257 + index for index, marker in enumerate(markers)}
-    tokens = [bytes([byte]) for byte in range(256)] + [text.encode() for text in ["<eos>", *markers]]
-    vocabulary = Vocabulary(
-        tokens=tokens, eos_token_id=256, bos_token_id=None, special_token_ids=[256, *ids.values()]
-    )
-    special = ids if ids.keys() & {"[TOOL_CALLS]", DSML} else markers
-    grammar = load(name)[1].grammar(prompt, special=special, **forced)
-    matcher = LLMatcher(LLTokenizer(TokenizerWrapper(vocabulary), slices=[]), grammar, log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    pieces = [[ids[piece]] if piece in ids else piece.encode() for piece in MARKER.split(reply)]
-    # By the mask, as a sampler goes: only that shows a grammar too costly for the lexer.
-    steps = (matcher.compute_logit_bias()[t] and matcher.consume_token(t) for piece in pieces for t in piece)
-    return all(steps) and matcher.is_accepting()
+EVERY_FORMAT = [
+    name if name in NOTATIONS else pytest.param(name, marks=pytest.mark.thorough) for name in FORMATS
+]
+RAW = [CODER, GEMMA, LFM, MINIMAX_M3]
 
 
 def accepts_calls(name, calls, tools=TOOLS, controls=False, thought=""):
     prompt, reply = render(name, calls, thought)
+    if re.search("Seed-OSS|MiniCPM", name):  # they print Python's notation, and are forced to JSON
+        reply = reply.replace("'", '"')
+    if "command-r-plus" in name:  # it indents JSON
+        reply = re.sub(r"(?<=[{\[])\n {8,}|\n {4,}(?=[}\]])", "", reply).replace(",\n" + " " * 8, ", ")
+        reply = re.sub(", +", ", ", reply)
     return accepts(name, reply, prompt, controls, tools=tools)
 
 
 @pytest.mark.parametrize("controls", [False, True])
-@pytest.mark.parametrize("name", STOPS)
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_what_the_template_writes_is_allowed(name, controls):
     assert accepts_calls(name, calls_for(name), controls=controls)
 
 
-@pytest.mark.parametrize("name", STOPS)
+@pytest.mark.parametrize("name", [one for one in EVERY_FORMAT if one != GPT_OSS])
+def test_whatever_is_allowed_parses_as_calls(name):
+    word = {"type": "string", "pattern": "^[a-z ]{0,3}$"}
+    pair = {
+        "type": "array",
+        "items": {"properties": {"on": {"type": "boolean"}}, "required": ["on"]},
+        "maxItems": 2,
+    }
+    tools, draw = [tool("f", ["a"], a=word, b={"enum": [1, 2]}, c=pair), tool("f2")], random.Random(name)
+    item = r'\{"on": (true|false)\}'
+    valid = {"f": rf'\{{"a": "[a-z ]{{0,3}}"(, "b": [12])?(, "c": \[({item}(, {item})?)?\])?\}}', "f2": "{}"}
+    format = load(name)[1]
+    turn = Turn(
+        load(name)[0].render(QUESTION, tools=tools) + format.reasoning_markers(Turn("")).closing, tools
+    )
+    for _ in range(10):
+        matcher, reply = start_matcher(format.grammar(turn, {})), b""
+        while 256 not in matcher.allowed or (not matcher.complete and draw.random() < 0.4):
+            matcher.advance(token := int(draw.choice([one for one in matcher.allowed if one < 256])))
+            reply += bytes([token])
+        parts = parse_pieces(format, turn, [reply.decode()])
+        assert parts and len(calls_in(parts)) == len(parts), reply
+        for function, arguments in calls_in(parts):
+            assert re.fullmatch(valid[function], json.dumps(arguments)), reply
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_only_calls_that_fit_are_allowed(name):
     assert accepts_calls(name, [("edit", {"code": "", "line": 1})])
     for call in [
@@ -77,10 +96,41 @@ def test_only_calls_that_fit_are_allowed(name):
 
 @pytest.mark.parametrize("controls", [False, True])
 @pytest.mark.parametrize(
-    "name", [QWEN, QWEN35, "GLM-4.6", "GLM-4.7-Flash", "Kimi-K2-Thinking", GEMMA, GPT_OSS]
+    "name", [QWEN, QWEN35, GLM, GEMMA, GPT_OSS, "Kimi-K3", "muse-spark", "upstage-Solar-Open-100B"]
 )
 def test_reasoning_may_come_first(name, controls):
     assert accepts_calls(name, [("edit", EDIT)], controls=controls, thought="If a </ b,\nthen é <")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in (QWEN35, GEMMA) else pytest.param(name, marks=pytest.mark.thorough)
+        for name in [QWEN35, *FORMATS]
+    ],
+)
+def test_a_call_can_be_forced_among_300_tools_of_ten_arguments(name):
+    def numbered(number):
+        """No two tools share a key or a schema, and only one argument is required."""
+        kinds = [
+            STRING,
+            INTEGER | {"maximum": 1000 + number},
+            {"type": "string", "enum": [f"on{number}", f"off{number}"]},
+            {"type": "array", "items": STRING, "maxItems": 2 + number % 7},
+            {"type": "boolean"},
+        ]
+        return tool(
+            f"server{number % 9}__tool{number}",
+            [f"k{number}_1"],
+            **{f"k{number}_{n}": kinds[n % 5] for n in range(10)},
+        )
+
+    tools, arguments = (
+        list(map(numbered, range(300))),
+        {"k299_0": "a", "k299_1": 1299, "k299_7": "on299", "k299_8": ["b"]},
+    )
+    assert accepts_calls(name, [("server2__tool299", arguments)], tools)
+    assert not accepts_calls(name, [("server2__tool299", arguments | {"k299_1": 1300})], tools)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +143,7 @@ def test_reasoning_may_come_first(name, controls):
         (QWEN, "<think>\n", 'So.</think>Ok</think>{"at": 1}', False),
         (QWEN, "</think>\n\n", '<think>So.</think>{"at": 1}', False),
         (CODER, "", '<think>So.</think>{"at": 1}', False),
+        ("Cohere2MoE", "<|START_THINKING|>", 'So.<|END_THINKING|><|START_TEXT|>{"at": 1}', True),
         (GPT_OSS, "", '<|channel|>final<|message|>{"at": 1}', True),
         (GPT_OSS, "", '<|channel|>analysis<|message|>{"at": 1}', False),
     ],
@@ -108,15 +159,20 @@ def test_calls_that_templates_do_not_write():
     assert accepts(GPT_OSS, addressed, tools=TOOLS)
 
 
-@pytest.mark.parametrize("name", [QWEN, CODER, GEMMA])
+@pytest.mark.parametrize("name", [QWEN, *RAW])
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
         ({"type": "string", "minLength": 2, "maxLength": 3}, "abc", "abcd"),
         ({"type": "string", "maxLength": 500}, "a<" * 250, "a" * 501),
         ({"type": "string", "pattern": "^/a"}, "/ab", "b/a"),
-        ({"type": ["integer", "null"], "minimum": 3}, None, 2),
-        ({"type": "array", "maxItems": 2}, [1.5, {"a": ["b"]}], [1, 2, 3]),
+        ({"type": ["integer", "boolean"], "minimum": 3}, True, 2),
+        ({"type": "array", "maxItems": 2}, [1.5, ["b"]], [1, 2, 3]),
+        ({"type": "array", "minItems": 2, "uniqueItems": True, "items": INTEGER}, [1, 2], [1]),
+        ({"prefixItems": [INTEGER, {"const": "a"}]}, [1, "a"], [1, "b"]),
+        ({"const": {"a": [1]}}, {"a": [1]}, {"a": [2]}),
+        ({"oneOf": [SPAN, INTEGER], "not": {"const": 1}}, {"at": 1}, {"why": "a"}),
+        ({"properties": dict.fromkeys("abc", INTEGER)}, {"b": 1, "c": 2}, {"d": 1}),
         ({"$ref": "#/$defs/tree"}, [[], [[]]], [[1]]),
     ],
 )
@@ -130,15 +186,13 @@ def test_a_values_limits_hold(name, schema, good, bad):
 
 
 @pytest.mark.parametrize(
-    ("name", "forced", "message"),
+    ("name", "tools", "message"),
     [
-        ("google-gemma-2-2b-it", {"tools": TOOLS}, "no known form"),
-        (MINISTRAL, {"tools": TOOLS, "special": ["[TOOL_CALLS]"]}, "only by its id"),
-        (GEMMA, {"tools": [tool("f", x={"not": {}})]}, "'not'"),
-        (GEMMA, {"tools": [tool("f", x={"type": "array", "minItems": "1"})]}, "malformed"),
-        (QWEN, {}, "neither"),
+        ("google-gemma-2-2b-it", TOOLS, "does not show how it would call"),
+        (GEMMA, [tool("f", x={"type": "text"})], "the type 'text'"),
+        (QWEN, [], "neither"),
     ],
 )
-def test_what_cannot_be_forced_is_refused(name, forced, message):
+def test_what_cannot_be_forced_is_refused(name, tools, message):
     with pytest.raises(HeadraceError, match=message):
-        load(name)[1].grammar("", **forced)
+        load(name)[1].grammar(Turn("", tools), {})

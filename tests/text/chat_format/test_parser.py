@@ -1,122 +1,215 @@
-import time
+"""Replies as models really write them."""
+
+import re
 
 import pytest
 from text.chat_format.templates import (
     CODER,
     DEEPSEEK_V4,
-    EDIT,
+    FUNCTIONARY,
     GEMMA,
+    GLM,
     GPT_OSS,
     GRANITE_3,
+    LFM,
     LLAMA,
+    MINIMAX_M3,
     MINISTRAL,
+    NOTATIONS,
     QWEN,
     QWEN35,
-    STOPS,
     TOOLS,
-    calls_for,
+    calls_in,
     load,
     parse,
     render,
     tool,
 )
 
-from headrace.text.chat_format.format import detect_format
-from headrace.text.chat_format.syntax import DSML
-from headrace.text.parts import Reasoning, Text, ToolCall
+from headrace.text.chat_format.format import Turn
+from headrace.text.parts import PartialCall, Reasoning, Text, ToolCall
 
-UNDO = ToolCall("edit_undo", {})
-UNDO_JSON = '{"name": "edit_undo", "arguments": {}}'
+UNDO, LS, PWD = ToolCall("edit_undo", {}), ToolCall("run", {"cmd": "ls"}), ToolCall("run", {"cmd": "pwd"})
+LS_5 = ToolCall("run", {"cmd": "ls", "wait": 5})
+UNDO_JSON, LS_JSON = '{"name": "edit_undo", "arguments": {}}', '{"name": "run", "arguments": {"cmd": "ls"}}'
 UNDO_HERMES = f"<tool_call>\n{UNDO_JSON}\n</tool_call>"
-NOTATIONS = [QWEN, CODER, "GLM-4.6", GEMMA, GPT_OSS, LLAMA, MINISTRAL]
+RUN, CMD, END = "<tool_call>\n<function=run>\n", "<parameter=cmd>\n", "</function>\n</tool_call>"
+LS_XML, WAIT_XML = f"{CMD}ls\n</parameter>\n", "<parameter=wait>\n5\n</parameter>\n"
+PWD_XML = f"{RUN}{CMD}pwd\n</parameter>\n{END}"
+QUOTE, NEXT = '<|"|>', "<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>Ok"
 
 
-def round_trip(name, calls, **message):
-    prompt, reply = render(name, calls, **message)
-    return parse(load(name)[1], reply, prompt)
+def gemma(arguments):
+    return f"<|tool_call>call:run{{{arguments.replace('`', QUOTE)}}}<tool_call|>"
 
 
-@pytest.mark.parametrize("name", STOPS)
-def test_calls_come_back_from_the_template(name):
-    parts = round_trip(name, calls_for(name))
-    assert [(part.name, part.arguments) for part in parts] == calls_for(name)
-
-
-def test_dsml_says_which_values_are_strings_and_v41_spells_it_with_spaces():
-    arguments = {"line": "12", "code": 12, "spans": [" a "]}
-    prompt, reply = render(DEEPSEEK_V4, [("edit", arguments), ("edit_undo", {})])
-    later = reply.replace(DSML, DSML + " ").replace("tool_calls", "calls")
-    for format, text in ((load(DEEPSEEK_V4)[1], reply), (detect_format(later), later)):
-        assert parse(format, text, prompt) == [ToolCall("edit", arguments), UNDO]
-
-
-@pytest.mark.parametrize("name", [QWEN, QWEN35, "GLM-4.6", "GLM-4.7-Flash", "Kimi-K2-Thinking", DEEPSEEK_V4])
-def test_reasoning_and_text_come_back_without_padding(name):
-    parts = round_trip(name, [("edit_undo", {})], thought="So.\n\nYes.", content="Do\n\n  a < b")
-    assert parts[:-1] == [Reasoning("So.\n\nYes."), Text("Do\n\n  a < b")]
-    assert parts[-1].name == "edit_undo"
-
-
-@pytest.mark.parametrize("name", [GEMMA, GPT_OSS])
-def test_reasoning_in_a_channel(name):
-    assert round_trip(name, [("edit", EDIT)], thought="So.") == [Reasoning("So."), ToolCall("edit", EDIT)]
-
-
-@pytest.mark.parametrize(
-    ("name", "id"),
-    [
-        ("Kimi-K2-Instruct", "functions.edit:0"),
-        ("Mistral-Small-3.2-24B-Instruct-2506", "abcdefghi"),
-        ("mistralai-Mistral-Nemo-Instruct-2407", "abcdefghi"),
-    ],
-)
-def test_the_models_id_is_kept(name, id):
-    assert round_trip(name, [("edit", EDIT)]) == [ToolCall("edit", EDIT, id)]
+def hermes(arguments):
+    return f'<tool_call>\n{{"name": "run", "arguments": {arguments}}}\n</tool_call>'
 
 
 @pytest.mark.parametrize(
     ("name", "reply", "parts"),
     [
+        # A marker is dropped or doubled.
+        (QWEN35, f"{RUN}{CMD}ls\n{END}", [LS]),
+        (QWEN35, f"{RUN}{CMD}ls\n{WAIT_XML}{END}", [LS_5]),
+        (QWEN35, f"{RUN}{CMD}ls\n{END}\n{PWD_XML}", [LS, PWD]),
+        (QWEN35, f"{RUN}{CMD}ls\n{PWD_XML}", [LS, PWD]),
+        (QWEN35, f"{RUN}{CMD}ls\n{END}\nAnd:\n{PWD_XML}", [LS, Text("And:"), PWD]),
+        (QWEN35, f"{RUN}{LS_XML}{END}\nAnd:\n{PWD_XML}\nSo.", [LS, Text("And:"), PWD, Text("So.")]),
+        (QWEN35, f"I will look.\n\n<function=run>\n{LS_XML}{END}", [Text("I will look."), LS]),
+        (QWEN35, f"{RUN}{LS_XML}</function>\n{END}", [LS]),
+        (QWEN35, f"{RUN}{LS_XML}</function>\n</function>", [LS]),
+        (QWEN35, f"{RUN}{LS_XML}</function>", [LS]),
+        (QWEN35, f"{RUN}{LS_XML}{LS_XML}{END}", [LS]),
+        (QWEN, f"Look.{LS_JSON}\n</tool_call>", [Text("Look."), LS]),
+        (QWEN, f"<tool_call>{LS_JSON}<tool_call>{UNDO_JSON}", [LS, UNDO]),
+        (QWEN, f"<tool_call>{LS_JSON[:-1]}</tool_call>", [LS]),
+        (QWEN, f"<tool_call>{LS_JSON}}}</tool_call>", [LS]),
+        (GLM, "Look.run<arg_key>cmd</arg_key><arg_value>ls</arg_value></tool_call>", [Text("Look."), LS]),
+        (GLM, "<tool_call>run<arg_key>cmd</arg_key><arg_value>ls</arg_value>", [LS]),
+        (GEMMA, gemma("cmd:ls`,wait:5"), [LS_5]),
+        (GEMMA, gemma("wait:5,cmd:ls, a`"), [ToolCall("run", {"wait": 5, "cmd": "ls, a"})]),
+        (MINISTRAL, 'Look.run[ARGS]{"cmd": "ls"}', [Text("Look."), LS]),
+        (GRANITE_3, f"[{LS_JSON}]", [LS]),
+        (GRANITE_3, f"<tool_call>[{LS_JSON}, {UNDO_JSON}]", [LS, UNDO]),
+        # Another notation.
+        (GEMMA, gemma("cmd:`ls`,wait=5"), [LS_5]),
+        (GEMMA, gemma('"cmd": "ls", "wait": 5'), [LS_5]),
+        (QWEN, "<tool_call>{'name': 'run', 'parameters': {'cmd': 'ls', wait: 5,}}</tool_call>", [LS_5]),
+        (QWEN, hermes(r'"{\"cmd\": \"ls\"}"'), [LS]),
+        (QWEN, hermes(r'{"cmd": "\d \"\s\""}'), [ToolCall("run", {"cmd": r'\d "\s"'})]),
+        (QWEN, hermes(r'{"cmd": "\ud83d\ude00\t\/"}'), [ToolCall("run", {"cmd": "\U0001f600\t/"})]),
+        (QWEN, f"<tool_call>[{LS_JSON}, {UNDO_JSON}]</tool_call>", [LS, UNDO]),
+        (QWEN, f'<tool_call>{{"type": "function", "function": {LS_JSON}}}</tool_call>', [LS]),
+        (QWEN, '<tool_call>{"arguments": {"cmd": "ls"}, "name": "run"}</tool_call>', [LS]),
+        (QWEN35, f"<tool_call>\n{LS_JSON}\n</tool_call>", [LS]),
+        (QWEN35, f'{RUN}{{"cmd": "ls"}}\n{END}', [LS]),
+        (LFM, "<|tool_call_start|>[run(cmd='ls', wait=5), edit_undo()]<|tool_call_end|>", [LS_5, UNDO]),
+        (LFM, f"[{LS_JSON}]", [LS]),
+        (LLAMA, f"<|python_tag|>{UNDO_JSON}; {UNDO_JSON}", [UNDO, UNDO]),
+        (FUNCTIONARY, 'all\nTry\n>>> run(1)\n>>>run\n{"cmd": "ls"}', [Text("Try\n>>> run(1)"), LS]),
+        # Reasoning.
         (QWEN, f"<think>\nSo.\n{UNDO_HERMES}", [Reasoning("So."), UNDO]),
         (QWEN, f"<think>So.{UNDO_HERMES}\n</think>\nOk", [Reasoning("So."), UNDO, Text("Ok")]),
+        (QWEN, "<think><think>So.</think>\n</think>Ok", [Reasoning("So."), Text("Ok")]),
         (QWEN, "<think>Use <tool_call> tags</think>Ok", [Reasoning("Use <tool_call> tags"), Text("Ok")]),
         (QWEN, '<think>So.<tool_call>{"na', [Reasoning("So."), Text('<tool_call>{"na')]),
+        (QWEN, "<think>So.\n\n", [Reasoning("So.\n\n")]),
         (QWEN, "Write <think> or </think>\n", [Text("Write <think> or </think>\n")]),
-        (QWEN, "<tool_call>{</tool_call>" + UNDO_HERMES, [Text("<tool_call>{</tool_call>"), UNDO]),
-        (QWEN, '<tool_call>{"name": "edit_undo", "arguments": "{}"}</tool_call>', [UNDO]),
-        (GRANITE_3, f"<|tool_call|>[{UNDO_JSON}, {UNDO_JSON}]", [UNDO, UNDO]),
-        (GRANITE_3, f'<tool_call>[{UNDO_JSON}, {{"na', [UNDO, Text(', {"na')]),
-        (LLAMA, f"<|python_tag|>{UNDO_JSON}; {UNDO_JSON}", [UNDO, UNDO]),
-        (LLAMA, '{"name": "Ada"}', [Text('{"name": "Ada"}')]),
         (MINISTRAL, "[THINK]So.[/THINK]Ok", [Reasoning("So."), Text("Ok")]),
+        # Good calls beside bad ones.
+        (QWEN, "<tool_call>{</tool_call>" + UNDO_HERMES, [Text("<tool_call>{</tool_call>"), UNDO]),
+        (QWEN, UNDO_HERMES.replace("edit_undo", "other"), [ToolCall("other", {})]),
+        (GRANITE_3, f'<tool_call>[{UNDO_JSON}, {{"na', [UNDO, Text(', {"na')]),
+        # gpt-oss's headers.
         (GPT_OSS, "<|channel|>final<|message|>Ok", [Text("Ok")]),
-        (GPT_OSS, "Ok", [Text("Ok")]),
+        (GPT_OSS, "<|channel|>finalOk", [Text("Ok")]),
         (
             GPT_OSS,
-            "<|channel|>commentary<|message|>Ok<|end|><|start|>assistant"
-            "<|channel|>commentary to=functions.edit_undo <|constrain|>json<|message|>{}",
-            [Text("Ok"), UNDO],
+            "analysis<|message|>So.<|end|>assistant<|channel|>final<|message|>Ok",
+            [Reasoning("So."), Text("Ok")],
         ),
-        ("google-gemma-2-2b-it", f"<think>So.</think>{UNDO_HERMES}", [Reasoning("So."), Text(UNDO_HERMES)]),
+        (
+            GPT_OSS,
+            f"<|channel|>commentary to=assistant<|channel|>analysis<|message|>So.{NEXT}{FINAL}",
+            [Reasoning("So."), Text("Ok")],
+        ),
+        (
+            GPT_OSS,
+            f"<|channel|>commentary<|message|>Ok{NEXT}<|channel|>commentary to=functions.run "
+            '<|constrain|>json<|message|>{"cmd": "ls"}',
+            [Text("Ok"), LS],
+        ),
+        (GPT_OSS, "<|channel|>analysis to=functions.run code<|message|>{'cmd': 'ls'}", [LS]),
+        (
+            GPT_OSS,
+            '<|channel|>commentary to=functions.run<|channel|>commentary<|message|>{"cmd": "ls"}',
+            [LS],
+        ),
     ],
 )
-def test_what_templates_do_not_write(name, reply, parts):
+def test_the_plain_reading(name, reply, parts):
     assert parse(load(name)[1], reply) == parts
 
 
-def test_llama_4_wraps_the_text_before_its_calls():
-    reply = f"<|python_start|>Ok<|python_end|>{UNDO_JSON}{UNDO_JSON}"
-    assert parse(detect_format("<|python_start|>"), reply) == [Text("Ok"), UNDO, UNDO]
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        # Prose and data.
+        (QWEN, f"A call looks like {LS_JSON} in JSON."),
+        (QWEN, f"{LS_JSON} is how a call looks."),
+        (QWEN, f"```json\n{LS_JSON}\n```"),
+        (QWEN, 'int f() { return g({"name": x, "b": {}}); }'),
+        (QWEN35, "Write `<function=run>` after <tool_call>, then <parameter=cmd>."),
+        (GLM, "run"),
+        (GLM, "I will run it, edit it and put <tool_call> run here."),
+        (GLM, "To rerun<arg_key>cmd</arg_key><arg_value>ls</arg_value></tool_call>"),
+        (LFM, "Try [run(cmd='ls')] next."),
+        (GRANITE_3, '[{"name": "Ada", "arguments": {}}]'),
+        (LLAMA, '{"name": "Ada"}'),
+        (GPT_OSS, "analysis of the final json"),
+        # Two readings.
+        (QWEN35, f"{RUN}{LS_XML}5\n</parameter>\n{END}"),
+        (QWEN35, f"{RUN}{CMD}ls\n<parameter=other>\n5\n</parameter>\n{END}"),
+        (QWEN35, f"{RUN}{CMD}ls\n</param>\n{END}"),
+        (QWEN35, f"{RUN}{CMD}ls\n</cmd>\n{END}"),
+        (QWEN35, f"{RUN}{LS_XML}{CMD}pwd\n</parameter>\n{END}"),
+        (QWEN35, f"{RUN}{LS_XML}"),
+        (QWEN35, f"<function=other>\n{LS_XML}{END}"),
+        (QWEN, hermes('{"cmd": "ls, "wait": 5}')),
+        (QWEN, hermes('{"cmd": {"a": 1, "wait": 5}')),
+        (QWEN, hermes('{"cmd": {"a": 1}}, "wait": 5}')),
+        (QWEN, hermes(r'{"cmd": "C:\new\dir"}')),
+        (GEMMA, gemma("cmd:`ls,wait:`5`")),
+        (GEMMA, gemma("cmd:`ls,wait:``")),
+        (GEMMA, gemma("wait:soon,cmd:`ls`")),
+        (MINISTRAL, '[TOOL_CALLS]run[ARGS]{"cmd": {"a": 1}}, "wait": 5}'),
+        # Values that could not be sent on.
+        *(
+            (QWEN, hermes(f'{{"cmd": {one}}}'))
+            for one in ("NaN", "1e999", r'"\ud800"', "[" * 200 + "]" * 200)
+        ),
+        (QWEN, hermes(f'{{"cmd": {"9" * 5000}}}')),
+    ],
+)
+def test_anything_else_is_text(name, reply):
+    assert parse(load(name)[1], reply) == [Text(reply)]
 
 
 def test_without_tools_a_call_is_text():
     assert parse(load(QWEN)[1], UNDO_HERMES, tools=[]) == [Text(UNDO_HERMES)]
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
-def test_an_argument_may_hold_markers(name):
-    arguments = {"code": "</parameter> </arg_value>. </tool_call><tool_call|><|end|></think>[TOOL_CALLS]"}
-    assert round_trip(name, [("edit", arguments)]) == [ToolCall("edit", arguments)]
+def test_an_answer_to_a_schema_is_no_bare_call():
+    assert parse(load(QWEN)[1], LS_JSON, schema={}) == [Text(LS_JSON)]
+
+
+@pytest.mark.parametrize("name", [QWEN35, GEMMA, "Kimi-K3"])
+def test_a_continued_message_goes_on_in_its_part(name):
+    format, closing = load(name)[1], load(name)[1].syntax.reasoning.closing
+    assert parse(format, f"\nSo.{closing}Ok", "…", continued="reasoning") == [Reasoning("\nSo."), Text("Ok")]
+    assert parse(format, f"\n{LS_JSON}", "…", continued="answer") == [Text(f"\n{LS_JSON}")]
+
+
+@pytest.mark.parametrize("name", [*NOTATIONS, "MiniMax-M2"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "</parameter> </arg_value>. </tool_call><tool_call|><|end|></think>[TOOL_CALLS]",
+        'grep "<parameter=x>" *.md',
+        'START, STOP = "<tool_call>", "</tool_call>"\nprint("</function>")\n',
+        '<list>\n  <parameter name="a">1</parameter>\n  <parameter>\n2\n</parameter>\n</list>',
+        f"As in:\n{PWD_XML}\nor:\n{PWD_XML}\nand so on.",
+    ],
+)
+def test_an_argument_may_hold_markers(name, code):
+    calls = [("edit", {"code": code, "line": 1}), ("run", {"cmd": code})][
+        : 1 if name in (LLAMA, GPT_OSS) else 2
+    ]
+    prompt, reply = render(name, calls)
+    assert calls_in(parse(load(name)[1], reply, prompt)) == calls
 
 
 @pytest.mark.parametrize(
@@ -128,50 +221,60 @@ def test_an_argument_may_hold_markers(name):
         ({"type": "number"}, "1e999", "1e999"),
         ({"type": "string"}, '"a"', '"a"'),
         ({"type": "string"}, "null", "null"),
+        ({"type": "string"}, "['a', 'b']", "['a', 'b']"),
+        ({"type": "array"}, "['a', 'b']", ["a", "b"]),
+        ({"type": "object"}, "{'deep': True, 'n': (None, 1.5)}", {"deep": True, "n": [None, 1.5]}),
         ({"type": ["string", "null"]}, "None", None),
-        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
+        ({"type": ["string", "null"]}, "None of them", "None of them"),
+        ({"type": ["string", "object"]}, "{a: 1}", "{a: 1}"),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "[1, 2, 3, 4]", [1, 2, 3, 4]),
         ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["north", "south"]}, '"north"', "north"),
         ({"$ref": "#/properties/text"}, "1", "1"),
         ({"$ref": "#/properties/x"}, "1", "1"),
         ({}, '{"a": 1}', {"a": 1}),
     ],
 )
 def test_raw_values_are_typed_by_the_schema(schema, text, value):
-    reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n{END}"
     tools = [tool("f", x=schema, text={"type": "string"})]
     assert parse(load(CODER)[1], reply, tools=tools) == [ToolCall("f", {"x": value})]
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
-def test_a_call_cut_off_anywhere_is_text(name):
-    prompt, reply = render(name, [("edit", {"code": "a\n", "line": 1})])
-    reply = reply.removeprefix("\n<think></think>").lstrip("\n")
-    for cut in range(5, len(reply)):
-        parser = load(name)[1].parser(prompt, TOOLS)
-        if name != GPT_OSS or "to=functions" in reply[:cut]:
-            assert "".join(part.text for part in parser.push(reply[:cut]) + parser.flush()) == reply[:cut]
-
-
-@pytest.mark.parametrize("value", ["NaN", r'"\ud800"', "1,", "[" * 200 + "]" * 200, "[" * 2000 + "]" * 2000])
-def test_arguments_that_cannot_be_sent_on_are_text(value):
-    reply = f'Ok\n\n<tool_call>{{"name": "edit", "arguments": {{"code": {value}}}}}</tool_call>'
-    assert parse(load(QWEN)[1], reply) == [Text(reply)]
+def test_nested_elements_are_typed_by_the_schema():
+    tools = [
+        tool("f", a={"type": "array", "items": {"type": "string"}}, b={"type": "array"}, c={"type": "object"})
+    ]
+    calls = [("f", {"a": ["1", ""], "b": [], "c": {"item": [1, {"d": True}]}})]
+    assert calls_in(parse(load(MINIMAX_M3)[1], render(MINIMAX_M3, calls)[1], tools=tools)) == calls
 
 
 def test_only_what_may_start_a_marker_is_held():
-    parser = load(QWEN)[1].parser("<think>\n", TOOLS)
+    parser = load(QWEN)[1].parser(Turn("<think>\n", TOOLS))
     assert parser.push("a </th") == [Reasoning("a ")]
     assert parser.push("ey\n") == [Reasoning("</they")]
-    assert parser.push("</think>b<") == [Text("b")]
-    assert parser.push(UNDO_HERMES[1:]) == [UNDO]
+    assert parser.push("</think>b { c; }<") == [Text("b { c; }")]
+    assert parser.push(UNDO_HERMES[1:] + "\nd") == [UNDO, Text("d")]
 
 
-@pytest.mark.parametrize("opening", ["a", '<tool_call>{"a": "'])
-def test_time_is_linear(opening):
-    def seconds(pieces):
-        parser, start = load(QWEN)[1].parser("", TOOLS), time.process_time()
-        for piece in [opening, *["\n" * 100] * pieces]:
-            parser.push(piece)
-        return time.process_time() - start
+@pytest.mark.parametrize("name", [*NOTATIONS, "openbmb-MiniCPM5-1B"])
+def test_arguments_stream_as_they_are_written(name):
+    code = "".join(f"<line é {number}>\n" for number in range(40))
+    prompt, reply = render(name, [("edit", {"code": code, "line": 1})])
+    parser, streamed = load(name)[1].parser(Turn(prompt, TOOLS)), ""
+    for at, character in enumerate(reply[: reply.index("39>")]):
+        parts = parser.push(character)
+        streamed += "".join(part.text for part in parts if isinstance(part, PartialCall))
+        if written := re.search(r" (\d\d)\Z", reply[: at + 1]):
+            assert streamed.endswith(f"é {written[1]}")
+    assert streamed.startswith('{"code": "<line é 0>\\n')
 
-    assert seconds(16_000) < 60 * seconds(1_000)
+
+@pytest.mark.parametrize("name", [QWEN, CODER, DEEPSEEK_V4, GEMMA])
+def test_what_may_be_markup_is_not_streamed(name):
+    prompt, reply = render(name, [("run", {"cmd": "a" * 100}), ("run", {"cmd": "pwd"})])
+    unclosed = re.sub(r'(?<=a{100})("|\n?</[^>]+>|<\|"\|>)', "", reply, count=1)
+    parser = load(name)[1].parser(Turn(prompt, TOOLS))
+    parts = [part for character in unclosed for part in parser.push(character)]
+    streamed = "".join(part.text for part in parts if isinstance(part, PartialCall))
+    assert re.fullmatch(r'\{"cmd": "a{100}["}\\n]*', streamed)

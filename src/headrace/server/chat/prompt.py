@@ -17,10 +17,10 @@ from headrace.server.chat.history import adapt_messages
 from headrace.server.chat.template_caps import TemplateCaps
 from headrace.server.json_io import Json
 from headrace.server.tokenization import check_context, encode_within, token_limit
-from headrace.text.chat_format.format import detect_format
+from headrace.text.chat_format.format import Turn, detect_format
 from headrace.text.chat_format.parser import ReplyParser
 from headrace.text.escaping import unescape
-from headrace.text.reasoning import ReasoningMarkers
+from headrace.text.reasoning import Phase, ReasoningMarkers
 from headrace.text.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -53,22 +53,17 @@ class PromptBuilder:
 
     def build(self, chat: Chat, context: int | None = None) -> ChatPrompt:
         """Raises if the prompt does not fit `context`, which defaults to the engine's."""
-        renderer, tools, grammar = self._renderer(chat), chat.toolset.callable, None
+        renderer = self._renderer(chat)
         text, format, context = renderer.render(chat), renderer.format, context or self._context
         check_context(self._tokenizer, [unescape(text)], context)
         ids = renderer.template.tokenize(text)
         if len(ids) >= context:
             raise ContextError(len(ids), context)
-        boundaries = self._boundaries(chat, text, ids)
-        if chat.continues and (last := chat.messages[-1]).reasoning and not last.text:
-            # The reply is read as if its reasoning had just been opened.
-            before, opening, _ = text.rpartition(format.reasoning_markers(text).opening)
-            text = before + opening or text
-        if chat.has_grammar:
-            schema = None if chat.toolset.mode == "required" else chat.schema
-            grammar = format.grammar(text, tools=tools, schema=schema, special=self._control_ids)
-        new_parser, reasoning = partial(format.parser, text, tools), format.reasoning_markers(text, tools)
-        return ChatPrompt(ids, new_parser, reasoning, grammar, boundaries)
+        schema = None if chat.toolset.mode == "required" else chat.schema
+        turn = Turn(text, chat.toolset.callable, schema, _continued_part(chat, text))
+        grammar = format.grammar(turn, self._control_ids) if chat.has_grammar else None
+        new_parser, reasoning = partial(format.parser, turn), format.reasoning_markers(turn)
+        return ChatPrompt(ids, new_parser, reasoning, grammar, self._boundaries(chat, text, ids))
 
     def render(self, chat: Chat) -> str:
         return unescape(self._renderer(chat).render(chat))
@@ -123,6 +118,15 @@ class PromptBuilder:
         return {text: self._tokenizer.encode(text, add_special=False)[0] for text in texts}
 
 
+def _continued_part(chat: Chat, prompt: str) -> Phase | None:
+    """The part of the last message that the prompt ends in. A template may not show its reasoning."""
+    if not chat.continues:
+        return None
+    if (last := chat.messages[-1]).text:
+        return "answer"
+    return "reasoning" if last.reasoning and unescape(prompt).endswith(last.reasoning.lstrip()) else None
+
+
 def _shared_bytes(first: bytes, second: bytes) -> int:
     return common_prefix_length(np.frombuffer(first, np.uint8), np.frombuffer(second, np.uint8))
 
@@ -132,7 +136,7 @@ class _Renderer:
 
     def __init__(self, template: ChatTemplate, defaults: Json) -> None:
         self.template, self._defaults = template, defaults
-        self.format = detect_format(template.source)
+        self.format = detect_format(template)
         self._caps = TemplateCaps(template)
 
     def render(self, chat: Chat) -> str:

@@ -123,7 +123,9 @@ class PartWriter(ResponseWriter[_Body]):
                 if text:
                     yield from self._on_parts(self.parser.push(text) if self.parser else [Text(text)])
             case Finished():
-                yield from self._on_parts(self.parser.flush() if self.parser else [])
+                yield from self._on_parts(
+                    self.parser.flush(event.reason != "stop_token") if self.parser else []
+                )
                 yield from self.on_finish(event)
 
     def _on_parts(self, parts: Iterable[Part]) -> Iterator[Json]:

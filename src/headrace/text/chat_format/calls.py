@@ -1,173 +1,230 @@
-"""Parses one tool call and the values of its arguments."""
+"""Parses one tool call, and repairs it where only one reading is plain."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader
-from headrace.text.chat_format.schemas import Schema, alternatives, json_type, properties
+from headrace.text.chat_format.schemas import Schema, as_list
 from headrace.text.chat_format.syntax import (
-    GEMMA_QUOTE,
+    CallSyntax,
     Element,
     Field,
     JsonCall,
-    OptionalField,
+    NestedArguments,
     TaggedArguments,
+    is_marker,
+    markers,
     words,
 )
-from headrace.text.parts import ToolCall
+from headrace.text.chat_format.tags import ElementReader, TagReader
+from headrace.text.chat_format.values import ArgumentStream, ValueReader, check_last_brace, declared_keys
+from headrace.text.parts import PartialCall, ToolCall
 
-MAX_DEPTH = 100  # far below what would overflow the stack when the value is encoded again
-# Templates that print a value without `tojson` teach models Python's literals.
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_DEPTH_CHANGE = {"{": 1, "[": 1, "}": -1, "]": -1}
+NAME_CHARACTERS = r"[\w.:/-]"
+# What has been streamed cannot be taken back, so a short call waits until it is known to be well formed.
+STREAM_AFTER = 64  # characters of arguments
+
+_NAMES = (Field.NAME, Field.NUMBERED_NAME)
+_USUAL_KEYS = {"name": Field.NAME, "id": Field.ID, "type": Field.INDEX}
+_USUAL_KEYS |= dict.fromkeys(("arguments", "parameters"), Field.JSON)
 
 
-def read_call(reader: Reader, elements: Sequence[Element], tools: Mapping[str, Schema]) -> Parsing[ToolCall]:
-    name: Any = None
-    arguments: Any = None
-    id: Any = None
-    for element in elements:
-        if isinstance(element, OptionalField):
-            yield from reader.spaces()
-            if not (yield from reader.accept(element.marker)):
-                continue
-            element = element.field
+class CallReader:
+    """A call that is damaged or has no marker must name an offered tool: only that tells it from text."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        syntax: CallSyntax,
+        tools: Mapping[str, Schema],
+        send: Callable[[PartialCall], None],
+    ) -> None:
+        self._reader, self._syntax, self._tools, self._send = reader, syntax, tools, send
+        # The caller may set these four from what came before.
+        self.name = ""
+        self.marked = False  # it has a marker
+        self.announced = False  # a call is due here, marked or not
+        self.first = False  # it begins the answer, so it needs no marker if it also ends it
+        self.streamed = False
+        self._damaged = False
+        self._id = ""
+        self._arguments: dict[str, Any] | None = None
+        self._delimited = True  # the arguments end with a bracket of their own
+        self._unsent = ""
+        self._stream = ArgumentStream(self._on_arguments)
+        self._values = ValueReader(reader, self._stream, syntax.closers, Field.GEMMA in syntax.call)
+
+    def read(self) -> Parsing[ToolCall]:
+        reader, syntax = self._reader, self._syntax
+        while (yield from reader.accept_word(*syntax.aliases)):
+            self.marked = True
+        lead = yield from reader.skip(syntax.opening)
+        self.marked |= any(map(is_marker, lead))
+        lead += yield from self._skip(str(syntax.call[0]))
+        self.announced |= self.marked or (bool(lead) and lead == words(syntax.lead))
+        for at, element in enumerate(syntax.call[1:-1], 1):
+            yield from self._read_element(element, at)
+            if self._arguments is not None:
+                break
+        self._check_name()
+        if not self.name or self._arguments is None:
+            raise MalformedError
+        yield from self._read_end(self._arguments)
+        return ToolCall(self.name, self._arguments, self._id or None)
+
+    def _read_element(self, element: Element, at: int) -> Parsing[None]:
+        reader = self._reader
         match element:
             case str():
-                yield from reader.expect(element)
-            case Field.NAME:
-                name = yield from _read_word(reader)
-            case Field.NUMBERED_NAME:
-                id = yield from _read_word(reader)
-                name = id.removeprefix("functions.").rsplit(":", 1)[0]
-            case Field.ID:
-                id = yield from _read_word(reader)
-            case Field.JSON:
-                arguments = yield from read_json(reader)
-            case Field.GEMMA:
-                arguments = yield from read_gemma(reader)
-            case TaggedArguments():
-                arguments = yield from _read_tags(reader, element, tools.get(name, {}))
+                yield from self._skip(element)
+                yield from self._skip_repeated_name(at)
+            case Field.NAME | Field.NUMBERED_NAME | Field.ID if not self.name and (
+                yield from self._at_json()
+            ):
+                self._damaged = True
+                yield from self._read_envelope(JsonCall())
+            case Field.NAME | Field.NUMBERED_NAME | Field.ID | Field.INDEX:
+                yield from reader.spaces()
+                self._set(element, (yield from reader.read_while(NAME_CHARACTERS)))
             case JsonCall():
-                envelope = yield from read_json(reader)
-                name, id = envelope.get("name"), envelope.get("id")
-                arguments = _arguments_in(envelope)
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        raise MalformedError
-    return ToolCall(name, arguments, id if isinstance(id, str) else None)
+                yield from self._read_envelope(element)
+            case _:
+                if not self.name:
+                    raise MalformedError
+                self._check_name()
+                self._arguments = yield from self._read_arguments(element)
 
+    def _read_arguments(self, element: Element) -> Parsing[dict[str, Any]]:
+        reader, syntax, parameters = self._reader, self._syntax, self._tools.get(self.name, {})
+        opening = yield from reader.look_ahead(reader.accept_word("{", "(", '"'))
+        if opening == "{" or (opening and isinstance(element, Field)):
+            return (yield from self._values.read_arguments(parameters))
+        self._delimited, start = False, reader.position
+        arguments: dict[str, Any] = {}
+        if isinstance(element, TaggedArguments):
+            tags = TagReader(reader, self._stream, syntax, element, parameters, self._at_call)
+            arguments = yield from tags.read()
+        elif isinstance(element, NestedArguments):
+            arguments = yield from ElementReader(reader, syntax, element, parameters).read(self._stream)
+        self.marked |= reader.position > start
+        return arguments
 
-def _read_word(reader: Reader) -> Parsing[str]:
-    yield from reader.spaces()
-    return (yield from reader.read_while(r"[\w.:/-]"))
-
-
-def _arguments_in(envelope: dict[str, Any]) -> Any:
-    """Accepts both keys, which models mix up, and an object quoted as in OpenAI's API."""
-    for key in ("arguments", "parameters"):
-        if key in envelope:
-            return decode_json(envelope[key]) if isinstance(envelope[key], str) else envelope[key]
-    return {} if envelope.keys() <= {"name", "id", "type"} else None
-
-
-def _read_tags(reader: Reader, tags: TaggedArguments, parameters: Schema) -> Parsing[dict[str, Any]]:
-    arguments = {}
-    yield from reader.spaces()
-    while (yield from reader.accept(tags.opening)):
-        first, *rest = words(tags.middle)
-        key = (yield from reader.read_until(first)).strip()
-        is_json = None
-        if tags.json_middle:
-            yield from reader.spaces()
-            is_json = yield from reader.accept(*words(tags.json_middle)[1:])
-        if not is_json:
-            yield from reader.expect("".join(rest))
-        pieces = [(yield from reader.read_until(tags.closing))]
-        gap = yield from reader.spaces()
-        # Nothing is escaped, so a closing tag that no other tag follows is part of the value.
-        while not (yield from reader.peek(tags.opening, tags.end)):
-            pieces += [tags.closing, gap, (yield from reader.read_until(tags.closing))]
-            gap = yield from reader.spaces()
-        text = "".join(pieces).removeprefix(tags.padding).removesuffix(tags.padding)
-        if tags.json_middle:
-            arguments[key] = coerce_value(text, key, {"properties": {key: {}}}) if is_json else text
-        else:
-            arguments[key] = coerce_value(text, key, parameters)
-    yield from reader.expect(tags.end)
-    return arguments
-
-
-def decode_json(text: str) -> Any:
-    """Parses JSON that can be encoded again as UTF-8: no NaN, no lone surrogate and no deep nesting."""
-    try:
-        value = json.loads(text, strict=False)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        raise MalformedError from None
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = [inner for outer in level for inner in _members(outer)]
-        if not level:
-            return value
-    raise MalformedError
-
-
-def coerce_value(text: str, key: str, parameters: Schema) -> Any:
-    """Converts raw text to a type that the tool allows for `key`, or else leaves it a string."""
-    try:
-        value = decode_json(PYTHON_WORDS.get(text.strip(), text))
-    except MalformedError:
-        return text
-    kind = json_type(value)
-    kinds = [None, kind, "number" if kind == "integer" else kind]
-    if kind == "number" and value.is_integer():
-        kinds.append("integer")
-    options = [
-        option
-        for variant in alternatives(parameters, parameters)
-        for option in alternatives(properties(variant).get(key), parameters)
-    ]
-    fits = any(option.get("type") in kinds and option.get("const", value) == value for option in options)
-    return value if fits and kind != "string" else text
-
-
-def read_json(reader: Reader) -> Parsing[Any]:
-    """Parses an object, whose end is found by its brackets, so that its strings may contain any marker."""
-    yield from reader.expect("{")
-    pieces, depth = ["{"], 1
-    while depth:
-        pieces.append((yield from reader.read_while(r'[^"{}\[\]<]')))
-        if not (mark := (yield from reader.accept('"', *_DEPTH_CHANGE))):
+    def _read_envelope(self, envelope: JsonCall) -> Parsing[None]:
+        """Parses a call that is one JSON object. Models mix up its keys, and may put it in a list."""
+        reader, values = self._reader, ValueReader(self._reader, ArgumentStream(), self._syntax.closers)
+        yield from reader.accept_word("[")
+        if not (yield from reader.accept_word("{")):
             raise MalformedError
-        pieces.append(mark + (yield from _rest_of_string(reader)) if mark == '"' else mark)
-        depth += _DEPTH_CHANGE.get(mark, 0)
-    return decode_json("".join(pieces))
+        fields, seen, depth = _USUAL_KEYS | dict(envelope.members), set[Field](), 1
+        while not seen or (yield from reader.accept_word(",")):
+            if seen and (yield from reader.look_ahead(reader.accept_word("}"))):
+                break
+            key = yield from values.read_key()
+            if (
+                key == "function" and depth == 1 and (yield from reader.accept_word("{"))
+            ):  # as in OpenAI's API
+                key, depth = (yield from values.read_key()), 2
+            if not envelope.members and not seen and (key in self._tools or key not in fields):
+                self.name, fields = key, {key: Field.JSON}
+                self._check_name()
+            if (field := fields.get(key)) is None or field in seen - {Field.INDEX}:
+                raise MalformedError
+            seen.add(field)
+            if field is Field.JSON:
+                self._arguments = yield from self._values.read_arguments(self._tools.get(self.name, {}))
+            elif isinstance(value := (yield from values.read_value()), str):
+                self._set(field, value)
+                self._check_name()
+        if (yield from reader.skip("}" * depth)) != ["}"] * depth:
+            if self._arguments is None or reader.truncated:
+                raise MalformedError
+            self._damaged, parameters = True, self._tools.get(self.name, {})
+            check_last_brace(self._arguments, parameters)
+            if (self._arguments.keys() & fields.keys()) - declared_keys(parameters):
+                raise MalformedError
+        self._arguments = self._arguments or {}
 
-
-def read_gemma(reader: Reader) -> Parsing[Any]:
-    """Parses an object in Gemma's notation by translating it to JSON."""
-    yield from reader.expect("{")
-    pieces, depth = ["{"], 1
-    while depth:
-        word = (yield from reader.read_while(r"[^{}\[\],:<]")).strip()
-        if not (mark := (yield from reader.accept(GEMMA_QUOTE, ",", ":", *_DEPTH_CHANGE))):
+    def _read_end(self, arguments: dict[str, Any]) -> Parsing[None]:
+        """Consumes the closing markers. With none, what follows must show that the call is over."""
+        reader, syntax, closing = self._reader, self._syntax, str(self._syntax.call[-1])
+        while self._delimited and (yield from reader.accept_word("}")):
+            pass
+        listed = self._delimited and (yield from reader.accept_word("]"))
+        found = yield from self._skip(closing)
+        if reader.truncated and found != words(closing):
             raise MalformedError
-        pieces.append(json.dumps(word) if word and mark == ":" else PYTHON_WORDS.get(word, word))
-        pieces.append(json.dumps((yield from reader.read_until(mark))) if mark == GEMMA_QUOTE else mark)
-        depth += _DEPTH_CHANGE.get(mark, 0)
-    return decode_json("".join(pieces))
+        if any(map(is_marker, found)) or (yield from reader.look_ahead(reader.accept_word(*syntax.closers))):
+            self.marked = True
+        elif not (yield from reader.look_ahead(self._is_over(arguments, bool(listed)))):
+            raise MalformedError
+        self._check_name()
 
+    def _is_over(self, arguments: dict[str, Any], listed: bool) -> Parsing[bool]:
+        reader = self._reader
+        if not (self.marked or (self._delimited and (self.first or self.announced))):
+            return False
+        separator = yield from reader.accept_word(",", ";")
+        yield from reader.spaces()
+        # Raw arguments could have gone on, so they must at least be those that the tool requires.
+        required = as_list(self._tools.get(self.name, {}).get("required"))
+        if not (self._delimited or all(isinstance(key, str) and key in arguments for key in required)):
+            return False
+        if not separator and (yield from reader.at_end()):
+            return self._delimited or (len(self._syntax.closers) <= 1 and not reader.truncated)
+        if (self._delimited and (yield from reader.peek("{"))) or (yield from self._at_call()):
+            return True
+        stray = (separator and not listed) or (yield from reader.peek('"', "'", ":", "}", ")"))
+        return self._delimited and self.announced and (reader.truncated or not stray)
 
-def _rest_of_string(reader: Reader) -> Parsing[str]:
-    pieces = []
-    while True:
-        pieces.append((yield from reader.read_while(r'[^"\\]')))
-        pieces.append(mark := (yield from reader.character()))
-        if mark == '"':
-            return "".join(pieces)
-        pieces.append((yield from reader.character()))
+    def _at_json(self) -> Parsing[bool]:
+        return bool((yield from self._reader.look_ahead(self._reader.accept_word("{", "[{", "[\n", "[ "))))
 
+    def _at_call(self) -> Parsing[bool]:
+        """Whether the start of a call to an offered tool comes next."""
 
-def _members(value: object) -> list[Any]:
-    return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+        def read_name() -> Parsing[bool]:
+            yield from self._reader.skip(self._syntax.separator)
+            other = CallReader(self._reader, self._syntax, self._tools, self._send)
+            for element in (self._syntax.opening, *self._syntax.call):
+                if isinstance(element, str):
+                    yield from other._skip(element)
+                elif element in (*_NAMES, Field.ID) and not other.name:
+                    other._set(element, (yield from self._reader.read_while(NAME_CHARACTERS)))
+                else:
+                    break
+            opens = other.marked or (yield from self._reader.accept_word("{", "("))
+            return bool(opens) and other.name in self._tools
+
+        return (yield from self._reader.look_ahead(read_name()))
+
+    def _skip(self, literal: str) -> Parsing[list[str]]:
+        found = yield from self._reader.skip(literal)
+        self.marked |= any(map(is_marker, found))
+        self._damaged |= found != words(literal)
+        return found
+
+    def _skip_repeated_name(self, at: int) -> Parsing[None]:
+        """Consumes a second `<function=NAME>`, after the literal at `at` has ended the first."""
+        before = str(self._syntax.call[at - 2]) if at >= 2 else ""
+        if self.name and (tag := markers(before)[-1:]):
+            ending = str(self._syntax.call[at]).rstrip()
+            yield from self._reader.accept_word(before[before.rindex(tag[0]) :] + self.name + ending)
+
+    def _set(self, field: Element, word: str) -> None:
+        if field is Field.NUMBERED_NAME:
+            self._id, self.name = word, word.removeprefix("functions.").rsplit(":", 1)[0]
+        elif field is Field.NAME:
+            self.name = word or self.name
+        elif field is Field.ID:
+            self._id = word
+
+    def _check_name(self) -> None:
+        if self.name and self.name not in self._tools and (self._damaged or not self.marked):
+            raise MalformedError
+
+    def _on_arguments(self, text: str) -> None:
+        self._unsent += text
+        expected = self.name in self._tools and (self.marked or self.announced or self.first)
+        if self.streamed or (expected and len(self._unsent) >= STREAM_AFTER):
+            self._send(PartialCall(self.name, self._unsent, self._id or None))
+            self.streamed, self._unsent = True, ""

@@ -1,69 +1,59 @@
 """A model's chat format: the parser of its replies, and the grammar that forces a tool call or JSON."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from headrace.errors import HeadraceError
+from headrace.text.chat_format.derive import derive_syntax
 from headrace.text.chat_format.grammar import harmony_call, harmony_json, marker_calls
+from headrace.text.chat_format.harmony import CHANNEL, END, MESSAGE, START, HarmonyParser, open_header
 from headrace.text.chat_format.lark import LarkBuilder, either, optional
-from headrace.text.chat_format.parser import (
-    CHANNEL,
-    END,
-    MESSAGE,
-    START,
-    HarmonyParser,
-    MarkerParser,
-    ReplyParser,
-    open_header,
-)
+from headrace.text.chat_format.parser import MarkerParser, ReplyParser
 from headrace.text.chat_format.schemas import Schema, Tools, check_expansion, parameters_by_name
-from headrace.text.chat_format.syntax import (
-    REASONING_TAGS,
-    THINK_TAGS,
-    TOOL_CALL_SYNTAXES,
-    CallSyntax,
-    ReasoningTags,
-    TaggedArguments,
-)
+from headrace.text.chat_format.syntax import THINK_TAGS, CallSyntax, ReasoningTags, ReplySyntax
 from headrace.text.reasoning import Phase, ReasoningMarkers
+from headrace.text.template import ChatTemplate
 
 _NEWLINES = '("\\n" "\\n"?)?'
+_ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one reply follows, and what it may be."""
+
+    prompt: str
+    tools: Tools = ()
+    schema: Schema | None = None  # of the answer
+    continued: Phase | None = None  # the part of its own message that the prompt ends in
 
 
 class ChatFormat(ABC):
     @abstractmethod
-    def parser(self, prompt: str, tools: Tools) -> ReplyParser:
-        """A parser for the reply to `prompt`, which may leave reasoning open. Calls need `tools`."""
+    def parser(self, turn: Turn) -> ReplyParser:
+        """A new parser for the reply. Raises if there are tools, and calls to them could not be parsed."""
 
     @abstractmethod
-    def reasoning_markers(self, prompt: str, tools: Tools = ()) -> ReasoningMarkers:
-        """How the reasoning in the reply to `prompt` begins and ends."""
+    def reasoning_markers(self, turn: Turn) -> ReasoningMarkers:
+        """How the reply's reasoning begins and ends."""
 
-    def grammar(
-        self, prompt: str, *, tools: Tools = (), schema: Schema | None = None, special: Collection[str] = ()
-    ) -> str:
-        """A grammar for optional reasoning, followed by calls to `tools` or JSON that matches `schema`.
-
-        `special` has the control tokens' texts. It must map them to their ids if any is not in angle
-        brackets, as Mistral's are not.
-        """
-        if not tools and schema is None:
+    def grammar(self, turn: Turn, control_ids: Mapping[str, int]) -> str:
+        """A grammar for optional reasoning, and then calls to the tools or JSON that matches the schema."""
+        if not turn.tools and turn.schema is None:
             raise HeadraceError("a reply can be forced only to tools or to a schema, and neither was given")
-        lark = LarkBuilder(special)
-        try:
-            endings = [self._calls(lark, tools)] if tools else []
-            if schema is not None:
-                endings.append(self._answer(lark, schema))
-        except (TypeError, AttributeError, RecursionError) as error:
-            raise HeadraceError(f"a schema is malformed or nested too deeply: {error}") from error
-        return lark.source(f"{self._reasoning(lark, prompt)} {either(endings)}")
+        lark = LarkBuilder(control_ids)
+        endings = [self._calls(lark, turn)] if turn.tools else []
+        if turn.schema is not None:
+            endings.append(self._answer(lark, turn.schema))
+        return lark.source(f"{self._reasoning(lark, turn)} {either(endings)}")
 
     @abstractmethod
-    def _reasoning(self, lark: LarkBuilder, prompt: str) -> str: ...
+    def _reasoning(self, lark: LarkBuilder, turn: Turn) -> str: ...
 
     @abstractmethod
-    def _calls(self, lark: LarkBuilder, tools: Tools) -> str: ...
+    def _calls(self, lark: LarkBuilder, turn: Turn) -> str: ...
 
     @abstractmethod
     def _answer(self, lark: LarkBuilder, schema: Schema) -> str: ...
@@ -71,72 +61,87 @@ class ChatFormat(ABC):
 
 @dataclass(frozen=True)
 class MarkerFormat(ChatFormat):
-    calls: CallSyntax | None
-    think_tags: ReasoningTags
-    has_reasoning: bool  # by its template; the parser accepts reasoning in any case
+    syntax: ReplySyntax
 
-    def parser(self, prompt: str, tools: Tools) -> ReplyParser:
-        schemas = parameters_by_name(tools)
-        if self.calls and any(isinstance(element, TaggedArguments) for element in self.calls.call):
+    def parser(self, turn: Turn) -> ReplyParser:
+        schemas = parameters_by_name(turn.tools)
+        if schemas and self._call_syntax().has_raw_values:
             check_expansion(schemas)
-        return MarkerParser(self.think_tags, self.calls, prompt, schemas)
+        syntax = replace(self.syntax, reasoning=self._tags(turn))
+        return MarkerParser(syntax, turn.prompt, self._phase(turn), schemas, turn.schema is not None)
 
-    def reasoning_markers(self, prompt: str, tools: Tools = ()) -> ReasoningMarkers:
-        tags, triggers = self.think_tags, self.calls.triggers if self.calls and tools else ()
-        return ReasoningMarkers(
-            tags.opening, tags.closing, "reasoning" if tags.is_open(prompt) else "markup", triggers
-        )
+    def reasoning_markers(self, turn: Turn) -> ReasoningMarkers:
+        tags, phase, header = self._tags(turn), self._phase(turn), self.syntax.header
+        opening = tags.opening if phase != "markup" or turn.prompt.endswith(header) else header + tags.opening
+        return ReasoningMarkers(opening, tags.closing, phase, self._triggers(turn))
 
-    def _reasoning(self, lark: LarkBuilder, prompt: str) -> str:
-        tags = self.think_tags
-        if not (self.has_reasoning or tags.is_open(prompt)):
+    def _reasoning(self, lark: LarkBuilder, turn: Turn) -> str:
+        tags, phase = self._tags(turn), self._phase(turn)
+        if phase == "answer":
             return ""
-        if tags.is_over(prompt):
-            return _NEWLINES
-        triggers = self.calls.triggers if self.calls else ()  # the parser would end reasoning at these
-        rest = f"{lark.text_until(tags.closing, without=triggers)} {_NEWLINES}"
-        if tags.is_open(prompt):
+        start = f"{_NEWLINES} {optional(lark.literal(self.syntax.header))}"
+        if phase == "markup" and (self.syntax.reasoning is None or tags.is_over(turn.prompt)):
+            return start
+        rest = f"{lark.text_until(tags.closing, without=self._triggers(turn))} {start}"
+        if phase == "reasoning":
             return rest
-        return f"{_NEWLINES} {optional(f'{lark.literal(tags.opening)} {rest}')}"
+        # MiniMax-M3 writes the closing tag alone when it does not reason.
+        return f"{start} ({lark.literal(tags.opening)} {rest} | {lark.literal(tags.closing)} {start})?"
 
-    def _calls(self, lark: LarkBuilder, tools: Tools) -> str:
-        if self.calls is None:
-            raise HeadraceError("a tool call cannot be forced: the chat template has no known form for one")
-        return marker_calls(lark, self.calls, parameters_by_name(tools))
+    def _calls(self, lark: LarkBuilder, turn: Turn) -> str:
+        return marker_calls(lark, self._call_syntax(), parameters_by_name(turn.tools), turn.prompt)
 
     def _answer(self, lark: LarkBuilder, schema: Schema) -> str:
-        return lark.json(schema)
+        opening = " | ".join(map(lark.literal, self.syntax.answer_openings))
+        return f"{optional(opening)} {lark.json(schema)}"
+
+    def _call_syntax(self) -> CallSyntax:
+        if self.syntax.calls is None:
+            raise HeadraceError("tools: this model's chat template does not show how it would call them")
+        return self.syntax.calls
+
+    def _triggers(self, turn: Turn) -> tuple[str, ...]:
+        return self._call_syntax().triggers if turn.tools else ()
+
+    def _tags(self, turn: Turn) -> ReasoningTags:
+        """A model may reason though its template does not. A prompt may open a variant, as `<think_fast>`."""
+        tags = self.syntax.reasoning or THINK_TAGS
+        if variant := re.search(rf"<({re.escape(tags.opening[1:-1])}_\w+>)\s*\Z", turn.prompt[-100:]):
+            return ReasoningTags(f"<{variant[1]}", f"</{variant[1]}", (tags.closing,))
+        return tags
+
+    def _phase(self, turn: Turn) -> Phase:
+        return turn.continued or ("reasoning" if self._tags(turn).is_open(turn.prompt) else "markup")
 
 
 class HarmonyFormat(ChatFormat):
-    def parser(self, prompt: str, tools: Tools) -> ReplyParser:
-        return HarmonyParser(prompt, parameters_by_name(tools))
+    def parser(self, turn: Turn) -> ReplyParser:
+        return HarmonyParser(turn.prompt, parameters_by_name(turn.tools))
 
-    def reasoning_markers(self, prompt: str, tools: Tools = ()) -> ReasoningMarkers:
-        phase: Phase = "answer" if open_header(prompt) else "markup"
-        return ReasoningMarkers(f"{CHANNEL}analysis{MESSAGE}", END, phase, header_end=MESSAGE)
+    def reasoning_markers(self, turn: Turn) -> ReasoningMarkers:
+        return ReasoningMarkers(_ANALYSIS, END, self._phase(turn), header_end=MESSAGE)
 
-    def _reasoning(self, lark: LarkBuilder, prompt: str) -> str:
-        if open_header(prompt):
+    def _reasoning(self, lark: LarkBuilder, turn: Turn) -> str:
+        if (phase := self._phase(turn)) == "answer":
             raise HeadraceError("a reply cannot be forced once the prompt has begun its message")
-        body = lark.text_until(END, without=(START, CHANNEL, MESSAGE))
-        header = lark.literal(f"{CHANNEL}analysis{MESSAGE}")
-        return optional(f"{header} {body} {lark.literal(START + 'assistant')}")
+        rest = (
+            f"{lark.text_until(END, without=(START, CHANNEL, MESSAGE))} {lark.literal(START + 'assistant')}"
+        )
+        return rest if phase == "reasoning" else optional(f"{lark.literal(_ANALYSIS)} {rest}")
 
-    def _calls(self, lark: LarkBuilder, tools: Tools) -> str:
-        return harmony_call(lark, parameters_by_name(tools))
+    def _calls(self, lark: LarkBuilder, turn: Turn) -> str:
+        return harmony_call(lark, parameters_by_name(turn.tools))
 
     def _answer(self, lark: LarkBuilder, schema: Schema) -> str:
         return f"{lark.literal(CHANNEL + 'final')} {harmony_json(lark, schema)}"
 
+    def _phase(self, turn: Turn) -> Phase:
+        header = open_header(turn.prompt)
+        return "reasoning" if (header + MESSAGE).endswith(_ANALYSIS) else "answer" if header else "markup"
 
-def detect_format(template_source: str) -> ChatFormat:
-    """Detects the format from a template's markers. An unknown one gets `<think>` and no tool calls."""
-    if "<|channel|>" in template_source and "<|message|>" in template_source:
+
+def detect_format(template: ChatTemplate) -> ChatFormat:
+    """Only gpt-oss's format is not derived: its models order a header's parts otherwise than its template."""
+    if CHANNEL in template.source and MESSAGE in template.source:
         return HarmonyFormat()
-    found = (calls for markers, calls in TOOL_CALL_SYNTAXES if all(m in template_source for m in markers))
-    calls = next(found, None)
-    for think_tags in REASONING_TAGS:
-        if think_tags.opening in template_source or think_tags.closing in template_source:
-            return MarkerFormat(calls, think_tags, has_reasoning=True)
-    return MarkerFormat(calls, THINK_TAGS, has_reasoning=False)
+    return MarkerFormat(derive_syntax(template))

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 
-from headrace.errors import HeadraceError
 from headrace.text.chat_format.schemas import ExpansionBudget, Schema
-from headrace.text.chat_format.syntax import DSML, atoms
+from headrace.text.chat_format.syntax import TAG_PREFIX
 
+_TERMINAL = re.compile(rf"{TAG_PREFIX}|\w+|\W")
 _ANYTHING = "/(?s:.*)/"
 _COUNT = re.compile(r"\d\d\}")
 
@@ -15,18 +16,17 @@ _COUNT = re.compile(r"\d\d\}")
 class LarkBuilder:
     """Its methods return expressions, and collect the rules that those refer to."""
 
-    def __init__(self, special: Collection[str]) -> None:
-        self._special = special
+    def __init__(self, control_ids: Mapping[str, int]) -> None:
+        self._control_ids = control_ids
         self._names: dict[str, str] = {}
         self._rules: list[str] = []
-        self._roots: dict[int, tuple[Schema, int]] = {}  # by `id`, which holding the schema keeps unique
-        self._root_numbers: dict[str, int] = {}
+        self._split = cache(self._split_at_controls)
         self.budget = ExpansionBudget()
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules, ""])
 
-    def rule(self, key: str, body: Callable[[], str], head: str = "rule{}") -> str:
+    def rule(self, key: str, body: Callable[[], str], head: str = "r{}") -> str:
         """The name of the rule for `key`. It is named before its body is built, so it may be recursive."""
         self.budget.spend(size=len(key))
         if key not in self._names:
@@ -39,17 +39,15 @@ class LarkBuilder:
         """One symbol for `expression`, which keeps the grammar of hundreds of tools within its limits."""
         return self.rule(f"named {expression}", lambda: expression)
 
-    def root_number(self, root: Schema) -> int:
-        """Abbreviates a tool's whole schema in a rule's key. Equal schemas get the same number."""
-        if id(root) not in self._roots:
-            self._roots[id(root)] = root, self._root_numbers.setdefault(json.dumps(root), len(self._roots))
-        return self._roots[id(root)][1]
-
     def literal(self, text: str) -> str:
-        """Matches `text` atom by atom: the lexer cannot backtrack from a long literal to a prefix of it."""
-        self.budget.spend(size=len(text))
-        pieces = [atom for piece in re.split(f"({DSML})", text) for atom in atoms(piece)]
-        return " ".join(self._token(atom) if atom in self._special else quoted(atom) for atom in pieces)
+        """Matches markup in small pieces: the lexer cannot backtrack from a literal to a prefix of it."""
+        return self.rule(f"literal {text}", lambda: " ".join(self._terminals(text))) if text else ""
+
+    def markup(self, text: str) -> str:
+        """Matches `text` with or without each line break, in which the templates of one family differ."""
+        parts = re.split(r"(\n\s*)", text)
+        terms = [self._line_break(part) if at % 2 else self.literal(part) for at, part in enumerate(parts)]
+        return self.named(" ".join(terms)) if text else ""
 
     def json(self, schema: Schema) -> str:
         body = f"%json {json.dumps(schema)}"
@@ -57,31 +55,32 @@ class LarkBuilder:
 
     def text_until(self, closing: str, patterns: Iterable[str] = (), without: Iterable[str] = ()) -> str:
         """Text that matches all `patterns` and contains none of `without`, followed by `closing`."""
-        banned = [marker for marker in (closing.strip(), *without) if not self._token_suffix(marker)]
-        token = self._token_suffix(closing.strip())
+        banned = [marker for marker in (closing.strip(), *without) if len(self._split(marker)) == 1]
+        plain = self._split(closing)[0]
         terms = [_ANYTHING, *patterns]
         # Several negations exhaust the lexer, and so does one beside a long count. A counted text stops
         # instead at the first `closing` where it fits.
-        lazy = not token and any(map(_COUNT.search, terms))
+        lazy = plain == closing and any(map(_COUNT.search, terms))
         if banned and not lazy:
             terms.append(f"~({_ANYTHING} {either(map(quoted, banned))} {_ANYTHING})")
         # Plain bytes must be in the text's own lexeme, or it would run on into them.
-        body = f"({' & '.join(terms)}) {quoted(closing.removesuffix(token))}"
+        body = f"({' & '.join(terms)}) {quoted(plain)}"
         name = self.rule(body, lambda: body, "text{}[lazy]" if lazy else "TEXT{}")
-        return f"{name} {self.literal(token)}"
+        return f"{name} {self.literal(closing.removeprefix(plain))}"
 
-    def _token_suffix(self, marker: str) -> str:
-        """The part of `marker` from its control token on, or "" if it has none."""
-        if DSML in marker and DSML in self._special:
-            return marker[marker.index(DSML) :]
-        return marker if marker in self._special else ""
+    def _terminals(self, text: str) -> Iterator[str]:
+        for at, part in enumerate(self._split(text)):
+            yield from (
+                [f"<[{self._control_ids[part]}]>"] if at % 2 else map(quoted, _TERMINAL.findall(part))
+            )
 
-    def _token(self, text: str) -> str:
-        if isinstance(self._special, Mapping):
-            return f"<[{self._special[text]}]>"
-        if not re.fullmatch(r"<.+>", text):
-            raise HeadraceError(f"this reply cannot be forced: a grammar can name {text} only by its id")
-        return text
+    def _line_break(self, whitespace: str) -> str:
+        return " ".join(f"{quoted(character)}?" for character in "\n" + whitespace)
+
+    def _split_at_controls(self, text: str) -> list[str]:
+        """Plain texts, with a control token's between each two."""
+        controls = sorted((one for one in self._control_ids if one in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, controls))})", text) if controls else [text]
 
 
 def quoted(text: str) -> str:

@@ -2,21 +2,20 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 
-from headrace.text.chat_format.calls import read_call, read_json
-from headrace.text.chat_format.reader import MalformedError, Parsing, Reader
+from headrace.text.chat_format.calls import CallReader
+from headrace.text.chat_format.reader import MalformedError, Parsing, Reader, Stops
 from headrace.text.chat_format.schemas import Schema
-from headrace.text.chat_format.syntax import CallSyntax, ReasoningTags, words
-from headrace.text.parts import Part, Reasoning, Text, ToolCall
+from headrace.text.chat_format.syntax import THINK_TAGS, CallSyntax, JsonCall, ReplySyntax, markers, words
+from headrace.text.parts import Part, PartialCall, Reasoning, Text, ToolCall
+from headrace.text.reasoning import Phase
 
 TextKind = type[Text] | type[Reasoning]
 
-START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
-_HEADS = (START, CHANNEL, MESSAGE)
-_ENDS = (END, "<|call|>", "<|return|>")
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+_WORD_CHARACTER = re.compile(r"\w")
 
 
 class ReplyParser(ABC):
@@ -27,37 +26,40 @@ class ReplyParser(ABC):
         self._reader = Reader()
         self._parts: list[Part] = []
         self._newlines = 0  # held back, since before a marker they are padding
+        self._last = ""  # the last character of text since any markup
         self._parsing = self._read()
 
     def push(self, text: str) -> list[Part]:
         """Returns the new parts. `text` includes control tokens, but not the stop token."""
         self._reader.feed(text)
         next(self._parsing, None)
-        parts, self._parts = self._parts, []
-        return _joined(parts)
+        parts, self._parts[:] = _joined(self._parts), []
+        return parts
 
-    def flush(self) -> list[Part]:
-        """Returns what was held back, at the end of the reply."""
-        self._reader.ended = True
+    def flush(self, truncated: bool = False) -> list[Part]:
+        """Returns what was held back, at the end of the reply. `truncated`: the model did not end it."""
+        self._reader.ended, self._reader.truncated = True, truncated
         return self.push("")
 
     @abstractmethod
     def _read(self) -> Parsing[None]:
         """Parses the whole reply."""
 
-    def _read_text(self, kind: TextKind, markers: Sequence[str]) -> Parsing[str | None]:
-        """Emits the text up to the next marker, which it returns unconsumed."""
-        marker = yield from self._reader.stream_until(markers, lambda text: self._emit(kind, text))
+    def _read_text(self, kind: TextKind, stops: Stops) -> Parsing[bool]:
+        """Emits the text up to the next stop, and returns whether there is one."""
+        found = yield from self._reader.stream_until(stops, lambda text: self._emit(kind, text))
         self._reader.take_consumed()
-        if marker is None and self._newlines:
+        if not found and self._newlines:
             self._parts.append(kind("\n" * self._newlines))
-        return marker
+            self._newlines = 0
+        return found
 
     def _emit(self, kind: TextKind, text: str) -> None:
         if body := text.rstrip("\n"):
             self._parts.append(kind("\n" * self._newlines + body))
             self._newlines = 0
         self._newlines += len(text) - len(body)
+        self._last = text[-1:] or self._last
 
     def _emit_call(self, call: ToolCall) -> None:
         self._parts.append(call)
@@ -65,135 +67,122 @@ class ReplyParser(ABC):
 
     def _drop_markup(self) -> None:
         self._reader.take_consumed()
-        self._newlines = 0
+        self._newlines, self._last = 0, ""
 
 
 def _joined(parts: list[Part]) -> list[Part]:
     joined: list[Part] = []
-    for kind, run in groupby(parts, type):
-        if kind is Text or kind is Reasoning:
-            joined.append(kind("".join(part.text for part in run if isinstance(part, Text | Reasoning))))
-        else:
+    for _, group in groupby(parts, type):
+        first, *rest = run = list(group)
+        if isinstance(first, ToolCall) or not rest:
             joined += run
+        else:
+            texts = [part.text for part in run if isinstance(part, Text | Reasoning | PartialCall)]
+            joined.append(replace(first, text="".join(texts)))
     return joined
 
 
 class MarkerParser(ReplyParser):
-    """The usual reply: reasoning between two tags, then text with tool calls in it."""
+    """The usual reply: reasoning between two tags, then text with tool calls in it.
+
+    `phase` is where `prompt` leaves it. With `json_answer`, bare JSON is no call unless the template's is.
+    """
 
     def __init__(
-        self, think_tags: ReasoningTags, calls: CallSyntax | None, prompt: str, tools: Mapping[str, Schema]
+        self, syntax: ReplySyntax, prompt: str, phase: Phase, tools: Mapping[str, Schema], json_answer: bool
     ) -> None:
         super().__init__(tools)
-        self._think_tags = think_tags
-        self._calls = calls if tools else None
-        self._triggers = self._calls.triggers if self._calls else ()
-        self._ignored = calls.ignored if calls else ()
-        self._opened = think_tags.is_open(prompt)
+        self._syntax, self._phase, self._json_answer = syntax, phase, json_answer
+        self._tags = syntax.reasoning or THINK_TAGS
+        self._continued = phase != "markup" and not self._tags.is_open(prompt)
+        self._calls = calls = syntax.calls if tools else None
+        # Llama's calls have no marker, and Functionary's prompt ends with theirs.
+        self._announced = calls is not None and prompt.endswith(calls.lead)
+        self._starts = _call_starts(calls, tools) if calls else ()
 
     def _read(self) -> Parsing[None]:
-        yield from self._reader.read_while(r"\n")
-        if (yield from self._skip(self._think_tags.opening)) or self._opened:
+        closings = self._syntax.answer_closings
+        if not self._continued:
+            yield from self._skip("\n", self._tags.opening if self._phase == "reasoning" else "")
+        if self._phase == "reasoning":
             yield from self._read_reasoning()
-        yield from self._skip(self._think_tags.closing)
-        yield from self._read_answer()
+        stops, between_parts = Stops([*self._starts, *closings]), self._phase != "answer"
+        while True:
+            while between_parts:
+                between_parts = yield from self._read_between_parts()
+            if not (yield from self._read_text(Text, stops)):
+                return
+            between_parts = (yield from self._skip(*closings)) or (yield from self._read_calls(Text))
+
+    def _read_between_parts(self) -> Parsing[bool]:
+        """Parses what cannot come in the middle of text. Returns False where text begins."""
+        reader, syntax = self._reader, self._syntax
+        yield from self._skip(syntax.header, self._tags.closing, *syntax.answer_closings)
+        if (yield from self._skip(self._tags.opening)):
+            yield from self._read_reasoning()
+            return True
+        if (yield from self._skip(*syntax.answer_openings)) or not self._calls:
+            return False
+        start = yield from reader.look_ahead(reader.accept_word("{", "[", *self._starts))
+        return bool(start) and (yield from self._read_calls(Text, first=True))
 
     def _read_reasoning(self) -> Parsing[None]:
         """A tool call ends reasoning too, because models forget the closing tag."""
-        markers = (self._think_tags.closing, *self._triggers)
-        while (yield from self._read_text(Reasoning, markers)) in self._triggers:
-            if (yield from self._read_calls(Reasoning)):
-                break
-
-    def _read_answer(self) -> Parsing[None]:
-        while True:
-            if self._calls and (yield from self._reader.peek(*self._calls.bare_starts)):
-                yield from self._read_calls(Text)
-            if not (yield from self._read_text(Text, self._triggers + self._ignored)):
+        closings = self._tags.closing, *self._tags.other_closings
+        stops = Stops([*closings, *(self._calls.triggers if self._calls else ())])
+        while (yield from self._read_text(Reasoning, stops)):
+            if (yield from self._skip(*closings)) or (yield from self._read_calls(Reasoning)):
                 return
-            if not (yield from self._skip(*self._ignored)):
-                yield from self._read_calls(Text)
 
-    def _read_calls(self, kind: TextKind) -> Parsing[bool]:
-        """Whether there was a call, complete or truncated. A mere mention of the marker stays `kind`."""
-        reader, calls, found = self._reader, self._calls, False
-        assert calls
-        reader.take_consumed()
+    def _read_calls(self, kind: TextKind, first: bool = False) -> Parsing[bool]:
+        """Returns whether there was a call, complete or cut off. If not, it emits some text as `kind`."""
+        reader, syntax, found = self._reader, self._calls, False
+        assert syntax
+        call = CallReader(reader, syntax, self._tools, self._parts.append)
+        call.announced = first and self._announced
+        call.first = first and not self._json_answer
         try:
-            if calls.opening:
-                yield from reader.accept(*calls.triggers)
-                yield from reader.expect(calls.opening.removeprefix(calls.triggers[0]))
+            if _WORD_CHARACTER.match(self._last) and (yield from reader.look_ahead(reader.read_while(r"\w"))):
+                raise MalformedError  # a tool's name at the end of another word
             while True:
-                call = yield from read_call(reader, calls.call, self._tools)
-                if (
-                    calls.bare_starts and call.name not in self._tools
-                ):  # only its name tells it from an answer
-                    raise MalformedError
-                self._emit_call(call)
+                self._emit_call((yield from call.read()))
                 found = True
+                yield from reader.skip(syntax.closing)
+                while (yield from reader.accept_word(*syntax.closers)):
+                    pass
                 yield from reader.spaces()
-                if (yield from reader.accept(*words(calls.separator))):
-                    yield from reader.spaces()
-                if not (yield from reader.peek(*calls.starts)):
-                    break
-            for word in words(calls.closing):
-                yield from reader.accept(word)
-                yield from reader.spaces()
+                closed = markers(reader.take_consumed())
+                in_section = call.marked and bool(markers(syntax.opening)) and not closed
+                yield from reader.accept(",", ";")
+                yield from reader.skip(syntax.separator)
+                starts = "{", *self._starts, *self._tools
+                if not (in_section or (yield from reader.look_ahead(reader.accept_word(*starts)))):
+                    reader.rewind(0)
+                    return True
+                call = CallReader(reader, syntax, self._tools, self._parts.append)
+                call.announced, call.marked = True, in_section
         except MalformedError:
-            found |= reader.ended
+            if not (call.marked or call.streamed):
+                reader.rewind(0)
+            if not (reader.position or found):
+                yield from reader.character()
+            found |= reader.ended and call.marked
             self._emit(Text if found else kind, reader.take_consumed())
         return found
 
-    def _skip(self, *markers: str) -> Parsing[bool]:
-        """Consumes one of `markers` and the newlines after it, if it comes next."""
-        if not (yield from self._reader.accept(*markers)):
-            return False
-        yield from self._reader.read_while(r"\n")
-        self._drop_markup()
-        return True
-
-
-class HarmonyParser(ReplyParser):
-    """gpt-oss's reply: messages whose headers name a channel and, for a tool call, a recipient."""
-
-    def __init__(self, prompt: str, tools: Mapping[str, Schema]) -> None:
-        super().__init__(tools)
-        self._open_header = open_header(prompt)
-
-    def _read(self) -> Parsing[None]:
-        reader, header = self._reader, self._open_header
-        if not header and (yield from reader.peek(" to=", "to=")):
-            header = yield from self._read_header()
-        while (yield from self._read_body(header)):
+    def _skip(self, *literals: str) -> Parsing[bool]:
+        """Consumes any run of `literals`, with the newlines after each."""
+        found = False
+        while (yield from self._reader.accept(*literals)):
+            yield from self._reader.read_while(r"\n")
             self._drop_markup()
-            header = "" if (yield from reader.accept(*_ENDS)) else (yield from self._read_header())
-
-    def _read_header(self) -> Parsing[str]:
-        pieces: list[str] = []
-        yield from self._reader.stream_until((MESSAGE, *_ENDS), pieces.append)
-        header = "".join(pieces)
-        if (yield from self._reader.accept(MESSAGE)):
-            return header
-        if _RECIPIENT.search(header):
-            self._emit(Text, header)
-        return ""
-
-    def _read_body(self, header: str) -> Parsing[str | None]:
-        kind = _kind(header)
-        if self._tools and (recipient := _RECIPIENT.search(header)):
-            try:
-                self._emit_call(ToolCall(recipient[1], (yield from read_json(self._reader))))
-                yield from self._reader.spaces()
-            except MalformedError:
-                self._emit(kind, self._reader.take_consumed())
-        return (yield from self._read_text(kind, _HEADS + _ENDS))
+            found = True
+        return found
 
 
-def open_header(prompt: str) -> str:
-    """The header of the unfinished message at the end of `prompt`, or "" if there is none."""
-    last = prompt.rpartition(START)[2]
-    return last.partition(MESSAGE)[0] if MESSAGE in last and END not in last else ""
-
-
-def _kind(header: str) -> TextKind:
-    return Reasoning if CHANNEL + "analysis" in header and not _RECIPIENT.search(header) else Text
+def _call_starts(calls: CallSyntax, tools: Mapping[str, Schema]) -> tuple[str, ...]:
+    """What a call in the middle of text may start with, even if its first word is missing."""
+    starts = words(calls.lead)[:2]
+    if len(starts) < 2:
+        starts += ["{"] * bool(calls.closers) if isinstance(calls.call[1], JsonCall) else list(tools)
+    return (*starts, *calls.openers)

@@ -1,21 +1,38 @@
 """Primitives for parsing streamed text with generators.
 
-A `Parsing[T]` yields when it needs more text, and returns a T. None backtracks, so time is linear.
+A `Parsing[T]` yields when it needs more text, and returns a T. No result depends on where the text was split.
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
-from functools import cache
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
-from headrace.text.chat_format.syntax import words
+from headrace.text.chat_format.syntax import is_marker, words
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
 
 
 class MalformedError(Exception):
-    """The text does not follow its format."""
+    """The text does not follow its format, and has no one plain reading."""
+
+
+class Stops:
+    """Strings to search for. There may be thousands."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._sorted = sorted(set(filter(None, strings)))
+        self._longest = max(map(len, self._sorted), default=0)
+        self.pattern = re.compile("|".join(map(re.escape, self._sorted)) or "(?!)")
+
+    def partial_start(self, text: str, start: int) -> int:
+        """Where the end of `text` may begin one of the strings, or else its length."""
+        for at in range(max(start, len(text) - self._longest + 1), len(text)):
+            following = bisect_right(self._sorted, tail := text[at:])
+            if following < len(self._sorted) and self._sorted[following].startswith(tail):
+                return at
+        return len(text)
 
 
 class Reader:
@@ -24,41 +41,78 @@ class Reader:
         self._at = 0
         self._consumed: list[str] = []
         self.ended = False
+        self.truncated = False  # it ended before the model did
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def take_consumed(self) -> str:
-        """Returns the text consumed since the last call."""
+        """Returns the text consumed since the last call, which can then no longer be rewound."""
         consumed, self._consumed = self._consumed, []
         return "".join(consumed)
 
-    def peek(self, *options: str) -> Parsing[str | None]:
-        """The option that comes next, if any, without consuming it."""
+    @property
+    def position(self) -> int:
+        return len(self._consumed)
+
+    def text_since(self, position: int) -> str:
+        return "".join(self._consumed[position:])
+
+    def rewind(self, position: int) -> None:
+        text = self.text_since(position)
+        del self._consumed[position:]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def look_ahead(self, parsing: Parsing[T]) -> Parsing[T]:
+        """The result of `parsing`, with nothing consumed."""
+        start = self.position
+        try:
+            return (yield from parsing)
+        finally:
+            self.rewind(start)
+
+    def at_end(self) -> Parsing[bool]:
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._at == len(self._text)
+
+    def peek(self, *options: str) -> Parsing[str]:
+        """The longest option that comes next, without consuming it, or ""."""
+        longest = max(map(len, options), default=0)
         while True:
-            ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
-            if found := next(filter(ahead.startswith, options), None):
-                return found
-            if self.ended or not any(option.startswith(ahead) for option in options):
-                return None
+            ahead = self._text[self._at : self._at + longest]
+            if self.ended or not any(option.startswith(ahead) and option != ahead for option in options):
+                return max(filter(ahead.startswith, options), key=len, default="")
             yield
 
-    def accept(self, *options: str) -> Parsing[str | None]:
+    def accept(self, *options: str) -> Parsing[str]:
         found = yield from self.peek(*options)
-        return found and self._consume(self._at + len(found))
+        return self._consume(self._at + len(found))
 
-    def expect(self, literal: str) -> Parsing[None]:
-        """Consumes `literal`, with any whitespace or none before each of its words."""
+    def accept_word(self, *options: str) -> Parsing[str]:
+        """Consumes an option and the whitespace before it, or nothing."""
+        start = self.position
+        yield from self.spaces()
+        if not (found := (yield from self.accept(*options))):
+            self.rewind(start)
+        return found
+
+    def skip(self, literal: str) -> Parsing[list[str]]:
+        """Consumes what there is of `literal`, whose markers may be doubled. Returns the words found."""
+        found = []
         for word in words(literal):
-            yield from self.spaces()
-            if not (yield from self.accept(word)):
-                raise MalformedError
+            if (yield from self.accept_word(word)):
+                found.append(word)
+                while is_marker(word) and (yield from self.accept_word(word)):
+                    pass
+        return found
 
     def character(self) -> Parsing[str]:
-        while self._at == len(self._text):
-            if self.ended:
-                raise MalformedError
-            yield
+        if (yield from self.at_end()):
+            raise MalformedError
         return self._consume(self._at + 1)
 
     def read_while(self, characters: str) -> Parsing[str]:
@@ -74,34 +128,21 @@ class Reader:
     def spaces(self) -> Parsing[str]:
         return self.read_while(r"\s")
 
-    def stream_until(self, markers: Sequence[str], sink: Callable[[str], None]) -> Parsing[str | None]:
-        """Sends `sink` the text before the next marker, and returns that unconsumed, or None at the end."""
-        whole, partial = _patterns(tuple(markers))
-        while not (match := whole.search(self._text, self._at)):
-            held = None if self.ended else partial.search(self._text, self._at)
-            sink(self._consume(held.start() if held else len(self._text)))
+    def stream_until(self, stops: Stops, sink: Callable[[str], None]) -> Parsing[bool]:
+        """Sends `sink` the text before the next stop, and returns whether there is one."""
+        while True:
+            held = len(self._text) if self.ended else stops.partial_start(self._text, self._at)
+            match = stops.pattern.search(self._text, self._at)
+            if match and match.start() <= held:
+                sink(self._consume(match.start()))
+                return True
+            sink(self._consume(held))
             if self.ended:
-                return None
+                return False
             yield
-        sink(self._consume(match.start()))
-        return match[0]
-
-    def read_until(self, marker: str) -> Parsing[str]:
-        """Returns the text before `marker`, and consumes both."""
-        pieces: list[str] = []
-        yield from self.stream_until([marker], pieces.append)
-        yield from self.expect(marker)
-        return "".join(pieces)
 
     def _consume(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end
-        self._consumed.append(text)
+        if text:
+            self._consumed.append(text)
         return text
-
-
-@cache
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Patterns for a whole marker, and for a partial one at the end of the text."""
-    whole = [re.escape(marker) for marker in markers]
-    partial = [re.escape(marker[:cut]) + r"\Z" for marker in markers for cut in range(1, len(marker))]
-    return re.compile("|".join(whole) or "(?!)"), re.compile("|".join(partial) or "(?!)")

@@ -1,85 +1,133 @@
-"""Declares each model family's syntax for tool calls and reasoning, for both the parser and the grammar."""
+"""Describes how a model writes its replies, for both the parser and the grammar.
 
-# ruff: noqa: RUF001 (DeepSeek writes its markers with full-width bars)
+Strings are as the chat template writes them. The parser takes them as words, any of which may be missing.
+"""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
-
-_ATOM = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|\s)")
+from functools import cached_property
 
 GEMMA_QUOTE = '<|"|>'
-DSML = "｜DSML｜"  # a token that is only part of a tag
+CDATA = "<![CDATA[", "]]>"
+
+TAG_PREFIX = r"\]<\]\w+\[>\["  # matches the token that MiniMax-M3 puts before each tag
+
+_WORD = re.compile(
+    rf"""(?:{TAG_PREFIX})?
+        (?: <\|"\|>
+          | <\|(?:open|close)\|>[^<"]*(?:<\|sep\|>)?  # Kimi-K3's tags have tokens for brackets
+          | <[^<>"\n]*>? )
+      | \[/?[A-Z][A-Z_ ]+\] | ```\w* | \w[\w:.=]* | >+ | \s+ | .""",
+    re.VERBOSE,
+)
+
+
+def pieces(literal: str) -> list[str]:
+    """Splits a literal into markers, other words, punctuation and runs of whitespace."""
+    return _WORD.findall(literal)
+
+
+def words(literal: str) -> list[str]:
+    return [piece for piece in pieces(literal) if not piece.isspace()]
+
+
+def is_marker(word: str) -> bool:
+    """Whether `word` is a tag or the start of one, which prose hardly ever has."""
+    return len(word) > 2 and word[0] in "<[]"
+
+
+def markers(literal: str) -> tuple[str, ...]:
+    return tuple(filter(is_marker, words(literal)))
 
 
 class Field(Enum):
     NAME = auto()
     NUMBERED_NAME = auto()  # functions.NAME:0, which is also the call's id
     ID = auto()
+    INDEX = auto()  # the call's position
     JSON = auto()  # the arguments, as an object
     GEMMA = auto()  # the same, with bare keys, and raw strings between GEMMA_QUOTEs
+    PYTHON = auto()  # (key="value", ...)
 
 
 @dataclass(frozen=True)
 class JsonCall:
-    """One JSON object that holds the name, the arguments under `key`, and perhaps an id."""
+    """One JSON object for the whole call. With no `members`, the name is the key of the arguments."""
 
-    key: str = "arguments"
-    has_id: bool = False  # whether the template writes the id
+    members: tuple[tuple[str, Field], ...] = (("name", Field.NAME), ("arguments", Field.JSON))
+    space: str = " "  # after a colon or comma
 
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """Arguments as raw text, each `opening` KEY `middle` VALUE `closing`, and then `end`."""
+    """Arguments as raw text, each `opening` KEY middle `padding` VALUE `padding` `closing`."""
 
     opening: str
-    middle: str
+    middles: dict[str, str]  # by the value's JSON type, which a few formats mark
     closing: str
-    end: str
-    padding: str = ""  # on each side of a value
-    json_middle: str = ""  # replaces `middle` before a value that is not a string, in formats that mark it
+    padding: str = ""
+    separator: str = ""
+    cdata: bool = False  # whether a string may be wrapped in it
 
 
 @dataclass(frozen=True)
-class OptionalField:
-    marker: str
-    field: Field
+class NestedArguments:
+    """Arguments as XML elements named by their keys, at any depth. An array's are named `item`."""
+
+    prefix: str  # of every tag
 
 
-Element = str | Field | JsonCall | TaggedArguments | OptionalField
+Element = str | Field | JsonCall | TaggedArguments | NestedArguments
 
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """The tool calls of one reply. Strings are as the template writes them, but match any whitespace."""
+    """The tool calls of one reply. In `call`, a literal stands on each side of every field."""
 
     call: tuple[Element, ...]
     opening: str = ""
     separator: str = ""
     closing: str = ""
-    aliases: tuple[str, ...] = ()  # other spellings of the marker that `opening` starts with
-    bare_starts: tuple[str, ...] = ()  # how a call starts where no marker announces it
-    ignored: tuple[str, ...] = ()  # markers without meaning, which a bare call may follow
     parallel: bool = True
+    aliases: tuple[str, ...] = ()  # other markers that may come before calls
 
-    @property
-    def starts(self) -> tuple[str, ...]:
-        """The strings that a single call can start with."""
-        first = self.call[0]
-        return (words(first)[0],) if isinstance(first, str) else self.bare_starts or ("{",)
+    @cached_property
+    def lead(self) -> str:
+        """What comes before the first call's first field."""
+        return f"{self.opening}{self.call[0]}"
 
-    @property
+    @cached_property
     def triggers(self) -> tuple[str, ...]:
-        """The markers that start tool calls in the middle of text."""
-        if self.opening:
-            return (words(self.opening)[0], *self.aliases)
-        return () if self.bare_starts else self.starts
+        """The markers that announce calls, even inside reasoning."""
+        return (*(markers(self.opening) or filter(is_marker, words(self.lead)[:1])), *self.aliases)
+
+    @cached_property
+    def has_raw_values(self) -> bool:
+        """Whether the tool's schema must tell a value's type."""
+        return any(isinstance(one, TaggedArguments | NestedArguments) for one in self.call)
+
+    @cached_property
+    def openers(self) -> tuple[str, ...]:
+        """Every marker that may come before a call's name or its JSON."""
+        named = (Field.NAME, Field.NUMBERED_NAME)
+        last = max(
+            (at for at, one in enumerate(self.call) if one in named or isinstance(one, JsonCall)), default=0
+        )
+        literals = [one for one in self.call[:last] if isinstance(one, str)]
+        return (*markers(self.opening), *(word for one in literals for word in markers(one)), *self.aliases)
+
+    @cached_property
+    def closers(self) -> tuple[str, ...]:
+        """Every marker that may come after a call's arguments."""
+        return markers(f"{self.call[-1]}{self.closing}")
 
 
 @dataclass(frozen=True)
 class ReasoningTags:
     opening: str
     closing: str
+    other_closings: tuple[str, ...] = ()
 
     def is_open(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening)
@@ -88,124 +136,15 @@ class ReasoningTags:
         return prompt.rstrip().endswith(self.closing)
 
 
-def atoms(literal: str) -> list[str]:
-    """Splits a literal into markers, whitespace characters and the text between them."""
-    return [atom for atom in _ATOM.split(literal) if atom]
-
-
-def words(literal: str) -> list[str]:
-    return [atom for atom in atoms(literal) if not atom.isspace()]
-
-
-HERMES = CallSyntax(("<tool_call>\n", JsonCall(), "\n</tool_call>"), separator="\n")
-
-QWEN_XML = CallSyntax(
-    (
-        "<tool_call>\n<function=",
-        Field.NAME,
-        ">",
-        TaggedArguments("<parameter=", ">", "</parameter>", end="</function>", padding="\n"),
-        "\n</tool_call>",
-    ),
-    separator="\n",
-)
-
-GLM = CallSyntax(
-    (
-        "<tool_call>",
-        Field.NAME,
-        TaggedArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "</tool_call>"),
-    ),
-    separator="\n",
-)
-
-DEEPSEEK_V3 = CallSyntax(
-    (
-        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-        Field.NAME,
-        "\n```json\n",
-        Field.JSON,
-        "\n```<｜tool▁call▁end｜>",
-    ),
-    opening="<｜tool▁calls▁begin｜>",
-    separator="\n",
-    closing="<｜tool▁calls▁end｜>",
-)
-
-DEEPSEEK_V31 = replace(
-    DEEPSEEK_V3,
-    call=("<｜tool▁call▁begin｜>", Field.NAME, "<｜tool▁sep｜>", Field.JSON, "<｜tool▁call▁end｜>"),
-)
-
-
-def _dsml(block: str, gap: str = "") -> CallSyntax:
-    start, end = f"<{DSML}{gap}", f"</{DSML}{gap}"
-    tags = TaggedArguments(
-        f'{start}parameter name="', '" string="true">', f"{end}parameter>", f"{end}invoke>",
-        json_middle='" string="false">',
-    )  # fmt: skip
-    call = f'{start}invoke name="', Field.NAME, '">\n', tags
-    return CallSyntax(call, opening=f"{start}{block}>\n", separator="\n", closing=f"\n{end}{block}>")
-
-
-DEEPSEEK_V4, DEEPSEEK_V41 = _dsml("tool_calls"), _dsml("calls", " ")
-
-KIMI = CallSyntax(
-    (
-        "<|tool_call_begin|>",
-        Field.NUMBERED_NAME,
-        "<|tool_call_argument_begin|>",
-        Field.JSON,
-        "<|tool_call_end|>",
-    ),
-    opening="<|tool_calls_section_begin|>",
-    closing="<|tool_calls_section_end|>",
-)
-
-LLAMA_3 = CallSyntax(
-    (JsonCall("parameters"),),
-    separator="; ",
-    bare_starts=('{"name"', '{"type"', '{ "', "{\n"),
-    ignored=("<|python_tag|>",),
-    parallel=False,  # its template rejects a turn with two calls
-)
-
-LLAMA_4 = replace(LLAMA_3, ignored=("<|python_start|>", "<|python_end|>"))
-
-MISTRAL = CallSyntax(("[TOOL_CALLS]", Field.NAME, OptionalField("[CALL_ID]", Field.ID), "[ARGS]", Field.JSON))
-
-MISTRAL_NEMO = CallSyntax((JsonCall(has_id=True),), opening="[TOOL_CALLS][", separator=", ", closing="]")
-
-GRANITE_3 = CallSyntax(
-    (JsonCall(),), opening="<|tool_call|>[", separator=", ", closing="]", aliases=("<tool_call>",)
-)
-
-NEMOTRON_2 = CallSyntax((JsonCall(),), opening="<TOOLCALL>[", separator=", ", closing="]</TOOLCALL>")
-
-GEMMA = CallSyntax(("<|tool_call>call:", Field.NAME, Field.GEMMA, "<tool_call|>"))
-
-# A template has the first syntax whose markers it all contains.
-TOOL_CALL_SYNTAXES = (
-    (("<tool_call>", "<function=", "<parameter="), QWEN_XML),
-    (("<tool_call>", "<arg_key>"), GLM),
-    (("<｜tool▁calls▁begin｜>", "```json"), DEEPSEEK_V3),
-    (("<｜tool▁calls▁begin｜>",), DEEPSEEK_V31),
-    ((f"{DSML} calls>",), DEEPSEEK_V41),
-    ((DSML, "tool_calls>"), DEEPSEEK_V4),
-    (("<|tool_calls_section_begin|>",), KIMI),
-    (("[TOOL_CALLS]", "[ARGS]"), MISTRAL),
-    (("[TOOL_CALLS]",), MISTRAL_NEMO),
-    (("<|tool_call>",), GEMMA),
-    (("<|tool_call|>",), GRANITE_3),
-    (("<TOOLCALL>",), NEMOTRON_2),
-    (("<tool_call>",), HERMES),
-    (("<|python_start|>",), LLAMA_4),
-    (("<|start_header_id|>", '"parameters"'), LLAMA_3),
-)
-
 THINK_TAGS = ReasoningTags("<think>", "</think>")
-REASONING_TAGS = (
-    ReasoningTags("<|channel>thought", "<channel|>"),
-    ReasoningTags("[THINK]", "[/THINK]"),
-    THINK_TAGS,
-)
+
+
+@dataclass(frozen=True)
+class ReplySyntax:
+    """A reply is reasoning, an answer and calls, each of them optional."""
+
+    calls: CallSyntax | None = None
+    reasoning: ReasoningTags | None = None
+    header: str = ""  # before each of the three
+    answer_openings: tuple[str, ...] = ()  # of an answer alone, and before calls
+    answer_closings: tuple[str, ...] = ()  # before calls, and before the stop token
