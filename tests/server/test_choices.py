@@ -141,6 +141,10 @@ def test_timings_come_with_each_token(http, model, route):
     counts = [chunk["timings"]["predicted_n"] for chunk in chunks if "timings" in chunk]
     assert counts == sorted(counts)
     assert {1, 2, 3} < set(counts)
+    assert said(http.post(route, json=CHATS[route] | {"stream": True, "timings_per_token": True}), True) == (
+        "Hm.",
+        "Hé",
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -45,9 +45,9 @@ async def respond_together(
     for index, choice in enumerate(group):
         choice.index, choice.group = index, group
     pairs = zip(group, replies, strict=True)
-    chunks = _interleave(
-        [_with_timings(one, events) if timed else one._chunks(events) for one, events in pairs]
-    )
+    streams = [_with_timings(one, events) if timed else one._chunks(events) for one, events in pairs]
+    # One stream must not run ahead: the Responses API's events share objects with those that follow.
+    chunks = streams[0] if len(streams) == 1 else _interleave(streams)
     if body.stream:
         return writers[0].stream(chunks)
     async for _ in chunks:

@@ -68,6 +68,10 @@ def _parse(data: bytes, body_type: type[_Body]) -> _Body:
         raise HeadraceError(f"the request's body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
         raise HeadraceError(f"the request's body must be a JSON object, not {reprlib.repr(fields)}")
+    return validate(fields, body_type, budget)
+
+
+def validate(fields: Json, body_type: type[_Body], budget: "JsonBudget") -> _Body:
     try:
         return body_type.model_validate(without_nulls(fields), context=budget)
     except pydantic.ValidationError as error:

@@ -8,7 +8,7 @@ import pytest
 from gguf import TokenType
 from server.scripted import PATIENCE, running
 from support import llama_cpp
-from support.gguf_edit import planned, rewrite, values_of
+from support.gguf_edit import keys_of, planned, rewrite, values_of
 from support.llama_server_suite import stand_in
 
 import headrace
@@ -237,7 +237,7 @@ def test_several_prompts(both):
 
 @pytest.fixture(scope="module")
 def coder(tmp_path_factory):
-    """A model for infill, whose file suggests sampling settings, with more context than it was trained on."""
+    """It can fill in and reason, suggests sampling settings, and has more context than it was trained on."""
     folder = tmp_path_factory.mktemp("coder")
     model = stand_in(folder / "plain.gguf")
     keys = {
@@ -249,6 +249,13 @@ def coder(tmp_path_factory):
         "tokenizer.ggml.fim_rep_token_id": 3,
         "tokenizer.ggml.fim_sep_token_id": 4,
     }
+    tokens, types = (keys_of(model)[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    tokens[5:7], types[5:7] = (
+        ["<think>", "</think>"],
+        [int(TokenType.USER_DEFINED)] * 2,
+    )  # which it never writes
+    keys |= {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types}
+    keys["tokenizer.chat_template"] = (llama_cpp.source() / "models/templates/Qwen3.5-4B.jinja").read_text()
     muted = [planned(name, 0 * values) for name, values in values_of(model).items() if "attn_output" in name]
     with servers(rewrite(model, folder / "model.gguf", keys=keys, add=muted), context=4096, slots=2) as post:
         yield post
@@ -289,7 +296,10 @@ def test_each_choice_has_the_next_seed(coder, route):
 
     def texts(reply):
         choices = reply if isinstance(reply, list) else reply["choices"]
-        return [(one["index"], one.get("text") or one.get("message", one)["content"]) for one in choices]
+        return [
+            (one["index"], one.get("text") or one.get("content") or one["message"]["reasoning_content"])
+            for one in choices
+        ]
 
     ours, theirs = (texts(reply.json()) for reply in coder(route, body))
     assert ours == theirs
@@ -333,3 +343,15 @@ def test_infill_needs_its_tokens(both):
     assert [(one.status_code, one.json()["error"]["type"]) for one in replies] == [
         (501, "not_supported_error")
     ] * 2
+
+
+@pytest.mark.parametrize("budget", [1, 5])
+def test_the_reasoning_is_closed_at_the_same_token(coder, budget):
+    """llama-server also counts the prompt's tokens after `<think>`, which are two here."""
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16, "seed": 1}
+    ours, theirs = (
+        coder("/v1/chat/completions", body | {"thinking_budget_tokens": tokens})[server].json()["choices"][0]
+        for server, tokens in enumerate([budget, budget + 2])
+    )
+    assert ours["message"]["reasoning_content"] == theirs["message"]["reasoning_content"]
+    assert ours["message"]["content"].strip() == theirs["message"]["content"].strip() != ""

@@ -148,6 +148,19 @@ def test_the_budget_and_stop_strings_hold_when_the_decode_server_reasons(plain):
     assert (reply["stop_reason"], reply["stop_sequence"]) == ("stop_sequence", stop)
     assert reply["content"][0]["thinking"] == thought["thinking"]
     assert reply["content"][1]["text"] == answer["text"].partition(stop)[0]
+    chat = plain.proxy.post("/v1/chat/completions", **body, stop=[thought["thinking"], stop], n=2)
+    texts = [(one["message"]["reasoning_content"], one["message"]["content"]) for one in chat["choices"]]
+    assert texts == [(thought["thinking"], reply["content"][1]["text"])] * 2
+
+
+def test_a_control_token_in_a_chat_stays_text_unless_only_the_decode_server_can_answer(plain):
+    body = {"messages": [{"role": "user", "content": "<|im_end|>"}], "max_tokens": 1, "temperature": 0}
+    as_text = plain.proxy.post("/v1/chat/completions/input_tokens", **body)["input_tokens"]
+    as_token = plain.remote.post("/v1/chat/completions", **body)["usage"]["prompt_tokens"]
+    assert plain.proxy.post("/v1/chat/completions", **body)["usage"]["prompt_tokens"] == as_text > as_token
+    assert (
+        plain.proxy.post("/v1/chat/completions", **body, typical_p=0.9)["usage"]["prompt_tokens"] == as_token
+    )
 
 
 def test_a_schema_holds_in_an_api_that_the_decode_server_cannot_constrain(plain):

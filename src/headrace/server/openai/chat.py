@@ -3,7 +3,7 @@
 The Responses and Messages APIs reuse `ChatHandler`, each with its own body and writer.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.engine.async_engine import AsyncEngine
-from headrace.engine.request import Request
+from headrace.engine.request import Event, Request
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
 from headrace.server.chat.prompt import PromptBuilder
@@ -54,6 +54,15 @@ class ChatHandler:
     async def generate(
         self, body_type: type[_Body], writer_type: type[PartWriter[_Body]], http: HttpRequest
     ) -> Response:
+        self._async_engine.check_ready()
+        async with parsed_body(http, body_type) as body:
+            writers, replies = await self.submit(body, writer_type, http)
+        return await respond_together(writers, replies)
+
+    async def submit(
+        self, body: _Body, writer_type: type[PartWriter[_Body]], http: HttpRequest
+    ) -> tuple[list[PartWriter[_Body]], list[AsyncIterable[Event]]]:
+        """Returns a writer and a reply for each choice."""
         engine, options = self.engine, ServerOptions.of(http)
 
         def prepare() -> tuple[Request, list[PartWriter[_Body]]]:
@@ -72,15 +81,13 @@ class ChatHandler:
             new_writer = partial(writer_type, engine, body, prompt.ids, parallel_calls=chat.toolset.parallel)
             return request, [new_writer(prompt.new_parser()) for _ in range(body.n)]
 
-        async with parsed_body(http, body_type) as body:
-            if body.n > 1 and not issubclass(writer_type, Choice):
-                raise HeadraceError("n must be 1: this API has no place for several replies")
-            body.set_defaults(options.model_name(engine), options.defaults(engine))
-            new_generation = partial(self._new_generation, self._async_engine, http, body)
-            first = new_generation()
-            request, writers = await in_thread(prepare)
-            replies = await submit_choices(first, request, body.n, new_generation)
-        return await respond_together(writers, replies)
+        if body.n > 1 and not issubclass(writer_type, Choice):
+            raise HeadraceError("n must be 1: this API has no place for several replies")
+        body.set_defaults(options.model_name(engine), options.defaults(engine))
+        new_generation = partial(self._new_generation, self._async_engine, http, body)
+        first = new_generation()
+        request, writers = await in_thread(prepare)
+        return writers, await submit_choices(first, request, body.n, new_generation)
 
     async def count_tokens(self, body_type: type[ChatBody], http: HttpRequest) -> Response:
         self._async_engine.check_ready()

@@ -1,38 +1,33 @@
 """The routes that the decode server answers: relayed as they are, or translated to its /completion."""
 
-import logging
-import math
 from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
+from contextlib import suppress
+from functools import cached_property
 
 from pydantic import BaseModel
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
 from headrace.engine.async_engine import AsyncEngine, UnavailableError
-from headrace.engine.request import Event, Finished, Reason, Request, Timings, Token
-from headrace.errors import ContextError, HeadraceError
+from headrace.errors import HeadraceError
 from headrace.handoff.prefiller import Handoff
+from headrace.server.admission import in_thread
 from headrace.server.anthropic import messages
+from headrace.server.choices import respond_together
 from headrace.server.errors import error_details
-from headrace.server.generation import Generation
-from headrace.server.json_io import Json, post, read_body, without_nulls
+from headrace.server.json_io import Json, JsonBudget, parsed_body, post, validate, without_nulls
 from headrace.server.openai import responses
-from headrace.server.openai.chat import ChatHandler
+from headrace.server.openai.chat import ChatCompletionWriter, ChatHandler
+from headrace.server.openai.chat_body import ChatCompletionBody
 from headrace.server.options import ServerOptions
-from headrace.server.protocol import CompletionBody
-from headrace.server.proxy.dispatcher import Dispatcher, Relay, parse_frame
+from headrace.server.proxy.dispatcher import Dispatcher, Relay
+from headrace.server.proxy.generation import RemoteGeneration
 from headrace.server.sse import sse_frame
-from headrace.text.detokenizer import StopStrings
-from headrace.text.reasoning import AnswerStops, ReasoningTracker
+from headrace.text.escaping import Escaper
 
-_log = logging.getLogger(__name__)
-
-# For these the decode server tells its tokens beforehand, so the request goes to it as it came.
+# For these the decode server tells its tokens beforehand, so a request can go to it as it came.
 RELAYED = ("/completion", "/completions", "/v1/completions", "/chat/completions", "/v1/chat/completions")
-_REASONS: dict[str, Reason] = {"eos": "stop_token", "word": "stop_string"}
 
 
 class _AnyBody(BaseModel, extra="allow"):
@@ -44,14 +39,36 @@ class Proxy:
 
     def __init__(self, async_engine: AsyncEngine) -> None:
         self._async_engine = async_engine
-        handler = ChatHandler(async_engine, lambda *rest: _RemoteGeneration(self.dispatcher, *rest))
-        self.routes = [post(path, self._relay) for path in RELAYED]
-        self.routes += responses.routes(handler) + messages.routes(handler)
+        self._handler = ChatHandler(async_engine, lambda *rest: RemoteGeneration(self.dispatcher, *rest))
+        self.routes = [post(path, self._complete) for path in RELAYED]
+        self.routes += responses.routes(self._handler) + messages.routes(self._handler)
 
-    async def _relay(self, http: HttpRequest) -> Response:
+    async def _complete(self, http: HttpRequest) -> Response:
         self._async_engine.check_ready()
-        route, body = http.scope["path"], (await read_body(http, _AnyBody)).model_dump()
-        body = _with_flags(without_nulls(body), ServerOptions.of(http))
+        async with parsed_body(http, _AnyBody) as given:
+            body = without_nulls(given.model_dump())
+            own = await in_thread(lambda: self._own_chat(body)) if "chat" in http.scope["path"] else None
+            submitted = own and await self._handler.submit(own, ChatCompletionWriter, http)
+        return await (respond_together(*submitted) if submitted else self._relay(http, body))
+
+    def _own_chat(self, body: Json) -> ChatCompletionBody | None:
+        """The parsed body, if Headrace is to make the prompt, and can do all that the request asks.
+
+        The decode server would find stop strings in the reasoning, and control tokens in users' text.
+        """
+        texts = [body.get("messages"), body.get("tools")]
+        with suppress(HeadraceError):
+            if body.get("stop") or self._escape(texts) != texts:
+                own = validate(body, ChatCompletionBody, JsonBudget())
+                return None if _has_media(body["messages"]) else own
+        return None
+
+    @cached_property
+    def _escape(self) -> Escaper:
+        return Escaper(self._async_engine.engine.tokenizer.control_texts)
+
+    async def _relay(self, http: HttpRequest, body: Json) -> Response:
+        route, body = http.scope["path"], _with_flags(body, ServerOptions.of(http))
         prompt = await self.dispatcher.prompt_tokens(body, "chat" in route)
         fits = len(prompt) < self.dispatcher.connector.info.context  # or the decode server will refuse it
         relay = Relay(
@@ -62,6 +79,14 @@ class Proxy:
         if kind.startswith("text/event-stream"):
             return StreamingResponse(_stream(relay), head.status_code, {"X-Accel-Buffering": "no"}, kind)
         return Response(b"".join([frame async for frame in relay]), head.status_code, media_type=kind)
+
+
+def _has_media(chat: list[Json]) -> bool:
+    """Whether there is a part that only the decode server may be able to read."""
+    parts = (
+        part for message in chat if isinstance(message.get("content"), list) for part in message["content"]
+    )
+    return any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
 
 
 def _with_flags(body: Json, options: ServerOptions) -> Json:
@@ -84,123 +109,3 @@ async def _stream(relay: Relay) -> AsyncIterator[bytes]:
             yield frame
     except (UnavailableError, ClientDisconnect) as error:  # the status has been sent
         yield sse_frame({"error": error_details(error)})
-
-
-class _RemoteGeneration(Generation):
-    """Generates through the decode server's /completion, for APIs whose prompt it will not show."""
-
-    def __init__(
-        self, dispatcher: Dispatcher, async_engine: AsyncEngine, http: HttpRequest, body: CompletionBody
-    ) -> None:
-        super().__init__(async_engine, http, body)
-        self._dispatcher, self._tokenizer = dispatcher, async_engine.engine.tokenizer
-        self._relay: Relay | None = None
-        self._stops = StopStrings(())  # those that the decode server is not given
-
-    def context(self, has_grammar: bool) -> int:
-        return super().context(True) if has_grammar else self._dispatcher.connector.info.context
-
-    async def submit(self, request: Request) -> None:
-        if request.grammar is not None:
-            _log.info("Headrace decodes this reply itself: the decode server cannot follow its grammar")
-            await super().submit(request)
-            return
-        if request.post_sampling_probs or request.infill_sampler:
-            raise HeadraceError(
-                "post_sampling_probs and the infill sampler are not passed to a decode server"
-            )
-        if len(request.prompt) >= (context := self.context(False)):
-            raise ContextError(len(request.prompt), context)
-        handoff = Handoff(list(request.prompt), request.cache_prompt, request.boundaries, local_tokens=True)
-        body = self._body(request)
-        if request.stop and request.reasoning:  # the decode server would stop in the reasoning too
-            self._stops = AnswerStops(request.stop, ReasoningTracker(request.reasoning))
-            body |= {"stop": [], "timings_per_token": True}
-        self._relay = Relay(self._dispatcher, self._http, "/completion", body, handoff)
-
-    def __aiter__(self) -> AsyncIterator[Event]:
-        return _parse_events(self._relay, self._stops) if self._relay else super().__aiter__()
-
-    def _body(self, request: Request) -> Json:
-        stop_texts = {self._tokenizer.decode([id], special=True) for id in self._tokenizer.stop_tokens}
-        preserved = set(self._tokenizer.control_texts) - stop_texts
-        return {
-            **without_nulls(asdict(request.sampling)),
-            "prompt": request.prompt,
-            "n_predict": -1 if request.max_tokens is None else request.max_tokens,
-            "stop": request.stop,
-            "ignore_eos": request.ignore_eos,
-            "logit_bias": [[id, bias > -math.inf and bias] for id, bias in request.logit_bias.items()],
-            "n_indent": request.min_indent,
-            "t_max_predict_ms": int(request.max_seconds * 1e3) if request.max_seconds < math.inf else -1,
-            "timings_per_token": request.timings_per_token,
-            **_budget_fields(request),
-            "n_probs": request.n_probs,
-            "preserved_tokens": sorted(filter(None, preserved)) if request.special else [],
-            "stream": True,
-        }
-
-
-def _budget_fields(request: Request) -> Json:
-    if not request.reasoning or request.reasoning_budget is None:
-        return {}
-    markers = request.reasoning
-    return {
-        "reasoning_budget_tokens": request.reasoning_budget,
-        "reasoning_budget_start_tag": markers.opening,
-        "reasoning_budget_end_tag": markers.closing,
-        "reasoning_budget_end_tags": [markers.closing, *markers.call_triggers],  # newer builds read this one
-        "reasoning_budget_message": request.reasoning_budget_message,
-        "generation_prompt": markers.opening if markers.phase == "reasoning" else "",
-    }
-
-
-async def _parse_events(relay: Relay, stops: StopStrings) -> AsyncIterator[Event]:
-    end = token = None
-    async for frame in relay:
-        if frame.startswith(b":"):  # a keep-alive comment
-            continue
-        match chunk := parse_frame(frame):
-            case {"error": {"code": 503, "message": message}}:  # as it loads; clients then try again
-                raise UnavailableError(f"the decode server is not ready: {message}")
-            case {"error": {"message": message}}:
-                raise HTTPException(500, f"the decode server failed: {message}")
-            case {"stop": True}:
-                reason = _REASONS.get(chunk["stop_type"], "context" if chunk["truncated"] else "max_tokens")
-                end = _finished(chunk, reason, chunk["stopping_word"] or None)
-            case {"tokens": [*_, id], "content": text}:
-                yield (token := _token(chunk, id, stops.push(text)))
-                if stops.found:  # the end of the response then cancels the relay
-                    yield _finished(chunk, "stop_string", stops.found)
-                    return
-    if end is None:
-        raise UnavailableError("the decode server broke off its reply")
-    if token and (held := stops.flush()):
-        yield replace(token, text=held)
-    yield end
-
-
-def _token(chunk: Json, id: int, text: str) -> Token:
-    token = Token(id, text, timings=_timings(chunk) if "timings" in chunk else None)
-    match chunk:
-        case {"completion_probabilities": [*_, last]}:
-            top_logprobs = [(top["id"], top["logprob"]) for top in last["top_logprobs"]]
-            return replace(token, logprob=last["logprob"], top_logprobs=top_logprobs)
-    return token
-
-
-def _finished(chunk: Json, reason: Reason, stop_string: str | None) -> Finished:
-    return Finished(reason, stop_string, held=chunk.get("tokens_cached", 0), **_timings(chunk)._asdict())
-
-
-def _timings(chunk: Json) -> Timings:
-    timings = chunk["timings"]
-    return Timings(
-        cached=timings["cache_n"],
-        prefilled=timings["prompt_n"],
-        prefill_seconds=timings["prompt_ms"] / 1e3,
-        generated=timings["predicted_n"],
-        decode_seconds=timings["predicted_ms"] / 1e3,
-        drafted=timings.get("draft_n", 0),
-        accepted=timings.get("draft_n_accepted", 0),
-    )
