@@ -53,6 +53,20 @@ def test_cancelling_ends_a_prefill_between_layers(async_engine):
     assert prefilled(async_engine.engine) == ["2>"]
 
 
+@pytest.mark.parametrize("pause", [False, True], ids=["at once", "after a pause"])
+def test_a_prompt_that_is_sent_again_after_a_timeout_goes_on_from_what_was_read(async_engine, pause):
+    first = Client(async_engine, "~abcdef>")
+    assert async_engine.engine.stalled.wait(PATIENCE)
+    async_engine.cancel(first.state)
+    if pause:
+        async_engine.engine.release.set()
+        wait_until(lambda: not async_engine.scheduler.busy)
+    again = Client(async_engine, "~abcdef>")
+    async_engine.engine.release.set()
+    assert again.wait()[-1].cached == len("~abcdef")
+    assert prefilled(async_engine.engine) == ["~abcdef>"]
+
+
 def test_progress_counts_from_what_is_cached(async_engine):
     Client(async_engine, "abc>").wait()
     events = Client(async_engine, "abcdefghij>").wait()

@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 from headrace.engine import checkpoints
 from headrace.engine.health import Health
@@ -186,7 +186,7 @@ class Scheduler:
         """A pass is given up if starting again without its cancelled requests is less work."""
         while self._passes:
             handle, batch = self._passes[-1].handle, self._passes[-1].batch
-            wanted = sum(len(entry.tokens) for state, entry in batch.items() if not state.cancelled)
+            wanted = sum(starmap(self._wanted_tokens, batch.items()))
             if wanted * handle.layers >= _tokens(batch) * (handle.layers - handle.done):
                 break
             self._cancel_last_pass()
@@ -195,6 +195,22 @@ class Scheduler:
                 if state.sequence and not state.detached:
                     _log.info("A request was cancelled")
                 self._release(state)
+
+    def _wanted_tokens(self, state: RequestState, entry: BatchEntry) -> int:
+        """A client that has timed out sends its prompt again, and the prefix cache should then have it.
+
+        So a cancelled prompt goes on for a waiting request that shares it, or while none needs the GPU.
+        """
+        output = state.output
+        if not state.cancelled:
+            return len(entry.tokens)
+        if state.detached or output.generated or not output.request.cache_prompt:
+            return 0
+        if all(other.cancelled for other in (*self._running, *self._waiting)):
+            return len(entry.tokens)
+        prompt = output.tokens[: entry.positions.stop]
+        retries = (other.output for other in self._waiting if other.output.request.cache_prompt)
+        return len(entry.tokens) * any(retry.tokens[: len(prompt)] == prompt for retry in retries)
 
     def _cancel_last_pass(self) -> None:
         last = self._passes.pop()
@@ -294,6 +310,7 @@ class Scheduler:
         if finished.speculative:
             self._proposer.end_step()
         self.health.succeeded()
+        self.totals.add_pass(len(finished.batch))
         ends = accumulate(entry.outputs for entry in finished.batch.values())
         for end, (state, entry) in zip(ends, finished.batch.items(), strict=True):
             state.isolated, sequence = False, entry.sequence
