@@ -72,15 +72,31 @@ def test_non_finite_logits_still_select_distinct_valid_experts(value, triton_bac
     ("type", "rows", "width"),
     [(Type.Q8_0, 16, 4096), (Type.Q4_K, 16, 512), (Type.MXFP4, 24, 2880), (Type.F32, 3, 2048)],
 )
-@pytest.mark.parametrize("many_rows", [1, 9999])
-def test_gemv_is_batch_invariant(type, rows, width, many_rows, triton_backend, monkeypatch):
-    monkeypatch.setattr(tiles, "MANY_ROWS", many_rows)
+@pytest.mark.parametrize("launch_warps", [1, 9999])
+def test_gemv_is_batch_invariant(type, rows, width, launch_warps, triton_backend, monkeypatch):
+    monkeypatch.setattr(tiles, "LAUNCH_WARPS", launch_warps)
     rig = Rig(triton_backend)
     x, matrix = rig.normal(rig.dtype, 8, width), rig.matrix(Layout(type, rows, width))
     outs = [rig.poisoned(torch.float32, tokens, rows) for tokens in (1, 3, 8)]
     for out in outs:
         rig.kernels.linear(x[-len(out) :], matrix, out)
     assert all(torch.equal(out, outs[-1][-len(out) :]) for out in outs)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="in the interpreter, NumPy orders the sums")
+@pytest.mark.parametrize("type", [Type.Q4_K, Type.BF16])
+def test_experts_are_batch_invariant(type, triton_backend):
+    rig, count, width, results = Rig(triton_backend), 6, 1024, []
+    gate, up, down = rig.expert_matrices(count, *[Layout(type, width, width)] * 3)
+    x, routed = rig.normal(rig.dtype, 8, width), rig.routing(8, count, 3)
+    for tokens in (1, 3, 8):
+        tiling = rig.tiling(routed[-tokens:].clone(), count)
+        window = TileWindow(tiling, range(count), 0, len(tiling.expert_of_tile))
+        hidden, outputs = rig.poisoned(rig.ffn_dtype, 2, len(tiling.token_of_row), width)
+        rig.kernels.expert_up(x[-tokens:], "swiglu", gate, up, window, hidden)
+        rig.kernels.expert_down(hidden, down, window, outputs)
+        results.append(outputs[tiling.row_of_pair.long()])
+    assert all(torch.equal(result, results[-1][-len(result) :]) for result in results)
 
 
 def test_a_gemm_with_enough_tiles_does_not_split_k(triton_backend, monkeypatch):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
@@ -33,6 +34,7 @@ class MoESpec:
     row_bytes: int  # of one (token, expert) pair's hidden values and output
     quantized_input_bytes: int = 0  # of one token's input, if prefill uses int8 GEMM
     dequantize_from: int = INT8_FROM  # tokens per average expert from which it is dequantized once
+    tensor_cores: bool = True  # a decode step's tokens then share one tile for each expert
 
     @property
     def dense(self) -> bool:
@@ -127,13 +129,14 @@ def moe_spec_of(experts: Experts, backend: Backend) -> MoESpec:
     layouts = [weight.layout for weight in experts.matrices]
     stored = sum(aligned(part.nbytes) for part in stored_layouts(experts).values())
     row_bytes = (experts.hidden + experts.width) * backend.ffn_dtype.itemsize
+    spec = partial(MoESpec, experts.count, experts.top_k, stored, tensor_cores=backend.tensor_cores)
     if backend.uses_int8(*layouts):
         *_, up, down = quantized = [layout._replace(type=Type.I8) for layout in layouts]
         dequantized = sum(layout.nbytes for layout in quantized)
         row_bytes += down.row_bytes
-        return MoESpec(experts.count, experts.top_k, stored, dequantized, row_bytes, up.row_bytes)
+        return spec(dequantized, row_bytes, up.row_bytes)
     sizes = backend.dtype.itemsize * (len(layouts) - 1) + backend.ffn_dtype.itemsize
     dequantized = sizes * experts.width * experts.hidden if backend.tensor_cores or backend.int8_gemm else 0
     formats = [QUANT_FORMATS[layout.type] for layout in layouts if layout.type in QUANT_FORMATS]
     threshold = min((format.dequantize_from for format in formats), default=DEQUANTIZE_FROM)
-    return MoESpec(experts.count, experts.top_k, stored, dequantized, row_bytes, dequantize_from=threshold)
+    return spec(dequantized, row_bytes, dequantize_from=threshold)

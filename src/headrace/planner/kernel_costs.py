@@ -84,7 +84,7 @@ class KernelCost:
             (_, rows, width), covered = same[0], tiles * tile if self._gpu else pairs
             nbytes = used * sum(layout.nbytes for layout in same) + 2 * covered * (width + rows)
             if gpu := self._gpu:  # a launch ends with half the SMs idle
-                shape = expert_tile(gpu, same[0], tile, tokens, gated=len(same) > 1)
+                shape = expert_tile(gpu, same[0], tile, tokens, spec.top_k, gated=len(same) > 1)
                 covered += windows * gpu.processors / 2 * tile * shape.rows / rows
             dequantizations = max(tiles, covered / tile)
             busy = sum(self._gemm_seconds(m, covered, dequantizations, "grouped") for m in same)

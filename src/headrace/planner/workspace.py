@@ -6,6 +6,7 @@ experts in a group, and the rows in a window.
 
 from dataclasses import dataclass
 
+from headrace.kernels.gpu.tiles import gemv_tokens
 from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.layers.ops import DEQUANT_MIN_TOKENS
 from headrace.layers.scratch import ALIGNMENT, aligned
@@ -40,7 +41,7 @@ def tile_rows(spec: MoESpec, tokens: int) -> int:
     """Rows per grouped-GEMM tile, for the average expert. A busy expert takes several tiles."""
     average = tokens * spec.top_k / spec.count
     if tokens <= MAX_GEMV_TOKENS:
-        return 4 if average >= 2 else 1
+        return gemv_tokens(tokens) if spec.tensor_cores else 1
     return 128 if _is_busy(spec, tokens) else 64 if average > 48 else 32 if average > 14 else 16
 
 
@@ -124,7 +125,7 @@ def plan_workspace(
         between(tile_rows(s, tokens) * s.row_bytes, 2 * unit // 3, padded_rows(s) * s.row_bytes)
         for s in specs
     )
-    tiling = max(4 * (3 * padded_rows(s) + 2 * s.count) + tokens * s.quantized_input_bytes for s in specs)
+    tiling = max(4 * (3 * padded_rows(s) + 3 * s.count) + tokens * s.quantized_input_bytes for s in specs)
     scratch = max(
         footprint.chunk(min(tokens, CHUNK_TOKENS)), footprint.head(min(tokens, HEAD_ROWS)), tiling + window
     )

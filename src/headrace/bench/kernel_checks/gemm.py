@@ -25,10 +25,12 @@ def linear(rig: Rig, type: Type, tokens: int, width: int = 512, rows: int = 272)
 
 
 def fused_gemv(rig: Rig, tokens: int) -> Result:
-    """Matrices of three types, with input rows that are not aligned."""
+    """Matrices of three types, with input rows that are not aligned. 16 bits hold the weights exactly."""
     x, out = rig.normal(rig.dtype, tokens, 772)[:, 4:], rig.poisoned(torch.float32, tokens, 75)
     kinds = zip((Type.Q4_K, Type.F32, Type.Q8_0), out.split([37, 1, 37], 1), strict=True)
     parts = [(rig.matrix(Layout(type, part.shape[1], 768)), part) for type, part in kinds]
+    for (matrix, _), scales in zip(parts, (2, 0, 1), strict=True):  # each block begins with its scales
+        matrix.data.view(-1, matrix.layout.type.block_bytes).view(torch.float16)[:, :scales] = 2**-10
     first = LinearArgs(*parts[0], random_affine(rig, 1, 37))
     rig.kernels.fused_gemv(x, [first, *starmap(LinearArgs, parts[1:])])
     return out, torch.float32

@@ -12,8 +12,15 @@ from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.dequant import row_starts
 from headrace.kernels.gpu.launcher import cdiv, kernel, pack_args, pdl_wait
-from headrace.kernels.gpu.matmul import epilogue, matmul, prefetch
-from headrace.kernels.operands import LinearArgs
+from headrace.kernels.gpu.matmul import (
+    epilogue,
+    load_gemv_inputs,
+    load_gemv_weights,
+    matmul,
+    matmul_step,
+    prefetch,
+)
+from headrace.kernels.operands import MAX_GEMV_TOKENS, LinearArgs
 
 LINE = tl.constexpr(64)  # bytes that one prefetch loads
 
@@ -21,15 +28,16 @@ LINE = tl.constexpr(64)  # bytes that one prefetch loads
 def fused_gemv(ctx: GpuContext, x: Tensor, linears: Sequence[LinearArgs]) -> None:
     if any(at * x.itemsize % 16 for at in (x.storage_offset(), *x.stride()[:-1])):
         x = x.clone(memory_format=torch.contiguous_format)  # a thread reads 16 bytes at once
-    parts, first, tokens = [], 0, tiles.gemv_tokens(len(x))
+    parts, first = [], 0
+    warps = tiles.gemv_warps(*(matrix.layout for matrix, _, _ in linears))
     for matrix, out, affine in linears:
         layout, rows = matrix.layout, out.shape[-1]
-        tile = tiles.gemv_tile(layout, tokens)
-        shape = first, rows, tile.rows, tile.step, layout.width, out.stride(0), out.stride(-2)
+        tile, tokens = tiles.gemv_tile(layout, warps), tiles.gemv_tokens(len(x), layout)
+        shape = first, rows, tile.rows, tokens, tile.step, layout.width, out.stride(0), out.stride(-2)
         parts.append(pack_args(matrix.data, *affine, out, *shape, *ctx.quant_args(layout)))
         first += cdiv(rows, tile.rows)
-    fused_gemv_kernel[first, layout.rows // rows, cdiv(len(x), tokens)](
-        x, x.stride(0), x.stride(-2), len(x), tokens, tuple(parts), len(parts), warps=tile.warps, stages=1
+    fused_gemv_kernel[first, layout.rows // rows, cdiv(len(x), MAX_GEMV_TOKENS)](
+        x, x.stride(0), x.stride(-2), len(x), tuple(parts), len(parts), warps=warps, stages=1
     )
 
 
@@ -43,21 +51,31 @@ def prefetch_rows(matrix: tensor, first: tensor, rows: tensor, ROW_BYTES: conste
 
 @triton.jit
 def gemv_block(
-    inputs: tensor, token: tensor, tokens: tensor,
+    x: tensor, token_stride: tensor, tokens: tensor,
     matrix: tensor, scale: tensor, bias: tensor, out: tensor,
-    FIRST: constexpr, HEAD_ROWS: constexpr, ROWS: constexpr, STEP: constexpr, WIDTH: constexpr,
-    TOKEN_STRIDE: constexpr, HEAD_STRIDE: constexpr,
+    FIRST: constexpr, HEAD_ROWS: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
+    WIDTH: constexpr, TOKEN_STRIDE: constexpr, HEAD_STRIDE: constexpr,
     grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr,
 ) -> None:  # fmt: skip
     """Computes a block of rows, if this program belongs to this matrix, whose programs start at `FIRST`."""
     start, head = (tl.program_id(0) - FIRST) * ROWS, tl.program_id(1)
     if (start >= 0) & (start < HEAD_ROWS):
-        row = start + tl.arange(0, ROWS)
+        row, token = start + tl.arange(0, ROWS), tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)
+        inputs = x + tl.minimum(token, tokens - 1) * token_stride
         matrix_row, end = head * HEAD_ROWS + row, (head + 1) * HEAD_ROWS
         prefetch_rows(matrix, head * HEAD_ROWS + start, end, WIDTH // VALUES * BYTES, ROWS)
-        pdl_wait()
         starts = row_starts(matrix, matrix_row, end, WIDTH // VALUES * BYTES)
-        total = matmul(starts, inputs, 0, WIDTH, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+        if VALUES > 1:  # no kernel writes these weights, so the first step's need not wait
+            weights = load_gemv_weights(
+                starts, 0, x.dtype.element_ty, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP
+            )
+            pdl_wait()
+            total = tl.dot(weights, load_gemv_inputs(inputs, 0, WIDTH, STEP))
+            for column in range(STEP, WIDTH, STEP):
+                total = matmul_step(total, starts, inputs, column, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+        else:
+            pdl_wait()
+            total = matmul(starts, inputs, 0, WIDTH, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
         targets = out + head * HEAD_STRIDE + token[None, :] * TOKEN_STRIDE + row[:, None]
         inside = (row[:, None] < HEAD_ROWS) & (token[None, :] < tokens)
         tl.store(targets, epilogue(total, scale, bias, 0, matrix_row, end), inside)
@@ -65,11 +83,8 @@ def gemv_block(
 
 @kernel(varying=["tokens"], uses_pdl=True)
 def fused_gemv_kernel(
-    x: tensor, token_stride: tensor, head_stride: tensor, tokens: tensor, TOKENS: constexpr,
-    parts: tl.tuple, PARTS: constexpr,
-) -> None:  # fmt: skip
+    x: tensor, token_stride: tensor, head_stride: tensor, tokens: tensor, parts: tl.tuple, PARTS: constexpr
+) -> None:
     """Grid: row blocks of all matrices, heads, token tiles. A part holds `gemv_block`'s last arguments."""
-    token = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)
-    inputs = x + tl.program_id(1) * head_stride + tl.minimum(token, tokens - 1) * token_stride
     for index in tl.static_range(PARTS):
-        gemv_block(inputs, token, tokens, *parts[index])
+        gemv_block(x + tl.program_id(1) * head_stride, token_stride, tokens, *parts[index])

@@ -1,13 +1,13 @@
 """Reads, on the device, the tables that describe a batch: sequence slices and windows of expert tiles.
 
 A slice may read the recurrent state that its sequence's previous slice wrote, or overwrite the one it reads.
-So each part of a state belongs to one program, which takes those slices in order, with barriers in between.
+So each part of a state belongs to one program, which takes those slices in order.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import tensor
+from triton.language import constexpr, tensor
 
 from headrace.kernels.operands import MAX_GEMV_TOKENS, SequenceSlice, SliceTable, TileWindow
 
@@ -39,6 +39,18 @@ def load_slice(slices: tensor, index: tensor) -> tuple[tensor, tensor, tensor, t
     row, kv_start = tl.load(fields).to(tl.int64), tl.load(fields + KV_START).to(tl.int64)
     source, target = tl.load(fields + 4).to(tl.int64), tl.load(fields + 5).to(tl.int64)
     return row, tl.load(fields + 1), kv_start, tl.load(fields + 3), source, target
+
+
+@triton.jit
+def load_first_state(
+    states: tensor, slices: tensor, first: tensor, stop: tensor, STRIDE: constexpr
+) -> tensor:
+    """The state before one sequence's slices, which each hand theirs to the next in registers.
+
+    An earlier pass wrote it, so this may come before `pdl_wait`.
+    """
+    _, _, _, past, source, _ = load_slice(slices, first)
+    return tl.load(states + source * STRIDE, (past > 0) & (first < stop), 0.0)
 
 
 def window_args(window: TileWindow) -> tuple[Tensor, int, int, int, int]:

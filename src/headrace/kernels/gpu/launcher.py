@@ -40,7 +40,8 @@ def pdl_wait() -> None:
     """Programmatic dependent launch: waits for the previous kernel, and lets the next one launch.
 
     From Hopper on, a kernel that calls this is launched while the previous one still runs, which hides most
-    of a small kernel's time. Before the call it must not return, nor touch memory that any kernel writes.
+    of a small kernel's time. Before the call it must not return, nor touch what the previous kernel
+    writes. All earlier ones have ended.
     """
     if sm_major() >= 9:
         gdc_wait()
@@ -65,8 +66,15 @@ class Kernel:
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
-    def _launch(self, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 3) -> None:
-        traits: list[object] = [warps, stages]
+    def _launch(
+        self,
+        grid: tuple[int, ...],
+        *arguments: Any,
+        warps: int = 4,
+        stages: int = 3,
+        registers: int | None = None,
+    ) -> None:
+        traits: list[object] = [warps, stages, registers]
         values = []
         for value, constant, generic in zip(arguments, self._constant, self._generic, strict=True):
             if constant or value is None:
@@ -82,7 +90,12 @@ class Kernel:
             values.append(value)
         binary, submit = self._binaries.get(key := tuple(traits)), _submit.get()
         if binary is None:  # always, in the interpreter
-            options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+            options = {
+                "num_warps": warps,
+                "num_stages": stages,
+                "maxnreg": registers,
+                "enable_fp_fusion": True,
+            }
             options["launch_pdl"] = self._uses_pdl and sm_major() >= 9
             if submit is None:
                 self._binaries[key] = self._compiler[grid](*arguments, **options)

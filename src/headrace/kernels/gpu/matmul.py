@@ -3,9 +3,9 @@
 An output tile is [ROWS of the matrix, TOKENS]. Weights are the left operand: tensor cores take it from
 registers, where dequantization leaves it, and the right operand may be as narrow as 16 tokens.
 
-Tiles of 1, 4 or 8 tokens use a batch-invariant GEMV in float32 instead. It is bound by instructions rather
-than bandwidth, so threads never wait for each other: each takes the same run of several rows, loads that
-run's inputs itself, and keeps its own partial sums until the epilogue.
+Tiles of up to 8 tokens use a batch-invariant GEMV instead. Its warps divide the columns among them, and keep
+their own sums until the epilogue, so none waits for another. Quantized weights always meet 8 tokens on the
+tensor cores, where no token's sums depend on the others. Float weights are multiplied in float32.
 """
 
 import math
@@ -13,23 +13,15 @@ import math
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
-from triton.language.extra.cuda import num_threads
 
 from headrace.kernels.gpu import tiles
-from headrace.kernels.gpu.dequant import (
-    interleave4,
-    level_of,
-    load_columns,
-    load_mma_tiles,
-    load_tile,
-    runs_of,
-    terms_of,
-)
+from headrace.kernels.gpu.dequant import interleave4, load_columns, load_mma_tiles, load_runs, load_tile
 from headrace.kernels.gpu.int8 import scales_of
 from headrace.kernels.gpu.launcher import INTERPRETED
 from headrace.kernels.gpu.tiles import Tile
-from headrace.kernels.operands import Layout
+from headrace.kernels.operands import MAX_GEMV_TOKENS, Layout
 
+WARP_STEP, MMA_TOKENS = tl.constexpr(tiles.WARP_STEP), tl.constexpr(MAX_GEMV_TOKENS)
 SWIZZLE = tl.constexpr(8)  # token tiles that run concurrently, sharing weights through the L2 cache
 
 
@@ -58,9 +50,9 @@ def prefetch_step(
 
 @triton.jit
 def zero_sums(ROWS: constexpr, TOKENS: constexpr, VALUES: constexpr, STEP: constexpr) -> tensor:
-    """A zeroed accumulator. GEMV's has an axis of partial sums, which `epilogue` reduces."""
-    PARTS: constexpr = 1 if VALUES == 1 else STEP // 32
-    return tl.zeros((ROWS, PARTS, TOKENS) if TOKENS < 16 else (ROWS, TOKENS), tl.float32)
+    """A zeroed accumulator. On tensor cores GEMV has one for each warp, which `epilogue` adds up."""
+    SPLIT: constexpr = TOKENS < 16 and VALUES != 1
+    return tl.zeros((STEP // WARP_STEP, ROWS, TOKENS) if SPLIT else (ROWS, TOKENS), tl.float32)
 
 
 @triton.jit
@@ -72,8 +64,13 @@ def matmul_step(
     column = start + tl.arange(0, STEP)
     if inputs.shape[0] >= 16:
         prefetch_step(starts, start, VALUES, BYTES, WIDTH, STEP)
-    if inputs.shape[0] < 16:
-        total += gemv_step(starts, inputs, start, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    if inputs.shape[0] < 16 and VALUES == 1:
+        total += float_gemv_step(starts, inputs, start, DEQUANT, WIDTH, STEP)
+    elif inputs.shape[0] < 16:
+        weights = load_gemv_weights(
+            starts, start, inputs.dtype.element_ty, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP
+        )
+        total = tl.dot(weights, load_gemv_inputs(inputs, start, WIDTH, STEP), total)
     elif inputs.dtype.element_ty == tl.int8:
         weights = tl.load(starts[:, None] + column[None, :]).to(tl.int8, bitcast=True)
         quants = tl.dot(weights, tl.load(inputs[None, :] + column[:, None])).to(tl.float32)
@@ -101,9 +98,19 @@ def matmul(
 
 
 @triton.jit
+def sum_warps(total: tensor) -> tensor:
+    """Sums [rows, tokens, warps] in pairs. Each result goes to one thread, where `tl.sum` gives it to all."""
+    if total.shape[2] == 1:
+        return tl.reshape(total, (total.shape[0], total.shape[1]))
+    else:
+        even, odd = tl.split(tl.reshape(total, (total.shape[0], total.shape[1], total.shape[2] // 2, 2)))
+        return sum_warps(even + odd)
+
+
+@triton.jit
 def epilogue(total: tensor, scale: tensor, bias: tensor, expert: tensor, row: tensor, rows: tensor) -> tensor:
     if len(total.shape) == 3:
-        total = tl.sum(total, 1)
+        total = sum_warps(tl.permute(total, 1, 2, 0))
     if scale is not None:
         total *= tl.load(scale + expert)
     if bias is not None:
@@ -117,35 +124,36 @@ def load_eight(at: tensor, inside: tensor) -> tensor:
 
 
 @triton.jit
-def load_run_inputs(
-    inputs: tensor, start: tensor, ROWS: constexpr, WIDTH: constexpr, STEP: constexpr
-) -> tensor:
-    """A token's inputs as [ROWS x runs, 2, 16], with zeros past `WIDTH`. They are aligned to 16 bytes."""
-    UNITS: constexpr = ROWS * STEP // 32
-    THREADS: constexpr = UNITS if INTERPRETED else min(UNITS, max(STEP // 32, num_threads()))
-    run = start // 32 + tl.arange(0, THREADS) % (STEP // 32)
-    at, inside = inputs + run * 32, (run < WIDTH // 32) | (WIDTH % STEP == 0)
+def load_gemv_weights(
+    starts: tensor, start: tensor, DTYPE: constexpr,
+    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+) -> tensor:  # fmt: skip
+    """Dequantizes a step as [warps, rows, WARP_STEP], with its columns permuted as in `load_mma_tiles`.
+
+    Thread 4 i + j of a warp takes run j of the rows i, i + 8 and so on, as the tensor cores want them.
+    """
+    WARPS: constexpr = STEP // WARP_STEP
+    ROWS: constexpr = starts.shape[0]
+    unit = tl.arange(0, ROWS // 8 * WARPS * 32)
+    rows = tl.broadcast_to(tl.reshape(starts, (ROWS // 8, 1, 8, 1)), (ROWS // 8, WARPS, 8, 4))
+    run = start // 32 + unit // 32 % WARPS * 4 + unit % 4
+    values = load_runs(rows, run, DTYPE, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    values = tl.permute(tl.reshape(values, (ROWS // 8, WARPS, 8, 4, 8, 4)), 1, 0, 2, 4, 3, 5)
+    return tl.reshape(values, (WARPS, ROWS, WARP_STEP))
+
+
+@triton.jit
+def load_gemv_inputs(inputs: tensor, start: tensor, WIDTH: constexpr, STEP: constexpr) -> tensor:
+    """The matching [warps, WARP_STEP, tokens], with zeros past `WIDTH`. Tokens are aligned to 16 bytes."""
+    WARPS: constexpr = STEP // WARP_STEP
+    thread = tl.arange(0, WARPS * 32)
+    run = start // 32 + thread // 32 * 4 + thread % 4
+    at = tl.reshape(tl.broadcast_to(inputs[None, :, None], (WARPS, MMA_TOKENS, 4)), (WARPS * 32,)) + run * 32
+    inside = (run < WIDTH // 32) | (WIDTH % STEP == 0)
     a, b = load_eight(at, inside), load_eight(at + 8, inside)
     c, d = load_eight(at + 16, inside), load_eight(at + 24, inside)
-    x = tl.reshape(tl.permute(interleave4(a, b, c, d), 0, 2, 3, 1), (1, THREADS, 2, 16)).to(tl.float32)
-    return tl.reshape(tl.broadcast_to(x, (UNITS // THREADS, THREADS, 2, 16)), (UNITS, 2, 16))
-
-
-@triton.jit
-def by_half(term: tensor) -> tensor:
-    """One value for each half of a run: no type's scale or minimum changes within 16 values."""
-    return tl.max(tl.reshape(tl.broadcast_to(term, (term.shape[0], 8)), (term.shape[0], 2, 4)), 2)
-
-
-@triton.jit
-def dot_runs(terms: tl.tuple, x: tensor) -> tensor:
-    """The dot product of each run with x. Scales and minimums are applied to sums, not to each value."""
-    scale, _, _, minimum = terms
-    levels = interleave4(level_of(terms, 0), level_of(terms, 1), level_of(terms, 2), level_of(terms, 3))
-    total = by_half(scale) * tl.sum(tl.reshape(levels, x.shape) * x, 2)
-    if len(tl.cast(minimum, tl.float32).shape):
-        total = tl.fma(-by_half(minimum), tl.sum(x, 2), total)
-    return tl.sum(total, 1)
+    x = tl.reshape(tl.permute(interleave4(a, b, c, d), 0, 2, 3, 1), (WARPS, MMA_TOKENS, 4, 8, 4))
+    return tl.reshape(tl.permute(x, 0, 3, 2, 4, 1), (WARPS, WARP_STEP, MMA_TOKENS))
 
 
 @triton.jit
@@ -159,30 +167,20 @@ def unstack(inputs: tensor) -> tl.tuple:
 
 
 @triton.jit
-def gemv_step(
-    starts: tensor, inputs: tensor, start: tensor,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
-) -> tensor:  # fmt: skip
-    """One step's partial sums, [rows, parts, tokens]."""
-    ROWS: constexpr = starts.shape[0]
-    tokens, sums = unstack(inputs), ()
-    if VALUES == 1:
-        values = load_tile(starts, start, tl.float32, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
-        for token in tl.static_range(len(tokens)):
-            column = start + tl.arange(0, STEP)[None, :]
-            at = tl.multiple_of(tokens[token][:, None] + column, [2, 2 if WIDTH % 8 else 16])
-            x = tl.load(at, (column < WIDTH) | (WIDTH % STEP == 0), 0.0)
-            sums += (tl.sum(values * x, 1),)  # type: ignore[assignment]
-    else:
-        rows, run = runs_of(starts, start, STEP)
-        terms = terms_of(rows, run, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
-        for token in tl.static_range(len(tokens)):
-            x = load_run_inputs(tokens[token], start, ROWS, WIDTH, STEP)
-            sums += (dot_runs(terms, x),)  # type: ignore[assignment]
+def float_gemv_step(
+    starts: tensor, inputs: tensor, start: tensor, DTYPE: constexpr, WIDTH: constexpr, STEP: constexpr
+) -> tensor:
+    """One step's sums, [rows, tokens]."""
+    values = load_tile(starts, start, tl.float32, None, DTYPE, 1, 0, WIDTH, STEP)
+    tokens, sums, column = unstack(inputs), (), start + tl.arange(0, STEP)[None, :]
+    for token in tl.static_range(len(tokens)):
+        at = tl.multiple_of(tokens[token][:, None] + column, [2, 2 if WIDTH % 8 else 16])
+        x = tl.load(at, (column < WIDTH) | (WIDTH % STEP == 0), 0.0)
+        sums += (tl.sum(values * x, 1),)  # type: ignore[assignment]
     if len(sums) == 1:
         parts = sums[0]
     elif len(sums) == 4:
         parts = interleave4(*sums)
     else:
         parts = tl.join(interleave4(*sums[::2]), interleave4(*sums[1::2]))
-    return tl.reshape(parts, (ROWS, 1 if VALUES == 1 else STEP // 32, len(sums)))
+    return tl.reshape(parts, (starts.shape[0], len(sums)))

@@ -25,15 +25,20 @@ class Tile(NamedTuple):
     step: int  # along the reduction: columns, or keys
     warps: int
     stages: int
+    registers: int | None = None  # for each thread. Left to itself, the compiler saves them by loading late
 
 
 # GEMMs of 16 to 64 tokens, which dequantize in the kernel. Without a gate, 64 tokens gain from more rows.
 QUANT, TALL_QUANT = Tile(64, 128, 4, 1), Tile(128, 128, 8, 1)
 SPLIT_K_ROWS = 8192  # a matrix with no more rows has too few such tiles to fill a GPU
 
-# GEMV. A matrix with many rows gives each warp its own, and needs no reduction across warps. A smaller one is
-# read in as few steps as possible, since each step waits for memory.
-GEMV_WARPS, WARP_STEP, MANY_ROWS = 4, 1024, 8192
+# GEMV. In a step, each warp takes so many columns of its quantized rows, or all share so many float weights.
+WARP_STEP, FLOAT_STEP = 128, 4096
+MMA_ROWS = 16  # the fewest that tensor cores take
+# Each step waits for memory, so a launch of fewer warps than this gives more of them to each row.
+MIN_WARPS, MAX_WARPS, LAUNCH_WARPS = 4, 16, 2048
+EXPERT_REGISTERS = 128  # experts are not prefetched, so all of a step's loads must be under way at once
+TALL_FROM = 8192  # rows of a token's routed experts, from which a program takes twice as many
 
 # GEMMs of 128 tokens with 16-bit weights, by whether the GPU is a Hopper.
 UNGATED = {True: Tile(128, 64, 8, 4), False: Tile(128, 64, 4, 3)}
@@ -54,23 +59,31 @@ DENSE = {
 INT8 = {False: Tile(128, 128, 8, 3), True: Tile(64, 128, 8, 3)}
 
 
-def gemv_tile(layout: Layout, tokens: int) -> Tile:
-    """The step fixes the order of summation, so `tokens` changes only the rows that a thread takes.
+def gemv_warps(*layouts: Layout) -> int:
+    """The warps of a launch over these matrices. They divide the columns, and so fix the order of sums."""
+    warps, rows, width = MIN_WARPS, sum(layout.rows for layout in layouts), layouts[0].width
+    if all(layout.type.block_values == 1 for layout in layouts):  # a program takes as little as one row
+        return warps
+    while warps < MAX_WARPS and warps * rows < LAUNCH_WARPS * MMA_ROWS and warps * WARP_STEP < width:
+        warps *= 2
+    return warps
 
-    The last step wastes at most a seventh of the width.
-    """
-    type, block_step = layout.type, GEMV_WARPS * WARP_STEP
-    widest = WARP_STEP if layout.rows >= MANY_ROWS and type.block_values > 1 else block_step
-    step = min(widest, 1 << (layout.width - 1).bit_length())
-    while step > 256 and -layout.width % step * 7 > layout.width:
+
+def gemv_tile(layout: Layout, warps: int, rows: int = MMA_ROWS) -> Tile:
+    """It is the same for any number of tokens."""
+    if layout.type.block_values > 1:
+        return Tile(rows, warps * WARP_STEP, warps, 1)
+    step = min(FLOAT_STEP, 1 << (layout.width - 1).bit_length())
+    while step > 256 and -layout.width % step * 7 > layout.width:  # the last would be mostly waste
         step //= 2
-    bytes_bound = tokens == 1 and type.block_bytes >= type.block_values  # rather than instruction-bound
-    thread_rows = 1 if type.block_values == 1 else 2 if bytes_bound else 4
-    return Tile(thread_rows * block_step // step, step, GEMV_WARPS, 1)
+    return Tile(FLOAT_STEP // step, step, warps, 1)
 
 
-def gemv_tokens(tokens: int) -> int:
-    return 1 if tokens == 1 else 4 if tokens <= 4 else MAX_GEMV_TOKENS
+def gemv_tokens(tokens: int, *layouts: Layout) -> int:
+    """The tokens in a tile of these matrices."""
+    if tokens > 4 or any(layout.type.block_values > 1 for layout in layouts):
+        return MAX_GEMV_TOKENS
+    return 1 if tokens == 1 else 4
 
 
 def linear_tile(gpu: GpuSpec, layout: Layout, dequantized: bool, tokens: int) -> tuple[Tile, int]:
@@ -78,7 +91,7 @@ def linear_tile(gpu: GpuSpec, layout: Layout, dequantized: bool, tokens: int) ->
     if layout.type is Type.I8:
         return INT8[False], 128
     if tokens <= MAX_GEMV_TOKENS:
-        return gemv_tile(layout, tokens), gemv_tokens(tokens)
+        return gemv_tile(layout, gemv_warps(layout)), gemv_tokens(tokens, layout)
     if not dequantized or tokens <= 64:
         return QUANT, 64 if tokens > 32 else 32 if tokens > 16 else 16
 
@@ -90,9 +103,13 @@ def linear_tile(gpu: GpuSpec, layout: Layout, dequantized: bool, tokens: int) ->
     return min(DENSE[gpu.hopper], key=time)[:2]
 
 
-def expert_tile(gpu: GpuSpec, layout: Layout, tile_rows: int, tokens: int, *, gated: bool) -> Tile:
+def expert_tile(
+    gpu: GpuSpec, layout: Layout, tile_rows: int, tokens: int, top_k: int, *, gated: bool
+) -> Tile:
     if tile_rows < 16:
-        return gemv_tile(layout, tile_rows)
+        tall = top_k > 1 and top_k * layout.rows >= TALL_FROM
+        tile = gemv_tile(layout, MIN_WARPS if top_k > 1 else gemv_warps(layout), MMA_ROWS * (1 + tall))
+        return tile._replace(registers=EXPERT_REGISTERS)
     if layout.type is Type.I8:
         return INT8[gated]
     if tile_rows < 128 or layout.type.block_values > 1:
@@ -120,11 +137,9 @@ FEW_QUERIES = {
     576: Tile(16, 32, 4, 1),
 }
 
-# Rows are tokens: no fewer than the taps, unless there is only one.
-CONVOLUTION, CONVOLUTION_STEP = Tile(32, 1, 4, 1), Tile(1, 1, 4, 1)
+CONVOLUTION = Tile(32, 1, 4, 1)  # rows are tokens: no fewer than the taps
 
 # Rows are those of a head's state that one program holds: 32 heads of 128 make 128 programs.
 DELTA_CHUNKS = {True: Tile(32, SSM_CHUNK, 4, 3), False: Tile(32, SSM_CHUNK, 4, 2)}
-DELTA_STEPS = Tile(16, 1, 4, 1)
-MAX_DELTA_STEPS = 8  # longer slices use the chunked kernels
+DELTA_STEPS = Tile(4, 1, 1, 1)  # one warp, so that no sum needs a barrier
 SCAN = Tile(32, SSM_CHUNK, 4, 2)

@@ -25,24 +25,34 @@ def expert_up(
     window: TileWindow,
     out: Tensor,
 ) -> None:
-    tiling, layout, tokens = window.tiling, up.layout, len(window.tiling.row_of_pair)
-    tile = tiles.expert_tile(ctx.gpu, layout, tiling.tile_rows, tokens, gated=bool(gate))
+    tiling, layout, (tokens, top_k) = window.tiling, up.layout, window.tiling.row_of_pair.shape
+    if gate and layout.type.block_values == 1:  # a quantized gate needs a tile for tensor cores
+        layout = gate.layout
+    tile = tiles.expert_tile(ctx.gpu, layout, tiling.tile_rows, tokens, top_k, gated=bool(gate))
     expert_up_kernel[_launch_grid(ctx, window, layout, tile)](
         x, x.shape[1], up.store, up.addresses.stride(0), out, layout.rows,
         tokens, tiling.token_of_row, tiling.expert_of_tile, *window_args(window),
         *_matrix_args(ctx, gate), *_matrix_args(ctx, up), activation,
-        *tile_args(tile, layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
+        *_tile_args(tile, layout, tiling.tile_rows),
+        warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
 
 
 def expert_down(ctx: GpuContext, x: Tensor, down: ExpertMatrices, window: TileWindow, out: Tensor) -> None:
-    tiling, layout, tokens = window.tiling, down.layout, len(window.tiling.row_of_pair)
-    tile = tiles.expert_tile(ctx.gpu, layout, tiling.tile_rows, tokens, gated=False)
+    tiling, layout, (tokens, top_k) = window.tiling, down.layout, window.tiling.row_of_pair.shape
+    tile = tiles.expert_tile(ctx.gpu, layout, tiling.tile_rows, tokens, top_k, gated=False)
     expert_down_kernel[_launch_grid(ctx, window, layout, tile)](
         x, x.shape[1], down.store, down.addresses.stride(0), out, layout.rows,
         tiling.expert_of_tile, *window_args(window), *_matrix_args(ctx, down),
-        *tile_args(tile, layout, tiling.tile_rows), warps=tile.warps, stages=tile.stages,
+        *_tile_args(tile, layout, tiling.tile_rows),
+        warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
+
+
+def _tile_args(tile: Tile, layout: Layout, tile_rows: int) -> tuple[int, ...]:
+    """GEMV may multiply more tokens than a tile has, and then repeats them."""
+    lanes = tiles.gemv_tokens(tile_rows, layout) if tile_rows < 16 else tile_rows
+    return *tile_args(tile, layout, lanes), tile_rows
 
 
 def _matrix_args(ctx: GpuContext, weights: ExpertMatrices | None) -> tuple[object, ...]:
@@ -52,18 +62,21 @@ def _matrix_args(ctx: GpuContext, weights: ExpertMatrices | None) -> tuple[objec
 def _launch_grid(ctx: GpuContext, window: TileWindow, layout: Layout, tile: Tile) -> tuple[int]:
     """A few persistent programs per SM: a worst-case grid would be slow on an empty window."""
     works = window.tiles * cdiv(layout.rows, tile.rows)
-    exact = window.tiling.tile_rows == 1  # then the GPU's scheduler balances them better
+    exact = window.tiling.tile_rows < 16  # then the GPU's scheduler balances them better
     return (works if exact else min(works, ctx.gpu.processors * 64 // tile.warps),)
 
 
 @triton.jit
 def locate_work(
-    work: tensor, tiles: tensor, rows: tensor, expert_of_tile: tensor, ROWS: constexpr, TOKENS: constexpr
-) -> tuple[tensor, tensor, tensor]:
+    work: tensor, tiles: tensor, rows: tensor, expert_of_tile: tensor,
+    ROWS: constexpr, TOKENS: constexpr, TILE_ROWS: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """A work item's expert, matrix rows, and token rows in the window."""
     across = tl.cdiv(rows, ROWS)
-    tile, block = tl.swizzle2d(work // across, work % across, tiles, across, SWIZZLE)
-    window_row = tile * TOKENS + tl.arange(0, TOKENS)
+    tile, block = work // across, work % across
+    if TOKENS >= 16:  # GEMV has one tile for each expert, so no two share weights
+        tile, block = tl.swizzle2d(tile, block, tiles, across, SWIZZLE)
+    window_row = tile * TILE_ROWS + tl.arange(0, TOKENS) % TILE_ROWS
     return tl.load(expert_of_tile + tile), block * ROWS + tl.arange(0, ROWS), window_row.to(tl.int64)
 
 
@@ -82,17 +95,20 @@ def expert_up_kernel(
     ups: tensor, up_scale: tensor, up_bias: tensor,
     up_grid: tensor, UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
     ACTIVATION: constexpr, WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
+    TILE_ROWS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size. The programs loop over the tiles that the window actually has."""
     pdl_wait()
     base, count = window_tiles(first_tile, first, last, skip, count)
     for work in range(tl.program_id(0), count * tl.cdiv(rows, ROWS), tl.num_programs(0)):
-        expert, row, window_row = locate_work(work, count, rows, expert_of_tile + base, ROWS, TOKENS)
+        expert, row, window_row = locate_work(
+            work, count, rows, expert_of_tile + base, ROWS, TOKENS, TILE_ROWS
+        )
         entry = (expert - first) * address_stride
         if gates is not None:
             gate_rows = expert_rows(store, gates + entry, row, rows, WIDTH // GATE_VALUES * GATE_BYTES)
         up_rows = expert_rows(store, ups + entry, row, rows, WIDTH // UP_VALUES * UP_BYTES)
-        token = tl.load(token_of_row + base * TOKENS + window_row)
+        token = tl.load(token_of_row + base * TILE_ROWS + window_row)
         # Padding wraps around, as in `linear_kernel`.
         token = tl.where(token < 0, window_row.to(tl.int32) % tokens if TOKENS > 64 else 0, token)
         inputs = x + token.to(tl.int64) * X_WIDTH
@@ -115,12 +131,15 @@ def expert_down_kernel(
     downs: tensor, scale: tensor, bias: tensor,
     grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
+    TILE_ROWS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size."""
     pdl_wait()
     base, count = window_tiles(first_tile, first, last, skip, count)
     for work in range(tl.program_id(0), count * tl.cdiv(rows, ROWS), tl.num_programs(0)):
-        expert, row, window_row = locate_work(work, count, rows, expert_of_tile + base, ROWS, TOKENS)
+        expert, row, window_row = locate_work(
+            work, count, rows, expert_of_tile + base, ROWS, TOKENS, TILE_ROWS
+        )
         entry = (expert - first) * address_stride
         starts = expert_rows(store, downs + entry, row, rows, WIDTH // VALUES * BYTES)
         total = matmul(starts, x + window_row * X_WIDTH, 0, WIDTH, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)

@@ -10,10 +10,12 @@ from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.elementwise import softplus
 from headrace.kernels.gpu.indexing import window_args, window_tiles
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
+from headrace.kernels.gpu.topk import LOWEST as TAKEN
+from headrace.kernels.gpu.topk import sortable
 from headrace.kernels.operands import MAX_GEMV_TOKENS, ExpertTiling, Gating, TileWindow
 
 MIN_WEIGHT_SUM = tl.constexpr(operands.MIN_WEIGHT_SUM)
-EXCLUDED = tl.constexpr(float("-inf"))  # the rank of an expert that is already selected, or not eligible
+EXCLUDED = tl.constexpr(float("-inf"))  # the rank of an expert that is not eligible
 LOWEST = tl.constexpr(-1e38)  # the lowest other rank, so that even a row of NaN selects distinct experts
 
 
@@ -53,11 +55,9 @@ def mask_padding(experts: Tensor, kv_indices: Tensor) -> None:
 def sort(experts: Tensor, out: ExpertTiling) -> None:
     count, step = out.counts.numel(), 4096
     tables = out.first_tile, out.expert_of_tile, out.token_of_row, out.row_of_pair
-    if out.tile_rows == 1:
-        shape = experts.shape[1], next_pow2(MAX_GEMV_TOKENS * experts.shape[1]), 64
-        sort_small_kernel[(cdiv(count + 1, 64),)](
-            experts, experts.numel(), count, out.counts, *tables, *shape
-        )
+    if len(experts) <= out.tile_rows <= MAX_GEMV_TOKENS:
+        shape = experts.shape[1], out.tile_rows, count, next_pow2(count)
+        sort_small_kernel[(1,)](experts, len(experts), out.counts, *tables, *shape, warps=8)
         return
     count_pairs_kernel[(count,)](experts, experts.numel(), out.counts, step, warps=8)
     place_pairs_kernel[(count,)](
@@ -68,11 +68,12 @@ def sort(experts: Tensor, out: ExpertTiling) -> None:
 
 @triton.jit
 def top_mask(rank: tensor, COUNT: constexpr) -> tensor:
-    """A mask of the `COUNT` highest ranks. Ties go to the earlier."""
-    index, left = tl.arange(0, rank.shape[0]), rank
+    """A mask of the `COUNT` highest ranks. Ties go to the earlier. A warp reduces integers in one step."""
+    index, left = tl.arange(0, rank.shape[0]), sortable(rank)
     for _ in tl.static_range(COUNT):
-        left = tl.where(index == tl.argmax(left, 0, tie_break_left=True), EXCLUDED, left)
-    return left != rank
+        best = tl.min(tl.where(left == tl.max(left, 0), index, rank.shape[0]), 0)
+        left = tl.where(index == best, TAKEN, left)
+    return left == TAKEN
 
 
 @triton.jit
@@ -176,24 +177,36 @@ def mask_padding_kernel(
     tl.store(experts + pair, -1, tl.load(kv_indices + pair // TOP_K, pair < pairs, 0) < 0)
 
 
-@kernel(varying=["pairs"])
+@kernel(varying=["tokens"])
 def sort_small_kernel(
-    experts: tensor, pairs: tensor, count: tensor, counts: tensor,
+    experts: tensor, tokens: tensor, counts: tensor,
     first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
-    TOP_K: constexpr, PAIRS: constexpr, EXPERTS: constexpr,
+    TOP_K: constexpr, TILE_ROWS: constexpr, COUNT: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
-    """Counts and places in one launch, for a few pairs with one tile each. Grid: blocks of experts."""
+    """Counts and places so few tokens that one tile holds an expert's. Grid: one program."""
     pdl_wait()
-    pair, expert = tl.arange(0, PAIRS), tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
-    routed = tl.load(experts + pair, pair < pairs, -1)
-    valid, others = routed >= 0, tl.where(routed >= 0, routed, count + 1)[None, :]
-    tl.store(counts + expert, tl.sum((others == expert[:, None]).to(tl.int32), 1), expert < count)
-    tl.store(first_tile + expert, tl.sum((others < expert[:, None]).to(tl.int32), 1), expert <= count)
-    if tl.program_id(0) == 0:
-        row = tl.sum((others * PAIRS + pair[None, :] < (routed * PAIRS + pair)[:, None]).to(tl.int32), 1)
-        tl.store(row_of_pair + pair, tl.where(valid, row, -1), pair < pairs)
-        tl.store(expert_of_tile + row, routed, valid)
-        tl.store(token_of_row + row, pair // TOP_K, valid)
+    expert, count, choices = tl.arange(0, LANES), tl.zeros((LANES,), tl.int32), ()
+    for token in tl.static_range(TILE_ROWS):
+        chosen = tl.full((LANES,), -1, tl.int32)  # which of the token's choices is the expert
+        for choice in tl.static_range(TOP_K):
+            routed = tl.load(experts + token * TOP_K + choice, token < tokens, -1)
+            chosen = tl.where(routed == expert, choice, chosen)
+        choices += (chosen,)  # type: ignore[assignment]
+        count += (chosen >= 0).to(tl.int32)
+    pair = tl.arange(0, triton.next_power_of_2(TILE_ROWS * TOP_K))
+    tl.store(row_of_pair + pair, -1, tl.load(experts + pair, pair < tokens * TOP_K, 0) < 0)
+    tiles = tl.cumsum((count > 0).to(tl.int32), 0)
+    tl.store(counts + expert, count, expert < COUNT)
+    tl.store(first_tile, 0)
+    tl.store(first_tile + expert + 1, tiles, expert < COUNT)
+    tl.store(expert_of_tile + tiles - 1, expert, count > 0)
+    first = (tiles - 1) * TILE_ROWS
+    row = first
+    for token in tl.static_range(TILE_ROWS):
+        tl.store(token_of_row + first + token, -1, (count > 0) & (token >= count))
+        tl.store(token_of_row + row, token, choices[token] >= 0)
+        tl.store(row_of_pair + token * TOP_K + choices[token], row, choices[token] >= 0)
+        row += tl.where(choices[token] >= 0, 1, 0)
 
 
 @kernel(varying=["pairs"])

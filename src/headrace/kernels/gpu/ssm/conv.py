@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from headrace.kernels import operands
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.elementwise import silu
-from headrace.kernels.gpu.indexing import load_slice, sequence_programs, slice_range
+from headrace.kernels.gpu.indexing import load_first_state, load_slice, sequence_programs, slice_range
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
 from headrace.kernels.operands import SliceTable
 
@@ -25,11 +25,54 @@ def causal_conv(
     out: Tensor,
 ) -> None:
     taps, heads, size = weights.shape
-    tile = tiles.CONVOLUTION if slices.longest > 1 else tiles.CONVOLUTION_STEP
-    causal_conv_kernel[heads, cdiv(slices.longest, tile.rows), sequence_programs(slices)](
-        x, weights, bias, history, out, slices.table, slices.table.shape[0],
-        heads, l2_heads, size, taps, next_pow2(taps - 1), tile.rows, warps=tile.warps,
-    )  # fmt: skip
+    arguments = x, weights, bias, history, out, slices.table, len(slices.table), heads, l2_heads, size, taps
+    if slices.longest <= operands.MAX_GEMV_TOKENS:
+        conv_update_kernel[heads, 1, sequence_programs(slices)](*arguments, warps=max(1, size // 512))
+    else:
+        tile = tiles.CONVOLUTION
+        causal_conv_kernel[heads, cdiv(slices.longest, tile.rows)](
+            *arguments, next_pow2(taps - 1), tile.rows, warps=tile.warps
+        )
+
+
+@triton.jit
+def activate(total: tensor, bias: tensor, channel: tensor, normalize: tensor) -> tensor:
+    """Adds the bias to a head's sums [tokens, size], and applies SiLU and perhaps the L2 norm."""
+    if bias is not None:
+        total += tl.load(bias + channel)
+    total = silu(total)
+    if normalize:
+        total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + L2_NORM_EPSILON)
+    return total
+
+
+@kernel(varying=["slice_count"], unaligned=["slices"])
+def conv_update_kernel(
+    x: tensor, weights: tensor, bias: tensor, history: tensor, out: tensor, slices: tensor,
+    slice_count: tensor, HEADS: constexpr, L2_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr,
+) -> None:  # fmt: skip
+    """Token by token, with the history in registers. Grid: heads, 1, sequences."""
+    WIDTH: constexpr = HEADS * SIZE
+    head = tl.program_id(0)
+    channel = head * SIZE + tl.arange(0, SIZE)[None, :]
+    earliest, stop = slice_range(slices, slice_count)
+    taps, window = (), ()
+    for tap in tl.static_range(TAPS):
+        taps += (tl.load(weights + tap * WIDTH + channel),)  # type: ignore[assignment]
+    for tap in tl.static_range(TAPS - 1):
+        at = history + tap * WIDTH + channel
+        window += (load_first_state(at, slices, earliest, stop, (TAPS - 1) * WIDTH),)  # type: ignore[assignment]
+    pdl_wait()
+    for index in range(earliest, stop):
+        first, count, _, _, _, target = load_slice(slices, index)
+        for token in range(count):
+            inputs = window + (tl.load(x + (first + token) * WIDTH + channel).to(tl.float32),)  # noqa: RUF005
+            total, window = tl.zeros((1, SIZE), tl.float32), inputs[1:]
+            for tap in tl.static_range(TAPS):
+                total += inputs[tap] * taps[tap]
+            tl.store(out + (first + token) * WIDTH + channel, activate(total, bias, channel, head < L2_HEADS))
+        for tap in tl.static_range(TAPS - 1):
+            tl.store(history + (target * (TAPS - 1) + tap) * WIDTH + channel, window[tap])
 
 
 @triton.jit
@@ -49,14 +92,13 @@ def causal_conv_kernel(
     slice_count: tensor, HEADS: constexpr, L2_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr,
     TAP_LANES: constexpr, TOKENS: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: heads, tiles of the longest slice, sequences. Only the first tile reads the history."""
+    """Grid: heads, tiles of the longest slice. Only the first tile reads the history."""
     pdl_wait()
     WIDTH: constexpr = HEADS * SIZE
     head, tile = tl.program_id(0), tl.program_id(1)
     channel = head * SIZE + tl.arange(0, SIZE)[None, :]
     token = tile * TOKENS + tl.arange(0, TOKENS)[:, None]
-    earliest, stop = slice_range(slices, slice_count)
-    for index in range(earliest, stop):
+    for index in range(slice_count):
         row, count, _, past, source, target = load_slice(slices, index)
         inputs, before = x + row * WIDTH + channel, history + (source + 1) * (TAPS - 1) * WIDTH + channel
         if tile * TOKENS < count:
@@ -66,11 +108,7 @@ def causal_conv_kernel(
                     inputs, before, token + tap - (TAPS - 1), count, (tile == 0) & (past > 0), WIDTH
                 )
                 total += values * tl.load(weights + tap * WIDTH + channel)
-            if bias is not None:
-                total += tl.load(bias + channel)
-            total = silu(total)
-            if head < L2_HEADS:
-                total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + L2_NORM_EPSILON)
+            total = activate(total, bias, channel, head < L2_HEADS)
             tl.store(out + (row + token) * WIDTH + channel, total, token < count)
         if tile == 0:
             entry = tl.arange(0, TAP_LANES)[:, None]

@@ -9,7 +9,7 @@ from headrace.kernels import operands
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.elementwise import softplus
-from headrace.kernels.gpu.indexing import load_slice, sequence_programs, slice_range
+from headrace.kernels.gpu.indexing import load_first_state, load_slice, sequence_programs, slice_range
 from headrace.kernels.gpu.launcher import cdiv, kernel, pdl_wait
 from headrace.kernels.gpu.ssm.mamba2 import CHUNK, decay_between, log_decay
 from headrace.kernels.gpu.tiles import Tile
@@ -35,7 +35,7 @@ def delta_rule(
     (_, heads, size), count = out.shape, slices.table.shape[0]
     shape = (qkv.shape[1] - heads) // 2, heads, grouped, size
     inputs: tuple[Tensor, ...]
-    if slices.longest <= tiles.MAX_DELTA_STEPS:
+    if slices.longest <= operands.MAX_GEMV_TOKENS:
         rule, inputs, tile = delta_recurrent_kernel, (beta, *decay), tiles.DELTA_STEPS
     else:
         rule, inputs, tile = delta_chunked_kernel, workspace, tiles.DELTA_CHUNKS[ctx.gpu.hopper]
@@ -60,7 +60,7 @@ def channel_delta_rule(
 ) -> None:
     (_, heads, size), count = out.shape, len(slices.table)
     inputs: tuple[Tensor | float, ...]
-    if slices.longest <= tiles.MAX_DELTA_STEPS:
+    if slices.longest <= operands.MAX_GEMV_TOKENS:
         rule, inputs, tile = channel_recurrent_kernel, (beta, *decay), tiles.DELTA_STEPS
     else:
         rule, inputs, tile = channel_chunked_kernel, (*workspace, decay.logits), CHANNEL_TILES[ctx.gpu.hopper]
@@ -86,7 +86,6 @@ def delta_recurrent_kernel(
     KEY_HEADS: constexpr, HEADS: constexpr, GROUPED: constexpr, SIZE: constexpr, VALUES: constexpr,
 ) -> None:  # fmt: skip
     """The delta rule, token by token. Grid: blocks of a head's values, heads, sequences."""
-    pdl_wait()
     WIDTH: constexpr = (2 * KEY_HEADS + HEADS) * SIZE
     head = tl.program_id(1)
     value, lane = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None], tl.arange(0, SIZE)[None, :]
@@ -95,9 +94,10 @@ def delta_recurrent_kernel(
     states += (head * SIZE + value) * SIZE + lane
     bias, rate = tl.load(biases + head), tl.load(rates + head)
     earliest, stop = slice_range(slices, slice_count)
+    state = load_first_state(states, slices, earliest, stop, HEADS * SIZE * SIZE)
+    pdl_wait()
     for index in range(earliest, stop):
-        first, count, _, past, source, target = load_slice(slices, index)
-        state = tl.load(states + source * HEADS * SIZE * SIZE, past > 0, 0.0)
+        first, count, _, _, _, target = load_slice(slices, index)
         for token in range(count):
             row = first + token
             q = tl.load(queries + row * WIDTH).to(tl.float32)
@@ -107,9 +107,7 @@ def delta_recurrent_kernel(
             state += error * tl.sigmoid(tl.load(betas + row * HEADS + head)) * k
             output = tl.sum(state * q, 1, keep_dims=True) * SIZE**-0.5
             tl.store(out + (row * HEADS + head) * SIZE + value, output)
-        tl.debug_barrier()
         tl.store(states + target * HEADS * SIZE * SIZE, state)
-        tl.debug_barrier()
 
 
 @triton.jit
@@ -221,7 +219,6 @@ def channel_recurrent_kernel(
     HEADS: constexpr, SIZE: constexpr, VALUES: constexpr,
 ) -> None:  # fmt: skip
     """The per-channel rule, token by token. Grid: blocks of a head's values, heads, sequences."""
-    pdl_wait()
     WIDTH: constexpr = HEADS * SIZE
     head = tl.program_id(1)
     value = head * SIZE + tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
@@ -229,9 +226,10 @@ def channel_recurrent_kernel(
     states, channel = states + value * SIZE + lane, head * SIZE + lane
     bias, rate = tl.load(biases + channel), tl.load(rates + head)
     earliest, stop = slice_range(slices, slice_count)
+    state = load_first_state(states, slices, earliest, stop, WIDTH * SIZE)
+    pdl_wait()
     for index in range(earliest, stop):
-        first, count, _, past, source, target = load_slice(slices, index)
-        state = tl.load(states + source * WIDTH * SIZE, past > 0, 0.0)
+        first, count, _, _, _, target = load_slice(slices, index)
         for token in range(count):
             row = first + token
             q = tl.load(qkv + 3 * row * WIDTH + channel).to(tl.float32)
@@ -240,9 +238,7 @@ def channel_recurrent_kernel(
             error = tl.load(qkv + (3 * row + 2) * WIDTH + value) - tl.sum(state * k, 1, keep_dims=True)
             state += error * tl.sigmoid(tl.load(betas + row * HEADS + head)) * k
             tl.store(out + row * WIDTH + value, tl.sum(state * q, 1, keep_dims=True) * SIZE**-0.5)
-        tl.debug_barrier()
         tl.store(states + target * WIDTH * SIZE, state)
-        tl.debug_barrier()
 
 
 @kernel(unaligned=["slices"])
