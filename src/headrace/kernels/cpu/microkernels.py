@@ -25,7 +25,8 @@ HALF_RUN = RUN // 2  # the fewest values that share a scale, in any type
 DIGIT = 2**15 - 1
 CACHE_LINE = 64
 MIN_AMAX = 0x0D000000  # the bits of a float32 that is safe to divide by
-PREFETCH_DISTANCE = 2048  # bytes; the hardware prefetcher stops at the end of each page
+PREFETCH_DISTANCE = 4096  # bytes; the hardware prefetcher stops at the end of each page
+TO_L2 = 2  # LLVM's locality for a prefetch. A core can have more reads under way there than to its L1 cache
 TASK_BYTES = 16384  # of weights: enough to be worth dispatching
 FUSED = ["contract"]
 
@@ -212,7 +213,9 @@ def _prefetch(weights: Word, nbytes: int) -> Address:
     """Prefetch as many bytes as a step reads, further along, and return the step's own address."""
     code, at = weights.code, weights.to(I8)
     for offset in range(PREFETCH_DISTANCE, PREFETCH_DISTANCE + nbytes, CACHE_LINE):
-        code.extern("llvm.prefetch.p0", ir.VoidType(), code.gep(at, [I64(offset)]), I32(0), I32(3), I32(1))
+        code.extern(
+            "llvm.prefetch.p0", ir.VoidType(), code.gep(at, [I64(offset)]), I32(0), I32(TO_L2), I32(1)
+        )
     return Address(code, at)
 
 
