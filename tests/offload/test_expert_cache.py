@@ -1,6 +1,7 @@
 import numpy as np
 from support.placement import bare_cache
 
+from headrace.kernels.eviction import HALF_LIFE
 from headrace.planner.footprint import MoESpec
 
 
@@ -10,20 +11,30 @@ def mask(*experts):
 
 def use(layer, *experts):
     wanted = mask(*experts)
-    layer.touch(wanted)
+    layer.count_uses(wanted, 1)
     missed = np.flatnonzero(wanted & ~layer.present)
     indices = layer.evict_for(wanted)
     layer.put(missed[: len(indices)], indices)
     return np.flatnonzero(layer.present).tolist()
 
 
-def test_the_least_recently_used_expert_goes_first_and_a_wanted_one_never():
+def test_the_least_used_expert_goes_first_and_a_wanted_one_never():
     (layer,) = bare_cache([MoESpec(8, 2, 10, 0, 0)], range(30)).layers
     assert use(layer, 0, 1) == [0, 1]
     assert use(layer, 2) == [0, 1, 2]
     assert use(layer, 0) == [0, 1, 2]
     assert use(layer, 3) == [0, 2, 3]
     assert use(layer, 2, 4, 5, 6) == [2, 4, 5]
+
+
+def test_many_uses_outweigh_a_recent_one_until_they_have_decayed():
+    (layer,) = bare_cache([MoESpec(8, 2, 10, 0, 0)], range(20)).layers
+    for _ in range(4):
+        use(layer, 0)
+    assert [use(layer, expert) for expert in (1, 2, 3)] == [[0, 1], [0, 2], [0, 3]]
+    for _ in range(2 * HALF_LIFE):
+        use(layer)
+    assert use(layer, 3) == [0, 3] and use(layer, 4) == [3, 4]
 
 
 def test_a_workspace_evicts_the_experts_that_it_overlaps():

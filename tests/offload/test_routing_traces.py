@@ -39,9 +39,17 @@ def hits_of_the_cache(trace, capacity):
     (cache,), hits = bare_cache([MoESpec(EXPERTS, 0, 1, 0, 0)], range(capacity)).layers, 0
     for wanted in trace:
         hits += np.count_nonzero(wanted & cache.present)
-        cache.touch(wanted)
+        cache.count_uses(wanted, 1)
         missed, free = np.flatnonzero(wanted & ~cache.present), cache.evict_for(wanted)
         cache.put(missed[: len(free)], free)
+    return hits
+
+
+def hits_of_lru(trace, capacity):
+    last_used, hits = np.full(EXPERTS, -1), 0
+    for now, wanted in enumerate(trace):
+        hits += np.count_nonzero((wanted & (last_used >= 0))[np.argsort(-last_used)[:capacity]])
+        last_used[wanted] = now
     return hits
 
 
@@ -62,12 +70,13 @@ def hits_with_foresight(trace, capacity):
 
 @pytest.mark.parametrize("capacity", [8, 16, 24])
 @pytest.mark.parametrize(("name", "other"), [("prose", "code"), ("code", "prose")])
-def test_the_cache_beats_a_fixed_share(traces, name, other, capacity):
+def test_the_cache_beats_lru_and_a_fixed_share(traces, name, other, capacity):
     layers, uses = traces[name], traces[name].sum()
+    lru = sum(hits_of_lru(trace, capacity) for trace in layers) / uses
     ours, best = (
         sum(rule(t, capacity) for t in layers) / uses for rule in (hits_of_the_cache, hits_with_foresight)
     )
     pairs = zip(layers, traces[other], strict=True)
     most_used = sum(hits_of_most_used(trace, capacity, sample) for trace, sample in pairs) / uses
-    print(f"{name}, {capacity} cached: {ours:.1%}; {other}'s most used {most_used:.1%}; optimal {best:.1%}")
-    assert capacity / EXPERTS < ours <= best
+    print(f"{name}, {capacity} cached: {ours:.1%}; LRU {lru:.1%}; fixed {most_used:.1%}; optimal {best:.1%}")
+    assert max(capacity / EXPERTS, lru, most_used) <= ours <= best

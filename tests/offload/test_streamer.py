@@ -23,6 +23,7 @@ from headrace.errors import ModelError
 from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
 from headrace.kernels.quant import QUANT_FORMATS
+from headrace.offload.transfer import Readback
 from headrace.runner.batch import BatchEntry
 
 RESIDENT, STREAMED = 9, 0.5
@@ -119,9 +120,9 @@ def test_an_interleaved_step_that_fetches_for_itself_disturbs_no_prefill(heavy_g
         assert all(torch.equal(engine.logits([token]), short[token]) for token in range(4))
 
 
-def test_an_lru_table_that_never_comes_back_from_the_device_is_not_trusted(heavy_gguf, device, monkeypatch):
+def test_a_cache_table_that_never_comes_back_from_the_device_is_not_trusted(heavy_gguf, device, monkeypatch):
     def interrupted_at_the_end(*arguments):
-        monkeypatch.setattr(torch, "from_numpy", Mock(side_effect=KeyboardInterrupt))
+        monkeypatch.setattr(Readback, "result", Mock(side_effect=KeyboardInterrupt))
 
     with load_with(heavy_gguf, device, STREAMED) as engine:
         right = [engine.logits([token]) for token in range(12)]

@@ -92,6 +92,7 @@ def test_cuda_graphs_give_the_bits_of_the_launches_that_they_replace(name, monke
     [
         pytest.param("qwen35moe", 9, {}, 7, id="resident"),
         pytest.param("gpt-oss", 9, {}, 7, id="resident, sliding window"),
+        pytest.param("llama4", 9, {}, 7, id="resident, inputs scaled beside the shared expert"),
         pytest.param("heavy", 0.5, {}, 5, id="device fetch"),
         pytest.param("heavy", 0.5, {"offload": OffloadConfig(cpu_share=0.5, threads=1)}, 5, id="CPU experts"),
         pytest.param("heavy", 0.8, {"ram": 0}, 3 * (LAYERS + 1), id="piecewise"),  # the decode steps alone

@@ -48,7 +48,7 @@ class FakeGpu:
         self._compiling, self._current = False, self.compute
 
         cuda = {
-            "Stream": lambda device=None: Stream(self),
+            "Stream": lambda device=None, priority=0: Stream(self),
             "Event": Event,
             "stream": self._on_stream,
             "current_stream": lambda device=None: self._current,
@@ -87,7 +87,7 @@ class FakeGpu:
             self.compiled.add(name)
         elif self.capturing:
             assert name in self.compiled | self.compiled_late, f"{name} would compile inside a capture"
-            self.capturing.calls.append(call)
+            self.capturing.add(call)
         else:
             self.compiled_late |= {name} - self.compiled
             self.launches += 1
@@ -135,6 +135,9 @@ class Stream:
         self.enqueue(event.synchronize)
 
     def wait_stream(self, stream):
+        if graph := self.gpu.capturing:
+            graph.calls += graph.forked.pop(stream, [])
+            return
         (event := Event()).record(stream)
         self.wait_event(event)
 
@@ -155,15 +158,21 @@ class Graph(TorchDispatchMode):
     def __init__(self, gpu):
         super().__init__()
         self.gpu, self.calls, self.replays = gpu, [], 0
+        self.forked = {}  # the calls of other streams, which wait until they are joined
+
+    def add(self, call):
+        stream = torch.cuda.current_stream()
+        (self.calls if stream is self._stream else self.forked.setdefault(stream, [])).append(call)
 
     def capture_begin(self, pool, mode):
         assert not self.gpu.capturing and torch.cuda.current_stream() is not self.gpu.compute
-        self.gpu.capturing = self.__enter__()
+        self._stream, self.gpu.capturing = torch.cuda.current_stream(), self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
         self.gpu.capturing = None
         self.gpu.graphs.append(self)
+        assert not self.forked, "a stream was not joined"
 
     def replay(self):
         torch.cuda.current_stream().enqueue(self._run)
@@ -175,16 +184,19 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         call = partial(operator, *arguments, **(keywords or {}))
-        if operator.is_view or operator is torch.ops.aten.empty.memory_format:
+        if operator.is_view or operator in (
+            torch.ops.aten.empty.memory_format,
+            torch.ops.aten.new_empty.default,
+        ):
             return call()
         if operator._schema.is_mutable:
-            self.calls.append(call)
+            self.add(call)
             return (keywords or {}).get("out", arguments[0])
         results = call()
         assert isinstance(results, torch.Tensor | tuple), f"{operator} reads the device inside a capture"
         for result in _as_tuple(results):
             result.zero_()
-        self.calls.append(lambda: torch._foreach_copy_(_as_tuple(results), _as_tuple(call())))
+        self.add(lambda: torch._foreach_copy_(_as_tuple(results), _as_tuple(call())))
         return results
 
 

@@ -23,7 +23,6 @@ MIN_WEIGHT_SUM = 2.0**-14  # lower bound of the divisor that normalizes routing 
 MIN_SIMILARITY = 1e-6  # lower bound of |query . key| in `similarity_gate`, before the square root
 SCORE_ALIGNMENT = 16  # a query's row of indexer scores is padded to a multiple of this
 NO_INDEX = NO_EXPERT = -1  # the KV index and the expert id of padding
-NEVER_USED, LOCKED = -1, 2**31 - 1  # special timestamps in the LRU table
 
 Activation = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu", "squared_relu"]
 SWIGLU_LIMIT = 10.0  # clamps the inputs of "limited_swiglu"
@@ -137,10 +136,11 @@ class TileWindow:
 
 
 class DeviceLayerCache(NamedTuple):
-    """One layer's expert cache and LRU table, in device memory."""
+    """One layer's expert cache and its row of the cache table, in device memory."""
 
     owners: Tensor  # int32 [entries]: the cached expert, or NO_EXPERT
-    used: Tensor  # int32 [entries]: time of last use; NEVER_USED if empty, LOCKED if not evictable
+    locked: Tensor  # int32 [entries]: 1 if it may not be replaced
+    uses: Tensor  # int32 [experts], as `eviction` counts them
     totals: Tensor  # int32 [3]: misses, microseconds spent fetching them, and hits
     addresses: Tensor  # int64 [entries]: offsets into the arena
     offsets: Tensor  # int64 [matrices], within an entry

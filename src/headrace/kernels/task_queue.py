@@ -13,9 +13,10 @@ ARRIVED = 2  # programs that have written their part of the request
 TIMED_OUT = 3  # whether a reply was late, after which no more requests are sent
 WAIT_NS = 4  # total time spent waiting for replies
 FIRST_TOKEN_COST, EXTRA_TOKEN_COST, STAGING_COST = 5, 6, 7  # of one expert, for the CPU
-SAVED_NS = 8  # time saved by each expert that is not transferred
-CREDIT = 9  # time recently saved minus time waited; when it runs out, the CPU gets no experts
-COUNTER_WORDS = 10
+COMPUTE_COST = 8  # of one expert, for the device
+SAVED_NS = 9  # time saved by each expert that is not transferred
+CREDIT = 10  # time recently saved minus time waited; when it runs out, the CPU gets no experts
+COUNTER_WORDS = 11
 
 TRANSFER_COST = 1024  # of copying one expert over PCIe; the other costs are in the same units
 TIE_BREAK_STRIDE = 97  # each call for a layer rotates the tie-breaking order by this many experts

@@ -23,7 +23,10 @@ class Layer(Protocol):
         """Runs attention or the SSM."""
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        """Writes the experts' inputs and routing to `out`, and does the work that need not wait for them."""
+        """Writes the experts' inputs and routing to `out`, and does the work that need not wait for them.
+
+        It may fork that work, which is joined before `finish`.
+        """
 
     def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
         """Adds in the weighted sum of the routed experts' outputs."""
@@ -52,9 +55,11 @@ class DecoderLayer:
         ops.kernels.add(x, self.mixer(ops, self.attn_norm(ops, x), batch), self.residual_scale)
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        self.router(ops, self.ffn_norm(ops, x, out=out.inputs), batch, out)
+        self.ffn_norm(ops, x, out=out.inputs)
         if self.shared:
-            ops.kernels.add(x, self.shared(ops, out.inputs), self.residual_scale)
+            with ops.fork() as beside:
+                ops.kernels.add(x, self.shared(beside, out.inputs), self.residual_scale)
+        self.router(ops, out.inputs, batch, out)
 
     def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
         ops.kernels.add(x, expert_out, self.residual_scale)

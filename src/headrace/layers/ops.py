@@ -1,6 +1,8 @@
 """What a layer computes with: kernels, scratch memory, and the tensors behind its handles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +14,7 @@ from headrace.kernels.backend import Backend
 from headrace.kernels.operands import DEQUANTIZED_TYPES, Affine, ExpertMatrices, Layout, Matrix
 from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import Scratch
+from headrace.layers.streams import AuxStream
 from headrace.layers.weights import State, Vector, Weight
 
 # From this many tokens on, dequantizing a matrix once beats dequantizing it inside every tile of the GEMM.
@@ -101,12 +104,31 @@ class Ops:
         self.dtype, self.ffn_dtype = backend.dtype, backend.ffn_dtype
         self.dequant = None if dequant is None else DequantBuffer(self.kernels, dequant)
         self._bindings, self._uses_int8 = bindings, backend.uses_int8
+        self.aux: AuxStream | None = None
 
     def __getitem__(self, handle: Vector | State) -> Tensor:
         return self._bindings.arrays[handle]
 
     def optional(self, handle: Vector | State | None) -> Tensor | None:
         return None if handle is None else self._bindings.arrays[handle]
+
+    @contextmanager
+    def fork(self) -> Iterator["Ops"]:
+        """What is launched within may run beside what follows, until `join`. Use the `Ops` that it yields.
+
+        Meanwhile nothing else may write its inputs or touch its outputs, and they must stay allocated.
+        """
+        if not self.aux:
+            yield self
+            return
+        forked = copy(self)
+        forked.scratch = self.aux.scratch
+        with self.aux.fork():
+            yield forked
+
+    def join(self) -> None:
+        if self.aux:
+            self.aux.join()
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns a contiguous copy of that dtype, in scratch memory."""

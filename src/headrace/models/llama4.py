@@ -58,5 +58,6 @@ class Llama4MoeLayer(DecoderLayer):
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
         super().route(ops, x, batch, out)
+        ops.join()  # the shared expert takes the inputs unscaled
         ops.kernels.scale(out.inputs, out.weights)
         ops.kernels.fill(out.weights, 1)

@@ -30,6 +30,7 @@ from headrace.layers.moe import Experts, Routing
 from headrace.layers.weights import Vector
 from headrace.models.model import Model
 from headrace.offload.pinning import Pinner, anonymous_memory
+from headrace.offload.transfer import Readback
 from headrace.planner.cpu_costs import IDLE, ExpertCosts, in_cpu_range
 from headrace.planner.memory import MemoryPlan
 from headrace.platforms.cuda import kernel_timeout
@@ -62,7 +63,7 @@ class CpuExperts(ExpertExecutor):
         pinner: Pinner,
         addresses: Callable[[StoredTensor, int], np.ndarray],
     ) -> None:
-        """`owners` is that column of the device's LRU table, and `addresses` finds a tensor's experts in RAM.
+        """`owners` is that column of the device's cache table. `addresses` finds a tensor's experts in RAM.
 
         Raises `PinError`.
         """
@@ -92,6 +93,7 @@ class CpuExperts(ExpertExecutor):
             torch.zeros(pairs, dtype=torch.int32, device=device),
         )
         self._header, self._status = self.queue.header.numpy(), self.queue.counters
+        self.readback = Readback(self._status)
         networks = _Networks(self.queue, tokens, count, top_k, width, hidden, addresses)
         self._networks = Arguments(
             networks.of(layers[n]) if n in layers else 0 for n in range(max(layers) + 1)
@@ -129,7 +131,7 @@ class CpuExperts(ExpertExecutor):
 
     def check(self) -> float:
         """Waits for the device and reads its status. Returns the seconds that it has waited for the CPU."""
-        status, before = self._status.tolist(), self._waited
+        status, before = self.readback.result().tolist(), self._waited
         self._waited, self.checked_at = status[words.WAIT_NS], time.monotonic()
         self.timed_out, self.out_of_credit = bool(status[words.TIMED_OUT]), status[words.CREDIT] <= 0
         return float(self._waited - before) / 1e9

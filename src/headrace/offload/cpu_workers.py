@@ -20,6 +20,7 @@ from headrace.offload.stager import Stager
 from headrace.offload.transfer import TransferQueue
 from headrace.planner.cpu_costs import CpuRates, ExpertCosts
 from headrace.planner.execution import ExecutionPlan, TransferMode
+from headrace.planner.machine import FETCH_RATE
 from headrace.platforms.cpu import WORKER_SHARE, LoadMeter, performance_cores, usable_cores
 from headrace.platforms.cuda import PinError
 from headrace.sizes import format_rate
@@ -147,8 +148,14 @@ class CpuWorkers:
                 yield
             except BaseException:
                 if experts:  # the device may still be posting requests
+                    experts.readback.start()
                     self._transfers.add_stall(experts.check())
                 raise
+
+    def read_back(self, plan: ExecutionPlan) -> None:
+        """Call it once a pass's layers are launched, so that `check` need not wait for the device again."""
+        if self.experts and plan.cpu_experts:
+            self.experts.readback.start()
 
     def check(self, plan: ExecutionPlan) -> None:
         """Raises if the device, which has finished the pass, gave up waiting for the CPU."""
@@ -167,7 +174,7 @@ class CpuWorkers:
         layers = {n: own.experts for n, own in enumerate(model.layers) if can_compute(own.experts, firsts[n])}
         tokens, owners = (
             max_tokens(arena.plan) if layers else 0,
-            arena.cache.columns(arena.cache.device_table)[0],
+            arena.cache.columns(arena.cache.device_table).owners,
         )
         while tokens:
             try:
@@ -187,7 +194,8 @@ class CpuWorkers:
         rates = {count: experts.measure(self._start_pool(count)) for count in {threads, fewer}}
         best = max(rates, key=rates.__getitem__)
         with self._start_pool(best).awake():
-            pcie = min(_transfer_rate(experts.queue.outputs, self._spare), self._transfers.limit or math.inf)
+            copying = _transfer_rate(experts.queue.outputs, self._spare)
+            pcie = min(copying, FETCH_RATE, self._transfers.limit or math.inf)
             staging = self.stager.measure(self._first_in_ram) if self.stager else math.inf
         return CpuRates(pcie, *rates[best], staging)
 

@@ -1,23 +1,32 @@
-"""The experts on the device: an LRU cache for each layer. It keeps the tables; callers move the bytes."""
+"""The experts on the device: a cache for each layer. It keeps the tables; callers move the bytes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.formats.gguf import StoredTensor
-from headrace.kernels import lru
-from headrace.kernels.operands import LOCKED, NEVER_USED, NO_EXPERT
+from headrace.kernels import eviction
+from headrace.kernels.operands import NO_EXPERT
 from headrace.layers.moe import Experts
 from headrace.layers.scratch import aligned
 from headrace.offload.staging import Copy
 from headrace.planner.footprint import MoESpec, stored_layouts
 from headrace.planner.placement import placement_order
 
-COUNTERS = 3  # after each layer's row of the LRU table, as in a `DeviceLayerCache`
+COUNTERS = 3  # at the end of each layer's row of the cache table
 Table = TypeVar("Table", np.ndarray, Tensor)
+
+
+class Columns(NamedTuple, Generic[Table]):
+    """The parts of the cache table, each [layers, ...]. `DeviceLayerCache` describes a row's."""
+
+    owners: Table
+    locked: Table
+    uses: Table
+    totals: Table
 
 
 class ExpertPart(NamedTuple):
@@ -77,11 +86,10 @@ class ExpertLayout:
 class LayerCache:
     """One layer's cache. `wanted` is always a mask of its experts."""
 
-    def __init__(
-        self, layout: ExpertLayout, addresses: list[int], owners: np.ndarray, used: np.ndarray
-    ) -> None:
+    def __init__(self, layout: ExpertLayout, addresses: list[int], row: Columns[np.ndarray]) -> None:
         self.layout, self.addresses = layout, np.array(addresses, np.int64)  # by cache index, ascending
-        self._owners, self._last_used = owners[: len(addresses)], used[: len(addresses)]
+        self._owners, self._locked = row.owners[: len(addresses)], row.locked[: len(addresses)]
+        self._uses = row.uses[: layout.count]
 
     @property
     def present(self) -> np.ndarray:
@@ -89,27 +97,28 @@ class LayerCache:
 
     def addresses_of(self, experts: range) -> np.ndarray:
         """[experts, matrices]. Those of an expert that is not cached mean nothing."""
-        starts = np.zeros(self.layout.count + 1, np.int64)  # the last is NOBODY's
+        starts = np.zeros(self.layout.count + 1, np.int64)  # the last is NO_EXPERT's
         starts[self._owners] = self.addresses
         return self.layout.addresses(starts[experts.start : experts.stop])
 
-    def touch(self, wanted: np.ndarray) -> None:
-        lru.touch(self._owners, self._last_used, wanted)
+    def count_uses(self, counts: np.ndarray, tokens: int) -> None:
+        eviction.count_uses(self._uses, counts, tokens)
 
     def evict_for(self, wanted: np.ndarray) -> np.ndarray:
         """Frees a cache index for each wanted expert that is missing, as far as unwanted ones allow."""
-        indices = lru.victims(self._owners, self._last_used, wanted, int((wanted & ~self.present).sum()))
-        self._owners[indices], self._last_used[indices] = NO_EXPERT, NEVER_USED
+        missing = int((wanted & ~self.present).sum())
+        indices = eviction.victims(self._owners, self._locked, self._uses, wanted, missing)
+        self._owners[indices] = NO_EXPERT
         return indices
 
     def put(self, experts: np.ndarray, indices: np.ndarray) -> list[Copy]:
         """Enters the experts, and returns the copies that must follow."""
-        self._owners[indices], self._last_used[indices] = experts, lru.latest(self._last_used)
+        self._owners[indices] = experts
         return self.layout.copies_to_cache(experts, self.addresses[indices])
 
 
 class ExpertCache:
-    """The layers' caches share one LRU `table`, so that the device can take it over for a pass."""
+    """The layers' caches share one `table`, so that the device can take it over for a pass."""
 
     def __init__(
         self, specs: Sequence[MoESpec], layouts: Sequence[ExpertLayout], pool: range, device: torch.device
@@ -118,35 +127,35 @@ class ExpertCache:
         width = max(2, *map(len, places))
         self.addresses = np.array([own + [pool.stop] * (width - len(own)) for own in places])
         self.expert_bytes = np.array([spec.expert_bytes for spec in specs])
-        self.table = np.zeros((len(specs), 2 * width + COUNTERS), np.int32)
-        self.owners, self.last_used, _ = self.columns(self.table)
-        self.layers = list(map(LayerCache, layouts, places, self.owners, self.last_used))
-        self.locked = np.zeros_like(self.owners, bool)
+        experts = max(spec.count for spec in specs)
+        self.table = np.zeros((len(specs), 2 * width + experts + COUNTERS), np.int32)
+        self.owners, self._locked, _, _ = columns = self.columns(self.table)
+        rows = [Columns(*row) for row in zip(*columns, strict=True)]
+        self.layers = list(map(LayerCache, layouts, places, rows))
+        self.permanent = np.zeros_like(self.owners, bool)
         self.clear()
         self.end_at(pool.stop)
         self.device_table = torch.tensor(self.table, device=device)  # valid during a pass that uses it
         self.hits = self.misses = self.bytes_moved = 0  # since loading
 
-    def columns(self, table: Table) -> tuple[Table, Table, Table]:
-        """The owners, the times of last use and the counters, each [layers, ...]."""
+    def columns(self, table: Table) -> Columns[Table]:
         width = self.addresses.shape[1]
-        return table[:, :width], table[:, width:-COUNTERS], table[:, -COUNTERS:]
+        owners, locked, rest = table[:, :width], table[:, width : 2 * width], table[:, 2 * width :]
+        return Columns(owners, locked, rest[:, :-COUNTERS], rest[:, -COUNTERS:])
 
     def lock(self, counts: Sequence[int]) -> None:
         """So many of each layer's first cache indices keep their experts. No pass may borrow them."""
-        self.locked = np.arange(self.owners.shape[1]) < np.array(counts)[:, None]
-        self.last_used[self.locked] = LOCKED
+        self.permanent = np.arange(self.owners.shape[1]) < np.array(counts)[:, None]
+        self._locked |= self.permanent
 
     def clear(self) -> None:
         """Forgets all that a pass could have written."""
-        self.owners[~self.locked] = NO_EXPERT
-        self.last_used[self.last_used != LOCKED] = NEVER_USED
+        np.copyto(self.owners, NO_EXPERT, where=~self.permanent)
 
     def end_at(self, address: int) -> None:
         """Uses only the memory below `address`, and forgets the experts above it."""
         beyond = self.addresses + self.expert_bytes[:, None] > address
-        self.last_used[(self.last_used == LOCKED) & ~self.locked] = NEVER_USED
-        self.owners[beyond], self.last_used[beyond] = NO_EXPERT, LOCKED
+        self.owners[beyond], self._locked[:] = NO_EXPERT, beyond | self.permanent
 
 
 def _deal(specs: Sequence[MoESpec], pool: range) -> list[list[int]]:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from headrace.kernels.operands import NO_EXPERT, DeviceLayerCache, ExpertMatrices, ExpertTiling
 from headrace.kernels.reference import Kernels
@@ -27,8 +28,8 @@ class WeightSource(Protocol):
         """Starts the transfers that need not wait for a router."""
         return
 
-    def request(self, layer: int, tiling: ExpertTiling) -> None:
-        """Tells it the layer's routing. Layers come in order."""
+    def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
+        """Tells it each layer's routing in turn, and the `counts` before the CPU took its share."""
         return
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
@@ -86,10 +87,16 @@ class HostStreamer(WeightSource):
         for layer in layers if self._plan.transfer is TransferMode.PREFETCH else ():
             self._enqueue(layer)
 
-    def request(self, layer: int, tiling: ExpertTiling) -> None:
-        if self._plan.transfer is not TransferMode.PREFETCH:
-            whole = len(tiling.counts) == 1 or self._cache.layers[layer].present.all()
-            self._enqueue(layer, None if whole else tiling.counts.cpu().numpy() > 0)
+    def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
+        cache = self._cache.layers[layer]
+        if self._plan.transfer is TransferMode.PREFETCH:
+            return
+        if len(counts) == 1 or cache.present.all():
+            self._enqueue(layer)
+            return
+        left = tiling.counts.cpu().numpy()
+        cache.count_uses(left if counts is tiling.counts else counts.cpu().numpy(), len(tiling.row_of_pair))
+        self._enqueue(layer, left > 0)
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
         while self._sent and self._sent[0].layer == layer:
@@ -112,7 +119,6 @@ class HostStreamer(WeightSource):
         wanted = np.ones(spec.count, bool) if routed is None else routed
         missed = np.flatnonzero(wanted & ~cache.present)
         if routed is not None:
-            cache.touch(routed)
             self._cache.hits += int(np.count_nonzero(routed)) - len(missed)
             self._cache.misses += len(missed)
         indices = cache.evict_for(wanted) if len(missed) and not self._plan.read_only_cache else missed[:0]
@@ -170,11 +176,11 @@ class HostStreamer(WeightSource):
 
 @dataclass
 class FetchKernels:
-    """The kernels that update the device's LRU table and fetch its misses, with their operands."""
+    """The kernels that update the device's cache table and fetch its misses, with their operands."""
 
     kernels: Kernels
     layers: list[DeviceLayerCache]
-    orders: torch.Tensor  # what one kernel tells the next
+    orders: Tensor  # what one kernel tells the next
     stager: Stager | None
 
 
@@ -197,8 +203,8 @@ class DeviceFetcher(WeightSource):
         self._buffers = workspace.scratch.alloc(torch.uint8, plan.stream_buffers * plan.buffer_bytes)
         self._table.invalidate()
 
-    def request(self, layer: int, tiling: ExpertTiling) -> None:
-        self._tiling = tiling
+    def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
+        self._routing = tiling, counts
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
         plan, spec, stager = self._plan, self._arena.plan.footprint.moe_specs[layer], self._fetch.stager
@@ -219,12 +225,12 @@ class DeviceFetcher(WeightSource):
         queue = stager.queue if stager and layer in stager.layers else None
         try:
             buffers = self._arena.address(self._buffers)
-            kernels.update_lru(self._tiling, experts, cache, buffers, self._table.layers[layer], orders)
+            kernels.update_cache(*self._routing, experts, cache, buffers, self._table.layers[layer], orders)
             if queue:
                 kernels.request_staging(layer, orders, cache, queue)
             kernels.fetch(orders, cache, self._arena.memory, self._limit, queue)
         except BaseException:  # an interrupt between these would leave experts entered but not fetched
-            cache.owners[int(self._arena.cache.locked[layer].sum()) :] = NO_EXPERT
+            cache.owners[int(self._arena.cache.permanent[layer].sum()) :] = NO_EXPERT
             raise
 
 

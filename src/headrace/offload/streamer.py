@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from headrace.errors import HeadraceError
-from headrace.kernels.operands import LOCKED, DeviceLayerCache
+from headrace.kernels.operands import DeviceLayerCache
 from headrace.kernels.reference import Kernels
 from headrace.offload.arena import Arena, Workspace
 from headrace.offload.host_experts import HeldTensor
 from headrace.offload.sources import DeviceFetcher, FetchKernels, HostStreamer, ResidentWeights, WeightSource
 from headrace.offload.stager import Stager
-from headrace.offload.transfer import TransferQueue
+from headrace.offload.transfer import Readback, TransferQueue
 from headrace.planner.execution import ExecutionPlan, TransferMode
 from headrace.planner.placement import Placement
 from headrace.progress import Progress
@@ -29,6 +29,7 @@ class WeightStreamer:
         self.transfers, self.placement = transfers, placement
         self.fetch: FetchKernels | None = None  # once loaded, if a kernel can reach every offloaded expert
         self._arena, self._cache = arena, arena.cache
+        self._table = Readback(arena.cache.device_table)
 
     def start_loading(self) -> None:
         """Other threads fill RAM meanwhile."""
@@ -70,11 +71,12 @@ class WeightStreamer:
             )
             if (parts % FETCH_ALIGNMENT).any() or (sources % FETCH_ALIGNMENT).any():
                 return None
-            owners, used, totals = (column[layer] for column in cache.columns(cache.device_table))
+            owners, locked, uses, totals = (column[layer] for column in cache.columns(cache.device_table))
+            row = owners, locked, uses[: own.layout.count], totals
             tables = cache.addresses[layer], own.layout.addresses(np.zeros(1, int))[0], parts, sources
             addresses, offsets, sizes, origins = (torch.tensor(table, device=device) for table in tables)
             nbytes = int(cache.expert_bytes[layer])
-            layers.append(DeviceLayerCache(owners, used, totals, addresses, offsets, sizes, origins, nbytes))
+            layers.append(DeviceLayerCache(*row, addresses, offsets, sizes, origins, nbytes))
         stager = None
         if transfers.ram.pinning.unpinned:
             if not transfers.staging_address or cache.expert_bytes.max() > transfers.staging.memory.nbytes:
@@ -114,27 +116,35 @@ class WeightStreamer:
             else:
                 yield stack.enter_context(closing(HostStreamer(arena, self.transfers, plan, workspace)))
 
+    def read_back(self, plan: ExecutionPlan) -> None:
+        """Call it once a pass's layers are launched, so that its end need not wait for the device again."""
+        if plan.transfer is TransferMode.DEVICE_ON_DEMAND:
+            self._table.start()
+
     @contextmanager
     def _table_on_device(self, stager: Stager | None, read_only: bool) -> Iterator[None]:
-        """Copies the LRU table to the device, and back at the end."""
-        cache, table = self._cache, self._cache.table.copy()
-        owners, last_used, counters = cache.columns(table)
+        """Copies the cache table to the device, and back at the end."""
+        cache, table = self._cache, self._table.host.numpy()
+        table[:] = cache.table
         if read_only:
             self.transfers.wait(self.transfers.latest)  # the table lists experts that are still on their way
-            last_used.fill(LOCKED)
+            cache.columns(table).locked.fill(1)
         else:  # in case an interrupt keeps it from coming back
             cache.clear()
-        cache.device_table.copy_(torch.from_numpy(table), non_blocking=True)
+        cache.device_table.copy_(self._table.host, non_blocking=True)
         try:
             yield
+        except BaseException:
+            self._table.start()  # an earlier copy may be that of an interleaved pass
+            raise
         finally:
-            torch.from_numpy(table).copy_(cache.device_table)
-            spoiled = bool(stager and stager.timed_out)
+            totals = cache.columns(self._table.result()).totals
+            misses, microseconds, hits = totals.sum(0).tolist()
+            cache.misses, cache.hits = cache.misses + misses, cache.hits + hits
+            cache.bytes_moved += int(totals[:, 0] @ cache.expert_bytes)
+            self.transfers.add_stall(microseconds / 1e6)
+            totals.fill(0)
+            if not (read_only or (stager and stager.timed_out)):
+                cache.table[:] = table
             if stager:
                 stager.finish()
-            if not (read_only or spoiled):
-                cache.owners[:], cache.last_used[:] = owners, last_used
-            misses, microseconds, hits = counters.sum(0).tolist()
-            cache.misses, cache.hits = cache.misses + misses, cache.hits + hits
-            cache.bytes_moved += int(counters[:, 0] @ cache.expert_bytes)
-            self.transfers.add_stall(microseconds / 1e6)

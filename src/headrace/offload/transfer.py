@@ -18,7 +18,7 @@ from torch import Tensor
 from headrace.config import OffloadConfig
 from headrace.offload.disk import Drives, sleep_until
 from headrace.offload.host_experts import HeldTensor, HostExperts
-from headrace.offload.pinning import Pinner
+from headrace.offload.pinning import Pinner, transfer_buffer
 from headrace.offload.staging import (
     LARGE_READ,
     Copy,
@@ -47,6 +47,31 @@ class TableUpdate(NamedTuple):
 
     values: np.ndarray  # contiguous, and of the target's type
     target: Tensor
+
+
+class Readback:
+    """A small device tensor's copy on the host, which can travel with the logits and so cost no wait."""
+
+    def __init__(self, source: Tensor) -> None:
+        self.host = transfer_buffer(*source.shape, dtype=source.dtype, pinned=source.is_cuda)
+        self._source, self._values, self._started = source, self.host.numpy(), False
+        self._copied = torch.cuda.Event() if source.is_cuda else None
+
+    def start(self) -> None:
+        """Copies it as it is after all that has been launched."""
+        self.host.copy_(self._source, non_blocking=True)
+        if self._copied:
+            self._copied.record()
+        self._started = True
+
+    def result(self) -> np.ndarray:
+        """What the latest `start` has copied, or else the present values."""
+        if not self._started:
+            self.start()
+        if self._copied:
+            self._copied.synchronize()
+        self._started = False
+        return self._values
 
 
 class _Send(NamedTuple):

@@ -15,6 +15,7 @@ from headrace.planner.footprint import MoESpec
 from headrace.planner.workspace import WorkspacePlan
 
 MAX_COST = TRANSFER_COST << 16  # more than transferring all of a layer's experts
+DEVICE_COST = TRANSFER_COST // 20  # a GeForce's memory is 14 to 34 times as fast as its PCIe link
 
 # Without prefetch, PCIe idles for a while in each layer. Up to MAX_CPU_LOAD tokens per average expert, the
 # CPU makes up for that if it takes MIN_CPU_SHARE. With under MIN_EXPERTS, no expert has few enough tokens.
@@ -27,6 +28,7 @@ class ExpertCosts(NamedTuple):
     first: int  # for its first token
     further: int  # for each further token
     staging: int = 0  # to copy it into pinned memory instead
+    device: int = 0  # for the device to compute it
 
     @staticmethod
     def for_share(share: float) -> "ExpertCosts":
@@ -41,14 +43,15 @@ IDLE = ExpertCosts.for_share(0)
 class CpuRates(NamedTuple):
     """Rates in bytes of experts per second."""
 
-    pcie: float
+    pcie: float  # as a kernel fetches them
     first: float  # reading and computing them for one token
     further: float  # computing them for each further token
     staging: float = math.inf  # copying them into pinned memory, if that is needed
 
     @property
     def costs(self) -> ExpertCosts:
-        return ExpertCosts(*(round(TRANSFER_COST * self.pcie / rate) for rate in self[1:]))
+        first, further, staging = (round(TRANSFER_COST * self.pcie / rate) for rate in self[1:])
+        return ExpertCosts(first, further, staging, DEVICE_COST)
 
     def seconds_saved(self, expert_bytes: float) -> float:
         """The transfer time saved by computing one expert on the CPU."""

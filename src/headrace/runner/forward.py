@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,13 @@ from headrace.runner.logits import Logits
 from headrace.runner.moe import run_experts
 
 
+class Buffers(NamedTuple):
+    ops: Ops
+    x: Tensor  # the hidden states
+    expert_outputs: Tensor
+    batch_data: Tensor
+
+
 class ForwardPass:
     """Layers see the tokens in chunks, which bounds their scratch memory. Experts see them all at once."""
 
@@ -42,36 +50,33 @@ class ForwardPass:
         inputs: InputReader,
         activations: HostActivations,
     ) -> None:
-        self.plan, self.weights, self.inputs, self.all_layers = (
-            plan,
-            weights,
-            inputs,
-            range(len(model.layers)),
+        self.plan, self.weights, self.inputs = plan, weights, inputs
+        self._model, self._backend, self._arena, self._scratch = model, backend, arena, scratch
+        self._executor, self._activations, self._sizes = executor, activations, plan.workspace
+        self.all_layers = range(len(model.layers))
+        self._padded = arena.plan.footprint.pads and 2 < self._sizes.tokens <= CHUNK_TOKENS
+        self.batch = ForwardBatch(entries, self._sizes.tokens, padded=self._padded)
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        """They are allocated at first use, which for a graph is after its launch."""
+        sizes, alloc = self._sizes, self._scratch.alloc
+        dequantized = alloc(torch.uint8, sizes.dequant_bytes) if sizes.dequant_bytes else None
+        rows = (ACTIVATION_BUFFERS, CHUNK_TOKENS) if sizes.activation_offload else (sizes.tokens,)
+        return Buffers(
+            Ops(self._backend, self._arena.places, self._scratch, dequantized),
+            alloc(torch.float32, *rows, *self._model.hidden_shape),
+            alloc(torch.float32, sizes.tokens * self._model.expert_width),
+            alloc(torch.uint8, len(self.batch.data)),
         )
-        self._model, self._scratch, self._executor, self._activations = model, scratch, executor, activations
-        self._specs, self._sizes, tokens = (
-            arena.plan.footprint.moe_specs,
-            plan.workspace,
-            plan.workspace.tokens,
-        )
-        dequantized = (
-            scratch.alloc(torch.uint8, self._sizes.dequant_bytes) if self._sizes.dequant_bytes else None
-        )
-        self._ops = Ops(backend, arena.places, scratch, dequantized)
-        rows = (ACTIVATION_BUFFERS, CHUNK_TOKENS) if self._sizes.activation_offload else (tokens,)
-        self._x = scratch.alloc(torch.float32, *rows, *model.hidden_shape)
-        self._expert_outputs = scratch.alloc(torch.float32, tokens * model.expert_width)
-        self._padded = arena.plan.footprint.pads and 2 < tokens <= CHUNK_TOKENS
-        self.batch = ForwardBatch(entries, tokens, padded=self._padded)
-        self._batch_data = scratch.alloc(torch.uint8, len(self.batch.data))
 
     def start(self, layers: Sequence[int]) -> Iterator[int]:
         """Embeds the tokens now, while the first experts travel. The layers run as the result is consumed."""
         self.weights.prefetch(layers)
-        self._batch_data.copy_(self.inputs.data(self.batch), non_blocking=True)
+        self.buffers.batch_data.copy_(self.inputs.data(self.batch), non_blocking=True)
         for (_, x), tables in zip(self._residuals(), self.inputs.embeddings(self.batch), strict=True):
             with self._scratch.scope():
-                self._model.embed(self._ops, [self._upload(*table) for table in tables], x)
+                self._model.embed(self.buffers.ops, [self._upload(*table) for table in tables], x)
         return self._run_layers(layers)
 
     def logits(self, top_k_only: bool = False) -> Logits:
@@ -80,7 +85,7 @@ class ForwardPass:
         ends = zip(entries, accumulate(len(entry.tokens) for entry in entries), strict=True)
         rows = np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
         few = top_k_only or len(rows) <= max(MAX_GEMV_TOKENS, self._model.loader.options.slots)
-        pinned, vocabulary = self._x.is_cuda and few, self._model.vocabulary_size
+        pinned, vocabulary = self.buffers.x.is_cuda and few, self._model.vocabulary_size
         out = Logits.empty(len(rows), vocabulary, top_k_only=top_k_only, pinned=pinned)
         for first in range(0, len(rows), HEAD_ROWS):
             some = torch.from_numpy(rows[first : first + HEAD_ROWS])
@@ -89,8 +94,10 @@ class ForwardPass:
                 if self._sizes.activation_offload:
                     self._offloaded.select(some, x)
                 else:
-                    torch.index_select(self._x, 0, some.to(x.device, non_blocking=True), out=x)
-                out[first : first + HEAD_ROWS].copy_from(self._ops.kernels, self._model.logits(self._ops, x))
+                    torch.index_select(self.buffers.x, 0, some.to(x.device, non_blocking=True), out=x)
+                out[first : first + HEAD_ROWS].copy_from(
+                    self.buffers.ops.kernels, self._model.logits(self.buffers.ops, x)
+                )
         return out
 
     def close(self) -> None:
@@ -110,7 +117,7 @@ class ForwardPass:
             self._finish(previous, chunk, x)
 
     def _layer(self, index: int, previous: Layer | None) -> None:
-        ops, scratch, layer = self._ops, self._scratch, self._model.layers[index]
+        ops, scratch, layer = self.buffers.ops, self._scratch, self._model.layers[index]
         routing = Routing.empty(ops, self._sizes.tokens, layer.experts)
         for chunk, x in self._residuals():
             self._finish(previous, chunk, x)
@@ -124,23 +131,25 @@ class ForwardPass:
             )
         executor = self._executor if self._executor and index in self._executor.layers else None
         with scratch.scope():
-            out, spec = self._expert_output(layer), self._specs[index]
+            out, spec = self._expert_output(layer), self._arena.plan.footprint.moe_specs[index]
             run_experts(ops, self._sizes, self.weights, index, spec, layer.experts, routing, out, executor)
 
     def _finish(self, layer: Layer | None, chunk: Chunk, x: Tensor) -> None:
         if layer:
             with self._scratch.scope():
-                layer.finish(self._ops, x, chunk.batch, self._expert_output(layer)[chunk.rows])
+                layer.finish(self.buffers.ops, x, chunk.batch, self._expert_output(layer)[chunk.rows])
 
     def _expert_output(self, layer: Layer) -> Tensor:
-        return self._expert_outputs[: self._sizes.tokens * layer.experts.width].view(self._sizes.tokens, -1)
+        return self.buffers.expert_outputs[: self._sizes.tokens * layer.experts.width].view(
+            self._sizes.tokens, -1
+        )
 
     def _residuals(self) -> Iterator[tuple[Chunk, Tensor]]:
         """Each chunk with its residual on the device."""
         residuals = (
             self._offloaded.chunks()
             if self._sizes.activation_offload
-            else (self._x[c.rows] for c in self._chunks)
+            else (self.buffers.x[c.rows] for c in self._chunks)
         )
         return zip(self._chunks, residuals, strict=True)
 
@@ -150,8 +159,8 @@ class ForwardPass:
 
     @cached_property
     def _chunks(self) -> list[Chunk]:
-        return self.batch.chunks(self._batch_data)
+        return self.batch.chunks(self.buffers.batch_data)
 
     @cached_property
     def _offloaded(self) -> OffloadedResidual:
-        return OffloadedResidual(self._activations, self._x, [chunk.rows for chunk in self._chunks])
+        return OffloadedResidual(self._activations, self.buffers.x, [chunk.rows for chunk in self._chunks])

@@ -11,15 +11,17 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
+from torch import Tensor
 from torch.cuda import CUDAGraph
 
 from headrace.kernels.backend import Backend
 from headrace.kernels.cpu.kernels import CpuKernels
 from headrace.kernels.cpu.launcher import Call, run_calls
 from headrace.kernels.gpu.attention import prefix
-from headrace.kernels.operands import ExpertTiling
+from headrace.kernels.operands import MAX_GEMV_TOKENS, ExpertTiling
 from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import ALIGNMENT, Scratch
+from headrace.layers.streams import AuxStream
 from headrace.models.model import Model
 from headrace.offload.sources import HostStreamer, WeightGroup, WeightSource
 from headrace.offload.transfer import Marker, TransferQueue
@@ -30,6 +32,9 @@ from headrace.runner.batch import InputReader
 from headrace.runner.forward import ForwardPass
 
 LAYERS_AHEAD = 3  # of the GPU: enough to hide the host's hiccups, and few enough to cancel promptly
+
+
+_Routing = tuple[ExpertTiling, Tensor]  # as `WeightSource.request` takes it
 
 
 class Graphs(Protocol):
@@ -43,7 +48,7 @@ class Graphs(Protocol):
 class _Capture(NamedTuple):
     mode: GraphMode
     graphs: list[CUDAGraph]
-    routings: list[ExpertTiling]  # where each router's choices are, if the graphs end there
+    routings: list[_Routing]  # where each router's choices are, if the graphs end there
 
 
 class CudaGraphs:
@@ -57,6 +62,7 @@ class CudaGraphs:
         self._input_bytes, self._model = CHUNK_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT, model
         # Graphs share their memory only if they were captured on the same stream.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self.aux = AuxStream(backend.device)
         self._replayed = torch.cuda.Event()
 
     def backend_for(self, plan: ExecutionPlan) -> Backend:
@@ -87,6 +93,8 @@ class CudaGraphs:
             forward.weights = _GraphBreaks(
                 forward.weights, capture.routings, partial(self._begin, capture.graphs)
             )
+        elif forward.plan.workspace.tokens <= MAX_GEMV_TOKENS:
+            forward.buffers.ops.aux = self.aux
         with self._input_memory.scope(), self._capturing(capture.graphs):
             deque(forward.start(forward.all_layers), 0)
         self._by_shape[forward.batch.shape] = capture
@@ -105,7 +113,7 @@ class CudaGraphs:
         self._replayed.record()
         forward.weights.prefetch(range(len(capture.routings)))
         for layer, routing in enumerate(capture.routings):
-            forward.weights.request(layer, routing)
+            forward.weights.request(layer, *routing)
             for _ in forward.weights.groups(layer):
                 capture.graphs[layer + 1].replay()
 
@@ -140,15 +148,15 @@ class CudaGraphs:
 class _GraphBreaks(WeightSource):
     """Takes the host's place in a capture, and starts a new graph after each router. A layer is one group."""
 
-    def __init__(self, host: HostStreamer, routings: list[ExpertTiling], begin: Callable[[], None]) -> None:
+    def __init__(self, host: HostStreamer, routings: list[_Routing], begin: Callable[[], None]) -> None:
         self._host, self._routings, self._begin = host, routings, begin
 
-    def request(self, layer: int, tiling: ExpertTiling) -> None:
-        self._routings.append(tiling)
+    def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
+        self._routings.append((tiling, counts))
         self._begin()
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
-        experts = range(len(self._routings[layer].counts))
+        experts = range(len(self._routings[layer][1]))
         yield experts, self._host.table.matrices(layer, experts)
 
 

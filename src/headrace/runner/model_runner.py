@@ -5,7 +5,7 @@ Prefill, decode and the verification of draft tokens differ only in their batch 
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from headrace.errors import HeadraceError
 from headrace.kernels.backend import Backend
@@ -16,7 +16,7 @@ from headrace.offload.cpu_workers import CpuWorkers
 from headrace.offload.sources import WeightSource
 from headrace.offload.streamer import WeightStreamer
 from headrace.planner.execution import Capabilities, ExecutionPlan, plan_execution
-from headrace.planner.memory import SHORT_PASS
+from headrace.planner.memory import SHORT_PASS, MemoryPlan
 from headrace.runner.batch import BatchEntry, InputReader
 from headrace.runner.forward import ForwardPass
 from headrace.runner.graphs import CpuGraphs, CudaGraphs, Graphs
@@ -59,7 +59,7 @@ class ModelRunner:
             arena.plan.activation_offload_bytes, backend.device, transfers.pinner
         )
         self.graphs: Graphs = CudaGraphs(backend, model, transfers) if self._on_gpu else CpuGraphs(backend)
-        self._workspace_for = lru_cache(64)(arena.plan.workspace_for)
+        self._plan_for = lru_cache(256)(partial(_plan_for, arena.plan))
         self._active: list[ForwardPass] = []
 
     def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle:
@@ -75,9 +75,8 @@ class ModelRunner:
             cpu_expert_tokens=workers.max_tokens,
             cpu_rates=workers.rates if self.streamer.placement.diskless else None,
         )
-        workspace = self._workspace_for(sum(len(entry.tokens) for entry in entries))
         decode = all(len(entry.tokens) == 1 + entry.num_drafts for entry in entries)
-        return plan_execution(self.memory_plan, machine, workspace, decode=decode, interleaved=interleaved)
+        return self._plan_for(machine, sum(len(entry.tokens) for entry in entries), decode, interleaved)
 
     @contextmanager
     def open(self, entries: Sequence[BatchEntry], *, read_only_cache: bool = False) -> Iterator[ForwardPass]:
@@ -123,9 +122,19 @@ class ModelRunner:
     def _run(self, entries: Sequence[BatchEntry], top_k_only: bool) -> Generator[int, None, Logits]:
         with self.open(entries) as forward:
             yield from self.graphs.run(forward)
+            self.streamer.read_back(forward.plan)
+            self.workers.read_back(forward.plan)
             logits = forward.logits(top_k_only)
             self.workers.check(forward.plan)
         if not logits.finite:
             path = self.model.loader.file.path
             raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
         return logits
+
+
+def _plan_for(
+    memory: MemoryPlan, machine: Capabilities, tokens: int, decode: bool, interleaved: bool
+) -> ExecutionPlan:
+    return plan_execution(
+        memory, machine, memory.workspace_for(tokens), decode=decode, interleaved=interleaved
+    )

@@ -1,5 +1,7 @@
 """Runs one layer's experts: sorts the tokens by expert, and multiplies each weight group as it arrives."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -27,10 +29,12 @@ def run_experts(
     """Writes each token's weighted sum of its experts' outputs to `out` [tokens, width]."""
     kernels, tiling = ops.kernels, empty_tiling(ops.scratch, spec, plan.tokens)
     kernels.sort(routing.experts, tiling)
+    counts = tiling.counts
     if executor:
-        executor.submit(kernels, layer, routing, tiling.counts)
+        executor.submit(kernels, layer, routing, counts)
+        tiling = replace(tiling, counts=ops.scratch.alloc(torch.int32, spec.count))
         kernels.sort(routing.experts, tiling)  # what it has left
-    weights.request(layer, tiling)
+    weights.request(layer, tiling, counts)
 
     tiles, dequantize_once = plan.window_tiles(spec), dequantizes(spec, plan.tokens)
     hidden = ops.scratch.alloc(ops.ffn_dtype, tiles * tiling.tile_rows, experts.hidden)
@@ -58,6 +62,7 @@ def run_experts(
             kernels.combine(outputs, routing.weights, window, out)
     if executor:
         executor.collect(kernels, routing, out)
+    ops.join()
 
 
 def empty_tiling(scratch: Scratch, spec: MoESpec, tokens: int) -> ExpertTiling:

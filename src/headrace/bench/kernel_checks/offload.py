@@ -7,7 +7,7 @@ from torch import Tensor
 from headrace.bench.kernel_checks.rig import Result, Rig
 from headrace.kernels import staging
 from headrace.kernels import task_queue as words
-from headrace.kernels.operands import LOCKED, NEVER_USED, NO_EXPERT, DeviceLayerCache
+from headrace.kernels.operands import NO_EXPERT, DeviceLayerCache
 from headrace.kernels.staging import StagingQueue
 from headrace.kernels.task_queue import TRANSFER_COST, TaskQueue
 
@@ -22,11 +22,11 @@ def fetch(rig: Rig, tokens: int, staged: bool) -> Result:
     pinned = [
         source.data_ptr() + size * np.arange(count)[::-1] for source, size in zip(sources, sizes, strict=True)
     ]
-    lru = [7, NO_EXPERT, 2, 9, 4], [5, NEVER_USED, 3, LOCKED, 3], [0, 0, 0]
-    owners, used, totals = (rig.tensor(values, torch.int32) for values in lru)
+    row = [7, NO_EXPERT, 2, 9, 4], [0, 0, 0, 1, 0], 9000 * rig.random.integers(3, size=count), [0, 0, 0]
+    owners, locked, uses, totals = (rig.tensor(values, torch.int32) for values in row)
     places = expert_bytes * np.arange(1, 6), [0, 10000, 20224], [(sizes[0], 0), (sizes[1], 20224)], pinned
     addresses, offsets, parts, origins = (rig.tensor(values, torch.int64) for values in places)
-    cache = DeviceLayerCache(owners, used, totals, addresses, offsets, parts, origins, expert_bytes)
+    cache = DeviceLayerCache(owners, locked, uses, totals, addresses, offsets, parts, origins, expert_bytes)
     buffer = rig.tensor(rig.random.integers(0, 256, count * expert_bytes), torch.uint8)
     header, requested, ready, progress = rig.zeros(torch.int64, staging.HEADER_WORDS, count, count, 2)
     queue = StagingQueue(header, requested, ready, progress, buffer.data_ptr(), 1e-3) if staged else None
@@ -36,13 +36,13 @@ def fetch(rig: Rig, tokens: int, staged: bool) -> Result:
     for step in range(3):
         tiling = rig.tiling(rig.routing(tokens, count, 3), count)
         for group in (range(8), range(8, count)):
-            rig.kernels.update_lru(tiling, group, cache, 6 * expert_bytes, table, misses)
+            rig.kernels.update_cache(tiling, tiling.counts + 1, group, cache, 6 * expert_bytes, table, misses)
             if queue:
                 rig.kernels.request_staging(step, misses, cache, queue)
                 seen += [part.double() for part in (header, requested, ready)]
                 ready.fill_(step < 2)
             rig.kernels.fetch(misses, cache, store, None, queue)
-            results = owners, used, totals[::2], table, store, progress[staging.GAVE_UP]
+            results = owners, uses, totals[::2], table, store, progress[staging.GAVE_UP]
             seen += [part.flatten().double() for part in results]
     return torch.cat(seen), None
 
@@ -67,6 +67,7 @@ def cpu_experts(rig: Rig, tokens: int) -> Result:
     costs += [(TRANSFER_COST // 2, TRANSFER_COST * twelfths // 12) for twelfths in (4, 9, 24)]
     for layer, (cost, staging_cost) in enumerate([*costs, (0, 0), (0, 0)]):
         counters[words.FIRST_TOKEN_COST], counters[words.EXTRA_TOKEN_COST] = cost, cost // 4
+        counters[words.COMPUTE_COST] = layer % 2 * TRANSFER_COST // 4
         counters[words.STAGING_COST] = staging_cost or TRANSFER_COST
         experts, x = rig.routing(tokens, count, top_k), numbers(rig.dtype, tokens, width)
         experts[1:2] = NO_EXPERT

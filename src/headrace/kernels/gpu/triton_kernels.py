@@ -66,7 +66,7 @@ class TritonKernels(GpuContext, Kernels):
     expert_down = grouped_gemm.expert_down
     combine = routing.combine
 
-    update_lru = staticmethod(fetching.update_lru)
+    update_cache = staticmethod(fetching.update_cache)
     request_staging = staticmethod(fetching.request_staging)
     fetch = staticmethod(fetching.fetch)
     assign_cpu_experts = staticmethod(cpu_experts.assign_cpu_experts)

@@ -22,15 +22,16 @@ class CpuExpertKernels:
     ) -> None:
         """Gives the CPU the missed experts with the fewest tokens, while that shortens the layer's time.
 
-        The CPU and the transfers run concurrently. If the layer is `staged`, the CPU also spends time copying
-        the experts that it does not compute. `calls` counts the layer's calls, and rotates the order that
+        Meanwhile the device fetches and computes the others. If the layer is `staged`, the CPU also spends
+        time copying those. `calls` counts the layer's calls, and rotates the order that
         breaks ties, so that every expert can enter the cache.
         """
         counters, tokens, now = queue.counters.tolist(), counts.tolist(), int(calls.add_(1))
         missed = {expert for expert, count in enumerate(tokens) if count} - set(owners.tolist())
         staging = staged * counters[words.STAGING_COST]
         min_transfers = now % (STAGED_REFRESH_PERIOD if staged else REFRESH_PERIOD) == 0
-        remaining, cpu_cost, assigned = len(missed), 0, []
+        computing = counters[words.COMPUTE_COST] * sum(map(bool, tokens))
+        remaining, cpu_cost, assigned = len(missed), -computing, []
         for expert in sorted(missed, key=lambda e: (tokens[e], (e + TIE_BREAK_STRIDE * now) % len(tokens))):
             if expert >= first_in_ram and not counters[words.TIMED_OUT] and counters[words.CREDIT] > 0:
                 extra_tokens = tokens[expert] - 1

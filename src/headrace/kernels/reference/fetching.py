@@ -5,16 +5,17 @@ import time
 
 from torch import Tensor
 
-from headrace.kernels import lru
+from headrace.kernels import eviction
 from headrace.kernels import staging as words
 from headrace.kernels.operands import DeviceLayerCache, ExpertTiling
 from headrace.kernels.staging import StagingQueue
 
 
 class FetchingKernels:
-    def update_lru(
+    def update_cache(
         self,
         tiling: ExpertTiling,
+        counts: Tensor,
         experts: range,
         cache: DeviceLayerCache,
         buffer: int,
@@ -23,14 +24,17 @@ class FetchingKernels:
     ) -> None:
         """Finds a place for each of the `experts` that has tokens, and enters it in the layer's `table`.
 
-        A miss takes the least recently used cache index that the layer does not want now, or else the next
-        place from `buffer` on. `misses` gets their count, and then each one's number and place.
+        A miss takes the cache index of the least used expert that the layer does not want now, or else the
+        next place from `buffer` on. `misses` gets their count, and then each one's number and place.
+        The first group adds `counts` to the uses. Unlike the tiling's, they include the CPU's experts.
         """
-        owners, last_used, wanted = cache.owners.numpy(), cache.used.numpy(), tiling.counts.numpy() > 0
-        now, routed = lru.touch(owners, last_used, wanted), [expert for expert in experts if wanted[expert]]
+        owners, uses, wanted = cache.owners.numpy(), cache.uses.numpy(), tiling.counts.numpy() > 0
+        if experts.start == 0:
+            eviction.count_uses(uses, counts.numpy(), len(tiling.row_of_pair))
+        routed = [expert for expert in experts if wanted[expert]]
         missed = [expert for expert in routed if expert not in owners]
-        indices = lru.victims(owners, last_used, wanted, len(missed))
-        owners[indices], last_used[indices] = missed[: len(indices)], now
+        indices = eviction.victims(owners, cache.locked.numpy(), uses, wanted, len(missed))
+        owners[indices] = missed[: len(indices)]
         places = dict(zip(owners.tolist(), cache.addresses.tolist(), strict=True))
         places |= {expert: buffer + n * cache.expert_bytes for n, expert in enumerate(missed[len(indices) :])}
         for expert in routed:
@@ -43,7 +47,7 @@ class FetchingKernels:
     def request_staging(
         self, layer: int, misses: Tensor, cache: DeviceLayerCache, queue: StagingQueue
     ) -> None:
-        """Asks the CPU to copy what `update_lru` ordered into pinned memory."""
+        """Asks the CPU to copy what `update_cache` ordered into pinned memory."""
         if (count := int(misses[0])) and not queue.progress[words.GAVE_UP]:
             queue.experts[:count], queue.ready[:count] = misses[1 : 1 + 2 * count : 2], 0
             queue.header[words.LAYER], queue.header[words.EXPERTS] = layer, count
@@ -57,7 +61,7 @@ class FetchingKernels:
         limit: int | None,
         queue: StagingQueue | None,
     ) -> None:
-        """Copies from the host what `update_lru` ordered: from the `queue`'s buffer, if there is one.
+        """Copies from the host what `update_cache` ordered: from the `queue`'s buffer, if there is one.
 
         A GPU takes no more than `limit` bytes a second.
         """

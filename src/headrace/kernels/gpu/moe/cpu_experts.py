@@ -16,6 +16,7 @@ ARRIVED, TIMED_OUT, WAIT_NS = map(constexpr, (words.ARRIVED, words.TIMED_OUT, wo
 SAVED_NS, CREDIT, MAX_CREDIT = map(constexpr, (words.SAVED_NS, words.CREDIT, words.MAX_CREDIT))
 FIRST_TOKEN_COST, EXTRA_TOKEN_COST = map(constexpr, (words.FIRST_TOKEN_COST, words.EXTRA_TOKEN_COST))
 STAGING_COST, TRANSFER_COST = map(constexpr, (words.STAGING_COST, words.TRANSFER_COST))
+COMPUTE_COST = constexpr(words.COMPUTE_COST)
 REFRESH_PERIOD, STAGED_REFRESH_PERIOD = map(constexpr, (words.REFRESH_PERIOD, words.STAGED_REFRESH_PERIOD))
 TIE_BREAK_STRIDE, NO_RANK = map(constexpr, (words.TIE_BREAK_STRIDE, 2**31 - 1))
 
@@ -66,7 +67,8 @@ def assign_kernel(
     pdl_wait()
     expert = tl.arange(0, LANES)
     valid, owner = expert < EXPERTS, tl.load(owners + expert, expert < entries, -1)
-    tl.store(expert_on_cpu + expert, tl.load(counts + expert, valid), valid)
+    routed = tl.load(counts + expert, valid, 0)
+    tl.store(expert_on_cpu + expert, routed, valid)
     tl.debug_barrier()
     tl.store(expert_on_cpu + owner, 0, owner >= 0)
     tl.debug_barrier()
@@ -80,7 +82,7 @@ def assign_kernel(
     staging = staged * tl.load(counters + STAGING_COST)
     remaining, least = tl.sum((tokens > 0).to(tl.int64), 0), tl.min(rank, 0)
     cost = first_cost + extra_cost * (least // EXPERTS - 1)
-    cpu_cost = cost
+    cpu_cost = cost - tl.load(counters + COMPUTE_COST) * tl.sum((routed > 0).to(tl.int32), 0)
     while (
         (least < NO_RANK)
         & ((cost < staging) | (cpu_cost + staging * (remaining - 1) < TRANSFER_COST * remaining))

@@ -1,4 +1,4 @@
-"""The device-driven expert cache: the GPU updates the LRU table, and reads its misses from pinned memory."""
+"""The device-driven expert cache: the GPU updates its table, and reads the misses from pinned memory."""
 
 import triton
 import triton.language as tl
@@ -6,26 +6,33 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.language.extra.cuda import globaltimer
 
-from headrace.kernels import operands, staging
+from headrace.kernels import eviction, staging
 from headrace.kernels.gpu.launcher import INTERPRETED, kernel, next_pow2, pdl_wait
 from headrace.kernels.gpu.moe.cpu_experts import fence
 from headrace.kernels.operands import DeviceLayerCache, ExpertTiling
 from headrace.kernels.staging import StagingQueue
 
-LOCKED = tl.constexpr(operands.LOCKED)
+FRACTION_BITS, KEPT = map(constexpr, (eviction.FRACTION_BITS, 2**31 - 1))
 TASKS_LEFT, TIMED_OUT = map(constexpr, (staging.TASKS_LEFT, staging.TIMED_OUT))
 LAYER, EXPERTS = map(constexpr, (staging.LAYER, staging.EXPERTS))
 STAGED, GAVE_UP, LOOKAHEAD = map(constexpr, (staging.STAGED, staging.GAVE_UP, 32))
 READERS, STEP = 16, 4096  # programs per tensor, and int32s per load: enough to saturate PCIe
 
 
-def update_lru(
-    tiling: ExpertTiling, experts: range, cache: DeviceLayerCache, buffer: int, table: Tensor, misses: Tensor
+def update_cache(
+    tiling: ExpertTiling,
+    counts: Tensor,
+    experts: range,
+    cache: DeviceLayerCache,
+    buffer: int,
+    table: Tensor,
+    misses: Tensor,
 ) -> None:
-    size, matrices = cache.owners.numel(), cache.offsets.numel()
-    update_lru_kernel[(1,)](
+    size, count = len(cache.owners), len(counts)
+    update_cache_kernel[(1,)](
         tiling.counts, tiling.first_tile, tiling.expert_of_tile, experts.start, experts.stop,
-        *cache[:5], cache.expert_bytes, buffer, table, misses, size, next_pow2(size), matrices, warps=1,
+        counts, *eviction.decay(len(tiling.row_of_pair)), *cache[:6], cache.expert_bytes, buffer, table,
+        misses, size, next_pow2(size), count, next_pow2(count), len(cache.offsets), warps=1,
     )  # fmt: skip
 
 
@@ -49,45 +56,52 @@ def fetch(
 
 
 @kernel(
-    varying=["first", "last", "expert_bytes", "size"],
-    unaligned=["owners", "times", "totals", "addresses", "table"],
+    varying=["first", "last", "kept", "added", "expert_bytes", "size"],
+    unaligned=["all_counts", "owners", "locks", "uses", "totals", "addresses", "table"],
 )
-def update_lru_kernel(
+def update_cache_kernel(
     counts: tensor, first_tile: tensor, expert_of_tile: tensor, first: tensor, last: tensor,
-    owners: tensor, times: tensor, totals: tensor, addresses: tensor, offsets: tensor, expert_bytes: tensor,
-    buffer: tl.int64, table: tensor, misses: tensor, size: tensor, LANES: constexpr, MATRICES: constexpr,
+    all_counts: tensor, kept: tensor, added: tensor,
+    owners: tensor, locks: tensor, uses: tensor, totals: tensor, addresses: tensor, offsets: tensor,
+    expert_bytes: tensor, buffer: tl.int64, table: tensor, misses: tensor,
+    size: tensor, LANES: constexpr, COUNT: constexpr, COUNT_LANES: constexpr, MATRICES: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: one program, which holds the LRU table in registers."""
+    """Grid: one warp, which holds the layer's entries in registers."""
     pdl_wait()
-    entry, matrix = tl.arange(0, LANES), tl.arange(0, 4)
-    owner, used = tl.load(owners + entry, entry < size, -1), tl.load(times + entry, entry < size, LOCKED)
-    address = tl.load(addresses + entry, entry < size, 0)
+    if first == 0:
+        each = tl.arange(0, COUNT_LANES)
+        earlier = tl.load(uses + each, each < COUNT) * kept >> FRACTION_BITS
+        tl.store(uses + each, earlier + tl.load(all_counts + each, each < COUNT) * added, each < COUNT)
+    tl.debug_barrier()
+    entry = tl.arange(0, LANES)
+    owner, address = tl.load(owners + entry, entry < size, -1), tl.load(addresses + entry, entry < size, 0)
+    wanted = tl.load(counts + owner, owner >= 0, 0) > 0
+    rank = (tl.load(uses + owner, owner >= 0, -1) + 1) * LANES + entry  # the lowest is evicted first
+    rank = tl.where(wanted | (tl.load(locks + entry, entry < size, 1) > 0), KEPT, rank)
+    hit = wanted & (owner >= first) & (owner < last)
+    for index in tl.static_range(MATRICES):
+        tl.store(table + owner * MATRICES + index, address + tl.load(offsets + index), hit)
+
+    missed, previous, next_buffer, matrix = 0, -1, buffer.to(tl.int64), tl.arange(0, 4)
     offset = tl.load(offsets + matrix, matrix < MATRICES)
-    now = 1 + tl.max(tl.where(used == LOCKED, 0, tl.maximum(used, 0)), 0)
-    used = tl.where((tl.load(counts + owner, owner >= 0, 0) > 0) & (used != LOCKED), now, used)
-    routed, missed, previous, next_buffer = 0, 0, -1, buffer.to(tl.int64)
     for tile in range(tl.load(first_tile + first), tl.load(first_tile + last)):
         expert = tl.load(expert_of_tile + tile)
-        if expert != previous:
-            routed += 1
-            target = tl.max(tl.where(owner == expert, address, -1), 0)
-            if target < 0:
-                oldest, victim = tl.min(used, 0, return_indices=True)
-                evicted = (entry == victim) & (oldest < now)
-                owner, used = tl.where(evicted, expert, owner), tl.where(evicted, now, used)
-                target = tl.where(oldest < now, tl.max(tl.where(evicted, address, -1), 0), next_buffer)
-                next_buffer += tl.where(oldest < now, 0, expert_bytes)
-                tl.store(misses + 1 + 2 * missed, expert)
-                tl.store(misses + 2 + 2 * missed, target)
-                missed += 1
+        if (expert != previous) & (tl.max((owner == expert).to(tl.int32), 0) == 0):
+            lowest = tl.min(rank, 0)
+            evicted = (rank == lowest) & (lowest < KEPT)
+            owner, rank = tl.where(evicted, expert, owner), tl.where(evicted, KEPT, rank)
+            target = tl.load(addresses + lowest % LANES, lowest < KEPT, next_buffer)
+            next_buffer += tl.where(lowest < KEPT, 0, expert_bytes)
+            tl.store(misses + 1 + 2 * missed, expert)
+            tl.store(misses + 2 + 2 * missed, target)
             tl.store(table + expert * MATRICES + matrix, target + offset, matrix < MATRICES)
+            missed += 1
         previous = expert
     tl.debug_barrier()
     tl.store(owners + entry, owner, entry < size)
-    tl.store(times + entry, used, entry < size)
     tl.store(misses, missed)
     tl.store(totals, tl.load(totals) + missed)
-    tl.store(totals + 2, tl.load(totals + 2) + routed - missed)
+    tl.store(totals + 2, tl.load(totals + 2) + tl.sum(hit.to(tl.int32), 0))
 
 
 @triton.jit
