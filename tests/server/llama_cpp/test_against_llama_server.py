@@ -348,7 +348,8 @@ def test_infill_needs_its_tokens(both):
 @pytest.mark.parametrize("budget", [1, 5])
 def test_the_reasoning_is_closed_at_the_same_token(coder, budget):
     """llama-server also counts the prompt's tokens after `<think>`, which are two here."""
-    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16, "seed": 1}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}
+    body |= {"temperature": 0, "presence_penalty": 9}  # older builds draw no random number for a forced token
     ours, theirs = (
         coder("/v1/chat/completions", body | {"thinking_budget_tokens": tokens})[server].json()["choices"][0]
         for server, tokens in enumerate([budget, budget + 2])
