@@ -6,14 +6,12 @@ import time
 from collections import defaultdict
 from contextlib import closing
 from itertools import islice
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import httpx
 import pytest
 import torch
 from support import llama_cpp
-from support.drafting import HEADED, with_head
+from support.drafting import HEADED, head_logits, with_head
 from support.fake_gpu import FakeGpu
 from support.gguf_edit import rewrite
 from support.golden import golden
@@ -33,28 +31,6 @@ PROMPT, REPLY = ids(40, 3), 12
 @pytest.fixture(scope="module")
 def headed(tmp_path_factory):
     return with_head("qwen35moe", tmp_path_factory.mktemp("head") / "headed.gguf")
-
-
-def head_logits(engine, sequence, tokens):
-    """After each of the tokens, which follow the sequence. A graph must give the same draft token."""
-    head, rows = engine._parts.proposer.drafter, []
-    compute = head._logits
-
-    def spy(*arguments):
-        rows.append((logits := compute(*arguments)).to("cpu", copy=True))
-        return logits
-
-    def first_draft(token, position):
-        longer = SimpleNamespace(tokens=range(position), kv_start=sequence.kv_start)
-        with closing(head.drafts(longer, token)) as drafts:
-            return next(drafts)
-
-    for position, token in enumerate(tokens, len(sequence.tokens)):
-        with patch.multiple(head, _logits=spy, _graph=None):
-            first_draft(token, position)
-        probability, draft = rows[-1].softmax(0).max(0)
-        assert first_draft(token, position) == (draft, pytest.approx(probability.item(), 1e-5))
-    return torch.stack(rows)
 
 
 def drafts_of_llama_server(model, log):

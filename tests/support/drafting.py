@@ -1,6 +1,12 @@
 """Test models with an MTP head, and scripted draft tokens."""
 
+from contextlib import closing
+from itertools import islice
+from unittest.mock import patch
+
 import numpy as np
+import pytest
+import torch
 
 from headrace.spec_decode.policy import DraftPolicy
 from support.gguf_edit import keys_of, planned, rewrite, values_of
@@ -34,6 +40,28 @@ def with_head(name, out, *, plain_norms=False, alone=False):
     trunk = [tensor for tensor in values if alone and tensor.startswith("blk.")]
     changes = {f"{architecture}.{key}": value for key, value in changes.items()}
     return rewrite(model, out, changes, [planned(*tensor) for tensor in tensors.items()], trunk)
+
+
+def head_logits(engine, sequence, tokens):
+    """After each of the tokens, which follow the sequence. A graph must give the same draft tokens."""
+    head, rows = engine._parts.proposer.drafter, []
+    compute, send = head._logits, head._send
+
+    def spy(*arguments):
+        rows.append((logits := compute(*arguments)).to("cpu", copy=True))
+        return logits
+
+    def forced(_, position, *place):
+        send(tokens[position - len(sequence.tokens)], position, *place)
+
+    def drafts(**changes):
+        with patch.multiple(head, _send=forced, **changes), closing(head.drafts(sequence, 0)) as found:
+            return list(islice(found, len(tokens)))
+
+    drafts(_logits=spy, _graph=None)
+    probabilities, best = torch.stack(rows).softmax(1).max(1)
+    assert drafts() == [(b, pytest.approx(p.item(), 1e-5)) for b, p in zip(best, probabilities, strict=True)]
+    return torch.stack(rows)
 
 
 def free_drafts(monkeypatch):

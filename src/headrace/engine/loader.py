@@ -78,7 +78,7 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
             plan.context, {key: own for key, own in arena.places.arrays.items() if isinstance(key, State)}
         )
         _warm_up(runner, kv_cache, progress)
-        drafter = MtpDrafter(runner, model.mtp_head) if model.mtp_head else None
+        drafter = MtpDrafter(runner, model.mtp_head, kv_cache.state_pool) if model.mtp_head else None
         proposer = Proposer(config.model.speculation, plan.footprint.draft_tokens, drafter)
         arena.cache.hits = arena.cache.misses = arena.cache.bytes_moved = 0
         engine = Engine(runner, kv_cache, proposer, tokenizer, threads, ram.left_after(ram_used))

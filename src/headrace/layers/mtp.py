@@ -1,18 +1,20 @@
 """A multi-token prediction (MTP) head: one extra layer that drafts the token after the next.
 
-Its inputs are a token's embedding and the model's last hidden state at the previous token. All its state is
-in KV entries, so it is rewound, copied and saved with them. While drafting it writes entries past the end of
-the sequence, with its own hidden states in place of the model's.
+Its inputs are a token's embedding and the model's last hidden state at the previous token. Its state is
+rewound, copied and saved with the model's. While drafting it writes past the end of the sequence, with its
+own hidden states in place of the model's.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Protocol, cast
 
+import torch
 from torch import Tensor
 
-from headrace.layers.attention.gqa import Attention
-from headrace.layers.attention.kv_cache import KVStore
-from headrace.layers.attention.mla import LatentAttention
+from headrace.layers.attention.kv_cache import KVStore, add_window_state, updating_windows
 from headrace.layers.decoder import DecoderLayer, Layer
+from headrace.layers.hyper_connections import GatedStreams, MhcStreams
 from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import Routing
@@ -22,22 +24,25 @@ from headrace.layers.ops import Batch, Ops
 NormFn = Callable[[Ops, Tensor], Tensor]
 
 
-class MtpHead:
-    """A `Layer` whose input is token embeddings.
+class CachingAttention(Protocol):
+    def write_kv(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        """Fills the KV cache without attending."""
 
-    It shares the model's embeddings and output matrix, even where the file holds a copy for it.
+
+class MtpHead(ABC):
+    """It shares the model's embeddings and output matrix, even where the file holds a copy for it.
+
+    `attn_norm` gives the input of the layer's `attention`, and `norm` that of the output matrix.
     """
 
-    def __init__(self, loader: WeightLoader, layer: DecoderLayer, model_norm: NormFn, output: Linear) -> None:
-        assert isinstance(layer.mixer, Attention | LatentAttention)
-        width = loader.width
-        self._layer, self._attention, self._model_norm, self._output = layer, layer.mixer, model_norm, output
-        self._enorm, self._hnorm = (Norm.load(loader, f"nextn.{name}", width) for name in ("enorm", "hnorm"))
-        self._eh_proj = Linear.load(loader, "nextn.eh_proj", width, 2 * width)
-        self._hidden = KVStore(loader, 1, width, quantized=False)
-        has_norm = loader.has("nextn.shared_head_norm.weight")
-        self._norm = Norm.load(loader, "nextn.shared_head_norm", width) if has_norm else model_norm
-        self.experts = layer.experts
+    def __init__(
+        self, view: WeightLoader, layer: Layer, attention: CachingAttention, attn_norm: NormFn, norm: NormFn
+    ) -> None:
+        self.layer, self._attention, self._attn_norm, self._norm = layer, attention, attn_norm, norm
+        self._width = width = view.width
+        self._enorm = Norm.load(view, "nextn.enorm", width)
+        self._eh_proj = Linear.load(view, "nextn.eh_proj", width, 2 * width)
+        self._rows = KVStore(view, 1, width, quantized=False)  # a token's embedding, until its pass ends
 
     def attach(self, layers: Sequence[Layer]) -> list[Layer]:
         """Wraps the model's first and last layers, so that every forward pass fills the head's KV cache."""
@@ -47,48 +52,110 @@ class MtpHead:
             for index, layer in enumerate(layers)
         ]
 
-    def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        with ops.scratch.scope():
-            joined = ops.scratch.alloc(ops.dtype, len(x), 2 * x.shape[1])
-            self._enorm(ops, x, out=joined[:, : x.shape[1]])
-            self._project_inputs(ops, joined, batch, x)
-        self._layer.mix(ops, x, batch)
-
-    def route(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
-        self._layer.route(ops, x, batch, out)
-
-    def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
-        self._layer.finish(ops, x, batch, expert_out)
-        self._store(ops, self._norm, x, batch)
-
-    def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        return self._output(ops, self._norm(ops, x))
-
     def before_model(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        """Keeps each token's embedding in its KV entry, until its hidden state replaces it."""
-        self._store(ops, self._enorm, x, batch)
+        with ops.scratch.scope():
+            self._rows.write(ops, self._enorm(ops, self._embeddings(x))[:, None], batch)
 
     def after_model(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         """Writes the head's keys and values for these tokens. Nothing needs its output for them."""
-        joined = ops.scratch.alloc(ops.dtype, len(x), 2 * x.shape[1])
-        self._gather(ops, batch, 0, joined[:, : x.shape[1]])
-        self._store(ops, self._model_norm, x, batch)
-        self._project_inputs(ops, joined, batch, inputs := ops.scratch.alloc(x.dtype, *x.shape))
-        self._attention.write_kv(ops, self._layer.attn_norm(ops, inputs), batch)
+        joined = ops.scratch.alloc(ops.dtype, len(x), 2 * self._width)
+        self._gather(ops, batch, 0, joined[:, : self._width])
+        self._attention.write_kv(ops, self._attn_norm(ops, self._project(ops, joined, batch, x)), batch)
 
-    def _project_inputs(self, ops: Ops, joined: Tensor, batch: Batch, out: Tensor) -> None:
-        """Projects `joined`: the embeddings, then room for the previous tokens' hidden states."""
-        hidden = joined[:, out.shape[1] :]
-        self._gather(ops, batch, 1, hidden)
-        self._hnorm(ops, hidden, out=hidden)
-        self._eh_proj.into(ops, joined, out)
+    def inputs(self, ops: Ops, embedded: Tensor, batch: Batch) -> Tensor:
+        """The layer's input for a draft token, from what `Model.embed` wrote."""
+        joined = ops.scratch.alloc(ops.dtype, 1, 2 * self._width)
+        self._enorm(ops, self._embeddings(embedded), out=joined[:, : self._width])
+        return self._project(ops, joined, batch, None)
 
-    def _store(self, ops: Ops, norm: NormFn, x: Tensor, batch: Batch) -> None:
-        with ops.scratch.scope():
-            self._hidden.write(ops, norm(ops, x)[:, None], batch)
+    @abstractmethod
+    def outputs(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        """Keeps the layer's output for the next draft token, and returns the output matrix's input."""
+
+    @abstractmethod
+    def _project(self, ops: Ops, joined: Tensor, batch: Batch, hidden: Tensor | None) -> Tensor:
+        """Projects `joined`: the embeddings, then room for the previous tokens' hidden states.
+
+        It keeps the model's `hidden` states of these tokens, if there are any, for the tokens after them.
+        """
+
+    def _embeddings(self, x: Tensor) -> Tensor:
+        """Every family's hidden state begins with a residual stream."""
+        return x.flatten(1)[:, : self._width]
 
     def _gather(self, ops: Ops, batch: Batch, back: int, out: Tensor) -> None:
-        ops.kernels.gather_kv(out, ops[self._hidden.values], batch.kv_indices, batch.positions, back)
+        ops.kernels.gather_kv(out, ops[self._rows.values], batch.kv_indices, batch.positions, back)
+
+
+class PlainMtpHead(MtpHead):
+    """Reads the hidden state after `model_norm`. That replaces the token's embedding in its KV entry."""
+
+    def __init__(
+        self, view: WeightLoader, layer: Layer, attention: CachingAttention, attn_norm: NormFn, norm: NormFn,
+        model_norm: NormFn,
+    ) -> None:  # fmt: skip
+        super().__init__(view, layer, attention, attn_norm, norm)
+        self._hnorm, self._model_norm = Norm.load(view, "nextn.hnorm", view.width), model_norm
+
+    @staticmethod
+    def of(view: WeightLoader, layer: DecoderLayer, model_norm: NormFn) -> MtpHead:
+        attention, norm = cast(CachingAttention, layer.mixer), shared_head_norm(view, model_norm)
+        return PlainMtpHead(view, layer, attention, layer.attn_norm, norm, model_norm)
+
+    def outputs(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        self._rows.write(ops, (normed := self._norm(ops, x))[:, None], batch)
+        return normed
+
+    def _project(self, ops: Ops, joined: Tensor, batch: Batch, hidden: Tensor | None) -> Tensor:
+        if hidden is not None:
+            with ops.scratch.scope():
+                self._rows.write(ops, self._model_norm(ops, hidden)[:, None], batch)
+        self._gather(ops, batch, 1, previous := joined[:, self._width :])
+        self._hnorm(ops, previous, out=previous)
+        return self._eh_proj(ops, joined)
+
+
+class StreamsMtpHead(MtpHead):
+    """Projects each residual stream by itself. They are too large to keep for more than the last tokens."""
+
+    def __init__(
+        self, view: WeightLoader, layer: Layer, attention: CachingAttention, attn_norm: NormFn, norm: NormFn,
+        streams: GatedStreams | MhcStreams, hnorm: Norm,
+    ) -> None:  # fmt: skip
+        super().__init__(view, layer, attention, attn_norm, norm)
+        self._streams, self._hnorm = streams, hnorm
+        self._window = add_window_state(view, 1, streams.count, streams.width)
+
+    def outputs(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        ops.kernels.store_sliding_window(self._normed(ops, x), ops[self._window], batch.segments)
+        return self._norm(ops, x)
+
+    def _project(self, ops: Ops, joined: Tensor, batch: Batch, hidden: Tensor | None) -> Tensor:
+        streams, window, tokens = self._streams, ops[self._window], len(joined)
+        previous = ops.scratch.alloc(ops.dtype, tokens, streams.count, streams.width)
+        if hidden is None:  # a draft token is alone in its slice, so only the window is read
+            ops.kernels.previous_rows(previous, window, batch.slices, previous)
+        else:
+            with ops.scratch.scope():
+                normed = self._normed(ops, hidden)
+                with updating_windows(ops, [normed], [window], batch):
+                    ops.kernels.previous_rows(normed, window, batch.slices, previous)
+        out = ops.scratch.alloc(torch.float32, tokens, *streams.shape)
+        for stream in range(streams.count):
+            ops.kernels.copy(previous[:, stream], joined[:, self._width :])
+            self._eh_proj.into(ops, joined, streams.residual(out)[:, stream])
+        return out
+
+    def _normed(self, ops: Ops, x: Tensor) -> Tensor:
+        return self._hnorm(
+            ops, ops.cast(self._streams.residual(x), torch.float32)
+        )  # copied, for even strides
+
+
+def shared_head_norm(view: WeightLoader, output_norm: NormFn) -> NormFn:
+    """The head's last RMSNorm, which is the model's if it has none."""
+    has_own = view.has("nextn.shared_head_norm.weight")
+    return Norm.load(view, "nextn.shared_head_norm", view.width) if has_own else output_norm
 
 
 class _HookedLayer:

@@ -1,6 +1,7 @@
 """DeepSeek-V4: compressed attention and mHC hyper-connections. Its first layers route by token id."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -15,6 +16,7 @@ from headrace.layers.attention.sparse import LightningIndexer, max_selected
 from headrace.layers.decoder import Layer, Mixer
 from headrace.layers.hyper_connections import ATTN, FFN, MhcCoefficients, MhcConnection, MhcStreams
 from headrace.layers.loader import WeightLoader
+from headrace.layers.mtp import MtpHead, NormFn, StreamsMtpHead, shared_head_norm
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
@@ -36,12 +38,22 @@ def deepseek4(loader: WeightLoader) -> Model:
         hashed = view.index < view.count("hash_layer_count", 0)
         return MhcLayer(view, streams, attention, gating, hash_rows=vocabulary_size if hashed else 0)
 
-    def head_weights(ops: Ops, x: Tensor) -> Tensor:
-        return coefficients(ops, x, ops.scratch.alloc(x.dtype, len(x), streams.count))
+    def output_weights(view: WeightLoader) -> NormFn:
+        coefficients = MhcCoefficients(view, streams, "output_hc", pre_only=True)
+        return lambda ops, x: coefficients(ops, x, ops.scratch.alloc(x.dtype, len(x), streams.count))
 
-    layers = [layer(view) for view in main_layers(loader)]
-    coefficients = MhcCoefficients(loader, streams, "output_hc", pre_only=True)
-    return MhcModel(loader, streams, layers, head_weights)
+    def mtp_head(view: WeightLoader) -> MtpHead:
+        """In a file of its own, the head has `output_hc` weights of its own too."""
+        attention = CompressedAttention(view, window_rope, None, q_head_norm=True)
+        block, root = MhcLayer(view, streams, attention, gating), copy.copy(loader)
+        root.file = view.file
+        norm = reading(streams, output_weights(root), shared_head_norm(view, model.output_norm))
+        hnorm = Norm.load(view, "nextn.hnorm", streams.width)
+        return StreamsMtpHead(view, block, attention, block.attn_hc.read, norm, streams, hnorm)
+
+    model = MhcModel(loader, streams, [layer(view) for view in main_layers(loader)], output_weights(loader))
+    model.add_mtp_head(mtp_head)
+    return model
 
 
 class MhcLayer:
@@ -86,11 +98,10 @@ class MhcModel(Model):
     """Starts every stream as the embedding. The output head reads their sum, weighted by `pre`."""
 
     def __init__(
-        self, loader: WeightLoader, streams: MhcStreams, layers: Sequence[Layer],
-        pre: Callable[[Ops, Tensor], Tensor],
-    ) -> None:  # fmt: skip
-        norm = Norm.load(loader, "output_norm", streams.width)
-        super().__init__(loader, layers, norm=lambda ops, x: norm(ops, streams.read(ops, x, pre(ops, x))))
+        self, loader: WeightLoader, streams: MhcStreams, layers: Sequence[Layer], pre: NormFn
+    ) -> None:
+        self.output_norm = Norm.load(loader, "output_norm", streams.width)
+        super().__init__(loader, layers, norm=reading(streams, pre, self.output_norm))
         self.streams, self.hidden_shape = streams, streams.shape
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
@@ -121,6 +132,11 @@ class LayerHistory:
         selected = ops.scratch.alloc(torch.int32, len(x), self.length)
         self.indexer(ops, x, q_latent, keys, batch, selected)
         return entries, selected
+
+
+def reading(streams: MhcStreams, pre: NormFn, norm: NormFn) -> NormFn:
+    """Sums the streams, weighted by `pre`, before `norm`."""
+    return lambda ops, x: norm(ops, streams.read(ops, x, pre(ops, x)))
 
 
 def load_ropes(loader: WeightLoader) -> tuple[Rope, Rope]:

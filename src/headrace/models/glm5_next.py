@@ -1,12 +1,18 @@
 """GLM-5.3-Flash: Kimi delta attention, sparse MLA, and mHC hyper-connections."""
 
+from dataclasses import replace
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from headrace.layers.attention.sparse import SparseLatentAttention, max_selected
-from headrace.layers.decoder import Mixer
+from headrace.layers.decoder import DecoderLayer, Mixer
 from headrace.layers.hyper_connections import MhcStreams
 from headrace.layers.loader import WeightLoader
-from headrace.layers.moe import SIGMOID, load_gating
+from headrace.layers.moe import SIGMOID, Experts, SharedExpert, load_gating, load_swiglu
+from headrace.layers.mtp import MtpHead, PlainMtpHead, shared_head_norm
+from headrace.layers.ops import Batch, Ops, align_words
 from headrace.layers.ssm.delta_net import KimiDeltaAttention
 from headrace.layers.weights import Vector
 from headrace.models.deepseek4 import MhcLayer, MhcModel
@@ -27,6 +33,31 @@ def glm5_next(loader: WeightLoader) -> Model:
         has_indexer = view.flag("attention.indexer.types", True)
         return SparseLatentAttention(view, None, 1.0, block, has_indexer=has_indexer)
 
+    def mtp_head(view: WeightLoader) -> MtpHead:
+        """Its layer has a plain residual."""
+        attention = HeadAttention(view, None, 1.0, block, has_indexer=True)
+        experts = Experts.routed(view, activation=load_swiglu(view, routed=True))
+        hidden = view.count("expert_shared_count") * experts.hidden
+        shared = SharedExpert(view, hidden, load_swiglu(view, routed=False))
+        layer = DecoderLayer(view, attention, experts, gating=gating, shared=shared)
+        norm = shared_head_norm(view, model.output_norm)
+        return PlainMtpHead(view, layer, attention, layer.attn_norm, norm, model.norm)
+
     layers = [MhcLayer(view, streams, mixer(view), gating) for view in loader.layers()]
     mean = loader.add_vector(Vector(streams.count, lambda: np.full(streams.count, 1 / streams.count)))
-    return MhcModel(loader, streams, layers, lambda ops, x: ops[mean].expand(len(x), -1))
+    model = MhcModel(loader, streams, layers, lambda ops, x: ops[mean].expand(len(x), -1))
+    model.add_mtp_head(mtp_head)
+    return model
+
+
+class HeadAttention(SparseLatentAttention):
+    """The MTP head's, whose selection is passed to no other layer."""
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        selected = ops.scratch.alloc(torch.int32, len(x), align_words(self.length))
+        return super().__call__(ops, x, replace(batch, aux=selected))
+
+    def write_kv(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        super().write_kv(ops, x, batch)
+        if batch.aux is None:  # it is not about to attend, which would write the indexer's keys too
+            self.indexer_keys(ops, x, batch)

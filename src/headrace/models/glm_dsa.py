@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import Matrix
+from headrace.layers.attention.mla import LatentAttention
 from headrace.layers.attention.sparse import SparseLatentAttention, max_selected
-from headrace.layers.decoder import Layer
+from headrace.layers.decoder import DecoderLayer, Layer
 from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import SIGMOID, Routing, load_gating
 from headrace.layers.norm import Norm
@@ -31,9 +32,13 @@ class GlmDsa(Model):
             attention = SparseLatentAttention(view, rope, softmax_gain, 1, has_indexer=has_indexer)
             return GlmDsaLayer(deepseek_layer(view, attention, gating))
 
+        def mtp_layer(view: WeightLoader) -> DecoderLayer:
+            """As in llama.cpp, it attends to every token, and its indexer goes unused."""
+            return deepseek_layer(view, LatentAttention(view, rope, softmax_gain), gating)
+
         norm = Norm.load(loader, "output_norm", width)
         layers = [layer(view) for view in loader.layers()]
-        super().__init__(loader, layers, norm=lambda ops, x: norm(ops, x[:, :width]))
+        super().__init__(loader, layers, norm=lambda ops, x: norm(ops, x[:, :width]), mtp_layer=mtp_layer)
         self.hidden_shape = (width + align_words(max_selected(loader)),)
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:

@@ -8,7 +8,7 @@ from headrace.kernels.operands import Matrix
 from headrace.layers.decoder import DecoderLayer, Layer
 from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
-from headrace.layers.mtp import MtpHead, NormFn
+from headrace.layers.mtp import MtpHead, NormFn, PlainMtpHead
 from headrace.layers.ngram_embedding import NgramTable
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Ops
@@ -38,16 +38,23 @@ class Model:
         self.trained_context = loader.count("context_length")
         self.embeddings = [Weight(table, self.vocabulary_size)]  # they stay on the host
         self.ngrams: NgramTable | None = None
-        self._norm = norm or Norm.load(loader, "output_norm", width)
-        self._head = Linear.load(loader, head, self.vocabulary_size, width)
+        self.norm = norm or Norm.load(loader, "output_norm", width)
+        self.output = Linear.load(loader, head, self.vocabulary_size, width)
         self._embedding_scale, self._logit_scale, self._logit_cap = embedding_scale, logit_scale, logit_cap
-        self.mtp_head = None
-        if mtp_layer and (file := loader.mtp_file) and (view := loader.mtp_layer(file)):
-            self.mtp_head = MtpHead(view, mtp_layer(view), self._norm, self._head)
-            self.layers = self.mtp_head.attach(layers)
-        # Of each layer, and then of the head, which is cached like one more.
-        self.experts = [layer.experts for layer in (*layers, self.mtp_head) if layer]
+        self.experts = [layer.experts for layer in layers]  # and then the MTP head's, cached like a layer's
         self.expert_width = max(experts.width for experts in self.experts)  # of the widest expert output
+        self.mtp_head: MtpHead | None = None
+        if mtp_layer:
+            self.add_mtp_head(lambda view: PlainMtpHead.of(view, mtp_layer(view), self.norm))
+
+    def add_mtp_head(self, build: Callable[[WeightLoader], MtpHead]) -> None:
+        """Builds the head from a view of its layer, if one is wanted. Its states follow the model's."""
+        if (file := self.loader.mtp_file) and (view := self.loader.mtp_layer(file)):
+            if view.width != self.loader.width:
+                view.refuse(f"its draft head is for a hidden size of {view.width}, not {self.loader.width}")
+            self.mtp_head = head = build(view)
+            self.layers, self.experts = head.attach(self.layers), [*self.experts, head.layer.experts]
+            self.expert_width = max(self.expert_width, head.layer.experts.width)
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
         """Writes the first hidden states. `rows` has the tokens' rows of `embeddings`, then of `ngrams`."""
@@ -56,7 +63,7 @@ class Model:
             ops.kernels.scale(out, self._embedding_scale)
 
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        logits = self._head(ops, self._norm(ops, x))
+        logits = self.output(ops, self.norm(ops, x))
         if self._logit_scale != 1:
             ops.kernels.scale(logits, self._logit_scale)
         if self._logit_cap:

@@ -1,5 +1,6 @@
 """Nemotron-H, dense and MoE: each stored layer is just one of Mamba-2, attention or an FFN."""
 
+import numpy as np
 from torch import Tensor
 
 from headrace.layers.attention.gqa import Attention
@@ -7,9 +8,11 @@ from headrace.layers.decoder import Mixer
 from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import SIGMOID, Experts, Router, Routing, SharedExpert, load_gating
+from headrace.layers.mtp import MtpHead, NormFn, PlainMtpHead
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.ssm.mamba import Mamba2
+from headrace.layers.weights import Vector
 from headrace.models.model import Model
 
 
@@ -30,7 +33,26 @@ def nemotron_h(loader: WeightLoader) -> Model:
     if not layers:
         loader.refuse("a model with no feed-forward layer is not implemented")
     layers[-1].after = mixers
-    return Model(loader, layers)
+    model = Model(loader, layers)
+    model.add_mtp_head(lambda view: _mtp_head(view, scale, model.norm))
+    return model
+
+
+def _mtp_head(view: WeightLoader, scale: float, model_norm: NormFn) -> MtpHead:
+    """One stored layer has both its attention and its experts. It ends in a LayerNorm without a bias."""
+    width, attention = view.width, Attention(view, None, scale=scale)
+    attn_norm, ffn_norm = (Norm.load(view, name, width) for name in ("attn_norm", "post_attention_norm"))
+    weight = view.vector("nextn.shared_head_norm.weight", width)
+    epsilon = view.real("attention.layer_norm_epsilon")
+    zeros = view.add_vector(Vector(width, lambda: np.zeros(width, np.float32)))
+
+    def norm(ops: Ops, x: Tensor) -> Tensor:
+        out = ops.scratch.alloc(ops.dtype, *x.shape)
+        ops.kernels.layer_norm(x, ops[weight], ops[zeros], epsilon, out)
+        return out
+
+    layer = NemotronLayer(view, [(attn_norm, attention)], ffn_norm)
+    return PlainMtpHead(view, layer, attention, attn_norm, norm, model_norm)
 
 
 class NemotronLayer:

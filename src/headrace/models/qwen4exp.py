@@ -12,7 +12,9 @@ from headrace.layers.decoder import Mixer
 from headrace.layers.hyper_connections import GatedConnection, GatedReader, GatedStreams
 from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import Experts, Router, Routing, SharedExpert
+from headrace.layers.mtp import MtpHead, StreamsMtpHead
 from headrace.layers.ngram_embedding import NgramMemory, NgramTable
+from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.rope import Rope
 from headrace.layers.ssm.delta_net import GatedDeltaNet
@@ -26,13 +28,30 @@ class Qwen4(Model):
         ngrams = NgramTable(loader) if loader.has_key("ple.layers") else None
         ngram_layer = loader.integers("ple.layers", 1)[0] if ngrams else None
         self._streams = streams = GatedStreams(loader, ngrams.layout.width if ngrams else 0)
-        views = loader.layers()
-        layers = [Qwen4Layer(v, rope, streams, ngrams if v.index == ngram_layer else None) for v in views]
+
+        def attention(view: WeightLoader) -> SparseAttention:
+            return SparseAttention(
+                view, rope, qk_norm=True, gated=True, scale=view.real("attention.scale", 0.0)
+            )
+
+        def layer(view: WeightLoader) -> Qwen4Layer:
+            recurrent = is_recurrent(view)
+            mixer = GatedDeltaNet(view, grouped=False, sigmoid_gate=True) if recurrent else attention(view)
+            return Qwen4Layer(view, streams, mixer, ngrams if view.index == ngram_layer else None)
+
+        def mtp_head(view: WeightLoader) -> MtpHead:
+            block = Qwen4Layer(view, streams, mixer := attention(view), None)
+            norm = GatedReader(view, streams, "nextn.hc_head")
+            hnorm = Norm.load(view, "nextn.hnorm", streams.count * streams.width)
+            return StreamsMtpHead(view, block, mixer, block.attn_hc.reader, norm, streams, hnorm)
+
+        layers = [layer(view) for view in loader.layers()]
         if ngrams and not any(layer.memory for layer in layers):
             loader.refuse(f"its n-grams are for layer {ngram_layer}, which it does not have")
         super().__init__(loader, layers, norm=GatedReader(loader, streams, "output_hc"))
         self.hidden_shape, self.ngrams = streams.shape, ngrams
         self._ngram_scale = loader.optional_vector("per_layer_token_embd.scale", 1)
+        self.add_mtp_head(mtp_head)
 
     def embed(self, ops: Ops, rows: Sequence[Matrix], out: Tensor) -> None:
         x, *ngrams = (ops.scratch.alloc(torch.float32, len(out), table.layout.width) for table in rows)
@@ -47,14 +66,9 @@ class Qwen4(Model):
 
 class Qwen4Layer:
     def __init__(
-        self, view: WeightLoader, rope: Rope, streams: GatedStreams, ngrams: NgramTable | None
+        self, view: WeightLoader, streams: GatedStreams, mixer: Mixer, ngrams: NgramTable | None
     ) -> None:
-        self.mixer: Mixer
-        if is_recurrent(view):
-            self.mixer = GatedDeltaNet(view, grouped=False, sigmoid_gate=True)
-        else:
-            scale = view.real("attention.scale", 0.0)
-            self.mixer = SparseAttention(view, rope, qk_norm=True, gated=True, scale=scale)
+        self.mixer = mixer
         self.memory = NgramMemory(view, streams, ngrams) if ngrams else None
         self.attn_hc = GatedConnection(view, streams, "hc_attn")
         self.ffn_hc = GatedConnection(view, streams, "hc_ffn")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headrace.kernels.operands import Matrix, SequenceSlice, SliceTable
 from headrace.kv_cache.manager import Sequence
+from headrace.kv_cache.recurrent_state import RecurrentStatePool
 from headrace.layers.moe import Routing
 from headrace.layers.mtp import MtpHead
 from headrace.layers.ops import Batch, Ops
@@ -27,7 +28,8 @@ from headrace.runner.moe import run_experts
 class MtpDrafter:
     """It works between passes, and gets its workspace and its experts as a decode step does."""
 
-    def __init__(self, runner: ModelRunner, head: MtpHead) -> None:
+    def __init__(self, runner: ModelRunner, head: MtpHead, states: RecurrentStatePool) -> None:
+        self._states = states
         self._runner, self._head, self._step = runner, head, [BatchEntry(Sequence(), [0])]
         self._table, device = runner.model.embeddings[0], runner.backend.device
         # The token's id, position and KV index, its slice, and its embedding: all that changes between calls.
@@ -49,9 +51,10 @@ class MtpDrafter:
         runner, plan = self._runner, self._plan()
         runner.backend.activate()
         runner.streamer.check_files(idle=True)
-        with runner.resources(plan) as (workspace, weights):
+        state = sequence.recurrent_states[len(sequence.tokens)]
+        with self._states.on_device([state]), runner.resources(plan) as (workspace, weights):
             for position in count(len(sequence.tokens)):
-                self._send(token, position, sequence.kv_start)
+                self._send(token, position, sequence.kv_start, state.state_index or 0)
                 if self._graph and plan.graph is GraphMode.FULL:
                     self._graph.replay()
                 else:
@@ -59,10 +62,11 @@ class MtpDrafter:
                 best, probability = self._best.tolist()
                 yield (token := int(best)), probability
 
-    def _send(self, token: int, position: int, kv_start: int) -> None:
+    def _send(self, token: int, position: int, kv_start: int, state_index: int) -> None:
         place, own_slice, embedding = self._on_host
         place.view(np.int64)[:3] = token, position, kv_start + position
-        own_slice.view(np.int32)[: len(SequenceSlice._fields)] = SequenceSlice(0, 1, kv_start, position, 0, 0)
+        fields = SequenceSlice(0, 1, kv_start, position, state_index, state_index)
+        own_slice.view(np.int32)[: len(fields)] = fields
         self._runner.streamer.transfers.drives.rows(self._table.tensor, np.array([token]), embedding[None])
         self._received.copy_(self._sent, non_blocking=True)
 
@@ -75,16 +79,17 @@ class MtpDrafter:
         place, own_slice, embedding = self._on_device
         table = SliceTable(own_slice.view(torch.int32)[None, : len(SequenceSlice._fields)], 1)
         ids, positions, indices = place.view(torch.int64)[:3, None]
-        batch, x = Batch(ids, positions, indices, table, table), alloc(torch.float32, 1, *model.hidden_shape)
-        routing, out = Routing.empty(ops, 1, head.experts), alloc(torch.float32, 1, head.experts.width)
-        layer, spec = len(model.layers), self._runner.memory_plan.footprint.moe_specs[-1]
-        weights.prefetch([layer])
-        model.embed(ops, [Matrix(self._table.layout._replace(rows=1), embedding)], x)
-        head.mix(ops, x, batch)
-        head.route(ops, x, batch, routing)
-        run_experts(ops, plan.workspace, weights, layer, spec, head.experts, routing, out)
-        head.finish(ops, x, batch, out)
-        return head.logits(ops, x)[0]
+        batch = Batch(ids, positions, indices, table, table)
+        embedded = alloc(torch.float32, 1, *model.hidden_shape)
+        layer, index, spec = head.layer, len(model.layers), self._runner.memory_plan.footprint.moe_specs[-1]
+        routing, out = Routing.empty(ops, 1, layer.experts), alloc(torch.float32, 1, layer.experts.width)
+        weights.prefetch([index])
+        model.embed(ops, [Matrix(self._table.layout._replace(rows=1), embedding)], embedded)
+        layer.mix(ops, x := head.inputs(ops, embedded, batch), batch)
+        layer.route(ops, x, batch, routing)
+        run_experts(ops, plan.workspace, weights, index, spec, layer.experts, routing, out)
+        layer.finish(ops, x, batch, out)
+        return model.output(ops, head.outputs(ops, x, batch))[0]
 
     def _launch(self, plan: ExecutionPlan, workspace: Workspace, weights: WeightSource) -> None:
         ops = Ops(self._runner.backend, self._runner.arena.places, workspace.scratch, None)

@@ -62,6 +62,14 @@ def store_sliding_window(rig: Rig) -> Result:
     return cache, None
 
 
+def previous_rows(rig: Rig) -> Result:
+    """A new sequence, one whose cache has just wrapped around, one token, and padding."""
+    slices = (0, 5, 0, 0, 0, 1), (5, 3, 0, 18, 2, 0), (8, 1, 0, 7, 1, 1)
+    x, out = rig.normal(torch.float16, 2, 11, 3, 400)
+    rig.kernels.previous_rows(x, rig.normal(torch.float16, 3, 9, 3, 400), rig.slices(*slices), out)
+    return out, None
+
+
 def store_kv(rig: Rig, quantized: bool) -> Result:
     x, kv = rig.normal(torch.float16, 4, 9, 160), filled_kv(rig, np.arange(710), 9, 160, quantized)
     x[1, 2] = 0

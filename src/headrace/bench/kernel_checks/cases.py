@@ -98,6 +98,7 @@ CASES = [
     *(_case(sparse.attend_sparse, size=256, group=12, tokens=tokens) for tokens in (1, 7)),
     _case(sparse.attend_sparse, size=96, group=20, tokens=2, quantized=True),
     _case(attention.gather_kv),
+    _case(attention.previous_rows),
     _case(sparse.attend_sparse, size=576, group=40, tokens=7, latent=512),
     _case(sparse.attend_sparse, size=576, group=5, tokens=1, latent=512, quantized=True),
     *(_case(ssm.causal_conv, tokens=tokens) for tokens in (2, 70)),

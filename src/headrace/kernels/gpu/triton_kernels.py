@@ -51,6 +51,7 @@ class TritonKernels(GpuContext, Kernels):
     store_kv = staticmethod(kv_store.store_kv)
     gather_kv = staticmethod(kv_store.gather_kv)
     store_sliding_window = staticmethod(kv_store.store_sliding_window)
+    previous_rows = staticmethod(kv_store.previous_rows)
     compress = staticmethod(kv_store.compress)
 
     causal_conv = staticmethod(conv.causal_conv)

@@ -78,6 +78,13 @@ class AttentionKernels:
             indices = torch.arange(seq.past, seq.past + seq.tokens)[-length:] % length
             cache[seq.target, indices] = x[rows_of(seq)][-length:].to(cache.dtype)
 
+    def previous_rows(self, x: Tensor, cache: Tensor, slices: SliceTable, out: Tensor) -> None:
+        """Each token's predecessor, from x or from a sliding-window cache. Zeros at a sequence's start."""
+        for seq in slices_of(slices):
+            rows, first = out[rows_of(seq)], cache[seq.source, (seq.past - 1) % cache.shape[1]]
+            rows[1:] = x[rows_of(seq)][:-1].to(cache.dtype)
+            rows[:1] = first if seq.past else 0
+
 
 def slices_of(slices: SliceTable) -> list[SequenceSlice]:
     return list(map(SequenceSlice._make, slices.table.tolist()))

@@ -124,6 +124,12 @@ class CompressedAttention:
             self.output_down.into(ops, *(y.view(len(x), self.groups, -1) for y in (out, grouped)))
         return self.output_up(ops, grouped)
 
+    def write_kv(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        """Fills the sliding window without attending. The layer must have no history."""
+        kv = self.kv_norm(ops, self.kv(ops, x))[:, None]
+        self.rope(ops, kv, batch)
+        ops.kernels.store_sliding_window(kv, ops[self.window], batch.segments)
+
     def _attend(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         q_latent, kv = project(ops, x, [self.q_down, self.kv], torch.float32)
         q_latent, kv = self.q_norm(ops, q_latent), self.kv_norm(ops, kv)

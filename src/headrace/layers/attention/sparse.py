@@ -78,22 +78,25 @@ class BlockIndexer(TopKSelector):
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         """Returns int32 [tokens, length]: the KV entries that each token attends to."""
-        tokens, alloc = len(x), ops.scratch.alloc
-        selected = alloc(torch.int32, tokens, self.length)
-        token_keys, block_keys = ops[self.cache.values][:, 0].split(self.size, 1)
+        selected = ops.scratch.alloc(torch.int32, len(x), self.length)
         with ops.scratch.scope():
-            entries, starts = alloc(ops.dtype, tokens, 1, 2 * self.size), alloc(torch.int64, tokens)
-            own, pooled = entries[:, 0].split(self.size, 1)
-            self.key.into(ops, x, own)
-            self.cache.write(ops, entries, batch)
-            ops.kernels.pool_keys(token_keys, None, self.block, batch.slices, pooled, starts)
-            self.rope(ops, self.k_norm(ops, pooled, out=pooled)[:, None], replace(batch, positions=starts))
-            self.cache.write(ops, entries, batch)
-
-            q = self.query(ops, x, ops.dtype).view(tokens, -1, self.size)
+            keys = self.write_keys(ops, x, batch)
+            q = self.query(ops, x, ops.dtype).view(len(x), -1, self.size)
             self.rope(ops, self.q_norm(ops, q, out=q), batch)
-            self.select(ops, q, None, CompressedKV(block_keys[self.block - 1 :], self.block), batch, selected)
+            self.select(ops, q, None, keys, batch, selected)
         return selected
+
+    def write_keys(self, ops: Ops, x: Tensor, batch: Batch) -> CompressedKV:
+        tokens, alloc = len(x), ops.scratch.alloc
+        token_keys, block_keys = ops[self.cache.values][:, 0].split(self.size, 1)
+        entries, starts = alloc(ops.dtype, tokens, 1, 2 * self.size), alloc(torch.int64, tokens)
+        own, pooled = entries[:, 0].split(self.size, 1)
+        self.key.into(ops, x, own)
+        self.cache.write(ops, entries, batch)
+        ops.kernels.pool_keys(token_keys, None, self.block, batch.slices, pooled, starts)
+        self.rope(ops, self.k_norm(ops, pooled, out=pooled)[:, None], replace(batch, positions=starts))
+        self.cache.write(ops, entries, batch)
+        return CompressedKV(block_keys[self.block - 1 :], self.block)
 
 
 class SparseAttention(Attention):
@@ -104,6 +107,10 @@ class SparseAttention(Attention):
     def __init__(self, loader: WeightLoader, rope: Rope, **options: Any) -> None:
         super().__init__(loader, rope, **options)
         self.indexer = BlockIndexer(loader, rope)
+
+    def write_kv(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        super().write_kv(ops, x, batch)
+        self.indexer.write_keys(ops, x, batch)
 
     def attend(self, ops: Ops, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         cache, selected = self.cache, self.indexer(ops, x, batch)

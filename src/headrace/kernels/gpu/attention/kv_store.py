@@ -34,6 +34,13 @@ def store_sliding_window(x: Tensor, cache: Tensor, slices: SliceTable) -> None:
     )
 
 
+def previous_rows(x: Tensor, cache: Tensor, slices: SliceTable, out: Tensor) -> None:
+    _, length, heads, size = cache.shape
+    previous_rows_kernel[slices.longest, len(slices.table), cdiv(heads * size, 1024)](
+        x, cache, slices.table, out, length, heads * size, 1024
+    )
+
+
 def compress(
     x: Tensor,
     pooling: tuple[Tensor, Tensor] | None,
@@ -101,6 +108,22 @@ def store_window_kernel(
         values = tl.where(new, values, tl.load(cache + source * LENGTH * WIDTH, moved))
         tl.store(cache + target * LENGTH * WIDTH, values, new | moved)
         tl.debug_barrier()
+
+
+@kernel(unaligned=["slices"])
+def previous_rows_kernel(
+    x: tensor, cache: tensor, slices: tensor, out: tensor,
+    LENGTH: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """Grid: a slice's tokens, slices, blocks of columns."""
+    pdl_wait()
+    row, count, _, past, source, _ = load_slice(slices, tl.program_id(1))
+    token, column = tl.program_id(0), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (column < WIDTH) & (token < count)
+    cache += (source * LENGTH + (past + LENGTH - 1) % LENGTH) * WIDTH
+    cached = tl.load(cache + column, inside & (token == 0) & (past > 0), 0.0)
+    earlier = tl.load(x + (row + token - 1) * WIDTH + column, inside & (token > 0), 0.0)
+    tl.store(out + (row + token) * WIDTH + column, tl.where(token > 0, earlier, cached), inside)
 
 
 @triton.jit
