@@ -1,12 +1,16 @@
 """The MTP heads that conda-forge's llama.cpp is too old for."""
 
+import shutil
+
 import pytest
+import torch
 from support.drafting import foretell, head_logits
 from support.fake_gpu import FakeGpu
 from support.golden import golden
 from support.logits import error, tolerance
 from support.mtp_reference import DONORS, Reference, write_head
 from support.placement import load_with
+from support.serving import Client, serving
 
 import headrace
 from headrace.config import SpeculativeConfig
@@ -63,3 +67,21 @@ def test_it_runs_in_a_graph_after_a_padded_prompt(name, tmp_path, monkeypatch):
 
     right = logits("cpu")
     assert error(logits(FakeGpu(monkeypatch).backend), right) < tolerance("cpu")
+
+
+@pytest.mark.parametrize("name", ["deepseek4", "glm-dsa"])
+def test_a_conversation_that_was_stored_without_the_head_is_resumed_with_it(name, tmp_path):
+    model, prompt = shutil.copy(golden(name).path, tmp_path / "model.gguf"), golden(name).prompt
+    with serving(model, context=128, folder=tmp_path / "cache") as server:
+        Client(server, prompt[:40], max_tokens=1).wait()
+    write_head(name, tmp_path / "mtp-model.gguf")
+
+    def resumed(scheduler):
+        for state, array in server.engine.runner.arena.places.arrays.items():
+            if getattr(state, "of_mtp_head", False):
+                array.fill_(torch.nan)
+        sequence, _ = scheduler.cache.match_prefix(prompt[:41], True, [])
+        return len(sequence.tokens), bool(head_logits(server.engine, sequence, [7, 8]).isfinite().all())
+
+    with serving(model, context=128, folder=tmp_path / "cache") as server:
+        assert server.schedule(resumed).result() == (40, True)

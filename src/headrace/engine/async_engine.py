@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -221,7 +221,6 @@ def _open_cache(engine: "Engine", limits: CacheLimits) -> "PrefixCache":
 
     states, disk = engine.kv_cache.states, None
     if limits.folder:
-        disk = DiskCache(
-            limits.folder, limits.disk, model_fingerprint(engine.file, states, engine.experts_used), states
-        )
+        fingerprint = partial(model_fingerprint, engine.file, experts_used=engine.experts_used)
+        disk = DiskCache(limits.folder, limits.disk, fingerprint, states)
     return PrefixCache(engine.kv_cache, engine.slots, limits.ram_within(engine.spare_ram), disk)

@@ -37,6 +37,7 @@ SAMPLE_BYTES = 4096  # of each tensor, that are hashed
 MEMBER_OVERHEAD = 512  # bytes; a generous bound on what the archive adds to an array
 
 _FILE_PATTERN = f"{'[0-9a-f]' * 16}-*{SUFFIX}"
+_Fingerprint = Callable[[Sequence[State]], str]
 _Members = Mapping[str, np.ndarray]
 _Parsed = TypeVar("_Parsed")
 
@@ -58,17 +59,23 @@ def model_fingerprint(file: GgufFile, states: Sequence[State], experts_used: int
 class DiskCache:
     """A folder of conversations, in LRU order by mtime. Several models may share it and its byte `limit`.
 
+    A file written without an MTP head can be read with one.
     A file is deleted only to keep the limit or when a later turn replaces it, never for being unreadable.
     """
 
-    def __init__(self, folder: Path, limit: float, fingerprint: str, states: Sequence[State]) -> None:
-        self._folder, self._limit, self._fingerprint, self._states = folder, limit, fingerprint, states
-        self._stamp = f"{FORMAT} {fingerprint}"
+    def __init__(
+        self, folder: Path, limit: float, fingerprint: _Fingerprint, states: Sequence[State]
+    ) -> None:
+        self._folder, self._limit, self._states = folder, limit, states
+        self._fingerprint = fingerprint(states)
+        self._layouts = {self._fingerprint: states}  # of the files that can be read, by their fingerprint
+        if (own := [state for state in states if not state.of_mtp_head]) != states:
+            self._layouts[fingerprint(own)] = own
         self._writer = ThreadPoolExecutor(1, "disk-cache")
         self._writing: Future[None] | None = None
         self.files: dict[CacheEntry, Path] = {}
         self._make_room(0, float("inf"))
-        self._unindexed = list(folder.glob(f"{fingerprint}-*{SUFFIX}"))
+        self._unindexed = [path for name in self._layouts for path in folder.glob(f"{name}-*{SUFFIX}")]
         self._unreadable: set[Path] = set()  # for a reason that may pass, such as too many open files
         self.index()
 
@@ -84,7 +91,7 @@ class DiskCache:
         self.wait()
         if not (path := self.files.get(entry)):
             return None
-        if state := self._load(path, partial(self._parse_state, entry)):
+        if state := self._load(path, partial(_parse_state, entry, self._layouts[_fingerprint_of(path)])):
             with suppress(OSError):
                 os.utime(path)
         elif path not in self._unreadable:
@@ -122,7 +129,7 @@ class DiskCache:
 
     def _members(self, entry: CacheEntry, state: HostState) -> dict[str, Any]:
         members = {
-            "stamp": np.array(self._stamp),
+            "stamp": np.array(f"{FORMAT} {self._fingerprint}"),
             "tokens": entry.tokens,
             "reaches": np.array(list(entry.min_lengths.items())),
             "settled": np.array(entry.stable_length),
@@ -153,7 +160,7 @@ class DiskCache:
         self._unreadable.discard(path)
         try:
             with path.open("rb") as file, np.load(file) as members:
-                if members["stamp"] != self._stamp:
+                if members["stamp"] != f"{FORMAT} {_fingerprint_of(path)}":
                     raise ValueError("it is of another format or model")
                 return parse(members)
         except FileNotFoundError:
@@ -166,21 +173,26 @@ class DiskCache:
             _log.warning("Ignoring %s: %s", path, error)
         return None
 
-    def _parse_state(self, entry: CacheEntry, members: _Members) -> HostState:
-        def arrays(name: str, per: str, *count: int) -> dict[State, Tensor]:
-            return {
-                spec: torch.from_numpy(members[f"{name}.{number}"]).view(spec.dtype).view(*count, *spec.shape)
-                for number, spec in enumerate(self._states)
-                if spec.per == per
-            }
 
-        if not np.array_equal(members["tokens"], entry.tokens):
-            raise ValueError("it was replaced by another conversation's")
-        states = {
-            position: RecurrentState(min_length, host_arrays=arrays(f"carry{position}", "sequence"))
-            for position, min_length in entry.min_lengths.items()
+def _fingerprint_of(path: Path) -> str:
+    return path.name.partition("-")[0]
+
+
+def _parse_state(entry: CacheEntry, layout: Sequence[State], members: _Members) -> HostState:
+    def arrays(name: str, per: str, *count: int) -> dict[State, Tensor]:
+        return {
+            spec: torch.from_numpy(members[f"{name}.{number}"]).view(spec.dtype).view(*count, *spec.shape)
+            for number, spec in enumerate(layout)
+            if spec.per == per
         }
-        return HostState(entry.tokens.tolist(), arrays("cells", "token", len(entry.tokens)), states)
+
+    if not np.array_equal(members["tokens"], entry.tokens):
+        raise ValueError("it was replaced by another conversation's")
+    states = {
+        position: RecurrentState(min_length, host_arrays=arrays(f"carry{position}", "sequence"))
+        for position, min_length in entry.min_lengths.items()
+    }
+    return HostState(entry.tokens.tolist(), arrays("cells", "token", len(entry.tokens)), states)
 
 
 def _parse_entry(path: Path, members: _Members) -> CacheEntry:

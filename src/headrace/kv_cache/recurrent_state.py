@@ -52,7 +52,10 @@ class RecurrentStatePool:
     def copy(self, state: RecurrentState) -> RecurrentState:
         """A copy on the host."""
         if state.state_index is None:
-            return RecurrentState(state.min_length, host_arrays=state.host_arrays)
+            # A stored state may lack an MTP head's arrays.
+            lacking = self._arrays.keys() - state.host_arrays.keys() if state.host_arrays else ()
+            zeros = {spec: host_zeros(spec.shape, spec.dtype) for spec in lacking}
+            return RecurrentState(state.min_length, host_arrays={**state.host_arrays, **zeros})
         memory = Scratch(host_zeros((sum(aligned(spec.nbytes) for spec in self._arrays),), torch.uint8))
         arrays = {
             spec: memory.alloc(spec.dtype, *spec.shape).copy_(array[state.state_index])

@@ -163,6 +163,7 @@ class WeightLoader(Hyperparameters):
         self.records: list[SlotRecord] = []
         self.compressions: list[Compression] = []  # that a slot file lists, even if no layer uses one
         self._used: set[str] = set()
+        self._is_mtp = False
 
     def layers(self, mtp_layers: int | None = None) -> list[Self]:
         """Returns a view of each layer, in which tensor names omit `blk.N.`. Skips the MTP layers."""
@@ -179,7 +180,7 @@ class WeightLoader(Hyperparameters):
     def mtp_layer(self, file: GgufFile) -> Self | None:
         """Returns a view of the first MTP layer in `file`, if any. Slot files leave its state out."""
         view = copy.copy(self)
-        view.file, view.records = file, []
+        view.file, view.records, view._is_mtp = file, [], True
         view._select(view.count("block_count", 0) - view.count("nextn_predict_layers", 0))
         return view if view.has("nextn.eh_proj.weight") else None
 
@@ -231,7 +232,7 @@ class WeightLoader(Hyperparameters):
         return vector
 
     def add_state(self, per: Scope, shape: tuple[int, ...], dtype: torch.dtype, slack: int = 0) -> State:
-        self.states.append(state := State(per, shape, dtype, slack))
+        self.states.append(state := State(per, shape, dtype, slack, self._is_mtp))
         return state
 
     def add_recurrent_state(self, *shape: int) -> State:

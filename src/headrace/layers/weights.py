@@ -52,6 +52,7 @@ class State:
     shape: tuple[int, ...]
     dtype: torch.dtype
     slack: int = 0  # of a sliding-window cache: tokens held beyond the window, so that it can rewind
+    of_mtp_head: bool = False  # it affects only draft tokens, so zeros can stand in for it
 
     @property
     def nbytes(self) -> int:
