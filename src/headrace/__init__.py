@@ -54,8 +54,9 @@ def load(
     `experts_used` routes each token to fewer experts than in training, which is faster and less accurate.
     So many `threads` compute the `cpu_share` of the experts that the GPU lacks: by default what is fastest.
     `deterministic` gives them none, so that the last bits of an answer do not depend on earlier requests.
-    `spec_type` says where draft tokens come from: "ngram-simple", "draft-mtp" (the model's head, or that in
-    the file `spec_draft_model`), both with a comma, "none", or "auto" for what costs little memory.
+    `spec_type` says where draft tokens come from: "none", "auto" for what pays, or with commas any of
+    "ngram-simple", "draft-mtp" (the model's MTP head) and "draft-simple" (a smaller model).
+    `spec_draft_model` is the file of that smaller model, or of the head.
     A decode step verifies up to `spec_draft_n_max` of them.
     Recurrent state is planned for so many `slots`: sequences that a server answers at once.
     """

@@ -15,7 +15,7 @@ MAX_THREADS = 1024
 MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
 CACHE_TYPES, PIN_MODES = ("f16", "q8_0"), ("auto", "copy")
 SIZES, RATES = ("vram", "ram", "pin_limit"), ("link_limit", "disk_limit")  # of the options
-NGRAM, MTP = "ngram-simple", "draft-mtp"
+NGRAM, MTP, DRAFT_MODEL = "ngram-simple", "draft-mtp", "draft-simple"
 
 
 @dataclass(frozen=True)
@@ -26,29 +26,30 @@ class SpeculativeConfig:
     mtp: bool = False
     max_drafts: int = 0  # the most draft tokens that one decode step verifies for a sequence
     explicit: bool = False  # it was asked for by name, so it may take memory that the experts could use
-    mtp_path: Path | None = None
+    draft_path: Path | None = None  # of a draft model or an MTP head, whichever of those is allowed
+    draft_model: bool = False
 
     @classmethod
-    def parse(
-        cls, types: str, max_drafts: int, mtp_path: str | os.PathLike[str] | None
-    ) -> "SpeculativeConfig":
+    def parse(cls, types: str, max_drafts: int, path: str | os.PathLike[str] | None) -> "SpeculativeConfig":
         names = {name.strip() for name in str(types).split(",")}
-        if names not in ({"auto"}, {"none"}) and not names <= {NGRAM, MTP}:
-            raise HeadraceError(
-                f"--spec-type {types!r} is not implemented; use auto, none, or any of {NGRAM},{MTP}"
-            )
+        if names not in ({"auto"}, {"none"}) and not names <= {NGRAM, MTP, DRAFT_MODEL}:
+            known = f"auto, none, or any of {NGRAM},{MTP},{DRAFT_MODEL}"
+            raise HeadraceError(f"--spec-type {types!r} is not implemented; use {known}")
         if not (isinstance(max_drafts, int) and max_drafts >= 0):
             raise HeadraceError(f"--spec-draft-n-max must be a whole number from 0 up, not {max_drafts!r}")
-        if mtp_path is not None and not names & {"auto", MTP}:
-            raise HeadraceError(f"a draft head (-md) is of no use with --spec-type {types}; add {MTP}")
+        if path is not None and not names & {"auto", MTP, DRAFT_MODEL}:
+            raise HeadraceError(f"-md is of no use with --spec-type {types}; add {DRAFT_MODEL} or {MTP}")
+        if path is None and DRAFT_MODEL in names:
+            raise HeadraceError(f"--spec-type {DRAFT_MODEL} needs a draft model; give one with -md")
         if "none" in names or not max_drafts:
             return cls()
         return cls(
             ngram=bool(names & {"auto", NGRAM}),
             mtp=bool(names & {"auto", MTP}),
             max_drafts=min(max_drafts, MAX_DRAFT_TOKENS),
-            explicit="auto" not in names or mtp_path is not None,
-            mtp_path=None if mtp_path is None else Path(mtp_path),
+            explicit="auto" not in names or path is not None,
+            draft_path=None if path is None else Path(path),
+            draft_model=bool(names & {"auto", DRAFT_MODEL}),
         )
 
 

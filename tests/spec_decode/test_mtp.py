@@ -143,7 +143,7 @@ def test_its_experts_are_cached_like_a_layers(source, tmp_path, monkeypatch):
             session, cache = engine.session(), engine.runner.arena.cache
             session.prefill(PROMPT[:30])  # in one pass, however little memory there is
             misses, launches = cache.misses, gpu.launches
-            with closing(engine._parts.proposer.drafter.drafts(session._sequence, 7)) as tokens:
+            with closing(engine._parts.proposer.drafter.drafts(None, session._sequence, 7)) as tokens:
                 found = list(islice(tokens, 4))
             return found, cache.misses > misses, gpu.launches > launches
 
@@ -157,7 +157,7 @@ def test_a_head_that_cannot_be_had_is_an_error_only_if_it_was_asked_for(headed, 
     broken = rewrite(headed, tmp_path / "broken.gguf", drop=["blk.3.nextn.hnorm.weight"])
     for model, options, message in [
         (plain, {"spec_type": "draft-mtp"}, "has no draft head"),
-        (other, {"spec_draft_model": headed}, "has no draft head .* for glm4moe"),
+        (other, {"spec_draft_model": headed, "spec_type": "draft-mtp"}, "has no draft head .* for glm4moe"),
         (plain, {"spec_draft_model": tmp_path / "absent"}, "cannot read .*absent"),
         (broken, {"spec_type": "draft-mtp"}, "hnorm.weight is missing"),
         (plain, {"spec_type": "draft-eagle3"}, "is not implemented"),

@@ -55,7 +55,7 @@ def head_logits(engine, sequence, tokens):
         send(tokens[position - len(sequence.tokens)], position, *place)
 
     def drafts(**changes):
-        with patch.multiple(head, _send=forced, **changes), closing(head.drafts(sequence, 0)) as found:
+        with patch.multiple(head, _send=forced, **changes), closing(head.drafts(None, sequence, 0)) as found:
             return list(islice(found, len(tokens)))
 
     drafts(_logits=spy, _graph=None)
@@ -67,7 +67,7 @@ def head_logits(engine, sequence, tokens):
 def free_drafts(monkeypatch):
     """Draft tokens cost nothing, so that timing cannot affect which are verified."""
     monkeypatch.setattr(DraftPolicy, "tokens_in", lambda *_: 0)
-    monkeypatch.setattr(DraftPolicy, "gains", lambda _, rates: list(range(1 + len(rates))))
+    monkeypatch.setattr(DraftPolicy, "prices", lambda _, limit: [-count for count in range(1, limit + 1)])
     monkeypatch.setattr(DraftPolicy, "is_plain", False)
 
 

@@ -49,7 +49,7 @@ class Simulation:
                 self._reply({DraftState(1 + length): self._sequence() for _ in range(clients)})
         return self._plain / (self._now - began)
 
-    def drafts(self, sequence, token):
+    def drafts(self, state, sequence, token):
         while True:
             self._now += self.machine.head
             self._stalled += self._stalls.pop("head", 0)

@@ -87,14 +87,16 @@ class Loader:
         bool, Option("--deterministic", help="Repeat output byte for byte, by turning CPU experts off.")
     ] = False
     spec_type: Annotated[
-        str, Option(metavar="LIST", help="Speculative decoding: ngram-simple, draft-mtp, both, none or auto.")
+        str, Option(metavar="LIST", help="auto, none, or any of ngram-simple,draft-mtp,draft-simple.")
     ] = "auto"
     spec_draft_n_max: Annotated[
         int, Option(min=0, metavar="N", help="Most draft tokens per sequence in a decode step.")
     ] = MAX_DRAFT_TOKENS
     spec_draft_model: Annotated[
         str | None,
-        Option("-md", "--spec-draft-model", "--model-draft", metavar="FILE", help="An MTP head file."),
+        Option(
+            "-md", "--spec-draft-model", "--model-draft", metavar="FILE", help="A draft model or MTP head."
+        ),
     ] = None
 
     def __post_init__(self) -> None:

@@ -141,6 +141,7 @@ class Engine:
     def close(self) -> None:
         if self._open:
             self.runner.close()
+            self._open.proposer.close()
             self._open = None
             self.file.close()
             torch.cuda.empty_cache()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from headrace.config import EngineConfig
+from headrace.config import EngineConfig, OffloadConfig
 from headrace.engine.engine import Engine, torch_threads
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend, open_backend
@@ -24,6 +24,7 @@ from headrace.offload.cpu_workers import CpuWorkers
 from headrace.offload.disk import Drives
 from headrace.offload.streamer import WeightStreamer
 from headrace.offload.transfer import CudaTransferQueue, TransferQueue
+from headrace.planner.draft_model import DraftModel, open_draft_model, plan_draft_model
 from headrace.planner.fit import fit
 from headrace.planner.memory import MemoryPlan
 from headrace.planner.placement import Placement, place_experts, ram_beside_experts, ram_for_experts
@@ -33,6 +34,8 @@ from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.warmup import capture_graphs, compile_kernels
 from headrace.sizes import format_rate, format_size
+from headrace.spec_decode.draft_model import ModelDrafter
+from headrace.spec_decode.drafter import Drafter
 from headrace.spec_decode.mtp import MtpDrafter
 from headrace.spec_decode.proposer import Proposer
 from headrace.text.tokenizer import Tokenizer
@@ -53,9 +56,8 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
         model, tokenizer = build(file, config.model), Tokenizer(file.metadata)
         if tokenizer.size != model.vocabulary_size:
             model.loader.refuse(f"it has {tokenizer.size} tokens but embeddings for {model.vocabulary_size}")
-        shards = sorted({tensor.shard.path for tensor in file.tensors.values()})
         drives = on_failure.enter_context(
-            closing(Drives(shards, offload.mirrors, offload.disk_limit, progress))
+            closing(Drives(_shards(file), offload.mirrors, offload.disk_limit, progress))
         )
 
         backend.activate()
@@ -67,23 +69,56 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
         _log_plan(model, backend, plan)
         _log_offload(plan, placement, drives, config, on_gpu)
 
-        arena = Arena(model, plan, device)
-        transfers = (CudaTransferQueue if on_gpu else TransferQueue)(arena.memory, drives, offload)
-        on_failure.callback(transfers.close)
-        workers = on_failure.enter_context(
-            closing(CpuWorkers(model, arena, transfers, placement.first_in_ram, offload))
-        )
-        runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
-        kv_cache = KVCacheManager(
-            plan.context, {key: own for key, own in arena.places.arrays.items() if isinstance(key, State)}
-        )
-        _warm_up(runner, kv_cache, progress)
-        drafter = MtpDrafter(runner, model.mtp_head, kv_cache.state_pool) if model.mtp_head else None
+        drafter: Drafter | None = None
+        if draft_file := open_draft_model(model.loader):
+            draft = plan_draft_model(draft_file, config.model, plan.context, backend)
+            drafter = ModelDrafter(
+                *_start_draft(draft, backend, offload, on_failure, progress), model.vocabulary_size
+            )
+            plan = draft.taken_from(plan)
+        runner, kv_cache = _start(model, plan, placement, backend, drives, offload, on_failure, progress)
+        if model.mtp_head:
+            drafter = MtpDrafter(runner, model.mtp_head, kv_cache.state_pool)
         proposer = Proposer(config.model.speculation, plan.footprint.draft_tokens, drafter)
-        arena.cache.hits = arena.cache.misses = arena.cache.bytes_moved = 0
+        runner.arena.cache.hits = runner.arena.cache.misses = runner.arena.cache.bytes_moved = 0
         engine = Engine(runner, kv_cache, proposer, tokenizer, threads, ram.left_after(ram_used))
         on_failure.pop_all()
     return engine
+
+
+def _start_draft(
+    draft: DraftModel, backend: Backend, offload: OffloadConfig, on_failure: ExitStack, progress: Progress
+) -> tuple[ModelRunner, KVCacheManager]:
+    model, plan = draft
+    log.info("The draft model %s takes %s", model.loader.file.path.name, format_size(plan.arena_bytes))
+    drives = on_failure.enter_context(closing(Drives(_shards(model.loader.file))))
+    runner, kv_cache = _start(
+        model, plan, place_experts(plan, 0), backend, drives, offload, on_failure, progress
+    )
+    runner.streamer.transfers.pinner.close()  # none of its weights will move, so the target may pin it all
+    return runner, kv_cache
+
+
+def _start(
+    model: Model, plan: MemoryPlan, placement: Placement, backend: Backend, drives: Drives,
+    offload: OffloadConfig, on_failure: ExitStack, progress: Progress,
+) -> tuple[ModelRunner, KVCacheManager]:  # fmt: skip
+    """Takes the memory, and fills it."""
+    arena, on_gpu = Arena(model, plan, backend.device), backend.device.type == "cuda"
+    transfers = (CudaTransferQueue if on_gpu else TransferQueue)(arena.memory, drives, offload)
+    on_failure.callback(transfers.close)
+    workers = CpuWorkers(model, arena, transfers, placement.first_in_ram, offload)
+    on_failure.callback(workers.close)
+    runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
+    kv_cache = KVCacheManager(
+        plan.context, {key: own for key, own in arena.places.arrays.items() if isinstance(key, State)}
+    )
+    _warm_up(runner, kv_cache, progress)
+    return runner, kv_cache
+
+
+def _shards(file: GgufFile) -> list[Path]:
+    return sorted({tensor.shard.path for tensor in file.tensors.values()})
 
 
 def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) -> None:

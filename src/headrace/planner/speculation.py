@@ -20,7 +20,12 @@ MTP_HEAD_SHARE, MTP_STEPS_SHARE, NGRAM_STEPS_SHARE = 1 / 5, 1 / 24, 1 / 64
 
 
 def with_speculation(
-    model: Model, plan: MemoryPlan, backend: Backend, budgets: Callable[[int], list[Budget]]
+    model: Model,
+    plan: MemoryPlan,
+    backend: Backend,
+    budgets: Callable[[int], list[Budget]],
+    *,
+    has_draft_model: bool,
 ) -> tuple[Model, MemoryPlan]:
     """Add the MTP head and draft steps to the plan, where that pays or the user insists."""
     options = model.loader.options
@@ -41,11 +46,13 @@ def with_speculation(
     def affordable(candidates: list[MemoryPlan], beside: MemoryPlan, share: float) -> list[MemoryPlan]:
         return [each for each in candidates if speculation.explicit or _costs_little(each, beside, share)]
 
-    if speculation.mtp and (with_head := _with_mtp_head(model)):
+    if speculation.mtp and not has_draft_model and (with_head := _with_mtp_head(model)):
         if found := affordable(plans(with_head, measure(with_head, backend)), plan, MTP_HEAD_SHARE):
             return with_head, affordable(found, found[0], MTP_STEPS_SHARE)[-1]
         log.info("The draft head is skipped for lack of memory; --spec-type draft-mtp would load it")
-    found = affordable(plans(model, plan.footprint), plan, NGRAM_STEPS_SHARE) if speculation.ngram else []
+    if not (speculation.ngram or has_draft_model):
+        return model, plan
+    found = affordable(plans(model, plan.footprint), plan, NGRAM_STEPS_SHARE)
     return model, found[-1] if found else plan
 
 
@@ -54,8 +61,8 @@ def _with_mtp_head(model: Model) -> Model | None:
     loader, file = model.loader, model.loader.file
     speculation, beside = loader.options.speculation, file.path.with_name(f"mtp-{file.path.name}")
     try:
-        if speculation.mtp_path or (not loader.mtp_layer(file) and beside.exists()):
-            file = file.companion(speculation.mtp_path or beside)
+        if speculation.draft_path or (not loader.mtp_layer(file) and beside.exists()):
+            file = file.companion(speculation.draft_path or beside)
         if loader.mtp_layer(file):
             with_head = build(loader.file, loader.options, file)
             if not with_head.mtp_head:

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Generator
 from contextlib import closing
 from statistics import median
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from headrace.kv_cache.manager import Sequence
 from headrace.spec_decode.draft_state import DraftState
-from headrace.spec_decode.policy import AcceptanceRates, DraftPolicy
+from headrace.spec_decode.policy import AcceptanceRates, Draft, DraftPolicy
 
 BUCKET_EDGES = (0.3, 0.6, 0.8, 0.95)  # of the probability that the drafter gives its token
 PRIORS = (0.2, 0.45, 0.7, 0.85, 0.95)
@@ -20,16 +20,16 @@ TRIAL_WINDOW = 24  # such trials, which are far apart, over which its acceptance
 
 
 class Drafter(Protocol):
-    def drafts(self, sequence: Sequence, token: int) -> Generator[tuple[int, float], None, None]:
+    def drafts(
+        self, state: DraftState, sequence: Sequence, token: int, /
+    ) -> Generator[tuple[int, float], None, None]:
         """The likeliest tokens to follow the sequence and then `token`, each with its probability.
 
         No pass may run until the generator is closed.
         """
 
-
-class Draft(NamedTuple):
-    tokens: list[int]
-    rates: list[float]  # each token's chance of acceptance, if those before it are accepted
+    def close(self) -> None:
+        """Frees what it holds beside the target model's memory."""
 
 
 class MeteredDrafter:
@@ -39,44 +39,42 @@ class MeteredDrafter:
         self._drafter, self._rates = drafter, AcceptanceRates(PRIORS)
         # Some of the first calls compile kernels, so they begin outnumbered.
         self._seconds = deque([0.0] * (TIMED_CALLS // 2), TIMED_CALLS)
-        self._idle_seconds = 0.0
+        self._credit = 0.0  # seconds, for trials
 
     def add_step(self, seconds: float) -> None:
-        self._idle_seconds += seconds
+        self._credit += TRIAL_SHARE * seconds
 
-    def draft(
-        self, state: DraftState, sequence: Sequence, last: int, limit: int, policy: DraftPolicy, rival: float
-    ) -> Draft:
-        """Up to `limit` tokens after `last`. Another draft is at hand, whose net gain is `rival`."""
+    def extend(
+        self,
+        draft: Draft,
+        state: DraftState,
+        sequence: Sequence,
+        last: int,
+        policy: DraftPolicy,
+        rival: float,
+    ) -> None:
+        """Drafts what follows `last`. Another draft is at hand, whose gain is `rival`."""
         self._score(state, sequence.tokens, last)
-        draft = Draft([], [])
-        with closing(self._drafter.drafts(sequence, last)) as tokens:
-            while len(draft.tokens) < limit and (self._pays(draft, limit, policy, rival) or self._trial()):
-                start = time.perf_counter()
-                token, confidence = next(tokens)
-                self._seconds.append(time.perf_counter() - start)
-                self._idle_seconds, bucket = 0.0, bisect(BUCKET_EDGES, confidence)
-                draft.tokens.append(token)
-                draft.rates.append(self._rates[bucket])
+        typical = median(self._seconds)
+        buckets, call = self._rates.distribution(), policy.tokens_in(typical)
+        mean = sum(share * rate for share, rate in buckets)
+        with closing(self._drafter.drafts(state, sequence, last)) as tokens:
+            while not draft.is_full:
+                best = max(rival, draft.gain)
+                hoped = sum(share * max(best, draft.outlook(rate, mean, call)) for share, rate in buckets)
+                if not (pays := hoped - call > best):
+                    if self._credit <= typical:
+                        return
+                    self._rates.forget(1 / TRIAL_WINDOW)
+                start, found = time.perf_counter(), next(tokens, None)
+                seconds = time.perf_counter() - start
+                self._credit = 0 if pays else self._credit - seconds  # a draft model may have had to catch up
+                if not found:
+                    return
+                self._seconds.append(seconds)
+                token, bucket = found[0], bisect(BUCKET_EDGES, found[1])
+                draft.append(token, self._rates[bucket])
                 state.unscored.append((len(sequence.tokens) + len(draft.tokens), token, bucket))
-        return draft
-
-    def _pays(self, draft: Draft, limit: int, policy: DraftPolicy, rival: float) -> bool:
-        """Whether one more call is expected to gain, counting the calls that may follow it."""
-        price, known = policy.tokens_in(median(self._seconds)), len(draft.rates)
-        buckets, best = self._rates.distribution(), max(rival, *policy.gains(draft.rates))
-        later = [sum(share * rate for share, rate in buckets)] * (limit - known - 1)
-        expected = 0.0
-        for share, rate in buckets:
-            gains = policy.gains([*draft.rates, rate, *later])[known + 1 :]
-            expected += share * max(best, *(gain - calls * price for calls, gain in enumerate(gains)))
-        return expected - price > best
-
-    def _trial(self) -> bool:
-        """Whether to call it anyway. If so, what is known of it is old, and loses weight."""
-        if due := self._idle_seconds * TRIAL_SHARE > median(self._seconds):
-            self._rates.forget(1 / TRIAL_WINDOW)
-        return due
 
     def _score(self, state: DraftState, tokens: list[int], last: int) -> None:
         """Records whether the last draft matched the output, up to its first token that did not."""

@@ -23,6 +23,7 @@ from headrace.runner.batch import BatchEntry
 from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.moe import run_experts
+from headrace.spec_decode.draft_state import DraftState
 
 
 class MtpDrafter:
@@ -41,26 +42,31 @@ class MtpDrafter:
         self._best = torch.zeros(2, device=device)
         self._graph: torch.cuda.CUDAGraph | None = None
         if isinstance(runner.graphs, CudaGraphs):
-            with closing(self.drafts(Sequence(), 0)) as drafts:
+            with closing(self.drafts(DraftState(), Sequence(), 0)) as drafts:
                 next(drafts)  # to compile its kernels, while no sequence has KV entries
             if (plan := self._plan()).graph is GraphMode.FULL:
                 with runner.resources(plan) as resources:
                     self._graph = runner.graphs.capture_call(partial(self._launch, plan, *resources))
 
-    def drafts(self, sequence: Sequence, token: int) -> Generator[tuple[int, float], None, None]:
+    def drafts(
+        self, state: DraftState, sequence: Sequence, token: int
+    ) -> Generator[tuple[int, float], None, None]:
         runner, plan = self._runner, self._plan()
         runner.backend.activate()
         runner.streamer.check_files(idle=True)
-        state = sequence.recurrent_states[len(sequence.tokens)]
-        with self._states.on_device([state]), runner.resources(plan) as (workspace, weights):
+        latest = sequence.recurrent_states[len(sequence.tokens)]
+        with self._states.on_device([latest]), runner.resources(plan) as (workspace, weights):
             for position in count(len(sequence.tokens)):
-                self._send(token, position, sequence.kv_start, state.state_index or 0)
+                self._send(token, position, sequence.kv_start, latest.state_index or 0)
                 if self._graph and plan.graph is GraphMode.FULL:
                     self._graph.replay()
                 else:
                     self._launch(plan, workspace, weights)
                 best, probability = self._best.tolist()
                 yield (token := int(best)), probability
+
+    def close(self) -> None:
+        """All of its memory is the model's."""
 
     def _send(self, token: int, position: int, kv_start: int, state_index: int) -> None:
         place, own_slice, embedding = self._on_host

@@ -53,6 +53,41 @@ class AcceptanceRates:
         return [(count / total, self[bucket]) for bucket, count in counts.items()]
 
 
+class Draft:
+    """Draft tokens, of which the first `length` are the best to verify at the given `DraftPolicy.prices`."""
+
+    def __init__(self, prices: Sequence[float]) -> None:
+        self.tokens: list[int] = []
+        self.length, self.accepted, self.gain = (
+            0,
+            0.0,
+            0.0,
+        )  # the last two are expected tokens: in all, and net
+        self._prices, self._probability, self._expected = prices, 1.0, 0.0  # of all the tokens
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.tokens) == len(self._prices)
+
+    def append(self, token: int, rate: float) -> None:
+        """`rate` is the token's chance of acceptance, if those before it are accepted."""
+        self._probability *= rate
+        self._expected += self._probability
+        gain = self._expected - self._prices[len(self.tokens)]
+        self.tokens.append(token)
+        if gain > self.gain:
+            self.length, self.accepted, self.gain = len(self.tokens), self._expected, gain
+
+    def outlook(self, rate: float, later_rate: float, call: float) -> float:
+        """The best gain with one more token at `rate`, and any after it, which cost a `call` each to find."""
+        probability, expected, best = self._probability * rate, self._expected, -math.inf
+        for price in self._prices[len(self.tokens) :]:
+            expected += probability
+            best = max(best, expected - price)
+            probability, expected = probability * later_rate, expected - call
+        return best
+
+
 class TimedStep(NamedTuple):
     drafts: int
     seconds: float
@@ -122,28 +157,16 @@ class DraftPolicy:
     def tokens_in(self, seconds: float) -> float:
         return seconds / self._plain_seconds * self._throughput
 
-    def gains(self, rates: Sequence[float]) -> list[float]:
-        """The net tokens expected from verifying none of a draft, its first token, its first two, and so on.
-
-        Each of `rates` is a token's chance of acceptance, if those before it are accepted.
-        """
-        before, *times = self._costs.times[self._drafts :]
+    def prices(self, limit: int) -> list[float]:
+        """In tokens: what one more draft token would cost the step, what two would, and so on to `limit`."""
+        before, *times = self._costs.times[self._drafts : self._drafts + limit + 1]
         doubt = 0 if self._drafts or self._discount < 1 else CAUTION * self._costs.error * times[0]
-        gains, probability, accepted = [0.0], 1.0, 0.0
-        for rate, time in zip(rates, times, strict=False):
-            probability *= rate
-            accepted += probability
-            extra = self._discount * (time - before)
-            gains.append(accepted - max(self._throughput * extra, self._sequences * (extra + doubt)))
-        return gains
+        extras = (self._discount * (time - before) for time in times)
+        return [max(self._throughput * extra, self._sequences * (extra + doubt)) for extra in extras]
 
-    def take(self, rates: Sequence[float]) -> int:
-        """Adds the best number of a draft's tokens to the step, and returns it."""
-        gains = self.gains(rates)
-        count = gains.index(max(gains))
-        self._drafts += count
-        self._accepted += sum(math.prod(rates[:length]) for length in range(1, count + 1))
-        return count
+    def add(self, draft: Draft) -> None:
+        self._drafts += draft.length
+        self._accepted += draft.accepted
 
     def end_step(self, step: TimedStep, drafting_seconds: float, *, typical: bool) -> None:
         """A step is not `typical` if it follows a prefill, or moves KV entries."""

@@ -9,9 +9,9 @@ from itertools import islice
 from headrace.config import SpeculativeConfig
 from headrace.runner.batch import BatchEntry
 from headrace.spec_decode.draft_state import DraftState
-from headrace.spec_decode.drafter import Draft, Drafter, MeteredDrafter
+from headrace.spec_decode.drafter import Drafter, MeteredDrafter
 from headrace.spec_decode.ngram import NGRAM_PRIORS, NgramProposer
-from headrace.spec_decode.policy import AcceptanceRates, DraftPolicy, TimedStep
+from headrace.spec_decode.policy import AcceptanceRates, Draft, DraftPolicy, TimedStep
 
 
 class Proposer:
@@ -52,22 +52,25 @@ class Proposer:
         if self._metered:
             self._metered.add_step(step.seconds)
 
+    def close(self) -> None:
+        if self.drafter:
+            self.drafter.close()
+
     def _draft_tokens(self, state: DraftState, entry: BatchEntry, limit: int) -> list[int]:
         """The drafter runs only if it is expected to gain more than the n-gram draft, which is free."""
         policy = self._policy
         if policy.is_plain:
             return []
-        drafts = [self._ngram_draft(state, entry, limit)]
+        best = Draft(prices := policy.prices(limit))
+        if self._config.ngram:
+            state.ngram = state.ngram or NgramProposer(self._ngram_rates)
+            state.ngram.update(entry.sequence.tokens, entry.tokens[0])
+            for token, rate in islice(state.ngram.drafts(), limit):
+                best.append(token, rate)
         if self._metered:
-            rival = max(policy.gains(drafts[0].rates))
-            drafts.append(self._metered.draft(state, entry.sequence, entry.tokens[0], limit, policy, rival))
-        best = max(drafts, key=lambda draft: max(policy.gains(draft.rates)))
-        return best.tokens[: policy.take(best.rates)]
-
-    def _ngram_draft(self, state: DraftState, entry: BatchEntry, limit: int) -> Draft:
-        if not self._config.ngram:
-            return Draft([], [])
-        state.ngram = state.ngram or NgramProposer(self._ngram_rates)
-        state.ngram.update(entry.sequence.tokens, entry.tokens[0])
-        found = list(islice(state.ngram.drafts(), limit))
-        return Draft([token for token, _ in found], [rate for _, rate in found])
+            self._metered.extend(
+                own := Draft(prices), state, entry.sequence, entry.tokens[0], policy, best.gain
+            )
+            best = own if own.gain > best.gain else best
+        policy.add(best)
+        return best.tokens[: best.length]

@@ -94,7 +94,7 @@ def first_drafts(model, count):
         session.prefill([FIRST])
         found = []
         for token in range(FIRST + 1, FIRST + 1 + count):
-            with closing(engine._parts.proposer.drafter.drafts(session._sequence, token)) as drafts:
+            with closing(engine._parts.proposer.drafter.drafts(None, session._sequence, token)) as drafts:
                 draft, confidence = next(drafts)
             found.append((draft == token + 1, confidence))
     return map(np.array, zip(*found, strict=True))
