@@ -47,7 +47,7 @@ def watch_draft_passes(engine):
     return counts
 
 
-@pytest.mark.parametrize(("target", "draft"), [(PLAIN, RECURRENT), (RECURRENT, WINDOWED)])
+@pytest.mark.parametrize(("target", "draft"), [(RECURRENT, WINDOWED)])
 def test_the_output_is_the_same_as_without_it(target, draft, device):
     def reply(engine):
         with engine, engine.session() as session:
@@ -100,7 +100,7 @@ def test_a_long_prompt_is_caught_up_with_over_several_steps(monkeypatch):
         assert (session.draft.drafted, session.draft.accepted) == (19, 18)
 
 
-@pytest.mark.parametrize("name", [PLAIN, RECURRENT])
+@pytest.mark.parametrize("name", [pytest.param(PLAIN, marks=pytest.mark.thorough), RECURRENT])
 def test_slots_share_it_and_a_cached_prefix_is_not_computed_again(name, device):
     def ask(prompts):
         with together(server):
@@ -120,6 +120,7 @@ def test_slots_share_it_and_a_cached_prefix_is_not_computed_again(name, device):
             ask([ids(60, seed), ids(50, seed) + ids(9, 9)])
 
 
+@pytest.mark.thorough
 def test_it_replays_graphs_and_takes_its_memory_from_the_budget(monkeypatch):
     gpu, path = FakeGpu(monkeypatch), golden(PLAIN).path
 

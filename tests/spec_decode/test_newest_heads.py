@@ -20,7 +20,9 @@ LENGTH = 45  # beyond the sliding window and the indexers' budgets
 STREAMS = ["qwen4exp", "deepseek4"]
 
 
-@pytest.mark.parametrize("name", DONORS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in STREAMS else pytest.mark.thorough) for name in DONORS]
+)
 def test_its_logits_are_those_of_transformers_layers_joined_as_in_llama_cpp(name, device, tmp_path):
     model, head = golden(name), write_head(name, tmp_path / "head.gguf")
     prompt, drafts = model.prompt[:LENGTH], [7, 8, 9, 10]
@@ -31,7 +33,7 @@ def test_its_logits_are_those_of_transformers_layers_joined_as_in_llama_cpp(name
     assert error(ours, Reference(name).logits(prompt, drafts)) < tolerance(device)
 
 
-@pytest.mark.parametrize("name", [*STREAMS, "glm5-next"])
+@pytest.mark.parametrize("name", [*STREAMS, pytest.param("glm5-next", marks=pytest.mark.thorough)])
 def test_its_state_follows_chunks_rewinds_and_rejected_drafts(name, device, tmp_path, monkeypatch):
     model, head = golden(name), write_head(name, tmp_path / "head.gguf")
     with headrace.load(model.path, device=device, context=256, spec_draft_model=head) as engine:
@@ -54,6 +56,7 @@ def test_its_state_follows_chunks_rewinds_and_rejected_drafts(name, device, tmp_
             assert error(head_logits(engine, session._sequence, [7, 8]), right) < 2**0.5 * tolerance(device)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", STREAMS)
 def test_it_runs_in_a_graph_after_a_padded_prompt(name, tmp_path, monkeypatch):
     model, head = golden(name), write_head(name, tmp_path / "head.gguf")
@@ -69,7 +72,7 @@ def test_it_runs_in_a_graph_after_a_padded_prompt(name, tmp_path, monkeypatch):
     assert error(logits(FakeGpu(monkeypatch).backend), right) < tolerance("cpu")
 
 
-@pytest.mark.parametrize("name", ["deepseek4", "glm-dsa"])
+@pytest.mark.parametrize("name", ["deepseek4", pytest.param("glm-dsa", marks=pytest.mark.thorough)])
 def test_a_conversation_that_was_stored_without_the_head_is_resumed_with_it(name, tmp_path):
     model, prompt = shutil.copy(golden(name).path, tmp_path / "model.gguf"), golden(name).prompt
     with serving(model, context=128, folder=tmp_path / "cache") as server:

@@ -18,7 +18,7 @@ import pynvml
 import torch
 from gguf import LlamaFileType
 
-from headrace.bench.workloads import Workload
+from headrace.bench.workloads import Workload, random_runs
 from headrace.calibration.probe import this_machine
 from headrace.calibration.rates import measure_peak_rates
 from headrace.engine.engine import Engine
@@ -169,7 +169,7 @@ def _repeat(
 def _run(session: Session, requests: Sequence[Workload], rng: random.Random) -> Run:
     """Times one run, on new random tokens: repeating the last run's would inflate the expert cache's hits."""
     engine, depth = session.engine, requests[0].depth
-    ids = rng.choices(range(engine.vocabulary_size), k=requests[-1].context)
+    ids = random_runs(rng, engine.vocabulary_size, requests[-1].context)
     if engine.tokenizer.adds_bos and engine.tokenizer.bos is not None:
         ids[0] = engine.tokenizer.bos
     kept = session.rewind(min(depth, len(session.tokens)))

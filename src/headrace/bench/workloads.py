@@ -1,5 +1,6 @@
 """The tests that a benchmark times, parsed from llama-bench's list syntax."""
 
+import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import islice
 from headrace.errors import HeadraceError
 
 MAX_VALUES = 256  # in one option's list
+RUN_LENGTH = 64  # consecutive ids
 AGENT_TURNS = 20
 AGENT_SIZES = "16384,300,100"  # the first prompt, what each turn adds, and each reply
 
@@ -55,6 +57,12 @@ def agent(first: int, added: int, reply: int, turns: int = AGENT_TURNS) -> Workl
     for _ in range(turns):
         requests.append(Workload(added, reply, requests[-1].context))
     return Workload(first + turns * added, (1 + turns) * reply, 0, tuple(requests))
+
+
+def random_runs(rng: random.Random, vocabulary: int, count: int) -> list[int]:
+    """Runs of ids from random starts: noise to a trained model, but topics to a synthetic one's routers."""
+    starts = rng.choices(range(vocabulary), k=-(-count // RUN_LENGTH))
+    return [(starts[index // RUN_LENGTH] + index % RUN_LENGTH) % vocabulary for index in range(count)]
 
 
 def parse_workloads(

@@ -63,7 +63,7 @@ def test_a_run_of_ids_routes_with_a_trained_models_locality():
     assert load.max() > 3 * load.mean() and (load > 0).mean() > 0.98
 
 
-QUICK = ("qwen38-flash-next", "glm53-flash", "deepseek-v4-flash")
+QUICK = ("qwen3moe-30b",)
 
 
 @pytest.mark.parametrize(
@@ -117,3 +117,14 @@ def test_a_head_may_be_confident_and_wrong(wrong, write):
 def test_the_share_of_wrong_tokens_is_checked(options, tmp_path):
     with pytest.raises(headrace.HeadraceError, match="from 0 to 1, and goes with --mtp"):
         write_synthetic("qwen35moe-35b", tmp_path / "head.gguf", **options)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "name", ["qwen38-flash-next", "glm53-flash", "glm52", "deepseek-v4-flash", "glm45-air"]
+)
+@pytest.mark.parametrize(("head", "accuracy"), [({}, 0.75), ({"mtp_wrong": 0.5}, 0.5)])
+def test_the_other_families_heads_do_the_same(name, head, accuracy, write):
+    right, confidence = first_drafts(write(name, 4, 1024, head), 100)
+    assert right.mean() == pytest.approx(accuracy, abs=0.12)
+    assert (confidence > 0.9).mean() == pytest.approx(1 if head else accuracy, abs=0.12)

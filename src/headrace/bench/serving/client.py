@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic_core import from_json
 
 from headrace.bench.tables import one_line
-from headrace.bench.workloads import Workload
+from headrace.bench.workloads import Workload, random_runs
 from headrace.errors import HeadraceError
 
 Json = dict[str, Any]
@@ -216,7 +216,7 @@ def run_workload(
     """Yields the completions of the timed requests. A server that skips any of the work is an error."""
 
     def draw(count: int) -> list[int]:
-        return rng.choices(range(vocabulary), k=count)
+        return random_runs(rng, vocabulary, count)
 
     history: list[int] = []
     for request in (Workload(workload.depth, 0, 0),) * bool(workload.depth) + workload.requests:
