@@ -17,6 +17,7 @@ from headrace.planner.footprint import MoESpec, stored_layouts
 from headrace.planner.placement import placement_order
 
 COUNTERS = 3  # at the end of each layer's row of the cache table
+DISK_COST = 16  # of a miss that is read from disk, in misses that RAM holds
 Table = TypeVar("Table", np.ndarray, Tensor)
 
 
@@ -90,6 +91,7 @@ class LayerCache:
         self.layout, self.addresses = layout, np.array(addresses, np.int64)  # by cache index, ascending
         self._owners, self._locked = row.owners[: len(addresses)], row.locked[: len(addresses)]
         self._uses = row.uses[: layout.count]
+        self.on_disk = 0  # so many of the first experts are not in RAM
 
     @property
     def present(self) -> np.ndarray:
@@ -105,9 +107,16 @@ class LayerCache:
         eviction.count_uses(self._uses, counts, tokens)
 
     def evict_for(self, wanted: np.ndarray) -> np.ndarray:
-        """Frees a cache index for each wanted expert that is missing, as far as unwanted ones allow."""
-        missing = int((wanted & ~self.present).sum())
-        indices = eviction.victims(self._owners, self._locked, self._uses, wanted, missing)
+        """Frees a cache index for each missing expert that is wanted, in order, as far as the others allow.
+
+        One that RAM holds does not replace one from disk that is worth more, which is most of them.
+        """
+        missing = np.flatnonzero(wanted & ~self.present)
+        worth = self._uses * np.where(np.arange(len(wanted)) < self.on_disk, DISK_COST, 1)
+        indices = eviction.victims(self._owners, self._locked, worth, wanted, len(missing))
+        old, new = self._owners[indices], missing[: len(indices)]
+        loses = (old != NO_EXPERT) & (old < self.on_disk) & (new >= self.on_disk) & (worth[old] > worth[new])
+        indices = indices[: np.argmax(loses)] if loses.any() else indices
         self._owners[indices] = NO_EXPERT
         return indices
 

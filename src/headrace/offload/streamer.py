@@ -56,7 +56,10 @@ class WeightStreamer:
                 self._arena.short.table.layers[layer].copy_(torch.from_numpy(addresses))
             progress("Loading", layer + 1, len(self._cache.layers))
         self.transfers.finish_loading()
-        if self._arena.plan.offloads and self.placement.diskless:
+        if not self.placement.diskless:
+            for cache, first_in_ram in zip(self._cache.layers, self.placement.first_in_ram, strict=True):
+                cache.on_disk = first_in_ram
+        elif self._arena.plan.offloads:
             self._cache.lock(self.placement.first_in_ram)
             self.fetch = self.fetch_kernels(kernels) if self.transfers.pins else None
 
