@@ -14,6 +14,7 @@ from headrace.errors import ContextError, HeadraceError
 from headrace.kv_cache.entry import common_prefix_length
 from headrace.server.chat.conversation import Chat, Message
 from headrace.server.chat.history import adapt_messages
+from headrace.server.chat.json_answer import is_looping, with_instruction
 from headrace.server.chat.template_caps import TemplateCaps
 from headrace.server.json_io import Json
 from headrace.server.tokenization import check_context, encode_within, token_limit
@@ -60,7 +61,8 @@ class PromptBuilder:
         if len(ids) >= context:
             raise ContextError(len(ids), context)
         schema = None if chat.toolset.mode == "required" else chat.schema
-        turn = Turn(text, chat.toolset.callable, schema, _continued_part(chat, text))
+        tools = [] if schema is not None and is_looping(chat.messages) else chat.toolset.callable
+        turn = Turn(text, tools, schema, _continued_part(chat, text))
         grammar = format.grammar(turn, self._control_ids) if chat.has_grammar else None
         new_parser, reasoning = partial(format.parser, turn), format.reasoning_markers(turn)
         return ChatPrompt(ids, new_parser, reasoning, grammar, self._boundaries(chat, text, ids))
@@ -162,6 +164,8 @@ class _Renderer:
             return self.template.prompt(adapted, variables, add_generation_prompt, chat.parse_special)
 
         tools = chat.toolset.listed
+        if tools and chat.schema is not None:
+            messages = with_instruction(messages, chat.schema)
         adapted = adapt_messages(messages, tools, self._caps)
         try:
             return render(tools)
