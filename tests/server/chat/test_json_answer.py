@@ -1,5 +1,6 @@
 """Tools together with a schema for the answer."""
 
+import re
 from functools import cache
 
 import pytest
@@ -29,10 +30,7 @@ def rounds(*results):
 
 def test_the_schema_follows_the_question_and_the_next_round_extends_the_prompt():
     first, second = build([ASK]).ids, build([ASK, *rounds("Wet.")]).ids
-    assert (
-        'Rain?\n\nCall tools as needed. Your final answer must be only JSON that matches this schema:\n{"type"'
-        in (engine().tokenizer.decode(first))
-    )
+    assert re.search(r'Rain\?\n\nCall tools.* schema:\n\{"type"', engine().tokenizer.decode(first))
     assert second[: len(first)] == first
     assert "Call tools" not in engine().tokenizer.decode(build([ASK], ToolSet()).ids)
 

@@ -102,3 +102,13 @@ def test_a_call_cut_off_anywhere_is_whole_or_text(name):
         if cut > start and not calls_in(parts):
             assert parts[-1].text.endswith(reply[start:cut])
     assert calls_in(parts) == calls
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_any_jumble_of_markup_parses_the_same_however_it_is_split(name):
+    _, reply, parse = sample(name)
+    draw = random.Random(name)
+    pieces = [*re.split(f"({MARKER.pattern}|\\W)", reply.replace(CALLS[0][1]["code"], "x")), "<think>", "\\"]
+    for _ in range(40):
+        starts = [draw.choice([0, draw.randrange(len(pieces))]) for _ in range(5)]
+        parse("".join(piece for start in starts for piece in pieces[start : start + draw.randint(1, 40)]))

@@ -1,5 +1,6 @@
 """Replies as models really write them."""
 
+import json
 import re
 
 import pytest
@@ -84,6 +85,7 @@ def hermes(arguments):
         (QWEN, f"<tool_call>[{LS_JSON}, {UNDO_JSON}]</tool_call>", [LS, UNDO]),
         (QWEN, f'<tool_call>{{"type": "function", "function": {LS_JSON}}}</tool_call>', [LS]),
         (QWEN, '<tool_call>{"arguments": {"cmd": "ls"}, "name": "run"}</tool_call>', [LS]),
+        (QWEN, f'<tool_call>{LS_JSON[:-1]}, "why": "To look."}}</tool_call>', [LS]),
         (QWEN35, f"<tool_call>\n{LS_JSON}\n</tool_call>", [LS]),
         (QWEN35, f'{RUN}{{"cmd": "ls"}}\n{END}', [LS]),
         (LFM, "<|tool_call_start|>[run(cmd='ls', wait=5), edit_undo()]<|tool_call_end|>", [LS_5, UNDO]),
@@ -161,6 +163,8 @@ def test_the_plain_reading(name, reply, parts):
         (QWEN, hermes('{"cmd": "ls, "wait": 5}')),
         (QWEN, hermes('{"cmd": {"a": 1, "wait": 5}')),
         (QWEN, hermes('{"cmd": {"a": 1}}, "wait": 5}')),
+        (QWEN, hermes('{"cmd": {"a": {}}, "b": 1}}')),
+        (QWEN, hermes(r'"{\"cmd\": \"ls"')),
         (QWEN, hermes(r'{"cmd": "C:\new\dir"}')),
         (GEMMA, gemma("cmd:`ls,wait:`5`")),
         (GEMMA, gemma("cmd:`ls,wait:``")),
@@ -268,6 +272,18 @@ def test_arguments_stream_as_they_are_written(name):
         if written := re.search(r" (\d\d)\Z", reply[: at + 1]):
             assert streamed.endswith(f"é {written[1]}")
     assert streamed.startswith('{"code": "<line é 0>\\n')
+
+
+def test_arguments_in_a_string_stream_too():
+    parser = load(QWEN)[1].parser(Turn("", TOOLS))
+    reply = hermes(json.dumps(json.dumps({"cmd": "a\n" * 50 + "b"}, indent=2)))
+    assert parser.push(reply[: reply.index("b")]) == [PartialCall("run", '{"cmd": "' + r"a\n" * 50)]
+
+
+def test_an_offered_tool_may_have_any_name():
+    tools, call = [tool("my tool@2")], ("my tool@2", {})
+    for name in (QWEN, CODER, GLM, GEMMA, MINISTRAL):
+        assert calls_in(parse(load(name)[1], render(name, [call])[1], tools=tools)) == [call]
 
 
 @pytest.mark.parametrize("name", [QWEN, CODER, DEEPSEEK_V4, GEMMA])

@@ -54,6 +54,14 @@ class CallReader:
         self._stream = ArgumentStream(self._on_arguments)
         self._values = ValueReader(reader, self._stream, syntax.closers, Field.GEMMA in syntax.call)
 
+    @property
+    def _parameters(self) -> Schema:
+        return self._tools.get(self.name, {})
+
+    @property
+    def _declared(self) -> set[str]:
+        return declared_keys(self._parameters)
+
     def read(self) -> Parsing[ToolCall]:
         reader, syntax = self._reader, self._syntax
         while (yield from reader.accept_word(*syntax.aliases)):
@@ -78,14 +86,12 @@ class CallReader:
             case str():
                 yield from self._skip(element)
                 yield from self._skip_repeated_name(at)
-            case Field.NAME | Field.NUMBERED_NAME | Field.ID if not self.name and (
-                yield from self._at_json()
-            ):
-                self._damaged = True
-                yield from self._read_envelope(JsonCall())
             case Field.NAME | Field.NUMBERED_NAME | Field.ID | Field.INDEX:
-                yield from reader.spaces()
-                self._set(element, (yield from reader.read_while(NAME_CHARACTERS)))
+                if not self.name and (yield from reader.peek_word("{", "[{", "[\n", "[ ")):
+                    self._damaged = True
+                    yield from self._read_envelope(JsonCall())
+                else:
+                    yield from self._read_word(element)
             case JsonCall():
                 yield from self._read_envelope(element)
             case _:
@@ -95,8 +101,8 @@ class CallReader:
                 self._arguments = yield from self._read_arguments(element)
 
     def _read_arguments(self, element: Element) -> Parsing[dict[str, Any]]:
-        reader, syntax, parameters = self._reader, self._syntax, self._tools.get(self.name, {})
-        opening = yield from reader.look_ahead(reader.accept_word("{", "(", '"'))
+        reader, syntax, parameters = self._reader, self._syntax, self._parameters
+        opening = yield from reader.peek_word("{", "(", '"')
         if opening == "{" or (opening and isinstance(element, Field)):
             return (yield from self._values.read_arguments(parameters))
         self._delimited, start = False, reader.position
@@ -115,32 +121,32 @@ class CallReader:
         yield from reader.accept_word("[")
         if not (yield from reader.accept_word("{")):
             raise MalformedError
-        fields, seen, depth = _USUAL_KEYS | dict(envelope.members), set[Field](), 1
-        while not seen or (yield from reader.accept_word(",")):
-            if seen and (yield from reader.look_ahead(reader.accept_word("}"))):
-                break
+        fields, seen, braces = _USUAL_KEYS | dict(envelope.members), set[Field](), "}"
+        while not seen or ((yield from reader.accept_word(",")) and not (yield from reader.peek_word("}"))):
             key = yield from values.read_key()
-            if (
-                key == "function" and depth == 1 and (yield from reader.accept_word("{"))
-            ):  # as in OpenAI's API
-                key, depth = (yield from values.read_key()), 2
+            if key == "function" and braces == "}" and (yield from reader.accept_word("{")):
+                key, braces = (yield from values.read_key()), "}}"  # nested, as in OpenAI's API
             if not envelope.members and not seen and (key in self._tools or key not in fields):
                 self.name, fields = key, {key: Field.JSON}
                 self._check_name()
-            if (field := fields.get(key)) is None or field in seen - {Field.INDEX}:
+            # Any other key is ignored, unless it may be an argument that a stray brace has shut out.
+            ignorable = Field.JSON in seen and self._declared and key not in self._declared
+            if (field := fields.get(key, Field.INDEX if ignorable else None)) is None:
+                raise MalformedError
+            if field in seen - {Field.INDEX}:
                 raise MalformedError
             seen.add(field)
             if field is Field.JSON:
-                self._arguments = yield from self._values.read_arguments(self._tools.get(self.name, {}))
+                self._arguments = yield from self._values.read_arguments(self._parameters)
             elif isinstance(value := (yield from values.read_value()), str):
                 self._set(field, value)
                 self._check_name()
-        if (yield from reader.skip("}" * depth)) != ["}"] * depth:
+        if "".join((yield from reader.skip(braces))) != braces:
             if self._arguments is None or reader.truncated:
                 raise MalformedError
-            self._damaged, parameters = True, self._tools.get(self.name, {})
-            check_last_brace(self._arguments, parameters)
-            if (self._arguments.keys() & fields.keys()) - declared_keys(parameters):
+            self._damaged = True
+            check_last_brace(self._arguments, self._parameters)
+            if (self._arguments.keys() & fields.keys()) - self._declared:
                 raise MalformedError
         self._arguments = self._arguments or {}
 
@@ -148,12 +154,13 @@ class CallReader:
         """Consumes the closing markers. With none, what follows must show that the call is over."""
         reader, syntax, closing = self._reader, self._syntax, str(self._syntax.call[-1])
         while self._delimited and (yield from reader.accept_word("}")):
-            pass
+            if arguments.keys() - self._declared:  # the stray brace may have closed an inner object early
+                raise MalformedError
         listed = self._delimited and (yield from reader.accept_word("]"))
         found = yield from self._skip(closing)
         if reader.truncated and found != words(closing):
             raise MalformedError
-        if any(map(is_marker, found)) or (yield from reader.look_ahead(reader.accept_word(*syntax.closers))):
+        if any(map(is_marker, found)) or (yield from reader.peek_word(*syntax.closers)):
             self.marked = True
         elif not (yield from reader.look_ahead(self._is_over(arguments, bool(listed)))):
             raise MalformedError
@@ -166,7 +173,7 @@ class CallReader:
         separator = yield from reader.accept_word(",", ";")
         yield from reader.spaces()
         # Raw arguments could have gone on, so they must at least be those that the tool requires.
-        required = as_list(self._tools.get(self.name, {}).get("required"))
+        required = as_list(self._parameters.get("required"))
         if not (self._delimited or all(isinstance(key, str) and key in arguments for key in required)):
             return False
         if not separator and (yield from reader.at_end()):
@@ -175,9 +182,6 @@ class CallReader:
             return True
         stray = (separator and not listed) or (yield from reader.peek('"', "'", ":", "}", ")"))
         return self._delimited and self.announced and (reader.truncated or not stray)
-
-    def _at_json(self) -> Parsing[bool]:
-        return bool((yield from self._reader.look_ahead(self._reader.accept_word("{", "[{", "[\n", "[ "))))
 
     def _at_call(self) -> Parsing[bool]:
         """Whether the start of a call to an offered tool comes next."""
@@ -189,7 +193,7 @@ class CallReader:
                 if isinstance(element, str):
                     yield from other._skip(element)
                 elif element in (*_NAMES, Field.ID) and not other.name:
-                    other._set(element, (yield from self._reader.read_while(NAME_CHARACTERS)))
+                    yield from other._read_word(element)
                 else:
                     break
             opens = other.marked or (yield from self._reader.accept_word("{", "("))
@@ -209,6 +213,13 @@ class CallReader:
         if self.name and (tag := markers(before)[-1:]):
             ending = str(self._syntax.call[at]).rstrip()
             yield from self._reader.accept_word(before[before.rindex(tag[0]) :] + self.name + ending)
+
+    def _read_word(self, field: Element) -> Parsing[None]:
+        yield from self._reader.spaces()
+        offered = (
+            (yield from self._reader.accept(*self._tools)) if field is Field.NAME else ""
+        )  # any characters
+        self._set(field, offered + (yield from self._reader.read_while(NAME_CHARACTERS)))
 
     def _set(self, field: Element, word: str) -> None:
         if field is Field.NUMBERED_NAME:

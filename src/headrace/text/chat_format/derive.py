@@ -66,10 +66,12 @@ _UNRENDERED_REASONING = {
 def derive_syntax(template: ChatTemplate) -> ReplySyntax:
     samples, source = _Samples(template), template.source
     tags = _reasoning(samples) or _first_in(source, _UNRENDERED_REASONING)
+    if (sample := samples.message(calls=1)) and "MarkValue" not in sample:
+        return ReplySyntax(_first_in(source, _UNRENDERED_CALLS), tags)
     try:
         syntax = _with_calls(samples, tags)
     except (ValueError, IndexError):  # a mark is missing or out of place
-        return ReplySyntax(_first_in(source, _UNRENDERED_CALLS), tags)
+        return ReplySyntax(None, tags)
     if "<|start_header_id|>" in source:  # Llama 3 may write this token before any call
         return replace(syntax, answer_closings=(*syntax.answer_closings, "<|python_tag|>"))
     return syntax
@@ -145,34 +147,40 @@ def _with_calls(samples: _Samples, tags: ReasoningTags | None) -> ReplySyntax:
     else:
         closing = tail.removesuffix(_common_suffix(tail, answer_tail)).rstrip()
         calls = CallSyntax((lead, *call, closing), parallel=False)
+    syntax = _with_text_markers(samples, ReplySyntax(calls, tags), shared, answer_opening, answer_tail)
 
-    # Text before a call may have markers of its own.
-    before_text, found, rest = samples.message(_ANSWER, calls=1).partition(_ANSWER)
-    after_text = re.split(r"\{|Mark", rest)[0]
-    openings = [answer_opening] * bool(answer_opening)
-    if (
-        found
-        and "MarkValue" not in before_text
-        and (before_text := _without_tags(before_text, tags)).startswith(shared)
-    ):
-        openings += [before_text.removeprefix(shared).strip("\n")] * bool(
-            markers(before_text.removeprefix(shared))
-        )
-    if not calls.lead and after_text.strip() and after_text == calls.separator:  # the prompt has the first
-        calls = replace(calls, call=(after_text, *calls.call[1:]), separator="")
-    header, closings = _header(samples, tags, shared), []
-    if header or openings:
-        closings = [word for word in markers(after_text) if word not in calls.lead + header]
-        closings += markers(answer_tail)[:-1]  # the last is the stop token
-        closings += [tags.closing] if tags and tags.closing in answer_tail else ()  # it ends any part
-
-    syntax = ReplySyntax(calls, tags, header, tuple(dict.fromkeys(openings)), tuple(dict.fromkeys(closings)))
     parser = MarkerParser(syntax, "", "markup", dict.fromkeys(_NAMES, _PARAMETERS), json_answer=False)
     parts = parser.push(calls.lead + rendered[len(start) :].removesuffix(answer_tail)) + parser.flush()
     parsed = [(part.name, part.arguments) for part in parts if isinstance(part, ToolCall)]
     if parsed != [(name, _ARGUMENTS) for name in _NAMES[:count]]:
         raise ValueError("the syntax does not parse the sample that it came from")
     return syntax
+
+
+def _with_text_markers(
+    samples: _Samples, syntax: ReplySyntax, shared: str, opening: str, tail: str
+) -> ReplySyntax:
+    """Adds what surrounds text. An answer alone stands between `shared` and `opening`, and `tail`."""
+    calls, tags, openings = syntax.calls, syntax.reasoning, [opening]
+    assert calls
+    before, found, rest = samples.message(_ANSWER, calls=1).partition(_ANSWER)
+    before, after = _without_tags(before, tags), re.split(r"\{|Mark", rest)[0]
+    if found and "MarkValue" not in before and before.startswith(shared) and markers(before[len(shared) :]):
+        openings.append(before[len(shared) :].strip("\n"))
+    if not calls.lead and after.strip() and after == calls.separator:  # the prompt ends with the first
+        calls = replace(calls, call=(after, *calls.call[1:]), separator="")
+
+    header, closings = _header(samples, tags, shared), []
+    if header or any(openings):
+        closings = [word for word in markers(after) if word not in calls.lead + header]
+        closings += markers(tail)[:-1]  # the last is the stop token
+        if tags and tags.closing in tail:  # it ends any part
+            closings.append(tags.closing)
+    return ReplySyntax(calls, tags, header, _distinct(openings), _distinct(closings))
+
+
+def _distinct(texts: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, texts)))
 
 
 def _without_tags(text: str, tags: ReasoningTags | None) -> str:
@@ -219,9 +227,8 @@ def _elements(arguments: Element, rendered: str) -> list[Element]:
         elif part in _NAMES:
             elements.append(Field.NAME)
         elif part in _IDS:  # Kimi's id holds the name, so its template may write nothing else
-            elements.append(
-                Field.ID if "MarkName" in rendered or isinstance(arguments, JsonCall) else Field.NUMBERED_NAME
-            )
+            named = "MarkName" in rendered or isinstance(arguments, JsonCall)
+            elements.append(Field.ID if named else Field.NUMBERED_NAME)
         elif ":" in part:
             elements.append(Field.NUMBERED_NAME)
         else:
@@ -283,9 +290,8 @@ def _tags(rendered: str, samples: _Samples) -> TaggedArguments:
     middles = {"string": middle}
     for kind, value in _OTHER_VALUES.items():
         # It is the string's, with at most one word changed.
-        other = pieces(samples.message(calls=1, MarkKey0=value).partition("MarkKey0")[2])[
-            : len(pieces(middle))
-        ]
+        after_key = samples.message(calls=1, MarkKey0=value).partition("MarkKey0")[2]
+        other = pieces(after_key)[: len(pieces(middle))]
         middles[kind] = "".join(other) if other[-1:] == pieces(middle)[-1:] else middle
     cdata = CDATA[0] in samples.message(calls=1, MarkKey0="<")
     return TaggedArguments(opening, middles, closing, padding, separator, cdata)

@@ -63,9 +63,7 @@ class HarmonyParser(ReplyParser):
         """Returns whether there is one, such as a content type, and the header goes on after it."""
         yield from self._reader.spaces()
         word = yield from self._reader.read_while(r"[\w.?-]")
-        return bool(
-            word and (yield from self._reader.look_ahead(self._reader.accept_word(*_HEADS[2:], "to=")))
-        )
+        return bool(word and (yield from self._reader.peek_word(*_HEADS[2:], "to=")))
 
     def _read_body(self, header: str) -> Parsing[bool]:
         """Returns whether a marker follows."""
@@ -76,7 +74,7 @@ class HarmonyParser(ReplyParser):
             call = CallReader(reader, _ARGUMENTS, self._tools, self._parts.append)
             call.name, call.marked, call.announced = self._tool_name(recipients[-1]), True, True
             try:
-                if not (yield from reader.look_ahead(reader.accept_word("{"))):
+                if not (yield from reader.peek_word("{")):
                     raise MalformedError
                 self._emit_call((yield from call.read()))
                 yield from reader.spaces()

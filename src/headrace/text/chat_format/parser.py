@@ -123,7 +123,7 @@ class MarkerParser(ReplyParser):
             return True
         if (yield from self._skip(*syntax.answer_openings)) or not self._calls:
             return False
-        start = yield from reader.look_ahead(reader.accept_word("{", "[", *self._starts))
+        start = yield from reader.peek_word("{", "[", *self._starts)
         return bool(start) and (yield from self._read_calls(Text, first=True))
 
     def _read_reasoning(self) -> Parsing[None]:
@@ -156,7 +156,7 @@ class MarkerParser(ReplyParser):
                 yield from reader.accept(",", ";")
                 yield from reader.skip(syntax.separator)
                 starts = "{", *self._starts, *self._tools
-                if not (in_section or (yield from reader.look_ahead(reader.accept_word(*starts)))):
+                if not (in_section or (yield from reader.peek_word(*starts))):
                     reader.rewind(0)
                     return True
                 call = CallReader(reader, syntax, self._tools, self._parts.append)

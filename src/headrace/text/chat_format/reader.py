@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from headrace.text.chat_format.syntax import is_marker, words
 
+MAX_REPEATS = 3  # of a marker. A model may loop, and looking past any number would take quadratic time
+
 T = TypeVar("T")
 Parsing = Generator[None, None, T]
 
@@ -100,14 +102,18 @@ class Reader:
             self.rewind(start)
         return found
 
+    def peek_word(self, *options: str) -> Parsing[str]:
+        return self.look_ahead(self.accept_word(*options))
+
     def skip(self, literal: str) -> Parsing[list[str]]:
         """Consumes what there is of `literal`, whose markers may be doubled. Returns the words found."""
         found = []
         for word in words(literal):
             if (yield from self.accept_word(word)):
                 found.append(word)
-                while is_marker(word) and (yield from self.accept_word(word)):
-                    pass
+                for _ in range(MAX_REPEATS if is_marker(word) else 0):
+                    if not (yield from self.accept_word(word)):
+                        break
         return found
 
     def character(self) -> Parsing[str]:

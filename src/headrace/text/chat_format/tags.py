@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from enum import Enum, auto
 from typing import Any
 
-from headrace.text.chat_format.reader import MalformedError, Parsing, Reader, Stops
+from headrace.text.chat_format.reader import MAX_REPEATS, MalformedError, Parsing, Reader, Stops
 from headrace.text.chat_format.schemas import Schema, alternatives
 from headrace.text.chat_format.syntax import (
     CDATA,
@@ -284,7 +284,9 @@ class TagReader:
 
     def _read_closers(self) -> Parsing[_Next]:
         reader, found = self._reader, False
-        while (yield from reader.accept_word(*self._syntax.closers, self._tags.closing * found)):
+        for _ in range(MAX_REPEATS + len(self._syntax.closers)):
+            if not (yield from reader.accept_word(*self._syntax.closers, self._tags.closing * found)):
+                break
             found = True
         yield from reader.spaces()
         if (yield from reader.at_end()) or (yield from self._at_call()):
@@ -333,7 +335,7 @@ class ElementReader:
     def _read_key(self) -> Parsing[str]:
         reader, opening = self._reader, f"{self._prefix}<"
         tags = opening, f"{opening}/", *self._syntax.openers
-        if (yield from reader.look_ahead(reader.accept_word(*tags))) != opening:
+        if (yield from reader.peek_word(*tags)) != opening:
             return ""
         yield from reader.accept_word(opening)
         key = yield from reader.read_while(r"[^<>\n]")

@@ -59,12 +59,32 @@ class ValueReader:
         """Parses an object, Python's keyword arguments, or an object in a string, as in OpenAI's API."""
         if opening := (yield from self._reader.accept_word("{", "(")):
             return (yield from self._read_object(_BRACKETS[opening], 1, parameters))
-        self._stream.stop()
-        value = yield from self.read_value()
-        value = {} if value is None else parse_value(value) if isinstance(value, str) else value
-        if not isinstance(value, dict):
-            raise MalformedError
-        return value
+        if (yield from self._reader.accept_word('"')):
+            return (yield from self._read_quoted_arguments())
+        if (yield from self._reader.accept_word("null", "None")):
+            return {}
+        raise MalformedError
+
+    def _read_quoted_arguments(self) -> Parsing[dict[str, Any]]:
+        """A second parser follows the string's characters as they come, so these stream too."""
+        inner, results = Reader(), []
+
+        def parse() -> Parsing[None]:
+            if (yield from inner.accept_word("{")):
+                results.append((yield from ValueReader(inner, self._stream)._read_object("}", 1)))
+            yield from inner.spaces()
+            if not (yield from inner.at_end()):
+                raise MalformedError
+
+        def feed(text: str) -> None:
+            inner.feed(text)
+            next(parsing, None)
+
+        parsing = parse()
+        yield from self._read_string('"', feed)
+        inner.ended = True
+        feed("")
+        return results[0] if results else {}
 
     def read_value(self, depth: int = 0) -> Parsing[Any]:
         if depth >= MAX_DEPTH:
@@ -90,7 +110,7 @@ class ValueReader:
         reader = self._reader
         yield from reader.spaces()
         if quote := (yield from reader.accept(*_QUOTES)):
-            key = yield from self._read_string(quote, ArgumentStream())
+            key = yield from self._read_string(quote, lambda _: None)
         elif not (key := (yield from reader.read_while(r"""[^:=,<"'{}\[\]()\n]""")).strip()):
             raise MalformedError
         if not (yield from reader.accept_word(":", "=")):
@@ -110,7 +130,7 @@ class ValueReader:
                 continue
             if (yield from reader.accept_word(closing)):
                 break
-            if parameters is None or not (yield from reader.look_ahead(reader.accept_word(*self._closers))):
+            if parameters is None or not (yield from reader.peek_word(*self._closers)):
                 raise MalformedError
             check_last_brace(members, parameters)
             break
@@ -128,19 +148,20 @@ class ValueReader:
         self._stream.write("]")
         return items
 
-    def _read_string(self, quote: str, stream: ArgumentStream | None = None) -> Parsing[str]:
-        reader, output, pieces, known_escapes = self._reader, stream or self._stream, [], set()
+    def _read_string(self, quote: str, sink: Callable[[str], None] | None = None) -> Parsing[str]:
+        """Parses the rest of a string. Its characters also go to `sink`, by default the stream."""
+        reader, pieces, known_escapes = self._reader, [], set()
 
         def add(text: str) -> None:
             pieces.append(text)
-            output.write_characters(text)
+            (sink or self._stream.write_characters)(text)
 
         while True:
             yield from reader.stream_until(self._stops[quote], add)
             if (yield from reader.accept(quote)):
                 return "".join(pieces)
             if (character := (yield from reader.character())) != "\\":
-                output.stop()
+                self._stream.stop()
                 add(character)
             elif (letter := (yield from reader.character())) in "\"'":
                 add(letter)
