@@ -22,7 +22,7 @@ def test_acceptance_rates_follow_the_outcomes():
 
 
 @pytest.mark.parametrize("name", MACHINES)
-@pytest.mark.parametrize("accuracy", [0, 0.25, 0.5])
+@pytest.mark.parametrize("accuracy", [0, 0.5, pytest.param(0.25, marks=pytest.mark.thorough)])
 def test_a_head_that_is_confident_and_wrong_costs_under_five_percent(name, accuracy):
     for replies, length, clients in [(10, 100, 1), (60, 15, 1), (6, 100, 3)]:
         assert Simulation(MACHINES[name], accuracy).speedup(replies, length, clients) > 0.95

@@ -86,9 +86,11 @@ class MhcLayer:
         self.attn_hc.write(ops, x, self.mixer(ops, self.attn_hc.read(ops, x), batch))
 
     def route(self, ops: Ops, x: Tensor, batch: Batch, out: moe.Routing) -> None:
-        self.router(ops, self.ffn_hc.read(ops, x, out.inputs), batch, out)
+        self.ffn_hc.read(ops, x, out.inputs)
         if self.shared:
-            self.ffn_hc.write(ops, x, self.shared(ops, out.inputs))
+            with ops.fork() as beside:
+                self.ffn_hc.write(beside, x, self.shared(beside, out.inputs))
+        self.router(ops, out.inputs, batch, out)
 
     def finish(self, ops: Ops, x: Tensor, batch: Batch, expert_out: Tensor) -> None:
         self.ffn_hc.write(ops, x, expert_out)

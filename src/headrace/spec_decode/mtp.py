@@ -16,6 +16,7 @@ from headrace.kv_cache.recurrent_state import RecurrentStatePool
 from headrace.layers.moe import Routing
 from headrace.layers.mtp import MtpHead
 from headrace.layers.ops import Batch, Ops
+from headrace.layers.streams import AuxStream
 from headrace.offload.arena import Workspace
 from headrace.offload.sources import WeightSource
 from headrace.planner.execution import ExecutionPlan, GraphMode
@@ -46,7 +47,8 @@ class MtpDrafter:
                 next(drafts)  # to compile its kernels, while no sequence has KV entries
             if (plan := self._plan()).graph is GraphMode.FULL:
                 with runner.resources(plan) as resources:
-                    self._graph = runner.graphs.capture_call(partial(self._launch, plan, *resources))
+                    launch = partial(self._launch, plan, *resources, runner.graphs.aux)
+                    self._graph = runner.graphs.capture_call(launch)
 
     def drafts(
         self, state: DraftState, sequence: Sequence, token: int
@@ -97,8 +99,11 @@ class MtpDrafter:
         layer.finish(ops, x, batch, out)
         return model.output(ops, head.outputs(ops, x, batch))[0]
 
-    def _launch(self, plan: ExecutionPlan, workspace: Workspace, weights: WeightSource) -> None:
+    def _launch(
+        self, plan: ExecutionPlan, workspace: Workspace, weights: WeightSource, aux: AuxStream | None = None
+    ) -> None:
         ops = Ops(self._runner.backend, self._runner.arena.places, workspace.scratch, None)
+        ops.aux = aux
         with workspace.scratch.scope():
             logits = self._logits(ops, plan, weights)
             peak, draft = logits.max(0)
