@@ -68,6 +68,7 @@ def test_status_is_llama_servers_and_sigterm_saves_the_cache(tiny_gguf, tmp_path
         assert {name for name in totals if name.startswith("llamacpp:")} - newer <= counts(theirs).keys()
         assert totals["llamacpp:prompt_tokens_total"] == 31
         assert totals["headrace:cached_tokens_total"] == totals["llamacpp:prompt_tokens_cached_total"] == 30
+        assert (totals["llamacpp:n_decode_total"], totals["llamacpp:n_busy_slots_per_decode"]) == (4, 1)
         assert "llamacpp:n_tokens_max 34\n" in ours.get("/metrics").text
         assert totals["llamacpp:tokens_predicted_total"] == 3
 

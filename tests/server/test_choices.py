@@ -98,7 +98,8 @@ def test_one_failure_ends_them_all(two_slots, stream):
 
 
 def test_a_client_that_leaves_cancels_them_all(two_slots):
-    body = {"prompt": ["a~>", "b~>", "c~>"], "n": 2, "stream": True}
+    """Without `cache_prompt`, or the prefill would be finished for the client's next try."""
+    body = {"prompt": ["a~>", "b~>", "c~>"], "n": 2, "stream": True, "cache_prompt": False}
     with two_slots.stream("POST", "/completion", json=body):
         assert two_slots.engine.stalled.wait(PATIENCE)
     wait_until(lambda: not two_slots.async_engine.scheduler.busy)
