@@ -7,7 +7,7 @@ import openai
 import pytest
 from server.samples import ASK, SCHEMA, WEATHER, call_text
 
-CITY = "".join(f'"Zürich" {number}\n' for number in range(20)) + "Oslo"
+CITY = "".join(f'"Zürich" {number}\n' for number in range(10)) + "Oslo"
 ARGUMENTS = json.dumps({"city": CITY}, ensure_ascii=False)
 LONG = call_text(value=CITY)
 MALFORMED = LONG.replace("</parameter>", "</parameter>\nBern\n</parameter>")
@@ -80,11 +80,11 @@ def ask(request, chat_server, model):
 def test_arguments_arrive_in_pieces(ask):
     pieces, text, called = ask(f"Let me see.\n{LONG}\n{call_text(value='Bern')}")
     assert ["".join(one) for one in pieces] == [ARGUMENTS, '{"city": "Bern"}']
-    assert len(pieces[0]) > 100
+    assert len(pieces[0]) > 50
     assert (text, called) == ("Let me see.", True)
 
 
-@pytest.mark.parametrize(("reply", "tokens"), [(LONG, 200), (MALFORMED, 4000)], ids=["cut off", "malformed"])
+@pytest.mark.parametrize(("reply", "tokens"), [(LONG, 150), (MALFORMED, 4000)], ids=["cut off", "malformed"])
 def test_a_call_that_goes_wrong_stays_unclosed_and_its_text_follows(ask, reply, tokens):
     (pieces,), text, called = ask(reply, tokens)
     assert ARGUMENTS[:-2].startswith("".join(pieces))
@@ -123,4 +123,4 @@ def test_a_custom_tools_input_streams_as_plain_text(chat_server, model, key):
     )
     deltas = [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"]
     assert "".join(deltas) == CITY
-    assert len(deltas) > 100 if key == "input" else len(deltas) == 1
+    assert len(deltas) > 50 if key == "input" else len(deltas) == 1

@@ -6,6 +6,7 @@ import re
 from functools import cache
 from itertools import pairwise
 
+import pytest
 from support import llama_cpp
 from text.vocabularies import byte_pairs, metadata
 
@@ -94,6 +95,11 @@ EDIT = {
     "version": "1.10",
 }
 QUESTION = [{"role": "user", "content": "Mend it."}]
+
+
+def every_format(*quick):
+    """Parameters for a test. Those that are not `quick` are marked as thorough."""
+    return [*quick, *(pytest.param(one, marks=pytest.mark.thorough) for one in FORMATS if one not in quick)]
 
 
 def all_names():

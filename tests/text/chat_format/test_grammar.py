@@ -6,7 +6,6 @@ import pytest
 from text.chat_format.templates import (
     CODER,
     EDIT,
-    FORMATS,
     GEMMA,
     GLM,
     GPT_OSS,
@@ -24,6 +23,7 @@ from text.chat_format.templates import (
     accepts,
     calls_for,
     calls_in,
+    every_format,
     load,
     parse_pieces,
     render,
@@ -34,9 +34,6 @@ from text.chat_format.templates import (
 from headrace.errors import HeadraceError
 from headrace.text.chat_format.format import Turn
 
-EVERY_FORMAT = [
-    name if name in NOTATIONS else pytest.param(name, marks=pytest.mark.thorough) for name in FORMATS
-]
 RAW = [CODER, GEMMA, LFM, MINIMAX_M3]
 
 
@@ -51,13 +48,14 @@ def accepts_calls(name, calls, tools=TOOLS, controls=False, thought=""):
 
 
 @pytest.mark.parametrize("controls", [False, True])
-@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("name", every_format(*NOTATIONS))
 def test_what_the_template_writes_is_allowed(name, controls):
     assert accepts_calls(name, calls_for(name), controls=controls)
 
 
-@pytest.mark.parametrize("name", [one for one in EVERY_FORMAT if one != GPT_OSS])
+@pytest.mark.parametrize("name", every_format(GPT_OSS, QWEN, *RAW)[1:])
 def test_whatever_is_allowed_parses_as_calls(name):
+    """Not for gpt-oss, whose reasoning no prompt rules out, and in which a random reply would never end."""
     word = {"type": "string", "pattern": "^[a-z ]{0,3}$"}
     pair = {
         "type": "array",
@@ -82,7 +80,7 @@ def test_whatever_is_allowed_parses_as_calls(name):
             assert re.fullmatch(valid[function], json.dumps(arguments)), reply
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("name", every_format(*NOTATIONS))
 def test_only_calls_that_fit_are_allowed(name):
     assert accepts_calls(name, [("edit", {"code": "", "line": 1})])
     for call in [
@@ -102,13 +100,7 @@ def test_reasoning_may_come_first(name, controls):
     assert accepts_calls(name, [("edit", EDIT)], controls=controls, thought="If a </ b,\nthen é <")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in (QWEN35, GEMMA) else pytest.param(name, marks=pytest.mark.thorough)
-        for name in [QWEN35, *FORMATS]
-    ],
-)
+@pytest.mark.parametrize("name", every_format(QWEN35))
 def test_a_call_can_be_forced_among_300_tools_of_ten_arguments(name):
     def numbered(number):
         """No two tools share a key or a schema, and only one argument is required."""

@@ -5,12 +5,18 @@ import re
 
 import pytest
 from text.chat_format.templates import (
-    FORMATS,
+    CODER,
+    GEMMA,
+    GPT_OSS,
+    LFM,
     MINIMAX_M3,
+    MINISTRAL,
     NOTATIONS,
     ONE_CALL,
+    QWEN,
     TOOLS,
     calls_in,
+    every_format,
     load,
     parse_pieces,
     render,
@@ -28,9 +34,6 @@ MARKER = re.compile(
 )
 # Without one of these, a name, a key or the end of a value is unknown.
 ESSENTIAL = re.compile(r"""=|<arg_key>|<\|"\|>|\[CALL_ID\]|:name\|>""")
-EVERY_FORMAT = [
-    name if name in NOTATIONS else pytest.param(name, marks=pytest.mark.thorough) for name in FORMATS
-]
 
 
 def sample(name):
@@ -53,7 +56,7 @@ def mutate(reply, marker, times):
     return reply[: marker.start()] + marker[0] * times + reply[marker.end() :]
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("name", every_format(*NOTATIONS))
 def test_one_marker_dropped_or_doubled(name):
     calls, reply, parse = sample(name)
     for marker in MARKER.finditer(reply):
@@ -66,7 +69,7 @@ def test_one_marker_dropped_or_doubled(name):
                 assert any(isinstance(part, Text) for part in parts)
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("name", every_format(*NOTATIONS))
 def test_no_markup_reaches_an_argument_after_several_mutations(name):
     _, reply, parse = sample(name)
     draw = random.Random(name)
@@ -80,19 +83,16 @@ def test_no_markup_reaches_an_argument_after_several_mutations(name):
             assert not MARKER.search(repr(arguments)), mutated
 
 
-@pytest.mark.parametrize("name", [one for one in NOTATIONS if "<parameter" not in one])
-def test_a_bracket_or_quote_dropped_or_doubled_in_json(name):
+@pytest.mark.parametrize("name", [QWEN, GEMMA, LFM, MINISTRAL, GPT_OSS])
+def test_a_bracket_or_quote_dropped_or_doubled(name):
     calls, reply, parse = sample(name)
     for mark in re.finditer(r"""[{}()]|(?<![|=])["'](?![|>])|(?<=[ =:])\[|(?<=\})\]""", reply):
         for times in (0, 2):
             for function, arguments in calls_in(parse(mutate(reply, mark, times))):
-                # Raw text that is no array stays text, for the tool to object to.
-                if isinstance(arguments.get("spans"), str):
-                    arguments["spans"] = CALLS[0][1]["spans"]
                 assert (function, arguments) in calls, (mark, times)
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("name", every_format(QWEN, CODER))
 def test_a_call_cut_off_anywhere_is_whole_or_text(name):
     calls, reply, parse = sample(name)
     start = reply.index("long enough")
@@ -104,7 +104,7 @@ def test_a_call_cut_off_anywhere_is_whole_or_text(name):
     assert calls_in(parts) == calls
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT)
+@pytest.mark.parametrize("name", every_format(QWEN, CODER))
 def test_any_jumble_of_markup_parses_the_same_however_it_is_split(name):
     _, reply, parse = sample(name)
     draw = random.Random(name)

@@ -95,6 +95,18 @@ def hermes(arguments):
         # Reasoning.
         (QWEN, f"<think>\nSo.\n{UNDO_HERMES}", [Reasoning("So."), UNDO]),
         (QWEN, f"<think>So.{UNDO_HERMES}\n</think>\nOk", [Reasoning("So."), UNDO, Text("Ok")]),
+        (
+            QWEN,
+            f"<think>{UNDO_HERMES} No.</think>{hermes('{}')}",
+            [Reasoning(f"{UNDO_HERMES} No."), ToolCall("run", {})],
+        ),
+        (QWEN, f"<think>So.{UNDO_HERMES}\nOk", [Reasoning("So."), UNDO, Text("Ok")]),
+        ("Kimi-K3", "<|open|>think<|sep|>So.<|open|>response<|sep|>Ok", [Reasoning("So."), Text("Ok")]),
+        (
+            "Kimi-K2-Thinking",
+            "<think>So.<|tool_call_begin|>functions.edit_undo:0<|tool_call_argument_begin|>{}",
+            [Reasoning("So."), ToolCall("edit_undo", {}, "functions.edit_undo:0")],
+        ),
         (QWEN, "<think><think>So.</think>\n</think>Ok", [Reasoning("So."), Text("Ok")]),
         (QWEN, "<think>Use <tool_call> tags</think>Ok", [Reasoning("Use <tool_call> tags"), Text("Ok")]),
         (QWEN, '<think>So.<tool_call>{"na', [Reasoning("So."), Text('<tool_call>{"na')]),

@@ -201,7 +201,7 @@ class CallReader:
 
         return (yield from self._reader.look_ahead(read_name()))
 
-    def _skip(self, literal: str) -> Parsing[list[str]]:
+    def _skip(self, literal: str) -> Parsing[tuple[str, ...]]:
         found = yield from self._reader.skip(literal)
         self.marked |= any(map(is_marker, found))
         self._damaged |= found != words(literal)

@@ -54,7 +54,7 @@ _UNRENDERED_CALLS = {
     ),
 }
 _UNRENDERED_REASONING = {
-    "<|channel>thought": ReasoningTags("<|channel>thought", "<channel|>"),
+    "<channel|>": ReasoningTags("<|channel>thought", "<channel|>"),
     "[THINK]": ReasoningTags("[THINK]", "[/THINK]"),
     "<|inner_prefix|>": ReasoningTags("<|inner_prefix|>", "<|inner_suffix|>"),
     "[BEGIN FINAL RESPONSE]": ReasoningTags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
@@ -161,7 +161,7 @@ def _with_text_markers(
     samples: _Samples, syntax: ReplySyntax, shared: str, opening: str, tail: str
 ) -> ReplySyntax:
     """Adds what surrounds text. An answer alone stands between `shared` and `opening`, and `tail`."""
-    calls, tags, openings = syntax.calls, syntax.reasoning, [opening]
+    calls, tags, openings = syntax.calls, syntax.reasoning, [opening] if opening.strip() else []
     assert calls
     before, found, rest = samples.message(_ANSWER, calls=1).partition(_ANSWER)
     before, after = _without_tags(before, tags), re.split(r"\{|Mark", rest)[0]
@@ -171,16 +171,12 @@ def _with_text_markers(
         calls = replace(calls, call=(after, *calls.call[1:]), separator="")
 
     header, closings = _header(samples, tags, shared), []
-    if header or any(openings):
+    if header or openings:
         closings = [word for word in markers(after) if word not in calls.lead + header]
         closings += markers(tail)[:-1]  # the last is the stop token
         if tags and tags.closing in tail:  # it ends any part
             closings.append(tags.closing)
-    return ReplySyntax(calls, tags, header, _distinct(openings), _distinct(closings))
-
-
-def _distinct(texts: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, texts)))
+    return ReplySyntax(calls, tags, header, tuple(dict.fromkeys(openings)), tuple(dict.fromkeys(closings)))
 
 
 def _without_tags(text: str, tags: ReasoningTags | None) -> str:

@@ -65,9 +65,10 @@ class MarkerFormat(ChatFormat):
 
     def parser(self, turn: Turn) -> ReplyParser:
         schemas = parameters_by_name(turn.tools)
-        if schemas and self._call_syntax().has_raw_values:
-            check_expansion(schemas)
-        syntax = replace(self.syntax, reasoning=self._tags(turn))
+        check_expansion(schemas)
+        syntax = replace(
+            self.syntax, calls=self._call_syntax() if schemas else None, reasoning=self._tags(turn)
+        )
         return MarkerParser(syntax, turn.prompt, self._phase(turn), schemas, turn.schema is not None)
 
     def reasoning_markers(self, turn: Turn) -> ReasoningMarkers:

@@ -128,11 +128,27 @@ class MarkerParser(ReplyParser):
 
     def _read_reasoning(self) -> Parsing[None]:
         """A tool call ends reasoning too, because models forget the closing tag."""
-        closings = self._tags.closing, *self._tags.other_closings
-        stops = Stops([*closings, *(self._calls.triggers if self._calls else ())])
+        closings = self._tags.closing, *self._tags.other_closings, self._syntax.header
+        stops, end = Stops([*closings, *(self._calls.triggers if self._calls else ())]), Stops(closings)
         while (yield from self._read_text(Reasoning, stops)):
-            if (yield from self._skip(*closings)) or (yield from self._read_calls(Reasoning)):
+            if (yield from self._skip(*closings)):
                 return
+            if (yield from self._reader.look_ahead(self._is_draft(end))):
+                stops = end
+            elif (yield from self._read_calls(Reasoning)):
+                return
+
+    def _is_draft(self, end: Stops) -> Parsing[bool]:
+        """Whether a call comes next that the model only considers: it reasons on, and then closes the tag."""
+        assert self._calls
+        try:
+            yield from CallReader(self._reader, self._calls, self._tools, lambda _: None).read()
+        except MalformedError:
+            return False
+        after: list[str] = []
+        closed = yield from self._reader.stream_until(end, after.append)
+        text = "".join(after).rstrip()
+        return closed and bool(text) and not text.endswith((*self._calls.closers, "]", "}"))
 
     def _read_calls(self, kind: TextKind, first: bool = False) -> Parsing[bool]:
         """Returns whether there was a call, complete or cut off. If not, it emits some text as `kind`."""
@@ -182,7 +198,7 @@ class MarkerParser(ReplyParser):
 
 def _call_starts(calls: CallSyntax, tools: Mapping[str, Schema]) -> tuple[str, ...]:
     """What a call in the middle of text may start with, even if its first word is missing."""
-    starts = words(calls.lead)[:2]
+    starts = list(words(calls.lead)[:2])
     if len(starts) < 2:
         starts += ["{"] * bool(calls.closers) if isinstance(calls.call[1], JsonCall) else list(tools)
     return (*starts, *calls.openers)

@@ -105,7 +105,7 @@ class Reader:
     def peek_word(self, *options: str) -> Parsing[str]:
         return self.look_ahead(self.accept_word(*options))
 
-    def skip(self, literal: str) -> Parsing[list[str]]:
+    def skip(self, literal: str) -> Parsing[tuple[str, ...]]:
         """Consumes what there is of `literal`, whose markers may be doubled. Returns the words found."""
         found = []
         for word in words(literal):
@@ -114,7 +114,7 @@ class Reader:
                 for _ in range(MAX_REPEATS if is_marker(word) else 0):
                     if not (yield from self.accept_word(word)):
                         break
-        return found
+        return tuple(found)
 
     def character(self) -> Parsing[str]:
         if (yield from self.at_end()):

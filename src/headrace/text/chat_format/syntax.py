@@ -6,7 +6,7 @@ Strings are as the chat template writes them. The parser takes them as words, an
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 GEMMA_QUOTE = '<|"|>'
 CDATA = "<![CDATA[", "]]>"
@@ -28,8 +28,9 @@ def pieces(literal: str) -> list[str]:
     return _WORD.findall(literal)
 
 
-def words(literal: str) -> list[str]:
-    return [piece for piece in pieces(literal) if not piece.isspace()]
+@lru_cache(256)
+def words(literal: str) -> tuple[str, ...]:
+    return tuple(piece for piece in pieces(literal) if not piece.isspace())
 
 
 def is_marker(word: str) -> bool:
@@ -100,12 +101,8 @@ class CallSyntax:
     @cached_property
     def triggers(self) -> tuple[str, ...]:
         """The markers that announce calls, even inside reasoning."""
-        return (*(markers(self.opening) or filter(is_marker, words(self.lead)[:1])), *self.aliases)
-
-    @cached_property
-    def has_raw_values(self) -> bool:
-        """Whether the tool's schema must tell a value's type."""
-        return any(isinstance(one, TaggedArguments | NestedArguments) for one in self.call)
+        first = words(str(self.call[0]))[:1]
+        return (*markers(self.opening), *filter(is_marker, first), *self.aliases)
 
     @cached_property
     def openers(self) -> tuple[str, ...]:
