@@ -14,6 +14,7 @@ from headrace.text.chat_format.values import PYTHON_WORDS
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _ANY_KEY = "/[A-Za-z0-9_$.-]+/"
+_ANY_QUOTED_KEY = r"""/"[^"\\]*"|'[^'\\]*'/"""
 
 Member = tuple[str, bool]  # its expression, and whether it is required
 
@@ -195,16 +196,12 @@ class PythonRules(_RecursiveRules):
         """In single quotes, limits would count an escape's characters, so a string with limits has none."""
         patterns = list(_string_patterns(schema))
         terms = [r"/[^'\\]*/", *patterns] if patterns else [r"""/([^'\\]|\\[\\'"nrt])*/"""]
-        single = self._lark.rule(body := f""""'" ({" & ".join(terms)}) "'\"""", lambda: body, "TEXT{}")
-        return either([single, self._json(schema)])
+        body = " ".join([quoted("'"), f"({' & '.join(terms)})", quoted("'")])
+        return either([self._lark.rule(body, lambda: body, "TEXT{}"), self._json(schema)])
 
     def _member(self, key: str | None, value: str) -> str:
-        names = (
-            [r"""/"[^"\\]*"|'[^'\\]*'/"""]
-            if key is None
-            else dict.fromkeys(map(quoted, (quoted(key), repr(key))))
-        )
-        return f"{either(names)} /: ?/ {value}"
+        name = _ANY_QUOTED_KEY if key is None else either([quoted(quoted(key)), quoted(repr(key))])
+        return f"{name} /: ?/ {value}"
 
 
 class NestedRules(_RecursiveRules):
@@ -217,9 +214,9 @@ class NestedRules(_RecursiveRules):
     def _option(self, schema: Schema) -> str:
         """Includes the prefix of the closing tag, which a string's own rule must."""
         expression = super()._option(schema)
-        return (
-            expression if schema["type"] == "string" else f"{expression} {self._lark.literal(self._prefix)}"
-        )
+        if schema["type"] == "string":
+            return expression
+        return f"{expression} {self._lark.literal(self._prefix)}"
 
     def arguments(self) -> str:
         return either(map(self._members, self._options(self._root)))
