@@ -9,6 +9,7 @@ from headrace.text.grammar import from_gbnf, from_json_schema
 from headrace.text.json_schema import enforceable
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+LONG = "a" * 500_000
 
 
 def fits(schema, value):
@@ -180,7 +181,10 @@ def test_hundreds_of_definitions_and_references_that_double():
         ({"items": {"$ref": "#/nowhere"}}, "target of its .ref '#/nowhere'"),
         ({"$ref": "https://example.com/schema.json"}, "target of its"),
         (record(a={"allOf": [INTEGER, STRING]}), "no value fits"),
-        ({"anyOf": [{}] * 800, "enum": list(range(800))}, "500,000 steps"),
+        *(
+            (long | {"anyOf": [{}] * 1000}, "500,000 steps")
+            for long in ({"const": LONG}, {"pattern": LONG}, {"required": [LONG]})
+        ),
     ],
 )
 def test_what_is_refused(schema, message):

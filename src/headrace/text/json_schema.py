@@ -100,9 +100,7 @@ class _Rewriter:
         if (values := self._listed_values(parts)) is not None:
             fitting = [value for value in values if kinds is None or _has_type(value, kinds)]
             if not fitting and all("enum" in part or "const" in part for part in parts if "type" in part):
-                fitting = (
-                    values  # as in llama.cpp, they win over a type beside them that contradicts them all
-                )
+                fitting = values  # as in llama.cpp, they win over a type that contradicts them all
             keywords = (*_KEYWORDS["string"], *_BOUNDS)
             return bool(fitting) and self._fit({"enum": fitting}, _constraints(parts, keywords))
         if kinds is not None:
@@ -130,9 +128,14 @@ class _Rewriter:
         listings += [part["enum"] for part in parts if as_list(part.get("enum"))]
         if not listings:
             return None
-        self._budget.spend(sum(map(len, listings)))
-        first, *others = ({json.dumps(value, sort_keys=True): value for value in each} for each in listings)
+        first, *others = ({self._text(value): value for value in listing} for listing in listings)
         return [value for text, value in first.items() if all(text in other for other in others)]
+
+    def _text(self, value: object) -> str:
+        """Returns `value` as JSON, and pays for it: alternatives can repeat a long one many times."""
+        text = json.dumps(value, sort_keys=True)
+        self._budget.spend(size=len(text))
+        return text
 
     def _typed(self, kind: str, parts: list[dict[str, Any]]) -> Simple:
         if kind == "object":
@@ -143,16 +146,18 @@ class _Rewriter:
 
     def _object(self, parts: list[dict[str, Any]]) -> Simple:
         listings = [as_schema(part.get("properties")) for part in parts]
-        required = [name for part in parts for name in as_list(part.get("required")) if isinstance(name, str)]
-        needed = dict.fromkeys(required)
-        self._budget.spend(len(parts) * (len(required) + sum(map(len, listings))))
+        required = [name for part in parts for name in as_list(part.get("required"))]
+        needed = dict.fromkeys(name for name in required if isinstance(name, str))
         patterns = {
             key: one for part in parts for key, one in as_schema(part.get("patternProperties")).items()
         }
         extras = [part["additionalProperties"] for part in parts if "additionalProperties" in part]
 
         properties: dict[str, Simple] = {}
-        for name in dict.fromkeys([*(name for listing in listings for name in listing), *needed]):
+        names = [*(name for listing in listings for name in listing), *needed]
+        self._budget.spend(len(parts) * (len(names) + len(required)))
+        self._budget.spend(size=sum(map(len, [*names, *patterns])))
+        for name in dict.fromkeys(names):
             schemas = [listing[name] for listing in listings if name in listing]
             for part, listing in zip(parts, listings, strict=True):
                 extra = part.get("additionalProperties")
@@ -187,12 +192,9 @@ class _Rewriter:
                 items, prefix = part.get("additionalItems"), items
             tuples.append(as_list(prefix))
             rests.append(prefix if items is None and isinstance(prefix, dict) else items)
-        prefix = [
-            self._child(
-                [each[n] if n < len(each) else rest for each, rest in zip(tuples, rests, strict=True)]
-            )
-            for n in range(max(map(len, tuples)))
-        ]
+        length = max(map(len, tuples))
+        padded = [each + [rest] * (length - len(each)) for each, rest in zip(tuples, rests, strict=True)]
+        prefix = [self._child(schemas) for schemas in zip(*padded, strict=True)]
         result: dict[str, Any] = {"type": "array"}
         if prefix:
             result["prefixItems"] = prefix
@@ -211,6 +213,7 @@ class _Rewriter:
 
     def _fit(self, base: dict[str, Any], constraints: Constraints) -> dict[str, Any]:
         """Adds to `base` those of the constraints that llguidance can enforce, trying all at once first."""
+        self._budget.spend(size=len(str(constraints)))
         constraints = [
             (key, _respell(key, value))
             for key, value in constraints
