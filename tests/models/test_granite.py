@@ -1,12 +1,15 @@
 """Trained models, from their checkpoints and from llama.cpp's converter. Run with `pytest -m granite -s`."""
 
 import inspect
+import json
 import re
 import sys
 import textwrap
 
 import pytest
 import torch
+from cli.test_serve import started
+from server.samples import WEATHER
 from support import llama_cpp
 from support.gguf_edit import keys_of, rewrite
 from support.granite import GRANITE_4, REPOSITORY, TEXT, cached, granite_4, q4_k_m
@@ -89,6 +92,15 @@ def test_granite_4_agrees_with_transformers_and_llama_cpp():
             divergence, same_top = compare(f"{kind} against {oracle}", right, ours)
             assert divergence <= limit
             assert same_top >= 0.92
+
+
+def test_granite_4_calls_a_tool_from_its_checkpoint():
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    body = {"messages": messages, "tools": [{"type": "function", "function": WEATHER}], "temperature": 0}
+    with started(GRANITE_4, "-c", 1024, "-t", 1, patience=1200) as (_, client):
+        reply = client.post("/v1/chat/completions", json=body, timeout=1200).json()
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"])["city"] == "Oslo"
 
 
 def test_one_layer_on_the_gpu_agrees_with_the_cpu():
