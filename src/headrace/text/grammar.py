@@ -8,9 +8,9 @@ from functools import lru_cache
 from headrace import limits
 from headrace.sizes import format_size
 from headrace.text import gbnf
-from headrace.text.chat_format.schemas import ExpansionBudget
-from headrace.text.grammar_limits import GrammarError, Schema, enforce_limits
+from headrace.text.grammar_limits import GrammarError, enforce_limits
 from headrace.text.json_schema import enforceable
+from headrace.text.schemas import ExpansionBudget, Schema
 
 # By default llguidance allows any amount of whitespace, which a model can go on generating without end.
 _ONE_LINE = {

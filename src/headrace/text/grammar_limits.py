@@ -11,12 +11,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from headrace import limits
 from headrace.errors import HeadraceError
-
-Schema = Mapping[str, Any]
+from headrace.text.schemas import Schema
 
 _LEXEME = re.compile(
     r"""(?P<comment>(?:\#|//).*)

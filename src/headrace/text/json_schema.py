@@ -14,8 +14,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from headrace.text.chat_format.schemas import ExpansionBudget, Schema, as_list, as_schema, json_type
 from headrace.text.grammar_limits import GrammarError, measure_schema, walk_schema
+from headrace.text.schemas import ExpansionBudget, Schema, as_list, as_schema, json_type
 
 Simple = dict[str, Any] | Literal[False]  # False is the schema that no value fits
 Term = dict[str, Any] | list[Any]  # a schema's own keywords, or the options of its `anyOf` or `oneOf`

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from headrace.errors import HeadraceError
 from headrace.text.chat_format.lark import LarkBuilder, either, optional, quoted
-from headrace.text.chat_format.schemas import Schema, alternatives, as_list, properties
 from headrace.text.chat_format.syntax import GEMMA_QUOTE, TaggedArguments
 from headrace.text.chat_format.values import PYTHON_WORDS
+from headrace.text.schemas import Schema, alternatives, as_list, properties
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _ANY_KEY = "/[A-Za-z0-9_$.-]+/"

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader
-from headrace.text.chat_format.schemas import Schema, as_list
 from headrace.text.chat_format.syntax import (
     CallSyntax,
     Element,
@@ -19,6 +18,7 @@ from headrace.text.chat_format.syntax import (
 from headrace.text.chat_format.tags import ElementReader, TagReader
 from headrace.text.chat_format.values import ArgumentStream, ValueReader, check_last_brace, declared_keys
 from headrace.text.parts import PartialCall, ToolCall
+from headrace.text.schemas import Schema, as_list
 
 NAME_CHARACTERS = r"[\w.:/-]"
 # What has been streamed cannot be taken back, so a short call waits until it is known to be well formed.

@@ -11,9 +11,9 @@ from headrace.text.chat_format.grammar import harmony_call, harmony_json, marker
 from headrace.text.chat_format.harmony import CHANNEL, END, MESSAGE, START, HarmonyParser, open_header
 from headrace.text.chat_format.lark import LarkBuilder, either, optional
 from headrace.text.chat_format.parser import MarkerParser, ReplyParser
-from headrace.text.chat_format.schemas import Schema, Tools, check_expansion, parameters_by_name
 from headrace.text.chat_format.syntax import THINK_TAGS, CallSyntax, ReasoningTags, ReplySyntax
 from headrace.text.reasoning import Phase, ReasoningMarkers
+from headrace.text.schemas import Schema, Tools, check_expansion, parameters_by_name
 from headrace.text.template import ChatTemplate
 
 _NEWLINES = '("\\n" "\\n"?)?'

@@ -6,7 +6,6 @@ from itertools import takewhile
 from headrace.text.chat_format.argument_grammar import GemmaRules, NestedRules, PythonRules, TagRules
 from headrace.text.chat_format.harmony import CHANNEL, CONSTRAIN, MESSAGE
 from headrace.text.chat_format.lark import LarkBuilder, either, optional, quoted
-from headrace.text.chat_format.schemas import Schema
 from headrace.text.chat_format.syntax import (
     CallSyntax,
     Element,
@@ -16,6 +15,7 @@ from headrace.text.chat_format.syntax import (
     TaggedArguments,
 )
 from headrace.text.json_schema import enforceable
+from headrace.text.schemas import Schema
 
 _ID = "/[A-Za-z0-9]{9}/"  # Mistral's templates reject any other id
 _INDEX = "/[0-9]{1,6}/"

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from headrace.text.chat_format.calls import NAME_CHARACTERS, CallReader
 from headrace.text.chat_format.parser import ReplyParser, TextKind
 from headrace.text.chat_format.reader import MalformedError, Parsing, Stops
-from headrace.text.chat_format.schemas import Schema
 from headrace.text.chat_format.syntax import CallSyntax, Field
 from headrace.text.parts import Reasoning, Text
+from headrace.text.schemas import Schema
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = (
     "<|start|>",

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 
-from headrace.text.chat_format.schemas import ExpansionBudget, Schema
 from headrace.text.chat_format.syntax import TAG_PREFIX
+from headrace.text.schemas import ExpansionBudget, Schema
 
 _TERMINAL = re.compile(rf"{TAG_PREFIX}|\w+|\W")
 _ANYTHING = "/(?s:.*)/"

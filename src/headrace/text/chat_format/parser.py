@@ -8,10 +8,10 @@ from itertools import groupby
 
 from headrace.text.chat_format.calls import CallReader
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader, Stops
-from headrace.text.chat_format.schemas import Schema
 from headrace.text.chat_format.syntax import THINK_TAGS, CallSyntax, JsonCall, ReplySyntax, markers, words
 from headrace.text.parts import Part, PartialCall, Reasoning, Text, ToolCall
 from headrace.text.reasoning import Phase
+from headrace.text.schemas import Schema
 
 TextKind = type[Text] | type[Reasoning]
 

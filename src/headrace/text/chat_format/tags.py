@@ -10,7 +10,6 @@ from enum import Enum, auto
 from typing import Any
 
 from headrace.text.chat_format.reader import MAX_REPEATS, MalformedError, Parsing, Reader, Stops
-from headrace.text.chat_format.schemas import Schema, alternatives
 from headrace.text.chat_format.syntax import (
     CDATA,
     CallSyntax,
@@ -29,6 +28,7 @@ from headrace.text.chat_format.values import (
     declared_keys,
     member_options,
 )
+from headrace.text.schemas import Schema, alternatives
 
 _STRING: list[Schema] = [{"type": "string"}]
 _ANY: list[Schema] = [{}]

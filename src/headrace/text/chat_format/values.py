@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader, Stops
-from headrace.text.chat_format.schemas import Schema, alternatives, json_type, properties
 from headrace.text.chat_format.syntax import GEMMA_QUOTE
+from headrace.text.schemas import Schema, alternatives, json_type, properties
 
 MAX_DEPTH = 100  # far below what would overflow the stack when the value is encoded again
 # Templates that print a value without `tojson` teach models Python's literals.

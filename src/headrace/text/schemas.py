@@ -1,4 +1,4 @@
-"""Reads the types of a tool's arguments from its JSON schema, which a client sent and may be malformed."""
+"""Reads the types in a JSON schema, which a client sent and may be malformed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
