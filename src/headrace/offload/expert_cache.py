@@ -138,7 +138,7 @@ class ExpertCache:
         self.expert_bytes = np.array([spec.expert_bytes for spec in specs])
         experts = max(spec.count for spec in specs)
         self.table = np.zeros((len(specs), 2 * width + experts + COUNTERS), np.int32)
-        self.owners, self._locked, _, _ = columns = self.columns(self.table)
+        self.owners, self._locked, self._uses, _ = columns = self.columns(self.table)
         rows = [Columns(*row) for row in zip(*columns, strict=True)]
         self.layers = list(map(LayerCache, layouts, places, rows))
         self.permanent = np.zeros_like(self.owners, bool)
@@ -160,6 +160,7 @@ class ExpertCache:
     def clear(self) -> None:
         """Forgets all that a pass could have written."""
         np.copyto(self.owners, NO_EXPERT, where=~self.permanent)
+        self._uses.fill(0)  # the passes that compile kernels count whatever their scratch holds
 
     def end_at(self, address: int) -> None:
         """Uses only the memory below `address`, and forgets the experts above it."""

@@ -90,7 +90,7 @@ def update_cache_kernel(
             lowest = tl.min(rank, 0)
             evicted = (rank == lowest) & (lowest < KEPT)
             owner, rank = tl.where(evicted, expert, owner), tl.where(evicted, KEPT, rank)
-            target = tl.load(addresses + lowest % LANES, lowest < KEPT, next_buffer)
+            target = tl.load(addresses + (lowest & LANES - 1), lowest < KEPT, next_buffer)
             next_buffer += tl.where(lowest < KEPT, 0, expert_bytes)
             tl.store(misses + 1 + 2 * missed, expert)
             tl.store(misses + 2 + 2 * missed, target)
