@@ -116,6 +116,10 @@ def test_one_layer_on_the_gpu_agrees_with_the_cpu():
             divergence, same_top = compare(f"{length} tokens", *(e.logits(ids[:length]) for e in (cpu, gpu)))
             assert divergence <= 0.02 / 24  # one layer's share
             assert same_top >= 0.95
+        with gpu.session() as session:
+            steps = torch.stack([session.prefill([token]) for token in ids[:300]])
+        divergence, same_top = compare("300 decode steps", cpu.logits(ids[:300]), steps)
+        assert divergence <= 0.02 / 24 and same_top >= 0.95
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def driver(device, monkeypatch):
 
         def register(self, memory):
             if not self.allows(memory):
-                raise PinError("the driver logits CUDA_ERROR_NOT_SUPPORTED")
+                raise PinError("the driver answers CUDA_ERROR_NOT_SUPPORTED")
             self.pinned[memory.ctypes.data] = memory.nbytes
             return self.real.register(memory) if self.real else self.elsewhere(memory)
 
@@ -120,7 +120,7 @@ def test_a_file_that_cannot_be_pinned_is_copied_in_regions(
         assert engine.runner.streamer.fetch and not runner.workers.stager
         assert torch.equal(conversation(engine), right)
     assert (
-        "pinned in a copy, because the file cannot be pinned (the driver logits CUDA_ERROR_NOT" in caplog.text
+        "pinned in a copy, because the file cannot be pinned (the driver answers CUDA_ERROR_NOT" in caplog.text
     )
 
 

@@ -11,6 +11,7 @@ from support.placement import LAYERS, cached_experts, load_with, random_ids
 from headrace.config import SpeculativeConfig
 from headrace.engine import loader
 from headrace.kv_cache.recurrent_state import RecurrentStatePool
+from headrace.offload.arena import Arena
 from headrace.planner import footprint
 from headrace.planner.footprint import GRAPH_BYTES
 from headrace.runner import warmup
@@ -124,3 +125,17 @@ def test_warm_up_copies_no_recurrent_state_to_the_host(gpu, monkeypatch):
     leave_room(monkeypatch, 99)
     load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT).close()
     offload.assert_not_called()
+
+
+def test_what_the_arena_held_before_loading_counts_as_no_use(gpu, heavy_gguf, monkeypatch):
+    """While kernels compile they do not run, so the host reads each router's counts from stale memory."""
+    allocate = Arena.__init__
+
+    def dirty(arena, *arguments):
+        allocate(arena, *arguments)
+        arena.memory.fill_(0x7F)
+
+    monkeypatch.setattr(Arena, "__init__", dirty)
+    with load_with(heavy_gguf, gpu.backend, 0.5, CONTEXT) as engine:
+        cache = engine.runner.arena.cache
+        assert not cache.columns(cache.table).uses.any()
