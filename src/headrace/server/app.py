@@ -23,6 +23,7 @@ from headrace.server.connections import BoundedServer
 from headrace.server.llama_cpp import completion, infill, status, tokenize
 from headrace.server.openai import chat, completions, models, responses
 from headrace.server.options import ServerOptions
+from headrace.server.request_log import RequestLog
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -67,7 +68,7 @@ def listening(
         routes += api.routes(chat_handler)
     router = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
     router.state.options = options
-    app: ASGIApp = cancel_on_disconnect(access.protect(Admission(router)))
+    app: ASGIApp = RequestLog(cancel_on_disconnect(access.protect(Admission(router))))
     app = CORSMiddleware(app, access.origins, allow_methods=["*"], allow_headers=["*"])
     return BoundedServer(app, limits.CONNECTIONS).listening(host, port)
 

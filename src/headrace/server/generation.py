@@ -14,6 +14,7 @@ from headrace.engine.output import RequestState
 from headrace.engine.request import Event, Finished, PrefillProgress, Request, Token
 from headrace.server.admission import in_thread
 from headrace.server.protocol import CompletionBody
+from headrace.server.request_log import ReplyMeter
 from headrace.text.grammar import check_compile_cost
 
 TOKENS_PER_WAKEUP = 16  # if the response is not streamed
@@ -39,8 +40,14 @@ class Generation:
 
     async def submit(self, request: Request) -> None:
         """Raises for a request that is refused, before any of the response is sent."""
-        submit, grammar = partial(self._async_engine.submit, request, self._deliver), request.grammar
-        if grammar is None:
+        meter = ReplyMeter(self._async_engine.engine)
+
+        def submit() -> RequestState:
+            state = self._async_engine.submit(request, partial(self._deliver, meter))
+            meter.attach(self._http)
+            return state
+
+        if (grammar := request.grammar) is None:
             self._start_watcher(submit())
             return
         await in_thread(lambda: check_compile_cost(grammar))
@@ -63,8 +70,9 @@ class Generation:
                 self.prefilled.set()
             yield event
 
-    def _deliver(self, event: Event | Exception) -> None:
+    def _deliver(self, meter: ReplyMeter, event: Event | Exception) -> None:
         """Runs on the engine's thread."""
+        meter.observe(event)
         match event:
             case PrefillProgress() if event.done == self._reported:  # a few tokens, through many layers
                 return
