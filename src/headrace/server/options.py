@@ -19,6 +19,8 @@ class ServerOptions:
     fields: Json = field(default_factory=dict)  # defaults of a body's other fields
     template_kwargs: Json = field(default_factory=dict)
     disabled: frozenset[str] = frozenset()  # of "ui", "slots" and "metrics"
+    pooling: str | None = None  # of embeddings, in place of the one that the model's file names
+    embd_normalize: int = 2
     _params: Json = field(default_factory=dict, init=False)
 
     @staticmethod
