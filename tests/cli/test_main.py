@@ -29,7 +29,8 @@ def test_every_flag_is_in_the_help_and_the_manual(cli):
     commands |= {f"ledger {name}": command for name, command in commands["ledger"].commands.items()}
     for name, command in commands.items():
         help = cli(*name.split(), "-h").out
-        for flag in (flag for param in command.params for flag in param.opts if flag.startswith("-")):
+        shown = (param for param in command.params if not param.hidden)
+        for flag in (flag for param in shown for flag in param.opts if flag.startswith("-")):
             assert flag in help
             assert re.search(f"`{flag}[` ]", manual), flag
 
@@ -92,3 +93,34 @@ def test_a_mistake_is_one_line(cli, tmp_path, monkeypatch, line, message):
 def test_a_flag_of_llama_cpp_alone_is_named_not_split(cli, flags):
     flag = re.split("[ =]", flags)[0]
     assert f"No such option: {flag}\n" in cli("run", "a.gguf", *flags.split(), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("sevre", "No such command 'sevre'"),
+        ("--verison", "No such option"),
+        ("serve a.gguf --port x", "'--port'"),
+        ("serve a.gguf --port", "requires an argument"),
+        ("serve a.gguf b.gguf", "b.gguf"),
+        ("serve a.gguf -no-such", "No such option: -no-such"),
+        ("ledger fit", "Missing argument"),
+    ],
+)
+def test_a_malformed_command_line_is_one_line(cli, line, message):
+    assert re.fullmatch(f"Error: .*{re.escape(message)}.*\n", cli(*line.split(), status=2).err)
+
+
+def test_the_help_begins_with_the_common_flags(cli):
+    flags = re.findall(r"(?m)^  (-[\w-]+)", help := cli("serve", "-h").out)
+    assert flags[:5] == ["-c", "--vram", "--host", "--port", "--api-key"]
+    assert re.search(r"\nSampling:\n  --temp", help)
+    assert re.findall(r"(?m)^  (-[\w-]+)", cli("run", "-h").out)[:3] == ["-p", "-f", "-sys"]
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("headrace se", "serve"), ("headrace serve --vr", "--vram")])
+def test_the_shell_completes_commands_and_flags(cli, monkeypatch, typed, offered):
+    monkeypatch.setenv("_HEADRACE_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", typed)
+    monkeypatch.setenv("COMP_CWORD", str(typed.count(" ")))
+    assert cli().out.split() == [offered]

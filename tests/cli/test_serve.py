@@ -14,10 +14,7 @@ from support import llama_cpp
 from support.gguf_edit import rewrite
 from support.serving import Client, serving
 
-from headrace.cli.replies import ReplyOptions
-from headrace.cli.sampling import SamplingOptions
 from headrace.cli.serve import _cache_size
-from headrace.errors import HeadraceError
 
 REQUEST = {"prompt": list(range(40, 70)), "n_predict": 0}
 
@@ -87,13 +84,19 @@ def test_a_request_comes_before_the_flags_and_those_before_the_file(tiny_gguf, t
     source = "{{ river }} {{ enable_thinking }}\r\n{% for one in messages %}{{ one.content }}{% endfor %}\r\n"
     template.write_bytes(source.encode("utf-8-sig"))
     flags = "--top-k", 8, "--top-p", 0.75, "--seed", 3, "-n", 2, "--reasoning-budget", 9, "-a", "mill,zeal"
-    flags += "--no-ui", "--no-metrics", "--slots", "--verbose"
+    flags += "--no-ui", "--no-metrics", "--slots", "--verbose", "-ngl", 99, "-fa", "--jinja"
+    flags += "-l", "70+999", "-r", "\\n"
     flags += "--chat-template-file", template, "--chat-template-kwargs", '{"river": "Aire"}', "-rea", "off"
     with started(model, "--device", "cpu", "-c", 256, *flags) as (_, client):
         reply = client.post("/completion", json={"prompt": "a", "top_p": 1, "ignore_eos": True}).json()
         expected = {"temperature": 0.25, "top_k": 8, "min_p": 0.05, "seed": 3, "reasoning_budget_tokens": 9}
         assert reply["generation_settings"].items() >= (expected | {"top_p": 1}).items()
         assert (reply["model"], reply["tokens_predicted"]) == ("mill", 2)
+        assert reply["generation_settings"]["stop"] == ["\n"]
+        assert client.post("/completion", json={"prompt": "a", "return_tokens": True}).json()["tokens"] == [
+            70,
+            70,
+        ]
         params = client.get("/props").json()["default_generation_settings"]["params"]
         assert params.items() >= (expected | {"top_p": 0.75}).items()
         assert client.get("/v1/models/zeal").json()["id"] == "mill"
@@ -104,20 +107,6 @@ def test_a_request_comes_before_the_flags_and_those_before_the_file(tiny_gguf, t
         assert client.post("/apply-template", json=chat).json()["prompt"] == "Don True\nHi"
         assert client.post("/v1/chat/completions", json=chat).json()["__verbose"]["prompt"] == "Don True\nHi"
         assert [client.get(path).status_code for path in ("/", "/metrics", "/slots")] == [404, 501, 200]
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"chat_template_kwargs": "{a: 1}"}, "--chat-template-kwargs is not valid JSON"),
-        ({"chat_template_kwargs": "[]"}, "--chat-template-kwargs must be an object"),
-        ({"reasoning": "high"}, "--reasoning must be on, off or auto"),
-        ({"alias": "a,"}, "--alias has an empty entry"),
-    ],
-)
-def test_a_bad_flag_is_named(fields, message):
-    with pytest.raises(HeadraceError, match=message):
-        ReplyOptions(**fields).server_options(SamplingOptions())
 
 
 def test_a_closed_terminal_saves_the_cache(tiny_gguf, tmp_path):

@@ -5,10 +5,15 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Self
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar, Self
 
 import rich.progress
 from rich.console import Console
+from typer import Option
+
+from headrace.errors import HeadraceError
 
 SECONDS_BETWEEN_FRAMES = 0.1
 SECONDS_BETWEEN_LINES = 10.0
@@ -25,6 +30,26 @@ class LogHandler(logging.Handler):
         prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # the terminal has closed, and the server still has its cache to save
             say(prefix + self.format(record))
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    heading: ClassVar = "Log"
+
+    log_file: Annotated[Path | None, Option(metavar="FILE", help="Add the log to this file too.")] = None
+    log_disable: Annotated[bool, Option("--log-disable", help="Log only errors.")] = False
+
+    def start(self) -> None:
+        logger = logging.getLogger("headrace")
+        if self.log_disable:
+            logger.setLevel(logging.ERROR)
+        if self.log_file:
+            try:
+                handler = logging.FileHandler(self.log_file, encoding="utf-8")
+            except OSError as error:
+                raise HeadraceError(f"--log-file: cannot write {self.log_file}: {error.strerror}") from error
+            handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            logger.addHandler(handler)
 
 
 class Display:

@@ -5,7 +5,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from typer import Argument, Option
 
@@ -89,6 +89,8 @@ def receive(
 @dataclass(frozen=True)
 class HandoffOptions:
     """The options of `serve` that move state to and from a llama-server."""
+
+    heading: ClassVar = "Slot files and disaggregated prefill"
 
     slot_save_path: Annotated[
         Path | None, Option(metavar="DIR", help="Save and restore slots in this folder.")

@@ -5,23 +5,22 @@ import gc
 import io
 import logging
 import sys
-from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
 
 from headrace.cli import ledger
 from headrace.cli.bench import ab, bench, soak
 from headrace.cli.check import check
+from headrace.cli.command import Command, Group, ServeCommand
 from headrace.cli.console import LogHandler, say
 from headrace.cli.handoff import prefill, receive
+from headrace.cli.options import Version
 from headrace.cli.perplexity import perplexity
 from headrace.cli.plan import plan
 from headrace.cli.run import run
 from headrace.cli.serve import serve
 from headrace.cli.synth import synth
 from headrace.errors import HeadraceError
-from headrace.version import build_info
 
 
 def main() -> None:
@@ -52,7 +51,7 @@ def _prepare_last_collection() -> None:
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        add_completion=False,
+        cls=Group,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -60,45 +59,13 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for command in (run, serve, plan, prefill, receive, bench, ab, soak, perplexity, synth, check):
-        app.command(cls=_Command)(command)
+        app.command(cls=ServeCommand if command is serve else Command)(command)
     ledgers = typer.Typer(no_args_is_help=True, help="Keep, fit and report prefill measurements.")
     for subcommand in ledger.COMMANDS:
-        ledgers.command(subcommand.__name__.rstrip("_"), cls=_Command)(subcommand)
+        ledgers.command(subcommand.__name__.rstrip("_"), cls=Command)(subcommand)
     app.add_typer(ledgers, name="ledger")
     return app
 
 
-class _Command(TyperCommand):
-    """Parses a short flag as a whole word, as llama.cpp does. Typer would read `-ngl` as `-n gl`."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
-        takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
-        takes_value |= dict.fromkeys(ctx.help_option_names, False)  # no TyperOption in older versions
-        words = iter(args)
-        for word in words:
-            if word == "--":
-                break
-            flag = word.partition("=")[0]
-            if takes_value.get(word):
-                next(words, None)
-            elif flag not in takes_value and flag.startswith("-") and flag[1:].isalpha():
-                ctx.fail(f"No such option: {flag}")
-        return super().parse_args(ctx, args)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(build_info(), flush=True)
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Show the version and commit."
-        ),
-    ] = False,
-) -> None:
+def _root(version: Version = False) -> None:
     """Run GGUF mixture-of-experts models that do not fit on the GPU."""

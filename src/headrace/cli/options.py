@@ -2,26 +2,50 @@
 
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import headrace
 from headrace.cli.console import Display
-from headrace.config import MAX_DRAFT_TOKENS, EngineConfig
+from headrace.config import CACHE_TYPES, MAX_DRAFT_TOKENS, NGRAM, EngineConfig
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate, parse_size
+from headrace.version import build_info
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
 
 CONTEXT_FLAGS = ("-c", "--ctx-size")
 SHARE_FLAGS = ("--cpu-share", "--moe-cache-cpu-share")
+DRAFT_COUNT_FLAGS = ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft")
+DRAFT_MODEL_FLAGS = ("-md", "--spec-draft-model", "--model-draft")
+DRAFT_REPO_FLAGS = ("-hfd", "-hfrd", "--spec-draft-hf", "--hf-repo-draft")
 
-Device = Annotated[str, Option("-dev", "--device", metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(build_info(), flush=True)
+        raise Exit
+
+
+def _device_name(name: str) -> str:
+    """Also reads llama.cpp's names."""
+    return "cpu" if name == "none" else re.sub(r"^CUDA([0-9]+)$", r"cuda:\1", name)
+
+
+Version = Annotated[
+    bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and commit.")
+]
+Device = Annotated[
+    str, Option("-dev", "--device", metavar="NAME", callback=_device_name, help="auto, cpu, cuda or cuda:N.")
+]
 Context = Annotated[
     int | None,
     Option(*CONTEXT_FLAGS, min=0, metavar="N", help="Context in tokens; 0: as trained. Default: what fits."),
@@ -38,6 +62,8 @@ AllowedHostsOption = Annotated[
 class Loader:
     """The flags that load a model. They are validated at once; calling the object loads the engine."""
 
+    heading: ClassVar = "Loading the model"
+
     model: Annotated[
         str | None,
         Argument(metavar="MODEL", help="A GGUF file or shard, a Hugging Face folder, or owner/repo[:quant]."),
@@ -45,6 +71,16 @@ class Loader:
     model_flag: Annotated[
         str | None, Option("-m", "--model", metavar="MODEL", help="Another way to give MODEL.")
     ] = None
+    hf_repo: Annotated[
+        str | None, Option("-hf", "-hfr", "--hf-repo", metavar="REPO", help="A MODEL that is on the hub.")
+    ] = None
+    hf_file: Annotated[
+        str | None, Option("-hff", "--hf-file", metavar="FILE", help="Its file, in place of a quant.")
+    ] = None
+    hf_token: Annotated[
+        str | None, Option("-hft", "--hf-token", metavar="TOKEN", help="For the hub. Default: HF_TOKEN.")
+    ] = None
+    offline: Annotated[bool, Option("--offline", help="Use only what has been downloaded.")] = False
     device: Device = "auto"
     vram: Annotated[
         str | None, Option(metavar="SIZE", help="Most GPU memory to take, as in 8GiB. Default: what is free.")
@@ -81,7 +117,7 @@ class Loader:
         Option(*SHARE_FLAGS, min=0, max=1, metavar="F", help="Share of missed experts. Default: fastest."),
     ] = None
     threads: Annotated[
-        int | None, Option("-t", "--threads", min=1, metavar="N", help="CPU threads. Default: one per core.")
+        int | None, Option("-t", "--threads", min=-1, metavar="N", help="CPU threads. Default: one per core.")
     ] = None
     deterministic: Annotated[
         bool, Option("--deterministic", help="Repeat output byte for byte, by turning CPU experts off.")
@@ -90,20 +126,25 @@ class Loader:
         str, Option(metavar="LIST", help="auto, none, or any of ngram-simple,draft-mtp,draft-simple.")
     ] = "auto"
     spec_draft_n_max: Annotated[
-        int, Option(min=0, metavar="N", help="Most draft tokens per sequence in a decode step.")
+        int, Option(*DRAFT_COUNT_FLAGS, min=0, metavar="N", help="Most draft tokens per reply in a step.")
     ] = MAX_DRAFT_TOKENS
     spec_draft_model: Annotated[
         str | None,
-        Option(
-            "-md", "--spec-draft-model", "--model-draft", metavar="FILE", help="A draft model or MTP head."
-        ),
+        Option(*DRAFT_MODEL_FLAGS, *DRAFT_REPO_FLAGS, metavar="MODEL", help="A draft model or MTP head."),
     ] = None
 
     def __post_init__(self) -> None:
-        if not (self.model or self.model_flag):
+        given = [name for name in (self.model, self.model_flag, self.hf_repo) if name]
+        if not given:
             raise HeadraceError("give a MODEL: a GGUF file, a Hugging Face folder, or owner/repo[:quant]")
-        if self.model and self.model_flag:
-            raise HeadraceError(f"give one MODEL, not both {self.model!r} and -m {self.model_flag!r}")
+        if len(given) > 1:
+            flag = "-hf" if given[1] is self.hf_repo else "-m"
+            raise HeadraceError(f"give one MODEL, not both {given[0]!r} and {flag} {given[1]!r}")
+        if self.hf_file and not self.hf_repo:
+            raise HeadraceError("--hf-file needs --hf-repo")
+        for flag, name in (("--cache-type-k", self.cache_type_k), ("--cache-type-v", self.cache_type_v)):
+            if name not in CACHE_TYPES:
+                raise HeadraceError(f"{flag} {name!r} is not implemented; use {' or '.join(CACHE_TYPES)}")
         for flag, text, parse in (
             ("--vram", self.vram, parse_size),
             ("--ram", self.ram, parse_size),
@@ -115,15 +156,39 @@ class Loader:
                 with errors_prefixed(flag):
                     parse(text)
         self.config(None)
+        # The hub's client reads these when it is imported, which is later.
+        os.environ |= {"HF_TOKEN": self.hf_token} if self.hf_token else {}
+        os.environ |= {"HF_HUB_OFFLINE": "1"} if self.offline else {}
+
+    @property
+    def name(self) -> str:
+        """The model, as `headrace.load` takes it."""
+        if not self.hf_repo:
+            return self.model or self.model_flag or ""
+        return f"{self.hf_repo.partition(':')[0]}:{self.hf_file}" if self.hf_file else self.hf_repo
 
     def config(self, context: int | None, slots: int = 1) -> EngineConfig:
-        return EngineConfig.parse(dict(vars(self), context=context, slots=slots))
+        return EngineConfig.parse(self._options(context, slots))
 
     def __call__(self, context: int | None, slots: int = 1) -> "Engine":
-        options: dict[str, Any] = dict(vars(self), slots=slots, mirrors=self.mirrors or ())
-        names = options.pop("model"), options.pop("model_flag")
+        from headrace.models.resolver import resolve
+
+        options, draft = self._options(context, slots), self.spec_draft_model
         with Display() as display:
-            return headrace.load(names[0] or names[1], context=context, progress=display, **options)
+            if draft and not Path(draft).is_file():
+                options["spec_draft_model"] = resolve(draft, display)
+            return headrace.load(self.name, progress=display, **options)
+
+    def _options(self, context: int | None, slots: int) -> dict[str, Any]:
+        """The arguments of `headrace.load`. llama.cpp has several kinds of n-gram lookup, and we have one."""
+        keywords = inspect.signature(headrace.load).parameters.keys() - {"model"}
+        return {name: value for name, value in vars(self).items() if name in keywords} | {
+            "context": context,
+            "slots": slots,
+            "mirrors": self.mirrors or (),
+            "threads": self.threads if (self.threads or 0) > 0 else None,
+            "spec_type": re.sub(r"ngram-(mod|cache|map-k4v|map-k)\b", NGRAM, self.spec_type),
+        }
 
 
 @contextmanager
@@ -138,7 +203,8 @@ def errors_prefixed(flag: str) -> Iterator[None]:
 def option_group(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Shows Typer the fields of a dataclass in place of the command's parameter of that type.
 
-    A field keeps its default if the command has a parameter of the same name.
+    A field keeps its default if the command has a parameter of the same name. The class's `heading`, if it
+    has one, goes above its flags in the help.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -157,6 +223,8 @@ def option_group(group: type) -> Callable[[Callable[..., None]], Callable[..., N
         parameters = [*own.values(), *shared.values()]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        headings = dict.fromkeys(shared, getattr(group, "heading", None))
+        wrapper.headings = getattr(command, "headings", {}) | headings  # type: ignore[attr-defined]
         return wrapper
 
     return decorate

@@ -53,7 +53,7 @@ def plan(
     from headrace.models.resolver import resolve_header
 
     hardware = Hardware(config.device, config.products, config.offload, probe, gpu, link, disk_rate)
-    with resolve_header(load.model or load.model_flag or "") as file:
+    with resolve_header(load.name) as file:
         report = plan_report(file, config.model, hardware, lengths, depth, micro_batch)
     print(json.dumps(report, indent=2) if as_json else "\n".join([*_placement(report), *_times(report)]))
 

@@ -1,7 +1,7 @@
 """The sampling flags of `run` and `serve`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
@@ -18,6 +18,8 @@ def _from_file(text: str, default: float) -> str:
 @dataclass(frozen=True)
 class SamplingOptions:
     """Those that a model's file can suggest are None unless given."""
+
+    heading: ClassVar = "Sampling"
 
     temperature: Annotated[
         float | None,

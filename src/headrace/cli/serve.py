@@ -7,54 +7,47 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from headrace.cli import llama_server
+from headrace.cli.access import AccessOptions
+from headrace.cli.console import LogOptions
 from headrace.cli.handoff import HandoffOptions
-from headrace.cli.options import (
-    AllowedHostsOption,
-    Context,
-    Host,
-    Loader,
-    Port,
-    errors_prefixed,
-    loads_a_model,
-    option_group,
-    split_commas,
-)
+from headrace.cli.options import Context, Loader, Version, errors_prefixed, loads_a_model, option_group
 from headrace.cli.replies import ReplyOptions
+from headrace.cli.request_defaults import RequestDefaults
 from headrace.cli.sampling import SamplingOptions
 from headrace.config import MAX_SLOTS
 from headrace.errors import HeadraceError
-from headrace.hosts import AllowedHosts
 from headrace.sizes import MIB, parse_size
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
 
 
-@loads_a_model
+@option_group(llama_server.UnusedOptions)
 @option_group(HandoffOptions)
-@option_group(SamplingOptions)
+@option_group(LogOptions)
+@option_group(AccessOptions)
+@option_group(RequestDefaults)
 @option_group(ReplyOptions)
+@option_group(SamplingOptions)
+@loads_a_model
 def serve(
     load: Loader,
-    handoff: HandoffOptions,
     sampling: SamplingOptions,
     replies: ReplyOptions,
-    host: Host = "127.0.0.1",
-    port: Port = 8080,
-    api_key: Annotated[
-        str | None, Option(metavar="KEY,...", help="Require one of these keys, except for /health.")
-    ] = None,
-    cors_origins: Annotated[
-        str | None, Option(metavar="ORIGIN,...", help="Let these web pages call the server; * is any.")
-    ] = None,
-    allowed_hosts: AllowedHostsOption = None,
+    defaults: RequestDefaults,
+    access: AccessOptions,
+    log: LogOptions,
+    handoff: HandoffOptions,
+    unused: llama_server.UnusedOptions,
     slots: Annotated[
-        int, Option("-np", "--parallel", min=1, max=MAX_SLOTS, metavar="N", help="Requests to run at once.")
+        int, Option("-np", "--parallel", min=-1, max=MAX_SLOTS, metavar="N", help="Requests to run at once.")
     ] = 1,
     cache_ram: Annotated[
         str | None,
@@ -65,25 +58,35 @@ def serve(
     ] = None,
     cache_disk: Annotated[str, Option(metavar="SIZE", help="Most that --cache-dir may hold.")] = "32GiB",
     context: Context = None,
+    main_gpu: Annotated[int, Option("-mg", "--main-gpu", min=0, hidden=True)] = 0,
+    version: Version = False,
 ) -> None:
-    """Answer OpenAI's, Anthropic's and llama-server's requests over HTTP."""
+    """Answer OpenAI's, Anthropic's and llama-server's requests over HTTP.
+
+    It takes llama-server's command lines and LLAMA_ARG_ variables. Flags that only tune placement, like -ngl,
+    are ignored, and one that would change answers and is not supported is refused.
+    """
+    log.start()
+    llama_server.report(unused)
+    if main_gpu and load.device == "auto":
+        load = replace(load, device=f"cuda:{main_gpu}")
+
     from headrace.engine.async_engine import AsyncEngine, CacheLimits
     from headrace.server.app import serve
-    from headrace.server.auth import AccessPolicy
     from headrace.text.template import ChatTemplate
 
-    hosts = AllowedHosts(host, split_commas("--allowed-hosts", allowed_hosts))
-    keys, origins = split_commas("--api-key", api_key), split_commas("--cors-origins", cors_origins)
-    policy = AccessPolicy(keys, origins, hosts)
+    policy = access.policy()
     ram = None if cache_ram is None else _cache_size("--cache-ram", cache_ram)
     disk = _cache_size("--cache-disk", cache_disk)
     async_engine = AsyncEngine(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
-    options, template = replies.server_options(sampling), replies.read_template()
+    options, template = replies.server_options(sampling, defaults, load.hf_repo), replies.read_template()
     handoff_routes = handoff.build_routes(async_engine, load.device)
 
     def load_model() -> "Engine":
-        engine = load(context, slots)
+        engine = load(context, max(slots, 1))  # -1 is llama-server's default
         options.defaults(engine)  # warns now of a bad value in the file
+        with errors_prefixed("--logit-bias:"):
+            engine.tokenizer.check([token for token, _ in options.fields.get("logit_bias", ())])
         if template is not None:
             engine.template = ChatTemplate(engine.file.metadata, engine.tokenizer, template)
             engine.template.check()
@@ -100,7 +103,7 @@ def serve(
         return engine
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    serve(async_engine, load_engine, host, port, policy, handoff_routes.routes, options)
+    serve(async_engine, load_engine, access.host, access.port, policy, handoff_routes.routes, options)
 
 
 def _on_first(number: int, stop: Callable[[], None]) -> None:

@@ -206,7 +206,7 @@ class CompletionBody(BaseModel):
             post_sampling_probs=self.post_sampling_probs,
             timings_per_token=self.timings_per_token and self.stream,
             cache_prompt=self.cache_prompt,
-            grammar=self._lark_grammar(),
+            grammar=self.lark_grammar(),
             reasoning_budget=None if self.reasoning_budget_tokens < 0 else self.reasoning_budget_tokens,
             reasoning_budget_message=self.reasoning_budget_message,
             slot=None if self.id_slot < 0 else self.id_slot,
@@ -237,7 +237,7 @@ class CompletionBody(BaseModel):
         room = limits.REPLY_LOGPROBS // (replies * self.num_logprobs)
         return room if asked is None else min(asked, room)
 
-    def _lark_grammar(self) -> str | None:
+    def lark_grammar(self) -> str | None:
         if self.json_schema is None:
             return from_gbnf(self.grammar) if self.grammar else None
         if self.grammar:

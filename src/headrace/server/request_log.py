@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 RECENT_REQUESTS = 50
 _ROUTE_CHARACTERS = 100
 _POLLING = ("GET", "HEAD", "OPTIONS")  # supervisors and the page send these all the time
+_PAGE_ROUTE = "/markdown"  # posted to many times for each reply
 _LOG_KEY, _REPLIES_KEY = "headrace.request_log", "headrace.replies"
 
 
@@ -124,7 +125,7 @@ class RequestLog:
         try:
             await self._app({**scope, _LOG_KEY: self, _REPLIES_KEY: replies}, receive, send_noting_status)
         finally:
-            if scope["method"] not in _POLLING:
+            if scope["method"] not in _POLLING and scope["path"] != _PAGE_ROUTE:
                 record = _summarize(quote(scope["path"])[:_ROUTE_CHARACTERS], status, arrival, replies)
                 _log.info("%s %s", scope["method"], record)
                 if record.timings:
