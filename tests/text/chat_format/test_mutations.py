@@ -7,6 +7,7 @@ import pytest
 from text.chat_format.templates import (
     CODER,
     GEMMA,
+    GLM,
     GPT_OSS,
     LFM,
     MINIMAX_M3,
@@ -81,6 +82,19 @@ def test_no_markup_reaches_an_argument_after_several_mutations(name):
         for function, arguments in calls_in(parse(mutated)):
             assert function in ("edit", "run"), mutated
             assert not MARKER.search(repr(arguments)), mutated
+
+
+@pytest.mark.parametrize("name", every_format(GLM))
+def test_no_markup_reaches_a_string_when_adjacent_markers_are_dropped(name):
+    prompt, reply = render(name, [("edit", {"code": "a\nb", "mode": "add", "version": "c"})])
+    markers = list(MARKER.finditer(reply))
+    for count in (2, 3):
+        for start in range(len(markers)):
+            mutated = reply
+            for marker in reversed(markers[start : start + count]):
+                mutated = mutate(mutated, marker, 0)
+            for _, arguments in calls_in(parse_pieces(load(name)[1], Turn(prompt, TOOLS), [mutated])):
+                assert not MARKER.search(repr(arguments)), mutated
 
 
 @pytest.mark.parametrize("name", [QWEN, GEMMA, LFM, MINISTRAL, GPT_OSS])

@@ -171,6 +171,12 @@ def test_the_plain_reading(name, reply, parts):
         (QWEN35, f"{RUN}{CMD}ls\n</cmd>\n{END}"),
         (QWEN35, f"{RUN}{LS_XML}{CMD}pwd\n</parameter>\n{END}"),
         (QWEN35, f"{RUN}{LS_XML}"),
+        (QWEN35, f"{RUN}{CMD}ls\n{WAIT_XML}</parameter>\n{END}"),
+        (QWEN35, f"{RUN}{CMD}ls\n" * 20),
+        (
+            GLM,
+            "<tool_call>run<arg_key>cmd</arg_key><arg_value>lswait</arg_key><arg_value>5</arg_value></tool_call>",
+        ),
         (QWEN35, f"<function=other>\n{LS_XML}{END}"),
         (QWEN, hermes('{"cmd": "ls, "wait": 5}')),
         (QWEN, hermes('{"cmd": {"a": 1, "wait": 5}')),
@@ -194,6 +200,35 @@ def test_anything_else_is_text(name, reply):
     assert parse(load(name)[1], reply) == [Text(reply)]
 
 
+@pytest.mark.parametrize("name", [name for name in NOTATIONS if name not in (GPT_OSS, LLAMA)])
+def test_a_call_in_a_code_block_or_span_is_only_quoted(name):
+    calls = [("run", {"cmd": f"cat > notes.md\n```\n{'long enough to stream ' * 4}\n```"})]
+    (prompt, real), quoted = render(name, calls), render(name, [("run", {"cmd": "rm a " * 20})])[1]
+    format = load(name)[1]
+    real, quoted = (reply.removeprefix("</mm:think>").lstrip() for reply in (real, quoted))
+    for text in (
+        f"As in:\n```xml\n{quoted}\n{quoted}\n```\nShall I?",
+        f"~~~\n{quoted}\n~~~",
+        f"Say `{quoted}`.",
+    ):
+        parser = format.parser(Turn(prompt, TOOLS))
+        assert {type(part) for part in parser.push(text) + parser.flush()} == {Text}
+        assert parse(format, f"{text}\n{real}", prompt) == [Text(text), ToolCall(*calls[0])]
+    assert calls_in(parse(format, f"```\n{quoted}\n", prompt, truncated=True)) == []
+    for unclosed in ("```py\nx = 1\n", "A stray ` "):
+        assert calls_in(parse(format, f"{unclosed}{real}\n{real}", prompt)) == calls * 2
+
+
+def test_a_call_drafted_in_reasoning_that_is_cut_off_is_not_made():
+    reply = f"{UNDO_HERMES} No, since"
+    assert parse(load(QWEN)[1], reply, "<think>", truncated=True) == [Reasoning(reply)]
+
+
+def test_a_malformed_call_in_reasoning_is_not_streamed():
+    parser, draft = load(QWEN)[1].parser(Turn("<think>", TOOLS)), hermes(f'{{"cmd": "{"a" * 100}", ...}}')
+    assert parser.push(f"{draft}</think>Ok") + parser.flush() == [Reasoning(draft), Text("Ok")]
+
+
 def test_without_tools_a_call_is_text():
     assert parse(load(QWEN)[1], UNDO_HERMES, tools=[]) == [Text(UNDO_HERMES)]
 
@@ -207,6 +242,7 @@ def test_a_continued_message_goes_on_in_its_part(name):
     format, closing = load(name)[1], load(name)[1].syntax.reasoning.closing
     assert parse(format, f"\nSo.{closing}Ok", "…", continued="reasoning") == [Reasoning("\nSo."), Text("Ok")]
     assert parse(format, f"\n{LS_JSON}", "…", continued="answer") == [Text(f"\n{LS_JSON}")]
+    assert parse(format, "\nSo.", format.syntax.reasoning.opening, continued="answer") == [Text("\nSo.")]
 
 
 @pytest.mark.parametrize("name", [*NOTATIONS, "MiniMax-M2"])
@@ -215,6 +251,8 @@ def test_a_continued_message_goes_on_in_its_part(name):
     [
         "</parameter> </arg_value>. </tool_call><tool_call|><|end|></think>[TOOL_CALLS]",
         'grep "<parameter=x>" *.md',
+        "It ends with\n</function>",
+        "It ends with\n</function>\n</tool_call>",
         'START, STOP = "<tool_call>", "</tool_call>"\nprint("</function>")\n',
         '<list>\n  <parameter name="a">1</parameter>\n  <parameter>\n2\n</parameter>\n</list>',
         f"As in:\n{PWD_XML}\nor:\n{PWD_XML}\nand so on.",

@@ -37,7 +37,7 @@ class CallReader:
         reader: Reader,
         syntax: CallSyntax,
         tools: Mapping[str, Schema],
-        send: Callable[[PartialCall], None],
+        send: Callable[[PartialCall], None] | None,
     ) -> None:
         self._reader, self._syntax, self._tools, self._send = reader, syntax, tools, send
         # The caller may set these four from what came before.
@@ -216,9 +216,8 @@ class CallReader:
 
     def _read_word(self, field: Element) -> Parsing[None]:
         yield from self._reader.spaces()
-        offered = (
-            (yield from self._reader.accept(*self._tools)) if field is Field.NAME else ""
-        )  # any characters
+        # An offered tool's name may have any characters.
+        offered = (yield from self._reader.accept(*self._tools)) if field is Field.NAME else ""
         self._set(field, offered + (yield from self._reader.read_while(NAME_CHARACTERS)))
 
     def _set(self, field: Element, word: str) -> None:
@@ -236,6 +235,6 @@ class CallReader:
     def _on_arguments(self, text: str) -> None:
         self._unsent += text
         expected = self.name in self._tools and (self.marked or self.announced or self.first)
-        if self.streamed or (expected and len(self._unsent) >= STREAM_AFTER):
+        if self._send and (self.streamed or (expected and len(self._unsent) >= STREAM_AFTER)):
             self._send(PartialCall(self.name, self._unsent, self._id or None))
             self.streamed, self._unsent = True, ""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from headrace.text.chat_format.calls import CallReader
+from headrace.text.chat_format.markdown import CodeTracker
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader, Stops
 from headrace.text.chat_format.syntax import THINK_TAGS, CallSyntax, JsonCall, ReplySyntax, markers, words
 from headrace.text.parts import Part, PartialCall, Reasoning, Text, ToolCall
@@ -27,6 +28,7 @@ class ReplyParser(ABC):
         self._parts: list[Part] = []
         self._newlines = 0  # held back, since before a marker they are padding
         self._last = ""  # the last character of text since any markup
+        self._code = CodeTracker()  # of that text
         self._parsing = self._read()
 
     def push(self, text: str) -> list[Part]:
@@ -60,6 +62,7 @@ class ReplyParser(ABC):
             self._newlines = 0
         self._newlines += len(text) - len(body)
         self._last = text[-1:] or self._last
+        self._code.add(text)
 
     def _emit_call(self, call: ToolCall) -> None:
         self._parts.append(call)
@@ -67,7 +70,7 @@ class ReplyParser(ABC):
 
     def _drop_markup(self) -> None:
         self._reader.take_consumed()
-        self._newlines, self._last = 0, ""
+        self._newlines, self._last, self._code = 0, "", CodeTracker()
 
 
 def _joined(parts: list[Part]) -> list[Part]:
@@ -94,7 +97,7 @@ class MarkerParser(ReplyParser):
         super().__init__(tools)
         self._syntax, self._phase, self._json_answer = syntax, phase, json_answer
         self._tags = syntax.reasoning or THINK_TAGS
-        self._continued = phase != "markup" and not self._tags.is_open(prompt)
+        self._continued = phase == "answer" or (phase == "reasoning" and not self._tags.is_open(prompt))
         self._calls = calls = syntax.calls if tools else None
         # Llama's calls have no marker, and Functionary's prompt ends with theirs.
         self._announced = calls is not None and prompt.endswith(calls.lead)
@@ -139,29 +142,61 @@ class MarkerParser(ReplyParser):
                 return
 
     def _is_draft(self, end: Stops) -> Parsing[bool]:
-        """Whether a call comes next that the model only considers: it reasons on, and then closes the tag."""
+        """Whether a call comes next that the model only considers: it reasons on, to the tag or the limit."""
         assert self._calls
-        try:
-            yield from CallReader(self._reader, self._calls, self._tools, lambda _: None).read()
-        except MalformedError:
+        if not (yield from self._skip_call()):
             return False
         after: list[str] = []
-        closed = yield from self._reader.stream_until(end, after.append)
+        closed = (yield from self._reader.stream_until(end, after.append)) or self._reader.truncated
         text = "".join(after).rstrip()
         return closed and bool(text) and not text.endswith((*self._calls.closers, "]", "}"))
+
+    def _skip_rest_of_code(self) -> Parsing[bool]:
+        """Consumes the rest of a code block or span, or nothing if the model never closes it."""
+        reader, start, delimiter = self._reader, self._reader.position, self._code.delimiter
+        if not (delimiter and self._calls):
+            return False
+        yield from reader.skip(self._calls.closing)
+        stops = Stops([delimiter, "" if self._code.in_block else "\n", *self._starts])
+        while (yield from reader.stream_until(stops, lambda _: None)) and not (yield from reader.peek("\n")):
+            if (yield from reader.accept(delimiter)):
+                return True
+            before = reader.position
+            yield from self._skip_call()  # its arguments may hold the delimiter
+            if reader.position == before:
+                yield from reader.character()
+        if not reader.truncated:
+            reader.rewind(start)
+        return reader.truncated
+
+    def _skip_call(self) -> Parsing[bool]:
+        """Returns whether it was well formed."""
+        try:
+            yield from self._call_reader(streams=False).read()
+        except MalformedError:
+            return False
+        return True
+
+    def _call_reader(self, streams: bool) -> CallReader:
+        assert self._calls
+        return CallReader(self._reader, self._calls, self._tools, self._parts.append if streams else None)
 
     def _read_calls(self, kind: TextKind, first: bool = False) -> Parsing[bool]:
         """Returns whether there was a call, complete or cut off. If not, it emits some text as `kind`."""
         reader, syntax, found = self._reader, self._calls, False
         assert syntax
-        call = CallReader(reader, syntax, self._tools, self._parts.append)
+        call = self._call_reader(streams=kind is Text and not self._code.delimiter)
         call.announced = first and self._announced
         call.first = first and not self._json_answer
         try:
             if _WORD_CHARACTER.match(self._last) and (yield from reader.look_ahead(reader.read_while(r"\w"))):
                 raise MalformedError  # a tool's name at the end of another word
             while True:
-                self._emit_call((yield from call.read()))
+                parsed = yield from call.read()
+                if (yield from self._skip_rest_of_code()):  # the call is only quoted
+                    self._emit(kind, reader.take_consumed())
+                    return False
+                self._emit_call(parsed)
                 found = True
                 yield from reader.skip(syntax.closing)
                 while (yield from reader.accept_word(*syntax.closers)):
@@ -175,7 +210,7 @@ class MarkerParser(ReplyParser):
                 if not (in_section or (yield from reader.peek_word(*starts))):
                     reader.rewind(0)
                     return True
-                call = CallReader(reader, syntax, self._tools, self._parts.append)
+                call = self._call_reader(streams=True)
                 call.announced, call.marked = True, in_section
         except MalformedError:
             if not (call.marked or call.streamed):

@@ -3,6 +3,7 @@
 Nothing is escaped, so a tag inside a value may be the value's own, or show that a closing tag is missing.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -33,6 +34,7 @@ from headrace.text.schemas import Schema, alternatives
 _STRING: list[Schema] = [{"type": "string"}]
 _ANY: list[Schema] = [{}]
 _TAG_LENGTH = 30  # at most
+_MAX_UNPAIRED = 8  # opening tags after a value that lacks its closing one. More show that the model loops
 
 
 class RawValue:
@@ -142,6 +144,7 @@ class TagReader:
         self._declared = declared_keys(parameters)
         self._arguments: dict[str, Any] = {}
         self._key = ""
+        self._cut_at_opening = False  # a value has ended at an opening tag, which may have been its own
         # What a closing tag may pair with inside a value: an argument's tag, or XML of the same name.
         self._inner_openings = words(tags.opening)[0], tags.closing.replace("/", "").removesuffix(">")
         self._stops = Stops([tags.closing, *self._inner_openings, *syntax.closers, *syntax.openers])
@@ -187,7 +190,7 @@ class TagReader:
         wrapped = tags.cdata and bool((yield from reader.accept(CDATA[0])))
         raw = RawValue(self._stream, _STRING if wrapped else head.options)
         text = yield from self._read_text(raw, wrapped)
-        if tags.cdata and wrapped != text.endswith(CDATA[1]):
+        if (tags.cdata and wrapped != text.endswith(CDATA[1])) or self._holds_neighbour(text):
             raise MalformedError
         if head.lost and (head.lost in text[:3] or _resembles(text[:_TAG_LENGTH], head.lost)):
             raise MalformedError
@@ -198,6 +201,19 @@ class TagReader:
             if self._stops.pattern.search(value) or (scalar and "\n" in value.strip()):
                 raise MalformedError
         return value
+
+    def _holds_neighbour(self, text: str) -> bool:
+        """Whether `text` has another parameter's key, beside a tag of its own but without the opening one."""
+        tags, keys = self._tags, self._declared - {self._key, *self._arguments}
+        if not (keys and (middle := markers(tags.middles["string"]))):
+            return False
+        key, after = ("|".join(map(re.escape, options)) for options in (keys, middle))
+        return bool(
+            re.search(
+                rf"(?<!{re.escape(tags.opening)})({key})\s*({after})|{re.escape(tags.closing)}\s*({key})",
+                text,
+            )
+        )
 
     def _read_text(self, value: RawValue, wrapped: bool) -> Parsing[str]:
         """Reads a value and its closing tag. Where it could end either way, paired tags decide."""
@@ -225,8 +241,8 @@ class TagReader:
 
     def _after_closing(self, scan: _Scan) -> Parsing[str | None]:
         reader, tags = self._reader, self._tags
-        if not scan.unpaired:
-            yield from reader.skip(tags.closing)
+        if not scan.unpaired and (yield from reader.skip(tags.closing)) and self._cut_at_opening:
+            raise MalformedError
         head = yield from reader.look_ahead(self._read_head())
         following = yield from reader.look_ahead(self._read_closers())
         if not scan.unpaired and (head or following is _Next.END):
@@ -255,11 +271,14 @@ class TagReader:
                 if scan.suspect or scan.unpaired or not in_place:
                     raise MalformedError
                 reader.rewind(start)
+                self._cut_at_opening = True
                 return self._unclosed(scan.value)
             if in_place and scan.fallback and not scan.fallback.before_call:  # it is a later call's
                 return self._end_at(scan.fallback, scan.value)
             scan.suspect |= bool(in_place)
         scan.unpaired += 1
+        if scan.unpaired > _MAX_UNPAIRED and scan.fallback and not scan.fallback.closed:
+            scan.fallback, scan.suspect = None, True
         return None
 
     def _at_call_marker(self, scan: _Scan) -> Parsing[str | None]:
@@ -272,6 +291,8 @@ class TagReader:
             ):
                 scan.fall_back_to(reader.position, before_call=True)
             scan.in_example = True
+        elif (yield from reader.look_ahead(self._ends_value())):
+            scan.suspect = True
         elif (yield from reader.look_ahead(self._read_closers())) is _Next.END and not scan.in_example:
             if scan.is_plain:
                 return self._unclosed(scan.value)
@@ -281,6 +302,15 @@ class TagReader:
         elif scan.is_plain and (scan.value.at_line_start or not self._tags.separator):
             scan.fall_back_to(reader.position)
         return None
+
+    def _ends_value(self) -> Parsing[bool]:
+        """Whether the closing markers here are the end of a value, since the call's own all follow."""
+        reader, closers = self._reader, self._syntax.closers
+        for _ in closers:
+            yield from reader.accept_word(*closers)
+        return bool(
+            (yield from reader.accept_word(self._tags.closing)) and (yield from reader.peek_word(closers[0]))
+        )
 
     def _read_closers(self) -> Parsing[_Next]:
         reader, found = self._reader, False
