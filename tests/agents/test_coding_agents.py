@@ -47,6 +47,23 @@ def test_it_reads_a_file_and_each_request_reuses_the_last(kind, tmp_path):
     assert third.end.cached >= first.tokens - len(["<think>", "\n", "\n"])  # the template drops old reasoning
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_asks_again_after_a_streamed_call_proves_malformed(kind, tmp_path):
+    malformed = [kind.reading("long" * 30).replace("</parameter>", "</parameter>\n5\n</parameter>")]
+
+    def script(prompt):
+        if "<tools>" not in prompt or "port = 7431" in prompt:
+            return "It is 7431."
+        return malformed.pop() if malformed else kind.reading(agent.project / "settings.txt")
+
+    with scripted(script, CONTEXT) as server:
+        agent = kind(tmp_path, server.url, brief=True)
+        (agent.project / "settings.txt").write_text("port = 7431\n")
+        assert "It is 7431." in agent.ask("Which port does settings.txt name?")
+    assert sum(b"malformed tool call" in exchange.response for exchange in server.exchanges) == 1
+    assert "longlong" not in server.turns[-1].prompt
+
+
 @pytest.mark.parametrize("told", [CONTEXT, 4 * CONTEXT], ids=["in time", "after an overflow"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_compacts_a_history_that_fills_the_context(kind, told, tmp_path):

@@ -1,6 +1,7 @@
 """Tool calls in every API's stream, as the official clients read them."""
 
 import json
+import re
 
 import anthropic
 import openai
@@ -84,11 +85,35 @@ def test_arguments_arrive_in_pieces(ask):
     assert (text, called) == ("Let me see.", True)
 
 
-@pytest.mark.parametrize(("reply", "tokens"), [(LONG, 150), (MALFORMED, 4000)], ids=["cut off", "malformed"])
-def test_a_call_that_goes_wrong_stays_unclosed_and_its_text_follows(ask, reply, tokens):
-    (pieces,), text, called = ask(reply, tokens)
+def test_a_call_that_is_cut_off_stays_unclosed_and_its_text_follows(ask):
+    (pieces,), text, called = ask(LONG, 150)
     assert ARGUMENTS[:-2].startswith("".join(pieces))
-    assert (text.encode(), called) == (reply.encode()[: tokens - len("</think>")], False)
+    assert (text.encode(), called) == (LONG.encode()[: 150 - len("</think>")], False)
+
+
+@pytest.mark.parametrize("route", ["chat/completions", "messages", "responses"])
+@pytest.mark.parametrize(
+    ("reply", "stop"),
+    [(f"{MALFORMED}\n{call_text(value='Lima')}", []), (LONG.partition("Oslo")[0], []), (LONG, ["Oslo"])],
+    ids=["malformed", "stop token", "stop string"],
+)
+def test_a_stream_fails_if_a_call_that_it_has_begun_goes_wrong(http, model, route, reply, stop):
+    model.say(f"</think>{reply}")
+    tools = [WEATHER | {"input_schema": SCHEMA} | ({} if route == "messages" else {"type": "function"})]
+    body = {
+        "messages": ASK,
+        "input": ASK,
+        "tools": tools,
+        "stop": stop,
+        "stop_sequences": stop,
+        "stream": True,
+    }
+    *events, last = re.findall(r"(?m)^data: (\{.*)", http.post(f"/v1/{route}", json=body).text)
+    assert (
+        json.loads(last).get("response", json.loads(last))["error"]["message"].startswith("the model wrote")
+    )
+    assert "".join(events).count('"name":"weather"') - 2 * (route == "responses") == 1  # less its echoes
+    assert not re.search(r'content_block_stop|\.done"|finish_reason":"', "".join(events))
 
 
 def test_a_short_malformed_call_is_only_text(ask):

@@ -199,6 +199,8 @@ class MessagesWriter(PartWriter[MessagesBody]):
     def on_call_end(self, call: ToolCall | None) -> Iterator[Json]:
         if call:
             self._blocks[-1]["input"] = call.arguments
+        else:
+            self._open_type = None  # with no event, since clients run a call once its block stops
         return self._stop_block()
 
     def on_finish(self, end: Finished) -> Iterator[Json]:

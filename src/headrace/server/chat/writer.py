@@ -9,6 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from headrace.engine.request import Event, Finished, PrefillProgress, Token
@@ -22,6 +23,7 @@ from headrace.text.parts import Part, PartialCall, Reasoning, Text, ToolCall
 
 _Body = TypeVar("_Body", bound=ApiBody)
 
+_ABANDONED = "the model wrote a malformed tool call, which must not be run; send the request again"
 _INPUT_KEY = '{"input": "'
 _STRING_BODY = re.compile(r'(?:[^"\\]|\\.)*+')
 
@@ -69,6 +71,7 @@ class PartWriter(ResponseWriter[_Body]):
     _created: int = field(default_factory=lambda: int(time.time()))
     _has_calls: bool = False
     _call: _CallStream | None = None  # the one that has begun and not ended
+    _abandoned: bool = False  # a call has begun to stream, and then was cut off or proved malformed
     _reasoning_tokens: int = 0
     _pending: list[Token] = field(default_factory=list)  # the tokens since the last part
 
@@ -126,19 +129,26 @@ class PartWriter(ResponseWriter[_Body]):
                 yield from self._on_parts(
                     self.parser.flush(event.reason != "stop_token") if self.parser else []
                 )
+                # Some clients complete unclosed JSON and run the call. Only a failure stops them all.
+                if self._abandoned and not is_truncated(event):
+                    raise HTTPException(500, _ABANDONED)
                 yield from self.on_finish(event)
 
     def _on_parts(self, parts: Iterable[Part]) -> Iterator[Json]:
         for part in parts:
             if isinstance(part, Text | Reasoning):
+                self._abandoned |= self._call is not None
                 yield from self._end_call(None)
                 self._reasoning_tokens += len(self._pending) * isinstance(part, Reasoning)
                 yield from self.on_part(part)
-            elif (self.parallel_calls or not self._has_calls) and (
-                self.body.stream or isinstance(part, ToolCall)
-            ):
+            elif self._takes_calls and (self.body.stream or isinstance(part, ToolCall)):
                 yield from self._on_call(part)
             self._pending = []
+
+    @property
+    def _takes_calls(self) -> bool:
+        """A call may depend on the one before, so none follows one that was abandoned."""
+        return not self._abandoned and (self.parallel_calls or not self._has_calls)
 
     def _on_call(self, part: ToolCall | PartialCall) -> Iterator[Json]:
         if self._call is None:
