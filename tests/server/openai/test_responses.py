@@ -155,6 +155,19 @@ def test_the_store_keeps_what_is_used_and_forgets_the_rest(sdk, model, monkeypat
             respond(sdk, False, previous_response_id=response.id)
 
 
+@both_ways
+def test_a_stored_response_is_found_only_with_the_same_key(sdk, model, stream):
+    first, other = respond(sdk, stream), sdk.with_options(api_key="other")
+    for fields in (
+        {"input": "So?", "previous_response_id": first.id},
+        {"input": [{"id": first.output[0].id}]},
+    ):
+        assert sdk.responses.input_tokens.count(**fields).input_tokens
+        for ask in (other.responses.create, other.responses.input_tokens.count):
+            with pytest.raises(openai.BadRequestError, match="was not found"):
+                ask(**fields)
+
+
 def test_references_cannot_multiply_an_item(sdk, model, monkeypatch):
     reference = {"id": respond(sdk, False, "a" * 7000).id}
     monkeypatch.setattr(limits, "BODY_BYTES", 20_000)

@@ -4,7 +4,6 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -16,7 +15,7 @@ from headrace.server.chat.writer import PartWriter, is_truncated, random_id
 from headrace.server.errors import error_details
 from headrace.server.json_io import Json, post
 from headrace.server.openai.chat import ChatHandler
-from headrace.server.openai.response_store import ResponseStore
+from headrace.server.openai.response_store import ResponseStore, identify_client
 from headrace.server.openai.responses_body import ResponsesBody
 from headrace.server.protocol import timings
 from headrace.text.parts import Reasoning, Text, ToolCall
@@ -34,6 +33,7 @@ def routes(handler: ChatHandler) -> list[Route]:
         responses = ResponseStore()
 
     async def create(http: HttpRequest) -> Response:
+        identify_client(http)
         try:
             return await handler.generate(Body, ResponsesWriter, http)
         except ContextError as error:
@@ -41,9 +41,13 @@ def routes(handler: ChatHandler) -> list[Route]:
                 raise
             return ResponsesWriter(handler.engine, http.state.body, []).refuse(error)
 
+    async def count_tokens(http: HttpRequest) -> Response:
+        identify_client(http)
+        return await handler.count_tokens(Body, http)
+
     table = []
     for path in ("/v1/responses", "/responses"):
-        table += [post(path, create), post(f"{path}/input_tokens", partial(handler.count_tokens, Body))]
+        table += [post(path, create), post(f"{path}/input_tokens", count_tokens)]
     return table
 
 
