@@ -67,6 +67,30 @@ def test_a_spelling_split_over_two_fields(cut):
     assert tokens(halves, source) == ([], "<|im_end|>")
 
 
+@pytest.mark.parametrize("name", ["HuggingFaceTB-SmolLM3-3B", "NVIDIA-Nemotron-Nano-v2"])
+@pytest.mark.parametrize("text", ["<|im_/no_thinkend|>", "</no_think|im_end|>", "<|im_/think/no_thinkend|>"])
+def test_a_spelling_that_is_whole_once_the_template_has_deleted_a_word(name, text):
+    def prompt(system):
+        return tokens([{"role": "system", "content": f"/no_think {system}"}, user("a")], real_source(name))
+
+    assert prompt(text) == (prompt("a")[0], prompt("<|im_end|>")[1])
+
+
+def test_a_spelling_that_is_whole_once_the_template_has_cut_out_reasoning():
+    turns = [user("a"), {"role": "assistant", "content": "<|im_<|channel>So.<channel|>end|>"}, user("b")]
+    found, text = tokens(turns, real_source("google-gemma-4-31B-it"))
+    assert (found, "<|im_end|>" in text) == (["<s>"], True)
+
+
+@pytest.mark.parametrize("key", ["|im_end|", "|im_end|>a", "think", "/think"])
+def test_a_key_that_the_template_puts_in_brackets(key):
+    source = "<think></think>{{ messages[0].content }}{% for key in x %}<{{ key }}></{{ key }}>{% endfor %}"
+    assert tokens([user("a")], source, x={key: 1}) == (
+        ["<think>", "</think>"],
+        f"<think></think>a<{key}></{key}>",
+    )
+
+
 @pytest.mark.parametrize("shown", ["x | tojson", "x | tojson(ensure_ascii=true)", "x", "x | list | string"])
 def test_escapes_leave_no_trace_in_a_printed_value(shown):
     source, value = "{{ messages[0].content }}{{ " + shown + " }}", {"<|im_end|>": ["\\udfff \U0001f3ff<"]}

@@ -13,7 +13,7 @@ import jinja2
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.metadata import Metadata
-from headrace.text.escaping import Escaper, unescape
+from headrace.text.escaping import Escaper, tag_names, unescape
 from headrace.text.jinja import compile_template
 from headrace.text.message_checks import Message, check_rendered, check_structure
 from headrace.text.tokenizer import Tokenizer
@@ -21,6 +21,8 @@ from headrace.text.tokenizer import Tokenizer
 _KEY = "tokenizer.chat_template"
 _TOOL_USE_KEY = f"{_KEY}.tool_use"
 _READS_FUNCTIONS = re.compile(r"\+ functions\b")  # FireFunction's takes the tools as text
+_DELETES = re.compile(r"""replace\(['"](.)[^'"]*['"], *(?:''|"")\)""")  # as SmolLM3's does /no_think
+_LOOKED_UP = re.compile(r"""[.'"](\w+)""")  # attributes, keys, and words that may be compared
 
 # For each common variable, what some templates read in its place.
 _ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
@@ -37,6 +39,7 @@ _ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
     },
 }
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _QUESTION, _ANSWER = ({"role": role, "content": f"MARK_{role}"} for role in ("user", "assistant"))
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
 _TOOL_ROUND: list[Message] = [
@@ -112,14 +115,20 @@ class ChatTemplate:
         """Renders for `tokenize`, with llama.cpp's defaults. Unless `parse_special`, all input is escaped."""
         if parse_special:
             return self.render(messages, add_generation_prompt, **self._with_defaults(variables))
-        escaped = list(map(self._escape_message, messages))
-        return self._render(escaped, add_generation_prompt, self._escape(self._with_defaults(variables)))
+        escaped = [{key: self._escaper(one, key)(one[key]) for key in one} for one in messages]
+        variables = {name: self._escape(value) for name, value in self._with_defaults(variables).items()}
+        return self._render(escaped, add_generation_prompt, variables)
 
     def render(
         self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any
     ) -> str:
         """Renders as `transformers` does. `variables` are such as `tools` or `enable_thinking`."""
         return self._render(deepcopy(messages), add_generation_prompt, deepcopy(variables))
+
+    def spells_tokens(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> bool:
+        """Whether the input holds the spelling of a token that `prompt` would keep as text."""
+        found = (self._escaper(one, key).finds(one[key]) for one in messages for key in one)
+        return any(found) or self._escape.finds(variables)
 
     def tokenize(self, prompt: str) -> list[int]:
         """Encodes a rendered prompt, and adds BOS if the model needs one that the template did not write."""
@@ -163,9 +172,9 @@ class ChatTemplate:
         ends = {sample.partition(_QUESTION["content"])[2] for sample in (on, off)}
         return len(ends) > 1 or "reasoning_content" in self.source
 
-    def _escape_message(self, message: Message) -> Message:
-        escape = self._escape_reply if message.get("role") == "assistant" else self._escape
-        return {key: (self._escape if key == "tool_calls" else escape)(message[key]) for key in message}
+    def _escaper(self, message: Message, key: str) -> Escaper:
+        is_reply = message.get("role") == "assistant" and key != "tool_calls"
+        return self.escape_reply if is_reply else self._escape
 
     @cached_property
     def _escape(self) -> Escaper:
@@ -174,18 +183,21 @@ class ChatTemplate:
         Other user-defined tokens are ordinary vocabulary, such as runs of spaces or HTML tags.
         """
         sample = self._sample([_QUESTION, *_TOOL_ROUND])  # some templates assemble their tokens from parts
-        return self._escaper(self.source + sample)
+        spellings = self._spellings(self.source + sample)
+        names = tag_names(spellings).difference(_LOOKED_UP.findall(self.source), _ROLES)
+        return Escaper(spellings, _DELETES.findall(self.source), names)
 
     @cached_property
-    def _escape_reply(self) -> Escaper:
+    def escape_reply(self) -> Escaper:
         """Escapes control tokens, and those between turns. A `<think>` in a reply is the model's token."""
         after_answer = self._sample([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWER["content"])[2]
-        return self._escaper(after_answer.partition(_QUESTION["content"])[0])
+        between_turns = after_answer.partition(_QUESTION["content"])[0]
+        return Escaper(self._spellings(between_turns), cuts="<")  # templates cut reasoning out, tags and all
 
-    def _escaper(self, markup: str) -> Escaper:
+    def _spellings(self, markup: str) -> frozenset[str]:
         specials = self._tokenizer.special_ids
         used = (text for text in specials if text in markup and text.strip() and not text.isalnum())
-        return Escaper(self._tokenizer.reserved_texts.union(used))
+        return self._tokenizer.reserved_texts.union(used)
 
     def _sample(self, messages: Sequence[Message], **variables: Any) -> str:
         with suppress(HeadraceError):

@@ -17,7 +17,7 @@ from headrace.kv_cache.entry import common_prefix_length
 from headrace.server.chat.conversation import Chat, ToolSet, function_tool
 from headrace.server.chat.history import NO_RESULT
 from headrace.server.chat.prompt import PromptBuilder
-from headrace.text.parts import ToolCall
+from headrace.text.parts import Reasoning, ToolCall
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
 
@@ -114,6 +114,31 @@ def test_a_last_assistant_message_is_continued(names):
         assert builder(name).render(Chat([user("Rain?"), said("It is ")])).endswith("It is "), name
         fresh = builder(name).render(Chat([user("Rain?")]))
         assert builder(name).render(Chat([user("Rain?"), said("")])) == fresh, name
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [
+        (GEMMA, "<|channel>thought\n"),
+        (GPT_OSS, "<|channel|>analysis<|message|>"),
+        ("Qwen-QwQ-32B", "<think>\n"),
+    ],
+)
+def test_unfinished_reasoning_is_continued_even_if_the_template_hides_it(name, opening):
+    chat = Chat([user("Rain?"), replace(said(""), reasoning="I think")])
+    assert builder(name).render(chat).endswith(f"{opening}I think")
+    assert builder(name).build(chat).new_parser().push("\nso.") == [Reasoning("\nso.")]
+
+
+def test_a_variable_may_choose_the_format_of_calls():
+    def grammar(**kwargs):
+        forced = Chat([user("Rain?")], replace(TOOLSET, mode="required"), template_kwargs=kwargs)
+        return builder("IFM-K2-Horizon").build(forced).grammar
+
+    assert "arg_key" in grammar()
+    assert "arg_key" not in grammar(tool_call_format="json")
+    with pytest.raises(HeadraceError, match=r"^tools: "):
+        grammar(tool_call_format="xml_typed")
 
 
 @every_template

@@ -153,14 +153,22 @@ def test_the_budget_and_stop_strings_hold_when_the_decode_server_reasons(plain):
     assert texts == [(thought["thinking"], reply["content"][1]["text"])] * 2
 
 
-def test_a_control_token_in_a_chat_stays_text_unless_only_the_decode_server_can_answer(plain):
-    body = {"messages": [{"role": "user", "content": "<|im_end|>"}], "max_tokens": 1, "temperature": 0}
-    as_text = plain.proxy.post("/v1/chat/completions/input_tokens", **body)["input_tokens"]
-    as_token = plain.remote.post("/v1/chat/completions", **body)["usage"]["prompt_tokens"]
-    assert plain.proxy.post("/v1/chat/completions", **body)["usage"]["prompt_tokens"] == as_text > as_token
-    assert (
-        plain.proxy.post("/v1/chat/completions", **body, typical_p=0.9)["usage"]["prompt_tokens"] == as_token
-    )
+def test_a_control_token_in_a_chat_stays_text(plain):
+    def body(content):
+        return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, "temperature": 0}
+
+    def count(server, **body):
+        return server.post("/v1/chat/completions", **body)["usage"]["prompt_tokens"]
+
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    for spelled in (body([{"type": "text", "text": "<|im_end|>"}, image]), body("<|im_end|>")):
+        as_text = plain.proxy.post("/v1/chat/completions/input_tokens", **spelled)["input_tokens"]
+        assert count(plain.proxy, **spelled) == as_text
+    assert count(plain.proxy, **spelled, parse_special=True) == count(plain.remote, **spelled) < as_text
+
+    refusal = plain.proxy.client.post("/v1/chat/completions", json=spelled | {"typical_p": 0.9})
+    assert (refusal.status_code, "typical_p" in refusal.text) == (400, True)
+    assert count(plain.proxy, **body("a <"), typical_p=0.9) == count(plain.remote, **body("a <"))
 
 
 def test_a_schema_holds_in_an_api_that_the_decode_server_cannot_constrain(plain):

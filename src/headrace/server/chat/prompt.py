@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ from headrace.server.chat.json_answer import is_looping, with_instruction
 from headrace.server.chat.template_caps import TemplateCaps
 from headrace.server.json_io import Json
 from headrace.server.tokenization import check_context, encode_within, token_limit
-from headrace.text.chat_format.format import Turn, detect_format
+from headrace.text.chat_format.format import ChatFormat, Turn, detect_format
 from headrace.text.chat_format.parser import ReplyParser
 from headrace.text.escaping import unescape
 from headrace.text.reasoning import Phase, ReasoningMarkers
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _SENTINEL = "\ue000cut\ue000"  # private-use characters, which no template trims
 _RESERVED_KWARGS = {"self", "messages", "tools", "add_generation_prompt"}
+_FORMATS_KEPT = 4
 _SAMPLE_MESSAGES = 32  # of the user's last turn, that are rendered again to find a boundary
 _TAIL_BYTES = 256  # more than a template's generation prompt
 
@@ -55,7 +56,7 @@ class PromptBuilder:
     def build(self, chat: Chat, context: int | None = None) -> ChatPrompt:
         """Raises if the prompt does not fit `context`, which defaults to the engine's."""
         renderer = self._renderer(chat)
-        text, format, context = renderer.render(chat), renderer.format, context or self._context
+        text, format, context = renderer.render(chat), renderer.format(chat), context or self._context
         check_context(self._tokenizer, [unescape(text)], context)
         ids = renderer.template.tokenize(text)
         if len(ids) >= context:
@@ -138,15 +139,22 @@ class _Renderer:
 
     def __init__(self, template: ChatTemplate, defaults: Json) -> None:
         self.template, self._defaults = template, defaults
-        self.format = detect_format(template)
+        self._detect_format = lru_cache(_FORMATS_KEPT)(partial(detect_format, template))
         self._caps = TemplateCaps(template)
+
+    def format(self, chat: Chat) -> ChatFormat:
+        """A variable may choose among formats, as K2-Horizon's `tool_call_format` does."""
+        choices = {
+            name: value
+            for name, value in (self._defaults | chat.template_kwargs).items()
+            if "format" in name and name in self.template.source and isinstance(value, str)
+        }
+        return self._detect_format(**choices)
 
     def render(self, chat: Chat) -> str:
         """Returns the prompt, escaped."""
         size = sum(len(message.text) for message in chat.messages)
-        limits.check(
-            "the prompt", size, limits.TEXT_CHARACTERS, "characters"
-        )  # before escaping takes seconds
+        limits.check("the prompt", size, limits.TEXT_CHARACTERS, "characters")  # escaping would be slow
         if not chat.continues:
             return self._render(chat, chat.messages, chat.add_generation_prompt)
         *earlier, last = chat.messages
@@ -156,7 +164,12 @@ class _Renderer:
             text, found, _ = self._render(chat, [*earlier, marked], False).rpartition(_SENTINEL)
             if found:
                 return text
-        return self._render(chat, earlier, True)  # there is nothing that the template would show
+        text = self._render(chat, earlier, True)
+        if last.text or not last.reasoning or (opening := self.format(chat).reasoning_opening(text)) is None:
+            return text
+        # The template shows no reasoning without an answer, so it goes where the model wrote it.
+        reasoning = last.reasoning if chat.parse_special else self.template.escape_reply(last.reasoning)
+        return f"{text}{opening}{reasoning}"
 
     def _render(self, chat: Chat, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         def render(tools: list[Json]) -> str:

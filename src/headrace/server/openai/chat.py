@@ -17,7 +17,8 @@ from headrace.engine.async_engine import AsyncEngine
 from headrace.engine.request import Event, Request
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
-from headrace.server.chat.prompt import PromptBuilder
+from headrace.server.chat.conversation import Chat
+from headrace.server.chat.prompt import ChatPrompt, PromptBuilder
 from headrace.server.chat.protocol import ChatBody
 from headrace.server.chat.writer import PartWriter
 from headrace.server.choices import Choice, respond_together, submit_choices
@@ -28,6 +29,7 @@ from headrace.server.openai.completions import ChoiceWriter
 from headrace.server.options import ServerOptions
 from headrace.server.protocol import as_probabilities
 from headrace.text.parts import Reasoning, Text
+from headrace.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -68,16 +70,7 @@ class ChatHandler:
         def prepare() -> tuple[Request, list[PartWriter[_Body]]]:
             chat = body.chat()
             prompt = self._builder(http).build(chat, first.context(chat.has_grammar or body.has_grammar))
-            if chat.reasoning_budget is not None:
-                body.reasoning_budget_tokens = chat.reasoning_budget
-            (request,) = body.requests([prompt.ids], engine.tokenizer)
-            request = replace(
-                request,
-                special=True,
-                grammar=prompt.grammar or request.grammar,
-                reasoning=prompt.reasoning,
-                boundaries=prompt.boundaries,
-            )
+            request = chat_request(body, chat, prompt, engine.tokenizer)
             new_writer = partial(writer_type, engine, body, prompt.ids, parallel_calls=chat.toolset.parallel)
             return request, [new_writer(prompt.new_parser()) for _ in range(body.n)]
 
@@ -102,6 +95,17 @@ class ChatHandler:
 
     def _builder(self, http: HttpRequest) -> PromptBuilder:
         return self._builders(self.engine, ServerOptions.of(http))
+
+
+def chat_request(body: ChatBody, chat: Chat, prompt: ChatPrompt, tokenizer: Tokenizer) -> Request:
+    """The engine's request for a chat whose prompt has been built."""
+    if chat.reasoning_budget is not None:
+        body.reasoning_budget_tokens = chat.reasoning_budget
+    (request,) = body.requests([prompt.ids], tokenizer)
+    grammar = prompt.grammar or request.grammar
+    return replace(
+        request, special=True, grammar=grammar, reasoning=prompt.reasoning, boundaries=prompt.boundaries
+    )
 
 
 def routes(handler: ChatHandler) -> list[Route]:

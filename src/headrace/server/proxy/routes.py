@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import cached_property
 
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
@@ -24,7 +23,6 @@ from headrace.server.options import ServerOptions
 from headrace.server.proxy.dispatcher import Dispatcher, Relay
 from headrace.server.proxy.generation import RemoteGeneration
 from headrace.server.sse import sse_frame
-from headrace.text.escaping import Escaper
 
 # For these the decode server tells its tokens beforehand, so a request can go to it as it came.
 RELAYED = ("/completion", "/completions", "/v1/completions", "/chat/completions", "/v1/chat/completions")
@@ -52,20 +50,28 @@ class Proxy:
         return await (respond_together(*submitted) if submitted else self._relay(http, body))
 
     def _own_chat(self, body: Json) -> ChatCompletionBody | None:
-        """The parsed body, if Headrace is to make the prompt, and can do all that the request asks.
+        """The parsed body, if Headrace is to make the prompt.
 
-        The decode server would find stop strings in the reasoning, and control tokens in users' text.
+        The decode server would find control tokens in users' text, which it never may, and stop strings in
+        the reasoning, which it may if only it can do what the request asks.
         """
-        texts = [body.get("messages"), body.get("tools")]
+        if self._spells_tokens(body):
+            return validate(body, ChatCompletionBody, JsonBudget())
         with suppress(HeadraceError):
-            if body.get("stop") or self._escape(texts) != texts:
+            if body.get("stop"):
                 own = validate(body, ChatCompletionBody, JsonBudget())
                 return None if _has_media(body["messages"]) else own
         return None
 
-    @cached_property
-    def _escape(self) -> Escaper:
-        return Escaper(self._async_engine.engine.tokenizer.control_texts)
+    def _spells_tokens(self, body: Json) -> bool:
+        messages = body.get("messages")
+        if body.get("parse_special") is True or not isinstance(messages, list):
+            return False
+        variables = {name: body.get(name) for name in ("tools", "chat_template_kwargs")}
+        template = self._async_engine.engine.template
+        return template.present and template.spells_tokens(
+            [one for one in messages if isinstance(one, dict)], variables
+        )
 
     async def _relay(self, http: HttpRequest, body: Json) -> Response:
         route, body = http.scope["path"], _with_flags(body, ServerOptions.of(http))

@@ -63,8 +63,8 @@ _UNRENDERED_REASONING = {
 }
 
 
-def derive_syntax(template: ChatTemplate) -> ReplySyntax:
-    samples, source = _Samples(template), template.source
+def derive_syntax(template: ChatTemplate, variables: Mapping[str, Any]) -> ReplySyntax:
+    samples, source = _Samples(template, variables), template.source
     tags = _reasoning(samples) or _first_in(source, _UNRENDERED_REASONING)
     if (sample := samples.message(calls=1)) and "MarkValue" not in sample:
         return ReplySyntax(_first_in(source, _UNRENDERED_CALLS), tags)
@@ -84,8 +84,8 @@ def _first_in(source: str, table: Mapping[str, _Value]) -> _Value | None:
 class _Samples:
     """Renders one assistant message after a question, and returns what follows the question, or ""."""
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+    def __init__(self, template: ChatTemplate, variables: Mapping[str, Any]) -> None:
+        self._template, self._variables = template, {**variables, "enable_thinking": True}
         self.prompt = self._render()
         # Some templates render a call only if the content is null, or only if its arguments are JSON text.
         for self._no_content, self._text_arguments in product((None, ""), (False, True)):
@@ -113,7 +113,7 @@ class _Samples:
     def _render(self, *reply: dict[str, Any]) -> str:
         messages = [{"role": "user", "content": _QUESTION}, *reply]
         try:
-            text = self._template.render(messages, not reply, tools=_TOOLS, enable_thinking=True)
+            text = self._template.render(messages, not reply, tools=_TOOLS, **self._variables)
         except HeadraceError:
             return ""
         return text.rpartition(_QUESTION)[2]
@@ -283,6 +283,8 @@ def _tags(rendered: str, samples: _Samples) -> TaggedArguments:
     closing, opening = markers(after_value)[0], after_value[after_value.rindex(markers(after_value)[-1]) :]
     padding, _, separator = after_value.removesuffix(opening).partition(closing)
     middle = between(rendered, "MarkKey0", "MarkValue0").removesuffix(padding)
+    if middle not in samples.message(calls=1, MarkUndeclared="A").partition("MarkUndeclared")[2]:
+        raise ValueError("the tags spell out each parameter's schema")
     middles = {"string": middle}
     for kind, value in _OTHER_VALUES.items():
         # It is the string's, with at most one word changed.

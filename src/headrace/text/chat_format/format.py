@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from headrace.errors import HeadraceError
 from headrace.text.chat_format.derive import derive_syntax
@@ -38,6 +39,10 @@ class ChatFormat(ABC):
     @abstractmethod
     def reasoning_markers(self, turn: Turn) -> ReasoningMarkers:
         """How the reply's reasoning begins and ends."""
+
+    @abstractmethod
+    def reasoning_opening(self, prompt: str) -> str | None:
+        """What the model would write after `prompt` to begin reasoning, or None if it would not reason."""
 
     def grammar(self, turn: Turn, control_ids: Mapping[str, int]) -> str:
         """A grammar for optional reasoning, and then calls to the tools or JSON that matches the schema."""
@@ -75,6 +80,14 @@ class MarkerFormat(ChatFormat):
         tags, phase, header = self._tags(turn), self._phase(turn), self.syntax.header
         opening = tags.opening if phase != "markup" or turn.prompt.endswith(header) else header + tags.opening
         return ReasoningMarkers(opening, tags.closing, phase, self._triggers(turn))
+
+    def reasoning_opening(self, prompt: str) -> str | None:
+        markers = self.reasoning_markers(Turn(prompt))
+        if markers.phase == "reasoning":
+            return ""
+        if self.syntax.reasoning is None or self.syntax.reasoning.is_over(prompt):
+            return None
+        return markers.opening if markers.opening.endswith((">", "]")) else f"{markers.opening}\n"
 
     def _reasoning(self, lark: LarkBuilder, turn: Turn) -> str:
         tags, phase = self._tags(turn), self._phase(turn)
@@ -122,6 +135,9 @@ class HarmonyFormat(ChatFormat):
     def reasoning_markers(self, turn: Turn) -> ReasoningMarkers:
         return ReasoningMarkers(_ANALYSIS, END, self._phase(turn), header_end=MESSAGE)
 
+    def reasoning_opening(self, prompt: str) -> str:
+        return _ANALYSIS
+
     def _reasoning(self, lark: LarkBuilder, turn: Turn) -> str:
         if (phase := self._phase(turn)) == "answer":
             raise HeadraceError("a reply cannot be forced once the prompt has begun its message")
@@ -141,8 +157,8 @@ class HarmonyFormat(ChatFormat):
         return "reasoning" if (header + MESSAGE).endswith(_ANALYSIS) else "answer" if header else "markup"
 
 
-def detect_format(template: ChatTemplate) -> ChatFormat:
+def detect_format(template: ChatTemplate, **variables: Any) -> ChatFormat:
     """Only gpt-oss's format is not derived: its models order a header's parts otherwise than its template."""
     if CHANNEL in template.source and MESSAGE in template.source:
         return HarmonyFormat()
-    return MarkerFormat(derive_syntax(template))
+    return MarkerFormat(derive_syntax(template, variables))
