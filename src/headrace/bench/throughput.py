@@ -202,7 +202,7 @@ def _describe(engine: Engine) -> dict[str, Any]:
     resident = engine.device.type == "cuda" and not plan.offloads
     return {
         "build_commit": commit(),
-        "cpu_info": _cpu_name(),
+        "cpu_info": cpu_name(),
         "gpu_info": "" if engine.device.type == "cpu" else engine.device_name,
         "backends": engine.device.type.upper(),
         "model_filename": str(engine.file.path),
@@ -229,7 +229,7 @@ def _quantization(file: GgufFile) -> str:
     return mixes.get(file.metadata.integer("general.file_type", -1)) or sizes.most_common(1)[0][0]
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     listing = Path("/proc/cpuinfo")
     name = listing.exists() and re.search(r"^model name\s*: (.*)", listing.read_text(), re.MULTILINE)
     return name[1] if name else platform.machine()

@@ -13,6 +13,7 @@ from headrace.cli.bench import ab, bench, soak
 from headrace.cli.check import check
 from headrace.cli.command import Command, Group, ServeCommand
 from headrace.cli.console import LogHandler, say
+from headrace.cli.doctor import doctor
 from headrace.cli.handoff import prefill, receive
 from headrace.cli.options import Version
 from headrace.cli.perplexity import perplexity
@@ -58,7 +59,7 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_root)
-    for command in (run, serve, plan, prefill, receive, bench, ab, soak, perplexity, synth, check):
+    for command in (run, serve, plan, prefill, receive, bench, ab, soak, perplexity, synth, check, doctor):
         app.command(cls=ServeCommand if command is serve else Command)(command)
     ledgers = typer.Typer(no_args_is_help=True, help="Keep, fit and report prefill measurements.")
     for subcommand in ledger.COMMANDS:
