@@ -3,7 +3,7 @@
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -80,8 +80,9 @@ class AsyncEngine:
 
     @property
     def waiting(self) -> int:
+        """Requests that wait for a slot."""
         with self._changed:
-            return sum(state.sequence is None for state in self._unfinished)
+            return sum(not (state.sequence or state.output.request.pooling) for state in self._unfinished)
 
     def check_ready(self) -> tuple["Engine", "Scheduler"]:
         if self._stopped:
@@ -141,6 +142,11 @@ class AsyncEngine:
             self._unfinished.add(state)
             self._changed.notify()
         return state
+
+    def submit_together(self, requests: Iterable[tuple[Request, Deliver]]) -> list[RequestState]:
+        """The scheduler gets them all before its next step, so that they can share a pass."""
+        with self._changed:
+            return [self.submit(request, deliver) for request, deliver in requests]
 
     def schedule(self, call: Callable[["Scheduler"], _Result], slot: int | None = None) -> Future[_Result]:
         """Unless cancelled, the engine's thread makes the call between passes, once `slot` is idle."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.config import MAX_DRAFT_TOKENS
 from headrace.engine.infill import narrow_for_infill
+from headrace.engine.pooling import pool
 from headrace.engine.reasoning_budget import ReasoningBudget
 from headrace.engine.request import Deliver, Event, Finished, PrefillProgress, Reason, Request, Timings, Token
 from headrace.engine.sampler import Distribution, Sampler, top_k_indices
@@ -95,6 +96,13 @@ class OutputProcessor:
             **self._timings()._asdict(),
         )
 
+    def pooled(self, hidden_states: list[np.ndarray]) -> Finished:
+        """Ends a request with a pooling, given the rows of each of its passes."""
+        assert self.request.pooling
+        self.reason, self._first_at = "max_tokens", time.perf_counter()
+        self._last_at = self._first_at
+        return replace(self.finished(), held=0, embedding=pool(self.request.pooling, hidden_states))
+
     def _timings(self) -> Timings:
         prefill = self.cached, self.prompt_tokens - self.cached, self._first_at - self.started_at
         return Timings(*prefill, self.generated, self.decode_seconds, self.draft.drafted, self.draft.accepted)
@@ -160,6 +168,7 @@ class RequestState:
     """A request on its way through the scheduler.
 
     A session's is `detached`: it brings its own sequence, takes no slot, and leaves after each token.
+    One with a pooling takes no slot either, and its sequence is dropped at its end.
     """
 
     output: OutputProcessor
@@ -169,6 +178,7 @@ class RequestState:
     logits: "Logits | None" = None  # after the sequence's last token, and after each verified draft token
     first_logit: int | None = None  # from this position on, the prompt's logits go to `prompt_logits`
     prompt_logits: "list[Logits]" = field(default_factory=list)
+    hidden_states: list[np.ndarray] = field(default_factory=list)  # in their place, with a pooling
     cancelled: bool = False  # any thread may set it
     isolated: bool = False  # its last pass failed, so its next is its own
     slot: int = 0

@@ -5,11 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from headrace.engine.pooling import Pooling
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 from headrace.text.reasoning import ReasoningMarkers
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from headrace.kv_cache.host_state import HostState
 
 MAX_BIAS = 1e6  # as for the penalties, so that a logit stays finite
@@ -38,6 +41,7 @@ class Request:
     boundaries: Sequence[int] = ()  # of messages: where later prompts may diverge from this one, in order
     slot: int | None = None  # None: any
     returns_state: bool = False
+    pooling: Pooling | None = None  # the answer is then an embedding, and no slot or prefix cache is used
 
     def __post_init__(self) -> None:
         if len(self.prompt) == 0:
@@ -100,6 +104,7 @@ class Finished:
     accepted: int = 0  # those that were right, each of which saved a step
     verify_steps: int = 0  # decode steps that had any
     state: "HostState | None" = None  # if the request asked for it
+    embedding: "np.ndarray | None" = None  # of a request with a pooling: what `pool` gives
 
 
 Event = PrefillProgress | Token | Finished

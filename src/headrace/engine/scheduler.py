@@ -7,9 +7,11 @@ from collections import deque
 from dataclasses import dataclass, replace
 from itertools import accumulate, starmap
 
+from headrace.config import MAX_SLOTS
 from headrace.engine import checkpoints
 from headrace.engine.health import Health
 from headrace.engine.output import RequestState
+from headrace.engine.pooling import first_row
 from headrace.engine.request import Token, Totals
 from headrace.errors import HeadraceError
 from headrace.kernels.operands import TOP_LOGITS
@@ -21,7 +23,7 @@ from headrace.offload.cpu_workers import CpuTimeoutError
 from headrace.planner.memory import SHORT_PASS
 from headrace.runner.allocation import Allocation
 from headrace.runner.batch import BatchEntry
-from headrace.runner.logits import Logits
+from headrace.runner.logits import HiddenStates, Logits
 from headrace.runner.model_runner import ForwardHandle, ModelRunner
 from headrace.spec_decode.proposer import Proposer
 
@@ -37,7 +39,7 @@ Scheduled = dict[RequestState, BatchEntry]
 class _Pass:
     batch: Scheduled
     allocation: Allocation
-    handle: ForwardHandle
+    handle: ForwardHandle[Logits] | ForwardHandle[HiddenStates]
     speculative: bool  # the proposer has had its say, and wants the time
 
 
@@ -114,24 +116,33 @@ class Scheduler:
 
     def _admit(self) -> None:
         for state in list(self._waiting):
-            slot = state.output.request.slot
+            request = state.output.request
             if state.detached and state.sequence:
                 self._start(state, state.sequence)
-            elif all(self.slots) or not self._has_room(state):
+            elif self._is_full(state) or not self._has_room(state):
                 break
-            elif free := [n for n, own in enumerate(self.slots) if not own and slot in (None, n)]:
+            elif request.pooling:
+                state.output.started_at = time.perf_counter()
+                state.first_logit = first_row(request.pooling, len(request.prompt))
+                self._start(state, self._kv_cache.open())
+            elif free := [n for n, own in enumerate(self.slots) if not own and request.slot in (None, n)]:
                 self._start_in_slot(state, free)
         # If the replies have outgrown the KV cache between them, the latest request is preempted.
         while self._running:
             needed = sum(len(state.output.tokens) - len(own.tokens) for state, own in self._running.items())
-            wanted = needed + self._headroom * len(self._running)
+            wanted = needed + self._headroom * (len(self.slots) - self.slots.count(None))
             if self.cache.make_room(wanted) or needed <= self._kv_cache.free:
                 return
             self._release(state := next(reversed(self._running)), preempted=True)
             self._waiting.appendleft(state)
 
+    def _is_full(self, state: RequestState) -> bool:
+        """Prompts to be pooled take no slots. As many run at once as the most slots would allow."""
+        return sum(map(_pools, self._running)) >= MAX_SLOTS if _pools(state) else all(self.slots)
+
     def _has_room(self, state: RequestState) -> bool:
-        needed = sum(len(own.output.tokens) + self._headroom for own in (state, *self._running))
+        outputs = [own.output for own in (state, *self._running)]
+        needed = sum(len(own.tokens) + self._headroom * (not own.request.pooling) for own in outputs)
         return not self._running or needed <= self._kv_cache.context
 
     def _start_in_slot(self, state: RequestState, free: list[int]) -> None:
@@ -173,6 +184,10 @@ class Scheduler:
         sequence, request = self._running.pop(state, None), state.output.request
         if not sequence or state.detached:
             return
+        if request.pooling:
+            self._kv_cache.rewind(sequence, 0)
+            state.sequence, state.hidden_states = None, []
+            return
         self.slots[state.slot] = state.sequence = state.logits = None
         sequence.pending_drafts = []
         computed = state.output.generated or len(sequence.tokens) > state.output.cached
@@ -192,7 +207,7 @@ class Scheduler:
             self._cancel_last_pass()
         for state in [*self._waiting, *(() if self._passes else self._running)]:
             if state.cancelled:
-                if state.sequence and not state.detached:
+                if state in self.slots:
                     _log.info("A request was cancelled")
                 self._release(state)
 
@@ -246,9 +261,13 @@ class Scheduler:
         }
 
     def _prefill_batch(self, decode: Scheduled) -> Scheduled:
-        """As many prompts as there is memory for, so that they share one transfer of the experts."""
+        """As many prompts as there is memory for, so that they share one transfer of the experts.
+
+        A pass gives logits or hidden states, whichever its oldest prompt needs.
+        """
         plan, places = self._runner.memory_plan, self._kv_cache.state_pool.count
         prompts = [(state, own) for state, own in self._running.items() if state not in decode]
+        prompts = [(state, own) for state, own in prompts if _pools(state) == _pools(prompts[0][0])]
         # A decode step may be interleaved, and each of its sequences reads one state and writes another.
         tokens, states = plan.longest_pass, places - plan.footprint.draft_states - 2 * len(decode)
         batch: Scheduled = {}
@@ -279,8 +298,9 @@ class Scheduler:
         except Exception as error:
             self._retry_or_fail(batch, error)
             return
-        top_k_only = needed <= TOP_LOGITS <= self._runner.model.vocabulary_size
-        handle = self._runner.forward(entries, top_k_only=top_k_only)
+        runner, pools = self._runner, _pools(next(iter(batch)))
+        top_k_only = needed <= TOP_LOGITS <= runner.model.vocabulary_size
+        handle = runner.encode(entries) if pools else runner.forward(entries, top_k_only=top_k_only)
         self._passes.append(_Pass(batch, allocation, handle, speculative))
 
     def _advance(self, current: _Pass) -> None:
@@ -296,7 +316,7 @@ class Scheduler:
                 long = _tokens(current.batch) > SHORT_PASS
                 self._decode_due = long and time.perf_counter() - self._decoded_at >= PREFILL_SLICE
                 return
-            logits = handle.result()
+            outputs = handle.result()
         except BaseException as error:
             self._cancel_last_pass()
             if not isinstance(error, Exception):
@@ -304,9 +324,9 @@ class Scheduler:
             self._retry_or_fail(current.batch, error)
             return
         self._passes.pop().allocation.commit()
-        self._process(current, logits)
+        self._process(current, outputs)
 
-    def _process(self, finished: _Pass, logits: Logits) -> None:
+    def _process(self, finished: _Pass, outputs: Logits | HiddenStates) -> None:
         if finished.speculative:
             self._proposer.end_step()
         self.health.succeeded()
@@ -314,10 +334,14 @@ class Scheduler:
         ends = accumulate(entry.outputs for entry in finished.batch.values())
         for end, (state, entry) in zip(ends, finished.batch.items(), strict=True):
             state.isolated, sequence = False, entry.sequence
+            if isinstance(outputs, HiddenStates):
+                state.hidden_states.append(outputs.values[end - entry.outputs : end])
+                self._pool(state, sequence)
+                continue
             if state.first_logit is not None and len(sequence.tokens) > state.first_logit:
-                state.prompt_logits.append(logits[end - entry.outputs : end])
+                state.prompt_logits.append(outputs[end - entry.outputs : end])
             if len(sequence.tokens) == len(state.output.tokens):
-                state.logits = logits[end - 1 - entry.num_drafts : end]
+                state.logits = outputs[end - 1 - entry.num_drafts : end]
                 self._generate(state, sequence)
         if self._passes:  # back to the prefill, whose next layer may be slow to launch
             self._decoded_at = time.perf_counter()
@@ -349,6 +373,13 @@ class Scheduler:
                 self.totals.add(end)
                 state.send(end)
 
+    def _pool(self, state: RequestState, sequence: Sequence) -> None:
+        if len(sequence.tokens) == len(state.output.tokens):
+            end = state.output.pooled(state.hidden_states)
+            self._release(state)
+            self.totals.add(end)
+            state.send(end)
+
     def _send_tokens(self) -> None:
         """Best done once the next pass is launched: the threads that take them then run beside the GPU."""
         for state, token in self._unsent:
@@ -379,6 +410,10 @@ class Scheduler:
 
 def _tokens(batch: Scheduled) -> int:
     return sum(len(entry.tokens) for entry in batch.values())
+
+
+def _pools(state: RequestState) -> bool:
+    return state.output.request.pooling is not None
 
 
 def _without_mixing_isolated(batch: Scheduled) -> Scheduled:

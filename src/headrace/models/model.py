@@ -12,11 +12,11 @@ from headrace.layers.mtp import MtpHead, NormFn, PlainMtpHead
 from headrace.layers.ngram_embedding import NgramTable
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Ops
-from headrace.layers.weights import Weight
+from headrace.layers.weights import Vector, Weight
 
 
 class Model:
-    """Holds the parts of a model. The runner calls `embed`, then each layer, then `logits`."""
+    """Holds the parts of a model. The runner calls `embed`, each layer, and `logits` or `hidden_states`."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class Model:
         self.ngrams: NgramTable | None = None
         self.norm = norm or Norm.load(loader, "output_norm", width)
         self.output = Linear.load(loader, head, self.vocabulary_size, width)
+        self.classifier: Vector | None = None  # a reranker's head, [classes, width]. It stays on the host
         self._embedding_scale, self._logit_scale, self._logit_cap = embedding_scale, logit_scale, logit_cap
         self.experts = [layer.experts for layer in layers]  # and then the MTP head's, cached like a layer's
         self.expert_width = max(experts.width for experts in self.experts)  # of the widest expert output
@@ -62,8 +63,12 @@ class Model:
         if self._embedding_scale != 1:
             ops.kernels.scale(out, self._embedding_scale)
 
+    def hidden_states(self, ops: Ops, x: Tensor) -> Tensor:
+        """[tokens, width] after the final norm: what the output head reads, and what embeddings pool."""
+        return self.norm(ops, x)
+
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        logits = self.output(ops, self.norm(ops, x))
+        logits = self.output(ops, self.hidden_states(ops, x))
         if self._logit_scale != 1:
             ops.kernels.scale(logits, self._logit_scale)
         if self._logit_cap:

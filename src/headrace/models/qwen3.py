@@ -16,7 +16,10 @@ def qwen3(loader: WeightLoader, experts: Callable[[WeightLoader], Experts] = Exp
     def layer(view: WeightLoader) -> DecoderLayer:
         return DecoderLayer(view, Attention(view, rope, qk_norm=True), experts(view))
 
-    return Model(loader, [layer(view) for view in loader.layers()])
+    model = Model(loader, [layer(view) for view in loader.layers()])
+    if loader.has("cls.output.weight"):  # Qwen3-Reranker: the output head's rows for "yes" and "no"
+        model.classifier = loader.raw_vector("cls.output.weight", 2, loader.width)
+    return model
 
 
 def qwen3moe(loader: WeightLoader) -> Model:

@@ -1,6 +1,6 @@
-"""The work of one forward pass: embeddings, the loop over the layers, and logits."""
+"""The work of one forward pass: embeddings, the loop over the layers, and logits or hidden states."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from headrace.offload.sources import WeightSource
 from headrace.planner.execution import ExecutionPlan
 from headrace.planner.workspace import ACTIVATION_BUFFERS, CHUNK_TOKENS, HEAD_ROWS
 from headrace.runner.batch import BatchEntry, Chunk, ForwardBatch, InputReader
-from headrace.runner.logits import Logits
+from headrace.runner.logits import HiddenStates, Logits
 from headrace.runner.moe import run_experts
 
 
@@ -81,12 +81,32 @@ class ForwardPass:
 
     def logits(self, top_k_only: bool = False) -> Logits:
         """Those of each entry's last `outputs` tokens, on the host. This waits for the device."""
-        entries = self.batch.entries
-        ends = zip(entries, accumulate(len(entry.tokens) for entry in entries), strict=True)
-        rows = np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
+        ops, rows = self.buffers.ops, self._output_rows()
         few = top_k_only or len(rows) <= max(MAX_GEMV_TOKENS, self._model.loader.options.slots)
         pinned, vocabulary = self.buffers.x.is_cuda and few, self._model.vocabulary_size
         out = Logits.empty(len(rows), vocabulary, top_k_only=top_k_only, pinned=pinned)
+        self._gather(rows, lambda part, x: out[part].copy_from(ops.kernels, self._model.logits(ops, x)))
+        return out
+
+    def hidden_states(self) -> HiddenStates:
+        """As `logits`, but without the output head."""
+        ops, rows = self.buffers.ops, self._output_rows()
+        out = torch.empty(len(rows), self._model.loader.width, dtype=ops.dtype)
+        self._gather(rows, lambda part, x: out[part].copy_(self._model.hidden_states(ops, x)))
+        return HiddenStates(out.numpy())
+
+    def close(self) -> None:
+        """No copy may be under way once its memory goes back."""
+        if self._sizes.activation_offload:
+            self._activations.synchronize()
+
+    def _output_rows(self) -> np.ndarray:
+        entries = self.batch.entries
+        ends = zip(entries, accumulate(len(entry.tokens) for entry in entries), strict=True)
+        return np.concatenate([np.arange(end - entry.outputs, end) for entry, end in ends])
+
+    def _gather(self, rows: np.ndarray, take: Callable[[slice, Tensor], object]) -> None:
+        """Hands over the residual of these rows on the device, a slice of them at a time."""
         for first in range(0, len(rows), HEAD_ROWS):
             some = torch.from_numpy(rows[first : first + HEAD_ROWS])
             with self._scratch.scope():
@@ -95,15 +115,7 @@ class ForwardPass:
                     self._offloaded.select(some, x)
                 else:
                     torch.index_select(self.buffers.x, 0, some.to(x.device, non_blocking=True), out=x)
-                out[first : first + HEAD_ROWS].copy_from(
-                    self.buffers.ops.kernels, self._model.logits(self.buffers.ops, x)
-                )
-        return out
-
-    def close(self) -> None:
-        """No copy may be under way once its memory goes back."""
-        if self._sizes.activation_offload:
-            self._activations.synchronize()
+                take(slice(first, first + HEAD_ROWS), x)
 
     def _run_layers(self, layers: Iterable[int]) -> Iterator[int]:
         """A layer is finished as the next begins, so an offloaded chunk comes to the device once for both."""

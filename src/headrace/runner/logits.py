@@ -1,4 +1,4 @@
-"""A forward pass's logits, on the host."""
+"""A forward pass's logits or final hidden states, on the host."""
 
 import math
 from dataclasses import dataclass
@@ -62,3 +62,14 @@ class Logits:
         ids = ((peaks >= floor).nonzero()[0][:, None] * LOGIT_BLOCK + _WITHIN).ravel()
         ids = ids[values.take(ids, mode="clip") >= floor]
         return np.asarray(ids[: ids.searchsorted(len(values))])
+
+
+@dataclass(frozen=True)
+class HiddenStates:
+    """What a pass gives in place of logits, if its prompts are to be pooled."""
+
+    values: np.ndarray  # [rows, width], of the backend's float type
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.values).all())

@@ -3,9 +3,10 @@
 Prefill, decode and the verification of draft tokens differ only in their batch entries.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache, partial
+from typing import Generic, TypeVar
 
 from headrace.errors import HeadraceError
 from headrace.kernels.backend import Backend
@@ -20,21 +21,24 @@ from headrace.planner.memory import SHORT_PASS, MemoryPlan
 from headrace.runner.batch import BatchEntry, InputReader
 from headrace.runner.forward import ForwardPass
 from headrace.runner.graphs import CpuGraphs, CudaGraphs, Graphs
-from headrace.runner.logits import Logits
+from headrace.runner.logits import HiddenStates, Logits
+
+_Outputs = TypeVar("_Outputs", Logits, HiddenStates)
 
 
-class ForwardHandle:
+class ForwardHandle(Generic[_Outputs]):
     """A forward pass under way. It owns its workspace and weights until it ends or is cancelled."""
 
-    def __init__(self, layers: int, run: Generator[int, None, Logits]) -> None:
-        self.layers, self.done, self._run = layers, 0, run
+    def __init__(self, layers: int, run: Generator[int, None, _Outputs]) -> None:
+        self.layers, self.done = layers, 0
+        self._run: Generator[int, None, _Outputs] = run
 
     def advance(self) -> None:
         """Launches the next layer, or all that are left if they are one graph."""
         self.done = next(self._run)
 
-    def result(self) -> Logits:
-        """Launches the rest, and waits for the logits of the rows that the entries asked for."""
+    def result(self) -> _Outputs:
+        """Launches the rest, and waits for the outputs of the rows that the entries asked for."""
         try:
             while True:
                 self.advance()
@@ -62,9 +66,13 @@ class ModelRunner:
         self._plan_for = lru_cache(256)(partial(_plan_for, arena.plan))
         self._active: list[ForwardPass] = []
 
-    def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle:
+    def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle[Logits]:
         """The entries must have an `Allocation`. With `top_k_only`, only the highest logits are returned."""
-        return ForwardHandle(len(self.model.layers), self._run(entries, top_k_only))
+        return ForwardHandle(len(self.model.layers), self._run(entries, lambda own: own.logits(top_k_only)))
+
+    def encode(self, entries: Sequence[BatchEntry]) -> ForwardHandle[HiddenStates]:
+        """The same pass as `forward`, up to the final norm."""
+        return ForwardHandle(len(self.model.layers), self._run(entries, ForwardPass.hidden_states))
 
     def plan(self, entries: Sequence[BatchEntry], *, interleaved: bool = False) -> ExecutionPlan:
         workers = self.workers
@@ -119,17 +127,22 @@ class ModelRunner:
         self.workers.close()
         self.streamer.transfers.close()
 
-    def _run(self, entries: Sequence[BatchEntry], top_k_only: bool) -> Generator[int, None, Logits]:
+    def _run(
+        self, entries: Sequence[BatchEntry], read: Callable[[ForwardPass], _Outputs]
+    ) -> Generator[int, None, _Outputs]:
         with self.open(entries) as forward:
             yield from self.graphs.run(forward)
             self.streamer.read_back(forward.plan)
             self.workers.read_back(forward.plan)
-            logits = forward.logits(top_k_only)
+            outputs = read(forward)
             self.workers.check(forward.plan)
-        if not logits.finite:
-            path = self.model.loader.file.path
-            raise HeadraceError(f"{path} gave logits that are not finite; its weights may be damaged")
-        return logits
+        if not outputs.finite:
+            path, what = (
+                self.model.loader.file.path,
+                "logits" if isinstance(outputs, Logits) else "embeddings",
+            )
+            raise HeadraceError(f"{path} gave {what} that are not finite; its weights may be damaged")
+        return outputs
 
 
 def _plan_for(

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from headrace import limits
 from headrace.engine.async_engine import AsyncEngine
-from headrace.server import errors, metrics, page
+from headrace.server import embeddings, errors, metrics, page
 from headrace.server.admission import Admission, cancel_on_disconnect
 from headrace.server.anthropic import messages
 from headrace.server.auth import NO_KEY, AccessPolicy
@@ -61,7 +61,7 @@ def listening(
     options = options or ServerOptions()
     routes = [*extra_routes, *(() if "ui" in options.disabled else page.routes())]
     routes += [Route(f"/{name}", _refuse_disabled) for name in options.disabled - {"ui"}]
-    for api in (status, metrics, tokenize, completion, infill, completions, models):
+    for api in (status, metrics, tokenize, completion, infill, completions, embeddings, models):
         routes += api.routes(async_engine)
     chat_handler = chat.ChatHandler(async_engine)
     for api in (chat, responses, messages):

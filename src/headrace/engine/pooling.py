@@ -1,0 +1,27 @@
+"""Pools a prompt's final hidden states into an embedding, in llama.cpp's ways."""
+
+from typing import Literal, get_args
+
+import numpy as np
+
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)  # a file's `pooling_type` is an index into these
+
+
+def first_row(pooling: Pooling, tokens: int) -> int:
+    """The first position whose hidden state `pool` needs. A reranker's head reads the last."""
+    return tokens - 1 if pooling in ("last", "rank") else 0
+
+
+def pool(pooling: Pooling, parts: list[np.ndarray]) -> np.ndarray:
+    """Returns float32 [1, width], or with "none" [tokens, width]. `parts` are the rows of each pass."""
+    match pooling:
+        case "none":
+            rows = np.concatenate(parts)
+        case "mean":
+            rows = sum(part.sum(0, np.float64, keepdims=True) for part in parts) / sum(map(len, parts))
+        case "cls":
+            rows = parts[0][:1]
+        case "last" | "rank":
+            rows = parts[-1][-1:]
+    return np.array(rows, np.float32)
