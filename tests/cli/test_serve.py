@@ -113,7 +113,7 @@ def test_a_closed_terminal_saves_the_cache(tiny_gguf, tmp_path):
     with started(tiny_gguf, "--device", "cpu", "-c", 256, "--cache-dir", tmp_path) as (process, client):
         process.stderr.close()
         client.post("/completion", json=REQUEST).raise_for_status()
-        client.post("/completion", json=REQUEST | {"prompt": [40, 7, 7, 7]}).raise_for_status()  # logs a miss
+        client.post("/completion", json=REQUEST | {"prompt": [40, 7, 7, 7]}).raise_for_status()
         process.send_signal(signal.SIGHUP)
         process.wait(PATIENCE)
     assert len(list(tmp_path.glob("*.conversation"))) == 2

@@ -60,6 +60,12 @@ def test_each_request_has_one_line_and_no_text(server, caplog):
     assert server.client.get("/recent").json() == ["/completion", "/v1/completions"]
 
 
+def test_a_miss_says_where_the_prompt_first_differed(server):
+    for prompt in ("It is 10:15>", "It is 10:20>"):
+        server.client.post("/completion", json={"prompt": prompt})
+    assert "| cached 9, first difference at token 9 | prefilled 3 at" in server.lines(2)[1]
+
+
 def test_several_replies_add_up(server):
     server.client.post("/completion", json={"prompt": "a>", "n": 3, "n_predict": 2})
     (line,) = server.lines(1)

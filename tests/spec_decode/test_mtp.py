@@ -177,7 +177,7 @@ def test_its_state_goes_wherever_a_conversation_goes(headed, device, tmp_path):
     with serving(headed, device, context=256, folder=tmp_path) as server:
 
         def resumed(slots):
-            sequence, _ = slots.cache.match_prefix([*PROMPT, 7], True, [])
+            sequence, *_ = slots.cache.match_prefix([*PROMPT, 7], True, [])
             return head_logits(server.engine, sequence, [7, 8])
 
         assert error(server.schedule(resumed).result(), right) < 2**0.5 * tolerance(device)

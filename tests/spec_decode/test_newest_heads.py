@@ -83,7 +83,7 @@ def test_a_conversation_that_was_stored_without_the_head_is_resumed_with_it(name
         for state, array in server.engine.runner.arena.places.arrays.items():
             if getattr(state, "of_mtp_head", False):
                 array.fill_(torch.nan)
-        sequence, _ = scheduler.cache.match_prefix(prompt[:41], True, [])
+        sequence, *_ = scheduler.cache.match_prefix(prompt[:41], True, [])
         return len(sequence.tokens), bool(head_logits(server.engine, sequence, [7, 8]).isfinite().all())
 
     with serving(model, context=128, folder=tmp_path / "cache") as server:

@@ -54,6 +54,7 @@ class OutputProcessor:
                 closing += tokenizer.encode(request.reasoning.closing, add_special=False)
                 self._budget = ReasoningBudget(request.reasoning_budget, closing, tracker)
         self.prompt_tokens, self.cached, self.generated = len(request.prompt), 0, 0
+        self.diverged_at: int | None = None
         self.draft = DraftState.for_request(len(request.prompt), request.max_tokens)
         self.reason: Reason | None = None  # why the reply has ended
         self.started_at = self._first_at = self._last_at = time.perf_counter()
@@ -70,9 +71,8 @@ class OutputProcessor:
         return self._sampler.logits_needed(self.tokens, MAX_DRAFT_TOKENS)
 
     def progress(self, done: int, slot: int = 0) -> PrefillProgress:
-        return PrefillProgress(
-            self.prompt_tokens, self.cached, done, time.perf_counter() - self.started_at, slot
-        )
+        seconds = time.perf_counter() - self.started_at
+        return PrefillProgress(self.prompt_tokens, self.cached, done, seconds, slot, self.diverged_at)
 
     def process(self, logits: "Logits") -> Token | None:
         """Samples the next token, unless the reply is to have none at all."""

@@ -75,6 +75,7 @@ class PrefillProgress:
     done: int
     seconds: float
     slot: int = 0
+    diverged_at: int | None = None  # where the prompt differs from the nearest cached conversation
 
 
 @dataclass(frozen=True)

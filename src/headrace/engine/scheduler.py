@@ -155,10 +155,11 @@ class Scheduler:
         reuse = request.cache_prompt or output.generated > 0
         slot = None if request.returns_state else state.slot
         try:
-            sequence, branch = self.cache.match_prefix(output.tokens, reuse, self._running.values(), slot)
+            match = self.cache.match_prefix(output.tokens, reuse, self._running.values(), slot)
         except Exception as error:
             self._fail(state, error)
             return
+        sequence, output.diverged_at, branch = match
         held = len(sequence.tokens)
         state.checkpoint_lengths = checkpoints.to_create(request, held, branch, slack)
         kept = checkpoints.to_keep(request, sequence.checkpoints, slack)
@@ -207,8 +208,6 @@ class Scheduler:
             self._cancel_last_pass()
         for state in [*self._waiting, *(() if self._passes else self._running)]:
             if state.cancelled:
-                if state in self.slots:
-                    _log.info("A request was cancelled")
                 self._release(state)
 
     def _wanted_tokens(self, state: RequestState, entry: BatchEntry) -> int:

@@ -25,6 +25,12 @@ class TierUsage(NamedTuple):
     nbytes: int
 
 
+class PrefixMatch(NamedTuple):
+    sequence: Sequence  # with the prompt's longest cached prefix
+    diverged_at: int | None  # where the prompt differs from the nearest conversation, if not all is reused
+    branch: int  # the same place, or 0 for a conversation's later turn
+
+
 class _Match(NamedTuple):
     entry: CacheEntry
     shared: int  # the length of the common prefix
@@ -107,11 +113,8 @@ class PrefixCache:
 
     def match_prefix(
         self, prompt: list[int], reuse: bool, running: Collection[Sequence], slot: int | None = None
-    ) -> tuple[Sequence, int]:
-        """A sequence with the prompt's longest cached prefix, and where it diverged from another prompt.
-
-        The second is 0 for a conversation's later turn. `slot` is the request's, or None for a hand-off.
-        """
+    ) -> PrefixMatch:
+        """`slot` is the request's, or None for a hand-off."""
         if self._disk:
             self._disk.index()
         active = {self._describe(sequence, len(prompt)): sequence for sequence in running if reuse}
@@ -127,12 +130,11 @@ class PrefixCache:
         self._enforce_limits()
 
         nearest = max(matches, key=lambda match: (match.shared, match.continues), default=None)
-        if nearest and len(sequence.tokens) < min(len(nearest.entry.tokens), len(prompt) - 1):
-            _log.info(
-                "Cache miss at token %d of %d, after which the nearest conversation differs; reading from %d",
-                *(nearest.shared, len(prompt), len(sequence.tokens)),
-            )
-        return sequence, nearest.shared if nearest and not nearest.continues else 0
+        if nearest is None:
+            return PrefixMatch(sequence, None, 0)
+        missed = len(sequence.tokens) < min(len(nearest.entry.tokens), len(prompt) - 1)
+        branch = 0 if nearest.continues else nearest.shared
+        return PrefixMatch(sequence, nearest.shared if missed else None, branch)
 
     def make_room(self, tokens: int, protected: CacheEntry | None = None) -> bool:
         """Evicts from the GPU until `tokens` KV entries are free. False if evicting all is not enough."""

@@ -39,6 +39,7 @@ class RequestRecord:
     first_token_seconds: float | None = None  # from its arrival, so with any wait for a slot
     decode_rate: float | None = None  # tokens a second, of one reply
     hit_rate: float | None = None  # of the expert cache, if some experts are offloaded
+    diverged_at: int | None = None  # the token at which the prompt differs from the nearest cached one
 
     @property
     def prefill_rate(self) -> float | None:
@@ -52,7 +53,8 @@ class RequestRecord:
         yield f"{self.route} {self.status or '-'} in {self.seconds:.2f} s{ending}"
         if not (timings := self.timings):
             return
-        yield f"cached {timings.cached}"
+        differs = "" if self.diverged_at is None else f", first difference at token {self.diverged_at}"
+        yield f"cached {timings.cached}{differs}"
         yield f"prefilled {timings.prefilled}{_at(self.prefill_rate)}"
         if self.first_token_seconds is not None:
             yield f"first token {self.first_token_seconds:.2f} s"
@@ -70,6 +72,7 @@ class ReplyMeter:
     engine: "Engine"
     timings: Timings = field(default=Timings(0, 0, 0.0))
     outcome: str = "cancelled"
+    diverged_at: int | None = None
     first_token_at: float | None = None
     earlier_uses: ExpertUses | None = None  # at the first token
 
@@ -80,6 +83,7 @@ class ReplyMeter:
         match event:
             case PrefillProgress(cached=cached, done=done):
                 self.timings = Timings(cached, done - cached, event.seconds)
+                self.diverged_at = event.diverged_at
             case Token():
                 now = time.perf_counter()
                 if self.first_token_at is None:
@@ -147,6 +151,7 @@ def _summarize(route: str, status: int | None, arrival: float, replies: list[Rep
         first_token_seconds=min(firsts, default=None),
         decode_rate=_ratio(timings.generated - len(firsts), timings.decode_seconds),
         hit_rate=replies[0].hit_rate(),
+        diverged_at=replies[0].diverged_at,
     )
 
 
