@@ -96,12 +96,16 @@ class OutputProcessor:
             **self._timings()._asdict(),
         )
 
-    def pooled(self, hidden_states: list[np.ndarray]) -> Finished:
-        """Ends a request with a pooling, given the rows of each of its passes."""
+    def pooled(self, hidden_states: list[np.ndarray], share: float) -> Finished:
+        """Ends a request with a pooling, given the rows of each of its passes.
+
+        It is charged its `share` of the time, so that the times of inputs that ran together add up.
+        """
         assert self.request.pooling
-        self.reason, self._first_at = "max_tokens", time.perf_counter()
-        self._last_at = self._first_at
-        return replace(self.finished(), held=0, embedding=pool(self.request.pooling, hidden_states))
+        seconds, embedding = time.perf_counter() - self.started_at, pool(self.request.pooling, hidden_states)
+        return Finished(
+            "pooled", None, 0, self.prompt_tokens, 0, 0, share * seconds, 0.0, embedding=embedding
+        )
 
     def _timings(self) -> Timings:
         prefill = self.cached, self.prompt_tokens - self.cached, self._first_at - self.started_at

@@ -88,7 +88,7 @@ class Token:
 
 
 # "stop_token" also when the grammar lets nothing more follow, and "max_tokens" for the limits on lines.
-Reason = Literal["stop_token", "stop_string", "max_tokens", "context"]
+Reason = Literal["stop_token", "stop_string", "max_tokens", "context", "pooled"]
 
 
 @dataclass(frozen=True)

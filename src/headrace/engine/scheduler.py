@@ -335,7 +335,7 @@ class Scheduler:
             state.isolated, sequence = False, entry.sequence
             if isinstance(outputs, HiddenStates):
                 state.hidden_states.append(outputs.values[end - entry.outputs : end])
-                self._pool(state, sequence)
+                self._pool(state, sequence, len(entry.tokens) / _tokens(finished.batch))
                 continue
             if state.first_logit is not None and len(sequence.tokens) > state.first_logit:
                 state.prompt_logits.append(outputs[end - entry.outputs : end])
@@ -372,9 +372,9 @@ class Scheduler:
                 self.totals.add(end)
                 state.send(end)
 
-    def _pool(self, state: RequestState, sequence: Sequence) -> None:
+    def _pool(self, state: RequestState, sequence: Sequence, share: float) -> None:
         if len(sequence.tokens) == len(state.output.tokens):
-            end = state.output.pooled(state.hidden_states)
+            end = state.output.pooled(state.hidden_states, share)
             self._release(state)
             self.totals.add(end)
             state.send(end)

@@ -84,7 +84,7 @@ async def embed(encoder: Encoder, http: Request, *, openai: bool) -> Response:
         requests = await in_thread(lambda: encoder.requests(pooling, "input", body.input, encode))
     rows = usage(requests)["prompt_tokens"] if pooling == "none" else len(requests)
     limits.check("input", rows * width, MAX_VALUES, "values in one response")
-    embeddings = await encoder.run(requests)
+    embeddings = await encoder.run(http, requests)
 
     def respond() -> Response:
         norm = options.embd_normalize if body.embd_normalize is None else body.embd_normalize

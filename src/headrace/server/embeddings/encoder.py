@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import cast
 
 import numpy as np
@@ -14,10 +13,11 @@ from headrace.config import MAX_SLOTS
 from headrace.engine.async_engine import AsyncEngine, UnavailableError
 from headrace.engine.output import check_prompt
 from headrace.engine.pooling import POOLINGS, Pooling
-from headrace.engine.request import Event, Finished, Request
+from headrace.engine.request import Deliver, Event, Finished, Request
 from headrace.errors import HeadraceError
 from headrace.server.admission import Limiter
 from headrace.server.options import ServerOptions
+from headrace.server.request_log import ReplyMeter
 from headrace.server.tokenization import check_context, token_limit
 
 MAX_INPUTS = 2048  # as at OpenAI
@@ -57,25 +57,29 @@ class Encoder:
             requests.append(request)
         return requests
 
-    async def run(self, requests: list[Request]) -> list[np.ndarray]:
+    async def run(self, http: HttpRequest, requests: list[Request]) -> list[np.ndarray]:
         """Returns each request's embedding. If one fails or the client leaves, the rest are cancelled."""
         embeddings: list[np.ndarray] = []
         for first in range(0, len(requests), MAX_SLOTS):
             async with self._batches:
-                embeddings += await self._run_batch(requests[first : first + MAX_SLOTS])
+                embeddings += await self._run_batch(http, requests[first : first + MAX_SLOTS])
         return embeddings
 
-    async def _run_batch(self, requests: list[Request]) -> list[np.ndarray]:
+    async def _run_batch(self, http: HttpRequest, requests: list[Request]) -> list[np.ndarray]:
         loop = asyncio.get_running_loop()
         ends = [asyncio.Queue[Finished | Exception]() for _ in requests]
 
-        def deliver(end: asyncio.Queue[Finished | Exception], event: Event | Exception) -> None:
-            if isinstance(event, Finished | Exception):
-                loop.call_soon_threadsafe(end.put_nowait, event)
+        def delivering_to(end: asyncio.Queue[Finished | Exception]) -> Deliver:
+            (meter := ReplyMeter(self.async_engine.engine)).attach(http)
 
-        states = self.async_engine.submit_together(
-            (request, partial(deliver, end)) for request, end in zip(requests, ends, strict=True)
-        )
+            def deliver(event: Event | Exception) -> None:
+                if isinstance(event, Finished | Exception):
+                    meter.observe(event)
+                    loop.call_soon_threadsafe(end.put_nowait, event)
+
+            return deliver
+
+        states = self.async_engine.submit_together(zip(requests, map(delivering_to, ends), strict=True))
         try:
             return [_embedding(await end.get()) for end in ends]
         finally:

@@ -82,7 +82,7 @@ async def rerank(encoder: Encoder, http: Request) -> Response:
     async with parsed_body(http, RerankBody) as body:
         pairs = [(body.query, document) for document in body.documents]
         requests = await in_thread(lambda: encoder.requests("rank", "documents", pairs, encode))
-    states = np.concatenate(await encoder.run(requests))
+    states = np.concatenate(await encoder.run(http, requests))
     logits = states @ classifier.read().reshape(-1, states.shape[1]).T  # [documents, classes]
     if not np.isfinite(logits).all():
         raise HTTPException(500, f"{name} gave scores that are not finite; its weights may be damaged")
