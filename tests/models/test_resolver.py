@@ -11,8 +11,7 @@ import gguf
 import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import hf_api
-from support.hub import REPOSITORY, serving
+from support.hub import REPOSITORY, cancel_at, limit_disk, no_work, standing_in
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.gguf import GgufFile
@@ -36,52 +35,20 @@ QUANTS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+@pytest.fixture
+def home(tmp_path):
     return tmp_path / "cache"
 
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    with serving() as hub:
-        constants = huggingface_hub.constants
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    with standing_in(tmp_path, monkeypatch) as hub:
         yield hub
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny.checkpoint("granitemoe"), tmp_path / "granite")
-
-
-def serve_files(hub, names):
-    hub.files = {name: name.encode() for name in names}
-
-
-def serve_checkpoint(hub, folder):
-    serve_files(
-        hub, ["README.md", "pytorch_model.bin", "original/model.safetensors", "consolidated.safetensors"]
-    )
-    hub.files |= {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
-def no_work(stage, done, total):
-    pytest.fail(f"{stage} again")
-
-
-def cancel_at(wanted):
-    def progress(stage, done, total):
-        if stage == wanted and done:
-            raise KeyboardInterrupt
-
-    return progress
 
 
 def converted_files(home):
@@ -201,12 +168,13 @@ def test_a_cache_that_cannot_be_written(folder, home):
     ],
 )
 def test_the_quant_is_downloaded_once(hub, tag, wanted):
-    serve_files(hub, QUANTS)
+    hub.serve(QUANTS)
     reports = []
     path = resolve(REPOSITORY + tag, lambda *report: reports.append(report))
     assert path.read_text() == wanted[0]
     assert hub.downloads == wanted
-    assert reports[-1] == (f"Downloading {wanted[-1].split('/')[-1]}", len(wanted[-1]), len(wanted[-1]))
+    size = sum(map(len, wanted))
+    assert reports[-1] == (f"Downloading {size}B", size, size)
 
     hub.requests = 0
     assert resolve(REPOSITORY + tag, no_work) == path
@@ -214,14 +182,14 @@ def test_the_quant_is_downloaded_once(hub, tag, wanted):
 
 
 def test_another_cached_quant_is_not_the_default(hub):
-    serve_files(hub, QUANTS)
+    hub.serve(QUANTS)
     resolve(f"{REPOSITORY}:Q8_0")
     assert resolve(REPOSITORY).name == "m-Q4_K_M.gguf"
 
 
 @pytest.mark.parametrize("names", [["only.gguf", "mmproj-Q8_0.gguf"], ["m-Q8_0.gguf", "m-F16.gguf"]])
 def test_a_repository_without_the_default_quant_works_offline(hub, monkeypatch, names):
-    serve_files(hub, names)
+    hub.serve(names)
     path = resolve(REPOSITORY)
     assert path.name == names[0]
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -230,27 +198,131 @@ def test_a_repository_without_the_default_quant_works_offline(hub, monkeypatch, 
 
 @pytest.mark.parametrize("quant", ["Q4_K", "F32", "Q2_K"])
 def test_a_missing_quant_lists_the_choices(hub, quant):
-    serve_files(hub, QUANTS)
+    hub.serve(QUANTS)
     with pytest.raises(ModelError, match=rf"no {quant} file.*m-Q8_0\.gguf") as caught:
         resolve(f"{REPOSITORY}:{quant}")
     assert "mmproj" not in str(caught.value)
     assert hub.downloads == []
 
 
-def test_an_interrupted_download_is_finished_later(hub):
-    serve_files(hub, QUANTS)
-    last = "m-Q6_K-00002-of-00002.gguf"
-    with pytest.raises(KeyboardInterrupt):
-        resolve(f"{REPOSITORY}:Q6_K", cancel_at(f"Downloading {last}"))
-    assert resolve(f"{REPOSITORY}:Q6_K").with_name(last).read_text() == f"Q6_K/{last}"
+@pytest.mark.parametrize(
+    "name", ["hf.co/owner/model", "huggingface.co/Owner/Model:q4_k_m", "https://hf.co/owner/model:latest"]
+)
+def test_other_spellings_find_the_same_download(hub, name):
+    hub.serve(QUANTS)
+    path = resolve(f"hf.co/{REPOSITORY}:Q4_K_M")
+    hub.requests = 0
+    assert (resolve(name, no_work), path.name, hub.requests) == (path, "m-Q4_K_M.gguf", 0)
+
+
+SHARDED = {"Q4_K_M/big-MTP-Q4_K_M-00001-of-00002.gguf": 10, "Q4_K_M/big-MTP-Q4_K_M-00002-of-00002.gguf": 1000}
+
+
+@pytest.mark.parametrize(
+    ("draft", "size"),
+    [
+        ("dspark-big-Q4_K_M.gguf", 900),
+        ("MTP/big-Q4_K_M-MTP.gguf", 900),
+        ("DFlash/big-DFlash2-Q4_K_M.gguf", 900),
+        ("big-DFlash2-Q4_K_M.gguf", 50),
+        ("assistant-Q4_K_M.gguf", 200),
+    ],
+)
+def test_a_draft_is_taken_only_by_its_whole_name(hub, draft, size):
+    hub.files = {name: name.encode().ljust(size) for name, size in (SHARDED | {draft: size}).items()}
+    assert resolve(REPOSITORY).name == "big-MTP-Q4_K_M-00001-of-00002.gguf"
+    assert resolve(f"{REPOSITORY}:{draft}").read_bytes() == hub.files[draft]
+    assert resolve(f"{REPOSITORY}:Q4_K_M").name == "big-MTP-Q4_K_M-00001-of-00002.gguf"
+
+
+def test_a_draft_is_not_taken_for_a_quant_that_the_model_lacks(hub):
+    hub.files = {"m-Q8_0.gguf": bytes(1000), "m-BF16-MTP.gguf": bytes(60)}
+    with pytest.raises(ModelError, match=r"no BF16 file.* among m-Q8_0\.gguf$"):
+        resolve(f"{REPOSITORY}:BF16")
+
+
+def test_only_an_imatrix_without_a_quant_is_skipped(hub):
+    hub.serve(["X-Imatrix-Q5_K_M.gguf", "imatrix_unsloth.gguf", "X-imatrix.gguf"])
+    assert resolve(REPOSITORY).name == "X-Imatrix-Q5_K_M.gguf"
+
+
+def test_the_only_quant_with_a_prefix_is_found_and_remembered(hub):
+    hub.serve([*QUANTS, "m-MXFP4_MOE.gguf"])
+    assert resolve(f"{REPOSITORY}:MXFP4").name == "m-MXFP4_MOE.gguf"
+    hub.requests = 0
+    assert (resolve(f"{REPOSITORY}:mxfp4", no_work).name, hub.requests) == ("m-MXFP4_MOE.gguf", 0)
+
+    resolve(REPOSITORY)
+    with pytest.raises(ModelError, match="no Q4_K file"):  # though only one such is downloaded
+        resolve(f"{REPOSITORY}:Q4_K")
+
+
+def test_what_the_hubs_client_downloaded_is_found_in_every_snapshot(hub, monkeypatch, caplog):
+    """The release downloaded with this client, which moves `refs/main` on each download."""
+    hub.serve(QUANTS)
+    older = huggingface_hub.hf_hub_download(REPOSITORY, "m-Q4_K_M.gguf")
+    hub.push({"README.md": b"news"})
+    newer = huggingface_hub.hf_hub_download(REPOSITORY, "m-Q8_0.gguf")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with caplog.at_level("INFO", "headrace"):
+        found = [str(resolve(REPOSITORY + tag, no_work)) for tag in ("", ":Q4_K_M", ":Q8_0")]
+    assert found == [older, older, newer]
+    assert caplog.messages[0] == f"{REPOSITORY} is m-Q4_K_M.gguf"
+
+
+def test_a_guess_for_a_bare_name_is_announced_and_not_kept(hub, caplog):
+    hub.serve(QUANTS)
+    resolve(f"{REPOSITORY}:Q8_0")
+    hub.refusal = (503, "")
+    assert resolve(REPOSITORY).name == "m-Q8_0.gguf"
+    assert "is taken to mean the downloaded m-Q8_0.gguf" in caplog.text
+    hub.refusal = None
+    assert resolve(REPOSITORY).name == "m-Q4_K_M.gguf"
+
+
+def test_a_name_changes_its_file_only_on_an_update(hub):
+    hub.serve(["m-Q8_0.gguf", "m-F16.gguf"])
+    path = resolve(REPOSITORY)
+    hub.push({"m-Q4_K_M.gguf": b"new", "m-Q8_0.gguf": b"mended"})
+    resolve(f"{REPOSITORY}:Q4_K_M")
+    assert resolve(REPOSITORY, no_work) == resolve(f"{REPOSITORY}:Q8_0", no_work) == path
+    assert resolve(f"{REPOSITORY}:Q8_0", update=True).read_text() == "mended"
+    assert resolve(REPOSITORY, no_work).read_text() == "mended"
+    assert resolve(REPOSITORY, update=True) == resolve(REPOSITORY, no_work)
+    assert resolve(REPOSITORY).read_text() == "new"
+
+
+def test_a_push_does_not_part_the_shards(hub):
+    hub.serve(QUANTS)
+    last = "Q6_K/m-Q6_K-00002-of-00002.gguf"
+    first = resolve(f"{REPOSITORY}:Q6_K", lambda *_: hub.push({last: b"of another build"}))
+    assert (first.parent.parent / last).read_text() == last
+
+
+def test_a_checkpoint_is_not_converted_again_after_a_push(hub, folder):
+    hub.serve_checkpoint(folder)
+    for file in folder.iterdir():
+        huggingface_hub.hf_hub_download(REPOSITORY, file.name)
+    path = resolve(REPOSITORY)
+    hub.push({"README.md": b"news"})
+    huggingface_hub.hf_hub_download(REPOSITORY, "config.json")
+    assert resolve(REPOSITORY, no_work) == resolve(REPOSITORY, no_work, update=True) == path
+
+
+def test_the_disk_must_hold_a_checkpoint_and_its_conversion(hub, folder, monkeypatch):
+    hub.serve_checkpoint(folder)
+    limit_disk(monkeypatch, int(1.1 * len(hub.files["model.safetensors"])))
+    with pytest.raises(HeadraceError, match=r"needs .* more in .*, but only .* is free"):
+        resolve(REPOSITORY)
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_a_sharded_checkpoint_on_the_hub(hub, tiny, folder):
     (folder / "model.safetensors").unlink()
     tiny.model("granitemoe").save_pretrained(folder, max_shard_size="600KB")
-    serve_checkpoint(hub, folder)
+    hub.serve_checkpoint(folder)
     with pytest.raises(KeyboardInterrupt):
-        resolve(REPOSITORY, cancel_at(f"Downloading {max(folder.glob('*.safetensors')).name}"))
+        resolve(REPOSITORY, cancel_at("Downloading", 0.9))
     path = resolve(REPOSITORY)
     assert set(hub.downloads) == {file.name for file in folder.iterdir()}
     with GgufFile(path) as ours, GgufFile(resolve(tiny.checkpoint("granitemoe"))) as unsharded:
@@ -274,7 +346,7 @@ def test_a_sharded_checkpoint_on_the_hub(hub, tiny, folder):
     ],
 )
 def test_an_unsupported_checkpoint_is_refused_before_its_weights(hub, folder, name, contents, message):
-    serve_checkpoint(hub, folder)
+    hub.serve_checkpoint(folder)
     hub.files[name] = contents
     with pytest.raises(ModelError, match=message):
         resolve(REPOSITORY)
@@ -291,7 +363,7 @@ def test_an_unsupported_checkpoint_is_refused_before_its_weights(hub, folder, na
     ],
 )
 def test_refusals_by_the_hub(hub, refusal, message):
-    serve_files(hub, ["config.json", "pytorch_model.bin"])
+    hub.serve(["config.json", "pytorch_model.bin"])
     hub.refusal = refusal
     with pytest.raises(ModelError, match=f"^{REPOSITORY} .*{message}"):
         resolve(REPOSITORY)
@@ -329,7 +401,7 @@ def test_resolve_header_fetches_only_the_headers(hub, shards):
         assert tensors_of(remote) == tensors_of(local)
         assert remote.metadata.texts("words") == local.metadata.texts("words")
     assert hub.downloads == []
-    assert hub.range_bytes == shards[0].stat().st_size + 2 * 2**20
+    assert hub.sent == shards[0].stat().st_size + 2 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -350,14 +422,14 @@ def test_resolve_header_names_a_damaged_shard(hub, shards, shard, change, messag
 
 
 def test_resolve_header_does_not_fetch_a_whole_file_from_a_hub_without_ranges(hub):
-    serve_files(hub, QUANTS)
+    hub.serve(QUANTS)
     hub.serves_ranges = False
     with pytest.raises(ModelError, match=r"does not serve parts of m-Q4_K_M\.gguf"):
         resolve_header(REPOSITORY)
 
 
 def test_the_header_of_a_checkpoint_is_what_converting_it_gives(hub, folder, home):
-    serve_checkpoint(hub, folder)
+    hub.serve_checkpoint(folder)
     headers = [tensors_of(resolve_header(name)) for name in (REPOSITORY, str(folder))]
     assert (hub.downloads, converted_files(home)) == (["config.json"], [])
     with GgufFile(resolve(folder)) as file:

@@ -120,7 +120,8 @@ def test_a_file_that_cannot_be_pinned_is_copied_in_regions(
         assert engine.runner.streamer.fetch and not runner.workers.stager
         assert torch.equal(conversation(engine), right)
     assert (
-        "pinned in a copy, because the file cannot be pinned (the driver answers CUDA_ERROR_NOT" in caplog.text
+        "pinned in a copy, because the file cannot be pinned (the driver answers CUDA_ERROR_NOT"
+        in caplog.text
     )
 
 

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pytest
+from huggingface_hub import constants, hf_api
+
 REPOSITORY = "owner/model"
-COMMIT = "1" * 40
 
 
 class Hub(ThreadingHTTPServer):
@@ -17,43 +20,75 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}  # of the one repository, by name
+        self.history = {}  # its files at each earlier commit
         self.refusal = None  # a status and an error code for every request
-        self.requests = 0
-        self.downloads = []  # of whole files
+        self.faults = []  # each takes the next file's body, and returns the bytes that arrive or a status
         self.serves_ranges = True
-        self.range_bytes = 0
+        self.requests = 0
+        self.downloads = []  # the files that were asked for up to their last byte
+        self.sent = 0  # bytes of files
+
+    @property
+    def commit(self):
+        return f"{len(self.history):040x}"
+
+    def push(self, changes):
+        self.history[self.commit] = self.files
+        self.files = self.files | changes
+
+    def serve(self, names):
+        """Each file holds its own name."""
+        self.files = {name: name.encode() for name in names}
+
+    def serve_checkpoint(self, folder):
+        self.serve(
+            ["README.md", "pytorch_model.bin", "original/model.safetensors", "consolidated.safetensors"]
+        )
+        self.files |= {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    def handle_error(self, *arguments):
+        """Clients hang up when they are cancelled."""
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
-        name = path.partition("/resolve/")[2].partition("/")[2]
+        revision, _, name = path.partition("/resolve/")[2].partition("/")
+        files = hub.history.get(revision, hub.files)
         if hub.refusal or f"/{REPOSITORY}/" not in f"{path}/":
             status, code = hub.refusal or (404, "RepoNotFound")
             self.respond(status, b"", {"X-Error-Code": code})
         elif path.startswith("/api/"):
-            listing = {
-                "id": REPOSITORY,
-                "sha": COMMIT,
-                "siblings": [{"rfilename": file} for file in hub.files],
-            }
+            siblings = [{"rfilename": name, "size": len(body)} for name, body in files.items()]
+            listing = {"id": REPOSITORY, "sha": hub.commit, "siblings": siblings}
             self.respond(200, json.dumps(listing).encode(), {})
-        elif name in hub.files and hub.serves_ranges and (asked := self.headers["Range"]):
-            first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", asked).groups())
-            part, size = hub.files[name][first : last + 1], len(hub.files[name])
-            hub.range_bytes += len(part)
-            self.respond(206, part, {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{size}"})
-        elif name in hub.files:
-            if self.command == "GET":
-                hub.downloads.append(name)
-            body = hub.files[name]
-            self.respond(200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()})
-        else:
+        elif name not in files:
             self.respond(404, b"", {"X-Error-Code": "EntryNotFound"})
+        elif self.command == "HEAD":
+            commit = revision if revision in hub.history else hub.commit
+            self.respond(200, files[name], {"X-Repo-Commit": commit, "ETag": _etag(name, files[name])})
+        else:
+            self.send_file(name, files[name])
 
     def do_HEAD(self):
         self.do_GET()
+
+    def send_file(self, name, body):
+        hub, size = self.server, len(body)
+        status, headers, last = 200, {}, size - 1
+        if hub.serves_ranges and (asked := self.headers["Range"]):
+            first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", asked).groups())
+            status, body = 206, body[first : last + 1]
+            headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{size}"}
+        if last == size - 1:
+            hub.downloads.append(name)
+        arrives = hub.faults.pop(0)(body) if hub.faults else body
+        if isinstance(arrives, int):
+            self.respond(arrives, b"", {})
+        else:
+            hub.sent += len(arrives)
+            self.respond(status, arrives, {"Content-Length": len(body), **headers})
 
     def respond(self, status, body, headers):
         self.send_response(status)
@@ -67,6 +102,13 @@ class _Handler(BaseHTTPRequestHandler):
         """Quiet."""
 
 
+def _etag(name, body):
+    """Weights are in Git LFS, and other files in git."""
+    if name.endswith((".gguf", ".safetensors")):
+        return hashlib.sha256(body).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()
+
+
 @contextmanager
 def serving():
     with Hub() as hub:
@@ -75,3 +117,37 @@ def serving():
             yield hub
         finally:
             hub.shutdown()
+
+
+@contextmanager
+def standing_in(folder, monkeypatch):
+    """Points this process at a mock, with downloads in `folder`/hub and conversions under `folder`/cache."""
+    with serving() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        yield hub
+
+
+def limit_disk(monkeypatch, free):
+    usage = shutil.disk_usage("/")._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+
+def no_work(stage, done, total):
+    pytest.fail(f"{stage} again")
+
+
+def cancel_at(wanted, share=0.0):
+    """Returns a `Progress` that presses Ctrl-C once more than this share of a stage is done."""
+
+    def progress(stage, done, total):
+        if stage.startswith(wanted) and done > share * total:
+            raise KeyboardInterrupt
+
+    return progress

@@ -1,128 +1,119 @@
-"""Lists and downloads repositories on the Hugging Face hub, through `huggingface_hub` and its cache."""
+"""Asks the Hugging Face hub about a repository, through `huggingface_hub` and with its login."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # of whichever client it uses
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-from huggingface_hub.utils.tqdm import tqdm
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.checkpoint import CheckpointTensor
-from headrace.formats.gguf import GgufFile, shard_names
+from headrace.formats.gguf import GgufFile
 from headrace.formats.gguf_header import Header, IncompleteHeaderError, read_header
-from headrace.progress import Progress
+from headrace.formats.gguf_names import shard_names
 from headrace.sizes import MIB
 
-LISTING_TIMEOUT_SECONDS = 15
+TIMEOUT_SECONDS = 15
+PARALLEL_REQUESTS = 8
 FIRST_RANGE = MIB  # enough for a later shard's header; one with a vocabulary takes up to 16 MiB
 
-# GGUF files that accompany a model: vision projectors, importance matrices and draft heads.
-_COMPANION = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_PLAIN_NAME = re.compile(r"\w[\w-]*")  # of a commit or a blob, which become paths in the cache
 
 
 class HubUnreachableError(ModelError):
     """The hub did not respond, as opposed to refusing."""
 
 
-def cached_folder(repository: str) -> Path | None:
-    """Returns the folder of the files downloaded so far. Never uses the network."""
-    with _hub_errors(repository), suppress(errors.LocalEntryNotFoundError):
-        return Path(huggingface_hub.snapshot_download(repository, local_files_only=True, allow_patterns=[]))
-    return None
+class RemoteFile(NamedTuple):
+    name: str
+    size: int
+    blob: str  # the ETag: the SHA-256 of a large file, or git's hash of a small one
 
 
-def remote_files(repository: str) -> list[str]:
-    with _hub_errors(repository):
-        listing = huggingface_hub.model_info(repository, timeout=LISTING_TIMEOUT_SECONDS)
-    return [file.rfilename for file in listing.siblings or ()]
+@dataclass(frozen=True)
+class Revision:
+    """A repository at one commit, so that a push cannot part a model's files."""
 
+    repository: str
+    commit: str
+    sizes: dict[str, int]  # of every file, by name; 0 from a mirror that lists none
 
-def download(repository: str, name: str, progress: Progress) -> Path:
-    """Downloads one file to the hub's cache, where it appears only once it is complete."""
-    with _hub_errors(repository):
-        bar = _reporting_bar(f"Downloading {PurePosixPath(name).name}", progress)
-        return Path(huggingface_hub.hf_hub_download(repository, name, tqdm_class=bar))
+    def describe(self, names: Sequence[str]) -> list[RemoteFile]:
+        if missing := [name for name in names if name not in self.sizes]:
+            raise ModelError(f"{self.repository} lacks {', '.join(missing)}; its upload may be unfinished")
+        with hub_errors(self.repository), ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            return list(pool.map(self._describe, names))
 
+    def gguf(self, name: str) -> GgufFile:
+        """Fetches the headers of the model that begins with this shard, and none of its weights."""
+        with hub_errors(self.repository), ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            headers = pool.map(self._header, shard_names(name))
+            return GgufFile(Path(self.repository, name), {header.metadata.path: header for header in headers})
 
-def remote_gguf(repository: str, name: str) -> GgufFile:
-    """Fetches the headers of the model that begins with this shard, and none of its weights."""
-    names = shard_names(name)
-    with _hub_errors(repository), ThreadPoolExecutor(8) as pool:
-        headers = pool.map(lambda name: _remote_header(repository, name), names)
-        return GgufFile(Path(repository, name), {header.metadata.path: header for header in headers})
+    def tensors(self) -> dict[str, CheckpointTensor]:
+        """Lists a checkpoint's tensors. Their values cannot be read."""
+        with hub_errors(self.repository):
+            files = huggingface_hub.get_safetensors_metadata(self.repository, revision=self.commit)
+        return {
+            name: CheckpointTensor(name, tensor.dtype, tuple(tensor.shape), Path(self.repository, file), 0)
+            for file, contents in files.files_metadata.items()
+            for name, tensor in contents.tensors.items()
+        }
 
-
-def remote_tensors(repository: str) -> dict[str, CheckpointTensor]:
-    """Lists a remote checkpoint's tensors. Their values cannot be read."""
-    with _hub_errors(repository):
-        files = huggingface_hub.get_safetensors_metadata(repository).files_metadata
-    return {
-        name: CheckpointTensor(name, tensor.dtype, tuple(tensor.shape), Path(repository, file), 0)
-        for file, contents in files.items()
-        for name, tensor in contents.tensors.items()
-    }
-
-
-def gguf_models(files: Collection[str]) -> list[str]:
-    """Returns the first shard of each model among a repository's files."""
-    ggufs = (name for name in files if name.endswith(".gguf"))
-    return sorted({shard_names(name)[0] for name in ggufs if not _COMPANION.search(PurePosixPath(name).name)})
-
-
-def find_quant(models: Collection[str], quant: str) -> str | None:
-    """Finds the model with `quant` as a whole word of its name: F16 is not BF16, nor Q4_K Q4_K_M."""
-    word = re.compile(rf"(?<![^-./_]){re.escape(quant)}(?![^-.])", re.IGNORECASE)
-    # The shortest name is the plain one: Q8_0 before Q8_0-imat, IQ1_S before UD-IQ1_S.
-    return min(filter(word.search, models), key=len, default=None)
-
-
-def _remote_header(repository: str, name: str) -> Header:
-    """Fetches growing ranges until the header parses, since it does not state its own length."""
-    url, beginning = huggingface_hub.hf_hub_url(repository, name), b""
-    while True:
-        last = max(FIRST_RANGE, 4 * len(beginning)) - 1
-        headers = build_hf_headers() | {"Range": f"bytes={len(beginning)}-{last}"}
+    @contextmanager
+    def get_range(self, name: str, start: int, end: int, timeout: float) -> Iterator[Any]:
+        """Yields the streamed response for bytes [start, end). A server without ranges sends them all."""
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         with huggingface_hub.get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=LISTING_TIMEOUT_SECONDS
+            "GET", self._url(name), headers=headers, follow_redirects=True, timeout=timeout
         ) as response:
             huggingface_hub.hf_raise_for_status(response)
-            size = response.headers.get("Content-Range", "").partition("/")[2]
-            if not size.isdecimal() or not (more := response.read()):
-                raise ModelError(
-                    f"the hub does not serve parts of {name}; download {repository} to plan for it"
-                )
-        beginning += more
-        with suppress(IncompleteHeaderError):
-            return read_header(Path(repository, name), beginning, int(size))
+            yield response
+
+    def _url(self, name: str) -> str:
+        return huggingface_hub.hf_hub_url(self.repository, name, revision=self.commit)
+
+    def _describe(self, name: str) -> RemoteFile:
+        found = huggingface_hub.get_hf_file_metadata(self._url(name), timeout=TIMEOUT_SECONDS)
+        if found.size is None or not found.etag or not _PLAIN_NAME.fullmatch(found.etag):
+            raise ModelError(f"the hub gives no size and hash for {name} of {self.repository}")
+        return RemoteFile(name, found.size, found.etag)
+
+    def _header(self, name: str) -> Header:
+        """Fetches growing ranges until the header parses, since it does not state its own length."""
+        beginning = b""
+        while True:
+            end = max(FIRST_RANGE, 4 * len(beginning))
+            with self.get_range(name, len(beginning), end, TIMEOUT_SECONDS) as response:
+                size = response.headers.get("Content-Range", "").partition("/")[2]
+                if not size.isdecimal() or not (more := response.read()):
+                    raise ModelError(
+                        f"the hub does not serve parts of {name}; download {self.repository} to plan for it"
+                    )
+            beginning += more
+            with suppress(IncompleteHeaderError):
+                return read_header(Path(self.repository, name), beginning, int(size))
 
 
-def _reporting_bar(stage: str, progress: Progress) -> type[tqdm]:
-    """Forwards the client's progress bars to `progress`. A file may have two, and the one in front counts."""
-    furthest = 0
-
-    class Bar(tqdm):
-        def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
-            super().__init__(total=total, initial=initial, disable=True)  # type: ignore[no-untyped-call]
-            self.file_size = total or 0
-
-        def update(self, n: float | None = 1) -> None:
-            nonlocal furthest
-            self.n += n or 0
-            furthest = max(furthest, int(self.n))
-            progress(stage, min(furthest, self.file_size), self.file_size)
-
-    return Bar
+def latest_revision(repository: str) -> Revision:
+    with hub_errors(repository):
+        listing = huggingface_hub.model_info(repository, timeout=TIMEOUT_SECONDS, files_metadata=True)
+    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+    escapes = any({"", ".."} & set(name.split("/")) for name in sizes)
+    if escapes or not listing.sha or not _PLAIN_NAME.fullmatch(listing.sha):
+        raise ModelError(f"the hub's listing of {repository} has an invalid commit or file name")
+    return Revision(repository, listing.sha, sizes)
 
 
 @contextmanager
-def _hub_errors(repository: str) -> Iterator[None]:
+def hub_errors(repository: str) -> Iterator[None]:
     """Turns the client's exceptions into messages for users."""
     try:
         yield
@@ -141,13 +132,13 @@ def _hub_errors(repository: str) -> Iterator[None]:
         raise failure(
             f"{repository} is not a local path, and the hub answered HTTP {status} for it"
         ) from error
-    except (HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+    except (HTTPError, errors.OfflineModeIsEnabled) as error:
         raise HubUnreachableError(
-            f"{repository} is not fully downloaded, and the hub cannot be reached: {_first_line(error)}"
+            f"the hub cannot be reached for {repository}: {_first_line(error)}"
         ) from error
     except errors.SafetensorsParsingError as error:
         raise ModelError(f"{repository} is damaged: {_first_line(error)}") from error
-    except (OSError, RuntimeError) as error:  # the Xet back end raises the latter
+    except OSError as error:
         raise HeadraceError(f"cannot download {repository}: {_first_line(error)}") from error
 
 

@@ -1,23 +1,28 @@
 """Resolves a model's name or path to a local GGUF file, downloading and converting as needed."""
 
+import logging
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from headrace.errors import ModelError
-from headrace.formats import checkpoint, hub
-from headrace.formats.gguf import GgufFile, shard_names
+from headrace.formats import checkpoint
+from headrace.formats.gguf import GgufFile
+from headrace.formats.gguf_names import GgufIndex, shard_names
+from headrace.formats.hub import HubUnreachableError, Revision, latest_revision
+from headrace.formats.hub_cache import RepositoryCache, open_cache
+from headrace.formats.hub_download import Download
+from headrace.models.catalog import CachedGgufs, HubName, parse_hub_name
 from headrace.models.convert.cache import convert_cached
 from headrace.models.convert.config import GENERATION_CONFIG, Config
 from headrace.models.convert.converter import predict_header
+from headrace.models.convert.folders import conversion_folder
 from headrace.models.convert.vocabulary import vocabulary_keys
 from headrace.progress import Progress, silent
 
-DEFAULT_QUANT = "Q4_K_M"
 FALLBACK_QUANT = "Q8_0"
 
-_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+(?<!\.gguf))(?::(?P<quant>[\w./-]+))?", re.ASCII)
+log = logging.getLogger(__name__)
 
 
 class Checkpoint(NamedTuple):
@@ -26,41 +31,46 @@ class Checkpoint(NamedTuple):
 
 
 class Remote(NamedTuple):
-    repository: str
-    files: list[str]
+    name: HubName
+    revision: Revision
     gguf: str | None  # the first shard's name, or None for a checkpoint
 
 
-def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
-    """Returns the GGUF for a file, any shard of one, a checkpoint folder, or `owner/repo[:quant]`."""
-    found = _find(os.fspath(model))
+def resolve(model: str | os.PathLike[str], progress: Progress = silent, *, update: bool = False) -> Path:
+    """Returns the GGUF for a file, any shard of one, a checkpoint folder, or `[hf.co/]owner/repo[:quant]`.
+
+    With `update`, it asks the hub even for a model that is downloaded, and fetches what has changed.
+    """
+    found = _find(os.fspath(model), update)
     if isinstance(found, Path):
         return found
     if isinstance(found, Checkpoint):
         return convert_cached(*found, progress)
-    repository, files, gguf = found
+    name, revision, gguf = found
+    log.info("%s is %s", name, gguf or "a checkpoint, which is converted to Q8_0")
     if not gguf:
-        return convert_cached(_download_checkpoint(repository, files, progress), repository, progress)
-    first, *_ = [hub.download(repository, name, progress) for name in shard_names(gguf)]
-    return first
+        return convert_cached(_download_checkpoint(revision, progress), name.repository, progress)
+    download = Download(revision, shard_names(gguf))
+    download.check_space({})
+    download.cache.set_tag(name.tag, gguf)
+    return download.run(progress) / gguf
 
 
 def resolve_header(model: str) -> GgufFile:
     """Returns the header of what `resolve` would give, without downloading or converting any weights."""
-    found = _find(model)
+    found = _find(model, update=False)
     if isinstance(found, Path):
         return GgufFile(found)
     if isinstance(found, Checkpoint):
-        config, tensors = found.folder / checkpoint.CONFIG, checkpoint.read_tensors(found.folder)
+        folder, tensors = found.folder, checkpoint.read_tensors(found.folder)
     elif found.gguf:
-        return hub.remote_gguf(found.repository, found.gguf)
+        return found.revision.gguf(found.gguf)
     else:
-        config = hub.download(found.repository, checkpoint.CONFIG, silent)
-        tensors = hub.remote_tensors(found.repository)
-    return predict_header(Config(config), tensors, Path(model))
+        folder, tensors = Download(found.revision, [checkpoint.CONFIG]).run(silent), found.revision.tensors()
+    return predict_header(Config(folder / checkpoint.CONFIG), tensors, Path(model))
 
 
-def _find(name: str) -> Path | Checkpoint | Remote:
+def _find(name: str, update: bool) -> Path | Checkpoint | Remote:
     if not name:
         raise ModelError("the model's name is empty")
     path = Path(name)
@@ -71,15 +81,17 @@ def _find(name: str) -> Path | Checkpoint | Remote:
             return path
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    if match := _HUB_NAME.fullmatch(name):
-        return _from_hub(match["repository"], match["quant"])
-    raise ModelError(
-        f"{name} does not exist; a model is a GGUF file, a checkpoint folder or owner/repo[:quant]"
-    )
+    if not (hub_name := parse_hub_name(name)):
+        raise ModelError(
+            f"{name} does not exist; a model is a GGUF file, a checkpoint folder or owner/repo[:quant]"
+        )
+    cache = open_cache(hub_name.repository)
+    hub_name = hub_name._replace(repository=cache.name)
+    return _from_hub(hub_name) if update else _from_cache_or_hub(hub_name, cache)
 
 
 def _from_folder(folder: Path) -> Checkpoint:
-    models = hub.gguf_models([file.name for file in folder.iterdir()])
+    models = GgufIndex({file.name: 0 for file in folder.iterdir()}).models
     if (folder / checkpoint.CONFIG).exists() and (not models or _is_whole_checkpoint(folder)):
         return Checkpoint(folder, str(folder.resolve()))
     advice = f"name one of its GGUF files: {', '.join(models)}" if models else "it has no config.json"
@@ -92,58 +104,66 @@ def _is_whole_checkpoint(folder: Path) -> bool:
     return has_vocabulary and all((folder / name).exists() for name in needed)
 
 
-def _from_hub(repository: str, quant: str | None) -> Path | Checkpoint | Remote:
-    """Looks in the local cache first, and asks the hub only if that does not settle which file is meant."""
-    folder = hub.cached_folder(repository)
-    cached = _whole_ggufs(folder) if folder else {}
-    if model := hub.find_quant(cached, quant or DEFAULT_QUANT):
-        return cached[model]
-    if folder and not quant and _is_whole_checkpoint(folder):
-        return Checkpoint(folder, repository)
-    try:
-        files = hub.remote_files(repository)
-    except hub.HubUnreachableError:
-        if not quant and (model := _without_default(list(cached))):
-            return cached[model]
-        raise
-    return Remote(repository, files, _choose(repository, quant, files))
+def _from_cache_or_hub(name: HubName, cache: RepositoryCache) -> Path | Checkpoint | Remote:
+    """Asks the hub only if the cache does not settle which file is meant."""
+    cached = CachedGgufs(cache)
+    file = cached.find(name)
+    if not file and name.is_bare:
+        for folder in filter(_is_whole_checkpoint, cache.snapshots_with([checkpoint.CONFIG])):
+            return Checkpoint(folder, cache.name)
+    if file not in cached.whole:
+        try:
+            remote = _from_hub(name)
+        except HubUnreachableError:
+            if file or not (file := _choose(name, cached.index)):
+                raise
+            log.warning("the hub cannot be reached, so %s is taken to mean the downloaded %s", name, file)
+            return cached.whole[file]
+        if (file := remote.gguf) not in cached.whole:
+            return remote
+    assert file
+    cache.set_tag(name.tag, file)
+    log.info("%s is %s", name, file)
+    return cached.whole[file]
 
 
-def _whole_ggufs(folder: Path) -> dict[str, Path]:
-    files = {file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if file.exists()}
-    return {model: folder / model for model in hub.gguf_models(files) if files.issuperset(shard_names(model))}
-
-
-def _without_default(models: list[str]) -> str | None:
-    """Picks the model for a bare repository name, if there is no file of the default quant."""
-    return models[0] if len(models) == 1 else hub.find_quant(models, FALLBACK_QUANT)
-
-
-def _choose(repository: str, quant: str | None, files: list[str]) -> str | None:
-    models = hub.gguf_models(files)
-    model = hub.find_quant(models, quant or DEFAULT_QUANT) or (None if quant else _without_default(models))
+def _from_hub(name: HubName) -> Remote:
+    revision = latest_revision(name.repository)
+    index, files = GgufIndex(revision.sizes), revision.sizes
+    gguf = _choose(name, index)
     has_weights = checkpoint.WEIGHTS in files or checkpoint.WEIGHTS_INDEX in files
-    if model or (has_weights and checkpoint.CONFIG in files and not quant):
-        return model
-    if models:
-        advice = f"add :QUANT to choose among {', '.join(models)}"
-        raise ModelError(f"{repository} has no {quant or DEFAULT_QUANT} file; {advice}")
-    if has_weights and quant:
-        raise ModelError(f"{repository} has no GGUF files; leave out :{quant} to convert its checkpoint")
-    raise ModelError(f"{repository} holds neither GGUF files nor a safetensors checkpoint")
+    if gguf or (has_weights and checkpoint.CONFIG in files and name.is_bare):
+        return Remote(name, revision, gguf)
+    if choices := index.models or sorted(index.sizes):
+        advice = f"add :QUANT or :FILE to choose among {', '.join(choices)}"
+        raise ModelError(f"{name.repository} has no {name.quant} file; {advice}")
+    if has_weights and not name.is_bare:
+        advice = f"leave out :{name.tag} to convert its checkpoint"
+        raise ModelError(f"{name.repository} has no GGUF files; {advice}")
+    raise ModelError(f"{name.repository} holds neither GGUF files nor a safetensors checkpoint")
 
 
-def _download_checkpoint(repository: str, files: list[str], progress: Progress) -> Path:
-    config = Config(hub.download(repository, checkpoint.CONFIG, progress))
-    folder = config.path.parent
-    for name in (*checkpoint.TOKENIZER_FILES, GENERATION_CONFIG):
-        if name in files:
-            hub.download(repository, name, progress)
-    vocabulary_keys(config)  # refuses an unsupported tokenizer before the long download
+def _choose(name: HubName, index: GgufIndex) -> str | None:
+    if not name.is_bare:
+        return index.find(name.tag) or index.find_prefix(name.tag)
+    only = index.models[0] if len(index.models) == 1 else None
+    return index.find(name.quant) or index.find(FALLBACK_QUANT) or only
 
-    # The weights come last, so a folder that has them all is complete.
-    if checkpoint.WEIGHTS not in files:
-        hub.download(repository, checkpoint.WEIGHTS_INDEX, progress)
-    for name in checkpoint.weight_files(folder):
-        hub.download(repository, name, progress)
-    return folder
+
+def _download_checkpoint(revision: Revision, progress: Progress) -> Path:
+    """Fetches the weights last, once all else proves to be supported and the disk to be large enough."""
+    config = Config(Download(revision, [checkpoint.CONFIG]).run(silent) / checkpoint.CONFIG)
+    settings = [*checkpoint.TOKENIZER_FILES, GENERATION_CONFIG]
+    if checkpoint.WEIGHTS not in revision.sizes:
+        settings.append(checkpoint.WEIGHTS_INDEX)
+    folder = Download(revision, [name for name in settings if name in revision.sizes]).run(silent)
+    vocabulary_keys(config)
+
+    weights = Download(revision, checkpoint.weight_files(folder))
+    converted = sum(
+        tensor.nbytes for tensor in predict_header(config, revision.tensors(), folder).tensors.values()
+    )
+    home = conversion_folder(revision.repository)
+    replaced = sum(path.stat().st_size for path in home.glob("*.gguf"))
+    weights.check_space({home: max(converted - replaced, 0)})
+    return weights.run(progress)

@@ -1,6 +1,5 @@
 """The conversion cache, which lets each checkpoint be converted only once."""
 
-import hashlib
 import os
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -10,7 +9,7 @@ from filelock import FileLock, Timeout
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES, weight_files
 from headrace.models.convert.converter import VERSION, convert
-from headrace.platforms.system import cache_folder
+from headrace.models.convert.folders import conversion_folder, digest, short_name
 from headrace.progress import Progress
 
 LOCK_POLL_SECONDS = 0.2
@@ -18,10 +17,9 @@ LOCK_POLL_SECONDS = 0.2
 
 def convert_cached(folder: Path, origin: str, progress: Progress) -> Path:
     """Returns a checkpoint's GGUF. A new one replaces any earlier one of `origin`, its repository or path."""
-    name = Path(origin).name[:50]
-    home = cache_folder() / "converted" / f"{name}-{_digest(origin)}"
+    name, home = short_name(origin), conversion_folder(origin)
     identity = _identity(folder)
-    path = home / f"{name}-Q8_0-{_digest(VERSION, identity)}.gguf"
+    path = home / f"{name}-Q8_0-{digest(VERSION, identity)}.gguf"
     if not os.access(path, os.R_OK):
         with _lock(home, progress):
             if not path.exists():
@@ -38,10 +36,6 @@ def _identity(folder: Path) -> list[tuple[str, int, int]]:
     """Lists the sizes and times of the files that the converter reads. Hashing would slow every start."""
     paths = [folder / name for name in (CONFIG, *TOKENIZER_FILES, *weight_files(folder))]
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
 
 
 def _lock(home: Path, progress: Progress) -> AbstractContextManager[object]:
