@@ -43,6 +43,11 @@ RESPONSE_FIELD_DEPTH = 8  # each level can repeat the whole of a schema
 TOP_LOGPROBS = 20
 REPLY_LOGPROBS = 1_000_000
 
+# Markdown that the page has rendered at once
+MARKDOWN_CHARACTERS = 2**16
+MARKDOWN_NESTING = 64  # the parser drops what lies deeper than 100
+MARKDOWN_MS = 500  # of CPU time; a short table can have many empty cells
+
 # Grammars
 GRAMMAR_CHARACTERS = 2**20
 GRAMMAR_SYMBOLS = 50_000

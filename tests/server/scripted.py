@@ -36,6 +36,8 @@ class ScriptedEngine:
     file = SimpleNamespace(path=Path("scripted.gguf"), metadata=metadata({}))
     bytes_moved = device_bytes = draft_states = 0
     drafts, spare_ram, using_threads = False, 1 << 30, nullcontext
+    device_name, embeddings, ngrams = "GeForce", (), None
+    plan = SimpleNamespace(state_bytes=1 << 28, footprint=SimpleNamespace(weights=1 << 30))
     streamer = SimpleNamespace(check_files=lambda idle: None)
     tiers = Tiers(3 << 30, 1 << 29, 0, {}, None, None, ExpertUses(0, 0, 0))
 

@@ -47,7 +47,7 @@ def test_a_key_goes_in_either_apis_header(locked, headers, status):
 
 def test_only_health_needs_no_key(locked):
     assert locked.get("/health").status_code == 200
-    for path in ("/", "/page.js", "/props", "/slots", "/metrics", "/v1/models"):
+    for path in ("/", "/page.js", "/props", "/slots", "/metrics", "/requests", "/markdown", "/v1/models"):
         assert locked.get(path).json()["error"]["type"] == "authentication_error"
     error = locked.post("/v1/messages", json={}).json()
     assert (error["type"], error["error"]["type"]) == ("error", "authentication_error")

@@ -1,4 +1,4 @@
-"""Prometheus metrics, under llama-server's names where it has them."""
+"""Prometheus metrics, under llama-server's names where it has them, and the figures of recent requests."""
 
 import time
 from collections.abc import Iterator
@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.engine.async_engine import AsyncEngine
+from headrace.server.json_io import Json, json_response
+from headrace.server.options import ServerOptions
+from headrace.server.request_log import RequestLog, RequestRecord
 
 _TIERS = ("card", "ram", "disk")  # label values; the first is the GPU
 # By hand, since prometheus_client would add `_total` to a counter's name.
@@ -32,7 +36,18 @@ def routes(async_engine: AsyncEngine) -> list[Route]:
         response.raw_headers.append(started)  # in llama-server's case, which Starlette would lower
         return response
 
-    return [Route("/metrics", metrics)]
+    return [Route("/metrics", metrics), Route("/requests", _recent_requests)]
+
+
+async def _recent_requests(http: Request) -> Response:
+    if "metrics" in ServerOptions.of(http).disabled:
+        raise HTTPException(501, "this server was started with --no-metrics")
+    return json_response([_figures(record) for record in reversed(RequestLog.of(http).recent)])
+
+
+def _figures(record: RequestRecord) -> Json:
+    timings = record.timings._asdict() if record.timings else {}
+    return vars(record) | {"timings": timings}
 
 
 class _EngineCollector(Collector):
@@ -73,12 +88,21 @@ class _EngineCollector(Collector):
                 totals.sequences / (totals.passes or 1),
             ),
             ("headrace:device_bytes", "Bytes allocated on the GPU", engine.device_bytes),
+            (
+                "headrace:kv_cache_bytes",
+                "Bytes set aside for the KV cache and states",
+                engine.plan.state_bytes,
+            ),
         ):
             yield GaugeMetricFamily(name, description, value)
         expert_bytes = tiers.card_bytes, tiers.ram_bytes, tiers.disk_bytes
+        embeddings = sum(table.tensor.nbytes for table in engine.model.embeddings)
+        ngrams = engine.model.ngrams.tensor.nbytes if engine.model.ngrams else 0
+        dense_bytes = engine.plan.footprint.weights, embeddings, ngrams
         conversations, tokens, nbytes = zip(*scheduler.cache.usage(), strict=True)
         for name, description, values in (
             ("expert_tier_bytes", "Bytes of experts in each tier", expert_bytes),
+            ("dense_tier_bytes", "Bytes of the other weights in each tier", dense_bytes),
             ("conversations", "Conversations in the prefix cache", conversations),
             ("conversation_tokens", "Tokens in the prefix cache", tokens),
             ("conversation_bytes", "Bytes of state in the prefix cache", nbytes),

@@ -37,6 +37,7 @@ def routes(async_engine: AsyncEngine) -> list[Route]:
             "modalities": {"vision": False, "audio": False},
             "build_info": build,
             "is_sleeping": False,
+            "device": engine.device_name,
             "emulated": engine.tiers.emulated,
         }
         return json_response(properties)
@@ -62,4 +63,5 @@ def _slot_status(state: RequestState | None) -> Json:
         "prompt_ms": 1e3 * progress.seconds,
         "next_token": [{"n_decoded": state.output.generated}],
         "predicted_ms": 1e3 * state.output.decode_seconds,
+        **({"cancelled": True} if state.cancelled else {}),  # its prefill goes on, for the prefix cache
     }
