@@ -15,6 +15,7 @@ from headrace.cli.command import Command, Group, ServeCommand
 from headrace.cli.console import LogHandler, say
 from headrace.cli.doctor import doctor
 from headrace.cli.handoff import prefill, receive
+from headrace.cli.launch import launch
 from headrace.cli.models import list_models, pull, remove
 from headrace.cli.options import Version
 from headrace.cli.perplexity import perplexity
@@ -60,10 +61,10 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_root)
-    for command in (run, serve, plan, prefill, receive, bench, ab, soak, perplexity, synth, check, doctor):
-        app.command(cls=ServeCommand if command is serve else Command)(command)
-    for name, manager in (("pull", pull), ("list", list_models), ("rm", remove)):
-        app.command(name, cls=Command)(manager)
+    daily = run, serve, launch, pull, list_models, remove, plan, doctor
+    for command in (*daily, prefill, receive, bench, ab, soak, perplexity, synth, check):
+        name = {list_models: "list", remove: "rm"}.get(command)
+        app.command(name, cls=ServeCommand if command is serve else Command)(command)
     ledgers = typer.Typer(no_args_is_help=True, help="Keep, fit and report prefill measurements.")
     for subcommand in ledger.COMMANDS:
         ledgers.command(subcommand.__name__.rstrip("_"), cls=Command)(subcommand)
