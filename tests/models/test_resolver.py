@@ -292,6 +292,14 @@ def test_a_name_changes_its_file_only_on_an_update(hub):
     assert resolve(REPOSITORY).read_text() == "new"
 
 
+def test_an_update_keeps_a_downloaded_mtp_head_beside_the_model(hub):
+    hub.serve(["m-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf"])
+    assert not resolve(REPOSITORY).with_name("mtp-m-Q4_K_M.gguf").exists()
+    resolve(f"{REPOSITORY}:mtp-m-Q4_K_M.gguf")
+    hub.push({"README.md": b"news"})
+    assert resolve(REPOSITORY, no_work, update=True).with_name("mtp-m-Q4_K_M.gguf").exists()
+
+
 def test_a_push_does_not_part_the_shards(hub):
     hub.serve(QUANTS)
     last = "Q6_K/m-Q6_K-00002-of-00002.gguf"

@@ -65,6 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.respond(200, json.dumps(listing).encode(), {})
         elif name not in files:
             self.respond(404, b"", {"X-Error-Code": "EntryNotFound"})
+        elif name.endswith(".gguf") and self.command == "GET" and not path.startswith("/cdn/"):
+            self.respond(302, b"", {"Location": f"{hub.url}/cdn{self.path}"})
         elif self.command == "HEAD":
             commit = revision if revision in hub.history else hub.commit
             self.respond(200, files[name], {"X-Repo-Commit": commit, "ETag": _etag(name, files[name])})

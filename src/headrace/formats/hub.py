@@ -128,8 +128,9 @@ def hub_errors(repository: str) -> Iterator[None]:
         ) from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        failure = HubUnreachableError if status >= 500 or status == 429 else ModelError
-        raise failure(
+        if status >= 500 or status == 429:
+            raise HubUnreachableError(f"{repository} got HTTP {status} from the hub") from error
+        raise ModelError(
             f"{repository} is not a local path, and the hub answered HTTP {status} for it"
         ) from error
     except (HTTPError, errors.OfflineModeIsEnabled) as error:

@@ -48,12 +48,9 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent, *, updat
         return convert_cached(*found, progress)
     name, revision, gguf = found
     log.info("%s is %s", name, gguf or "a checkpoint, which is converted to Q8_0")
-    if not gguf:
-        return convert_cached(_download_checkpoint(revision, progress), name.repository, progress)
-    download = Download(revision, shard_names(gguf))
-    download.check_space({})
-    download.cache.set_tag(name.tag, gguf)
-    return download.run(progress) / gguf
+    if gguf:
+        return _download_gguf(name, revision, gguf, progress)
+    return convert_cached(_download_checkpoint(revision, progress), name.repository, progress)
 
 
 def resolve_header(model: str) -> GgufFile:
@@ -111,7 +108,7 @@ def _from_cache_or_hub(name: HubName, cache: RepositoryCache) -> Path | Checkpoi
     if not file and name.is_bare:
         for folder in filter(_is_whole_checkpoint, cache.snapshots_with([checkpoint.CONFIG])):
             return Checkpoint(folder, cache.name)
-    if file not in cached.whole:
+    if not file or file not in cached.whole:
         try:
             remote = _from_hub(name)
         except HubUnreachableError:
@@ -119,9 +116,8 @@ def _from_cache_or_hub(name: HubName, cache: RepositoryCache) -> Path | Checkpoi
                 raise
             log.warning("the hub cannot be reached, so %s is taken to mean the downloaded %s", name, file)
             return cached.whole[file]
-        if (file := remote.gguf) not in cached.whole:
+        if not (file := remote.gguf) or file not in cached.whole:
             return remote
-    assert file
     cache.set_tag(name.tag, file)
     log.info("%s is %s", name, file)
     return cached.whole[file]
@@ -148,6 +144,17 @@ def _choose(name: HubName, index: GgufIndex) -> str | None:
         return index.find(name.tag) or index.find_prefix(name.tag)
     only = index.models[0] if len(index.models) == 1 else None
     return index.find(name.quant) or index.find(FALLBACK_QUANT) or only
+
+
+def _download_gguf(name: HubName, revision: Revision, gguf: str, progress: Progress) -> Path:
+    cache, files = RepositoryCache(name.repository), shard_names(gguf)
+    head = Path(gguf).with_name(f"mtp-{Path(gguf).name}").as_posix()
+    if head in revision.sizes and cache.gguf(head):  # it is used only if it lies beside the model
+        files += shard_names(head)
+    download = Download(revision, files)
+    download.check_space({})
+    cache.set_tag(name.tag, gguf)
+    return download.run(progress) / gguf
 
 
 def _download_checkpoint(revision: Revision, progress: Progress) -> Path:
