@@ -207,6 +207,7 @@ def test_any_other_model_says_why_it_cannot(tiny, embedder, ranker):
 
     assert "its pooling is not rank" in reason(embedder, "/v1/rerank")
     assert "use /v1/rerank" in reason(ranker, "/v1/embeddings")
+    assert "is a reranker, and cannot generate" in refusal(ranker, "/completion", prompt="a")["message"]
     with served(tiny.gguf("qwen3")) as http:
         assert "qwen3.gguf is not an embedding model: its file names no pooling" in reason(
             http, "/embeddings"

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.engine.output import OutputProcessor, RequestState, check_prompt
+from headrace.engine.pooling import file_pooling
 from headrace.engine.request import Deliver, Event, Finished, Request
 from headrace.errors import HeadraceError
 from headrace.limits import WAITING_REQUESTS
@@ -125,6 +126,10 @@ class AsyncEngine:
         engine = self.engine
         if request.slot is not None and not 0 <= request.slot < engine.slots:
             raise HeadraceError(f"there is no slot {request.slot}, only 0 to {engine.slots - 1} (-np)")
+        if (
+            not request.pooling and file_pooling(engine.file.metadata) == "rank"
+        ):  # its output head may be gone
+            raise HeadraceError(f"{engine.file.path.name} is a reranker, and cannot generate; use /v1/rerank")
         check_prompt(request, engine.tokenizer, self.context)
 
         def on_event(event: Event | Exception) -> None:

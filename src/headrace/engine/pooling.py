@@ -4,8 +4,16 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from headrace.formats.metadata import Metadata
+
 Pooling = Literal["none", "mean", "cls", "last", "rank"]
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)  # a file's `pooling_type` is an index into these
+
+
+def file_pooling(metadata: Metadata) -> Pooling | None:
+    """The pooling that a model's file names. "none" is also written by models that are not for embeddings."""
+    number = metadata.integer(f"{metadata.text('general.architecture', '')}.pooling_type", 0)
+    return POOLINGS[number] if 0 < number < len(POOLINGS) else None
 
 
 def first_row(pooling: Pooling, tokens: int) -> int:

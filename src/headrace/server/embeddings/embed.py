@@ -67,8 +67,8 @@ async def embed(encoder: Encoder, http: Request, *, openai: bool) -> Response:
     if pooling is None:
         raise HTTPException(
             501,
-            f"{name} is not an embedding model: its file names no pooling. Serve one such as "
-            "Qwen3-Embedding, or give --pooling if the file only lacks the key",
+            f"{name} is not an embedding model: its file names no pooling. Serve a GGUF file of one "
+            "such as Qwen3-Embedding, or give --pooling if the file only lacks the key",
         )
     if pooling == "rank":
         raise HTTPException(501, f"{name} is served as a reranker, which gives no embeddings; use /v1/rerank")

@@ -12,7 +12,7 @@ from headrace import limits
 from headrace.config import MAX_SLOTS
 from headrace.engine.async_engine import AsyncEngine, UnavailableError
 from headrace.engine.output import check_prompt
-from headrace.engine.pooling import POOLINGS, Pooling
+from headrace.engine.pooling import Pooling, file_pooling
 from headrace.engine.request import Deliver, Event, Finished, Request
 from headrace.errors import HeadraceError
 from headrace.server.admission import Limiter
@@ -34,10 +34,8 @@ class Encoder:
 
     def pooling(self, http: HttpRequest) -> Pooling | None:
         """That of `--pooling`, or else the one that the model's file names."""
-        metadata = self.async_engine.engine.file.metadata
-        number = metadata.integer(f"{metadata.text('general.architecture', '')}.pooling_type", 0)
-        named = POOLINGS[number] if 0 < number < len(POOLINGS) else None
-        return cast(Pooling | None, ServerOptions.of(http).pooling) or named
+        given = cast(Pooling | None, ServerOptions.of(http).pooling)
+        return given or file_pooling(self.async_engine.engine.file.metadata)
 
     def requests(
         self, pooling: Pooling, field: str, inputs: Sequence[Input], encode: Callable[[Input], list[int]]

@@ -64,7 +64,8 @@ async def rerank(encoder: Encoder, http: Request) -> Response:
     if encoder.pooling(http) != "rank":
         raise HTTPException(
             501,
-            f"{name} is not served as a reranker: its pooling is not rank. Serve one such as Qwen3-Reranker",
+            f"{name} is not served as a reranker: its pooling is not rank. Serve a GGUF file of "
+            "one such as Qwen3-Reranker, as llama.cpp's converter writes it",
         )
     classifier, template = engine.model.classifier, engine.file.metadata.text(TEMPLATE_KEY, "")
     if not (classifier and template):
