@@ -74,7 +74,7 @@ async def rerank(encoder: Encoder, http: Request) -> Response:
             501,
             f"{name} cannot rerank: it lacks {lacking}, which llama.cpp's converter writes for a reranker",
         )
-    escape = Escaper(tokenizer.reserved_texts)  # a document must not be able to close its own turn
+    escape = Escaper(tokenizer.reserved_texts, cuts=())  # so that no document can close its own turn
 
     def encode(pair: Input) -> list[int]:
         texts = dict(zip(("query", "document"), escape(pair), strict=True))
