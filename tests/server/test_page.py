@@ -203,6 +203,27 @@ def test_the_status_has_every_clients_figures_and_no_text(page, engine, expect):
     assert not {"Private", "Answer"} & set(page.locator("body").inner_text().split())
 
 
+def test_the_view_stays_where_the_reader_has_scrolled(page, engine, expect):
+    engine.say("</think>" + "Line\n\n" * 60)
+    engine.release.clear()
+    send(page, "Line\n" * 60)
+    expect(page.locator(".note")).to_be_in_viewport()
+    page.get_by_role("log").press("Home")
+    expect(page.get_by_role("log")).to_have_js_property("scrollTop", 0)
+    engine.release.set()
+    expect(page.locator(".answer p")).to_have_count(60)
+    expect(page.locator("#requests")).to_contain_text("/chat/completions")
+    expect(page.get_by_role("log")).to_have_js_property("scrollTop", 0)
+
+
+def test_the_key_may_be_in_the_address_and_storage_blocked(browser, page, expect):
+    other = browser.new_page()
+    other.add_init_script("Object.defineProperty(window, 'sessionStorage', { get() { throw Error() } })")
+    other.goto(page.url.replace("//", f"//any:{KEY}@"))
+    expect(other.locator("#slots")).to_contain_text("Idle")
+    other.close()
+
+
 @pytest.mark.parametrize("disabled", [frozenset({"slots", "metrics"})])
 def test_the_chat_works_with_the_status_turned_off(page, engine, expect):
     engine.say("</think>Well")

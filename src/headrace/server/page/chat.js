@@ -1,10 +1,9 @@
 // The chat. The tab keeps it, so it survives a reload and no more.
 
-import { $, copyButton, count, element, explain, listed, post, rate } from "./common.js";
+import { $, copyButton, count, element, explain, listed, post, rate, stored } from "./common.js";
 import { MarkdownView } from "./markdown.js";
 
-const STORAGE_KEY = "headrace.chat.1"; // the number is the version of its format
-
+const storage = stored("headrace.chat.1"); // the number is the version of its format
 const turns = [];
 let running = null; // the AbortController of the reply that is streaming
 
@@ -63,7 +62,7 @@ class Turn {
 
   toJSON() {
     const { question, reasoning, content, note, failed } = this;
-    return { question, reasoning, content, note, failed };
+    return { question, reasoning, content, note: this.node.ariaBusy === "true" ? "Stopped" : note, failed };
   }
 }
 
@@ -186,8 +185,5 @@ $("chat").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => 
 $("chat").onclick = ({ target }) => void (following &&= !target.matches("summary"));
 new ResizeObserver(() => following && $("chat").scrollTo(0, $("chat").scrollHeight)).observe($("turns"));
 
-addEventListener("pagehide", () => {
-  if (running) turns.at(-1)?.setNote("Stopped");
-  sessionStorage.setItem(STORAGE_KEY, JSON.stringify(turns));
-});
-JSON.parse(sessionStorage.getItem(STORAGE_KEY))?.forEach(addTurn);
+addEventListener("visibilitychange", () => storage.save(turns)); // a phone may discard a hidden tab unannounced
+storage.load()?.forEach(addTurn);

@@ -12,7 +12,7 @@ export function element(tag, properties, ...children) {
 
 /** Fetches, and throws the server's own message for a refusal. */
 export async function call(path, options) {
-  const response = await fetch(path, options);
+  const response = await fetch(new URL(path, location.href), options); // which has no name and password in it
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's error is not JSON
   const message = body?.error?.message ?? `The server answered with status ${response.status}`;
@@ -21,6 +21,21 @@ export async function call(path, options) {
 
 export const post = (path, body, signal) => call(path, { method: "POST", body: JSON.stringify(body), signal });
 export const explain = (error) => (error instanceof TypeError ? "The server does not answer" : error.message);
+
+/** A value that the tab keeps across reloads, unless storage is blocked or full. */
+export function stored(key) {
+  const attempt = (action) => {
+    try {
+      return action();
+    } catch {
+      return null;
+    }
+  };
+  return {
+    load: () => attempt(() => JSON.parse(sessionStorage.getItem(key))),
+    save: (value) => attempt(() => sessionStorage.setItem(key, JSON.stringify(value))),
+  };
+}
 
 export const count = (number) => Math.round(number).toLocaleString("en");
 export const rounded = (number) => (number >= 100 ? count(number) : String(+number.toPrecision(3)));

@@ -1,19 +1,19 @@
 // Starts the chat, and keeps the list of models and the status view up to date.
 
 import "./chat.js";
-import { $, call, count, element, explain, listed, sleep } from "./common.js";
+import { $, call, count, element, explain, listed, sleep, stored } from "./common.js";
 import { clearStatus, showStatus } from "./status.js";
 
-const POLL_MS = 700;
-const STORAGE_KEY = "headrace.model";
+const POLL_MS = 1000;
 const LOADING = "Loading model"; // the server's words too
+const choice = stored("headrace.model.1");
 
 /** Fills the list of a server with several models, and returns the chosen one. */
 function listModels(models) {
   const list = $("models"), ids = models.map(({ id }) => id);
   if (JSON.stringify(ids) !== JSON.stringify([...list.options].map(({ value }) => value))) {
     const loaded = models.find(({ status }) => status.value === "loaded");
-    const chosen = [list.value, sessionStorage.getItem(STORAGE_KEY), loaded?.id].find((id) => ids.includes(id));
+    const chosen = [list.value, choice.load(), loaded?.id].find((id) => ids.includes(id));
     list.replaceChildren(...ids.map((id) => element("option", { value: id, selected: id === chosen }, id)));
   }
   list.hidden = !models.length;
@@ -45,7 +45,7 @@ async function refresh() {
 let wake; // ends the pause between two refreshes
 
 $("models").onchange = () => {
-  sessionStorage.setItem(STORAGE_KEY, $("models").value);
+  choice.save($("models").value);
   wake?.();
 };
 
@@ -59,7 +59,7 @@ for (;;) {
   try {
     if (!document.hidden) await refresh();
   } catch (error) {
-    say(explain(error), error.message !== LOADING);
+    if (error.message !== "model is not loaded") say(explain(error), error.message !== LOADING); // else just unloaded
     clearStatus();
   }
   await Promise.race([woken, sleep(POLL_MS)]);
