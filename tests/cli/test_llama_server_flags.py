@@ -45,7 +45,7 @@ def serve(cli, command, monkeypatch, tmp_path):
     load.__signature__ = inspect.signature(headrace.load)
     monkeypatch.setattr(app, "serve", listen)
     monkeypatch.setattr(headrace, "load", load)
-    monkeypatch.setattr(main, "build_app", lambda: command)
+    monkeypatch.setattr(main, "build_app", lambda _: command)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.chdir(tmp_path)
@@ -87,7 +87,7 @@ def test_every_flag_and_variable_of_llama_server_is_known(command):
     [
         (
             "-hf mill/oss-GGUF --ctx-size 0 --jinja --host 0.0.0.0 --n-cpu-moe 20 -ub 2048 -b 2048 -fa 1",
-            {"model": "mill/oss-GGUF", "aliases": ("mill/oss-GGUF",), "context": 0, "host": "0.0.0.0"},
+            {"model": "hf.co/mill/oss-GGUF", "aliases": ("mill/oss-GGUF",), "context": 0, "host": "0.0.0.0"},
         ),
         (
             "--model m.gguf --alias mill/M --threads -1 --fit on --seed 7 --temp 1 --min-p 0.01 --port 8001",
@@ -106,7 +106,7 @@ def test_every_flag_and_variable_of_llama_server_is_known(command):
         ),
         (
             "--hf-repo mill/M:Q8_0 --hf-file BF16/m-00001-of-00002.gguf -a m --n-gpu-layers 99",
-            {"model": "mill/M:BF16/m-00001-of-00002.gguf", "aliases": ("m",)},
+            {"model": "hf.co/mill/M:BF16/m-00001-of-00002.gguf", "aliases": ("m",)},
         ),
         ("-ngl 99 -fa m.gguf -ub 1024 -dt 0.1 --cache-reuse 256 -fa", {"model": "m.gguf"}),
         (

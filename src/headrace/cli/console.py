@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-import rich.progress
-from rich.console import Console
 from typer import Option
 
 from headrace.errors import HeadraceError
@@ -59,6 +57,9 @@ class Display:
     """
 
     def __init__(self) -> None:
+        import rich.progress
+        from rich.console import Console
+
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),

@@ -38,7 +38,9 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(_prepare_last_collection)
     try:
-        build_app()(prog_name="headrace")  # Typer itself is quiet about Ctrl-C and a closed pipe
+        build_app(*sys.argv[1:2])(
+            prog_name="headrace"
+        )  # Typer itself is quiet about Ctrl-C and a closed pipe
     except (HeadraceError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(1)
@@ -52,7 +54,8 @@ def _prepare_last_collection() -> None:
         gc.freeze()
 
 
-def build_app() -> typer.Typer:
+def build_app(first_word: str | None = None) -> typer.Typer:
+    """If the first word names a command, the others are left out: Typer is slow to read all their flags."""
     app = typer.Typer(
         cls=Group,
         no_args_is_help=True,
@@ -62,9 +65,13 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     daily = run, serve, launch, pull, list_models, remove, plan, doctor
-    for command in (*daily, prefill, receive, bench, ab, soak, perplexity, synth, check):
-        name = {list_models: "list", remove: "rm"}.get(command)
-        app.command(name, cls=ServeCommand if command is serve else Command)(command)
+    commands = {
+        {list_models: "list", remove: "rm"}.get(command, command.__name__): command
+        for command in (*daily, prefill, receive, bench, ab, soak, perplexity, synth, check)
+    }
+    for name, command in commands.items():
+        if first_word == name or first_word not in (*commands, "ledger"):
+            app.command(name, cls=ServeCommand if command is serve else Command)(command)
     ledgers = typer.Typer(no_args_is_help=True, help="Keep, fit and report prefill measurements.")
     for subcommand in ledger.COMMANDS:
         ledgers.command(subcommand.__name__.rstrip("_"), cls=Command)(subcommand)

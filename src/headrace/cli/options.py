@@ -162,10 +162,11 @@ class Loader:
 
     @property
     def name(self) -> str:
-        """The model, as `headrace.load` takes it."""
+        """The model, as `headrace.load` takes it. A folder that is named like a repository is not -hf's."""
         if not self.hf_repo:
             return self.model or self.model_flag or ""
-        return f"{self.hf_repo.partition(':')[0]}:{self.hf_file}" if self.hf_file else self.hf_repo
+        name = f"{self.hf_repo.partition(':')[0]}:{self.hf_file}" if self.hf_file else self.hf_repo
+        return "hf.co/" + name.removeprefix("hf.co/")
 
     def config(self, context: int | None, slots: int = 1) -> EngineConfig:
         return EngineConfig.parse(self._options(context, slots))

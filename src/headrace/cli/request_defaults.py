@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar
 from typer import Option
 
 from headrace.cli.text_input import read_text
-from headrace.engine.request import MAX_BIAS
 from headrace.errors import HeadraceError
 
 _SAMPLER_LETTERS = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
@@ -132,6 +131,8 @@ def _unescape(text: str) -> str:
 
 
 def _bias(text: str) -> tuple[int, float]:
+    from headrace.engine.request import MAX_BIAS
+
     if not (match := re.fullmatch(r"([0-9]{1,9})([+-][0-9]{1,5}(?:\.[0-9]*)?|-inf)", text.lower())):
         raise HeadraceError(f"--logit-bias {text!r} is not a token's id and a bias, as in 15+1 or 15-inf")
     return int(match[1]), max(float(match[2]), -MAX_BIAS)  # JSON has no infinity
