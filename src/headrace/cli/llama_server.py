@@ -108,10 +108,6 @@ _REFUSED = {
         --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-30b-default --fim-qwen-7b-spec
         --fim-qwen-14b-spec
         """,
-    "one model is served": """
-        --models-dir= --models-preset= --models-max= --models-autoload/--no-models-autoload
-        --sleep-idle-seconds=
-        """,
     "use `headrace list`": "-cl,--cache-list",
     "use `headrace doctor`": "--list-devices",
     "use `headrace --show-completion`": "--completion-bash",

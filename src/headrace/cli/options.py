@@ -63,6 +63,7 @@ class Loader:
     """The flags that load a model. They are validated at once; calling the object loads the engine."""
 
     heading: ClassVar = "Loading the model"
+    needs_model: ClassVar = True
 
     model: Annotated[
         str | None,
@@ -135,7 +136,7 @@ class Loader:
 
     def __post_init__(self) -> None:
         given = [name for name in (self.model, self.model_flag, self.hf_repo) if name]
-        if not given:
+        if self.needs_model and not given:
             raise HeadraceError("give a MODEL: a GGUF file, a Hugging Face folder, or owner/repo[:quant]")
         if len(given) > 1:
             flag = "-hf" if given[1] is self.hf_repo else "-m"

@@ -11,15 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import typer
 from typer import Option
 
 from headrace.cli import llama_server
 from headrace.cli.access import AccessOptions
 from headrace.cli.console import LogOptions
 from headrace.cli.handoff import HandoffOptions
-from headrace.cli.options import Context, Loader, Version, errors_prefixed, loads_a_model, option_group
+from headrace.cli.options import Context, Version, errors_prefixed, option_group
 from headrace.cli.replies import ReplyOptions
 from headrace.cli.request_defaults import RequestDefaults
+from headrace.cli.router import OptionalLoader, RouterOptions
 from headrace.cli.sampling import SamplingOptions
 from headrace.config import MAX_SLOTS
 from headrace.errors import HeadraceError
@@ -36,9 +38,12 @@ if TYPE_CHECKING:
 @option_group(RequestDefaults)
 @option_group(ReplyOptions)
 @option_group(SamplingOptions)
-@loads_a_model
+@option_group(RouterOptions)
+@option_group(OptionalLoader)
 def serve(
-    load: Loader,
+    ctx: typer.Context,
+    load: OptionalLoader,
+    router: RouterOptions,
     sampling: SamplingOptions,
     replies: ReplyOptions,
     defaults: RequestDefaults,
@@ -80,6 +85,9 @@ def serve(
     disk = _cache_size("--cache-disk", cache_disk)
     async_engine = AsyncEngine(CacheLimits(ram, cache_dir and _writable(cache_dir), disk))
     options, template = replies.server_options(sampling, defaults, load.hf_repo), replies.read_template()
+    if router.is_needed(load):
+        router.serve(ctx, load, access, disk)
+        return
     handoff_routes = handoff.build_routes(async_engine, load.device)
 
     def load_model() -> "Engine":

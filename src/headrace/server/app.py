@@ -22,8 +22,10 @@ from headrace.server.auth import NO_KEY, AccessPolicy
 from headrace.server.connections import BoundedServer
 from headrace.server.llama_cpp import completion, infill, status, tokenize
 from headrace.server.openai import chat, completions, models, responses
+from headrace.server.openai.response_store import ResponseStore
 from headrace.server.options import ServerOptions
 from headrace.server.request_log import RequestLog
+from headrace.server.router.workspace import attached_to_router
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -44,7 +46,10 @@ def serve(
 
     The engine keeps the calling thread, so Ctrl-C and a failed load raise here.
     """
-    with listening(async_engine, host, port, access, extra_routes, options) as url:
+    with (
+        attached_to_router() as store,
+        listening(async_engine, host, port, access, extra_routes, options, store) as url,
+    ):
         _log.info("Listening on %s", url)
         async_engine.run(load)
 
@@ -56,6 +61,7 @@ def listening(
     access: AccessPolicy = NO_KEY,
     extra_routes: Sequence[Route] = (),
     options: ServerOptions | None = None,
+    store: ResponseStore | None = None,
 ) -> AbstractContextManager[str]:
     """Serves HTTP on a thread, and yields the URL. `extra_routes` override the usual ones at their paths."""
     options = options or ServerOptions()
@@ -64,13 +70,18 @@ def listening(
     for api in (status, metrics, tokenize, completion, infill, completions, embeddings, models):
         routes += api.routes(async_engine)
     chat_handler = chat.ChatHandler(async_engine)
-    for api in (chat, responses, messages):
-        routes += api.routes(chat_handler)
+    routes += (
+        chat.routes(chat_handler) + responses.routes(chat_handler, store) + messages.routes(chat_handler)
+    )
     router = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
     router.state.options = options
-    app: ASGIApp = RequestLog(cancel_on_disconnect(access.protect(Admission(router))))
-    app = CORSMiddleware(app, access.origins, allow_methods=["*"], allow_headers=["*"])
-    return BoundedServer(app, limits.CONNECTIONS).listening(host, port)
+    return BoundedServer(RequestLog(guarded(router, access)), limits.CONNECTIONS).listening(host, port)
+
+
+def guarded(app: ASGIApp, access: AccessPolicy) -> ASGIApp:
+    """Adds CORS, access control and admission control."""
+    app = cancel_on_disconnect(access.protect(Admission(app)))
+    return CORSMiddleware(app, access.origins, allow_methods=["*"], allow_headers=["*"])
 
 
 async def _refuse_disabled(http: Request) -> Response:

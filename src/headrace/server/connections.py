@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 import h11
@@ -52,21 +53,17 @@ class BoundedServer(uvicorn.Server):
 
     @contextmanager
     def listening(self, host: str, port: int) -> Iterator[str]:
-        """Serves on a thread, and yields the URL. Port 0 picks a free one."""
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            listener = socket.create_server((host, port), family=family, backlog=self._backlog)
-        except (OSError, OverflowError, TypeError) as error:
-            raise HeadraceError(f"cannot listen on {host} port {port}: {error}") from error
-        with listener:
-            # Connections inherit this. Without it a body waits 40 ms for its headers to be acknowledged.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        """Serves on a thread, and yields the URL. Port 0 picks a free one.
+
+        As in llama-server, a `host` that ends in `.sock` is the path of a Unix socket.
+        """
+        bound = _unix(host, self._backlog) if host.endswith(".sock") else _tcp(host, port, self._backlog)
+        with bound as (listener, url):
             listener.setblocking(False)
-            port = listener.getsockname()[1]
             thread = threading.Thread(target=self.run, args=([listener],), name="http", daemon=True)
             thread.start()
             try:
-                yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+                yield url
             finally:
                 self.should_exit = True
                 thread.join()
@@ -130,3 +127,30 @@ class BoundedServer(uvicorn.Server):
             one for one, (_, since) in self._waits.items() if now - since >= self.timeout(one, crowded)
         ]
         return sorted(stalled, key=lambda connection: self._waits[connection][1])
+
+
+@contextmanager
+def _tcp(host: str, port: int, backlog: int) -> Iterator[tuple[socket.socket, str]]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=backlog)
+    except (OSError, OverflowError, TypeError) as error:
+        raise HeadraceError(f"cannot listen on {host} port {port}: {error}") from error
+    with listener:
+        # Connections inherit this. Without it a body waits 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        port = listener.getsockname()[1]
+        yield listener, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextmanager
+def _unix(path: str, backlog: int) -> Iterator[tuple[socket.socket, str]]:
+    try:
+        listener = socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)  # type: ignore[arg-type]
+    except OSError as error:
+        raise HeadraceError(f"cannot listen on {path}: {error}") from error
+    with listener:
+        try:
+            yield listener, f"unix:{path}"
+        finally:
+            Path(path).unlink(missing_ok=True)

@@ -13,6 +13,8 @@ from headrace.errors import HeadraceError
 _ENTRY_BYTES = 256  # about what an id and its place in the table take
 _client: ContextVar[bytes] = ContextVar("client", default=b"")
 
+Entries = OrderedDict[tuple[bytes, str], bytes]  # by client and id
+
 
 def identify_client(http: Request) -> None:
     """For the rest of this request, a store holds only what was stored with the same API key."""
@@ -24,7 +26,7 @@ class ResponseStore:
     """JSON by id. Over `STORE_BYTES`, the least recently used is forgotten. Thread-safe."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[bytes, str], bytes] = OrderedDict()
+        self._entries: Entries = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
@@ -44,3 +46,13 @@ class ResponseStore:
                 )
             self._entries.move_to_end(key)
             return self._entries[key]
+
+    def entries(self) -> Entries:
+        with self._lock:
+            return self._entries.copy()
+
+    def inherit(self, entries: Entries) -> None:
+        """Takes on another process's entries, as older than its own. The next `add` restores the limit."""
+        with self._lock:
+            self._entries = entries | self._entries
+            self._size = sum(len(data) + _ENTRY_BYTES for data in self._entries.values())

@@ -28,9 +28,9 @@ _IN_PROGRESS: Json = {"status": "in_progress"} | dict.fromkeys(
 _OVERFLOW = "context_length_exceeded"
 
 
-def routes(handler: ChatHandler) -> list[Route]:
+def routes(handler: ChatHandler, store: ResponseStore | None = None) -> list[Route]:
     class Body(ResponsesBody):
-        responses = ResponseStore()
+        responses = store or ResponseStore()
 
     async def create(http: HttpRequest) -> Response:
         identify_client(http)
