@@ -10,7 +10,7 @@ from headrace.platforms.system import check_platform
 from headrace.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+    from headrace.api.llm import LLM
 
 __all__ = ["HeadraceError", "load"]
 
@@ -39,7 +39,7 @@ def load(
     spec_draft_model: str | os.PathLike[str] | None = None,
     slots: int = 1,
     progress: Progress = silent,
-) -> "Engine":
+) -> "LLM":
     """Loads a GGUF file, a shard of one, a checkpoint folder, or `owner/repo[:quant]` from the hub.
 
     `context` is in tokens: by default as many as fit, up to 32,768; 0 is what the model was trained on.
@@ -63,6 +63,7 @@ def load(
     check_platform()
     config = EngineConfig.parse(locals())
 
-    from headrace.engine.loader import load_engine  # it imports torch, which takes seconds
+    from headrace.api.llm import LLM  # it imports torch, which takes seconds
+    from headrace.engine.loader import load_engine
 
-    return load_engine(model, config, progress)
+    return LLM(load_engine(model, config, progress))

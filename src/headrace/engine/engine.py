@@ -1,6 +1,6 @@
 """A loaded model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -8,14 +8,16 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from headrace.engine.request import Event, Request
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.session import Session
 from headrace.errors import HeadraceError
-from headrace.kv_cache.manager import KVCacheManager
+from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.models.model import Model
 from headrace.offload.stats import ExpertUses, Tiers
 from headrace.planner.memory import MemoryPlan
+from headrace.progress import Progress, silent
 from headrace.runner.model_runner import ModelRunner
 from headrace.spec_decode.proposer import Proposer
 from headrace.text.template import ChatTemplate
@@ -29,6 +31,7 @@ class _Parts(NamedTuple):
     kv_cache: KVCacheManager
     proposer: Proposer
     scheduler: Scheduler  # of the sessions
+    cached: Sequence  # the prompt and reply of the latest `answer`
 
 
 class Engine:
@@ -55,7 +58,8 @@ class Engine:
         )
         self.spare_ram = spare_ram  # bytes that the weights and buffers left of what was free at load
         scheduler = Scheduler(runner, kv_cache, proposer, PrefixCache(kv_cache, 1, 0, None), slots=0)
-        self._open: _Parts | None = _Parts(runner, kv_cache, proposer, scheduler)
+        self._open: _Parts | None = _Parts(runner, kv_cache, proposer, scheduler, kv_cache.open())
+        self._answering: Request | None = None  # the request that may write the cached sequence
         self._threads = threads
 
     @property
@@ -125,6 +129,22 @@ class Engine:
 
     def session(self) -> Session:
         return Session(self)
+
+    def answer(self, request: Request, progress: Progress = silent) -> Generator[Event, None, None]:
+        """As `Session.answer`, in the sequence that the previous call has left. That call ends."""
+        self._answering = request
+        for event in Session(self, self._parts.cached).answer(request, progress):
+            yield event
+            if self._answering is not request:
+                raise HeadraceError(
+                    "this reply has lost its context to a later call; read it to its end first"
+                )
+
+    def clear_cache(self, unless: Sequence) -> None:
+        """Frees the part of the context that `answer` holds."""
+        if (cached := self._parts.cached) is not unless:
+            self._answering = None
+            self.kv_cache.rewind(cached, 0)
 
     def serving(self, cache: PrefixCache) -> Scheduler:
         """A scheduler with slots and this prefix cache, for a server."""

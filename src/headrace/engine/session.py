@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
+from headrace.engine import checkpoints
 from headrace.engine.interrupts import deferred_interrupt
 from headrace.engine.output import OutputProcessor, RequestState, check_prompt
 from headrace.engine.request import Event, PrefillProgress, Request
@@ -15,6 +16,7 @@ from headrace.engine.sampler import SamplingParams
 from headrace.errors import ContextError, HeadraceError
 from headrace.kv_cache.entry import common_prefix_length
 from headrace.kv_cache.host_state import HostState, to_host_state
+from headrace.kv_cache.manager import Sequence
 from headrace.progress import Progress, silent
 from headrace.runner.logits import Logits
 from headrace.spec_decode.draft_state import DraftState
@@ -26,11 +28,11 @@ if TYPE_CHECKING:
 class Session:
     """All of an engine's sessions share its context. One that is closed or dropped gives its part back."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", sequence: Sequence | None = None) -> None:
         self.engine = engine
         self.draft = DraftState()  # of the latest `generate`
-        self._sequence = engine.kv_cache.open()
-        self._tokens: list[int] = []  # the sequence's, and any that are generated but not yet computed
+        self._sequence = sequence or engine.kv_cache.open()
+        self._tokens = list(self._sequence.tokens)  # and any that are generated but not yet computed
         self._logits: Logits | None = None  # as in a `RequestState`
 
     @property
@@ -86,6 +88,7 @@ class Session:
         # The last token is computed again even if it is held, because its logits may be gone.
         shared = common_prefix_length(self._sequence.tokens, request.prompt[:-1])
         kept = self.rewind(shared if request.cache_prompt else 0)
+        state.checkpoint_lengths = self._plan_checkpoints(request, shared)
         yield PrefillProgress(len(request.prompt), kept, kept, 0.0)
         with self._all_or_nothing():
             self._tokens += request.prompt[kept:]
@@ -126,7 +129,7 @@ class Session:
             if not self._tokens:
                 raise HeadraceError("there is nothing to continue: prefill a prompt first")
             try:
-                self.engine.kv_cache.check_capacity({self._sequence: len(self._tokens) + 1})
+                self._make_room(len(self._tokens) + 1)
             except ContextError:
                 return
             if self._logits is None and len(self._tokens) == len(self._sequence.tokens):
@@ -138,13 +141,28 @@ class Session:
                     return
             yield self._tokens[-1]
 
+    def _make_room(self, length: int) -> None:
+        """Raises unless the sequence can grow to `length`, if need be in place of the cached prompt."""
+        kv_cache = self.engine.kv_cache
+        if length > self._sequence.reserved + kv_cache.free:
+            self.engine.clear_cache(unless=self._sequence)
+            kv_cache.check_capacity({self._sequence: length})
+
+    def _plan_checkpoints(self, request: Request, branch: int) -> list[int]:
+        """Frees old checkpoints and returns the lengths of new ones, as for a request to the server."""
+        kv_cache, held = self.engine.kv_cache, len(self._sequence.tokens)
+        new = checkpoints.to_create(request, held, branch, kv_cache.state_pool.slack)
+        kept = checkpoints.to_keep(request, self._sequence.checkpoints, kv_cache.state_pool.slack)
+        kv_cache.keep_checkpoints(self._sequence, kept | {held}.intersection(new))
+        return new
+
     def _state(self, request: Request) -> RequestState:
         output = OutputProcessor(request, self._tokens, self.engine.tokenizer, self.engine.context)
         return RequestState(output, lambda event: None, self._sequence, detached=True)
 
     def _run(self, state: RequestState, logits: Logits | None, progress: Progress = silent) -> list[Event]:
         """Steps the scheduler until the request has its next token, or has finished. Returns those events."""
-        self.engine.kv_cache.check_capacity({self._sequence: len(self._tokens)})
+        self._make_room(len(self._tokens))
         scheduler, start = self.engine.scheduler, len(self._sequence.tokens)
         events, results = list[Any](), list[Event]()
         state.deliver, state.logits = events.append, logits
