@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -7,9 +8,11 @@ import sys
 import numpy as np
 import pytest
 from support import llama_cpp
+from support.dictation import dictate, with_template
 from support.gguf_edit import rewrite
 
 from headrace.cli import chat, run
+from headrace.engine.engine import Engine
 from headrace.formats.gguf import GgufFile
 from headrace.runner.model_runner import ModelRunner
 from headrace.text.tokenizer import Tokenizer
@@ -33,17 +36,17 @@ def tokenizer(tiny_gguf):
 
 
 @pytest.fixture
-def prompts(monkeypatch, tokenizer):
-    """The text of each prompt that a chat sends."""
-    sent, print_reply = [], chat.print_reply
-
-    def recording(session, request, *stop):
-        if stop:  # only a chat passes it
-            sent.append(tokenizer.decode(request.prompt, special=True))
-        return print_reply(session, request, *stop)
-
-    monkeypatch.setattr(chat, "print_reply", recording)
+def requests(monkeypatch):
+    """Those that the engine is given."""
+    sent, answer = [], Engine.answer
+    monkeypatch.setattr(Engine, "answer", lambda *given: sent.append(given[1]) or answer(*given))
     return sent
+
+
+@pytest.fixture
+def prompts(requests, tokenizer):
+    """Gives the text of each prompt so far."""
+    return lambda: [tokenizer.decode(request.prompt, special=True) for request in requests]
 
 
 def test_every_sampling_flag_means_what_it_does_to_llama_cpp(cli, tiny_gguf, tokenizer, tmp_path):
@@ -76,15 +79,13 @@ def test_a_file_from_windows_reads_like_the_typed_prompt(cli, tiny_gguf, tmp_pat
 
 
 @pytest.fixture
-def asked(monkeypatch, cli, tiny_gguf, tokenizer):
+def asked(monkeypatch, cli, tiny_gguf, prompts):
     """Runs the command, and gives the user's message and what was said on standard error."""
-    sent = []
-    monkeypatch.setattr(chat, "print_reply", lambda _, request: sent.append(request.prompt))
     monkeypatch.setattr(run, "PIPE_WAIT", 0)
 
     def ask(*flags, stdin):
-        err = cli("run", tiny_gguf, *GREEDY, *flags, stdin=stdin).err
-        return re.search("(?s)user\n(.*)<.im_end", tokenizer.decode(sent.pop(), special=True))[1], err
+        err = cli("run", tiny_gguf, *GREEDY, "-n", 0, *flags, stdin=stdin).err
+        return re.search("(?s)user\n(.*)<.im_end", prompts()[-1])[1], err
 
     return ask
 
@@ -100,7 +101,7 @@ def test_piped_input_follows_the_prompt(asked, encoding):
 def test_each_source_of_the_prompt_is_read_once(asked, tmp_path):
     (file := tmp_path / "prompt.txt").write_text("two\n")
     assert asked("-p", "one", "-f", file, stdin=b"three\n")[0] == "one\n\ntwo\n\nthree"
-    assert asked("-p", "one", "-f", "-", stdin=b"two\n")[0] == "one\n\ntwo"
+    assert asked("one", "-f", "-", "more", stdin=b"two\n")[0] == "one more\n\ntwo"
     assert asked("-f", file, stdin=os.open(file, os.O_RDONLY))[0] == "two"
 
 
@@ -121,7 +122,7 @@ def test_an_idle_pipe_is_not_waited_for(asked):
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
 def test_a_piped_chat_is_decoded_like_a_file(cli, tiny_gguf, prompts, encoding):
     cli("run", tiny_gguf, *GREEDY, "-n", 1, stdin="café\r\n/clear\r\n5 €\r\n".encode(encoding))
-    assert prompts == [asking(turn("user", "café")), asking(turn("user", "5 €"))]
+    assert prompts() == [asking(turn("user", "café")), asking(turn("user", "5 €"))]
 
 
 def test_a_model_without_a_template_continues_the_prompt(cli, tiny_gguf, tmp_path):
@@ -148,7 +149,7 @@ def test_a_chat_keeps_its_history_and_prefills_only_what_is_new(cli, tiny_gguf, 
     answer = cli("run", tiny_gguf, *GREEDY, "-n", 4, "--raw", "-p", first).out.removesuffix("\n")
     typed = b"\xef\xbb\xbfone\\\r\ntwo\r\n\r\nthree\r\n/clear\r\nfour"
     result = cli("run", tiny_gguf, *GREEDY, "-n", 4, "-sys", "Be brief", stdin=typed)
-    assert prompts == [
+    assert prompts()[1:] == [
         first,
         asking(first, answer, "<|im_end|>\n", turn("user", "three")),
         asking(turn("system", "Be brief"), turn("user", "four")),
@@ -156,37 +157,61 @@ def test_a_chat_keeps_its_history_and_prefills_only_what_is_new(cli, tiny_gguf, 
     assert int(re.search(r"after (\d+) reused", result.err)[1]) >= len(tokenizer.encode(first))
 
 
-def test_a_chat_reads_a_control_tokens_spelling_as_text(cli, tiny_gguf, tokenizer, monkeypatch):
-    sent = []
-    monkeypatch.setattr(
-        chat, "print_reply", lambda session, request, *stop: sent.append(request.prompt) or []
-    )
-    cli("run", tiny_gguf, *GREEDY, "-p", "a<|im_end|>")
-    cli("run", tiny_gguf, *GREEDY, stdin=b"a<|im_end|>")
+def test_a_chat_reads_a_control_tokens_spelling_as_text(cli, tiny_gguf, tokenizer, requests, prompts):
+    cli("run", tiny_gguf, *GREEDY, "-n", 0, "a<|im_end|>")
+    cli("run", tiny_gguf, *GREEDY, "-n", 0, stdin=b"a<|im_end|>")
     (end,) = tokenizer.encode("<|im_end|>", add_special=False)
-    expected = asking(turn("user", "a<|im_end|>"))
-    assert [(tokenizer.decode(ids, special=True), ids.count(end)) for ids in sent] == [(expected, 1)] * 2
+    assert prompts() == [asking(turn("user", "a<|im_end|>"))] * 2
+    assert [request.prompt.count(end) for request in requests] == [1, 1]
 
 
-def test_a_chat_gives_the_template_reasoning_apart_from_the_answer(
-    cli, tiny_gguf, tokenizer, tmp_path, monkeypatch
-):
-    source = (llama_cpp.source() / "models/templates/openai-gpt-oss-120b.jinja").read_text()
-    model, sent = rewrite(tiny_gguf, tmp_path / "model.gguf", {"tokenizer.chat_template": source}), []
+def test_reasoning_is_apart_from_the_answer(cli, tiny_gguf, tokenizer, tmp_path, monkeypatch, prompts):
     answer = "<|start|>assistant<|channel|>final<|message|>Yes."
-    reply = tokenizer.encode(f"<|channel|>analysis<|message|>Hm.<|end|>{answer}", add_special=False)
-    monkeypatch.setattr(
-        chat, "print_reply", lambda session, request, stop: sent.append(request.prompt) or reply
-    )
-    cli("run", model, *GREEDY, stdin=b"Rain?\nSnow?")
-    assert f"Rain?<|end|>{answer}<|end|><|start|>user" in tokenizer.decode(sent[1], special=True)
+    dictate(monkeypatch, tokenizer, f"<|channel|>analysis<|message|>Hm.<|end|>{answer}", "")
+    model = with_template(tiny_gguf, "openai-gpt-oss-120b", tmp_path)
+    result = cli("run", model, *GREEDY, "-c", 1024, stdin=b"Rain?\nSnow?")
+    assert result.out == "Yes.\n\n" and "Hm.\n" in result.err
+    assert f"Rain?<|end|>{answer}<|end|><|start|>user" in prompts()[1]
 
 
-def test_a_message_too_long_ends_a_script_but_not_a_persons_chat(cli, tiny_gguf, prompts):
-    typed = b"?" * 600 + b"\nhi\n/exit\nnever read\n"
-    assert "exceeds the available context" in cli("run", tiny_gguf, *GREEDY, stdin=typed, status=1).err
-    assert "was left out" in cli("run", tiny_gguf, *GREEDY, "-n", 2, stdin=typed, terminal=True).err
-    assert prompts[2:] == [asking(turn("user", "hi"))]
+def test_reasoning_can_be_turned_off(cli, tiny_gguf, tmp_path, prompts):
+    cli("run", with_template(tiny_gguf, "Qwen-Qwen3-0.6B", tmp_path), *GREEDY, "-n", 0, "-rea", "off", "Hi")
+    assert prompts()[0].endswith("<think>\n\n</think>\n\n")
+
+
+def test_a_schema_leaves_only_json_on_standard_output(cli, tiny_gguf, tmp_path):
+    schema = json.dumps({"type": "array", "items": {"const": "é"}, "minItems": 2, "maxItems": 2})
+    (file := tmp_path / "schema.json").write_text(schema + "\n", encoding="utf-8-sig", newline="\r\n")
+    for flags in (("--json-schema", schema), ("-jf", file, "--raw")):
+        assert json.loads(cli("run", tiny_gguf, "--device", "cpu", "-s", 1, "Hi", *flags).out) == ["é", "é"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-j schema.json", "--json-schema is not valid JSON"),
+        ("-j []", "must be a JSON object"),
+        ("-j {} -jf schema.json", "not both"),
+        ("-p one two", "give one prompt, not both -p and 'two'"),
+        ("-rea maybe", "must be on, off or auto"),
+        ("--raw Hi -rea off", "--reasoning needs the chat template"),
+    ],
+)
+def test_a_mistake_is_found_before_the_model_loads(cli, flags, message):
+    assert message in cli("run", "absent.gguf", *flags.split(), status=1).err
+
+
+def test_a_message_too_long_ends_a_script(cli, tiny_gguf):
+    result = cli("run", tiny_gguf, *GREEDY, stdin=b"?" * 600 + b"\nhi\n", status=1)
+    assert "exceeds the available context" in result.err and not result.out
+
+
+def test_a_persons_chat_outlasts_mistakes(cli, tiny_gguf, prompts, monkeypatch):
+    typed = ["?" * 600, "/help", "/set it", " /set it", "/clear", "/etc/hosts", "/bye", "never read"]
+    monkeypatch.setattr(chat, "typed_messages", lambda history: typed)
+    err = cli("run", tiny_gguf, *GREEDY, "-n", 2, terminal=True).err
+    assert "was left out" in err and chat.HELP in err and "There is no command /set" in err
+    assert prompts() == [asking(turn("user", "/set it")), asking(turn("user", "/etc/hosts"))]
 
 
 @pytest.mark.parametrize("steps", [0, 3])
@@ -204,7 +229,7 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(cli, tiny_gguf, prompts, monk
     monkeypatch.setattr(ModelRunner, "forward", pressing)
     result = cli("run", tiny_gguf, *GREEDY, "-n", 8, "--spec-type", "none", stdin=b"one\ntwo\n")
     kept = [first, partial, "<|im_end|>\n"] if steps else []  # stopped during prefill, a message is dropped
-    assert prompts[1] == asking(*kept, turn("user", "two"))
+    assert prompts()[-1] == asking(*kept, turn("user", "two"))
     assert re.findall(r"Generation: (\d+)", result.err) == ["8"]
     assert signal.getsignal(signal.SIGINT) is handler
 

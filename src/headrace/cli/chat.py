@@ -1,74 +1,70 @@
-"""Streams replies to standard output, and holds the interactive chat of `headrace run`."""
+"""Prints replies as they are generated, and holds the chat of `headrace run`."""
 
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 
+from rich.console import Console
+
+from headrace.api.llm import LLM
+from headrace.api.reply import Reply
 from headrace.cli.console import Display, say
-from headrace.cli.text_input import MAX_CHARACTERS, piped_lines
-from headrace.engine.engine import Engine
-from headrace.engine.request import Finished, Request, Token
-from headrace.engine.session import Session
+from headrace.cli.line_editor import typed_messages
+from headrace.cli.text_input import piped_messages
+from headrace.engine.request import Finished
 from headrace.errors import HeadraceError
-from headrace.text.chat_format.format import Turn, detect_format
-from headrace.text.parts import Reasoning, Text
+from headrace.server.json_io import Json
 
-HINT = "Ctrl-C stops a reply, \\ continues a line, /clear starts over, and Ctrl-D or /exit leaves."
+HINT = "Send a message, or /help for commands and keys. Ctrl-D leaves."
+HELP = '''\
+/clear         Forget the conversation
+/exit, /bye    Leave, as Ctrl-D does
+/help, /?      Show this
+
+Enter          Send the message. A paste is one message, whatever its lines
+Alt-Enter      Start a new line, as Enter does after \\ or between """ and """
+Up, Down       Recall earlier messages
+Ctrl-R         Search them
+Ctrl-C         Stop the reply, or discard what is typed'''
+_COMMAND = re.compile(r"/[a-z]+(?= |$)")
 
 
-def chat(session: Session, opening: list[dict[str, str]], request: Callable[[list[int]], Request]) -> None:
-    """Answers messages from standard input until it ends. Each turn prefills only the tokens that are new."""
-    interactive = sys.stdin.isatty()
+def chat(engine: LLM, ask: Callable[..., Reply], opening: list[Json], history: bool) -> None:
+    """Answers messages from standard input until it ends. `ask` is `engine.chat` with the user's settings."""
+    interactive, messages = sys.stdin.isatty(), opening
     if interactive:
         say(HINT)
-    messages, lines = opening, iter(sys.stdin.readline, "") if interactive else piped_lines()
-    while (text := _next_message(lines, interactive)) not in (None, "/exit"):
-        if text == "/clear":
-            messages = opening
-        elif text:
-            asked = [*messages, {"role": "user", "content": text}]
-            try:
-                with _deferred_interrupt() as interrupted:
-                    reply = print_reply(session, request(session.engine.template.encode(asked)), interrupted)
-            except HeadraceError as error:
-                if not interactive:
-                    raise
-                say(f"Error: {error}. That message was left out; /clear starts over.")
-            else:
-                if reply or not interrupted():
-                    messages = [*asked, _as_message(session.engine, asked, reply)]
+    for typed in typed_messages(history) if interactive else piped_messages():
+        match typed.strip():
+            case "":
+                pass
+            case "/exit" | "/bye":
+                return
+            case "/clear":
+                messages = opening
+                say("The conversation is cleared.")
+            case "/help" | "/?":
+                say(HELP)
+            case _ if interactive and "\n" not in typed and (command := _COMMAND.match(typed)):
+                say(f"There is no command {command[0]}; see /help. To send it, put a space before it.")
+            case text:
+                try:
+                    messages = _take_turn(engine, ask, messages, text)
+                except HeadraceError as error:
+                    if not interactive:
+                        raise
+                    say(f"Error: {error}. That message was left out; /clear starts over.")
 
 
-def _as_message(engine: Engine, asked: list[dict[str, str]], reply: list[int]) -> dict[str, str]:
-    """Separates a reply's reasoning from its answer, as templates expect. One with none stays as it is."""
-    tokenizer = engine.tokenizer
-    reply = [token for token in reply if token not in tokenizer.stop_tokens]
-    parser = detect_format(engine.template).parser(Turn(engine.template.prompt(asked, {})))
-    parts = [*parser.push(tokenizer.decode(reply, special=True)), *parser.flush()]
-    if not (reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning))):
-        return {"role": "assistant", "content": tokenizer.decode(reply)}
-    answer = "".join(part.text for part in parts if isinstance(part, Text))
-    return {"role": "assistant", "content": answer, "reasoning_content": reasoning}
-
-
-def _next_message(lines: Iterator[str], interactive: bool) -> str | None:
-    """Reads a line, and more while each ends in a backslash. Returns None at the end of input."""
-    text = ""
-    while len(text) <= MAX_CHARACTERS:
-        if interactive:
-            print("  " if text else "> ", end="", file=sys.stderr, flush=True)
-        line = next(lines, "")
-        if not line:
-            if interactive:
-                say("")
-            return text.strip() or None
-        text += line
-        if text.endswith("\\\n"):
-            text = text.removesuffix("\\\n") + "\n"
-        elif len(text) <= MAX_CHARACTERS:
-            return text.strip()
-    raise HeadraceError(f"a message is longer than the limit of {MAX_CHARACTERS:,} characters")
+def _take_turn(engine: LLM, ask: Callable[..., Reply], messages: list[Json], text: str) -> list[Json]:
+    """Returns the conversation with this turn, or without it if it is stopped before any reply."""
+    asked = [*messages, {"role": "user", "content": text}]
+    with _deferred_interrupt() as interrupted:
+        reply = print_reply(engine, partial(ask, asked), interrupted)
+    return [*asked, reply.message] if reply.finished or reply.text or reply.reasoning else messages
 
 
 @contextmanager
@@ -92,32 +88,39 @@ class _Stopped(Exception):
     pass
 
 
-def print_reply(session: Session, request: Request, stop: Callable[[], bool] = lambda: False) -> list[int]:
-    """Prints a reply as it is generated, and returns its ids. `stop` is polled between layers and tokens."""
-    display = Display()
-    ids = []
+def print_reply(engine: LLM, start: Callable[..., Reply], stop: Callable[[], bool] = lambda: False) -> Reply:
+    """Prints the text on standard output, and the reasoning on standard error.
+
+    `start` takes `progress`, and returns the stream. `stop` is polled between layers and between deltas.
+    """
+    display, aside, reasoning = Display(), Console(stderr=True), False
 
     def progress(stage: str, done: int, total: int) -> None:
         if stop():
             raise _Stopped
         display(stage, done, total)
 
-    with display, suppress(_Stopped), closing(session.answer(request, progress)) as events:
-        for event in events:
-            if isinstance(event, Token):
-                display.clear()
-                print(event.text, end="", flush=True)
-                ids.append(event.id)
-            elif isinstance(event, Finished):
-                display.print_results([""])
-                if event.reason == "context":
-                    say(f"The reply was cut short: the context (-c {session.engine.context}) is full.")
-                say(_timing(event) + (" (emulated)" if session.engine.tiers.emulated else ""))
-                break
+    reply = start(progress=progress)
+    with display, suppress(_Stopped):
+        for delta in reply:
+            display.clear()
+            if delta.reasoning:
+                aside.out(delta.reasoning, style="dim", end="", highlight=False)
+            else:
+                if reasoning:
+                    say("\n")
+                print(delta.text, end="", flush=True)
+            reasoning = bool(delta.reasoning)
             if stop():
-                display.print_results([""])
                 break
-    return ids
+        if reasoning:
+            say("")
+        display.print_results([""])
+    if end := reply.finished:
+        if end.reason == "context":
+            say(f"The reply was cut short: the context (-c {engine.context}) is full.")
+        say(_timing(end) + (" (emulated)" if engine.tiers.emulated else ""))
+    return reply
 
 
 def _timing(end: Finished) -> str:

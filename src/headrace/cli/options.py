@@ -20,7 +20,7 @@ from headrace.sizes import parse_rate, parse_size
 from headrace.version import build_info
 
 if TYPE_CHECKING:
-    from headrace.engine.engine import Engine
+    from headrace.api.llm import LLM
 
 CONTEXT_FLAGS = ("-c", "--ctx-size")
 SHARE_FLAGS = ("--cpu-share", "--moe-cache-cpu-share")
@@ -172,7 +172,7 @@ class Loader:
     def config(self, context: int | None, slots: int = 1) -> EngineConfig:
         return EngineConfig.parse(self._options(context, slots))
 
-    def __call__(self, context: int | None, slots: int = 1) -> "Engine":
+    def __call__(self, context: int | None, slots: int = 1) -> "LLM":
         from headrace.models.resolver import resolve
 
         options, draft = self._options(context, slots), self.spec_draft_model

@@ -1,11 +1,13 @@
 """`headrace run`."""
 
+import json
 import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from headrace.cli.console import say
 from headrace.cli.options import Context, Loader, loads_a_model, option_group
@@ -14,20 +16,58 @@ from headrace.cli.text_input import read_piped, read_text, stdin_is_piped
 from headrace.errors import HeadraceError
 
 PIPE_WAIT = 3.0  # seconds to wait for piped input to start, including the time to load the model
+_THINKING = {"on": True, "off": False, "auto": None}
 
 
-@loads_a_model
+@dataclass(frozen=True)
+class PromptOptions:
+    """A group, so that its argument can follow the loader's MODEL."""
+
+    words: Annotated[list[str] | None, Argument(metavar="PROMPT", help="The prompt. Without one, chat.")] = (
+        None
+    )
+    prompt: Annotated[
+        str | None, Option("-p", "--prompt", metavar="TEXT", help="Another way to give PROMPT.")
+    ] = None
+    file: Annotated[
+        Path | None, Option("-f", "--file", help="A file to add to the prompt; -: standard input.")
+    ] = None
+
+    def parts(self, raw: bool) -> list[str]:
+        """The texts of those that are given."""
+        if self.words and self.prompt is not None:
+            raise HeadraceError(f"give one prompt, not both -p and {' '.join(self.words)!r}; quote its words")
+        typed = " ".join(self.words) if self.words else self.prompt
+        if typed == "":
+            raise HeadraceError("the prompt is empty")
+        parts = [typed] if typed else []
+        if self.file:
+            parts.append(_trimmed(read_text(self.file), raw))
+        if raw and not parts:
+            raise HeadraceError("--raw needs a prompt; give PROMPT or -f")
+        return parts
+
+
 @option_group(SamplingOptions)
+@option_group(PromptOptions)
+@loads_a_model
 def run(
     load: Loader,
+    prompt_options: PromptOptions,
     sampling: SamplingOptions,
-    prompt: Annotated[str | None, Option("-p", "--prompt", metavar="TEXT", help="The prompt.")] = None,
-    file: Annotated[
-        Path | None, Option("-f", "--file", help="A file that holds the prompt; -: standard input.")
-    ] = None,
     system: Annotated[
         str | None, Option("-sys", "--system-prompt", metavar="TEXT", help="The system message.")
     ] = None,
+    json_schema: Annotated[
+        str | None,
+        Option("-j", "--json-schema", metavar="JSON", help="Reply in JSON of this schema; {}: any object."),
+    ] = None,
+    json_schema_file: Annotated[
+        Path | None, Option("-jf", "--json-schema-file", help="A file that holds that schema.")
+    ] = None,
+    reasoning: Annotated[
+        str, Option("-rea", "--reasoning", metavar="WAY", help="Whether the model thinks: on, off or auto.")
+    ] = "auto",
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
@@ -37,50 +77,64 @@ def run(
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Never choose a token that ends the reply.")
     ] = False,
+    history: Annotated[
+        bool, Option("--history/--no-history", help="Keep what is typed in a chat for later ones.")
+    ] = True,
     context: Context = None,
 ) -> None:
     """Answer a prompt, or chat if none is given. Piped input is added to the prompt."""
-    parts = _prompt(prompt, file, raw)
-    if raw and system is not None:
-        raise HeadraceError("-sys needs the chat template, which --raw leaves out")
+    parts = prompt_options.parts(raw)
+    if reasoning not in _THINKING:
+        raise HeadraceError(f"--reasoning must be on, off or auto, not {reasoning!r}")
+    for flag, given in (("-sys", system is not None), ("--reasoning", reasoning != "auto")):
+        if raw and given:
+            raise HeadraceError(f"{flag} needs the chat template, which --raw leaves out")
     opening = [] if system is None else [{"role": "system", "content": system}]
+    settings: dict[str, Any] = {"max_tokens": max(predict, -1), "ignore_eos": ignore_eos, "stream": True}
+    settings |= sampling.given | {"schema": _schema(json_schema, json_schema_file)}
 
     deadline = time.monotonic() + PIPE_WAIT
-    piped = read_piped(wait=0) if parts and stdin_is_piped(besides=file) else ""
+    piped = read_piped(wait=0) if parts and stdin_is_piped(besides=prompt_options.file) else ""
 
     from headrace.cli.chat import chat, print_reply
-    from headrace.engine.request import Request
 
-    max_tokens = predict if predict >= 0 else None
-    with load(context) as engine, engine.session() as session:
-        params = sampling.params(engine.file.metadata)
-        request = partial(Request, max_tokens=max_tokens, sampling=params, ignore_eos=ignore_eos)
+    with load(context) as engine:
         if piped is None and (piped := read_piped(deadline - time.monotonic())) is None:
             say("Warning: nothing has arrived on standard input, so it is left out. To wait for it, add -f -")
         text = "\n\n".join([*parts, _trimmed(piped, raw)] if piped and piped.strip() else parts)
         if not raw and not engine.template.present:
             if not parts or opening:
-                raise HeadraceError(f"{engine.file.path} has no chat template; give -p or -f, and no -sys")
+                raise HeadraceError(f"{engine.file.path} has no chat template; give a prompt, and no -sys")
             say("The model has no chat template, so it continues the prompt as it is.")
             raw = True
-        if not parts:
-            chat(session, opening, request)
+        ask = partial(engine.chat, enable_thinking=_THINKING[reasoning], **settings)
+        if raw:
+            print_reply(engine, partial(engine.complete, text, **settings))
+        elif parts:
+            print_reply(engine, partial(ask, [*opening, {"role": "user", "content": text}]))
         else:
-            messages = [*opening, {"role": "user", "content": text}]
-            ids = engine.tokenizer.encode(text) if raw else engine.template.encode(messages)
-            print_reply(session, request(ids))
+            chat(engine, ask, opening, history)
 
 
-def _prompt(prompt: str | None, file: Path | None, raw: bool) -> list[str]:
-    """Returns the texts of -p and -f, for those that are given."""
-    if prompt == "":
-        raise HeadraceError("the prompt (-p) is empty")
-    parts = [prompt] if prompt else []
-    if file:
-        parts.append(_trimmed(read_text(file), raw))
-    if raw and not parts:
-        raise HeadraceError("--raw needs a prompt; give -p or -f")
-    return parts
+def _schema(text: str | None, file: Path | None) -> dict[str, Any] | None:
+    """Reads the schema and checks it, so that a mistake is found before the model loads."""
+    if text is not None and file:
+        raise HeadraceError("give either --json-schema or --json-schema-file, not both")
+    name, text = (str(file), read_text(file)) if file else ("--json-schema", text)
+    if text is None:
+        return None
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "" if file else "; for a file, use --json-schema-file"
+        raise HeadraceError(f"{name} is not valid JSON: {error}{hint}") from error
+    if not isinstance(schema, dict):
+        raise HeadraceError(f"{name} must be a JSON object")
+
+    from headrace.text.grammar import from_json_schema, prepare
+
+    prepare(from_json_schema(schema))
+    return schema
 
 
 def _trimmed(text: str, raw: bool) -> str:

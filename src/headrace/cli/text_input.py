@@ -54,7 +54,20 @@ def read_piped(wait: float) -> str | None:
     return _read(_stdin(), STDIN)
 
 
-def piped_lines() -> Iterator[str]:
+def piped_messages() -> Iterator[str]:
+    """Yields each line of standard input, joined to the next if it ends in a backslash."""
+    lines, size = list[str](), 0
+    for line in _piped_lines():
+        if (size := size + len(line)) > MAX_CHARACTERS:
+            raise HeadraceError(f"a message is longer than the limit of {MAX_CHARACTERS:,} characters")
+        lines.append(line.replace("\\\n", "\n"))
+        if lines[-1] == line:
+            yield "".join(lines)
+            lines, size = [], 0
+    yield "".join(lines)
+
+
+def _piped_lines() -> Iterator[str]:
     """Yields the lines of standard input as they arrive, since a script may wait for each reply."""
     pending = bytearray()
     while True:
