@@ -13,6 +13,9 @@ from headrace.errors import HeadraceError
 from headrace.server.app import listening
 from headrace.server.auth import AccessPolicy
 from headrace.server.options import ServerOptions
+from headrace.server.router import app as router
+from headrace.server.router.presets import Preset
+from headrace.server.router.routes import RouterConfig
 
 pytestmark = pytest.mark.browser
 
@@ -250,3 +253,32 @@ def test_a_phone_scrolls_only_down_and_follows_the_reply(page, engine, expect):
     expect(page.locator("#requests")).to_contain_text("/chat/completions")
     expect(page.locator("#chat")).to_be_hidden()
     assert not overflows("#status")
+
+
+def test_a_model_is_picked_and_only_a_message_loads_it(browser, expect, tiny_gguf, tmp_path):
+    (broken := tmp_path / "broken.gguf").write_text("Not a model")
+    flags = "--device", "cpu", "-c", "256", "-n", "4"
+    files = {"broken": broken, "owner/a&b:Q8_0": tiny_gguf}
+    config = RouterConfig(lambda: [Preset(name, (str(path), *flags)) for name, path in files.items()])
+    with (
+        router.listening(config, "127.0.0.1", 0, AccessPolicy(keys=(KEY,))) as url,
+        opened(browser, url) as page,
+    ):
+        page.set_default_timeout(300_000)
+        expect(page.get_by_role("option")).to_have_text([*files])
+        expect(page.locator("#model")).to_contain_text("Not loaded")
+        ask(page, "One")
+        expect(page.locator(".note.error")).to_contain_text("broken.gguf")
+        expect(page.locator("#model.error")).to_contain_text("broken.gguf")
+
+        page.get_by_label("Model").select_option("owner/a&b:Q8_0")
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value("owner/a&b:Q8_0")
+        expect(page.locator("#model")).to_contain_text("Not loaded")
+        press(page, "Retry")
+        expect(page.locator("#model")).to_have_text("Loading model")
+        page.locator("article[aria-busy=false]").wait_for()
+        expect(page.locator(".note")).to_contain_text("owner/a&b:Q8_0 · Prefilled")
+        expect(page.locator(".note")).to_contain_text("Cut off")
+        expect(page.locator("#model")).to_have_text("256 tokens of context")
+        expect(page.locator("#requests")).to_contain_text("/chat/completions")
