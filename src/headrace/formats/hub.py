@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # of whichever client it uses
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -20,7 +20,7 @@ from headrace.formats.gguf_header import Header, IncompleteHeaderError, read_hea
 from headrace.formats.gguf_names import shard_names
 from headrace.sizes import MIB
 
-TIMEOUT_SECONDS = 15
+LISTING_TIMEOUT_SECONDS = 15
 PARALLEL_REQUESTS = 8
 FIRST_RANGE = MIB  # enough for a later shard's header; one with a vocabulary takes up to 16 MiB
 
@@ -68,11 +68,15 @@ class Revision:
         }
 
     @contextmanager
-    def get_range(self, name: str, start: int, end: int, timeout: float) -> Iterator[Any]:
+    def get_range(self, name: str, start: int, end: int) -> Iterator[Any]:
         """Yields the streamed response for bytes [start, end). A server without ranges sends them all."""
         headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         with huggingface_hub.get_session().stream(
-            "GET", self._url(name), headers=headers, follow_redirects=True, timeout=timeout
+            "GET",
+            self._url(name),
+            headers=headers,
+            follow_redirects=True,
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
         ) as response:
             huggingface_hub.hf_raise_for_status(response)
             yield response
@@ -81,7 +85,7 @@ class Revision:
         return huggingface_hub.hf_hub_url(self.repository, name, revision=self.commit)
 
     def _describe(self, name: str) -> RemoteFile:
-        found = huggingface_hub.get_hf_file_metadata(self._url(name), timeout=TIMEOUT_SECONDS)
+        found = huggingface_hub.get_hf_file_metadata(self._url(name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
         if found.size is None or not found.etag or not _PLAIN_NAME.fullmatch(found.etag):
             raise ModelError(f"the hub gives no size and hash for {name} of {self.repository}")
         return RemoteFile(name, found.size, found.etag)
@@ -91,7 +95,7 @@ class Revision:
         beginning = b""
         while True:
             end = max(FIRST_RANGE, 4 * len(beginning))
-            with self.get_range(name, len(beginning), end, TIMEOUT_SECONDS) as response:
+            with self.get_range(name, len(beginning), end) as response:
                 size = response.headers.get("Content-Range", "").partition("/")[2]
                 if not size.isdecimal() or not (more := response.read()):
                     raise ModelError(
@@ -104,7 +108,7 @@ class Revision:
 
 def latest_revision(repository: str) -> Revision:
     with hub_errors(repository):
-        listing = huggingface_hub.model_info(repository, timeout=TIMEOUT_SECONDS, files_metadata=True)
+        listing = huggingface_hub.model_info(repository, timeout=LISTING_TIMEOUT_SECONDS, files_metadata=True)
     sizes = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
     escapes = any({"", ".."} & set(name.split("/")) for name in sizes)
     if escapes or not listing.sha or not _PLAIN_NAME.fullmatch(listing.sha):

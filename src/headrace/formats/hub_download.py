@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from http import HTTPStatus
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
-from huggingface_hub import constants
 
 from headrace.errors import HeadraceError
 from headrace.formats.hub import HubUnreachableError, RemoteFile, Revision, hub_errors
@@ -51,13 +51,17 @@ class Download:
 
     def run(self, progress: Progress) -> Path:
         """Returns the snapshot's folder."""
+        done, total = 0, sum(file.size for file in self.files)
+        stage = f"Downloading {format_size(total)}"
+
+        def advance(held: int) -> None:
+            progress(stage, done + held, total)
+
         with hub_errors(self.cache.name):
             self._prepare()
-            total = sum(file.size for file in self.files)
-            stage, done = f"Downloading {format_size(total)}", 0
             for file in self.files:
                 if not _is_whole(self.snapshot / file.name, file):
-                    self._add(file, lambda held, done=done: progress(stage, done + held, total), progress)
+                    self._add(file, advance, progress)
                 done += file.size
             self.cache.set_main(self.revision.commit)
         return self.snapshot
@@ -82,16 +86,19 @@ class Download:
         for path in wanted:
             _create(path)
 
-    def _add(self, file: RemoteFile, advance: Callable[..., None], progress: Progress) -> None:
-        partial = self._partial(file)
+    def _add(self, file: RemoteFile, advance: Callable[[int], None], progress: Progress) -> None:
+        path = self._partial(file)
         with self._lock(file, progress):
             if not self._is_cached(file):  # another process may have fetched it meanwhile
-                _create(partial)
-                self._fetch(file, partial, advance, progress)
-                partial.replace(self.cache.blobs / file.blob)
+                _create(path)
+                with path.open("r+b") as out:
+                    partial = _PartialFile(file, out, progress)
+                    self._fetch(partial, advance)
+                    partial.finish()
+                path.replace(self.cache.blobs / file.blob)
             if not _is_whole(self.snapshot / file.name, file):
                 self.cache.link(self.revision.commit, file.name, file.blob)
-            self.cache.drop_partial(partial)
+            self.cache.drop_partial(path)
 
     def _lock(self, file: RemoteFile, progress: Progress) -> AbstractContextManager[object]:
         path = self.cache.lock_path(file.blob)
@@ -102,52 +109,67 @@ class Download:
             except Timeout:
                 progress("Waiting for another download", 0, 1)
 
-    def _fetch(
-        self, file: RemoteFile, path: Path, advance: Callable[[int], None], progress: Progress
-    ) -> None:
-        with path.open("r+b") as out:
-            digest = _new_digest(file)
-            while chunk := out.read(8 * MIB):
-                digest.update(chunk)
-                progress("Checking what was downloaded before", out.tell(), _size(path))
+    def _fetch(self, partial: "_PartialFile", advance: Callable[[int], None]) -> None:
+        """Fetches the rest of a file, retrying for as long as that gets further."""
+        furthest, waits = partial.size, iter(RETRY_SECONDS)
+        while partial.size < partial.file.size:
+            try:
+                self._fetch_range(partial, advance)
+            except HubUnreachableError as error:
+                if partial.size > furthest:
+                    furthest, waits = partial.size, iter(RETRY_SECONDS)
+                if (wait := next(waits, None)) is None:
+                    raise HubUnreachableError(f"{error}; run the command again to resume") from error
+                log.warning("%s; trying again in %g s", error, wait)
+                time.sleep(wait)
 
-            furthest, waits = out.tell(), iter(RETRY_SECONDS)
-            while (start := out.tell()) < file.size:
-                end, timeout = min(start + RANGE_BYTES, file.size), constants.HF_HUB_DOWNLOAD_TIMEOUT
-                try:
-                    with (
-                        hub_errors(self.cache.name),
-                        self.revision.get_range(file.name, start, end, timeout) as response,
-                    ):
-                        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-                            out.truncate(out.seek(0))
-                            digest, end = _new_digest(file), file.size
-                        for chunk in response.iter_bytes():
-                            out.write(chunk)
-                            digest.update(chunk)
-                            advance(min(out.tell(), file.size))
-                            if out.tell() > file.size:
-                                break
-                    if out.tell() < end:
-                        raise HubUnreachableError(f"the hub sent only part of {file.name}")
-                except HubUnreachableError as error:
-                    if out.tell() > furthest:
-                        furthest, waits = out.tell(), iter(RETRY_SECONDS)
-                    if (wait := next(waits, None)) is None:
-                        raise HubUnreachableError(f"{error}; run the command again to resume") from error
-                    log.warning("%s; trying again in %g s", error, wait)
-                    time.sleep(wait)
-            out.flush()
-            os.fsync(out.fileno())
+    def _fetch_range(self, partial: "_PartialFile", advance: Callable[[int], None]) -> None:
+        file = partial.file
+        end = min(partial.size + RANGE_BYTES, file.size)
+        with hub_errors(self.cache.name), self.revision.get_range(file.name, partial.size, end) as response:
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # it is the whole file
+                partial.clear()
+                end = file.size
+            for chunk in response.iter_bytes():
+                partial.append(chunk)
+                if partial.size > file.size:
+                    return
+                advance(partial.size)
+        if partial.size < end:
+            raise HubUnreachableError(f"the hub sent only part of {file.name}")
 
-        # A mirror's ETag may be neither kind of hash, which leaves only the size to check.
-        is_hash = len(file.blob) == 2 * digest.digest_size
-        if _size(path) != file.size or (is_hash and digest.hexdigest() != file.blob):
-            os.truncate(path, 0)
+
+class _PartialFile:
+    """The beginning of a file, hashed as it grows."""
+
+    def __init__(self, file: RemoteFile, out: BinaryIO, progress: Progress) -> None:
+        self.file, self._out, self._digest = file, out, _new_digest(file)
+        held = os.fstat(out.fileno()).st_size
+        while chunk := out.read(8 * MIB):
+            self._digest.update(chunk)
+            progress("Checking what was downloaded before", self.size, held)
+
+    @property
+    def size(self) -> int:
+        return self._out.tell()
+
+    def append(self, chunk: bytes) -> None:
+        self._out.write(chunk)
+        self._digest.update(chunk)
+
+    def clear(self) -> None:
+        self._out.truncate(self._out.seek(0))
+        self._digest = _new_digest(self.file)
+
+    def finish(self) -> None:
+        is_hash = len(self.file.blob) == 2 * self._digest.digest_size  # a mirror's ETag may be neither kind
+        if self.size != self.file.size or (is_hash and self._digest.hexdigest() != self.file.blob):
+            self.clear()
             raise HeadraceError(
-                f"{file.name} of {self.cache.name} does not match the hub's checksum, and was discarded; "
-                "run the command again"
+                f"{self.file.name} does not match the hub's checksum and was discarded; run the command again"
             )
+        self._out.flush()
+        os.fsync(self._out.fileno())
 
 
 def _new_digest(file: RemoteFile) -> "hashlib._Hash":
