@@ -55,7 +55,8 @@ def parse_hub_name(name: str) -> HubName | None:
 
 def local_models() -> list[LocalModel]:
     """Lists the GGUFs in the hub's cache, whichever program downloaded them, and the conversions."""
-    models, conversions = [], set(conversions_root().glob("*/*.gguf"))
+    models: list[LocalModel] = []
+    conversions = set(conversions_root().glob("*/*.gguf"))
     for cache in cached_repositories():
         models += CachedGgufs(cache).models()
         if checkpoint := _checkpoint(cache):
@@ -77,8 +78,8 @@ class CachedGgufs:
             if name.endswith(".gguf"):
                 self.files[shard_names(name)[0]].append(path)
                 sizes[name] = path.stat().st_size
-        self.whole = {name: path for name in self.files if (path := cache.gguf(name))}
-        self.index = GgufIndex({name: sizes[name] for first in self.whole for name in shard_names(first)})
+        self.whole = {name: first for name in self.files if (first := cache.gguf(name))}
+        self.index = GgufIndex({name: sizes[name] for model in self.whole for name in shard_names(model)})
 
     def find(self, name: HubName) -> str | None:
         """Returns the file that the name meant when it was downloaded, or else the best match."""
