@@ -140,6 +140,15 @@ def test_a_closed_engine_frees_its_cache_though_a_stream_is_unfinished(engine):
         list(stream)
 
 
+def test_a_reranker_does_not_generate(tiny_gguf, tmp_path):
+    model = rewrite(tiny_gguf, tmp_path / "ranker.gguf", {"qwen3moe.pooling_type": 4})
+    with (
+        headrace.load(model, device="cpu", context=64) as engine,
+        pytest.raises(HeadraceError, match="reranker"),
+    ):
+        engine.chat("Hi")
+
+
 @pytest.mark.parametrize(
     ("messages", "settings", "message"),
     [

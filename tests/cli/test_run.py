@@ -184,6 +184,8 @@ def test_a_schema_leaves_only_json_on_standard_output(cli, tiny_gguf, tmp_path):
     (file := tmp_path / "schema.json").write_text(schema + "\n", encoding="utf-8-sig", newline="\r\n")
     for flags in (("--json-schema", schema), ("-jf", file, "--raw")):
         assert json.loads(cli("run", tiny_gguf, "--device", "cpu", "-s", 1, "Hi", *flags).out) == ["é", "é"]
+    cut = cli("run", tiny_gguf, "--device", "cpu", "-s", 1, "Hi", "-j", schema, "-n", 2, status=1)
+    assert "ended before its JSON was complete" in cut.err
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 
 from headrace.api.reply import DeltaWriter, Reply
 from headrace.engine.engine import Engine
+from headrace.engine.pooling import file_pooling
 from headrace.engine.request import Request
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
@@ -100,6 +101,8 @@ class LLM(Engine):
         return body
 
     def _reply(self, request: Request, writer: DeltaWriter, stream: bool, progress: Progress) -> Reply:
+        if file_pooling(self.file.metadata) == "rank":  # its output head may be gone
+            raise HeadraceError(f"{self.file.path.name} is a reranker, and cannot generate")
         if request.grammar:
             check_compile_cost(request.grammar)
         reply = Reply(writer, self.answer(request, progress))

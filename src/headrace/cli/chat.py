@@ -19,6 +19,7 @@ from headrace.errors import HeadraceError
 from headrace.server.json_io import Json
 
 HINT = "Send a message, or /help for commands and keys. Ctrl-D leaves."
+PIPE_HINT = "Each line of standard input is a message. To send all of it as one, add -f -"
 HELP = '''\
 /clear         Forget the conversation
 /exit, /bye    Leave, as Ctrl-D does
@@ -35,8 +36,7 @@ _COMMAND = re.compile(r"/[a-z]+(?= |$)")
 def chat(engine: LLM, ask: Callable[..., Reply], opening: list[Json], history: bool) -> None:
     """Answers messages from standard input until it ends. `ask` is `engine.chat` with the user's settings."""
     interactive, messages = sys.stdin.isatty(), opening
-    if interactive:
-        say(HINT)
+    say(HINT if interactive else PIPE_HINT)
     for typed in typed_messages(history) if interactive else piped_messages():
         match typed.strip():
             case "":

@@ -108,12 +108,15 @@ def run(
             say("The model has no chat template, so it continues the prompt as it is.")
             raw = True
         ask = partial(engine.chat, enable_thinking=_THINKING[reasoning], **settings)
-        if raw:
-            print_reply(engine, partial(engine.complete, text, **settings))
-        elif parts:
-            print_reply(engine, partial(ask, [*opening, {"role": "user", "content": text}]))
-        else:
+        if not parts:
             chat(engine, ask, opening, history)
+            return
+        messages = [*opening, {"role": "user", "content": text}]
+        reply = print_reply(
+            engine, partial(engine.complete, text, **settings) if raw else partial(ask, messages)
+        )
+        if settings["schema"] is not None and reply.finish_reason == "length":
+            raise HeadraceError("the reply ended before its JSON was complete; raise -n or -c")
 
 
 def _schema(text: str | None, file: Path | None) -> dict[str, Any] | None:
