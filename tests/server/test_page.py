@@ -191,11 +191,11 @@ def test_the_status_has_every_clients_figures_and_no_text(page, engine, expect):
     expect(page.locator("#weights .gauge span")).to_have_text(
         [
             "GeForce",
-            "4.25 GiB, with 3 GiB of experts",
+            "4.25 GiB (experts 3 GiB)",
             "RAM",
-            "512 MiB, with 512 MiB of experts",
+            "512 MiB",
             "Disk",
-            "Nothing",
+            "0 B",
         ]
     )
     bars = page.locator("#weights .bar .experts")

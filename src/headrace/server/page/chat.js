@@ -44,6 +44,7 @@ class Turn {
     this.content += content ?? "";
     this.#answer.append(content ?? "");
     this.#fold.hidden = !this.reasoning;
+    this.node.classList.toggle("unanswered", !this.content);
     this.#showReasoning();
   }
 

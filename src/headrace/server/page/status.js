@@ -43,7 +43,7 @@ function show(id, children) {
 function gauge(name, text, parts, whole) {
   const segment = ([className, part]) => element("div", { className, style: `width: ${(100 * part) / (whole || 1)}%` });
   const line = element("p", {}, element("span", {}, name), element("span", {}, text));
-  return element("div", { className: "gauge" }, line, element("div", { className: "bar" }, ...Object.entries(parts).map(segment)));
+  return element("div", { className: "gauge" }, line, element("div", { className: "bar" }, ...Object.entries(parts).filter(([, part]) => part).map(segment)));
 }
 
 /** A cell is a string, or a pair of which the second is printed small. */
@@ -73,8 +73,8 @@ function weightsView(metric, gpu) {
   });
   const largest = Math.max(...tiers.map(({ total }) => total));
   const row = ({ tier, parts, total }) => {
-    const name = { GPU: gpu, RAM: gpu ? "RAM" : "RAM (no GPU)" }[tier] ?? tier;
-    const text = total ? `${size(total)}, with ${size(parts.experts)} of experts` : "Nothing";
+    const name = { GPU: gpu?.replace("NVIDIA ", ""), RAM: gpu ? "RAM" : "RAM (no GPU)" }[tier] ?? tier;
+    const text = total > parts.experts ? `${size(total)} (experts ${size(parts.experts)})` : size(total);
     return gauge(name, text, parts, largest);
   };
   const legend = Object.entries(KINDS).map(([className, name]) => element("span", { className }, name));
