@@ -114,10 +114,18 @@ class ChatTemplate:
     ) -> str:
         """Renders for `tokenize`, with llama.cpp's defaults. Unless `parse_special`, all input is escaped."""
         if parse_special:
-            return self.render(messages, add_generation_prompt, **self._with_defaults(variables))
-        escaped = [{key: self._escaper(one, key)(one[key]) for key in one} for one in messages]
-        variables = {name: self._escape(value) for name, value in self._with_defaults(variables).items()}
-        return self._render(escaped, add_generation_prompt, variables)
+            messages, variables = deepcopy((messages, self._with_defaults(variables)))
+        else:
+            messages = [{key: self._escaper(one, key)(one[key]) for key in one} for one in messages]
+            variables = {name: self._escape(value) for name, value in self._with_defaults(variables).items()}
+        text = self._render(messages, add_generation_prompt, variables)
+        # After calls that came with text, Gemma 4's ends the model's turn and opens no other.
+        if add_generation_prompt and self._turn_end.strip() and text.endswith(self._turn_end):
+            closed, opened = (
+                self._sample([_QUESTION], add_generation_prompt=add, **variables) for add in (False, True)
+            )
+            text += opened[len(closed) :] if opened.startswith(closed) else ""
+        return text
 
     def render(
         self, messages: Sequence[Message], add_generation_prompt: bool = True, **variables: Any
@@ -171,6 +179,13 @@ class ChatTemplate:
         on, off = (self._sample([_QUESTION], enable_thinking=switch) for switch in (True, False))
         ends = {sample.partition(_QUESTION["content"])[2] for sample in (on, off)}
         return len(ends) > 1 or "reasoning_content" in self.source
+
+    @cached_property
+    def _turn_end(self) -> str:
+        """What follows a finished answer."""
+        return self._sample([_QUESTION, _ANSWER], add_generation_prompt=False).partition(_ANSWER["content"])[
+            2
+        ]
 
     def _escaper(self, message: Message, key: str) -> Escaper:
         is_reply = message.get("role") == "assistant" and key != "tool_calls"

@@ -130,6 +130,16 @@ def test_unfinished_reasoning_is_continued_even_if_the_template_hides_it(name, o
     assert builder(name).build(chat).new_parser().push("\nso.") == [Reasoning("\nso.")]
 
 
+@pytest.mark.parametrize(("thinking", "opening"), [(True, ""), (False, "<|channel>thought\n<channel|>")])
+def test_gemma_gets_a_turn_after_calls_that_came_with_text(thinking, opening):
+    def prompt(text):
+        turns = [user("Rain?"), replace(calls(a="Oslo"), text=text), result("a", "Wet.")]
+        return builder(GEMMA).render(Chat(turns, TOOLSET, thinking=thinking))
+
+    assert prompt("").endswith("<tool_response|>")
+    assert prompt("Let me see.") == f"{prompt('')}Let me see.<turn|>\n<|turn>model\n{opening}"
+
+
 def test_a_variable_may_choose_the_format_of_calls():
     def grammar(**kwargs):
         forced = Chat([user("Rain?")], replace(TOOLSET, mode="required"), template_kwargs=kwargs)
@@ -147,7 +157,7 @@ def test_no_field_can_spell_a_token(names):
 
     def chat(text):
         tool = function_tool("weather", text, {"properties": {text: {"type": "string", "description": text}}})
-        call = ToolCall("weather", {text: text, "list": [text], "object": {text: text}}, "a")
+        call = ToolCall("weather", {text: text, "a list": [text], "an object": {text: text}}, "a")
         turn = replace(said(text), reasoning=text, calls=(call,))
         turns = [system(text), user(text), said(text), user(text), turn, result("a", text)]
         return Chat(turns, ToolSet([tool]) if TOOLSET in toolsets(name) else ToolSet())
