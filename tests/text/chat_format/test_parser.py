@@ -324,6 +324,11 @@ def test_arguments_stream_as_they_are_written(name):
     assert streamed.startswith('{"code": "<line é 0>\\n')
 
 
+def test_bare_json_is_not_streamed_since_prose_may_follow():
+    parser, reply = load(QWEN)[1].parser(Turn("", TOOLS)), f"{LS_JSON.replace('ls', 'a' * 100)} is a call."
+    assert parser.push(reply) + parser.flush() == [Text(reply)]
+
+
 def test_arguments_in_a_string_stream_too():
     parser = load(QWEN)[1].parser(Turn("", TOOLS))
     reply = hermes(json.dumps(json.dumps({"cmd": "a\n" * 50 + "b"}, indent=2)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from headrace.text.chat_format.elements import ElementReader
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader
 from headrace.text.chat_format.syntax import (
     CallSyntax,
@@ -15,7 +16,7 @@ from headrace.text.chat_format.syntax import (
     markers,
     words,
 )
-from headrace.text.chat_format.tags import ElementReader, TagReader
+from headrace.text.chat_format.tags import TagReader
 from headrace.text.chat_format.values import ArgumentStream, ValueReader, check_last_brace, declared_keys
 from headrace.text.parts import PartialCall, ToolCall
 from headrace.text.schemas import Schema, as_list
@@ -234,7 +235,7 @@ class CallReader:
 
     def _on_arguments(self, text: str) -> None:
         self._unsent += text
-        expected = self.name in self._tools and (self.marked or self.announced or self.first)
+        expected = self.name in self._tools and (self.marked or self.announced)
         if self._send and (self.streamed or (expected and len(self._unsent) >= STREAM_AFTER)):
             self._send(PartialCall(self.name, self._unsent, self._id or None))
             self.streamed, self._unsent = True, ""

@@ -4,28 +4,26 @@ Nothing is escaped, so a tag inside a value may be the value's own, or show that
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from enum import Enum, auto
 from typing import Any
 
+from headrace.text.chat_format.raw_value import RawValue
 from headrace.text.chat_format.reader import MAX_REPEATS, MalformedError, Parsing, Reader, Stops
 from headrace.text.chat_format.syntax import (
     CDATA,
     CallSyntax,
-    NestedArguments,
     TaggedArguments,
     markers,
     words,
 )
 from headrace.text.chat_format.values import (
-    MAX_DEPTH,
     ArgumentStream,
     add_member,
     allows,
     begin_member,
-    coerce_value,
     declared_keys,
     member_options,
 )
@@ -35,51 +33,6 @@ _STRING: list[Schema] = [{"type": "string"}]
 _ANY: list[Schema] = [{}]
 _TAG_LENGTH = 30  # at most
 _MAX_UNPAIRED = 8  # opening tags after a value that lacks its closing one. More show that the model loops
-
-
-class RawValue:
-    """Collects a value's text, and streams it once it can only be a string."""
-
-    def __init__(self, stream: ArgumentStream, options: Sequence[Schema]) -> None:
-        self._stream, self._options = stream, options
-        self.pieces: list[str] = []
-        self._held = ""
-        self._sent: int | None = None  # characters, once the string has begun
-        self._may_be_string = not any("const" in option for option in options)
-
-    def add(self, text: str) -> None:
-        self.pieces.append(text)
-        if not self._may_be_string:
-            return
-        if not (certain := text.rstrip("\n]>")):  # padding and the end of CDATA are no part of the value
-            self._held += text
-            return
-        certain, self._held = self._held + certain, text[len(certain) :]
-        if self._sent is None:
-            if len(start := certain.strip()) <= len("false"):
-                self._held = certain + self._held
-                return
-            if start[0] in "[{(-0123456789" and allows(self._options, "integer", "number", "array", "object"):
-                self._may_be_string = False
-                return
-            self._stream.write('"')
-            self._sent = 0
-        self._stream.write_characters(certain)
-        self._sent += len(certain)
-
-    @property
-    def at_line_start(self) -> bool:
-        return next(filter(None, reversed(self.pieces)), "\n").endswith("\n")
-
-    def finish(self, text: str) -> Any:
-        """Returns the value of `text`, which is what was added, less any markup at its end."""
-        if self._sent is None:
-            value = coerce_value(text, self._options)
-            self._stream.write_value(value)
-            return value
-        self._stream.write_characters(text[self._sent :])
-        self._stream.write('"')
-        return text
 
 
 @dataclass(frozen=True)
@@ -343,71 +296,3 @@ class TagReader:
 def _resembles(text: str, tag: str) -> bool:
     """Whether `text` may hold a misspelling of `tag`."""
     return bool({"<", ">"} & set(text)) and SequenceMatcher(None, text, tag).find_longest_match().size >= 5
-
-
-class ElementReader:
-    """Parses `NestedArguments`. Their tags' prefix is never part of a value."""
-
-    def __init__(
-        self, reader: Reader, syntax: CallSyntax, nested: NestedArguments, parameters: Schema
-    ) -> None:
-        self._reader, self._syntax, self._prefix, self._root = reader, syntax, nested.prefix, parameters
-        self._stops = Stops([nested.prefix])
-
-    def read(self, stream: ArgumentStream) -> Parsing[dict[str, Any]]:
-        arguments: dict[str, Any] = {}
-        while key := (yield from self._read_key()):
-            begin_member(arguments, key, stream)
-            options = member_options(alternatives(self._root, self._root), key, self._root)
-            add_member(arguments, key, (yield from self._read_element([key], options, stream)))
-        return arguments
-
-    def _read_key(self) -> Parsing[str]:
-        reader, opening = self._reader, f"{self._prefix}<"
-        tags = opening, f"{opening}/", *self._syntax.openers
-        if (yield from reader.peek_word(*tags)) != opening:
-            return ""
-        yield from reader.accept_word(opening)
-        key = yield from reader.read_while(r"[^<>\n]")
-        if not (key and (yield from reader.accept(">"))):
-            raise MalformedError
-        return key
-
-    def _read_element(self, path: list[str], options: list[Schema], stream: ArgumentStream) -> Parsing[Any]:
-        """`path` has the keys from the argument's to this element's."""
-        reader = self._reader
-        if len(path) >= MAX_DEPTH:
-            raise MalformedError
-        if (yield from reader.look_ahead(self._read_key())):
-            value = yield from self._read_children(path, options)
-            if not (yield from self._read_closing(path)):
-                raise MalformedError
-            stream.write_value(value)
-            return value
-        raw = RawValue(stream, options)
-        found = yield from reader.stream_until(self._stops, raw.add)
-        text = "".join(raw.pieces)
-        if not found or (not (yield from self._read_closing(path)) and f"</{path[-1]}>" in text):
-            raise MalformedError
-        if text or allows(options, "string"):
-            return raw.finish(text)
-        return raw.finish("[]" if allows(options, "array") else "{}" if allows(options, "object") else "null")
-
-    def _read_closing(self, path: list[str]) -> Parsing[bool]:
-        closing = f"{self._prefix}</{path[-1]}>"
-        if (found := (yield from self._reader.accept_word(closing))) and path[-1] not in path[-2:-1]:
-            yield from self._reader.accept_word(closing)  # doubled
-        return bool(found)
-
-    def _read_children(self, path: list[str], options: list[Schema]) -> Parsing[Any]:
-        items, members, unsent = [], dict[str, Any](), ArgumentStream()
-        item_options = [one for option in options for one in alternatives(option.get("items"), self._root)]
-        while key := (yield from self._read_key()):
-            if key == "item" and allows(options, "array"):
-                items.append((yield from self._read_element([*path, key], item_options, unsent)))
-            else:
-                inner = member_options(options, key, self._root)
-                add_member(members, key, (yield from self._read_element([*path, key], inner, unsent)))
-        if items and members:
-            raise MalformedError
-        return items or members

@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader, Stops
 from headrace.text.chat_format.syntax import GEMMA_QUOTE
-from headrace.text.schemas import Schema, alternatives, json_type, properties
+from headrace.text.schemas import Schema, alternatives, properties
 
 MAX_DEPTH = 100  # far below what would overflow the stack when the value is encoded again
 # Templates that print a value without `tojson` teach models Python's literals.
@@ -33,14 +33,14 @@ class ArgumentStream:
             self._send(text)
 
     def write_key(self, key: str, first: bool) -> None:
-        self.write(f"{'{' if first else ', '}{_encode(key)}: ")
+        self.write(f"{'{' if first else ', '}{encode(key)}: ")
 
     def write_value(self, value: object) -> None:
-        self.write(_encode(value))
+        self.write(encode(value))
 
     def write_characters(self, text: str) -> None:
         """Writes a part of a string."""
-        self.write(_encode(text)[1:-1])
+        self.write(encode(text)[1:-1])
 
     def stop(self) -> None:
         self._send = None
@@ -286,26 +286,5 @@ def allows(options: Iterable[Schema], *kinds: str) -> bool:
     return any(option.get("type") in (None, *kinds) for option in options)
 
 
-def coerce_value(text: str, options: Sequence[Schema]) -> Any:
-    """Converts raw text to a type that one of `options` allows, or else leaves it a string."""
-    if not allows(options, "integer", "number", "boolean", "null", "array", "object"):
-        constants = [option.get("const") for option in options]
-        return next(
-            (one for one in constants if one and _encode(one) == text and text not in constants), text
-        )
-    try:
-        value = parse_value(text)
-        if isinstance(value, dict | list) and any(option.get("type") == "string" for option in options):
-            json.loads(text, strict=False)  # as a string, it is more likely code than a looser notation
-    except (MalformedError, ValueError):
-        return text
-    kind = json_type(value)
-    kinds = [None, kind, "number" if kind == "integer" else kind]
-    if kind == "number" and value.is_integer():
-        kinds.append("integer")
-    fits = any(option.get("type") in kinds and option.get("const", value) == value for option in options)
-    return value if fits and kind != "string" else text
-
-
-def _encode(value: object) -> str:
+def encode(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
