@@ -112,7 +112,7 @@ def test_the_command_line_comes_before_a_section_and_that_before_the_shared_one(
     assert (weir.idle_seconds, weir.stop_seconds, remote.idle_seconds) == (5, 7, 1800)
     assert remote.arguments[4:6] == ("--hf-repo", "owner/repo:Q8_0")
     assert "LLAMA_ARG_LOG_DISABLE" not in os.environ
-    untidy = PRESETS.replace("\n", " \t\r\n\r\n  ").replace(" = ", "=")
+    untidy = PRESETS.replace("\n", " \t\r\n\r\n  ").replace(" = ", "=").replace("alias", "Alias")
     for encoding in ("utf-8-sig", "utf-16"):
         assert presets(*words, text=untidy.encode(encoding)) == found
 
@@ -133,6 +133,13 @@ def test_the_command_line_comes_before_a_section_and_that_before_the_shared_one(
 )
 def test_a_mistake_in_the_presets_is_named(presets, text, message):
     assert message in presets(text=text, status=1)
+
+
+def test_a_models_own_cache_is_not_cut_to_the_temporary_ones_size(presets):
+    kept, temporary = presets(text="[a]\nm = a\ncache-dir = kept\n[b]\nm = b").values()
+    assert kept.arguments == ("--model", "a", "--cache-dir", "kept", "--alias", "a")
+    assert (kept.cache_is_temporary, temporary.cache_is_temporary) == (False, True)
+    assert "--cache-disk" in temporary.arguments
 
 
 def test_one_model_is_routed_only_to_unload_it(presets, tmp_path):

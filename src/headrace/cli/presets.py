@@ -22,7 +22,7 @@ SOURCES = ("model", "model_flag", "hf_repo")  # the parameters that name a model
 
 _SECRETS = ("hf_token", "decode_key", "slot_token")
 _PRESET_SWITCHES = ("load-on-startup", "dedup-cache-models")
-_SWITCH_WORDS = dict.fromkeys(("true", "on", "enabled", "yes", "1", ""), True) | dict.fromkeys(
+_SWITCH_WORDS = dict.fromkeys(("true", "on", "enabled", "yes", "1"), True) | dict.fromkeys(
     ("false", "off", "disabled", "no", "0"), False
 )
 
@@ -33,7 +33,7 @@ Values = dict[str, Any]  # by the name of a parameter of `serve`, or by a key th
 class PresetReader:
     ctx: Any  # Typer's, of `serve`
     reserved: frozenset[str]  # those that are the router's alone
-    defaults: Values  # which the presets override
+    temporary_cache: Values  # the flags for a model that has no `cache-dir` of its own
     given: Values  # which override the presets
 
     @cached_property
@@ -64,7 +64,8 @@ class PresetReader:
         return presets
 
     def preset(self, name: str, own: Values) -> Preset:
-        values = self.defaults | own | self.given
+        defaults = {} if "cache_dir" in own else self.temporary_cache
+        values = defaults | own | self.given
         on_startup = values.get("load-on-startup", False)
         idle = values.pop("sleep_idle_seconds", -1 if on_startup else IDLE_SECONDS)
         aliases, tags = (split_commas(f"[{name}] {key}", values.pop(key, None)) for key in ("alias", "tags"))
@@ -81,7 +82,7 @@ class PresetReader:
             on_startup,
             idle if idle > 0 else math.inf,
             values.get("stop-timeout", STOP_SECONDS),
-            cache_is_temporary=values.get("cache_dir") == self.defaults.get("cache_dir", ""),
+            cache_is_temporary=bool(defaults),
         )
 
     def _values(self, settings: Iterable[Setting]) -> Values:

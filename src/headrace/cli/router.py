@@ -65,13 +65,13 @@ class RouterOptions:
             if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
                 signal.signal(number, _exit)
         with ExitStack() as stack:
-            defaults: Values = {}
+            cache: Values = {}
             if cache_disk and not ctx.params["cache_dir"]:
-                defaults["cache_dir"] = folder = stack.enter_context(temporary_cache())
+                cache["cache_dir"] = folder = stack.enter_context(temporary_cache())
                 if _source(ctx, "cache_disk") == "DEFAULT":
                     room = min(cache_disk, shutil.disk_usage(folder).free * FREE_DISK_SHARE)
-                    defaults["cache_disk"] = int(room // MIB)
-            reader = _reader(ctx, defaults)
+                    cache["cache_disk"] = int(room // MIB)
+            reader = _reader(ctx, cache)
             read = partial(_single, reader, ctx, load) if single else partial(reader.read, *self._paths(load))
             config = RouterConfig(read, self.models_max or math.inf, self.models_autoload, single)
             with listening(config, access.host, access.port, policy, ui=ctx.params["show_ui"]):
@@ -94,7 +94,7 @@ class RouterOptions:
         return None, None
 
 
-def _reader(ctx: Any, defaults: Values) -> PresetReader:
+def _reader(ctx: Any, cache: Values) -> PresetReader:
     """Also takes the router's own flags out of the environment, which its children inherit."""
     own = {field.name for group in (AccessOptions, LogOptions, RouterOptions) for field in fields(group)}
     withheld = own | {*SOURCES, "hf_file", "alias"}
@@ -108,7 +108,7 @@ def _reader(ctx: Any, defaults: Values) -> PresetReader:
     }
     if (idle := ctx.params["sleep_idle_seconds"]) is not None:
         given["sleep_idle_seconds"] = idle
-    return PresetReader(ctx, frozenset(own - {"sleep_idle_seconds"}), defaults, given)
+    return PresetReader(ctx, frozenset(own - {"sleep_idle_seconds"}), cache, given)
 
 
 def _single(reader: PresetReader, ctx: Any, load: Loader) -> list[Preset]:

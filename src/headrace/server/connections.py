@@ -146,7 +146,7 @@ def _tcp(host: str, port: int, backlog: int) -> Iterator[tuple[socket.socket, st
 @contextmanager
 def _unix(path: str, backlog: int) -> Iterator[tuple[socket.socket, str]]:
     try:
-        listener = socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)  # type: ignore[arg-type]
+        listener = socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)
     except OSError as error:
         raise HeadraceError(f"cannot listen on {path}: {error}") from error
     with listener:

@@ -199,6 +199,12 @@ def test_a_stream_is_kept_alive_through_a_load(rig, monkeypatch, model, path, ke
         assert [line for line in lines if line][-1].startswith(f"data: {last}")
 
 
+def test_a_route_that_never_streams_keeps_its_form_through_a_load(rig, monkeypatch):
+    monkeypatch.setattr(sse, "KEEP_ALIVE_SECONDS", 0.001)
+    rig.start("a")
+    assert rig.post("a", path="/v1/messages/count_tokens", stream=True, refuse=True).status_code == 400
+
+
 def test_the_queue_is_bounded_and_fails_when_the_server_stops(rig, monkeypatch):
     monkeypatch.setattr(limits, "WAITING_REQUESTS", 1)
     rig.start("a", "b")

@@ -13,6 +13,7 @@ GLOBAL = "*"  # the section that applies to every model
 STOP_SECONDS = 120.0  # to save the prefix cache and exit
 
 _COMMENT = r"\s*(?:[;#].*)?"
+_CASED_KEY = re.compile(r"LLAMA_\w+|C[brd]*")  # variables, and CPU masks: -C is not -c
 _SECTION = re.compile(rf"\[(?P<name>[^]]+)\]{_COMMENT}")
 _SETTING = re.compile(
     rf"""-*(?P<key>[A-Za-z_][\w.-]*)\s*=\s*(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>[^;#]*)){_COMMENT}"""
@@ -52,8 +53,9 @@ def parse_ini(text: str, path: Path) -> dict[str, list[Setting]]:
             value = setting["double"] or setting["single"] or (setting["bare"] or "").rstrip()
             if value.startswith("~/"):
                 value = str(Path(value).expanduser())
-            if setting["key"] != "version":
-                sections.setdefault(name, []).append(Setting(setting["key"], value, where))
+            key = setting["key"] if _CASED_KEY.fullmatch(setting["key"]) else setting["key"].lower()
+            if key != "version":
+                sections.setdefault(name, []).append(Setting(key, value, where))
         elif not re.fullmatch(_COMMENT, line):
             raise HeadraceError(f"{where}: expected [name] or key = value, not {line[:80]!r}")
     return sections

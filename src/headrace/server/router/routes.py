@@ -28,6 +28,8 @@ from headrace.server.router.relay import EVENT_STREAM, Relay
 from headrace.version import build_info
 
 _MONITORING_PATHS = ("/slots", "/metrics", "/requests")  # polled, so they load no model unless told to
+# Other routes, such as those that count tokens, take the same bodies and ignore `stream`.
+_STREAMING_ROUTES = ("/completion", "/completions", "/infill", "/responses", "/messages")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class RouterConfig:
 
 
 class _Body(BaseModel):
-    model: str = Field("", max_length=limits.NAME_CHARACTERS)
+    model: str = Field(default="", max_length=limits.NAME_CHARACTERS)
     stream: bool = False
 
 
@@ -146,7 +148,8 @@ class Router:
         name = self._find(body.model or http.query_params.get("model"))
         if not (self._autoloads(http) or self._is_running(name)):
             raise HeadraceError("model is not loaded")
-        return Relay(self._pool, self._pool.use(name), http, data, body.stream)
+        stream = body.stream and http.scope["path"].endswith(_STREAMING_ROUTES)
+        return Relay(self._pool, self._pool.use(name), http, data, stream)
 
     def _find(self, name: str | None, status: int = 400) -> str:
         """Returns the model's own name. The messages begin as llama-server's do."""
