@@ -65,7 +65,7 @@ def presets(cli, command, monkeypatch, tmp_path):
         return errors if status else dict(found)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(main, "build_app", lambda: command)
+    monkeypatch.setattr(main, "build_app", lambda *_: command)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(app, "listening", listening)
     monkeypatch.setattr(signal, "pause", lambda: None)
