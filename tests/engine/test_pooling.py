@@ -137,7 +137,7 @@ def test_only_the_input_at_fault_fails(tiny, tmp_path):
         check(tiny, [good, other])
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "deepseek4"])
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma4-edge", "deepseek4"])
 def test_every_family_pools_what_its_output_head_reads(name):
     model = golden(name)
     with serving(model.path) as async_engine:

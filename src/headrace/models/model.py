@@ -65,10 +65,11 @@ class Model:
 
     def hidden_states(self, ops: Ops, x: Tensor) -> Tensor:
         """[tokens, width] after the final norm: what the output head reads, and what embeddings pool."""
-        return self.norm(ops, x)
+        # A plain norm reads the residual alone, beside which Gemma 4 carries each layer's input.
+        return self.norm(ops, x[:, : self.loader.width] if isinstance(self.norm, Norm) else x)
 
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        logits = self.output(ops, self.hidden_states(ops, x))
+        logits = self.output(ops, self.norm(ops, x))
         if self._logit_scale != 1:
             ops.kernels.scale(logits, self._logit_scale)
         if self._logit_cap:
