@@ -85,6 +85,7 @@ def test_a_mistake_names_its_cause(cli, url, monkeypatch):
     line = "launch", "codex", "--url", url
     assert "API key is missing or wrong" in cli(*line, status=1).err
     assert "no model 'weir'; it has mill" in cli(*line, "--api-key", "k3y", "-m", "weir", status=1).err
+    assert cli(*line, "--api-key", "k3y", "--print").out.startswith("HEADRACE_API_KEY=k3y ")
     assert "codex is not on PATH; install" in cli(*line, "--api-key", "k3y", status=1).err
 
 

@@ -68,7 +68,9 @@ def launch(
     command = [agent.value, *settings.flags, *(words or ())]
     if only_print:
         lines = [f"{name}={shlex.quote(value)}" for name, value in settings.variables.items()]
-        lines.append(f"{settings.key_variable}=" + ('"${LLAMA_API_KEY%%,*}"' if key else "none"))
+        exported = key and api_key == os.environ.get("LLAMA_API_KEY")
+        shown = '"${LLAMA_API_KEY%%,*}"' if exported else shlex.quote(key or "none")
+        lines.append(f"{settings.key_variable}={shown}")
         print(" \\\n".join([*lines, shlex.join(command)]))
     elif program := shutil.which(agent):
         os.execve(program, command, os.environ | settings.variables | {settings.key_variable: key or "none"})
