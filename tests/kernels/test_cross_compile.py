@@ -39,6 +39,9 @@ def assert_all_fit(capability, cases):
     assert done.returncode == 0, done.stderr
     binaries = [json.loads(line) for line in done.stdout.splitlines()]
     assert [binary for binary in binaries if binary["shared"] > SHARED_BYTES[capability]] == []
+    # Dequantized weights must reach the tensor cores in the thread that made them.
+    quantized = [binary for binary in binaries if "type=Q4_K" in binary["case"]]
+    assert [each for each in quantized if each["kernel"].startswith("expert_") and each["shuffles"]] == []
     return {binary["kernel"] for binary in binaries}
 
 

@@ -2,7 +2,7 @@
 
 The check's cases of those numbers are launched as usual, so the compiler gets the alignment hints of a real
 launch, on which the use of shared memory depends. Prints a JSON line for each binary, with its bytes of
-shared memory, its registers, and its bytes of stack: a kernel has a stack if it spills registers.
+shared memory, its registers, its bytes of stack (it has one if it spills registers), and its shuffles.
 """
 
 import json
@@ -47,7 +47,8 @@ def resources(binary):
     cubin = binary.metadata_group[f"{binary.name}.cubin"]
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"shared": binary.metadata.shared, "registers": registers, "stack": stack}
+    shuffles = binary.asm["ptx"].count("shfl.sync")
+    return {"shared": binary.metadata.shared, "registers": registers, "stack": stack, "shuffles": shuffles}
 
 
 def probe(rig):

@@ -61,7 +61,9 @@ def load_runs(
     """The 32 dequantized values of each run."""
     terms = terms_of(rows, run, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
     if tl.float16 == DTYPE and not INTERPRETED:
+        # Triton 3.9 gives a thread four adjacent columns only if float32 is joined. LLVM removes the casts.
         a, b, c, d = to_float16(terms)
+        a, b, c, d = a.to(tl.float32), b.to(tl.float32), c.to(tl.float32), d.to(tl.float32)
     else:
         a, b, c, d = value_of(terms, 0), value_of(terms, 1), value_of(terms, 2), value_of(terms, 3)
     return interleave4(a, b, c, d).to(DTYPE)
