@@ -139,10 +139,11 @@ def _words(parameter: Any, value: Any) -> list[str]:
     return [word for one in (value if parameter.multiple else [value]) for word in (flag, str(one))]
 
 
-def _downloaded() -> dict[str, Path]:
+def _downloaded() -> dict[str, str]:
+    """Each is loaded by its name, since its path changes when it is updated or converted again."""
     from headrace.models.catalog import local_models
 
-    return {model.name: model.path for model in local_models() if model.status == "ready" and model.path}
+    return {model.name: model.name for model in local_models() if model.status == "ready"}
 
 
 def _check_names(presets: list[Preset]) -> None:
