@@ -13,6 +13,7 @@ MAX_CONTEXT = 1 << 30  # KV entries are indexed in 32 bits
 MAX_SLOTS = 32  # a decode step of them all is still a short pass
 MAX_THREADS = 1024
 MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
+MIN_CHUNK_LENGTH = 3  # for perplexity: the shortest that has a token to score
 CACHE_TYPES, PIN_MODES = ("f16", "q8_0"), ("auto", "copy")
 SIZES, RATES = ("vram", "ram", "pin_limit"), ("link_limit", "disk_limit")  # of the options
 NGRAM, MTP, DRAFT_MODEL = "ngram-simple", "draft-mtp", "draft-simple"

@@ -18,6 +18,11 @@ def test_the_package_the_cli_and_synth_do_not_import_torch():
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
 
 
+def test_the_cli_starts_without_slow_modules():
+    program = "import sys, headrace.cli.main; print(*{'numpy', 'httpx', 'rich.console'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
+
+
 def test_version_names_the_release_and_the_commit(tmp_path):
     out = subprocess.check_output([sys.executable, "-m", "headrace", "--version"], cwd=tmp_path, text=True)
     assert re.fullmatch(r"headrace \d+\.\d+\.\d+ \(([0-9a-f]{7,}(-dirty)?|unknown)\)\n", out)

@@ -2,10 +2,6 @@
 
 import sys
 
-from rich.box import SIMPLE_HEAD
-from rich.console import Console
-from rich.table import Column, Table
-
 from headrace.cli.console import Display
 from headrace.cli.options import Device
 from headrace.errors import HeadraceError
@@ -13,6 +9,10 @@ from headrace.errors import HeadraceError
 
 def check(device: Device = "auto") -> None:
     """Compare every kernel with its reference on this device."""
+    from rich.box import SIMPLE_HEAD
+    from rich.console import Console
+    from rich.table import Column, Table
+
     from headrace.bench.kernel_checks.compare import check_kernels
 
     with Display() as display:

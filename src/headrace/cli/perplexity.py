@@ -9,9 +9,9 @@ from typer import Option
 from headrace.cli.console import Display, say
 from headrace.cli.options import CONTEXT_FLAGS, Loader, loads_a_model
 from headrace.cli.text_input import read_text
+from headrace.config import MIN_CHUNK_LENGTH
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import check_destination
-from headrace.formats.kl_base import KL_BASE, MIN_CHUNK_LENGTH, KlBase
 
 DEFAULT_LENGTH = 512
 
@@ -37,7 +37,7 @@ def perplexity(
         raise HeadraceError("--chunks 0 leaves nothing to score")
     max_chunks = chunks if chunks > 0 else None
     if divergence and base:
-        _compare(load, KlBase(base), length, max_chunks)
+        _compare(load, base, length, max_chunks)
     elif divergence:
         raise HeadraceError("--kl-divergence needs --kl-divergence-base, the file to compare with")
     elif file:
@@ -47,6 +47,8 @@ def perplexity(
 
 
 def _score(load: Loader, file: Path, length: int, max_chunks: int | None, save_to: Path | None) -> None:
+    from headrace.formats.kl_base import KL_BASE
+
     text = read_text(file).rstrip()  # blank lines at the end could make up one more chunk
     if save_to:
         check_destination(save_to, KL_BASE)
@@ -59,7 +61,10 @@ def _score(load: Loader, file: Path, length: int, max_chunks: int | None, save_t
             display.print_results(perplexity_lines(scores))
 
 
-def _compare(load: Loader, base: KlBase, length: int | None, max_chunks: int | None) -> None:
+def _compare(load: Loader, path: Path, length: int | None, max_chunks: int | None) -> None:
+    from headrace.formats.kl_base import KlBase
+
+    base = KlBase(path)
     stored_length = base.chunks.shape[1]
     if length not in (None, stored_length):
         say(f"Warning: -c {length} is ignored, because {base.path} has chunks of {stored_length} tokens")

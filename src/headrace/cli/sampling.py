@@ -1,18 +1,13 @@
 """The sampling flags of `run` and `serve`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from typer import Option
 
-from headrace.engine.sampler import SamplingParams
 
-if TYPE_CHECKING:
-    from headrace.formats.metadata import Metadata
-
-
-def _from_file(text: str, default: float) -> str:
-    return f"{text} Default: the model's, or {default}."
+def _from_file(text: str) -> str:
+    return f"{text} Default: the model's, or llama.cpp's."
 
 
 @dataclass(frozen=True)
@@ -23,36 +18,25 @@ class SamplingOptions:
 
     temperature: Annotated[
         float | None,
-        Option(
-            "--temp", "--temperature", help=_from_file("0: always the likeliest.", SamplingParams.temperature)
-        ),
+        Option("--temp", "--temperature", help=_from_file("0: always the likeliest.")),
     ] = None
-    top_k: Annotated[
-        int | None, Option(help=_from_file("Sample from this many tokens; 0: all.", SamplingParams.top_k))
-    ] = None
-    top_p: Annotated[
-        float | None, Option(help=_from_file("Nucleus sampling; 1: off.", SamplingParams.top_p))
-    ] = None
+    top_k: Annotated[int | None, Option(help=_from_file("Sample from this many tokens; 0: all."))] = None
+    top_p: Annotated[float | None, Option(help=_from_file("Nucleus sampling; 1: off."))] = None
     min_p: Annotated[
         float | None,
-        Option(help=_from_file("Drop tokens under this share of the best.", SamplingParams.min_p)),
+        Option(help=_from_file("Drop tokens under this share of the best.")),
     ] = None
-    repeat_penalty: Annotated[
-        float | None, Option(help=_from_file("Scales recent logits; 1: off.", SamplingParams.repeat_penalty))
-    ] = None
-    repeat_last_n: Annotated[
-        int | None, Option(help=_from_file("Tokens to penalize; -1: all.", SamplingParams.repeat_last_n))
-    ] = None
+    repeat_penalty: Annotated[float | None, Option(help=_from_file("Scales recent logits; 1: off."))] = None
+    repeat_last_n: Annotated[int | None, Option(help=_from_file("Tokens to penalize; -1: all."))] = None
     presence_penalty: Annotated[float, Option(help="Subtracted once per recent token.")] = 0.0
     frequency_penalty: Annotated[float, Option(help="Subtracted for each recent use.")] = 0.0
     seed: Annotated[int, Option("-s", "--seed", help="-1: a random seed.")] = -1
 
     def __post_init__(self) -> None:
+        from headrace.engine.sampler import SamplingParams
+
         SamplingParams(**self.given)  # a bad value is refused before the model loads
 
     @property
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value != getattr(SamplingOptions, name)}
-
-    def params(self, metadata: "Metadata") -> SamplingParams:
-        return SamplingParams.for_model(metadata, **self.given)

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.config import MIN_CHUNK_LENGTH
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file, starts_with
 
 MAGIC = b"_logits_"
 HEADER = struct.Struct("<8sIii")
-MIN_CHUNK_LENGTH = 3  # the shortest that has a token to score
 LOG_PROB_RANGE = 16.0  # log-probabilities further than this below the best are stored as the floor
 MAX_LEVEL = 65535
 
