@@ -61,6 +61,9 @@ RULE_SYMBOLS = 5000
 SCHEMA_MEMBERS = 1000
 SCHEMA_PATTERNS = 100
 
+POOLED_INPUTS = 2048  # to embed or rank in one request, as at OpenAI
+EMBEDDING_VALUES = 2**23  # in one response: the most inputs, at a width of 4,096
+
 
 class LimitError(HeadraceError):
     def __init__(self, field: str, limit: int, unit: str) -> None:

@@ -108,7 +108,7 @@ def test_visits_alternate_on_the_same_ids_and_cold_runs_stand_apart(cli, start, 
     assert [side for side, _ in visits] == [a, b, a, b, a]
     prompts = [[body["prompt"] for body in bodies[:4]] for _, bodies in visits]
     assert all(each == prompts[0] for each in prompts) and len(set(map(tuple, prompts[0]))) == 4
-    assert 0.99 * VOCABULARY < max(map(max, prompts[0])) < VOCABULARY
+    assert 0.9 * VOCABULARY < max(map(max, prompts[0])) < VOCABULARY
     assert not any(body["cache_prompt"] for _, body in machine.requests)
 
     assert "| build 1.0 | mill.gguf | 1GiB |" in result.out
@@ -234,7 +234,7 @@ def test_a_soak_shows_a_gpu_that_throttles_and_memory_that_grows(cli, start, gpu
     server, sizes = Simulated(Machine()), count(GIB, GIB)
 
     def overheat():
-        server.slowness, gpu.celsius, gpu.used = 3, 88, 3 * GIB
+        server.slowness, gpu.celsius, gpu.used = 5, 88, 3 * GIB
         gpu.reasons = pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
 
     after(server, 50, overheat)

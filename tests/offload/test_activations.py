@@ -31,7 +31,7 @@ def load_offloading(path, device, monkeypatch):
     engine = load_with(path, device, 99)
     for module in (batch, forward, workspace):
         monkeypatch.setattr(module, "CHUNK_TOKENS", CHUNK)
-    engine.runner._workspace_for.cache_clear()
+    engine.runner._plan_for.cache_clear()
     return engine
 
 

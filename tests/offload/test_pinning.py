@@ -182,7 +182,7 @@ def test_experts_beyond_a_cap_are_staged(heavy_gguf, device, capped, resident, c
         assert ((ours - right).norm(dim=1) / right.norm(dim=1)).median() < tolerance(device)
     else:
         assert torch.equal(ours, right)
-    assert "not pinned, because the driver logits" in caplog.text
+    assert "not pinned, because the driver answers" in caplog.text
     assert device == "cpu" or not capped.pinned
 
 

@@ -15,7 +15,7 @@ from headrace.runner.moe import run_experts
 
 pytestmark = pytest.mark.granite
 
-TOKENS, EXPERTS = 1024, 32
+TOKENS, EXPERTS, TOP_K = 1024, 32, 8
 TEXTS = {"prose": TEXT, "code": inspect.getsource(argparse.HelpFormatter)}
 
 
@@ -79,4 +79,5 @@ def test_the_cache_beats_lru_and_a_fixed_share(traces, name, other, capacity):
     pairs = zip(layers, traces[other], strict=True)
     most_used = sum(hits_of_most_used(trace, capacity, sample) for trace, sample in pairs) / uses
     print(f"{name}, {capacity} cached: {ours:.1%}; LRU {lru:.1%}; fixed {most_used:.1%}; optimal {best:.1%}")
-    assert max(capacity / EXPERTS, lru, most_used) <= ours <= best
+    assert capacity / EXPERTS < ours <= best
+    assert capacity == TOP_K or ours > max(lru, most_used)  # with room for one token's, there is no choice

@@ -142,7 +142,7 @@ def running(async_engine, load):
     thread = threading.Thread(target=async_engine.run, args=(load,), daemon=True)
     thread.start()
     try:
-        wait_until(lambda: is_ready(async_engine) or not thread.is_alive())
+        wait_until(lambda: is_ready(async_engine) or not thread.is_alive(), 10 * PATIENCE)  # a GPU compiles
         yield async_engine.engine
     finally:
         async_engine.stop()

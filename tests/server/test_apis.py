@@ -100,12 +100,12 @@ def test_the_native_stream_is_kept_alive_too(http, model, monkeypatch):
     assert (keep_alive["content"], keep_alive["tokens"], keep_alive["stop"]) == ("", [], False)
 
 
-def test_a_client_that_leaves_a_silent_stream_frees_the_engine(http, model, caplog):
-    caplog.set_level("INFO")
+def test_a_client_that_leaves_a_silent_stream_frees_the_engine(http, model):
     model.release.clear()
-    with http.stream("POST", CHAT, json=asking(CHAT) | {"stream": True, "return_progress": True}) as response:
+    body = asking(CHAT) | {"stream": True, "return_progress": True, "cache_prompt": False}
+    with http.stream("POST", CHAT, json=body) as response:
         assert any("prompt_progress" in event for event in events(response.iter_lines()))
-    wait_until(lambda: "cancelled" in caplog.text)
+    wait_until(lambda: not http.get("/slots").json()[0]["is_processing"])
 
 
 def test_a_slow_template_holds_up_no_other_client(http, model, monkeypatch):

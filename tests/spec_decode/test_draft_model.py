@@ -9,6 +9,7 @@ from support.drafting import free_drafts, with_head
 from support.fake_gpu import FakeGpu
 from support.gguf_edit import keys_of, planned, rewrite, values_of
 from support.golden import golden
+from support.logits import tolerance
 from support.placement import load_with
 from support.serving import RECURRENT, WINDOWED, Client, ids, running, together
 
@@ -73,9 +74,9 @@ def test_its_cache_follows_rejected_drafts_rewinds_and_new_prompts(name, device)
             passes.clear()
             with closing(drafter.drafts(state, session._sequence, token)) as drafts:
                 found = [token for token, _ in islice(drafts, 3)]
-            with engine.session() as plain:
-                plain.prefill([*session.tokens, token])
-                assert found == list(plain.generate(3, **GREEDY))
+            # The two prefill in other chunks, so at a near tie either token is right.
+            logits = engine.logits([*session.tokens, token, *found[:2]], len(session.tokens))
+            assert (logits.amax(1) - logits[range(3), found]).max() <= tolerance(device) * logits.std()
             return found, sum(passes) - 2
 
         session.prefill(ids(70, 1))

@@ -29,8 +29,8 @@ from support import llama_cpp
 from support.gguf_edit import planned
 from support.granite import TEXT
 
-# The other files test what Headrace does not offer: embeddings, audio, images, LoRA, a router, tools of the
-# server's own, sleeping, a second model that drafts, and the lines of llama-server's log.
+# The other files need models that cannot be had here (embeddings, the router, a second model that drafts), or
+# test what Headrace does not offer: audio, images, LoRA, tools of the server's own, and llama-server's log.
 FILES = "basic chat_completion compat_anthropic compat_oai_responses completion ctx_shift ignore_eos infill"
 FILES += " metrics security slot_save template tokenize tool_call"
 # These reach beyond the server on loopback, so they are never run.

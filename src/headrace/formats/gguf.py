@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,9 +12,8 @@ import numpy as np
 
 from headrace.errors import ModelError
 from headrace.formats.gguf_header import Header, read_header
+from headrace.formats.gguf_names import shard_names
 from headrace.formats.types import Type
-
-SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +35,6 @@ class StoredTensor:
     @property
     def bytes(self) -> np.ndarray:
         return self.shard.bytes[self.offset : self.offset + self.nbytes]
-
-
-def shard_names(name: str) -> list[str]:
-    """Returns the names of all the shards in the set that `name` belongs to, in order."""
-    match = SHARD_NAME.fullmatch(name)
-    if not match or not 1 <= int(match["number"]) <= int(match["count"]):
-        return [name]
-    return [f"{match['stem']}-{n:05}-of-{match['count']}.gguf" for n in range(1, int(match["count"]) + 1)]
 
 
 class GgufFile:

@@ -154,7 +154,7 @@ def ledger_fields(summary: Json, side: int) -> Iterator[Json]:
         "mode": server["target"],
         "model": PurePath(server["model"]).name.removesuffix(".gguf") or "unknown",
         "gpu": server["gpu"] or "unknown",
-        "protocol": "headrace ab: alternating visits, random ids, no prompt cache, the client's clock",
+        "protocol": "headrace ab: alternating visits, runs of ids, no prompt cache, the client's clock",
         "provenance": "result-json",
         "date": datetime.now(UTC).date().isoformat(),
         "concurrency": 1,

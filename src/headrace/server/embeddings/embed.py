@@ -13,13 +13,12 @@ from starlette.responses import Response
 from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.admission import in_thread
-from headrace.server.embeddings.encoder import MAX_INPUTS, Encoder, usage
+from headrace.server.embeddings.encoder import Encoder, usage
 from headrace.server.json_io import Items, Json, json_response, parsed_body
 from headrace.server.options import ServerOptions
 from headrace.server.protocol import PromptParts, as_list
 from headrace.server.tokenization import encode_parts
 
-MAX_VALUES = 2**23  # in one response: the most inputs, at a width of 4,096
 INT16_RANGE = 32760  # what `embd_normalize` 0 scales the largest value to
 
 
@@ -46,7 +45,9 @@ def _text_of(part: object) -> object:
 class EmbeddingsBody(BaseModel):
     input: Annotated[
         Items[Annotated[PromptParts, BeforeValidator(_as_parts)]],
-        Field(min_length=1, max_length=MAX_INPUTS, validation_alias=AliasChoices("input", "content")),
+        Field(
+            min_length=1, max_length=limits.POOLED_INPUTS, validation_alias=AliasChoices("input", "content")
+        ),
         BeforeValidator(_as_inputs),
     ]
     model: Any = None
@@ -83,7 +84,7 @@ async def embed(encoder: Encoder, http: Request, *, openai: bool) -> Response:
         encode = partial(encode_parts, engine.tokenizer)
         requests = await in_thread(lambda: encoder.requests(pooling, "input", body.input, encode))
     rows = usage(requests)["prompt_tokens"] if pooling == "none" else len(requests)
-    limits.check("input", rows * width, MAX_VALUES, "values in one response")
+    limits.check("input", rows * width, limits.EMBEDDING_VALUES, "values in one response")
     embeddings = await encoder.run(http, requests)
 
     def respond() -> Response:

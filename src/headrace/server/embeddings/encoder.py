@@ -20,8 +20,6 @@ from headrace.server.options import ServerOptions
 from headrace.server.request_log import ReplyMeter
 from headrace.server.tokenization import check_context, token_limit
 
-MAX_INPUTS = 2048  # as at OpenAI
-
 Input = Sequence[int | str]
 
 

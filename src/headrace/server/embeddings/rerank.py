@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from headrace import limits
 from headrace.server.admission import in_thread
-from headrace.server.embeddings.encoder import MAX_INPUTS, Encoder, Input, usage
+from headrace.server.embeddings.encoder import Encoder, Input, usage
 from headrace.server.json_io import Items, Json, json_response, parsed_body
 from headrace.server.options import ServerOptions
 from headrace.text.escaping import Escaper
@@ -35,7 +36,7 @@ _Text = Annotated[str, BeforeValidator(_as_text)]
 class RerankBody(BaseModel):
     query: _Text
     documents: Items[_Text] = Field(
-        min_length=1, max_length=MAX_INPUTS, validation_alias=AliasChoices("documents", "texts")
+        min_length=1, max_length=limits.POOLED_INPUTS, validation_alias=AliasChoices("documents", "texts")
     )
     model: Any = None
     top_n: StrictInt | None = Field(None, ge=0)
