@@ -10,6 +10,7 @@ from support.golden import golden
 from support.serving import RECURRENT, WINDOWED, Asker, ids, serving, watch_passes
 
 from headrace.engine import checkpoints
+from headrace.engine.request import PrefillProgress
 from headrace.layers.attention import kv_cache
 
 both_kinds = pytest.mark.parametrize("name", [RECURRENT, WINDOWED])
@@ -68,15 +69,15 @@ def test_a_prefix_that_all_share_does_not_keep_the_oldest_on_the_gpu():
         assert [ask(server, prompt, 1)[0] for prompt in (*prompts, prompts[1])] == [0, 5, 5, 74]
 
 
-def test_checkpoints_at_intervals_and_where_conversations_diverge_cost_no_pass(device, monkeypatch, caplog):
+def test_checkpoints_at_intervals_and_where_conversations_diverge_cost_no_pass(device, monkeypatch):
     monkeypatch.setattr(checkpoints, "MIN_INTERVAL", 70)
-    caplog.set_level("INFO")
     with serving(RECURRENT, device) as server:
-        passes = watch_passes(server)
+        passes, log = watch_passes(server), []
         prompts = MAIN, MAIN[:170] + OTHER[:40], MAIN[:170] + OTHER[40:50]
-        assert [ask(server, prompt, 1)[0] for prompt in prompts] == [0, 140, 170]
+        assert [ask(server, prompt, 1, log=log)[0] for prompt in prompts] == [0, 140, 170]
     assert passes == [[200], [70], [10]]
-    assert "miss at token 170 of 210" in caplog.text
+    progress = [event for _, event in log if isinstance(event, PrefillProgress)]
+    assert {event.diverged_at for event in progress if event.cached == 140} == {170}
 
 
 def test_a_long_conversation_keeps_few_checkpoints():

@@ -59,7 +59,8 @@ def plan(
 
 
 def _placement(report: Report) -> Iterator[str]:
-    sizes, rates = report["bytes"], {"PCIe": report["link_bytes_per_s"], "disk": report["disk_bytes_per_s"]}
+    sizes, link = report["bytes"], "PCIe" if report["has_card"] else "memcpy"
+    rates = {link: report["link_bytes_per_s"], "disk": report["disk_bytes_per_s"]}
     setting = [report["device"], *(f"{name} {format_rate(rate)}" for name, rate in rates.items() if rate)]
     yield f"{report['model']} ({report['architecture']}), with a context of {report['context']}"
     yield f"On {', '.join(setting)}, {report['products']} GEMMs"
