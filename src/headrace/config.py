@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate, parse_size
@@ -17,6 +17,9 @@ MIN_CHUNK_LENGTH = 3  # for perplexity: the shortest that has a token to score
 CACHE_TYPES, PIN_MODES = ("f16", "q8_0"), ("auto", "copy")
 SIZES, RATES = ("vram", "ram", "pin_limit"), ("link_limit", "disk_limit")  # of the options
 NGRAM, MTP, DRAFT_MODEL = "ngram-simple", "draft-mtp", "draft-simple"
+
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)  # a file's `pooling_type` is an index into these
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 VERSION = "0.1.0"
 STAMP = "commit.txt"  # beside this file in a wheel or an sdist
 
 
+@cache
 def build_info() -> str:
     return f"headrace {VERSION} ({commit()})"
 

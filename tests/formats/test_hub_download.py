@@ -20,7 +20,7 @@ BODY = random.Random(0).randbytes(300_000)
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(hub_download, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(hub_download, "LOCK_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("headrace.platforms.locks.LOCK_POLL_SECONDS", 0.01)
     with standing_in(tmp_path, monkeypatch) as hub:
         hub.files = {NAME: BODY, "config.json": b"{}", "empty.txt": b""}
         yield hub

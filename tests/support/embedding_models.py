@@ -2,7 +2,7 @@
 
 import torch
 
-from headrace.engine.pooling import POOLINGS
+from headrace.config import POOLINGS
 from support.gguf_edit import planned, rewrite
 
 YES, NO = 301, 302  # the tokens whose logits the reranker compares

@@ -38,9 +38,8 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(_prepare_last_collection)
     try:
-        build_app(*sys.argv[1:2])(
-            prog_name="headrace"
-        )  # Typer itself is quiet about Ctrl-C and a closed pipe
+        # Typer itself is quiet about Ctrl-C and a closed pipe.
+        build_app(*sys.argv[1:2])(prog_name="headrace")
     except (HeadraceError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(1)

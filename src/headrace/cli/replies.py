@@ -10,13 +10,13 @@ from headrace.cli.options import split_commas
 from headrace.cli.request_defaults import RequestDefaults, json_object
 from headrace.cli.sampling import SamplingOptions
 from headrace.cli.text_input import read_text
+from headrace.config import POOLINGS
 from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
     from headrace.server.options import ServerOptions
 
 _ON, _OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
-_POOLINGS = ("none", "mean", "cls", "last", "rank")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ReplyOptions:
     ] = None
     pooling: Annotated[
         str | None,
-        Option(metavar="TYPE", help=f"Of embeddings: {', '.join(_POOLINGS)}. Default: the file's."),
+        Option(metavar="TYPE", help=f"Of embeddings: {', '.join(POOLINGS)}. Default: the file's."),
     ] = None
     rerank: Annotated[bool, Option("--rerank", "--reranking", help="The same as --pooling rank.")] = False
     embeddings: Annotated[bool, Option("--embedding", "--embeddings", hidden=True)] = False  # always on
@@ -58,8 +58,8 @@ class ReplyOptions:
         """`name` is the model's if it has no alias, in place of its file's."""
         from headrace.server.options import ServerOptions
 
-        if self.pooling not in (None, *_POOLINGS):
-            raise HeadraceError(f"--pooling must be one of {', '.join(_POOLINGS)}, not {self.pooling!r}")
+        if self.pooling not in (None, *POOLINGS):
+            raise HeadraceError(f"--pooling must be one of {', '.join(POOLINGS)}, not {self.pooling!r}")
         shown = {"ui": self.show_ui, "slots": self.show_slots, "metrics": self.show_metrics}
         return ServerOptions(
             aliases=split_commas("--alias", name if self.alias is None else self.alias),

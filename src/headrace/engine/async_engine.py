@@ -126,9 +126,8 @@ class AsyncEngine:
         engine = self.engine
         if request.slot is not None and not 0 <= request.slot < engine.slots:
             raise HeadraceError(f"there is no slot {request.slot}, only 0 to {engine.slots - 1} (-np)")
-        if (
-            not request.pooling and file_pooling(engine.file.metadata) == "rank"
-        ):  # its output head may be gone
+        # A reranker's output head may be gone.
+        if not request.pooling and file_pooling(engine.file.metadata) == "rank":
             raise HeadraceError(f"{engine.file.path.name} is a reranker, and cannot generate; use /v1/rerank")
         check_prompt(request, engine.tokenizer, self.context)
 

@@ -1,13 +1,9 @@
 """Pools a prompt's final hidden states into an embedding, in llama.cpp's ways."""
 
-from typing import Literal, get_args
-
 import numpy as np
 
+from headrace.config import POOLINGS, Pooling
 from headrace.formats.metadata import Metadata
-
-Pooling = Literal["none", "mean", "cls", "last", "rank"]
-POOLINGS: tuple[Pooling, ...] = get_args(Pooling)  # a file's `pooling_type` is an index into these
 
 
 def file_pooling(metadata: Metadata) -> Pooling | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from headrace.engine.pooling import Pooling
+from headrace.config import Pooling
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 from headrace.text.reasoning import ReasoningMarkers

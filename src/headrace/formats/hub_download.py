@@ -7,22 +7,19 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock, Timeout
-
 from headrace.errors import HeadraceError
 from headrace.formats.hub import HubUnreachableError, RemoteFile, Revision, hub_errors
 from headrace.formats.hub_cache import RepositoryCache
+from headrace.platforms.locks import wait_for_lock
 from headrace.progress import Progress
 from headrace.sizes import GIB, MIB, format_size
 
 RANGE_BYTES = 4 * GIB  # the hub sends no more than 50 GB in one response
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # the waits after failures with no new bytes between them
-LOCK_POLL_SECONDS = 0.2
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +85,7 @@ class Download:
 
     def _add(self, file: RemoteFile, advance: Callable[[int], None], progress: Progress) -> None:
         path = self._partial(file)
-        with self._lock(file, progress):
+        with wait_for_lock(self.cache.lock_path(file.blob), progress, "Waiting for another download"):
             if not self._is_cached(file):  # another process may have fetched it meanwhile
                 _create(path)
                 with path.open("r+b") as out:
@@ -99,15 +96,6 @@ class Download:
             if not _is_whole(self.snapshot / file.name, file):
                 self.cache.link(self.revision.commit, file.name, file.blob)
             self.cache.drop_partial(path)
-
-    def _lock(self, file: RemoteFile, progress: Progress) -> AbstractContextManager[object]:
-        path = self.cache.lock_path(file.blob)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        while True:
-            try:
-                return FileLock(path).acquire(LOCK_POLL_SECONDS)
-            except Timeout:
-                progress("Waiting for another download", 0, 1)
 
     def _fetch(self, partial: "_PartialFile", advance: Callable[[int], None]) -> None:
         """Fetches the rest of a file, retrying for as long as that gets further."""

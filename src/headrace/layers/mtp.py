@@ -147,9 +147,8 @@ class StreamsMtpHead(MtpHead):
         return out
 
     def _normed(self, ops: Ops, x: Tensor) -> Tensor:
-        return self._hnorm(
-            ops, ops.cast(self._streams.residual(x), torch.float32)
-        )  # copied, for even strides
+        residual = ops.cast(self._streams.residual(x), torch.float32)  # copied, for even strides
+        return self._hnorm(ops, residual)
 
 
 def shared_head_norm(view: WeightLoader, output_norm: NormFn) -> NormFn:

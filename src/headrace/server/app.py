@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_SWITCHES = {"/slots": "slots", "/metrics": "metrics", "/requests": "metrics"}  # --no-NAME turns each off
+
 
 def serve(
     async_engine: AsyncEngine,
@@ -66,7 +68,7 @@ def listening(
     """Serves HTTP on a thread, and yields the URL. `extra_routes` override the usual ones at their paths."""
     options = options or ServerOptions()
     routes = [*extra_routes, *(() if "ui" in options.disabled else page.routes())]
-    routes += [Route(f"/{name}", _refuse_disabled) for name in options.disabled - {"ui"}]
+    routes += [Route(path, _refuse_disabled) for path, name in _SWITCHES.items() if name in options.disabled]
     for api in (status, metrics, tokenize, completion, infill, completions, embeddings, models):
         routes += api.routes(async_engine)
     chat_handler = chat.ChatHandler(async_engine)
@@ -85,4 +87,4 @@ def guarded(app: ASGIApp, access: AccessPolicy) -> ASGIApp:
 
 
 async def _refuse_disabled(http: Request) -> Response:
-    raise HTTPException(501, f"this server was started with --no-{http.scope['path'][1:]}")
+    raise HTTPException(501, f"this server was started with --no-{_SWITCHES[http.scope['path']]}")

@@ -6,6 +6,7 @@ import secrets
 from base64 import b64decode
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -64,3 +65,9 @@ class AccessPolicy:
 
 
 NO_KEY = AccessPolicy()  # open to programs on this machine; web pages are still refused
+
+
+def credentials_digest(http: Request) -> str:
+    """Tells clients apart by their API keys, without holding a key."""
+    credentials = http.headers.get("authorization"), http.headers.get("x-api-key")
+    return sha256(repr(credentials).encode()).hexdigest()

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.engine.async_engine import AsyncEngine
 from headrace.server.json_io import Json, json_response
-from headrace.server.options import ServerOptions
 from headrace.server.request_log import RequestLog, RequestRecord
 
 _TIERS = ("card", "ram", "disk")  # label values; the first is the GPU
@@ -40,8 +38,6 @@ def routes(async_engine: AsyncEngine) -> list[Route]:
 
 
 async def _recent_requests(http: Request) -> Response:
-    if "metrics" in ServerOptions.of(http).disabled:
-        raise HTTPException(501, "this server was started with --no-metrics")
     return json_response([_figures(record) for record in reversed(RequestLog.of(http).recent)])
 
 

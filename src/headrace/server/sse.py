@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 10.0
+UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 _Body = TypeVar("_Body")
 
@@ -74,8 +75,7 @@ class ResponseWriter(ABC, Generic[_Body]):
 
 class _EventStream(StreamingResponse):
     def __init__(self, frames: AsyncIterator[bytes], keep_alive: Callable[[], bytes]) -> None:
-        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(frames, media_type="text/event-stream", headers=unbuffered)
+        super().__init__(frames, media_type="text/event-stream", headers=UNBUFFERED)
         self._keep_alive = keep_alive
 
     async def stream_response(self, send: Send) -> None:

@@ -58,11 +58,8 @@ class Draft:
 
     def __init__(self, prices: Sequence[float]) -> None:
         self.tokens: list[int] = []
-        self.length, self.accepted, self.gain = (
-            0,
-            0.0,
-            0.0,
-        )  # the last two are expected tokens: in all, and net
+        self.length = 0
+        self.accepted = self.gain = 0.0  # expected tokens: in all, and net
         self._prices, self._probability, self._expected = prices, 1.0, 0.0  # of all the tokens
 
     @property

@@ -1,5 +1,6 @@
 """The parts of a parsed chat reply."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ class ToolCall:
 class PartialCall:
     """More of a call that is still being written. Its `ToolCall` follows, or its `Text` if it is malformed.
 
-    The pieces add up to a prefix of the arguments as `json.dumps` writes them. None splits an escape.
+    The pieces add up to a prefix of the arguments as `json_text` writes them. None splits an escape.
     """
 
     name: str
@@ -34,3 +35,7 @@ class PartialCall:
 
 
 Part = Text | Reasoning | ToolCall | PartialCall
+
+
+def json_text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

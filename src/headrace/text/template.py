@@ -183,9 +183,8 @@ class ChatTemplate:
     @cached_property
     def _turn_end(self) -> str:
         """What follows a finished answer."""
-        return self._sample([_QUESTION, _ANSWER], add_generation_prompt=False).partition(_ANSWER["content"])[
-            2
-        ]
+        sample = self._sample([_QUESTION, _ANSWER], add_generation_prompt=False)
+        return sample.partition(_ANSWER["content"])[2]
 
     def _escaper(self, message: Message, key: str) -> Escaper:
         is_reply = message.get("role") == "assistant" and key != "tool_calls"

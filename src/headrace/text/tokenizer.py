@@ -61,9 +61,8 @@ class Tokenizer:
         self.eos = vocabulary.roles.get("eos")
         self.stop_tokens = vocabulary.stop_tokens
         self.control_texts = frozenset(vocabulary.texts[token] for token in vocabulary.controls)
-        self.special_ids = {
-            vocabulary.texts[token]: token for token in vocabulary.specials
-        }  # and user-defined
+        # Control tokens, and user-defined ones.
+        self.special_ids = {vocabulary.texts[token]: token for token in vocabulary.specials}
         # With those that the file declares as such, but that llama.cpp leaves visible: gpt-oss's markers.
         declared = vocabulary.per_token("token_type", TokenType.NORMAL) == TokenType.CONTROL
         self.reserved_texts = self.control_texts.union(

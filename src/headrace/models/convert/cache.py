@@ -4,15 +4,12 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.checkpoint import CONFIG, TOKENIZER_FILES, weight_files
 from headrace.models.convert.converter import VERSION, convert
 from headrace.models.convert.folders import conversion_folder, digest, short_name
+from headrace.platforms.locks import wait_for_lock
 from headrace.progress import Progress
-
-LOCK_POLL_SECONDS = 0.2
 
 
 def convert_cached(folder: Path, origin: str, progress: Progress) -> Path:
@@ -39,13 +36,9 @@ def _identity(folder: Path) -> list[tuple[str, int, int]]:
 
 
 def _lock(home: Path, progress: Progress) -> AbstractContextManager[object]:
-    while True:
-        try:
-            home.mkdir(parents=True, exist_ok=True)
-            return FileLock(home / "lock").acquire(LOCK_POLL_SECONDS)
-        except Timeout:
-            progress("Waiting for another conversion", 0, 1)
-        except OSError as error:
-            raise HeadraceError(
-                f"cannot write the conversion cache {home}: {error.strerror}; point XDG_CACHE_HOME elsewhere"
-            ) from error
+    try:
+        return wait_for_lock(home / "lock", progress, "Waiting for another conversion")
+    except OSError as error:
+        raise HeadraceError(
+            f"cannot write the conversion cache {home}: {error.strerror}; point XDG_CACHE_HOME elsewhere"
+        ) from error

@@ -14,14 +14,14 @@ from starlette.routing import Route
 from headrace import limits
 from headrace.engine.request import Finished
 from headrace.server.chat import conversation, protocol
-from headrace.server.chat.conversation import Chat, Message, ToolMode, ToolSet, json_text
+from headrace.server.chat.conversation import Chat, Message, ToolMode, ToolSet
 from headrace.server.chat.protocol import NameOrEmpty, Nested, OutputFormat
 from headrace.server.chat.writer import PartWriter
 from headrace.server.errors import anthropic_error
 from headrace.server.json_io import Items, Json, post
 from headrace.server.openai.chat import ChatHandler
 from headrace.server.protocol import Stops, timings
-from headrace.text.parts import Reasoning, Text, ToolCall
+from headrace.text.parts import Reasoning, Text, ToolCall, json_text
 
 # Claude Code opens its system prompt with this. Its `cch=` changes every time, which would defeat the cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;?)*+\s*")

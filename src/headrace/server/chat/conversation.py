@@ -1,6 +1,5 @@
 """`Chat`, the request that every chat API is converted to, with its messages and tools."""
 
-import json
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -11,7 +10,7 @@ from typing import Literal
 from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.json_io import Json
-from headrace.text.parts import ToolCall
+from headrace.text.parts import ToolCall, json_text
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -118,10 +117,6 @@ def public_call_id(call: ToolCall) -> str:
 
 def model_call_id(public_id: str) -> str:
     return re.sub(r"\Acall_[0-9a-f]{16}_", "", public_id)
-
-
-def json_text(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def paragraphs(*texts: str) -> str:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from headrace.errors import HeadraceError
-from headrace.server.chat.conversation import Message, json_text, merge_messages, model_call_id, paragraphs
+from headrace.server.chat.conversation import Message, merge_messages, model_call_id, paragraphs
 from headrace.server.chat.template_caps import TemplateCaps
 from headrace.server.json_io import Json
-from headrace.text.parts import ToolCall
+from headrace.text.parts import ToolCall, json_text
 
 NO_RESULT = "[This call has no result.]"
 _SHORT_ID_LENGTH = 9  # Mistral's templates take no other

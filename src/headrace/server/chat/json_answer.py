@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from headrace.server.chat.conversation import Message, json_text, paragraphs
+from headrace.server.chat.conversation import Message, paragraphs
 from headrace.server.json_io import Json
+from headrace.text.parts import json_text
 
 _INSTRUCTION = "Call tools as needed. Your final answer must be only JSON that matches this schema:\n"
 

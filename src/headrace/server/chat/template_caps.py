@@ -5,8 +5,9 @@ import re
 from typing import Any, get_args
 
 from headrace.errors import HeadraceError
-from headrace.server.chat.conversation import Effort, function_tool, json_text
+from headrace.server.chat.conversation import Effort, function_tool
 from headrace.server.json_io import Json
+from headrace.text.parts import json_text
 from headrace.text.template import ChatTemplate
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)

@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from headrace.engine.request import Event, Finished, PrefillProgress, Token
-from headrace.server.chat.conversation import custom_tool_input, json_text, public_call_id
+from headrace.server.chat.conversation import custom_tool_input, public_call_id
 from headrace.server.chat.protocol import ApiBody
 from headrace.server.json_io import Json, json_response
 from headrace.server.protocol import prompt_progress
 from headrace.server.sse import ResponseWriter
 from headrace.text.chat_format.parser import ReplyParser
-from headrace.text.parts import Part, PartialCall, Reasoning, Text, ToolCall
+from headrace.text.parts import Part, PartialCall, Reasoning, Text, ToolCall, json_text
 
 _Body = TypeVar("_Body", bound=ApiBody)
 

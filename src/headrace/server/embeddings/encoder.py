@@ -9,10 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
 from headrace import limits
-from headrace.config import MAX_SLOTS
+from headrace.config import MAX_SLOTS, Pooling
 from headrace.engine.async_engine import AsyncEngine, UnavailableError
 from headrace.engine.output import check_prompt
-from headrace.engine.pooling import Pooling, file_pooling
+from headrace.engine.pooling import file_pooling
 from headrace.engine.request import Deliver, Event, Finished, Request
 from headrace.errors import HeadraceError
 from headrace.server.admission import Limiter

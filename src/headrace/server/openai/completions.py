@@ -21,8 +21,6 @@ from headrace.server.protocol import PromptsBody, timings
 from headrace.text.parts import Reasoning, Text
 from headrace.version import build_info
 
-_FINGERPRINT = build_info()
-
 
 def routes(async_engine: AsyncEngine) -> list[Route]:
     return [post("/v1/completions", partial(complete, async_engine, TextBody, TextWriter))]
@@ -134,7 +132,7 @@ class ChoiceWriter(PartWriter[_Body], Choice):
         choice = {"index": self.index, "logprobs": logprobs, "finish_reason": None, **fields}
         first = self.group[0] if self.group else self
         header = {"id": self.id_prefix + first._id, "object": kind, "created": first._created}
-        return header | {"model": self.body.model, "system_fingerprint": _FINGERPRINT, "choices": [choice]}
+        return header | {"model": self.body.model, "system_fingerprint": build_info(), "choices": [choice]}
 
 
 @dataclass

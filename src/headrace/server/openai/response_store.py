@@ -3,23 +3,22 @@
 import threading
 from collections import OrderedDict
 from contextvars import ContextVar
-from hashlib import sha256
 
 from starlette.requests import Request
 
 from headrace import limits
 from headrace.errors import HeadraceError
+from headrace.server.auth import credentials_digest
 
 _ENTRY_BYTES = 256  # about what an id and its place in the table take
-_client: ContextVar[bytes] = ContextVar("client", default=b"")
+_client: ContextVar[str] = ContextVar("client", default="")
 
-Entries = OrderedDict[tuple[bytes, str], bytes]  # by client and id
+Entries = OrderedDict[tuple[str, str], bytes]  # by client and id
 
 
 def identify_client(http: Request) -> None:
     """For the rest of this request, a store holds only what was stored with the same API key."""
-    credentials = http.headers.get("authorization"), http.headers.get("x-api-key")
-    _client.set(sha256(repr(credentials).encode()).digest())
+    _client.set(credentials_digest(http))
 
 
 class ResponseStore:

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
-from hashlib import sha256
 
 import httpx
 import pydantic_core
@@ -14,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from headrace.errors import HeadraceError
 from headrace.server import sse
+from headrace.server.auth import credentials_digest
 from headrace.server.errors import error_response
 from headrace.server.router.child import Child
 from headrace.server.router.pool import Pool
@@ -22,7 +22,7 @@ EXIT_SECONDS = 5.0  # for a child that has dropped a connection to exit, so that
 # Codex times out after five minutes of comments, but OpenAI's `stream()` rejects an event before the first.
 RESPONSES_COMMENTS = 24
 
-EVENT_STREAM = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+EVENT_STREAM = {"content-type": "text/event-stream", **sse.UNBUFFERED}
 _HOP_BY_HOP = ("connection", "transfer-encoding")
 
 
@@ -65,8 +65,7 @@ class Relay(Response):
         scope = self._http.scope
         target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
         # The child keeps clients' stored responses apart by this, and never sees their keys.
-        credentials = [self._http.headers.get(name) for name in ("authorization", "x-api-key")]
-        client = {"X-Api-Key": sha256(repr(credentials).encode()).hexdigest()}
+        client = {"X-Api-Key": credentials_digest(self._http)}
         request = child.client.build_request(
             self._http.method, "/", content=self._body, headers=client, extensions={"target": target}
         )

@@ -8,9 +8,9 @@ from headrace.text.chat_format.reader import MalformedError
 from headrace.text.chat_format.values import (
     ArgumentStream,
     allows,
-    encode,
     parse_value,
 )
+from headrace.text.parts import json_text
 from headrace.text.schemas import Schema, json_type
 
 
@@ -63,7 +63,9 @@ def _coerce(text: str, options: Sequence[Schema]) -> Any:
     """Converts raw text to a type that one of `options` allows, or else leaves it a string."""
     if not allows(options, "integer", "number", "boolean", "null", "array", "object"):
         constants = [option.get("const") for option in options]
-        return next((one for one in constants if one and encode(one) == text and text not in constants), text)
+        return next(
+            (one for one in constants if one and json_text(one) == text and text not in constants), text
+        )
     try:
         value = parse_value(text)
         if isinstance(value, dict | list) and any(option.get("type") == "string" for option in options):

@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace.text.chat_format.reader import MalformedError, Parsing, Reader, Stops
 from headrace.text.chat_format.syntax import GEMMA_QUOTE
+from headrace.text.parts import json_text
 from headrace.text.schemas import Schema, alternatives, properties
 
 MAX_DEPTH = 100  # far below what would overflow the stack when the value is encoded again
@@ -23,7 +24,7 @@ _KEY_INSIDE = re.compile(r",\s*\w+:|\A\w+:[\[{]*\Z")  # a sign that a string has
 
 
 class ArgumentStream:
-    """Passes on the arguments as `json.dumps` will write them, until something is in doubt."""
+    """Passes on the arguments as `json_text` will write them, until something is in doubt."""
 
     def __init__(self, send: Callable[[str], None] | None = None) -> None:
         self._send = send
@@ -33,14 +34,14 @@ class ArgumentStream:
             self._send(text)
 
     def write_key(self, key: str, first: bool) -> None:
-        self.write(f"{'{' if first else ', '}{encode(key)}: ")
+        self.write(f"{'{' if first else ', '}{json_text(key)}: ")
 
     def write_value(self, value: object) -> None:
-        self.write(encode(value))
+        self.write(json_text(value))
 
     def write_characters(self, text: str) -> None:
         """Writes a part of a string."""
-        self.write(encode(text)[1:-1])
+        self.write(json_text(text)[1:-1])
 
     def stop(self) -> None:
         self._send = None
@@ -284,7 +285,3 @@ def member_options(options: Iterable[Schema], key: str, root: Schema) -> list[Sc
 
 def allows(options: Iterable[Schema], *kinds: str) -> bool:
     return any(option.get("type") in (None, *kinds) for option in options)
-
-
-def encode(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
