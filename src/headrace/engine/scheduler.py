@@ -3,19 +3,15 @@
 import logging
 import math
 import time
-from collections import deque
 from dataclasses import dataclass, replace
 from itertools import accumulate, starmap
 
-from headrace.config import MAX_SLOTS
-from headrace.engine import checkpoints
+from headrace.engine.admission import Admission, pools
 from headrace.engine.health import Health
 from headrace.engine.output import RequestState
-from headrace.engine.pooling import first_row
 from headrace.engine.request import Token, Totals
 from headrace.errors import HeadraceError
 from headrace.kernels.operands import TOP_LOGITS
-from headrace.kv_cache.entry import CacheEntry
 from headrace.kv_cache.host_state import SLOT_FILE_STATES, to_host_state
 from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.prefix_cache import PrefixCache
@@ -29,7 +25,6 @@ from headrace.spec_decode.proposer import Proposer
 
 _log = logging.getLogger(__name__)
 
-HEADROOM = 256  # KV entries for each request to grow into, so that sequences are seldom moved
 PREFILL_SLICE = 0.05  # seconds that a long prefill has to itself between two decode steps
 
 Scheduled = dict[RequestState, BatchEntry]
@@ -54,13 +49,11 @@ class Scheduler:
         cache: PrefixCache,
         slots: int,
     ) -> None:
-        self.slots: list[RequestState | None] = [None] * slots
-        self.latest: list[CacheEntry | None] = [None] * slots  # the conversation that each slot has left
         self.cache, self.totals, self.health = cache, Totals(), Health(runner.streamer)
         self._runner, self._kv_cache, self._proposer = runner, kv_cache, proposer
-        self._headroom = min(HEADROOM, kv_cache.context // 32)
-        self._waiting: deque[RequestState] = deque()
-        self._running: dict[RequestState, Sequence] = {}  # the oldest first
+        self._admission = admission = Admission(kv_cache, cache, self.health, slots)
+        self.slots, self.latest = admission.slots, admission.latest
+        self._waiting, self._running = admission.waiting, admission.running  # which only it changes
         self._passes: list[_Pass] = []  # one, or a prefill and the decode step between two of its layers
         self._unsent: list[tuple[RequestState, Token]] = []
         self._prefilled_last, self._decode_due, self._decoded_at = False, False, 0.0
@@ -115,61 +108,13 @@ class Scheduler:
     # Who runs.
 
     def _admit(self) -> None:
-        for state in list(self._waiting):
-            request = state.output.request
-            if state.detached and state.sequence:
-                self._start(state, state.sequence)
-            elif self._is_full(state) or not self._has_room(state):
-                break
-            elif request.pooling:
-                state.output.started_at = time.perf_counter()
-                state.first_logit = first_row(request.pooling, len(request.prompt))
-                self._start(state, self._kv_cache.open())
-            elif free := [n for n, own in enumerate(self.slots) if not own and request.slot in (None, n)]:
-                self._start_in_slot(state, free)
-        # If the replies have outgrown the KV cache between them, the latest request is preempted.
-        while self._running:
-            needed = sum(len(state.output.tokens) - len(own.tokens) for state, own in self._running.items())
-            wanted = needed + self._headroom * (len(self.slots) - self.slots.count(None))
-            if self.cache.make_room(wanted) or needed <= self._kv_cache.free:
-                return
-            self._release(state := next(reversed(self._running)), preempted=True)
-            self._waiting.appendleft(state)
-
-    def _is_full(self, state: RequestState) -> bool:
-        """Prompts to be pooled take no slots. As many run at once as the most slots would allow."""
-        return sum(map(_pools, self._running)) >= MAX_SLOTS if _pools(state) else all(self.slots)
-
-    def _has_room(self, state: RequestState) -> bool:
-        outputs = [own.output for own in (state, *self._running)]
-        needed = sum(len(own.tokens) + self._headroom * (not own.request.pooling) for own in outputs)
-        return not self._running or needed <= self._kv_cache.context
-
-    def _start_in_slot(self, state: RequestState, free: list[int]) -> None:
-        """Takes as much of the prompt as the prefix cache has."""
-        self._send_tokens()
-        output, request, slack = state.output, state.output.request, self._kv_cache.state_pool.slack
-        if not output.generated:
-            output.started_at = time.perf_counter()
-        state.slot = self.cache.best_slot(output.tokens, free)
-        reuse = request.cache_prompt or output.generated > 0
-        slot = None if request.returns_state else state.slot
-        try:
-            match = self.cache.match_prefix(output.tokens, reuse, self._running.values(), slot)
-        except Exception as error:
-            self._fail(state, error)
-            return
-        sequence, output.diverged_at, branch = match
-        held = len(sequence.tokens)
-        state.checkpoint_lengths = checkpoints.to_create(request, held, branch, slack)
-        kept = checkpoints.to_keep(request, sequence.checkpoints, slack)
-        self._kv_cache.keep_checkpoints(sequence, kept | {held}.intersection(state.checkpoint_lengths))
-        self.slots[state.slot] = state
-        self._start(state, sequence)
+        for state, outcome in self._admission.admit(self._send_tokens):
+            if isinstance(outcome, Exception):
+                self._fail(state, outcome)
+            else:
+                self._start(state, outcome)
 
     def _start(self, state: RequestState, sequence: Sequence) -> None:
-        self._running[state] = state.sequence = sequence
-        self._waiting.remove(state)
         new = max(1, len(state.output.tokens) - len(sequence.tokens))
         state.chunk_tokens = -(-new // self._runner.memory_plan.passes(new))
         if not state.output.generated:
@@ -177,26 +122,9 @@ class Scheduler:
             self._report(state, len(sequence.tokens))
         self._generate(state, sequence)  # a session may have its logits already
 
-    def _release(self, state: RequestState, preempted: bool = False) -> None:
-        """Frees its slot, and leaves what it has computed in the prefix cache."""
+    def _release(self, state: RequestState) -> None:
         self._send_tokens()
-        if state in self._waiting:
-            self._waiting.remove(state)
-        sequence, request = self._running.pop(state, None), state.output.request
-        if not sequence or state.detached:
-            return
-        if request.pooling:
-            self._kv_cache.rewind(sequence, 0)
-            state.sequence, state.hidden_states = None, []
-            return
-        self.slots[state.slot] = state.sequence = state.logits = None
-        sequence.pending_drafts = []
-        computed = state.output.generated or len(sequence.tokens) > state.output.cached
-        if computed and not self.health.check_files():  # its last pass may have read other weights
-            self._kv_cache.rewind(sequence, 0)
-        else:
-            lasting = preempted or request.cache_prompt
-            self.latest[state.slot] = self.cache.insert(sequence, checkpoints.stable_length(request), lasting)
+        self._admission.release(state)
 
     def _drop_cancelled(self) -> None:
         """A pass is given up if starting again without its cancelled requests is less work."""
@@ -266,7 +194,7 @@ class Scheduler:
         """
         plan, places = self._runner.memory_plan, self._kv_cache.state_pool.count
         prompts = [(state, own) for state, own in self._running.items() if state not in decode]
-        prompts = [(state, own) for state, own in prompts if _pools(state) == _pools(prompts[0][0])]
+        prompts = [(state, own) for state, own in prompts if pools(state) == pools(prompts[0][0])]
         # A decode step may be interleaved, and each of its sequences reads one state and writes another.
         tokens, states = plan.longest_pass, places - plan.footprint.draft_states - 2 * len(decode)
         batch: Scheduled = {}
@@ -297,9 +225,9 @@ class Scheduler:
         except Exception as error:
             self._retry_or_fail(batch, error)
             return
-        runner, pools = self._runner, _pools(next(iter(batch)))
+        runner, encodes = self._runner, pools(next(iter(batch)))
         top_k_only = needed <= TOP_LOGITS <= runner.model.vocabulary_size
-        handle = runner.encode(entries) if pools else runner.forward(entries, top_k_only=top_k_only)
+        handle = runner.encode(entries) if encodes else runner.forward(entries, top_k_only=top_k_only)
         self._passes.append(_Pass(batch, allocation, handle, speculative))
 
     def _advance(self, current: _Pass) -> None:
@@ -409,10 +337,6 @@ class Scheduler:
 
 def _tokens(batch: Scheduled) -> int:
     return sum(len(entry.tokens) for entry in batch.values())
-
-
-def _pools(state: RequestState) -> bool:
-    return state.output.request.pooling is not None
 
 
 def _without_mixing_isolated(batch: Scheduled) -> Scheduled:
