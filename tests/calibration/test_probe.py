@@ -10,7 +10,7 @@ from headrace.kernels.backend import open_backend
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.reference import Kernels
 from headrace.planner.kernel_costs import KernelCost
-from headrace.planner.machine import DATASHEETS, estimate_machine
+from headrace.planner.machine import DATASHEETS, HOST_KINDS, estimate_machine
 
 CPU = torch.device("cpu")
 RTX_3090 = estimate_machine("GPU", DATASHEETS["rtx-3090"])
@@ -27,7 +27,9 @@ def test_the_probe_finds_the_rates_of_a_gpu_that_follows_the_formulas(monkeypatc
     scale = trials.GPU_SCALE._replace(tokens=2048, width=256, hidden=256, experts=16, heads=2)
     scale = scale._replace(attention=((64, 0), (576, 0), (64, 4096)))
     kernels = Mock(Kernels, gpu=GpuSpec(82, hopper=False), sort=Kernels().sort)
-    backend = replace(open_backend("cpu"), kernels=kernels, dtype=torch.float16, ffn_dtype=torch.bfloat16)
+    backend = replace(
+        open_backend("cpu"), kernels=kernels, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True
+    )
     latest, every_trial = [], trials.Trials.__iter__
 
     def recording(self):
@@ -40,7 +42,8 @@ def test_the_probe_finds_the_rates_of_a_gpu_that_follows_the_formulas(monkeypatc
     monkeypatch.setattr(probe, "_seconds", lambda *_: latest[0] if latest else 1)
     machine = probe.measure(backend, scale, "GPU")
     assert machine.is_complete()
-    for name in machine.rates.keys() - {"link", "lookup", "launches", "lane", "lane_further"}:
+    assert machine.rates.keys() >= {"graph", "gemvs", "gemv Q4_K", "staging"}
+    for name in machine.rates.keys() - HOST_KINDS:
         assert machine.rates[name] == pytest.approx(RTX_3090.rate(*name.split()), rel=0.01), name
 
 

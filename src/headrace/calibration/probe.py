@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 
-from headrace.calibration.rates import cpu_expert_rates, run_isolated, time_calls
+from headrace.calibration.rates import cpu_expert_rates, measure_staging_rate, run_isolated, time_calls
 from headrace.calibration.trials import CPU_SCALE, GPU_SCALE, Scale, Trials
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file
 from headrace.kernels.backend import Backend, open_backend
 from headrace.planner.kernel_costs import KernelCost
-from headrace.planner.machine import HOST_KINDS, Datasheet, Machine, estimate_machine
+from headrace.planner.machine import DECODE_KINDS, HOST_KINDS, Datasheet, Machine, estimate_machine
 from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.platforms.cuda import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
 from headrace.platforms.system import cache_folder
@@ -33,7 +33,7 @@ PROFILE = FileKind("a profile", lambda path: True)  # Headrace owns the name, an
 
 class Profile(BaseModel):
     format: Literal[1]
-    headrace: str  # the version that measured it, for the record. New rates would take a new format
+    headrace: str  # the version that measured it, for the record
     machine: Machine
 
 
@@ -96,8 +96,9 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
     rates["launches"] = 1 / timed(trials.idle_launch())
     if machine.gpu:
         rates["lane"], rates["lane_further"] = cpu_expert_rates(usable_cores(WORKER_SHARE))
+        rates["staging"] = measure_staging_rate(None)
     for trial in trials:
-        seconds, low, high = timed(trial.run), 1.0, 1e17
+        seconds, low, high = timed(_captured(trial.run, device) if trial.in_graph else trial.run), 1.0, 1e17
         while high > 1.001 * low:
             rates[trial.rate] = middle = math.sqrt(low * high)
             trial.cost(cost := KernelCost(machine, backend))
@@ -106,9 +107,9 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
 
 
 def sustained(machine: Machine) -> Machine:
-    return machine.with_rates(
-        **{name: SUSTAINED * rate for name, rate in machine.rates.items() if name not in HOST_KINDS}
-    )
+    """A decode step draws too little power to slow a GPU."""
+    slowed = (name for name in machine.rates if name.partition(" ")[0] not in HOST_KINDS | DECODE_KINDS)
+    return machine.with_rates(**{name: SUSTAINED * machine.rates[name] for name in slowed})
 
 
 def _probe(device: torch.device) -> Machine:
@@ -127,6 +128,15 @@ def _seconds(work: Callable[[], object], device: torch.device, duration: float) 
     time_calls(work, device)  # compiles
     once = time_calls(work, device)
     return once if once > duration else time_calls(work, device, math.ceil(duration / 3 / once), 3)
+
+
+def _captured(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    if device.type != "cuda":
+        return work
+    time_calls(work, device)  # compiles
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        work()
+    return graph.replay
 
 
 def _stored(path: Path) -> Machine | None:

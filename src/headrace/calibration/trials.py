@@ -20,6 +20,7 @@ from headrace.planner.kernel_costs import KernelCost
 from headrace.planner.workspace import max_tiles, tile_rows
 
 TOP_K, GROUPS = 8, 4
+CHAIN = 64  # small kernels, in one trial
 
 
 class Scale(NamedTuple):
@@ -46,6 +47,7 @@ class Trial(NamedTuple):
     rate: str  # the only rate that its cost needs and no earlier trial has found
     run: Callable[[], object]
     cost: Callable[[KernelCost], object]  # adds the same work to a `KernelCost`
+    in_graph: bool = False  # its kernels are shorter than their launches
 
 
 class Trials:
@@ -71,6 +73,9 @@ class Trials:
         for size, past in scale.attention:
             yield self._attention(size, past)
         yield from self._recurrent()
+        yield from map(self._large_gemv, scale.types)
+        if self._backend.tensor_cores:
+            yield from self._small_kernels()
 
     def idle_launch(self) -> Callable[[], object]:
         """Return a launch on a window past the end, which costs only the host."""
@@ -145,6 +150,40 @@ class Trials:
         yield self._call("delta_rule", "delta_rule", *inputs, states, slices, scratch, out)
         xbc, out = halves(tokens, 3 * heads // 2 * size), floats(tokens, heads, size)
         yield self._call("scan", "scan", xbc, decay, floats(heads), states, slices, out)
+
+    def _large_gemv(self, type: Type) -> Trial:
+        layout = Layout(type, 32 * self._scale.tokens, self._scale.width)
+        x, out = self._halves(1, layout.width), self._floats(1, layout.rows)
+        linears = [op.LinearArgs(op.Matrix(layout, self._weights(layout)), out)]
+
+        def run() -> None:
+            with self._backend.forward_scope(1):
+                self._kernels.fused_gemv(x, linears)
+
+        return Trial(f"gemv {type.name}", run, lambda cost: cost.gemv(layout, launches=0))
+
+    def _small_kernels(self) -> Iterator[Trial]:
+        """Chains of a decode step's kernels. The matrices together are too large for a GPU's cache."""
+        width = self._scale.width
+        layout, x, out = Layout(Type.Q8_0, width, width), self._halves(1, width), self._floats(1, width)
+        linears = [op.LinearArgs(op.Matrix(layout, self._weights(layout)), out) for _ in range(CHAIN)]
+        norm = partial(self._kernels.rms_norm, self._floats(1, width), self._floats(width), 1e-6, x)
+
+        def norms() -> None:
+            for _ in range(CHAIN):
+                norm()
+
+        def gemvs() -> None:
+            for linear in linears:
+                norm()
+                self._kernels.fused_gemv(x, [linear])
+
+        def cost_of_gemvs(cost: KernelCost) -> None:
+            cost.small_kernels(CHAIN)
+            cost.gemv(layout, CHAIN, CHAIN)
+
+        yield Trial("graph", norms, lambda cost: cost.small_kernels(CHAIN), in_graph=True)
+        yield Trial("gemvs", gemvs, cost_of_gemvs, in_graph=True)
 
     def _sorted(self, tokens: int) -> tuple[Tensor, op.ExpertTiling]:
         count = self._scale.experts

@@ -33,6 +33,7 @@ MAX_VALUE_SIZE = 256  # attention recomputes its scores for each such part of a 
 SCORE_BYTES = 24  # the cost of an indexer's score, which is written once and read often from cache
 GATHER_COST = 0.7  # of a byte of selected KV entries, most of which are in cache
 CHANNEL_COST = 2.0  # of a delta rule with per-channel decay, relative to per-head decay
+GEMV_BITS = 4.25  # a weight of fewer bits takes as long as one of so many, since dequantizing sets the pace
 IN_PLACE = ("add", "scale", "sigmoid_gate", "soft_cap", "scale_by_position", "rope", "hc_write", "hc_mix")
 
 
@@ -70,6 +71,17 @@ class KernelCost:
             x, *others = (value for value in arguments if isinstance(value, Tensor))
             alike = sum(y.nbytes for y in others if y.dim() > 1 and y.numel() == x.numel())
             self.launch(1, tokens * (x.nbytes * (1 + (name in IN_PLACE)) + alike))
+
+    def small_kernels(self, count: float) -> None:
+        """Add kernels of a decode step that have next to nothing to do."""
+        self.launches += count
+        self.seconds += count / self._rate("graph")
+
+    def gemv(self, layout: Layout, count: float = 1, launches: float = 1) -> None:
+        """Add GEMVs with `count` such matrices."""
+        nbytes = count * max(layout.nbytes, layout.rows * layout.width * GEMV_BITS / 8)
+        self.launches += launches
+        self.seconds += launches / self._rate("gemvs") + nbytes / self._rate("gemv", layout.type.name)
 
     def dequantize(self, layout: Layout, count: float = 1, launches: float = 1) -> None:
         weights = count * layout.rows * layout.width

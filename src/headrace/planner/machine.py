@@ -18,7 +18,8 @@ from headrace.sizes import parse_rate
 KINDS = {"link", "lookup", "launches", "memory", "combine", "sort", "dense", "grouped", "integer"}
 KINDS |= {"expand", "decode", "attend", "delta_rule", "scan"}
 GPU_KINDS = {"prefix", "lane", "lane_further"}
-HOST_KINDS = {"link", "disk", "lookup", "launches", "lane", "lane_further"}
+HOST_KINDS = {"link", "disk", "lookup", "launches", "lane", "lane_further", "staging"}
+DECODE_KINDS = {"gemv", "gemvs", "graph"}
 FETCH_RATE = 42e9  # the fastest that a kernel reads from RAM, however fast PCIe is
 
 
@@ -29,7 +30,10 @@ class Machine:
     link, disk, memory, combine   bytes; link is PCIe
     lookup                        bytes of embeddings, gathered by the host and copied
     lane, lane_further            bytes of CPU experts, for the first token and for each further one
+    staging                       bytes that CPU threads copy into pinned memory
     launches                      kernel launches
+    graph, gemvs                  kernels in a CUDA graph: on one token, and GEMVs before their first byte
+    gemv TYPE                     bytes of weights in a GEMV
     dense, grouped, integer       FLOPs of dense, grouped and int8 GEMM on dequantized weights
     expand TYPE, decode TYPE      weights dequantized: into a buffer, and inside a GEMM
     attend SIZE, prefix SIZE      FLOPs of attention with heads of that size: Triton's, and PyTorch's
@@ -44,9 +48,14 @@ class Machine:
 
     def rate(self, name: str, variant: object = "") -> float:
         """Look up a rate. A type or size that has none gets the harmonic mean of those that do."""
-        return self.rates.get(f"{name} {variant}".strip()) or harmonic_mean(
-            [rate for key, rate in self.rates.items() if key.partition(" ")[0] == name]
-        )
+        if rate := self.rates.get(f"{name} {variant}".strip()):
+            return rate
+        alike = [rate for key, rate in self.rates.items() if key.partition(" ")[0] == name]
+        return harmonic_mean(alike) if alike else self._estimate(name)
+
+    def _estimate(self, name: str) -> float:
+        """A rate that a profile may lack."""
+        return {"gemv": 0.8 * self.rates["memory"], "gemvs": 3e5, "graph": 5e5, "staging": 28e9}[name]
 
     @property
     def cpu_rates(self) -> CpuRates | None:
