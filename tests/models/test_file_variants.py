@@ -17,7 +17,7 @@ def assert_same_logits(tmp_path, device):
     def check(name, **changes):
         model = golden(name)
         edited = rewrite(model.path, tmp_path / "edited.gguf", **changes)
-        assert error(logits_of(edited, device, model.prompt), model.by_llama_cpp) < tolerance(device)
+        assert error(logits_of(edited, device, model.prompt), model.by_oracles[-1]) < tolerance(device)
 
     return check
 
@@ -47,6 +47,34 @@ def joined(values, fused, parts, axis):
 )
 def test_fused_tensors(assert_same_logits, name, fused, parts):
     assert_same_logits(name, **joined(values_of(golden(name).path), fused, parts, axis=-2))
+
+
+@pytest.mark.parametrize(
+    ("name", "endings", "split"),
+    [
+        ("deepseek4", ["attn_output_a"], 2),
+        ("qwen4exp", ["hc_attn_norm", "hc_ffn_norm", "hc_norm", "norm_key", "norm_query", "norm_conv"], 3),
+    ],
+)
+def test_tensors_with_an_axis_for_groups_or_streams(assert_same_logits, name, endings, split):
+    found = [item for item in values_of(golden(name).path).items() if item[0][:-7].endswith(tuple(endings))]
+    assert len(found) >= len(endings)
+    assert_same_logits(name, add=[planned(n, v.reshape(split, -1, *v.shape[1:])) for n, v in found])
+
+
+def test_a_transposed_matrix_is_refused(tmp_path):
+    path, name = golden("deepseek4").path, "blk.0.attn_output_a.weight"
+    edited = rewrite(path, tmp_path / "edited.gguf", add=[planned(name, values_of(path)[name].T.copy())])
+    with pytest.raises(ModelError, match=r"has shape \[384, 64\], but should have \[64, 384\]"):
+        headrace.load(edited, device="cpu")
+
+
+def test_unsloths_glm5next_and_flags_stored_as_numbers(assert_same_logits):
+    keys = keys_of(golden("glm5-next").path)
+    own = {key: value for key, value in keys.items() if key.startswith("glm5-next.")}
+    renamed = {key.replace("-", "", 1): int(v) if isinstance(v, bool) else v for key, v in own.items()}
+    assert renamed["glm5next.expert_weights_norm"] is not True
+    assert_same_logits("glm5-next", keys=dict.fromkeys(own) | renamed | {"general.architecture": "glm5next"})
 
 
 def test_early_qwen3next_files_group_all_inputs_by_key_head(assert_same_logits):

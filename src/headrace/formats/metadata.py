@@ -52,6 +52,8 @@ class Metadata:
         return self._typed(key, default, str, "a string")
 
     def flag(self, key: str, default: _Default | _Required = REQUIRED) -> bool | _Default:
+        if type(value := self._values.get(key)) is int and value in (0, 1):
+            return bool(value)
         return self._typed(key, default, bool, "true or false")
 
     def texts(self, key: str, default: _Default | _Required = REQUIRED) -> list[str] | _Default:

@@ -188,7 +188,10 @@ class WeightLoader(Hyperparameters):
         return self._prefix + name in self.file.tensors
 
     def tensor(self, name: str, *shape: int | None, types: Collection[Type] = WEIGHT_TYPES) -> StoredTensor:
-        """Checks a tensor's type and shape. `None` matches any size, and axes of length 1 are ignored."""
+        """Checks a tensor's type and shape. `None` matches any size, and axes of length 1 are ignored.
+
+        The file may split an axis into several, such as rows into heads and their rows.
+        """
         name = self._prefix + name
         if name not in self.file.tensors:
             self.refuse(f"tensor {name} is missing")
@@ -196,6 +199,7 @@ class WeightLoader(Hyperparameters):
         if tensor.type not in types:
             self.refuse(f"tensor {name} has type {tensor.type.name}, which is not supported for weights")
         got, wanted = [size for size in tensor.shape if size != 1], [size for size in shape if size != 1]
+        got = _merge_axes(got, wanted)
         fits = (a and b in (None, a) for a, b in zip(got, wanted, strict=True))
         if len(got) != len(wanted) or not all(fits):
             self.refuse(f"tensor {name} has shape {list(tensor.shape)}, but should have {list(shape)}")
@@ -252,6 +256,17 @@ class WeightLoader(Hyperparameters):
     def _select(self, index: int) -> Self:
         self.index, self._prefix = index, f"blk.{index}."
         return self
+
+
+def _merge_axes(shape: list[int], wanted: list[int | None]) -> list[int]:
+    """Multiplies consecutive sizes together, wherever they are short of the wanted size."""
+    merged: list[int] = []
+    for size in shape:
+        if 0 < len(merged) <= len(wanted) and merged[-1] < (wanted[len(merged) - 1] or 0):
+            merged[-1] *= size
+        else:
+            merged.append(size)
+    return merged
 
 
 def _all_in(value: object, choices: tuple[object, ...]) -> bool:

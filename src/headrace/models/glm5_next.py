@@ -24,7 +24,7 @@ def glm5_next(loader: WeightLoader) -> Model:
     if block == 1 or not loader.flag("attention.indexer.kpool_select_tail", True):
         loader.refuse("its indexer must pool several tokens, and select the unfinished block")
     if loader.count("rope.dimension_count", 0):
-        loader.refuse("rotated keys are not implemented for glm5-next")
+        loader.refuse(f"rotated keys are not implemented for {loader.architecture}")
     streams = MhcStreams(loader, aux=max_selected(loader, block))
 
     def mixer(view: WeightLoader) -> Mixer:

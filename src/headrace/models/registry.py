@@ -29,6 +29,7 @@ FAMILIES: dict[str, Callable[[WeightLoader], Model]] = {
     "gemma4": Gemma4,
     "glm4moe": glm4moe,
     "glm5-next": glm5_next,
+    "glm5next": glm5_next,  # as Unsloth spells it
     "glm-dsa": GlmDsa,
     "gpt-oss": gpt_oss,
     "granite": granite,
