@@ -172,7 +172,7 @@ def test_a_scaled_ngram_table_and_unfused_projections(most, tmp_path, monkeypatc
         ("deepseek41:engram.pad_token_id", 264, "padded with token 264"),
         ("deepseek41:engram.token_map", [0, 1], "token_map must list 264 "),
         ("deepseek41:ple.layers", [3, 1], "not its own in order"),
-        ("glm5-next:kda.gate_lower_bound", None, "gate_lower_bound is -inf"),
+        ("glm5-next:kda.gate_lower_bound", 5.0, "gate_lower_bound is 5.0"),
         ("glm5-next:kda.head_dim", 48, "heads have 48 values"),
         ("glm5-next:attention.indexer.kpool_select_tail", False, "select the unfinished block"),
         ("glm5-next:rope.dimension_count", 32, "rotated keys"),

@@ -202,12 +202,15 @@ class Decay(NamedTuple):
 
 
 class ChannelDecay(NamedTuple):
-    """Each token multiplies a key channel of the state by exp(floor * sigmoid(-rate * (logit + bias)))."""
+    """Each token multiplies a key channel of the state by exp(floor * sigmoid(-rate * (logit + bias))).
+
+    Without a floor, the exponent is that of `Decay`.
+    """
 
     logits: Tensor  # float32 [tokens, heads, size]
     bias: Tensor  # float32 [heads * size]
     rate: Tensor  # float32 [heads], negative
-    floor: float  # negative
+    floor: float | None  # negative
 
 
 class SequenceSlice(NamedTuple):

@@ -1,7 +1,8 @@
 """Hyper-connections: a residual of several streams, which each branch (attention or FFN) reads and writes.
 
 In Qwen's gated form a branch reads a gated mean of the streams. In DeepSeek's manifold-constrained form (mHC)
-it reads a weighted sum, and also mixes the streams by a doubly stochastic matrix.
+it reads a weighted sum, and also mixes the streams by a doubly stochastic matrix. Hunyuan's independent form
+(iHC) is mHC without that matrix.
 """
 
 import numpy as np
@@ -89,12 +90,14 @@ class GatedConnection:
 class MhcStreams:
     """The layout of a token's hidden state: the streams, both branches' coefficients, then `aux` words."""
 
-    def __init__(self, loader: WeightLoader, aux: int = 0) -> None:
+    def __init__(self, loader: WeightLoader, aux: int = 0, *, independent: bool = False) -> None:
         self.count, self.width = _stream_count(loader), loader.width
-        self.total, self._stride = self.count * self.width, align_words((2 + self.count) * self.count)
+        self.sizes = [self.count, self.count] + [self.count**2] * (not independent)  # of the coefficients
+        self.total, self._stride = self.count * self.width, align_words(sum(self.sizes))
         self.shape = (self.total + 2 * self._stride + align_words(aux),)
         self.epsilon = loader.real("hyper_connection.epsilon")
-        self.iterations = loader.count("hyper_connection.sinkhorn_iterations")
+        self.post = (loader.real("hyper_connection.magnitude"), self.epsilon) if independent else (2.0, 0.0)
+        self.iterations = 0 if independent else loader.count("hyper_connection.sinkhorn_iterations")
         if self.iterations > MAX_SINKHORN:
             loader.refuse(f"it needs {self.iterations} Sinkhorn iterations, and the limit is {MAX_SINKHORN}")
 
@@ -102,8 +105,8 @@ class MhcStreams:
         return x[:, : self.total].view(len(x), self.count, self.width)
 
     def coefficients(self, x: Tensor, branch: int) -> Tensor:
-        """A branch's `pre` weights [streams], `post` gates [streams] and mixing matrix, concatenated."""
-        return x[:, self.total + branch * self._stride :][:, : (2 + self.count) * self.count]
+        """A branch's `pre` weights [streams], `post` gates [streams] and any mixing matrix, concatenated."""
+        return x[:, self.total + branch * self._stride :][:, : sum(self.sizes)]
 
     def aux(self, x: Tensor) -> Tensor:
         return x[:, self.total + 2 * self._stride :].view(torch.int32)
@@ -121,7 +124,7 @@ class MhcCoefficients:
     def __init__(
         self, loader: WeightLoader, streams: MhcStreams, name: str, *, pre_only: bool = False
     ) -> None:
-        sizes = [streams.count] if pre_only else [streams.count, streams.count, streams.count**2]
+        sizes = streams.sizes[:1] if pre_only else streams.sizes
         scales = loader.raw_vector(f"{name}_scale.weight", len(sizes))
         self.scales = loader.add_vector(scales.map(lambda values: np.repeat(values, sizes), sum(sizes)))
         self.biases = loader.vector(f"{name}_base.weight", sum(sizes))
@@ -154,11 +157,11 @@ class MhcConnection:
         matrix = self.coefficients(ops, x, streams.coefficients(x, self.branch))[:, 2 * streams.count :]
         pre = streams.coefficients(x, self.branch ^ self.lagged)
         with ops.scratch.scope():
-            return self.norm(ops, streams.read(ops, x, pre, matrix), out=out)
+            return self.norm(ops, streams.read(ops, x, pre, matrix if streams.iterations else None), out=out)
 
     def write(self, ops: Ops, x: Tensor, branch_out: Tensor) -> None:
         post = self.streams.coefficients(x, self.branch)[:, self.streams.count : 2 * self.streams.count]
-        ops.kernels.hc_write(self.streams.residual(x), branch_out, post)
+        ops.kernels.hc_write(self.streams.residual(x), branch_out, post, *self.streams.post)
 
 
 def _stream_count(loader: WeightLoader) -> int:

@@ -78,7 +78,10 @@ class NgramMemory:
         self.query_norm = Norm.load(loader, "ple_norm_query", total)
         self.conv_norm = Norm.load(loader, "ple_norm_conv", total)
         size = math.gcd(total, 128)
-        self.conv = CausalConv(loader, total // size, size, name="ple", dilation=table.max_n)
+        self.conv = CausalConv(
+            loader, total // size, size, names=["ple_conv1d"], kernel_key="ple.conv_kernel",
+            dilation=table.max_n, appended=True,
+        )  # fmt: skip
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         residual = self.streams.residual(x)

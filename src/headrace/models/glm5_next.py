@@ -1,18 +1,19 @@
 """GLM-5.3-Flash: Kimi delta attention, sparse MLA, and mHC hyper-connections."""
 
-from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from headrace.layers.attention.sparse import SparseLatentAttention, max_selected
+from headrace.layers.attention.sparse import (
+    IndexedLatentAttention,
+    IndexerOptions,
+    SparseLatentAttention,
+    max_selected,
+)
 from headrace.layers.decoder import DecoderLayer, Mixer
 from headrace.layers.hyper_connections import MhcStreams
 from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import SIGMOID, Experts, SharedExpert, load_gating, load_swiglu
 from headrace.layers.mtp import MtpHead, PlainMtpHead, shared_head_norm
-from headrace.layers.ops import Batch, Ops, align_words
 from headrace.layers.ssm.delta_net import KimiDeltaAttention
 from headrace.layers.weights import Vector
 from headrace.models.deepseek4 import MhcLayer, MhcModel
@@ -25,17 +26,18 @@ def glm5_next(loader: WeightLoader) -> Model:
         loader.refuse("its indexer must pool several tokens, and select the unfinished block")
     if loader.count("rope.dimension_count", 0):
         loader.refuse(f"rotated keys are not implemented for {loader.architecture}")
+    indexer = IndexerOptions(None, block, rotated="never")
     streams = MhcStreams(loader, aux=max_selected(loader, block))
 
     def mixer(view: WeightLoader) -> Mixer:
         if not view.count("attention.head_count_kv", 0):
             return KimiDeltaAttention(view)
         has_indexer = view.flag("attention.indexer.types", True)
-        return SparseLatentAttention(view, None, 1.0, block, has_indexer=has_indexer)
+        return SparseLatentAttention(view, None, 1.0, indexer, has_indexer=has_indexer)
 
     def mtp_head(view: WeightLoader) -> MtpHead:
         """Its layer has a plain residual."""
-        attention = HeadAttention(view, None, 1.0, block, has_indexer=True)
+        attention = IndexedLatentAttention(view, None, 1.0, indexer)
         experts = Experts.routed(view, activation=load_swiglu(view, routed=True))
         hidden = view.count("expert_shared_count") * experts.hidden
         shared = SharedExpert(view, hidden, load_swiglu(view, routed=False))
@@ -48,16 +50,3 @@ def glm5_next(loader: WeightLoader) -> Model:
     model = MhcModel(loader, streams, layers, lambda ops, x: ops[mean].expand(len(x), -1))
     model.add_mtp_head(mtp_head)
     return model
-
-
-class HeadAttention(SparseLatentAttention):
-    """The MTP head's, whose selection is passed to no other layer."""
-
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        selected = ops.scratch.alloc(torch.int32, len(x), align_words(self.length))
-        return super().__call__(ops, x, replace(batch, aux=selected))
-
-    def write_kv(self, ops: Ops, x: Tensor, batch: Batch) -> None:
-        super().write_kv(ops, x, batch)
-        if batch.aux is None:  # it is not about to attend, which would write the indexer's keys too
-            self.indexer_keys(ops, x, batch)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.kernels.operands import Matrix
 from headrace.layers.attention.mla import LatentAttention
-from headrace.layers.attention.sparse import SparseLatentAttention, max_selected
+from headrace.layers.attention.sparse import IndexerOptions, SparseLatentAttention, max_selected
 from headrace.layers.decoder import DecoderLayer, Layer
 from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import SIGMOID, Routing, load_gating
@@ -29,7 +29,9 @@ class GlmDsa(Model):
             # Early GLM-5.2 files do not say which layers have an indexer. llama.cpp infers it this way.
             usual = view.count("context_length") < GLM_52_CONTEXT or view.index < 2 or view.index % 4 == 2
             has_indexer = view.flag("attention.indexer.types", usual)
-            attention = SparseLatentAttention(view, rope, softmax_gain, 1, has_indexer=has_indexer)
+            attention = SparseLatentAttention(
+                view, rope, softmax_gain, IndexerOptions(rope), has_indexer=has_indexer
+            )
             return GlmDsaLayer(deepseek_layer(view, attention, gating))
 
         def mtp_layer(view: WeightLoader) -> DecoderLayer:

@@ -49,6 +49,7 @@ CASES = [
     *(_case(elementwise.gated_norm, gate=gate) for gate in ("before", "after")),
     *(_case(elementwise.add_gated, whole_rows=whole) for whole in (False, True)),
     _case(elementwise.fill),
+    _case(elementwise.multiply),
     _case(elementwise.layer_norm),
     _case(elementwise.block_max),
     *(_case(elementwise.topk, width=width) for width in (300, 20001)),
@@ -81,8 +82,9 @@ CASES = [
     *map(_case, (elementwise.hc_read, elementwise.hc_write, elementwise.similarity_gate)),
     *(
         _case(elementwise.hc_weights, streams=count, width=width)
-        for count, width in ((3, 15), (4, 24), (4, 4))
+        for count, width in ((3, 15), (4, 24), (4, 4), (4, 8))
     ),
+    *(_case(elementwise.depth_attention, count=count) for count in (1, 5)),
     *(_case(elementwise.hc_mix, mixed=mixed) for mixed in (False, True)),
     *(_case(sparse.pool_keys, gated=gated) for gated in (False, True)),
     _case(sparse.select_blocks, heads=64, block=2, tokens=9, past=270, whole=False, shortlisted=True),
@@ -100,12 +102,15 @@ CASES = [
     _case(attention.gather_kv),
     _case(attention.previous_rows),
     _case(sparse.attend_sparse, size=576, group=40, tokens=7, latent=512),
+    _case(sparse.attend_sparse, size=96, group=3, tokens=1, sinks=True),
     _case(sparse.attend_sparse, size=576, group=5, tokens=1, latent=512, quantized=True),
     *(_case(ssm.causal_conv, tokens=tokens) for tokens in (2, 70)),
+    *(_case(ssm.causal_conv, tokens=tokens, silu=False) for tokens in (2, 70)),
     _case(ssm.causal_conv_decode),
     _case(ssm.delta_rule, tokens=3, grouped=True),
     _case(ssm.delta_rule, tokens=150, grouped=False),
     *(_case(ssm.channel_delta_rule, tokens=tokens) for tokens in (3, 100)),
+    *(_case(ssm.channel_delta_rule, tokens=tokens, floor=None) for tokens in (3, 100)),
     *(_case(ssm.scan, tokens=tokens, size=80) for tokens in (1, 150)),
     *(_case(moe.route, count=count, top_k=top_k) for count, top_k in ((8, 2), (512, 10))),
     _case(moe.route, count=40, top_k=6, normalized=False),

@@ -40,6 +40,12 @@ def add_gated(rig: Rig, whole_rows: bool) -> Result:
     return x, rig.dtype
 
 
+def multiply(rig: Rig) -> Result:
+    (x, y), out = rig.normal(torch.float32, 2, 9, 132), rig.poisoned(rig.ffn_dtype, 9, 132)
+    rig.kernels.multiply(x, y, out)
+    return out, rig.ffn_dtype
+
+
 def activate(rig: Rig, activation: Activation) -> Result:
     (gate, up), out = 6 * rig.normal(torch.float32, 2, 9, 130), rig.poisoned(rig.ffn_dtype, 9, 130)
     rig.kernels.activate(activation, None if activation == GATELESS else gate, up, out)
@@ -83,8 +89,16 @@ def hc_read(rig: Rig) -> Result:
 def hc_write(rig: Rig) -> Result:
     """The gates are stored beside the streams, and must not change."""
     x = rig.normal(torch.float32, 5, 3, 624)
-    rig.kernels.hc_write(x[..., :608], rig.normal(torch.float32, 5, 608), x[:, 0, 608:611])
+    rig.kernels.hc_write(x[..., :608], rig.normal(torch.float32, 5, 608), x[:, 0, 608:611], 1.5, 0.25)
     return x, torch.float32
+
+
+def depth_attention(rig: Rig, count: int) -> Result:
+    """The later streams are not yet written."""
+    x, out = rig.normal(torch.float32, 5, 6, 608), rig.poisoned(torch.float32, 5, 608)
+    x[:, count:] = torch.nan
+    rig.kernels.depth_attention(x[:, :count], rig.normal(torch.float32, 608) / 32, 0.1, out)
+    return out, torch.float32
 
 
 def similarity_gate(rig: Rig) -> Result:

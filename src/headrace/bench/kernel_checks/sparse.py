@@ -47,7 +47,13 @@ def select_blocks(
 
 
 def attend_sparse(
-    rig: Rig, size: int, group: int, tokens: int, quantized: bool = False, latent: int = 0
+    rig: Rig,
+    size: int,
+    group: int,
+    tokens: int,
+    quantized: bool = False,
+    latent: int = 0,
+    sinks: bool = False,
 ) -> Result:
     """Selections that are full, nearly full and short, with NaN in the KV entries that none includes."""
     slices = (0, tokens, 3, 300, 0, 0), (tokens, 2, 700, 0, 0, 0)
@@ -60,7 +66,10 @@ def attend_sparse(
     q = rig.normal(rig.dtype, tokens + 2, kv_heads * group, size)
     out, lists = rig.poisoned(rig.dtype, *q.shape[:2], latent or size), rig.tensor(selected, torch.int32)
     table, splits = rig.slices(*slices), _split_workspace(rig, out)
-    rig.kernels.attend_sparse(q, keys, None if latent else values, lists, table, 2 / size**0.5, splits, out)
+    params = AttentionParams(
+        2 / size**0.5, sinks=rig.normal(torch.float32, q.shape[1]) + 4 if sinks else None
+    )
+    rig.kernels.attend_sparse(q, keys, None if latent else values, lists, table, params, splits, out)
     return out, rig.dtype
 
 

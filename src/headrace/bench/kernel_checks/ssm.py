@@ -16,11 +16,11 @@ def causal_conv_decode(rig: Rig) -> Result:
     return torch.cat([out.flatten(), history.flatten() / 4]), rig.dtype
 
 
-def causal_conv(rig: Rig, tokens: int) -> Result:
+def causal_conv(rig: Rig, tokens: int, silu: bool = True) -> Result:
     x, out = rig.normal(rig.dtype, tokens + 5, 3, 128), rig.poisoned(rig.dtype, tokens + 5, 3, 128)
     weights, bias = rig.normal(torch.float32, 4, 3, 128) / 8, rig.normal(torch.float32, 3 * 128) / 8
     history = _states(rig, 3, 3, 128)
-    rig.kernels.causal_conv(x, weights, bias, 2, history, _slices(rig, tokens), out)
+    rig.kernels.causal_conv(x, weights, bias, 2 * silu, history, _slices(rig, tokens), out, silu)
     return torch.cat([out.flatten(), history.flatten() / 4]), rig.dtype
 
 
@@ -39,14 +39,14 @@ def delta_rule(rig: Rig, tokens: int, grouped: bool) -> Result:
     return torch.cat([out.flatten() * size**0.5 / 2, states.flatten()]), rig.dtype
 
 
-def channel_delta_rule(rig: Rig, tokens: int) -> Result:
+def channel_delta_rule(rig: Rig, tokens: int, floor: float | None = -5.0) -> Result:
     """Correlated keys, with channel decays from nearly 1 to under 0.01 per token."""
     count, heads, size = tokens + 5, 2, 128
     qkv = rig.random.standard_normal((count, 3 * heads, size))
     qkv[:, : 2 * heads] += rig.random.standard_normal(size)
     qkv[:, : 2 * heads] /= np.linalg.norm(qkv[:, : 2 * heads], axis=-1, keepdims=True)
     bias, rate = 5 * rig.normal(torch.float32, heads * size) - 4, rig.tensor([-2, -0.5], torch.float32)
-    decay = ChannelDecay(rig.normal(torch.float32, count, heads, size), bias, rate, -5.0)
+    decay = ChannelDecay(rig.normal(torch.float32, count, heads, size), bias, rate, floor)
     workspace = (
         rig.poisoned(rig.dtype, count, heads, 2, SSM_CHUNK),
         rig.poisoned(rig.dtype, count, heads, size),

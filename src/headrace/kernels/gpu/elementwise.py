@@ -24,6 +24,10 @@ def fill(x: Tensor, value: int) -> None:
     fill_kernel[(cdiv(x.numel(), 1024),)](x, x.numel(), x.shape[1], x.stride(0), value, 1024)
 
 
+def multiply(x: Tensor, y: Tensor, out: Tensor) -> None:
+    multiply_kernel[(cdiv(x.numel(), 1024),)](x, y, out, x.numel(), 1024)
+
+
 def sigmoid_gate(x: Tensor, gate: Tensor) -> None:
     width, spread = x.shape[-1], int(gate.shape[-1] > 1)
     sigmoid_gate_kernel[(cdiv(x.numel(), 1024),)](x, gate, x.numel(), width, gate.stride(-2), spread, 1024)
@@ -85,6 +89,14 @@ def fill_kernel(
     pdl_wait()
     at = tl.program_id(0) * STEP + tl.arange(0, STEP)
     tl.store(x + (at // width).to(tl.int64) * stride + at % width, value, at < count)
+
+
+@kernel()
+def multiply_kernel(x: tensor, y: tensor, out: tensor, count: tensor, STEP: constexpr) -> None:
+    """Grid: blocks of elements."""
+    pdl_wait()
+    at = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
+    tl.store(out + at, tl.load(x + at, at < count).to(tl.float32) * tl.load(y + at, at < count), at < count)
 
 
 @kernel()

@@ -17,11 +17,12 @@ def hc_read(x: Tensor, gates: Tensor, out: Tensor) -> None:
     hc_read_kernel[tokens, cdiv(width, COLUMNS)](x, gates, out, streams, width, COLUMNS)
 
 
-def hc_write(x: Tensor, y: Tensor, gates: Tensor) -> None:
+def hc_write(x: Tensor, y: Tensor, gates: Tensor, gain: float = 2.0, floor: float = 0.0) -> None:
     tokens, streams, width = x.shape
     hc_write_kernel[tokens, cdiv(width, COLUMNS)](
-        x, y, gates, *x.stride()[:2], gates.stride(0), streams, next_pow2(streams), width, COLUMNS
-    )
+        x, y, gates, gain, floor, *x.stride()[:2], gates.stride(0),
+        streams, next_pow2(streams), width, COLUMNS,
+    )  # fmt: skip
 
 
 def hc_weights(
@@ -39,6 +40,14 @@ def hc_mix(x: Tensor, pre: Tensor, matrix: Tensor | None, out: Tensor) -> None:
         x, pre, matrix, out, *x.stride()[:2], pre.stride(0),
         0 if matrix is None else matrix.stride(0), streams, next_pow2(streams), width, COLUMNS,
     )  # fmt: skip
+
+
+def depth_attention(x: Tensor, query: Tensor, epsilon: float, out: Tensor) -> None:
+    tokens, streams, width = x.shape
+    lanes = next_pow2(width)
+    depth_attention_kernel[(tokens,)](
+        x, query, out, streams, epsilon, x.stride(0), width, lanes, warps=min(16, max(4, lanes // 512))
+    )
 
 
 def similarity_gate(queries: Tensor, keys: Tensor, value: Tensor, out: Tensor) -> None:
@@ -63,15 +72,16 @@ def hc_read_kernel(
 
 @kernel(unaligned=["gates"])
 def hc_write_kernel(
-    x: tensor, y: tensor, gates: tensor, TOKEN_STRIDE: constexpr, STRIDE: constexpr, GATE_STRIDE: constexpr,
+    x: tensor, y: tensor, gates: tensor, gain: tensor, floor: tensor,
+    TOKEN_STRIDE: constexpr, STRIDE: constexpr, GATE_STRIDE: constexpr,
     STREAMS: constexpr, STREAM_LANES: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, blocks of columns."""
     pdl_wait()
     token, stream = tl.program_id(0).to(tl.int64), tl.arange(0, STREAM_LANES)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    gain = 2 * tl.sigmoid(tl.load(gates + token * GATE_STRIDE + stream, stream < STREAMS, 0.0))
-    added = gain * tl.load(y + token * WIDTH + column, column < WIDTH, 0.0)
+    gate = tl.sigmoid(tl.load(gates + token * GATE_STRIDE + stream, stream < STREAMS, 0.0))
+    added = (gain * gate + floor) * tl.load(y + token * WIDTH + column, column < WIDTH, 0.0)
     x, inside = x + token * TOKEN_STRIDE + stream * STRIDE + column, (stream < STREAMS) & (column < WIDTH)
     tl.store(x, tl.load(x, inside) + added, inside)
 
@@ -92,7 +102,7 @@ def hc_weights_kernel(
     logits, out, valid = logits + token * WIDTH, out + token * OUT_STRIDE, lane < min(WIDTH, 2 * STREAMS)
     logit = affine(logits, scales, biases, lane, valid)
     tl.store(out + lane, tl.where(lane < STREAMS, tl.sigmoid(logit) + epsilon, logit), valid)
-    if WIDTH > STREAMS:
+    if WIDTH > 2 * STREAMS:
         row, column = tl.arange(0, LANES)[:, None], tl.arange(0, LANES)[None, :]
         at, inside = (2 + row) * STREAMS + column, (row < STREAMS) & (column < STREAMS)
         matrix = tl.where(column < STREAMS, affine(logits, scales, biases, at, inside), float("-inf"))
@@ -128,6 +138,26 @@ def hc_mix_kernel(
     if matrix is not None:
         tl.debug_barrier()
         tl.store(x + target * STRIDE, mixed, (target < STREAMS) & (column < WIDTH))
+
+
+@kernel(varying=["streams"])
+def depth_attention_kernel(
+    x: tensor, query: tensor, out: tensor, streams: tensor, epsilon: tensor,
+    TOKEN_STRIDE: constexpr, WIDTH: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
+    """An online softmax, which reads each stream once. Grid: tokens."""
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    q = tl.load(query + column, column < WIDTH, 0.0)
+    pdl_wait()
+    total = tl.zeros((LANES,), tl.float32)
+    best, mass = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
+    for stream in range(streams):
+        values = tl.load(x + token * TOKEN_STRIDE + stream * WIDTH + column, column < WIDTH, 0.0)
+        score = tl.sum(values * q, 0) * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + epsilon)
+        new_best = tl.maximum(best, score)
+        p, decay = tl.exp(score - new_best), tl.exp(best - new_best)
+        total, mass, best = total * decay + p * values, mass * decay + p, new_best
+    tl.store(out + token * WIDTH + column, total / mass, column < WIDTH)
 
 
 @kernel()

@@ -22,6 +22,7 @@ class TritonKernels(GpuContext, Kernels):
 
     add = staticmethod(elementwise.add)
     fill = staticmethod(elementwise.fill)
+    multiply = staticmethod(elementwise.multiply)
     sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
     activate = staticmethod(elementwise.activate)
     rope = staticmethod(elementwise.rope)
@@ -34,6 +35,7 @@ class TritonKernels(GpuContext, Kernels):
     hc_write = staticmethod(hyper_connections.hc_write)
     hc_weights = staticmethod(hyper_connections.hc_weights)
     hc_mix = staticmethod(hyper_connections.hc_mix)
+    depth_attention = staticmethod(hyper_connections.depth_attention)
     similarity_gate = staticmethod(hyper_connections.similarity_gate)
 
     linear = gemm.linear

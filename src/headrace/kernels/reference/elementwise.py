@@ -28,6 +28,10 @@ class ElementwiseKernels:
         """x *= factor"""
         x.mul_(factor)
 
+    def multiply(self, x: Tensor, y: Tensor, out: Tensor) -> None:
+        """out = x * y, elementwise. `out` may be either."""
+        out.copy_(precise(x, out) * y)
+
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         """x *= sigmoid(gate). `gate` may have strided rows, or one value for each row."""
         x.mul_(sigmoid(precise(gate, x)))

@@ -88,7 +88,7 @@ class SparseAttentionKernels:
         values: KVTensor | None,
         selected: Tensor,
         slices: SliceTable,
-        scale: float,
+        params: AttentionParams,
         splits: tuple[Tensor, Tensor] | None,
         out: Tensor,
     ) -> None:
@@ -101,8 +101,10 @@ class SparseAttentionKernels:
             indices = selected[row][selected[row] != NO_INDEX]
             k = read_kv(keys, indices, out).transpose(0, 1)
             v = read_kv(values, indices, out).transpose(0, 1) if values else k[..., : out.shape[2]]
-            scores = precise(q[row], out).unflatten(0, (len(k), -1)) @ k.mT
-            out[row] = ((scores * scale).softmax(-1) @ v).flatten(0, 1)
+            scores = precise(q[row], out).unflatten(0, (len(k), -1)) @ k.mT * params.scale
+            if params.sinks is not None:
+                scores = torch.cat([scores, params.sinks.view(len(k), -1, 1)], 2)
+            out[row] = (scores.softmax(-1)[..., : len(indices)] @ v).flatten(0, 1)
 
     def compress(
         self,

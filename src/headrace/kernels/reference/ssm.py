@@ -28,8 +28,9 @@ class SsmKernels:
         history: Tensor,
         slices: SliceTable,
         out: Tensor,
+        silu: bool = True,
     ) -> None:
-        """SiLU of x [tokens, heads, size] convolved with weights [taps, heads, size], oldest tap first.
+        """Convolves x [tokens, heads, size] with weights [taps, heads, size], oldest tap first. Then SiLU.
 
         The first `l2_heads` are then L2-normalized. `history` is [states, taps - 1, heads, size].
         """
@@ -39,7 +40,8 @@ class SsmKernels:
             total = torch.zeros_like(inputs[: seq.tokens])
             for tap, weight in enumerate(weights):
                 total.addcmul_(inputs[tap : tap + seq.tokens], weight)
-            total = F.silu(total if bias is None else total + bias.view_as(weights[0]))
+            total = total if bias is None else total + bias.view_as(weights[0])
+            total = F.silu(total) if silu else total
             normed = total[:, :l2_heads]
             normed *= torch.rsqrt(normed.square().sum(-1, keepdim=True) + L2_NORM_EPSILON)
             out[rows_of(seq)] = total
@@ -90,10 +92,11 @@ class SsmKernels:
         A kernel may overwrite `qkv` and the decay's logits. `workspace` is [tokens, heads, 2, SSM_CHUNK] and
         [tokens, heads, size], both in the dtype of `qkv`.
         """
-        _, heads, size = out.shape
+        (_, heads, size), rate = out.shape, decay.rate[:, None]
         for rows, state in _chunks(states, slices):
-            logits = (precise(decay.logits[rows], out) + decay.bias.view(heads, size)) * -decay.rate[:, None]
-            decays, betas = (decay.floor * sigmoid(logits)).exp(), sigmoid(precise(beta[rows], out))
+            logits = precise(decay.logits[rows], out) + decay.bias.view(heads, size)
+            steps = rate * softplus(logits) if decay.floor is None else decay.floor * sigmoid(logits * -rate)
+            decays, betas = steps.exp(), sigmoid(precise(beta[rows], out))
             for token, row in enumerate(range(rows.start, rows.stop)):
                 q, k, v = precise(qkv[row], out)[..., None].chunk(3)
                 state *= decays[token, :, None]

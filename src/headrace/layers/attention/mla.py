@@ -19,7 +19,11 @@ MAX_ROPE_SIZE = 64
 
 
 class LatentAttention:
-    """Queries and keys have a part without RoPE ("nope"), then one with it. All heads share the RoPE key."""
+    """Queries and keys have a part without RoPE ("nope"), then one with it. All heads share the RoPE key.
+
+    Without `rope`, that part goes unrotated. A file may add sinks, and a sigmoid gate on each head's output
+    or on each of its values.
+    """
 
     def __init__(self, loader: WeightLoader, rope: Rope | None, softmax_gain: float) -> None:
         if loader.has("attn_kv_b.weight") and not loader.has("attn_k_b.weight"):
@@ -28,7 +32,7 @@ class LatentAttention:
         width, heads = loader.width, loader.count("attention.head_count")
         rank, q_rank = loader.count("attention.kv_lora_rank"), loader.count("attention.q_lora_rank", 0)
         size, v_size = loader.count("attention.key_length_mla"), loader.count("attention.value_length_mla")
-        rope_size = rope.size if rope else 0
+        rope_size = rope.size if rope else loader.count("rope.dimension_count", 0)
         if rank not in RANKS or not rope_size <= min(size - 1, MAX_ROPE_SIZE):
             loader.refuse(f"a latent of {rank} with {rope_size} of {size} rotated is not implemented")
         self.rope, self.heads, self.rank = rope, heads, rank
@@ -45,11 +49,16 @@ class LatentAttention:
         self.kv_norm = Norm.load(loader, "attn_kv_a_norm", rank)
         self.k_up = Linear.load(loader, "attn_k_b", heads, rank, self.nope_size)
         self.v_up = Linear.load(loader, "attn_v_b", heads, v_size, rank)
+        self.gate = None
+        if loader.has("attn_gate.weight"):
+            by_head = loader.tensor("attn_gate.weight", None, width).shape[0] == heads
+            self.gate = Linear.load(loader, "attn_gate", heads if by_head else heads * v_size, width)
+        self.sinks = loader.optional_vector("attn_sinks.weight", heads)
         self.output = Linear.load(loader, "attn_output", width, heads * v_size)
         self.cache = cache = KVStore(loader, 1, rank + rope_size, loader.options.quantized_keys)
         record = SlotRecord("latents", loader.index, cache.values, cache.scales, rotated="never")
         loader.records.append(record)
-        self.params = AttentionParams(softmax_gain / size**0.5)
+        self.scale = softmax_gain / size**0.5
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         self.write_kv(ops, x, batch)
@@ -57,13 +66,15 @@ class LatentAttention:
         with ops.scratch.scope():
             q = self._absorbed_queries(ops, x, batch)
             latents = ops.scratch.alloc(ops.dtype, len(x), self.heads, self.rank)
-            self.attend(ops, q, batch, latents)
+            self.attend(ops, q, batch, AttentionParams(self.scale, sinks=ops.optional(self.sinks)), latents)
             self.v_up.into(ops, latents, values)
+        if self.gate:
+            ops.kernels.sigmoid_gate(values, self.gate(ops, x, ops.dtype).view(len(x), self.heads, -1))
         return self.output(ops, values.flatten(1))
 
-    def attend(self, ops: Ops, q: Tensor, batch: Batch, out: Tensor) -> None:
+    def attend(self, ops: Ops, q: Tensor, batch: Batch, params: AttentionParams, out: Tensor) -> None:
         kv = self.cache.tensor(ops)
-        ops.kernels.attend(q, kv, kv.head_prefix(self.rank), batch.slices, self.params, out)
+        ops.kernels.attend(q, kv, kv.head_prefix(self.rank), batch.slices, params, out)
 
     def query_latent(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         """Returns the input of the query projection: `x`, or its low-rank compression."""
@@ -85,7 +96,8 @@ class LatentAttention:
         with ops.scratch.scope():
             q = self.query(ops, self.query_latent(ops, x, batch), ops.dtype).view(len(x), self.heads, -1)
             self.k_up.into(ops, q[..., : self.nope_size], out[..., : self.rank])
-            if self.rope:
+            if q.shape[2] > self.nope_size:
                 ops.kernels.copy(q[..., self.nope_size :], out[..., self.rank :])
+            if self.rope:
                 self.rope(ops, out[..., self.rank :], batch)
         return out

@@ -1,19 +1,25 @@
 """Sparse attention: a cheap indexer selects the top-k earlier tokens, so attention's cost stops growing."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headrace.kernels.operands import MAX_GEMV_TOKENS, SCORE_ALIGNMENT, CompressedKV, Shortlist
+from headrace.kernels.operands import (
+    MAX_GEMV_TOKENS,
+    SCORE_ALIGNMENT,
+    AttentionParams,
+    CompressedKV,
+    Shortlist,
+)
 from headrace.layers.attention.gqa import Attention
 from headrace.layers.attention.kv_cache import FullCache, KVStore
 from headrace.layers.attention.mla import LatentAttention
 from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
 from headrace.layers.norm import Norm
-from headrace.layers.ops import Batch, Ops
+from headrace.layers.ops import Batch, Ops, align_words
 from headrace.layers.rope import Rope
 from headrace.layers.weights import RotationRule, SlotRecord
 
@@ -118,7 +124,7 @@ class SparseAttention(Attention):
         out = ops.scratch.alloc(q.dtype, *q.shape)
         q, splits = cache.rotate_k(ops, q), alloc_splits(ops, out)
         keys, values = cache.keys.tensor(ops), cache.values.tensor(ops)
-        ops.kernels.attend_sparse(q, keys, values, selected, batch.slices, self.params.scale, splits, out)
+        ops.kernels.attend_sparse(q, keys, values, selected, batch.slices, self.params, splits, out)
         return cache.rotate_v(ops, out)
 
 
@@ -142,21 +148,32 @@ class LightningIndexer(TopKSelector):
             self.select(ops, q, self.weights(ops, x), keys, batch, out, shortlist)
 
 
+class IndexerOptions(NamedTuple):
+    """What differs between the families' lightning indexers."""
+
+    rope: Rope | None
+    block: int = 1  # tokens that share a key
+    epsilon: float = 1e-6  # of the keys' LayerNorm, unless the file states one
+    rotated: RotationRule = "always"  # the keys in a slot file
+
+
 class IndexerKeys:
     """Computes and caches a lightning indexer's keys, one per `block` tokens.
 
     If `block` > 1, a KV entry holds the token's key, its gate and, if it ends a block, the gated mean.
     """
 
-    def __init__(self, loader: WeightLoader, rope: Rope | None, size: int, block: int) -> None:
-        self.rope, self.size, self.block, pooled = rope, size, block, block > 1
+    def __init__(self, loader: WeightLoader, size: int, options: IndexerOptions) -> None:
+        self.rope, self.size, self.block, pooled = options.rope, size, options.block, options.block > 1
         self.key = Linear.load(loader, "indexer.attn_k", size, loader.width)
-        self.epsilon = loader.real("attention.layer_norm_epsilon", 1e-6)
+        self.epsilon = loader.real("attention.layer_norm_epsilon", options.epsilon)
         self.weight = loader.vector("indexer.k_norm.weight", size)
         self.bias = loader.vector("indexer.k_norm.bias", size)
         self.gate = Linear.load(loader, "indexer_compressor_gate", size, loader.width) if pooled else None
-        self.gate_biases = loader.vector("indexer_compressor_ape.weight", block, size) if pooled else None
-        self.cache = _index_cache(loader, 3 * size if pooled else size, "never" if pooled else "always")
+        self.gate_biases = (
+            loader.vector("indexer_compressor_ape.weight", self.block, size) if pooled else None
+        )
+        self.cache = _index_cache(loader, 3 * size if pooled else size, options.rotated)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> CompressedKV:
         size, cached = self.size, ops[self.cache.values][:, 0]
@@ -179,15 +196,16 @@ class SparseLatentAttention(LatentAttention):
     """MLA over the tokens listed in `batch.aux`. A layer with no indexer reuses an earlier layer's list."""
 
     def __init__(
-        self, loader: WeightLoader, rope: Rope | None, softmax_gain: float, block: int, *, has_indexer: bool
-    ) -> None:
+        self, loader: WeightLoader, rope: Rope | None, softmax_gain: float, indexer: IndexerOptions,
+        *, has_indexer: bool = True,
+    ) -> None:  # fmt: skip
         super().__init__(loader, rope, softmax_gain)
-        self.length, self.indexer = max_selected(loader, block), None
+        self.length, self.indexer = max_selected(loader, indexer.block), None
         if self.q_lora is None:
             loader.refuse("an indexer needs low-rank queries, and attn_q_a is missing")
         if has_indexer:
-            self.indexer = LightningIndexer(loader, rope, list_tokens=True)
-            self.indexer_keys = IndexerKeys(loader, rope, self.indexer.size, block)
+            self.indexer = LightningIndexer(loader, indexer.rope, list_tokens=True)
+            self.indexer_keys = IndexerKeys(loader, self.indexer.size, indexer)
         elif any(record.role == "index" for record in loader.records):
             loader.ignore_prefix("indexer")  # some files repeat the earlier layer's
         else:
@@ -201,13 +219,26 @@ class SparseLatentAttention(LatentAttention):
                 self.indexer(ops, x, latent, self.indexer_keys(ops, x, batch), batch, self._selected(batch))
         return latent
 
-    def attend(self, ops: Ops, q: Tensor, batch: Batch, out: Tensor) -> None:
+    def attend(self, ops: Ops, q: Tensor, batch: Batch, params: AttentionParams, out: Tensor) -> None:
         kv, selected, splits = self.cache.tensor(ops), self._selected(batch), alloc_splits(ops, out)
-        ops.kernels.attend_sparse(q, kv, None, selected, batch.slices, self.params.scale, splits, out)
+        ops.kernels.attend_sparse(q, kv, None, selected, batch.slices, params, splits, out)
 
     def _selected(self, batch: Batch) -> Tensor:
         assert batch.aux is not None
         return batch.aux[:, : self.length]
+
+
+class IndexedLatentAttention(SparseLatentAttention):
+    """Has an indexer of its own, whose selection is passed to no other layer."""
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        selected = ops.scratch.alloc(torch.int32, len(x), align_words(self.length))
+        return super().__call__(ops, x, replace(batch, aux=selected))
+
+    def write_kv(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        super().write_kv(ops, x, batch)
+        if batch.aux is None:  # it is not about to attend, which would write the indexer's keys too
+            self.indexer_keys(ops, x, batch)
 
 
 def _index_cache(loader: WeightLoader, size: int, rotated: RotationRule) -> KVStore:

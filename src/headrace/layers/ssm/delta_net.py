@@ -91,48 +91,59 @@ class InterleavedLinear:
 
 
 class KimiDeltaAttention:
-    """KDA: a gated delta net with one decay per key channel."""
+    """KDA: a gated delta net with one decay per key channel, which may have a lower bound."""
 
     def __init__(self, loader: WeightLoader) -> None:
         heads, size = loader.count("attention.head_count"), loader.count("kda.head_dim")
         if size not in HEAD_SIZES:
             loader.refuse(f"the delta net's heads have {size} values, and must have one of {HEAD_SIZES}")
-        self.floor = loader.file.metadata.real(f"{loader.architecture}.kda.gate_lower_bound", -math.inf)
-        if not -math.inf < self.floor < 0:
-            loader.refuse(f"a delta net whose kda.gate_lower_bound is {self.floor} is not implemented")
+        floor = loader.file.metadata.real(f"{loader.architecture}.kda.gate_lower_bound", -math.inf)
+        if not floor < 0:
+            loader.refuse(f"kda.gate_lower_bound is {floor}, and must be negative")
+        self.floor = floor if math.isfinite(floor) and loader.flag("kda.safe_gate", True) else None
         self.heads, self.size, inner = heads, size, heads * size
         self.qkv = load_projections(loader, "attn_qkv", attn_q=inner, attn_k=inner, attn_v=inner)
-        self.conv = CausalConv(loader, 3 * heads, size, l2_norm_heads=2 * heads, parts=("_q", "_k", "_v"))
-        self.forget_gate = LowRankLinear(loader, "ssm_f", inner, size)
-        self.output_gate = LowRankLinear(loader, "ssm_g", inner, size)
+        self.conv = CausalConv(loader, 3 * heads, size, 2 * heads, names=[f"ssm_conv1d_{x}" for x in "qkv"])
+        self.forget_gate, self.output_gate = (GateLinear(loader, f"ssm_{x}", inner, size) for x in "fg")
         self.beta = Linear.load(loader, "ssm_beta", heads, loader.width)
-        self.dt_bias, self.a = loader.vector("ssm_dt.bias", inner), loader.vector("ssm_a", heads)
+        self.dt_bias = loader.vector("ssm_dt.bias", inner)
+        # Files hold exp(A_log), which all families but Ling negate.
+        self.a = loader.add_vector(loader.raw_vector("ssm_a", heads).map(lambda values: -abs(values)))
         self.norm = Norm.load(loader, "ssm_norm", size)
         self.output = Linear.load(loader, "attn_output", loader.width, inner)
         self.state = loader.add_recurrent_state(heads, size, size)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         tokens, heads, alloc = len(x), self.heads, ops.scratch.alloc
-        y = alloc(ops.dtype, tokens, heads, self.size)
+        y, gate = alloc(ops.dtype, tokens, heads, self.size), self.output_gate.alloc(ops, tokens, ops.dtype)
         with ops.scratch.scope():
-            qkv = alloc(ops.dtype, tokens, 3 * heads, self.size)
+            qkv, beta = alloc(ops.dtype, tokens, 3 * heads, self.size), alloc(torch.float32, tokens, heads)
+            forget = self.forget_gate.alloc(ops, tokens, torch.float32)
             with ops.scratch.scope():
                 projected = alloc(ops.dtype, tokens, 3 * heads * self.size)
-                project_into(ops, x, self.qkv, projected.chunk(3, 1))
+                parts = [*self.qkv, self.beta, self.forget_gate.first, self.output_gate.first]
+                project_into(ops, x, parts, [*projected.chunk(3, 1), beta, forget, gate])
                 self.conv(ops, projected, batch, qkv)
-            logits = self.forget_gate(ops, x, torch.float32).view_as(y)
+            logits = self.forget_gate.finish(ops, forget, torch.float32).view_as(y)
             decay = ChannelDecay(logits, ops[self.dt_bias], ops[self.a], self.floor)
             work = alloc(ops.dtype, tokens, heads, 2, SSM_CHUNK), alloc(ops.dtype, *y.shape)
-            beta = self.beta(ops, x)
             ops.kernels.channel_delta_rule(qkv, beta, decay, ops[self.state], batch.segments, work, y)
-        ops.kernels.sigmoid_gate(self.norm(ops, y, out=y), self.output_gate(ops, x, ops.dtype).view_as(y))
+        gate = self.output_gate.finish(ops, gate, ops.dtype)
+        ops.kernels.sigmoid_gate(self.norm(ops, y, out=y), gate.view_as(y))
         return self.output(ops, y.flatten(1))
 
 
-class LowRankLinear:
-    def __init__(self, loader: WeightLoader, name: str, rows: int, rank: int) -> None:
-        self.down = Linear.load(loader, f"{name}_a", rank, loader.width)
-        self.up = Linear.load(loader, f"{name}_b", rows, rank)
+class GateLinear:
+    """One matrix, or two of low rank. The caller applies the `first`, along with its other projections."""
 
-    def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.up(ops, self.down(ops, x, ops.dtype), dtype)
+    def __init__(self, loader: WeightLoader, name: str, rows: int, rank: int) -> None:
+        self.second = Linear.load(loader, f"{name}_b", rows, rank) if loader.has(f"{name}_b.weight") else None
+        first = name if loader.has(f"{name}.weight") else f"{name}_a"
+        self.first = Linear.load(loader, first, rank if self.second else rows, loader.width)
+
+    def alloc(self, ops: Ops, tokens: int, dtype: torch.dtype) -> Tensor:
+        """Allocates the first matrix's output, for a final result of `dtype`."""
+        return ops.scratch.alloc(ops.dtype if self.second else dtype, tokens, self.first.weight.rows)
+
+    def finish(self, ops: Ops, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.second(ops, x, dtype) if self.second else x

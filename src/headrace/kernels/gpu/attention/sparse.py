@@ -25,11 +25,11 @@ def attend_sparse(
     values: KVTensor | None,
     selected: Tensor,
     slices: SliceTable,
-    scale: float,
+    params: AttentionParams,
     splits: tuple[Tensor, Tensor] | None,
     out: Tensor,
 ) -> None:
-    _attend(ctx, q, keys, values, selected, 1, None, slices, AttentionParams(scale), splits, out)
+    _attend(ctx, q, keys, values, selected, 1, None, slices, params, splits, out)
 
 
 def attend_compressed(
@@ -143,7 +143,9 @@ def attend_sparse_kernel(
     # The maximum starts finite, because a step may be empty.
     row_max, row_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
-        row_max = tl.where(split == 0, tl.load(sinks + member, valid, 0.0) * LOG2_E, row_max)
+        row_max = tl.where(
+            split == 0, tl.load(sinks + kv_head * GROUP + member, valid, 0.0) * LOG2_E, row_max
+        )
         row_sum += tl.where(split == 0, 1.0, 0.0)
     softmax = tl.zeros((ROWS, LANES), tl.float32), row_max, row_sum
     if WINDOW:

@@ -23,24 +23,26 @@ def causal_conv(
     history: Tensor,
     slices: SliceTable,
     out: Tensor,
+    silu: bool = True,
 ) -> None:
     taps, heads, size = weights.shape
     arguments = x, weights, bias, history, out, slices.table, len(slices.table), heads, l2_heads, size, taps
     if slices.longest <= operands.MAX_GEMV_TOKENS:
-        conv_update_kernel[heads, 1, sequence_programs(slices)](*arguments, warps=max(1, size // 512))
+        conv_update_kernel[heads, 1, sequence_programs(slices)](*arguments, silu, warps=max(1, size // 512))
     else:
         tile = tiles.CONVOLUTION
         causal_conv_kernel[heads, cdiv(slices.longest, tile.rows)](
-            *arguments, next_pow2(taps - 1), tile.rows, warps=tile.warps
+            *arguments, silu, next_pow2(taps - 1), tile.rows, warps=tile.warps
         )
 
 
 @triton.jit
-def activate(total: tensor, bias: tensor, channel: tensor, normalize: tensor) -> tensor:
-    """Adds the bias to a head's sums [tokens, size], and applies SiLU and perhaps the L2 norm."""
+def activate(total: tensor, bias: tensor, channel: tensor, normalize: tensor, SILU: constexpr) -> tensor:
+    """Adds the bias to a head's sums [tokens, size], and perhaps applies SiLU and the L2 norm."""
     if bias is not None:
         total += tl.load(bias + channel)
-    total = silu(total)
+    if SILU:
+        total = silu(total)
     if normalize:
         total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + L2_NORM_EPSILON)
     return total
@@ -50,6 +52,7 @@ def activate(total: tensor, bias: tensor, channel: tensor, normalize: tensor) ->
 def conv_update_kernel(
     x: tensor, weights: tensor, bias: tensor, history: tensor, out: tensor, slices: tensor,
     slice_count: tensor, HEADS: constexpr, L2_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr,
+    SILU: constexpr,
 ) -> None:  # fmt: skip
     """Token by token, with the history in registers. Grid: heads, 1, sequences."""
     WIDTH: constexpr = HEADS * SIZE
@@ -70,7 +73,8 @@ def conv_update_kernel(
             total, window = tl.zeros((1, SIZE), tl.float32), inputs[1:]
             for tap in tl.static_range(TAPS):
                 total += inputs[tap] * taps[tap]
-            tl.store(out + (first + token) * WIDTH + channel, activate(total, bias, channel, head < L2_HEADS))
+            total = activate(total, bias, channel, head < L2_HEADS, SILU)
+            tl.store(out + (first + token) * WIDTH + channel, total)
         for tap in tl.static_range(TAPS - 1):
             tl.store(history + (target * (TAPS - 1) + tap) * WIDTH + channel, window[tap])
 
@@ -90,7 +94,7 @@ def load_inputs(
 def causal_conv_kernel(
     x: tensor, weights: tensor, bias: tensor, history: tensor, out: tensor, slices: tensor,
     slice_count: tensor, HEADS: constexpr, L2_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr,
-    TAP_LANES: constexpr, TOKENS: constexpr,
+    SILU: constexpr, TAP_LANES: constexpr, TOKENS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: heads, tiles of the longest slice. Only the first tile reads the history."""
     pdl_wait()
@@ -108,7 +112,7 @@ def causal_conv_kernel(
                     inputs, before, token + tap - (TAPS - 1), count, (tile == 0) & (past > 0), WIDTH
                 )
                 total += values * tl.load(weights + tap * WIDTH + channel)
-            total = activate(total, bias, channel, head < L2_HEADS)
+            total = activate(total, bias, channel, head < L2_HEADS, SILU)
             tl.store(out + (row + token) * WIDTH + channel, total, token < count)
         if tile == 0:
             entry = tl.arange(0, TAP_LANES)[:, None]

@@ -59,7 +59,7 @@ def channel_delta_rule(
     out: Tensor,
 ) -> None:
     (_, heads, size), count = out.shape, len(slices.table)
-    inputs: tuple[Tensor | float, ...]
+    inputs: tuple[Tensor | float | None, ...]
     if slices.longest <= operands.MAX_GEMV_TOKENS:
         rule, inputs, tile = channel_recurrent_kernel, (beta, *decay), tiles.DELTA_STEPS
     else:
@@ -209,7 +209,11 @@ def delta_chunked_kernel(
 
 @triton.jit
 def channel_log_decay(logit: tensor, bias: tensor, rate: tensor, floor: tensor) -> tensor:
-    return floor * tl.sigmoid(-rate * (logit + bias))
+    if floor is None:
+        step = log_decay(softplus(logit + bias), rate)
+    else:
+        step = floor * tl.sigmoid(-rate * (logit + bias))
+    return step
 
 
 @kernel(varying=["slice_count"], unaligned=["slices"])
