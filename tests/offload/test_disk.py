@@ -99,14 +99,6 @@ def test_a_step_that_reads_the_disk_is_a_piecewise_graph(heavy_gguf, device, mon
         assert engine.tiers.bytes_read > 0
 
 
-def test_a_token_reads_only_its_misses(tiered):
-    before = cached_experts(tiered)
-    tiered.logits([7])
-    missed = [expert for _, expert in cached_experts(tiered) - before if expert < EXPERTS - IN_RAM]
-    assert missed
-    assert 1 <= tiered.tiers.bytes_read / (len(missed) * STORED_BYTES) <= WHOLE_BLOCKS
-
-
 def test_a_failed_read_leaves_no_expert_half_copied(tiered):
     right, preadv = conversation(tiered), os.preadv
 

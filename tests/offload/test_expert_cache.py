@@ -2,7 +2,6 @@ import numpy as np
 from support.placement import bare_cache
 
 from headrace.kernels.eviction import HALF_LIFE
-from headrace.offload.expert_cache import DISK_COST
 from headrace.planner.footprint import MoESpec
 
 
@@ -36,16 +35,6 @@ def test_many_uses_outweigh_a_recent_one_until_they_have_decayed():
     for _ in range(2 * HALF_LIFE):
         use(layer)
     assert use(layer, 3) == [0, 3] and use(layer, 4) == [3, 4]
-
-
-def test_an_expert_from_disk_gives_way_only_to_one_from_disk_or_a_far_busier_one():
-    (layer,) = bare_cache([MoESpec(8, 2, 10, 0, 0)], range(20)).layers
-    layer.on_disk = 4
-    assert use(layer, 0, 7) == [0, 7]
-    assert use(layer, 7) == [0, 7] and use(layer, 1) == [0, 1]
-    assert [use(layer, 6) for _ in range(DISK_COST // 2)][-1] == [0, 1]
-    assert use(layer, 2, 6) == [1, 2]
-    assert [use(layer, 6) for _ in range(DISK_COST)][-1] == [2, 6]
 
 
 def test_a_workspace_evicts_the_experts_that_it_overlaps():

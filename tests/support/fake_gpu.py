@@ -225,6 +225,11 @@ class Driver:
         data = source if self._region(source) else ctypes.string_at(source, nbytes)
         stream.enqueue(partial(ctypes.memmove, target, data, nbytes))
 
+    def download(self, source, target, nbytes, stream):
+        stream.enqueue(partial(ctypes.memmove, target, source, nbytes))
+
+    move = download
+
     def sleep(self, seconds, stream):
         stream.enqueue(lambda: setattr(self, "slept", self.slept + seconds))
 

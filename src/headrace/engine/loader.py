@@ -107,7 +107,7 @@ def _start(
     arena, on_gpu = Arena(model, plan, backend.device), backend.device.type == "cuda"
     transfers = (CudaTransferQueue if on_gpu else TransferQueue)(arena.memory, drives, offload)
     on_failure.callback(transfers.close)
-    workers = CpuWorkers(model, arena, transfers, placement.first_in_ram, offload)
+    workers = CpuWorkers(model, arena, transfers, placement, offload)
     on_failure.callback(workers.close)
     runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
     kv_cache = KVCacheManager(

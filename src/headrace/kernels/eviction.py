@@ -33,3 +33,13 @@ def victims(
     held = owners != NO_EXPERT
     idle = np.flatnonzero(~(wanted[owners] & held) & (locked == 0))
     return idle[np.argsort(np.where(held, uses[owners], -1)[idle], kind="stable")][:count]
+
+
+def replacements(
+    owners: np.ndarray, locked: np.ndarray, uses: np.ndarray, wanted: np.ndarray, candidates: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `candidates` that are used more than a victim, and their victims' cache indices."""
+    indices = victims(owners, locked, uses, wanted, len(candidates))
+    best, old = candidates[np.argsort(-uses[candidates], kind="stable")][: len(indices)], owners[indices]
+    wins = (old == NO_EXPERT) | (uses[best] > uses[old])
+    return best[wins], indices[wins]

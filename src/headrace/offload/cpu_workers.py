@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -21,6 +21,7 @@ from headrace.offload.transfer import TransferQueue
 from headrace.planner.cpu_costs import CpuRates, ExpertCosts
 from headrace.planner.execution import ExecutionPlan, TransferMode
 from headrace.planner.machine import FETCH_RATE
+from headrace.planner.placement import Placement
 from headrace.platforms.cpu import WORKER_SHARE, LoadMeter, performance_cores, usable_cores
 from headrace.platforms.cuda import PinError
 from headrace.sizes import format_rate
@@ -55,14 +56,15 @@ class CpuWorkers:
         model: Model,
         arena: Arena,
         transfers: TransferQueue,
-        first_in_ram: Sequence[int],
+        placement: Placement,
         config: OffloadConfig,
     ) -> None:
         self.stager: Stager | None = None
         self.pool: ThreadPool | None = None  # unless there is work for one
         self.rates: CpuRates | None = None  # unless there are no CPU experts, or the user has set their share
         self.suspended = False
-        self._transfers, self._first_in_ram, self._spare = transfers, first_in_ram, arena.spare
+        self._transfers, self._first_in_ram, self._spare = transfers, placement.first_in_ram, arena.spare
+        self._diskless = placement.diskless
         self._share, self._given_threads = config.cpu_share, config.threads
         self._retry_at = self._resumed_at = -math.inf
         self._backoff, self._load = FIRST_BACKOFF, LoadMeter()
@@ -176,6 +178,8 @@ class CpuWorkers:
             max_tokens(arena.plan) if layers else 0,
             arena.cache.columns(arena.cache.device_table).owners,
         )
+        if not self._diskless:  # RAM is a cache, so each pass lists the experts that it lacks
+            firsts, owners = (0,) * len(firsts), arena.cache.device_not_for_cpu
         while tokens:
             try:
                 return CpuExperts(layers, firsts, tokens, owners, pinner, ram.host_addresses)

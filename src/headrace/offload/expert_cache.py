@@ -1,6 +1,7 @@
 """The experts on the device: a cache for each layer. It keeps the tables; callers move the bytes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,12 +13,12 @@ from headrace.kernels import eviction
 from headrace.kernels.operands import NO_EXPERT
 from headrace.layers.moe import Experts
 from headrace.layers.scratch import aligned
-from headrace.offload.staging import Copy
+from headrace.offload.ram_cache import RamCache
+from headrace.offload.staging import Copy, Move
 from headrace.planner.footprint import MoESpec, stored_layouts
 from headrace.planner.placement import placement_order
 
 COUNTERS = 3  # at the end of each layer's row of the cache table
-DISK_COST = 16  # of a miss that is read from disk, in misses that RAM holds
 Table = TypeVar("Table", np.ndarray, Tensor)
 
 
@@ -83,6 +84,14 @@ class ExpertLayout:
             for part in self.parts
         ]
 
+    def copies_in_buffer(self, experts: np.ndarray, held: np.ndarray, buffer: int) -> list[Copy]:
+        """Where the parts of `experts` lie in a buffer that `copies_to_buffer` has filled with `held`."""
+        return [
+            Copy(tensor, expert * nbytes, nbytes, buffer + len(held) * offset + index * nbytes)
+            for expert, index in zip(experts.tolist(), held.searchsorted(experts).tolist(), strict=True)
+            for tensor, nbytes, offset in self.parts
+        ]
+
 
 class LayerCache:
     """One layer's cache. `wanted` is always a mask of its experts."""
@@ -91,7 +100,7 @@ class LayerCache:
         self.layout, self.addresses = layout, np.array(addresses, np.int64)  # by cache index, ascending
         self._owners, self._locked = row.owners[: len(addresses)], row.locked[: len(addresses)]
         self._uses = row.uses[: layout.count]
-        self.on_disk = 0  # so many of the first experts are not in RAM
+        self.ram: RamCache | None = None  # once loaded, if some experts are on disk
 
     @property
     def present(self) -> np.ndarray:
@@ -107,16 +116,9 @@ class LayerCache:
         eviction.count_uses(self._uses, counts, tokens)
 
     def evict_for(self, wanted: np.ndarray) -> np.ndarray:
-        """Frees a cache index for each missing expert that is wanted, in order, as far as the others allow.
-
-        One that RAM holds does not replace one from disk that is worth more, which is most of them.
-        """
-        missing = np.flatnonzero(wanted & ~self.present)
-        worth = self._uses * np.where(np.arange(len(wanted)) < self.on_disk, DISK_COST, 1)
-        indices = eviction.victims(self._owners, self._locked, worth, wanted, len(missing))
-        old, new = self._owners[indices], missing[: len(indices)]
-        loses = (old != NO_EXPERT) & (old < self.on_disk) & (new >= self.on_disk) & (worth[old] > worth[new])
-        indices = indices[: np.argmax(loses)] if loses.any() else indices
+        """Frees a cache index for each missing expert that is wanted, as far as the others allow."""
+        missing = int(np.count_nonzero(wanted & ~self.present))
+        indices = eviction.victims(self._owners, self._locked, self._uses, wanted, missing)
         self._owners[indices] = NO_EXPERT
         return indices
 
@@ -124,6 +126,27 @@ class LayerCache:
         """Enters the experts, and returns the copies that must follow."""
         self._owners[indices] = experts
         return self.layout.copies_to_cache(experts, self.addresses[indices])
+
+    def retain(
+        self, buffered: np.ndarray, buffer: int, wanted: np.ndarray, busy: np.ndarray
+    ) -> tuple[list[Copy], list[Move]]:
+        """Keeps the most used of a stream buffer's experts here, and the next most used in RAM.
+
+        Those that they evict from here compete for RAM too. Nothing `wanted` leaves the device, and nothing
+        `busy` leaves RAM. Returns what must be written back to RAM, and then moved within the device.
+        """
+        assert self.ram
+        layout, uses = self.layout, self._uses
+        entering, indices = eviction.replacements(self._owners, self._locked, uses, wanted, buffered)
+        evicted, addresses = self._owners[indices], self.addresses[indices]
+        sources, targets = layout.copies_in_buffer(entering, buffered, buffer), self.put(entering, indices)
+        moves = [Move(old.target, old.nbytes, new.target) for old, new in zip(sources, targets, strict=True)]
+
+        present, candidates = self.present, np.concatenate([evicted[evicted != NO_EXPERT], buffered])
+        admitted = np.zeros(layout.count + 1, bool)  # the last is NO_EXPERT's
+        admitted[self.ram.admit(candidates[~present[candidates]], uses, present, busy)] = True
+        written = layout.copies_to_cache(evicted[admitted[evicted]], addresses[admitted[evicted]])
+        return written + layout.copies_in_buffer(buffered[admitted[buffered]], buffered, buffer), moves
 
 
 class ExpertCache:
@@ -151,6 +174,23 @@ class ExpertCache:
         width = self.addresses.shape[1]
         owners, locked, rest = table[:, :width], table[:, width : 2 * width], table[:, 2 * width :]
         return Columns(owners, locked, rest[:, :-COUNTERS], rest[:, -COUNTERS:])
+
+    @cached_property
+    def device_not_for_cpu(self) -> Tensor:
+        """int32 [layers, experts]: like `owners`, but it lists those on disk too. See `tell_cpu_experts`."""
+        return torch.zeros(self._uses.shape, dtype=torch.int32, device=self.device_table.device)
+
+    def tell_cpu_experts(self) -> None:
+        """Lets the device know which experts the CPU cannot take, for a pass that the host sends to."""
+        if not self.layers[0].ram:
+            self.device_table.copy_(torch.tensor(self.table), non_blocking=True)
+            return
+        listed = np.full_like(self._uses, NO_EXPERT)
+        for row, own in zip(listed, self.layers, strict=True):
+            assert own.ram
+            experts = np.flatnonzero(own.present | ~own.ram.present)
+            row[experts] = experts
+        self.device_not_for_cpu.copy_(torch.from_numpy(listed), non_blocking=True)
 
     def lock(self, counts: Sequence[int]) -> None:
         """So many of each layer's first cache indices keep their experts. No pass may borrow them."""

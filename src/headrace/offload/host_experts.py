@@ -1,4 +1,4 @@
-"""The experts that RAM holds: in the file's own pages if those can be pinned, and otherwise in a copy.
+"""The experts that RAM holds: in the file's own pages if they can be pinned and stay, or else in a copy.
 
 Either way RAM holds them once, since the page cache gives up whatever is copied.
 """
@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 THREADS = 4
 LARGEST_REGION = 1 * GIB  # of a copy; Linux 6.11 cannot pin over 2 GiB at once
 READ_BYTES = 32 * MIB  # that are in RAM twice for a moment, for each thread
-ASKED_TO_COPY = "of --pin copy"
+ASKED_TO_COPY, IS_A_CACHE = "of --pin copy", "RAM is a cache of the experts on disk"
+ON_DISK = -1  # the place of an expert that RAM lacks
 MADV_POPULATE_READ = 22  # since Linux 5.14; before it, the driver faults the pages in by itself
 
 
@@ -88,12 +89,14 @@ class Run:
 
 
 class HostExperts:
-    """With no `pinner`, as on a CPU, they are left to the page cache, and have no regions."""
+    """Until `start`, which a CPU may skip, they are left to the page cache, and have no regions."""
 
     def __init__(
-        self, drives: Drives, pinner: Pinner | None, copy: bool, on_thread: Callable[[], None] | None
+        self, drives: Drives, pinner: Pinner, copy: bool, on_thread: Callable[[], None] | None
     ) -> None:
         self.regions: dict[str, list[Region]] = {}  # by tensor, once loading has finished
+        # By tensor, if RAM is a cache: for each expert, the one that was loaded where it now lies.
+        self.places: dict[str, np.ndarray] = {}
         self.pinning = Pinning()
         self._drives, self._pinner = drives, pinner
         self._why_copied, self._why_unpinned = ASKED_TO_COPY if copy else "", ""
@@ -103,12 +106,11 @@ class HostExperts:
         self._copies: list[np.ndarray] = []
         self._host_addresses: dict[str, np.ndarray] = {}
 
-    def start(self, tensors: Sequence[HeldTensor]) -> None:
+    def start(self, tensors: Sequence[HeldTensor], *, writable: bool) -> None:
         """Other threads read and pin them, in the file's order, while loading goes on."""
-        if self._pinner:
-            self._jobs = [
-                (run, self._threads.submit(self._load, self._pinner, run)) for run in runs_of(tensors)
-            ]
+        if writable:
+            self._always_copies, self._why_copied = True, IS_A_CACHE
+        self._jobs = [(run, self._threads.submit(self._load, run)) for run in runs_of(tensors)]
 
     def finish(self, progress: Progress) -> None:
         for done, (run, job) in enumerate(self._jobs, 1):
@@ -148,15 +150,15 @@ class HostExperts:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _load(self, pinner: Pinner, run: Run) -> dict[str, list[Region]]:
+    def _load(self, run: Run) -> dict[str, list[Region]]:
         if not self._always_copies:
             try:
-                return _pin_in_place(pinner, run)
+                return _pin_in_place(self._pinner, run)
             except PinError as error:
                 self._why_copied = _refusal(error)
-        return {held.tensor.name: list(self._copy(pinner, held)) for held in run.tensors}
+        return {held.tensor.name: list(self._copy(held)) for held in run.tensors}
 
-    def _copy(self, pinner: Pinner, held: HeldTensor) -> Iterator[Region]:
+    def _copy(self, held: HeldTensor) -> Iterator[Region]:
         tensor, size = held.tensor, max(1, LARGEST_REGION // held.stride) * held.stride
         for start in range(held.start, tensor.nbytes, size):
             self._copies.append(memory := anonymous_memory(min(size, tensor.nbytes - start)))
@@ -165,7 +167,7 @@ class HostExperts:
                 self._drives.read_cached(tensor.shard.path, offset, len(part), part.data)
                 self._drives.evict(tensor.shard.path, offset, len(part))
             try:
-                device = pinner.pin(memory)
+                device = self._pinner.pin(memory)
             except PinError as error:
                 device, self._why_unpinned = 0, str(error)
             yield Region(start, start + len(memory), memory.ctypes.data, device, copied=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 from headrace.kernels.operands import NO_EXPERT, DeviceLayerCache, ExpertMatrices, ExpertTiling
 from headrace.kernels.reference import Kernels
 from headrace.offload.arena import Arena, Workspace
+from headrace.offload.ram_cache import RamCache
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import Arrival, Marker, TransferQueue
 from headrace.planner.execution import ExecutionPlan, TransferMode
@@ -57,6 +58,7 @@ class _Transfer:
     """The misses of one weight group."""
 
     layer: int
+    wanted: np.ndarray  # a mask of all the layer's experts that the pass uses
     experts: range
     to_cache: np.ndarray
     cache_indices: np.ndarray
@@ -69,7 +71,8 @@ class _Transfer:
 class HostStreamer(WeightSource):
     """The host sends each missed expert once: into the cache if it has room, or else to a stream buffer.
 
-    A stream buffer is refilled as soon as the device has finished with it.
+    With experts on disk every miss goes to a stream buffer. What the device and RAM keep of it is decided,
+    and copied, while the device computes. A buffer is refilled as soon as the device has finished with it.
     """
 
     def __init__(
@@ -80,8 +83,11 @@ class HostStreamer(WeightSource):
         buffers = workspace.scratch.alloc(torch.uint8, self._sizes.stream_buffers, self._sizes.buffer_bytes)
         self._free: deque[tuple[int, Marker]] = deque((arena.address(buffer), None) for buffer in buffers)
         self._waiting, self._sent = deque[_Transfer](), deque[_Transfer]()
+        self._written: set[RamCache] = set()
         if plan.cpu_experts:  # a layer's cache will not change until the CPU's share has been chosen
-            self._cache.device_table.copy_(torch.tensor(self._cache.table), non_blocking=True)
+            self._cache.tell_cpu_experts()
+            if self._cache.layers[0].ram:  # a prefill that this pass interrupts may be writing to RAM
+                transfers.wait(transfers.latest)
 
     def prefetch(self, layers: Iterable[int]) -> None:
         for layer in layers if self._plan.transfer is TransferMode.PREFETCH else ():
@@ -95,8 +101,9 @@ class HostStreamer(WeightSource):
             self._enqueue(layer)
             return
         left = tiling.counts.cpu().numpy()
-        cache.count_uses(left if counts is tiling.counts else counts.cpu().numpy(), len(tiling.row_of_pair))
-        self._enqueue(layer, left > 0)
+        routed = left if counts is tiling.counts else counts.cpu().numpy()
+        cache.count_uses(routed, len(tiling.row_of_pair))
+        self._enqueue(layer, left > 0, on_cpu=routed > left)
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
         while self._sent and self._sent[0].layer == layer:
@@ -105,6 +112,7 @@ class HostStreamer(WeightSource):
                 self._transfers.wait(transfer.arrival)
             yield transfer.experts, self.table.matrices(layer, transfer.experts)
             if transfer.buffer is not None:
+                self._retain(transfer, transfer.buffer)
                 self._free.append((transfer.buffer, self._transfers.mark()))
                 self._send_waiting()
 
@@ -112,8 +120,12 @@ class HostStreamer(WeightSource):
         """Lets copies under way land before their memory is used again."""
         with self._invalidating_on_failure():
             self._transfers.wait(self._transfers.latest)
+        for ram in self._written:
+            ram.confirm()
 
-    def _enqueue(self, layer: int, routed: np.ndarray | None = None) -> None:
+    def _enqueue(
+        self, layer: int, routed: np.ndarray | None = None, on_cpu: np.ndarray | bool = False
+    ) -> None:
         """Queues the transfers of the experts in the mask `routed`, or of all."""
         cache, spec = self._cache.layers[layer], self._specs[layer]
         wanted = np.ones(spec.count, bool) if routed is None else routed
@@ -121,7 +133,8 @@ class HostStreamer(WeightSource):
         if routed is not None:
             self._cache.hits += int(np.count_nonzero(routed)) - len(missed)
             self._cache.misses += len(missed)
-        indices = cache.evict_for(wanted) if len(missed) and not self._plan.read_only_cache else missed[:0]
+        evicts = len(missed) and not (self._plan.read_only_cache or cache.ram)
+        indices = cache.evict_for(wanted) if evicts else missed[:0]
         to_cache, to_buffer = missed[: len(indices)], missed[len(indices) :]
 
         capacity, mark, first = self._sizes.buffer_bytes // spec.expert_bytes, self._transfers.mark(), 0
@@ -130,7 +143,7 @@ class HostStreamer(WeightSource):
             last = min(first + self._sizes.group_size(spec), overflow)
             cached, buffered = to_cache.searchsorted(last), to_buffer.searchsorted(last)
             parts = to_cache[:cached], indices[:cached], to_buffer[:buffered]
-            self._waiting.append(_Transfer(layer, range(first, last), *parts, mark))
+            self._waiting.append(_Transfer(layer, wanted | on_cpu, range(first, last), *parts, mark))
             first, to_cache, indices, to_buffer = (
                 last,
                 to_cache[cached:],
@@ -162,6 +175,20 @@ class HostStreamer(WeightSource):
             self._cache.bytes_moved += sum(copy.nbytes for copy in copies)
         transfer.arrival = self._transfers.latest
 
+    def _retain(self, transfer: _Transfer, buffer: int) -> None:
+        cache = self._cache.layers[transfer.layer]
+        if not cache.ram or self._plan.read_only_cache:
+            return
+        busy = (
+            transfer.wanted.copy()
+        )  # in RAM: those that are still to be sent, or that the CPU may be reading
+        busy[: 0 if self._plan.cpu_experts else transfer.experts.stop] = False
+        self._written.add(cache.ram)
+        with self._invalidating_on_failure():
+            copies, moves = cache.retain(transfer.to_buffer, buffer, transfer.wanted, busy)
+            if copies or moves:
+                self._transfers.write_back(copies, moves)
+
     @contextmanager
     def _invalidating_on_failure(self) -> Iterator[None]:
         """After a failed or interrupted copy, any expert that this pass could have sent may be half there."""
@@ -171,6 +198,8 @@ class HostStreamer(WeightSource):
             self.table.invalidate()
             if not self._plan.read_only_cache:
                 self._cache.clear()
+            for ram in self._written:
+                ram.drop_unconfirmed()
             raise
 
 

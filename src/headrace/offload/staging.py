@@ -42,6 +42,12 @@ class Upload(NamedTuple):
     target: int  # address in the arena
 
 
+class Move(NamedTuple):
+    source: int  # address in the arena
+    nbytes: int
+    target: int  # likewise
+
+
 @dataclass(eq=False)
 class Read:
     shard: Path

@@ -12,6 +12,7 @@ from headrace.kernels.operands import DeviceLayerCache
 from headrace.kernels.reference import Kernels
 from headrace.offload.arena import Arena, Workspace
 from headrace.offload.host_experts import HeldTensor
+from headrace.offload.ram_cache import RamCache
 from headrace.offload.sources import DeviceFetcher, FetchKernels, HostStreamer, ResidentWeights, WeightSource
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import Readback, TransferQueue
@@ -34,18 +35,15 @@ class WeightStreamer:
     def start_loading(self) -> None:
         """Other threads fill RAM meanwhile."""
         layers = zip(self._cache.layers, self.placement.first_in_ram, strict=True)
-        self.transfers.hold(
-            [
-                HeldTensor(part.tensor, own.layout.count, first)
-                for own, first in layers
-                for part in own.layout.parts
-            ]
-        )
+        held = [
+            HeldTensor(p.tensor, own.layout.count, first) for own, first in layers for p in own.layout.parts
+        ]
+        self.transfers.hold(held, writable=not self.placement.diskless)
 
     def finish_loading(self, kernels: Kernels, progress: Progress) -> None:
         """Waits for RAM, and fills each layer's cache with its first experts."""
         self.transfers.finish_pinning(progress)
-        if pinning := self.transfers.ram.pinning.describe():
+        if self.transfers.pins and (pinning := self.transfers.ram.pinning.describe()):
             log.info("Experts in RAM: %s", pinning)
         self._cache.clear()  # of whatever the passes that compiled kernels asked for
         for layer, cache in enumerate(self._cache.layers):
@@ -58,7 +56,8 @@ class WeightStreamer:
         self.transfers.finish_loading()
         if not self.placement.diskless:
             for cache, first_in_ram in zip(self._cache.layers, self.placement.first_in_ram, strict=True):
-                cache.on_disk = first_in_ram
+                tensors = [part.tensor for part in cache.layout.parts]
+                cache.ram = RamCache(self.transfers.ram, tensors, cache.layout.count, first_in_ram)
         elif self._arena.plan.offloads:
             self._cache.lock(self.placement.first_in_ram)
             self.fetch = self.fetch_kernels(kernels) if self.transfers.pins else None

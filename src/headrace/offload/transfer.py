@@ -1,4 +1,4 @@
-"""Copies from RAM and disk into the arena, beside the computation: on a second CUDA stream, or a thread."""
+"""Copies between RAM or disk and the arena, beside the computation: on a second CUDA stream, or a thread."""
 
 import ctypes
 import logging
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ from torch import Tensor
 
 from headrace.config import OffloadConfig
 from headrace.offload.disk import Drives, sleep_until
-from headrace.offload.host_experts import HeldTensor, HostExperts
+from headrace.offload.host_experts import ON_DISK, HeldTensor, HostExperts
 from headrace.offload.pinning import Pinner, transfer_buffer
 from headrace.offload.staging import (
     LARGE_READ,
     Copy,
     Fence,
+    Move,
     PageableSender,
     Read,
     StagingBuffers,
@@ -81,7 +83,6 @@ class _Send(NamedTuple):
     updates: Sequence[TableUpdate]
     after: Sequence[Marker]
     seconds: float  # that it must take, under an emulated limit
-    earlier: Arrival | None
 
 
 class TransferQueue:
@@ -103,7 +104,7 @@ class TransferQueue:
         self.drives, self.limit = drives, config.link_limit
         self.pins = memory.is_cuda or config.pin == "copy" or config.pin_limit is not None
         self.pinner = Pinner(memory.device, config.pin_limit)
-        self.ram = HostExperts(drives, self.pinner if self.pins else None, config.pin == "copy", on_thread)
+        self.ram = HostExperts(drives, self.pinner, config.pin == "copy", on_thread)
         self.staging = StagingBuffers(drives, self.BUFFER_BYTES)
         self.staging_address = 0  # for kernels, if the buffers are pinned
         self.latest: Arrival | None = None  # of all that has been sent, unless the computation waits for it
@@ -115,10 +116,11 @@ class TransferQueue:
         if self.pins:
             self._pin_buffers()
 
-    def hold(self, tensors: Sequence[HeldTensor]) -> None:
-        """Begins to fill RAM."""
+    def hold(self, tensors: Sequence[HeldTensor], *, writable: bool = False) -> None:
+        """Begins to fill RAM. It must be `writable` for `write_back`."""
         self._ram_from = {held.tensor.name: held.start for held in tensors}
-        self.ram.start(tensors)
+        if self.pins or writable:
+            self.ram.start(tensors, writable=writable)
 
     def finish_pinning(self, progress: Progress) -> None:
         self.ram.finish(progress)
@@ -144,20 +146,15 @@ class TransferQueue:
         self, copies: Sequence[Copy], updates: Sequence[TableUpdate] = (), after: Sequence[Marker] = ()
     ) -> None:
         """Starts copying once the computation has passed the markers. Reading starts sooner."""
-        seconds = sum(copy.nbytes for copy in copies) / self.limit if self.limit and not self._loading else 0
-        send = _Send(*self._by_source(copies), updates, after, seconds, self.latest)
-        if send.pageable or send.reads or (self.latest and not self.latest.done()):
-            self.staging.announce(send.reads)
-            self.latest = self._thread.submit(self._deliver, send)
-        else:  # there is nothing to wait for, and waking the thread would take longer
-            arrival = Arrival()
-            try:
-                arrival.set_result(self._deliver(send))
-            except BaseException as error:  # part of it may be under way, and must be waited for
-                arrival.set_exception(error)
-                raise
-            finally:
-                self.latest = arrival
+        send = _Send(*self._by_source(copies), updates, after, self._seconds_for(copies))
+        self.staging.announce(send.reads)
+        self._submit(partial(self._deliver, send), waits=bool(send.pageable or send.reads))
+
+    def write_back(self, copies: Sequence[Copy], moves: Sequence[Move]) -> None:
+        """After all that was sent, makes the copies in reverse, from the arena to RAM; then the moves."""
+        pinned, pageable, _ = self._by_source(copies)
+        job = partial(self._deliver_back, pinned, pageable, moves, self._seconds_for(copies))
+        self._submit(job, waits=bool(pageable))
 
     def send_now(self, copies: Sequence[Copy]) -> None:
         """Copies after all the computation so far, and before any that follows."""
@@ -196,28 +193,66 @@ class TransferQueue:
         except PinError as error:
             log.warning("even the staging buffers are not pinned, because %s; transfers are slow", error)
 
+    def _seconds_for(self, copies: Sequence[Copy]) -> float:
+        return sum(copy.nbytes for copy in copies) / self.limit if self.limit and not self._loading else 0
+
+    def _submit(self, job: Callable[[], Marker], *, waits: bool) -> None:
+        earlier = self.latest
+
+        def in_turn() -> Marker:
+            if earlier:
+                earlier.result()
+            return job()
+
+        if waits or (earlier and not earlier.done()):
+            self.latest = self._thread.submit(in_turn)
+            return
+        arrival = Arrival()  # there is nothing to wait for, and waking the thread would take longer
+        try:
+            arrival.set_result(in_turn())
+        except BaseException as error:  # part of it may be under way, and must be waited for
+            arrival.set_exception(error)
+            raise
+        finally:
+            self.latest = arrival
+
     def _by_source(self, copies: Sequence[Copy]) -> tuple[list[Upload], list[Upload], list[Read]]:
         """What is pinned, what is in RAM but not pinned, and the reads for the rest."""
         pinned, pageable, cached, on_disk = list[Upload](), list[Upload](), list[Copy](), list[Copy]()
-        for tensor, start, nbytes, target in copies:
-            cut = min(max(self._ram_from.get(tensor.name, 0) - start, 0), nbytes)
-            if cut:
-                (cached if self._loading else on_disk).append(Copy(tensor, start, cut, target))
-            regions = self.ram.regions.get(tensor.name, ())
-            if cut < nbytes and not regions:
-                cached.append(Copy(tensor, start + cut, nbytes - cut, target + cut))
-            for region in regions:
-                first, last = max(start, region.start), min(start + nbytes, region.stop)
+        for copy, start in chain.from_iterable(map(self._locate, copies)):
+            if start is None:
+                (cached if self._loading else on_disk).append(copy)
+                continue
+            if not (regions := self.ram.regions.get(copy.tensor.name)):
+                cached.append(copy)
+            for region in regions or ():
+                first, last = max(start, region.start), min(start + copy.nbytes, region.stop)
                 if first < last:
-                    upload = Upload(region.host + first - region.start, last - first, target + first - start)
-                    (pinned if region.device else pageable).append(upload)
+                    source, target = region.host + first - region.start, copy.target + first - start
+                    (pinned if region.device else pageable).append(Upload(source, last - first, target))
         size = self.BUFFER_BYTES
         reads = reads_for(cached, size, from_disk=False) + reads_for(on_disk, size, from_disk=True)
         return pinned, pageable, reads
 
+    def _locate(self, copy: Copy) -> Iterator[tuple[Copy, int | None]]:
+        """Its parts, each with where it starts among the tensor's regions, or None if it is on disk."""
+        tensor, start, nbytes, target = copy
+        if (places := self.ram.places.get(tensor.name)) is None:
+            if cut := min(max(self._ram_from.get(tensor.name, 0) - start, 0), nbytes):
+                yield Copy(tensor, start, cut, target), None
+            if cut < nbytes:
+                yield Copy(tensor, start + cut, nbytes - cut, target + cut), start + cut
+            return
+        stride = tensor.nbytes // len(places)
+        own = places[start // stride : (start + nbytes) // stride].tolist()
+        for _, run in groupby(enumerate(own), lambda pair: None if pair[1] == ON_DISK else pair[1] - pair[0]):
+            (index, place), *neighbors = run
+            part = Copy(
+                tensor, start + index * stride, (1 + len(neighbors)) * stride, target + index * stride
+            )
+            yield part, None if place == ON_DISK else place * stride
+
     def _deliver(self, send: _Send) -> Marker:
-        if send.earlier:
-            send.earlier.result()
         if send.pinned:
             self.drives.check()
         arena = self._memory.data_ptr()
@@ -241,6 +276,19 @@ class TransferQueue:
             self.drives.check()
         return self._sent()
 
+    def _deliver_back(
+        self, pinned: list[Upload], pageable: list[Upload], moves: Sequence[Move], seconds: float
+    ) -> Marker:
+        arena = self._memory.data_ptr()
+        with self._paced((), seconds):
+            for host, nbytes, address in pinned + pageable:
+                self._download(arena + address, host, nbytes)
+            for source, nbytes, target in moves:
+                self._move(arena + source, arena + target, nbytes)
+        if pageable and (fence := self._fence()):  # CPU threads will read those, outside the stream
+            fence()
+        return self._sent()
+
     # A GPU overrides the rest.
 
     @contextmanager
@@ -251,6 +299,12 @@ class TransferQueue:
         sleep_until(due)
 
     def _copy(self, source: int, target: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def _download(self, source: int, target: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def _move(self, source: int, target: int, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)
 
     def _fence(self) -> Fence:
@@ -302,6 +356,12 @@ class CudaTransferQueue(TransferQueue):
 
     def _copy(self, source: int, target: int, nbytes: int) -> None:
         self._driver.upload(source, target, nbytes, self._stream)
+
+    def _download(self, source: int, target: int, nbytes: int) -> None:
+        self._driver.download(source, target, nbytes, self._stream)
+
+    def _move(self, source: int, target: int, nbytes: int) -> None:
+        self._driver.move(source, target, nbytes, self._stream)
 
     def _fence(self) -> Fence:
         copied = torch.cuda.Event(blocking=True)  # or else every reader would spin

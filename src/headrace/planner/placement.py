@@ -6,7 +6,8 @@ All experts are put in one order. The GPU takes its share from the front, and RA
 
 So RAM duplicates nothing on the GPU until nothing is left on disk. Each tier has a similar share of every
 layer, which lets the disk, PCIe and the GPU work at once. If the two ends meet, the GPU never evicts an
-expert that RAM lacks, and the disk is not needed again.
+expert that RAM lacks, and the disk is not needed again. Otherwise this is only how they begin: RAM is then
+a cache, and the sizes stay while the experts change places.
 """
 
 from dataclasses import dataclass

@@ -43,6 +43,13 @@ class Driver:
         """Queues a copy, at a fraction of what PyTorch's would cost the host. Unpinned bytes are read now."""
         self._check(self._cuda.cuMemcpyHtoDAsync_v2(*_words(target, source, nbytes, stream.cuda_stream)))
 
+    def download(self, source: int, target: int, nbytes: int, stream: torch.cuda.Stream) -> None:
+        self._check(self._cuda.cuMemcpyDtoHAsync_v2(*_words(target, source, nbytes, stream.cuda_stream)))
+
+    def move(self, source: int, target: int, nbytes: int, stream: torch.cuda.Stream) -> None:
+        """Queues a copy within the GPU."""
+        self._check(self._cuda.cuMemcpyDtoDAsync_v2(*_words(target, source, nbytes, stream.cuda_stream)))
+
     def sleep(self, seconds: float, stream: torch.cuda.Stream) -> None:
         """Queues a pause. The driver's own thread calls C's `usleep`, and needs no lock of Python's."""
         handle, microseconds = _words(stream.cuda_stream, round(seconds * 1e6))
@@ -50,7 +57,7 @@ class Driver:
 
     def _check(self, status: int) -> None:
         if status:
-            raise RuntimeError(f"a copy to the GPU failed with {self._error_name(status)}")
+            raise RuntimeError(f"a copy to or from the GPU failed with {self._error_name(status)}")
 
     def _error_name(self, status: int) -> str:
         name = ctypes.c_char_p()
