@@ -1,7 +1,7 @@
 """Slot files to and from a real llama-server, which is the oracle for both directions."""
 
 import pytest
-from support.golden import NAMES, RECENT
+from support.golden import FURTHER, NAMES, RECENT
 from support.handoff import TWINS, decode_server, subject
 from support.logits import BFLOAT16, GAIN, LAYERS, error, tolerance
 from support.placement import continue_from
@@ -44,9 +44,12 @@ USUAL = [
 ]
 # Their heads make no whole blocks of q8_0.
 ODD_HEADS = ("llama-biased", "granite", "granite4", "granitemoe", "granitemoeshared")
+UNKNOWN_TO_CI = [*RECENT, *(name for name in FURTHER if FURTHER[name].recent)]
 OTHERS = [
-    pytest.param(name, layout, "f16", marks=pytest.mark.recent if name in RECENT else pytest.mark.thorough)
-    for name in [*VARIANTS, *NAMES, *TWINS]
+    pytest.param(
+        name, layout, "f16", marks=pytest.mark.recent if name in UNKNOWN_TO_CI else pytest.mark.thorough
+    )
+    for name in [*VARIANTS, *NAMES, *FURTHER, *TWINS]
     for layout in FLAGS
     if (name, layout, "f16") not in USUAL and not (layout == "q8_0" and name in ODD_HEADS)
 ]

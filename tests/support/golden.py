@@ -1,31 +1,29 @@
 """Tiny models of the families that only llama.cpp converts, with both oracles' logits for a prompt.
 
 For DeepSeek-V4.1, which transformers lacks, a float64 reference takes its place.
-They are made together, once, and cached. Reading them needs neither transformers nor llama.cpp.
+They are made together, once, and each is cached under a hash of its definition. Reading them needs neither
+transformers nor llama.cpp.
 """
 
 import fcntl
 import hashlib
+import inspect
 import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from support import llama_cpp
+from support import golden_variants, llama_cpp, variants_attention, variants_hybrid
 from support.golden_maker import make_golden_models
-from support.golden_variants import VARIANTS
 
-NAMES = list(VARIANTS)
-RECENT = [name for name in NAMES if VARIANTS[name].recent]
-_DEFINED_BY = [
-    "golden_variants.py",
-    "golden_maker.py",
-    "golden_weights.py",
-    "routing.py",
-    "deepseek41.py",
-]
+NAMES = list(golden_variants.VARIANTS)  # the tests of the engine and the server choose among these
+RECENT = [name for name in NAMES if golden_variants.VARIANTS[name].recent]
+FURTHER = variants_attention.VARIANTS | variants_hybrid.VARIANTS  # models/test_families.py checks these
+VARIANTS = golden_variants.VARIANTS | FURTHER
+_MAKERS = ["golden_maker.py", "golden_weights.py", "routing.py", "deepseek41.py"]
 
 
 @dataclass(frozen=True)
@@ -42,9 +40,11 @@ class GoldenModel:
 
 
 def golden(name):
-    with np.load(_folder() / f"{name}.npz") as saved:
+    if not _folder(name).exists():  # a copied cache may be read-only
+        make_missing([other for other in VARIANTS if VARIANTS[other].thorough == VARIANTS[name].thorough])
+    with np.load(_folder(name) / f"{name}.npz") as saved:
         return GoldenModel(
-            _folder() / f"{name}.gguf",
+            _folder(name) / f"{name}.gguf",
             saved["prompt"].tolist(),
             saved["by_transformers"],
             saved.get("by_llama_cpp"),
@@ -52,16 +52,26 @@ def golden(name):
         )
 
 
-@cache
-def _folder():
-    definition = b"".join(Path(__file__).with_name(name).read_bytes() for name in _DEFINED_BY)
-    folder = llama_cpp.CACHE / "golden" / hashlib.sha256(definition).hexdigest()[:16]
-    if folder.exists():  # a copied cache may be read-only
-        return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with (folder.parent / "lock").open("w") as lock:
+def case(name, *more):
+    """A test's parameters, marked as the variant asks."""
+    return pytest.param(name, *more, marks=[pytest.mark.thorough] if VARIANTS[name].thorough else [])
+
+
+def make_missing(names):
+    """Makes several at a time, because the converter takes seconds to start."""
+    (root := llama_cpp.CACHE / "golden").mkdir(parents=True, exist_ok=True)
+    with (root / "lock").open("w") as lock, tempfile.TemporaryDirectory(dir=root) as scratch:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                make_golden_models(NAMES, Path(scratch)).rename(folder)
-    return folder
+        if missing := {name: VARIANTS[name] for name in names if not _folder(name).exists()}:
+            for folder in make_golden_models(missing, Path(scratch)):
+                folder.rename(_folder(folder.name))
+
+
+@cache
+def _folder(name):
+    fields = vars(VARIANTS[name])
+    hooks = [Path(inspect.getfile(value)) for value in fields.values() if callable(value)]
+    data = {key: value for key, value in fields.items() if key not in ("distinctive", "thorough")}
+    definition = repr({key: getattr(value, "__name__", value) for key, value in data.items()}).encode()
+    sources = b"".join(path.read_bytes() for path in [*map(Path(__file__).with_name, _MAKERS), *hooks])
+    return llama_cpp.CACHE / "golden" / f"{name}-{hashlib.sha256(definition + sources).hexdigest()[:16]}"

@@ -8,6 +8,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 from gguf import TokenType
+from safetensors.torch import load_file, save_file
 
 from headrace.formats.gguf_writer import write_gguf
 from support import deepseek41, llama_cpp
@@ -32,28 +33,35 @@ _DEEPSEEK_NAMES = {
 }
 
 
-def make_golden_models(names, scratch):
-    """Returns a new folder in `scratch`, with a .gguf and a .npz for each name."""
+def make_golden_models(variants, scratch):
+    """Returns a new folder in `scratch` for each name, with its .gguf and .npz."""
     llama_cpp.tool("llama-results")  # without it, skip before the work
-    folder = scratch / "golden"
-    folder.mkdir()
-    if "deepseek41" in names:
-        _make_deepseek41(folder)
-    names = [name for name in names if VARIANTS[name].model_type]
-    results = {name: _run_and_save(VARIANTS[name], scratch / name) for name in names}
-    jobs = [(scratch / name, scratch / f"{name}.gguf", "f32", *VARIANTS[name].flags) for name in names]
+    folders = {name: scratch / "golden" / name for name in variants}
+    for folder in folders.values():
+        folder.mkdir(parents=True)
+    if "deepseek41" in variants:
+        _make_deepseek41(folders["deepseek41"])
+    names = [name for name in variants if variants[name].model_type]
+    results = {name: _run_and_save(variants[name], scratch / name) for name in names}
+    jobs = [(scratch / name, scratch / f"{name}.gguf", "f32", *variants[name].flags) for name in names]
     llama_cpp.convert_all(jobs, tokenizer=False)
     for name, result in results.items():
-        experts = result.pop("experts", ())
+        experts, folder = result.pop("experts", ()), folders[name]
         path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", _byte_tokenizer(), add=experts)
-        if not VARIANTS[name].recent:
+        if not variants[name].recent:
             logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "edited.gguf"), result["prompt"])
             result["by_llama_cpp"] = logits[-SCORED_POSITIONS:]
         np.savez(folder / f"{name}.npz", **result)
-    return folder
+    return list(folders.values())
 
 
 def random_model(variant):
+    model = (variant.make or _blank_model)(variant)
+    randomize(model, variant.gains)
+    return model.eval()
+
+
+def _blank_model(variant):
     import transformers  # takes seconds, and reading golden models must not need it
 
     config = transformers.AutoConfig.for_model(variant.model_type, **copy.deepcopy(variant.settings))
@@ -63,9 +71,7 @@ def random_model(variant):
             transformers.AutoModelForImageTextToText,
             transformers.Glm5NextConfig(text_config=config, vision_config=_NO_VISION),
         )
-    model = family.from_config(config, attn_implementation=variant.attention, experts_implementation="eager")
-    randomize(model, variant.gains)
-    return model.eval()
+    return family.from_config(config, attn_implementation=variant.attention, experts_implementation="eager")
 
 
 def _prompt(variant):
@@ -101,6 +107,10 @@ def _run_and_save(variant, checkpoint):
         settings.pop("text_config", {}) | variant.settings | {"architectures": settings["architectures"]}
     )
     stated = {key: value for key, value in settings.items() if key not in ("model_type", *variant.unstated)}
+    if variant.publish:
+        tensors = load_file(checkpoint / "model.safetensors")
+        variant.publish(tensors, stated)
+        save_file(tensors, checkpoint / "model.safetensors")
     (checkpoint / "config.json").write_text(json.dumps(stated))
     # Gemma's converter cuts the embeddings to the tokenizer's size.
     tokenizer = {"model": {"vocab": {str(id): id for id in range(VOCABULARY_SIZE)}}, "added_tokens": []}
@@ -114,8 +124,6 @@ def _run_and_save(variant, checkpoint):
 
 def _set_experts_aside(checkpoint):
     """Swaps the experts for zeros, since this family's converter takes only 4-bit ones, and returns them."""
-    from safetensors.torch import load_file, save_file
-
     tensors, stacks = load_file(checkpoint / "model.safetensors"), defaultdict(dict)
     for saved, published in _DEEPSEEK_NAMES.items():
         tensors = {name.replace(saved, published): values for name, values in tensors.items()}

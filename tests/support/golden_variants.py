@@ -1,5 +1,6 @@
 """The golden models' configurations. Sizes differ wherever rows of whole blocks of 32 leave room."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 VOCABULARY_SIZE = 264
@@ -15,6 +16,12 @@ class Variant:
     prompt_length: int = 150
     attention: str = "eager"
     recent: bool = False  # build 9222 does not know it
+    make: Callable | None = None  # builds the model from this variant, if the usual class will not do
+    publish: Callable | None = None  # edits the saved tensors and settings into the form that is published
+    # Parts that the check must depend on: keys and endings of tensors' names, with values that undo them.
+    # None removes one.
+    distinctive: dict = field(default_factory=dict)
+    thorough: bool = False  # CI leaves it out, since others have all of its layers
 
 
 _ROPE = {"rope_type": "default", "rope_theta": 5000.0}

@@ -28,7 +28,7 @@ def _values(name, initial, transposed, generator):
         return 3 * noise - 4
     if name.endswith("A_log"):  # heads that remember from hundreds of tokens down to one, in no order
         return torch.linspace(-5.5, 0.5, len(noise))[noise.argsort()]
-    if name.endswith("e_score_correction_bias"):
+    if name.endswith(("e_score_correction_bias", "expert_bias")):
         return 0.15 * noise
     if name.endswith("sinks"):  # large enough to compete with a whole window
         return 3 + noise

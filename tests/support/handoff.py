@@ -13,7 +13,7 @@ from headrace.server.app import listening
 from headrace.server.receiver import receiving
 from support import llama_cpp
 from support.gguf_edit import planned, rewrite, values_of
-from support.golden import NAMES, golden
+from support.golden import VARIANTS, golden
 from support.golden_maker import _for_llama_cpp
 
 TOKEN = "a sécret"
@@ -64,7 +64,7 @@ def subject(name, tiny, folder):
         original, change = TWINS[name]
         model, prompt = subject(original, tiny, folder)
         return change(model, folder / "changed.gguf"), prompt
-    if name not in NAMES:
+    if name not in VARIANTS:
         return tiny.gguf(name), tiny.prompt(name)
     return _for_llama_cpp(golden(name).path, folder / "twin.gguf"), golden(name).prompt
 

@@ -23,15 +23,23 @@ def avoiding_ties(model, positions):
     config = model.config.get_text_config()
     top_k = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
 
-    def untie(router, inputs):
-        hidden, bias = inputs[0].flatten(0, -2)[-positions:].detach(), getattr(router, "bias", None)
-        router.weight.data = untied(
-            router.weight, lambda weight: _tie_loss(router, F.linear(hidden, weight, bias).double(), top_k)
+    def untie(router, projection, bias, hidden):
+        hidden, offset = hidden.flatten(0, -2)[-positions:].detach(), getattr(projection, "bias", None)
+        projection.weight.data = untied(
+            projection.weight,
+            lambda weight: _tie_loss(router, F.linear(hidden, weight, offset).double(), bias, top_k),
         )
 
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    routers = [router for router in routers if not hasattr(router, "tid2eid")]
-    hooks = [getattr(router, "proj", router).register_forward_pre_hook(untie) for router in routers]
+    def hook(router):
+        if hasattr(router, "proj"):  # Gemma's, which first normalizes its input
+            return router.proj.register_forward_pre_hook(lambda own, x: untie(router, own, None, x[0]))
+        projection = getattr(router, "gate", None) or getattr(router, "wg", router)
+        return router.register_forward_pre_hook(
+            lambda _, inputs: untie(router, projection, _selection_bias(router, inputs), inputs[0])
+        )
+
+    routers = [module for module in model.modules() if type(module).__name__.endswith(("Router", "V1Gate"))]
+    hooks = [hook(router) for router in routers if not hasattr(router, "tid2eid")]
     indexers = [module for module in model.modules() if type(module).__name__.endswith("Indexer")]
     hooks += [indexer.register_forward_pre_hook(_untie_indexer, with_kwargs=True) for indexer in indexers]
     yield
@@ -90,14 +98,22 @@ def _bounds(logits):
     return torch.stack([logits - ROUTING_MARGIN / 2, logits + ROUTING_MARGIN / 2])
 
 
-def _tie_loss(router, logits, top_k):
+def _selection_bias(router, inputs):
+    """A router holds it, or is given it by its block."""
+    bias = getattr(getattr(router, "moe_statics", router), "e_score_correction_bias", None)
+    return next(iter(inputs[1:]), None) if bias is None else bias
+
+
+def _tie_loss(router, logits, bias, top_k):
     """Zero if the choice stands while each logit moves by half the margin, in any direction."""
     bounds = _bounds(logits)
-    if not hasattr(router, "e_score_correction_bias"):
+    if bias is None:
         return _top_k_overlap(bounds, top_k)[1]
-    if hasattr(router, "score_fn"):
-        return biased_tie_loss(logits, router.score_fn, router.e_score_correction_bias, top_k)
-    groups = (bounds.sigmoid() + router.e_score_correction_bias).unflatten(-1, (router.num_group, -1))
+    if hasattr(router, "moe_statics"):  # ERNIE adds it to a softmax
+        return _top_k_overlap((bounds - logits.logsumexp(-1, keepdim=True)).exp() + bias, top_k)[1]
+    if hasattr(router, "score_fn") or not hasattr(router, "num_group"):
+        return biased_tie_loss(logits, getattr(router, "score_fn", torch.sigmoid), bias, top_k)
+    groups = (bounds.sigmoid() + bias).unflatten(-1, (router.num_group, -1))
     kept, about_groups = _top_k_overlap(groups.topk(2).values.sum(-1), router.topk_group)
     _, about_experts = _top_k_overlap(groups.masked_fill(~kept[..., None], -torch.inf).flatten(-2), top_k)
     return about_groups + about_experts

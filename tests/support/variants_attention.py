@@ -1,0 +1,3 @@
+"""Golden models of further families with plain attention."""
+
+VARIANTS = {}

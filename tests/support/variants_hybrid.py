@@ -1,0 +1,3 @@
+"""Golden models of further families with latent, sparse or recurrent layers."""
+
+VARIANTS = {}
