@@ -1,6 +1,5 @@
 """GLM-5.3-Flash: Kimi delta attention, sparse MLA, and mHC hyper-connections."""
 
-
 import numpy as np
 
 from headrace.layers.attention.sparse import (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import Decay
-from headrace.layers.linear import Linear
+from headrace.layers.linear import Linear, project
 from headrace.layers.loader import WeightLoader
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
@@ -25,7 +25,7 @@ class Mamba2:
             loader.refuse(f"a Mamba state of size {state_size} is not implemented ({STATE_SIZES} are)")
         channels = inner + 2 * groups * state_size
         rows, size = [inner, channels, heads], math.gcd(channels, 128)
-        self.z, self.xbc, self.dt = Linear.load_fused(loader, "ssm_in", rows, loader.width)
+        self.inputs = Linear.load_fused(loader, "ssm_in", rows, loader.width)
         self.groups, self.conv = groups, CausalConv(loader, channels // size, size)
         self.dt_bias, self.a, self.d = (loader.vector(f"ssm_{name}", heads) for name in ("dt.bias", "a", "d"))
         self.norm = Norm.load(loader, "ssm_norm", groups, inner // groups)
@@ -34,10 +34,9 @@ class Mamba2:
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         y = ops.scratch.alloc(torch.float32, len(x), *self.state.shape[:2])
+        z, xbc, dt = project(ops, x, self.inputs, ops.dtype, ops.dtype, torch.float32)
         with ops.scratch.scope():
-            xbc = self.conv(ops, self.xbc(ops, x, ops.dtype), batch).flatten(1)
-            decay = Decay(self.dt(ops, x), ops[self.dt_bias], ops[self.a])
+            xbc, decay = self.conv(ops, xbc, batch).flatten(1), Decay(dt, ops[self.dt_bias], ops[self.a])
             ops.kernels.scan(xbc, decay, ops[self.d], ops[self.state], batch.segments, y)
         y = y.view(len(x), self.groups, -1)
-        z = self.z(ops, x, ops.dtype).view_as(y)
-        return self.output(ops, self.norm(ops, y, before=z).flatten(1))
+        return self.output(ops, self.norm(ops, y, before=z.view_as(y)).flatten(1))

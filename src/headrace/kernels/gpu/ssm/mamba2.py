@@ -1,4 +1,6 @@
-"""Mamba-2's chunked selective scan."""
+"""Mamba-2's selective scan: recurrent or chunked."""
+
+import math
 
 import triton
 import triton.language as tl
@@ -8,8 +10,8 @@ from triton.language import constexpr, tensor
 from headrace.kernels import operands
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.elementwise import softplus
-from headrace.kernels.gpu.indexing import load_slice, sequence_programs, slice_range
-from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2
+from headrace.kernels.gpu.indexing import load_first_state, load_slice, sequence_programs, slice_range
+from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
 from headrace.kernels.operands import Decay, SliceTable
 
 CHUNK = tl.constexpr(operands.SSM_CHUNK)
@@ -19,10 +21,15 @@ MIN_LOG_DECAY = tl.constexpr(-32.0)
 
 
 def scan(xbc: Tensor, decay: Decay, skip: Tensor, states: Tensor, slices: SliceTable, out: Tensor) -> None:
-    (_, heads, size, state_size), tile = states.shape, tiles.SCAN
+    _, heads, size, state_size = states.shape
     groups = (xbc.shape[1] - heads * size) // (2 * state_size)
-    values = min(tile.rows, max(16, next_pow2(size)))
-    scan_kernel[cdiv(size, values), heads, sequence_programs(slices)](
+    if slices.longest <= operands.MAX_GEMV_TOKENS:
+        rule, tile = scan_recurrent_kernel, tiles.DELTA_STEPS
+        values = math.gcd(size, tile.rows)
+    else:
+        rule, tile = scan_chunked_kernel, tiles.SCAN
+        values = min(tile.rows, max(16, next_pow2(size)))
+    rule[cdiv(size, values), heads, sequence_programs(slices)](
         xbc, *decay, skip, states, out, slices.table, slices.table.shape[0],
         heads, size, groups, state_size, values, warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
@@ -43,7 +50,35 @@ def decay_between(cumsum: tensor) -> tensor:
 
 
 @kernel(varying=["slice_count"], unaligned=["slices"])
-def scan_kernel(
+def scan_recurrent_kernel(
+    xbc: tensor, logits: tensor, biases: tensor, rates: tensor, skips: tensor,
+    states: tensor, out: tensor, slices: tensor, slice_count: tensor,
+    HEADS: constexpr, SIZE: constexpr, GROUPS: constexpr, STATE: constexpr, VALUES: constexpr,
+) -> None:  # fmt: skip
+    """Token by token. Grid: blocks of a head's values, heads, sequences."""
+    WIDTH: constexpr = HEADS * SIZE + 2 * GROUPS * STATE
+    head, lane = tl.program_id(1), tl.arange(0, STATE)[None, :]
+    value = head * SIZE + tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
+    states, b_columns = states + value * STATE + lane, HEADS * SIZE + head // (HEADS // GROUPS) * STATE + lane
+    bias, rate, skip = tl.load(biases + head), tl.load(rates + head), tl.load(skips + head)
+    earliest, stop = slice_range(slices, slice_count)
+    state = load_first_state(states, slices, earliest, stop, HEADS * SIZE * STATE)
+    pdl_wait()
+    for index in range(earliest, stop):
+        first, count, _, _, _, target = load_slice(slices, index)
+        for token in range(count):
+            row = first + token
+            x = tl.load(xbc + row * WIDTH + value).to(tl.float32)
+            b = tl.load(xbc + row * WIDTH + b_columns).to(tl.float32)
+            c = tl.load(xbc + row * WIDTH + b_columns + GROUPS * STATE).to(tl.float32)
+            dt = softplus(tl.load(logits + row * HEADS + head) + bias)
+            state = state * tl.exp(log_decay(dt, rate)) + x * dt * b
+            tl.store(out + row * HEADS * SIZE + value, tl.sum(state * c, 1, keep_dims=True) + skip * x)
+        tl.store(states + target * HEADS * SIZE * STATE, state)
+
+
+@kernel(varying=["slice_count"], unaligned=["slices"])
+def scan_chunked_kernel(
     xbc: tensor, logits: tensor, biases: tensor, rates: tensor, skips: tensor,
     states: tensor, out: tensor, slices: tensor, slice_count: tensor,
     HEADS: constexpr, SIZE: constexpr, GROUPS: constexpr, STATE: constexpr, VALUES: constexpr,
