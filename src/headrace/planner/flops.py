@@ -52,7 +52,7 @@ def keys_seen(call: KernelCall, positions: range) -> int:
     if name == "select_blocks":
         return within(0)
     if name == "attend_sparse":
-        return within(arguments[3].shape[1])
+        return within(arguments[3].shape[-1])
     if name == "attend_compressed":
         entries, selected, _, params = arguments[3:7]
         limit = None if selected is None else selected.shape[1]

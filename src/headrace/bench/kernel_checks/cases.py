@@ -99,6 +99,8 @@ CASES = [
     _case(sparse.select_blocks, heads=3, block=1, tokens=2, past=9000),
     *(_case(sparse.attend_sparse, size=256, group=12, tokens=tokens) for tokens in (1, 7)),
     _case(sparse.attend_sparse, size=96, group=20, tokens=2, quantized=True),
+    _case(sparse.attend_by_head, tokens=9, past=635, block=128, local=1),
+    _case(sparse.attend_by_head, tokens=1, past=4300, block=16, local=2),
     _case(attention.gather_kv),
     _case(attention.previous_rows),
     _case(sparse.attend_sparse, size=576, group=40, tokens=7, latent=512),

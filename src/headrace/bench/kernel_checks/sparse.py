@@ -11,6 +11,7 @@ from headrace.kernels.operands import (
     NO_INDEX,
     AttentionParams,
     CompressedKV,
+    KVTensor,
     NormRope,
     Shortlist,
 )
@@ -44,6 +45,22 @@ def select_blocks(
         lists = out[:, 32 * turn :][:, :length]
         rig.kernels.select_blocks(q, weights, keys, whole, shortlist, rig.slices(*slices), workspace, lists)
     return out, None
+
+
+def attend_by_head(rig: Rig, tokens: int, past: int, block: int, local: int) -> Result:
+    """Selects by small integers, whose scores are exact and often tie, and attends to the selection."""
+    slices = (0, tokens, 51, past, 0, 0), (tokens, 2, 1, 31, 0, 0)
+    context, count, heads = 51 + past + tokens, tokens + 2, 3
+    q = rig.tensor(rig.random.integers(-1, 2, (count, heads, 96)), rig.dtype)
+    index = KVTensor(rig.tensor(rig.random.integers(-1, 2, (context, 1, 96)), torch.float16))
+    noise = rig.random.integers(-(2**31), 2**31, (tokens // 2 + 2, heads, context // block + 1))
+    selected, table = rig.tensor(np.full((count, heads, 3, block), -7), torch.int32), rig.slices(*slices)
+    rig.kernels.select_by_head(q, index, local, table, rig.tensor(noise, torch.int32), selected)
+    keys, values = (KVTensor(rig.normal(torch.float16, context, heads, 32)) for _ in range(2))
+    q, out = rig.normal(rig.dtype, count, 2 * heads, 32), rig.poisoned(rig.dtype, count, 2 * heads, 32)
+    lists, splits = selected.flatten(2), _split_workspace(rig, out)
+    rig.kernels.attend_sparse(q, keys, values, lists, table, AttentionParams(0.35), splits, out)
+    return out, rig.dtype
 
 
 def attend_sparse(

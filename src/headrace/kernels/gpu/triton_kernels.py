@@ -1,7 +1,7 @@
 """The `Kernels` interface on a GPU."""
 
 from headrace.kernels.gpu import dequant, elementwise, gemm, gemv, hyper_connections, int8, norm, topk
-from headrace.kernels.gpu.attention import flash, indexer, kv_store, sparse
+from headrace.kernels.gpu.attention import flash, head_indexer, indexer, kv_store, sparse
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.moe import cpu_experts, fetching, grouped_gemm, routing
 from headrace.kernels.gpu.ssm import conv, delta, mamba2
@@ -49,6 +49,7 @@ class TritonKernels(GpuContext, Kernels):
     attend_sparse = sparse.attend_sparse
     attend_compressed = sparse.attend_compressed
     select_blocks = indexer.select_blocks
+    select_by_head = head_indexer.select_by_head
     pool_keys = staticmethod(indexer.pool_keys)
     store_kv = staticmethod(kv_store.store_kv)
     gather_kv = staticmethod(kv_store.gather_kv)

@@ -81,6 +81,24 @@ class SparseAttentionKernels:
             positions = torch.cat([(firsts[:, None] + torch.arange(members)).flatten(), partial_block])
             _write_padded(kv_start + positions, out[row])
 
+    def select_by_head(
+        self, q: Tensor, keys: KVTensor, local: int, slices: SliceTable, workspace: Tensor, out: Tensor
+    ) -> None:
+        """Lists the KV indices of each query head's best blocks, ascending and padded with NO_INDEX.
+
+        A block's score is its largest q . key; ties go to the earlier block. The last `local` blocks, up to
+        the query, always win. `out` is int32 [tokens, heads, top k, block], and `workspace` int32 [any number
+        of tokens, heads, blocks of the context].
+        """
+        top_k, block = out.shape[2:]
+        for row, kv_start, position in _tokens_of(slices):
+            scored = max(0, position // block + 1 - local) * block
+            scores = precise(q[row], q) @ precise(keys.values[kv_start : kv_start + scored, 0], q).T
+            for head, maxima in enumerate(scores.unflatten(1, (scored // block, block)).amax(2)):
+                best = _top_indices(maxima, top_k - local)[:, None] * block + torch.arange(block)
+                positions = torch.cat([best.flatten(), torch.arange(scored, position + 1)])
+                _write_padded(kv_start + positions, out[row, head].flatten())
+
     def attend_sparse(
         self,
         q: Tensor,
@@ -92,19 +110,27 @@ class SparseAttentionKernels:
         splits: tuple[Tensor, Tensor] | None,
         out: Tensor,
     ) -> None:
-        """Attention of q [tokens, heads, size] to the KV entries that `select_blocks` listed.
+        """Attention of q [tokens, heads, size] to the KV entries that an indexer listed.
 
-        Without `values`, a value is the start of its key. `splits` is workspace for split-KV: [tokens, heads,
-        splits, size] in the dtype of `out`, and float32 [tokens, heads, splits].
+        `selected` is [tokens, length], or [tokens, KV heads, length]. Without `values`, a value is the start
+        of its key. `splits` is workspace for split-KV: [tokens, heads, splits, size] in the dtype of `out`,
+        and float32 [tokens, heads, splits].
         """
+        heads = torch.arange(keys.values.shape[1])
+
+        def gather(kv: KVTensor, indices: Tensor) -> Tensor:
+            rows = read_kv(kv, indices.flatten(), out).unflatten(0, indices.shape)
+            return rows[heads % len(indices), :, heads]
+
         for row, _, _ in _tokens_of(slices):
-            indices = selected[row][selected[row] != NO_INDEX]
-            k = read_kv(keys, indices, out).transpose(0, 1)
-            v = read_kv(values, indices, out).transpose(0, 1) if values else k[..., : out.shape[2]]
+            lists = torch.atleast_2d(selected[row])
+            indices = lists[:, lists[0] != NO_INDEX]
+            k = gather(keys, indices)
+            v = gather(values, indices) if values else k[..., : out.shape[2]]
             scores = precise(q[row], out).unflatten(0, (len(k), -1)) @ k.mT * params.scale
             if params.sinks is not None:
                 scores = torch.cat([scores, params.sinks.view(len(k), -1, 1)], 2)
-            out[row] = (scores.softmax(-1)[..., : len(indices)] @ v).flatten(0, 1)
+            out[row] = (scores.softmax(-1)[..., : k.shape[1]] @ v).flatten(0, 1)
 
     def compress(
         self,

@@ -14,6 +14,7 @@ from headrace.kernels.operands import (
     Shortlist,
 )
 from headrace.layers.attention.gqa import Attention
+from headrace.layers.attention.head_indexer import HeadIndexer
 from headrace.layers.attention.kv_cache import FullCache, KVStore
 from headrace.layers.attention.mla import LatentAttention
 from headrace.layers.linear import Linear
@@ -106,13 +107,13 @@ class BlockIndexer(TopKSelector):
 
 
 class SparseAttention(Attention):
-    """Grouped-query attention over the tokens that a `BlockIndexer` selects."""
+    """Grouped-query attention over the tokens that an indexer selects."""
 
     cache: FullCache
 
-    def __init__(self, loader: WeightLoader, rope: Rope, **options: Any) -> None:
+    def __init__(self, loader: WeightLoader, rope: Rope, *, by_head: bool = False, **options: Any) -> None:
         super().__init__(loader, rope, **options)
-        self.indexer = BlockIndexer(loader, rope)
+        self.indexer = HeadIndexer(loader, rope) if by_head else BlockIndexer(loader, rope)
 
     def write_kv(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         super().write_kv(ops, x, batch)

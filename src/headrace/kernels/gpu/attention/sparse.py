@@ -63,7 +63,7 @@ def _attend(
         tile = tile._replace(stages=2)
     value_lanes = max(KV_QUANT_BLOCK, next_pow2(value_size))
     rest_lanes = max(KV_QUANT_BLOCK, next_pow2(size - value_lanes)) if size > value_lanes else 0
-    lists = (0, 0) if selected is None else (selected.shape[1], selected.stride(0))
+    lists = (0, 0, 0) if selected is None else (selected.shape[-1], selected.stride(0), selected.dim() == 3)
     attend_sparse_kernel[slices.longest * cdiv(group, tile.rows), len(slices.table), kv_heads * count](
         q, *keys, *(values or (None, None)), selected, *(recent or (None, None)), params.sinks, slices.table,
         params.scale, *(splits or (out, None)), *lists,
@@ -118,7 +118,8 @@ def fold_keys(
 def attend_sparse_kernel(
     queries: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor, selected: tensor,
     x: tensor, cache: tensor, sinks: tensor, slices: tensor, scale: tensor, out: tensor, lse: tensor,
-    WIDTH: constexpr, LIST_STRIDE: constexpr, BLOCK: constexpr, WINDOW: constexpr, CACHE_LEN: constexpr,
+    WIDTH: constexpr, LIST_STRIDE: constexpr, BY_HEAD: constexpr,
+    BLOCK: constexpr, WINDOW: constexpr, CACHE_LEN: constexpr,
     KV_HEADS: constexpr, GROUP: constexpr, STRIDE: constexpr, SIZE: constexpr, VALUE_SIZE: constexpr,
     LANES: constexpr, REST: constexpr, ROWS: constexpr, KEYS: constexpr, SPLITS: constexpr,
 ) -> None:  # fmt: skip
@@ -159,8 +160,8 @@ def attend_sparse_kernel(
         for start in range(split * KEYS, listed, SPLITS * KEYS):
             entry = start + tl.arange(0, KEYS)
             if WIDTH:
-                index = tl.load(selected + (row + token) * LIST_STRIDE + entry, entry < listed, -1)
-                index = index.to(tl.int64)
+                own = selected + (row + token) * LIST_STRIDE + (kv_head * WIDTH if BY_HEAD else 0)
+                index = tl.load(own + entry, entry < listed, -1).to(tl.int64)
             else:
                 index = tl.where(entry < listed, kv_start + entry * BLOCK, -1)
             at = index * STRIDE + kv_head * SIZE
