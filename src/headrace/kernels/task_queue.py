@@ -16,13 +16,19 @@ FIRST_TOKEN_COST, EXTRA_TOKEN_COST, STAGING_COST = 5, 6, 7  # of one expert, for
 COMPUTE_COST = 8  # of one expert, for the device
 SAVED_NS = 9  # time saved by each expert that is not transferred
 CREDIT = 10  # time recently saved minus time waited; when it runs out, the CPU gets no experts
-COUNTER_WORDS = 11
+TRANSFER_NS = 11  # the time that `TRANSFER_COST` stands for, or 0 if the costs are not times
+EXPECTED_WAIT_NS = 12  # for this layer's reply, by the costs
+COUNTER_WORDS = 13
 
 TRANSFER_COST = 1024  # of copying one expert over PCIe; the other costs are in the same units
 TIE_BREAK_STRIDE = 97  # each call for a layer rotates the tie-breaking order by this many experts
 # At least one missed expert is transferred every so many calls, or the expert cache would go stale.
 REFRESH_PERIOD, STAGED_REFRESH_PERIOD = 8, 2  # staging is costly, so the CPU would often take every miss
 MAX_CREDIT = 24_000_000  # nanoseconds: a few scheduler time slices
+
+# Beside transfers, the CPU is slower than when it was timed. So its costs are multiplied by a slowdown, in
+# fixed point, which rises by a share of itself if a reply comes later than expected, and falls if sooner.
+NO_SLOWDOWN, MIN_SLOWDOWN, MAX_SLOWDOWN, SLOWDOWN_STEPS = 1024, 512, 4096, 64
 
 
 class TaskQueue(NamedTuple):

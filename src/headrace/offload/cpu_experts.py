@@ -22,6 +22,7 @@ from headrace.kernels.cpu.experts import TILE_TOKENS, ExpertLayer, Projection, g
 from headrace.kernels.cpu.launcher import Argument, Arguments
 from headrace.kernels.cpu.microkernels import InputFormat, quantize_row, task_rows, vec_dot
 from headrace.kernels.cpu.thread_pool import ThreadPool
+from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.kernels.quant import QUANT_FORMATS
 from headrace.kernels.reference import Kernels
 from headrace.kernels.task_queue import TaskQueue
@@ -76,6 +77,7 @@ class CpuExperts(ExpertExecutor):
         self.timed_out = self.out_of_credit = False  # as of `checked_at`
         self.checked_at, self._waited, self._owners = -math.inf, 0, owners
         self._turns = torch.arange(len(first_in_ram), device=device)
+        self.slowdowns = torch.empty(2, 1, dtype=torch.int64, device=device)  # in decode, and in prefill
 
         sizes = np.array([(e.count, e.top_k, e.width, e.hidden) for e in layers.values()])
         count, top_k, width, hidden = sizes.max(0).tolist()
@@ -109,22 +111,24 @@ class CpuExperts(ExpertExecutor):
 
     def submit(self, kernels: Kernels, layer: int, routing: Routing, counts: Tensor) -> None:
         turn, staged = self._turns[layer : layer + 1], layer in self.staged
-        kernels.assign_cpu_experts(
-            counts, self._owners[layer], self.first_in_ram[layer], staged, turn, self.queue
-        )
+        owners, first, slowdown = self._owners[layer], self.first_in_ram[layer], self._slowdown(routing)
+        kernels.assign_cpu_experts(counts, owners, first, staged, turn, slowdown, self.queue)
         kernels.submit_cpu_request(layer, routing.inputs, routing.experts, self.queue)
 
     def collect(self, kernels: Kernels, routing: Routing, out: Tensor) -> None:
-        kernels.wait_cpu_reply(self.queue, self.timeout)
+        kernels.wait_cpu_reply(self.queue, self._slowdown(routing), self.timeout)
         kernels.add_cpu_outputs(routing.weights, self.queue, out)
 
-    def set_costs(self, costs: ExpertCosts, seconds_saved: float = 1e3) -> None:
+    def set_costs(self, costs: ExpertCosts, seconds_saved: float = 1e3, transfer_seconds: float = 0) -> None:
         """Graphs read them from the device, so they need not be captured again.
 
         Each expert that the CPU takes earns it `seconds_saved` of credit: by default more than it can lose.
+        Given the `transfer_seconds` of an expert, the device corrects the costs by how long it waits.
         """
-        values = torch.tensor([*costs, round(1e9 * seconds_saved), words.MAX_CREDIT])
-        self._status[words.FIRST_TOKEN_COST : words.CREDIT + 1], self.out_of_credit = values, False
+        saved, transfer = round(1e9 * seconds_saved), round(1e9 * transfer_seconds)
+        values = torch.tensor([*costs, saved, words.MAX_CREDIT, transfer])
+        self._status[words.FIRST_TOKEN_COST : words.TRANSFER_NS + 1], self.out_of_credit = values, False
+        self.slowdowns.fill_(words.NO_SLOWDOWN)
 
     def set_credit(self, nanoseconds: int) -> None:
         self._status[words.CREDIT], self.out_of_credit = nanoseconds, nanoseconds <= 0
@@ -155,6 +159,9 @@ class CpuExperts(ExpertExecutor):
         with pool.awake():
             many, one = (self._seconds_per_byte(pool, tokens) for tokens in (MANY_TOKENS, 1))
         return rates_from(one, many)
+
+    def _slowdown(self, routing: Routing) -> Tensor:
+        return self.slowdowns[int(len(routing.inputs) > MAX_GEMV_TOKENS)]
 
     def _seconds_per_byte(self, pool: ThreadPool, tokens: int) -> float:
         """This thread serves requests of its own, with the pool. Random experts are not cached."""

@@ -98,7 +98,8 @@ class CpuWorkers:
             self.experts.set_costs(ExpertCosts.for_share(self._share))
         elif cores_are_free(self.pool):
             self.rates = rates = self._measure(self.experts, self.pool.size)
-            self.experts.set_costs(rates.costs, rates.seconds_saved(self.experts.expert_bytes))
+            nbytes = self.experts.expert_bytes
+            self.experts.set_costs(rates.costs, rates.seconds_saved(nbytes), nbytes / rates.pcie)
             self.suspended = False
             log.info(
                 "The CPU computes missed experts at %s with %d threads, beside PCIe at %s",

@@ -62,7 +62,8 @@ def cpu_experts(rig: Rig, tokens: int) -> Result:
     queue = TaskQueue(header, requested, inputs, outputs, counters, expert_on_cpu, pair_on_cpu)
     owners, seen = rig.tensor([7, NO_EXPERT, 2, 9, 4], torch.int32), []
     calls += words.REFRESH_PERIOD - 2
-    counters[words.SAVED_NS], counters[words.CREDIT] = 2**40, 1
+    counters[words.SAVED_NS], counters[words.CREDIT], counters[words.TRANSFER_NS] = 2**40, 1, 5000
+    slowdown = rig.tensor([words.NO_SLOWDOWN + 100], torch.int64)
     costs = [(TRANSFER_COST // 2, 0), (0, 0), (99 * TRANSFER_COST, 0), (TRANSFER_COST // 8, 0)]
     costs += [(TRANSFER_COST // 2, TRANSFER_COST * twelfths // 12) for twelfths in (4, 9, 24)]
     for layer, (cost, staging_cost) in enumerate([*costs, (0, 0), (0, 0)]):
@@ -73,13 +74,13 @@ def cpu_experts(rig: Rig, tokens: int) -> Result:
         experts[1:2] = NO_EXPERT
         weights, out = (numbers(torch.float32, tokens, size) for size in (top_k, width))
         counts = rig.tiling(experts, count).counts
-        rig.kernels.assign_cpu_experts(counts, owners, 3, staging_cost > 0, calls, queue)
+        rig.kernels.assign_cpu_experts(counts, owners, 3, staging_cost > 0, calls, slowdown, queue)
         rig.kernels.submit_cpu_request(layer, x, experts, queue)
         if layer < len(costs):
             header[words.REPLY_ID] = header[words.REQUEST_ID]
-        rig.kernels.wait_cpu_reply(queue, 1e-3)
+        rig.kernels.wait_cpu_reply(queue, slowdown, 1e-3)
         rig.kernels.add_cpu_outputs(weights, queue, out)
-        untimed = counters[: words.WAIT_NS], counters[words.CREDIT]
+        untimed = counters[: words.WAIT_NS], counters[words.CREDIT :], slowdown
         results = header, requested, inputs, *untimed, calls, experts, out
         seen += [part.flatten().double().clone() for part in results]
     return torch.cat(seen), None

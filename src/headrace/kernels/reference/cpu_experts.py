@@ -8,6 +8,7 @@ from headrace.kernels import task_queue as words
 from headrace.kernels.operands import NO_EXPERT
 from headrace.kernels.task_queue import (
     MAX_CREDIT,
+    NO_SLOWDOWN,
     REFRESH_PERIOD,
     STAGED_REFRESH_PERIOD,
     TIE_BREAK_STRIDE,
@@ -15,16 +16,20 @@ from headrace.kernels.task_queue import (
     TaskQueue,
 )
 
+CPU_COSTS = words.FIRST_TOKEN_COST, words.EXTRA_TOKEN_COST
+
 
 class CpuExpertKernels:
     def assign_cpu_experts(
-        self, counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, calls: Tensor, queue: TaskQueue
-    ) -> None:
+        self, counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, calls: Tensor,
+        slowdown: Tensor, queue: TaskQueue,
+    ) -> None:  # fmt: skip
         """Gives the CPU the missed experts with the fewest tokens, while that shortens the layer's time.
 
         Meanwhile the device fetches and computes the others. If the layer is `staged`, the CPU also spends
         time copying those. `calls` counts the layer's calls, and rotates the order that
-        breaks ties, so that every expert can enter the cache.
+        breaks ties, so that every expert can enter the cache. A `slowdown` wears off a little with each call,
+        or a CPU that gets no experts could never show that it has recovered.
         """
         counters, tokens, now = queue.counters.tolist(), counts.tolist(), int(calls.add_(1))
         missed = {expert for expert, count in enumerate(tokens) if count} - set(owners.tolist())
@@ -32,16 +37,18 @@ class CpuExpertKernels:
         min_transfers = now % (STAGED_REFRESH_PERIOD if staged else REFRESH_PERIOD) == 0
         computing = counters[words.COMPUTE_COST] * sum(map(bool, tokens))
         remaining, cpu_cost, assigned = len(missed), -computing, []
+        factor = int(slowdown.sub_(int(slowdown > NO_SLOWDOWN)))
+        first, extra = (counters[word] * factor // NO_SLOWDOWN for word in CPU_COSTS)
         for expert in sorted(missed, key=lambda e: (tokens[e], (e + TIE_BREAK_STRIDE * now) % len(tokens))):
             if expert >= first_in_ram and not counters[words.TIMED_OUT] and counters[words.CREDIT] > 0:
-                extra_tokens = tokens[expert] - 1
-                cost = counters[words.FIRST_TOKEN_COST] + counters[words.EXTRA_TOKEN_COST] * extra_tokens
-                cpu_cost += cost
-                faster = cost < staging or cpu_cost + staging * (remaining - 1) < TRANSFER_COST * remaining
-                if not faster or remaining <= min_transfers:
+                cost = first + extra * (tokens[expert] - 1)
+                busy = cpu_cost + cost + staging * (remaining - 1)
+                if not (cost < staging or busy < TRANSFER_COST * remaining) or remaining <= min_transfers:
                     break
-                remaining -= 1
+                remaining, cpu_cost = remaining - 1, cpu_cost + cost
                 assigned.append(expert)
+        late = max(0, cpu_cost + (staging - TRANSFER_COST) * remaining)
+        queue.counters[words.EXPECTED_WAIT_NS] = late * counters[words.TRANSFER_NS] // TRANSFER_COST
         queue.expert_on_cpu[: len(tokens)].zero_()[assigned] = 1
         queue.counters[words.ASSIGNED] = len(assigned)
 
@@ -58,14 +65,19 @@ class CpuExpertKernels:
             queue.header[words.LAYER], queue.header[words.TOKENS] = layer, len(inputs)
             queue.header[words.REQUEST_ID] = queue.counters[words.SENT]
 
-    def wait_cpu_reply(self, queue: TaskQueue, seconds: float) -> None:
-        """Waits for the reply, and updates the CPU's credit. Sets `TIMED_OUT` after `seconds`."""
+    def wait_cpu_reply(self, queue: TaskQueue, slowdown: Tensor, seconds: float) -> None:
+        """Waits for the reply, and updates the credit and `slowdown`. Sets `TIMED_OUT` after `seconds`."""
         if queue.counters[words.ASSIGNED]:
-            began, counters = time.monotonic_ns(), queue.counters
+            began, waited, counters = time.monotonic_ns(), 0, queue.counters
             while queue.header[words.REPLY_ID] != counters[words.SENT] and not counters[words.TIMED_OUT]:
-                counters[words.TIMED_OUT] = time.monotonic_ns() - began > 1e9 * seconds
                 time.sleep(0)
-            waited = time.monotonic_ns() - began
+                waited = time.monotonic_ns() - began
+                counters[words.TIMED_OUT] = waited > 1e9 * seconds
+            if counters[words.TRANSFER_NS]:
+                slowdown += (waited - counters[words.EXPECTED_WAIT_NS]).sign() * (
+                    slowdown // words.SLOWDOWN_STEPS
+                )
+                slowdown.clamp_(words.MIN_SLOWDOWN, words.MAX_SLOWDOWN)
             counters[words.WAIT_NS] += waited
             credit = counters[words.CREDIT] + counters[words.ASSIGNED] * counters[words.SAVED_NS] - waited
             counters[words.CREDIT] = credit.clamp(max=MAX_CREDIT)

@@ -16,18 +16,22 @@ ARRIVED, TIMED_OUT, WAIT_NS = map(constexpr, (words.ARRIVED, words.TIMED_OUT, wo
 SAVED_NS, CREDIT, MAX_CREDIT = map(constexpr, (words.SAVED_NS, words.CREDIT, words.MAX_CREDIT))
 FIRST_TOKEN_COST, EXTRA_TOKEN_COST = map(constexpr, (words.FIRST_TOKEN_COST, words.EXTRA_TOKEN_COST))
 STAGING_COST, TRANSFER_COST = map(constexpr, (words.STAGING_COST, words.TRANSFER_COST))
-COMPUTE_COST = constexpr(words.COMPUTE_COST)
+COMPUTE_COST, TRANSFER_NS = map(constexpr, (words.COMPUTE_COST, words.TRANSFER_NS))
+EXPECTED_WAIT_NS, NO_SLOWDOWN = map(constexpr, (words.EXPECTED_WAIT_NS, words.NO_SLOWDOWN))
+MIN_SLOWDOWN, MAX_SLOWDOWN = map(constexpr, (words.MIN_SLOWDOWN, words.MAX_SLOWDOWN))
+SLOWDOWN_STEPS = constexpr(words.SLOWDOWN_STEPS)
 REFRESH_PERIOD, STAGED_REFRESH_PERIOD = map(constexpr, (words.REFRESH_PERIOD, words.STAGED_REFRESH_PERIOD))
 TIE_BREAK_STRIDE, NO_RANK = map(constexpr, (words.TIE_BREAK_STRIDE, 2**31 - 1))
 
 
 def assign_cpu_experts(
-    counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, calls: Tensor, queue: TaskQueue
-) -> None:
+    counts: Tensor, owners: Tensor, first_in_ram: int, staged: bool, calls: Tensor, slowdown: Tensor,
+    queue: TaskQueue,
+) -> None:  # fmt: skip
     experts, entries = counts.numel(), owners.numel()
     assign_kernel[(1,)](
-        counts, owners, entries, first_in_ram, int(staged), calls, queue.counters, queue.expert_on_cpu,
-        experts, next_pow2(max(experts, entries)), warps=1,
+        counts, owners, entries, first_in_ram, int(staged), calls, slowdown, queue.counters,
+        queue.expert_on_cpu, experts, next_pow2(max(experts, entries)), warps=1,
     )  # fmt: skip
 
 
@@ -39,8 +43,8 @@ def submit_cpu_request(layer: int, inputs: Tensor, experts: Tensor, queue: TaskQ
     )  # fmt: skip
 
 
-def wait_cpu_reply(queue: TaskQueue, seconds: float) -> None:
-    wait_reply_kernel[(1,)](queue.header, queue.counters, 1e9 * seconds, warps=1)
+def wait_cpu_reply(queue: TaskQueue, slowdown: Tensor, seconds: float) -> None:
+    wait_reply_kernel[(1,)](queue.header, queue.counters, slowdown, 1e9 * seconds, warps=1)
 
 
 def add_cpu_outputs(weights: Tensor, queue: TaskQueue, out: Tensor) -> None:
@@ -57,10 +61,10 @@ def fence() -> None:
         tl.inline_asm_elementwise("fence.acq_rel.sys; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
-@kernel(varying=["entries", "first_in_ram", "staged"], unaligned=["owners", "calls"])
+@kernel(varying=["entries", "first_in_ram", "staged"], unaligned=["owners", "calls", "slowdown"])
 def assign_kernel(
     counts: tensor, owners: tensor, entries: tensor, first_in_ram: tensor, staged: tensor, calls: tensor,
-    counters: tensor, expert_on_cpu: tensor,
+    slowdown: tensor, counters: tensor, expert_on_cpu: tensor,
     EXPERTS: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: one program. `expert_on_cpu` first serves as scratch for each missed expert's token count."""
@@ -78,7 +82,10 @@ def assign_kernel(
     working = (tl.load(counters + TIMED_OUT) == 0) & (tl.load(counters + CREDIT) > 0)
     eligible = (tokens > 0) & (expert >= first_in_ram) & working
     rank = tl.where(eligible, tokens * EXPERTS + (expert + start) % EXPERTS, NO_RANK)
-    first_cost, extra_cost = tl.load(counters + FIRST_TOKEN_COST), tl.load(counters + EXTRA_TOKEN_COST)
+    factor = tl.load(slowdown)
+    factor -= (factor > NO_SLOWDOWN).to(tl.int64)
+    first_cost = tl.load(counters + FIRST_TOKEN_COST) * factor // NO_SLOWDOWN
+    extra_cost = tl.load(counters + EXTRA_TOKEN_COST) * factor // NO_SLOWDOWN
     staging = staged * tl.load(counters + STAGING_COST)
     remaining, least = tl.sum((tokens > 0).to(tl.int64), 0), tl.min(rank, 0)
     cost = first_cost + extra_cost * (least // EXPERTS - 1)
@@ -95,6 +102,9 @@ def assign_kernel(
     tl.debug_barrier()
     tl.store(expert_on_cpu + expert, (rank < least).to(tl.int32), valid)
     tl.store(calls, now)
+    tl.store(slowdown, factor)
+    late = tl.maximum(cpu_cost - cost + (staging - TRANSFER_COST) * remaining, 0)
+    tl.store(counters + EXPECTED_WAIT_NS, late * tl.load(counters + TRANSFER_NS) // TRANSFER_COST)
     tl.store(counters + ASSIGNED, tl.sum((rank < least).to(tl.int64), 0))
 
 
@@ -127,8 +137,8 @@ def submit_kernel(
             tl.store(counters + ARRIVED, 0)
 
 
-@kernel()
-def wait_reply_kernel(header: tensor, counters: tensor, timeout: tensor) -> None:
+@kernel(unaligned=["slowdown"])
+def wait_reply_kernel(header: tensor, counters: tensor, slowdown: tensor, timeout: tensor) -> None:
     """Grid: one warp. `timeout` is in nanoseconds; the interpreter has no clock, and polls twice."""
     pdl_wait()
     if tl.load(counters + ASSIGNED) > 0:
@@ -143,6 +153,10 @@ def wait_reply_kernel(header: tensor, counters: tensor, timeout: tensor) -> None
         credit = tl.load(counters + CREDIT) + tl.load(counters + ASSIGNED) * tl.load(counters + SAVED_NS)
         credit -= now - began
         tl.store(counters + CREDIT, tl.minimum(credit, MAX_CREDIT))
+        factor, surprise = tl.load(slowdown), now - began - tl.load(counters + EXPECTED_WAIT_NS)
+        factor += tl.minimum(tl.maximum(surprise, -1), 1) * (factor // SLOWDOWN_STEPS)
+        factor = tl.minimum(tl.maximum(factor, MIN_SLOWDOWN), MAX_SLOWDOWN)
+        tl.store(slowdown, factor, tl.load(counters + TRANSFER_NS) > 0)
 
 
 @kernel()
