@@ -120,18 +120,29 @@ def test_an_interleaved_step_that_fetches_for_itself_disturbs_no_prefill(heavy_g
         assert all(torch.equal(engine.logits([token]), short[token]) for token in range(4))
 
 
-def test_a_cache_table_that_never_comes_back_from_the_device_is_not_trusted(heavy_gguf, device, monkeypatch):
-    def interrupted_at_the_end(*arguments):
-        monkeypatch.setattr(Readback, "result", Mock(side_effect=KeyboardInterrupt))
-
+def test_an_interrupt_while_the_cache_table_comes_back_loses_nothing(heavy_gguf, device, monkeypatch):
+    prompts = [random_ids(40), *([token] for token in range(12))]
     with load_with(heavy_gguf, device, STREAMED) as engine:
-        right = [engine.logits([token]) for token in range(12)]
+        right = [engine.logits(ids) for ids in prompts]
         let_the_device_fetch(engine)
-        monkeypatch.setattr(engine.runner.workers, "check", interrupted_at_the_end)
-        with pytest.raises(KeyboardInterrupt):
-            engine.logits([20, 21, 22])
-        monkeypatch.undo()
-        assert all(torch.equal(engine.logits([token]), right[token]) for token in range(12))
+        engine.logits([20, 21, 22])
+        let_the_device_fetch(engine, False)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Readback, "result", Mock(side_effect=KeyboardInterrupt))
+            engine.logits(prompts[0])
+        assert all(map(torch.equal, map(engine.logits, prompts), right))
+
+
+def test_the_cache_table_stays_on_the_device_between_steps(heavy_gguf, device, monkeypatch):
+    with load_with(heavy_gguf, device, STREAMED) as engine, engine.session() as session:
+        let_the_device_fetch(engine)
+        session.prefill([1])
+        readback = engine.runner.arena.cache._readback
+        monkeypatch.setattr(readback, "start", start := Mock(wraps=readback.start))
+        for token in range(4):
+            session.prefill([token])
+        assert not start.called
+        assert cached_experts(engine) and start.call_count == 1
 
 
 def test_a_token_moves_only_its_misses_and_then_none(heavy_gguf, device):

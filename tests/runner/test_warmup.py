@@ -138,4 +138,4 @@ def test_what_the_arena_held_before_loading_counts_as_no_use(gpu, heavy_gguf, mo
     monkeypatch.setattr(Arena, "__init__", dirty)
     with load_with(heavy_gguf, gpu.backend, 0.5, CONTEXT) as engine:
         cache = engine.runner.arena.cache
-        assert not cache.columns(cache.table).uses.any()
+        assert not any(layer._uses.any() for layer in cache.layers)

@@ -23,6 +23,7 @@ import headrace
 from headrace.config import OffloadConfig, SpeculativeConfig
 from headrace.kv_cache.host_state import HostState, restore_sequence, to_host_state
 from headrace.runner import batch
+from headrace.runner.batch import BatchEntry
 
 LOGGED = re.compile(r"draft candidate +(\d+), pos +\d+: +(\d+) \( *([\d.]+)\)|new n_tokens = (\d+)")
 PROMPT, REPLY = ids(40, 3), 12
@@ -145,6 +146,7 @@ def test_its_experts_are_cached_like_a_layers(source, tmp_path, monkeypatch):
             misses, launches = cache.misses, gpu.launches
             with closing(engine._parts.proposer.drafter.drafts(None, session._sequence, 7)) as tokens:
                 found = list(islice(tokens, 4))
+            engine.runner.streamer.count(engine.runner.plan([BatchEntry(session._sequence, [7])]))
             return found, cache.misses > misses, gpu.launches > launches
 
     right, missed, launched = drafts(20)

@@ -15,10 +15,10 @@ from headrace.layers.moe import Experts
 from headrace.layers.scratch import aligned
 from headrace.offload.ram_cache import RamCache
 from headrace.offload.staging import Copy, Move
+from headrace.offload.transfer import Readback
 from headrace.planner.footprint import MoESpec, stored_layouts
 from headrace.planner.placement import placement_order
 
-COUNTERS = 3  # at the end of each layer's row of the cache table
 Table = TypeVar("Table", np.ndarray, Tensor)
 
 
@@ -28,7 +28,6 @@ class Columns(NamedTuple, Generic[Table]):
     owners: Table
     locked: Table
     uses: Table
-    totals: Table
 
 
 class ExpertPart(NamedTuple):
@@ -150,7 +149,7 @@ class LayerCache:
 
 
 class ExpertCache:
-    """The layers' caches share one `table`, so that the device can take it over for a pass."""
+    """The layers' caches share one table, which the device takes over until the host next needs it."""
 
     def __init__(
         self, specs: Sequence[MoESpec], layouts: Sequence[ExpertLayout], pool: range, device: torch.device
@@ -160,20 +159,35 @@ class ExpertCache:
         self.addresses = np.array([own + [pool.stop] * (width - len(own)) for own in places])
         self.expert_bytes = np.array([spec.expert_bytes for spec in specs])
         experts = max(spec.count for spec in specs)
-        self.table = np.zeros((len(specs), 2 * width + experts + COUNTERS), np.int32)
-        self.owners, self._locked, self._uses, _ = columns = self.columns(self.table)
+        self._table = np.zeros((len(specs), 2 * width + experts), np.int32)
+        self._owners, self._locked, self._uses = columns = self.columns(self._table)
         rows = [Columns(*row) for row in zip(*columns, strict=True)]
-        self.layers = list(map(LayerCache, layouts, places, rows))
-        self.permanent = np.zeros_like(self.owners, bool)
+        self._layers = list(map(LayerCache, layouts, places, rows))
+        self.device_table = torch.tensor(self._table, device=device)
+        self._readback, self._on_device = Readback(self.device_table), False
+        self.permanent = np.zeros_like(self._owners, bool)
         self.clear()
         self.end_at(pool.stop)
-        self.device_table = torch.tensor(self.table, device=device)  # valid during a pass that uses it
         self.hits = self.misses = self.bytes_moved = 0  # since loading
+
+    @property
+    def layers(self) -> list[LayerCache]:
+        self._to_host()
+        return self._layers
 
     def columns(self, table: Table) -> Columns[Table]:
         width = self.addresses.shape[1]
-        owners, locked, rest = table[:, :width], table[:, width : 2 * width], table[:, 2 * width :]
-        return Columns(owners, locked, rest[:, :-COUNTERS], rest[:, -COUNTERS:])
+        return Columns(table[:, :width], table[:, width : 2 * width], table[:, 2 * width :])
+
+    def to_device(self, *, read_only: bool = False) -> None:
+        """Hands the table over to passes that fetch for themselves. A `read_only` one gets a locked copy."""
+        if self._on_device and not read_only:
+            return
+        self._to_host()
+        table = self._table.copy()
+        self.columns(table).locked[:] |= read_only
+        self.device_table.copy_(torch.from_numpy(table), non_blocking=True)
+        self._on_device = not read_only
 
     @cached_property
     def device_not_for_cpu(self) -> Tensor:
@@ -183,7 +197,7 @@ class ExpertCache:
     def tell_cpu_experts(self) -> None:
         """Lets the device know which experts the CPU cannot take, for a pass that the host sends to."""
         if not self.layers[0].ram:
-            self.device_table.copy_(torch.tensor(self.table), non_blocking=True)
+            self.to_device(read_only=True)
             return
         listed = np.full_like(self._uses, NO_EXPERT)
         for row, own in zip(listed, self.layers, strict=True):
@@ -194,18 +208,27 @@ class ExpertCache:
 
     def lock(self, counts: Sequence[int]) -> None:
         """So many of each layer's first cache indices keep their experts. No pass may borrow them."""
-        self.permanent = np.arange(self.owners.shape[1]) < np.array(counts)[:, None]
+        self._to_host()
+        self.permanent = np.arange(self._owners.shape[1]) < np.array(counts)[:, None]
         self._locked |= self.permanent
 
     def clear(self) -> None:
         """Forgets all that a pass could have written."""
-        np.copyto(self.owners, NO_EXPERT, where=~self.permanent)
+        self._to_host()
+        np.copyto(self._owners, NO_EXPERT, where=~self.permanent)
         self._uses.fill(0)  # the passes that compile kernels count whatever their scratch holds
 
     def end_at(self, address: int) -> None:
         """Uses only the memory below `address`, and forgets the experts above it."""
+        self._to_host()
         beyond = self.addresses + self.expert_bytes[:, None] > address
-        self.owners[beyond], self._locked[:] = NO_EXPERT, beyond | self.permanent
+        self._owners[beyond], self._locked[:] = NO_EXPERT, beyond | self.permanent
+
+    def _to_host(self) -> None:
+        """Waits for the device, if that has the table."""
+        if self._on_device:
+            self._readback.start()
+            self._table[:], self._on_device = self._readback.result(), False
 
 
 def _deal(specs: Sequence[MoESpec], pool: range) -> list[list[int]]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from operator import mul
 
 import numpy as np
 import torch
@@ -30,7 +31,8 @@ class WeightStreamer:
         self.transfers, self.placement = transfers, placement
         self.fetch: FetchKernels | None = None  # once loaded, if a kernel can reach every offloaded expert
         self._arena, self._cache = arena, arena.cache
-        self._table = Readback(arena.cache.device_table)
+        self._totals = torch.zeros(len(arena.cache.layers), 3, dtype=torch.int32, device=arena.memory.device)
+        self._readback = Readback(self._totals)
 
     def start_loading(self) -> None:
         """Other threads fill RAM meanwhile."""
@@ -73,8 +75,8 @@ class WeightStreamer:
             )
             if (parts % FETCH_ALIGNMENT).any() or (sources % FETCH_ALIGNMENT).any():
                 return None
-            owners, locked, uses, totals = (column[layer] for column in cache.columns(cache.device_table))
-            row = owners, locked, uses[: own.layout.count], totals
+            owners, locked, uses = (column[layer] for column in cache.columns(cache.device_table))
+            row = owners, locked, uses[: own.layout.count], self._totals[layer]
             tables = cache.addresses[layer], own.layout.addresses(np.zeros(1, int))[0], parts, sources
             addresses, offsets, sizes, origins = (torch.tensor(table, device=device) for table in tables)
             nbytes = int(cache.expert_bytes[layer])
@@ -119,34 +121,30 @@ class WeightStreamer:
                 yield stack.enter_context(closing(HostStreamer(arena, self.transfers, plan, workspace)))
 
     def read_back(self, plan: ExecutionPlan) -> None:
-        """Call it once a pass's layers are launched, so that its end need not wait for the device again."""
+        """Call it once a pass's layers are launched, so that `count` need not wait for the device again."""
         if plan.transfer is TransferMode.DEVICE_ON_DEMAND:
-            self._table.start()
+            self._readback.start()
+            self._totals.zero_()
+
+    def count(self, plan: ExecutionPlan) -> None:
+        """Adds up what the device has fetched, for this pass and for any drafts before it."""
+        if plan.transfer is TransferMode.DEVICE_ON_DEMAND:
+            cache, (misses, microseconds, hits) = self._cache, self._readback.result().T.tolist()
+            cache.misses, cache.hits = cache.misses + sum(misses), cache.hits + sum(hits)
+            cache.bytes_moved += sum(map(mul, misses, cache.expert_bytes.tolist()))
+            self.transfers.add_stall(sum(microseconds) / 1e6)
 
     @contextmanager
     def _table_on_device(self, stager: Stager | None, read_only: bool) -> Iterator[None]:
-        """Copies the cache table to the device, and back at the end."""
-        cache, table = self._cache, self._table.host.numpy()
-        table[:] = cache.table
         if read_only:
             self.transfers.wait(self.transfers.latest)  # the table lists experts that are still on their way
-            cache.columns(table).locked.fill(1)
-        else:  # in case an interrupt keeps it from coming back
-            cache.clear()
-        cache.device_table.copy_(self._table.host, non_blocking=True)
+        self._cache.to_device(read_only=read_only)
         try:
             yield
-        except BaseException:
-            self._table.start()  # an earlier copy may be that of an interleaved pass
-            raise
         finally:
-            totals = cache.columns(self._table.result()).totals
-            misses, microseconds, hits = totals.sum(0).tolist()
-            cache.misses, cache.hits = cache.misses + misses, cache.hits + hits
-            cache.bytes_moved += int(totals[:, 0] @ cache.expert_bytes)
-            self.transfers.add_stall(microseconds / 1e6)
-            totals.fill(0)
-            if not (read_only or (stager and stager.timed_out)):
-                cache.table[:] = table
             if stager:
+                if mark := self.transfers.mark():
+                    mark.synchronize()
+                if stager.timed_out and not read_only:
+                    self._cache.clear()
                 stager.finish()

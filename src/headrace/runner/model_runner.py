@@ -135,6 +135,7 @@ class ModelRunner:
             self.streamer.read_back(forward.plan)
             self.workers.read_back(forward.plan)
             outputs = read(forward)
+            self.streamer.count(forward.plan)
             self.workers.check(forward.plan)
         if not outputs.finite:
             path, what = (
