@@ -34,7 +34,7 @@ def test_every_kernel_has_a_launcher_or_is_a_listed_fallback():
 
 @every_case
 def test_triton_matches_float64(case, triton_backend):
-    if case.problem is attend_after_prefix and not torch.cuda.is_available():
+    if case.problem is attend_after_prefix and case.settings["past"] > 4096 and not torch.cuda.is_available():
         pytest.skip("too long for the interpreter, which runs the smaller version below")
     outcome = check(case, triton_backend)
     assert outcome.error <= outcome.tolerance
@@ -47,11 +47,20 @@ def test_geforce_tiles_match_float64(case, triton_backend):
     assert check(case, replace(triton_backend, kernels=geforce)).passed
 
 
-def test_attention_to_prefix_blocks_is_merged(triton_backend, monkeypatch):
+@pytest.mark.parametrize("processors", [3, 9, 200])
+def test_a_short_prompt_splits_its_keys_among_any_number_of_processors(triton_backend, processors):
+    kernels = TritonKernels(replace(triton_backend.kernels.gpu, processors=processors), triton_backend.device)
+    case = Case(attend_after_prefix, {"size": 64, "tokens": 150, "past": 700, "sinks": True})
+    assert check(case, replace(triton_backend, kernels=kernels)).passed
+
+
+@pytest.mark.parametrize(("hopper", "sinks"), [(True, False), (False, False), (False, True)])
+def test_a_long_prefix_goes_to_pytorchs_attention(triton_backend, monkeypatch, hopper, sinks):
+    kernels = TritonKernels(replace(triton_backend.kernels.gpu, hopper=hopper), triton_backend.device)
     monkeypatch.setattr(prefix, "QUERY_BLOCK", 32)
     monkeypatch.setattr(prefix, "KEY_BLOCKS", (128, 64))
-    case = Case(attend_after_prefix, {"size": 64, "tokens": 75, "past": 333})
-    assert check(case, triton_backend).passed
+    case = Case(attend_after_prefix, {"size": 64, "tokens": 75, "past": 333, "sinks": sinks})
+    assert check(case, replace(triton_backend, kernels=kernels)).passed
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])

@@ -31,10 +31,10 @@ def attend(
     return out, rig.dtype
 
 
-def attend_after_prefix(rig: Rig, size: int, tokens: int, past: int) -> Result:
+def attend_after_prefix(rig: Rig, size: int, tokens: int, past: int, sinks: bool = False) -> Result:
     keys, values = map(KVTensor, rig.normal(torch.float16, 2, 5 + past + tokens, 1, size))
     q, out = rig.normal(rig.dtype, tokens, 2, size), rig.poisoned(rig.dtype, tokens, 2, size)
-    params = AttentionParams(2 / size**0.5, sinks=9 + rig.normal(torch.float32, 2))
+    params = AttentionParams(2 / size**0.5, sinks=9 + rig.normal(torch.float32, 2) if sinks else None)
     rig.kernels.attend(q, keys, values, rig.slices((0, tokens, 5, past, 0, 0)), params, out)
     return out, rig.dtype
 

@@ -72,7 +72,11 @@ CASES = [
         _case(attention.attend, size=size, group=4, tokens=n, quantized=True)
         for size, n in ((128, 40), (256, 1), (256, 40))
     ),
-    *(_case(attention.attend_after_prefix, size=size, tokens=2100, past=12300) for size in (64, 128, 256)),
+    *(
+        _case(attention.attend_after_prefix, size=size, tokens=2100, past=12300, sinks=size == 64)
+        for size in (64, 128, 256)
+    ),
+    _case(attention.attend_after_prefix, size=64, tokens=150, past=1000, sinks=True),
     _case(attention.attend_sliding_window, size=64, tokens=170, chunked=False),
     _case(attention.attend_sliding_window, size=128, tokens=170, chunked=True),
     *(_case(attention.attend_sliding_window, size=256, tokens=tokens, chunked=False) for tokens in (1, 70)),

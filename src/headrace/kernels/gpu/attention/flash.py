@@ -1,4 +1,4 @@
-"""Causal flash attention over a ragged batch, with split-KV for decode.
+"""Causal flash attention over a ragged batch, with split-KV for decode and short prompts.
 
 A tile's rows are the (token, query head) pairs of one KV head, so that even one decoded token fills a tile
 and its keys are read once. Lengths are read from a table on the GPU, so a CUDA graph can replay the launch.
@@ -20,7 +20,7 @@ from headrace.kernels.gpu.indexing import load_slice
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
 from headrace.kernels.operands import KV_QUANT_BLOCK, AttentionParams, KVTensor, SliceTable
 
-MAX_SPLITS, MIN_SPLIT_KEYS = 128, tl.constexpr(128)
+MAX_SPLITS, MAX_PROMPT_SPLITS, MIN_SPLIT_KEYS = 128, 16, tl.constexpr(128)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -37,6 +37,9 @@ def attend(
     blocks = list(prefix.key_blocks(seq)) if seq and prefix.supports(keys, values, params) else []
     if not (seq and blocks):
         _attend(ctx, q, keys, values, slices, params, out)
+        return
+    if not ctx.gpu.hopper and params.sinks is None:
+        out[: seq.tokens] = prefix.attend_causal(q, keys.values, values.values, seq, params.scale)
         return
     tokens, heads, size = q.shape
     lse = q.new_empty(tokens, heads, dtype=torch.float32)
@@ -87,22 +90,31 @@ def _attend(
     )
     across, columns = cdiv(slices.longest * group, tile.rows) * kv_heads, cdiv(value_size, value_lanes)
     # A few queries would leave most SMs idle, so the keys are split too.
-    splits, split_out = 1, out
-    if table is tiles.FEW_QUERIES and not params.window:
-        splits = min(MAX_SPLITS, next_pow2(cdiv(ctx.gpu.processors, next_pow2(across) * columns)))
+    split_out, count = out, slices.table.shape[0]
+    if params.window or lse is not None:
+        splits = lanes = 1
+    elif table is tiles.FEW_QUERIES:
+        splits = lanes = min(MAX_SPLITS, next_pow2(cdiv(ctx.gpu.processors, next_pow2(across) * columns)))
+    else:  # an SM has room for one such program, and a second wave would cost more than it gains
+        lanes = MAX_PROMPT_SPLITS
+        splits = max(1, min(lanes, ctx.gpu.processors // (across * count * columns)))
     if splits > 1:
         split_out = out.new_empty(*out.shape[:2], splits, value_size)
         lse = out.new_empty(*out.shape[:2], splits, dtype=torch.float32)
-    attend_kernel[across, slices.table.shape[0], columns * splits](
-        q, *keys, *values, *(caches or (None, None)), split_out, slices.table, *params, skip, lse,
+    attend_kernel[across, count, columns * splits](
+        q, *keys, *values, *(caches or (None, None)), split_out, slices.table, *params, skip, lse, splits,
         caches[0].shape[1] if caches else 0, kv_heads, group, size, head_lanes, rest_lanes,
-        value_size, values.values.stride(0), value_lanes, tile.rows, tile.step, splits,
+        value_size, values.values.stride(0), value_lanes, tile.rows, tile.step,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
-        merge_splits_kernel[len(out) * heads, cdiv(value_size, 64)](
-            split_out, lse, out, value_size, splits, 64
-        )
+        merge_splits(split_out, lse, out, lanes)
+
+
+def merge_splits(splits: Tensor, lses: Tensor | None, out: Tensor, lanes: int) -> None:
+    """`splits` is [tokens, heads, at most `lanes`, size]."""
+    tokens, heads, count, size = splits.shape
+    merge_splits_kernel[tokens * heads, cdiv(size, 64)](splits, lses, out, count, size, lanes, 64)
 
 
 @triton.jit
@@ -165,23 +177,24 @@ def fold_keys(
     return total, row_max, row_sum
 
 
-@kernel(varying=["skip"], unaligned=["slices"])
+@kernel(varying=["skip", "splits"], unaligned=["slices"])
 def attend_kernel(
     queries: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
     key_cache: tensor, value_cache: tensor, out: tensor, slices: tensor,
     scale: tensor, WINDOW: constexpr, CHUNKED: constexpr, sinks: tensor, skip: tensor, lse: tensor,
-    CACHE_LEN: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr, LANES: constexpr,
-    REST: constexpr, VALUE_SIZE: constexpr, VALUE_STRIDE: constexpr, VALUE_LANES: constexpr,
-    ROWS: constexpr, KEYS: constexpr, SPLITS: constexpr,
+    splits: tensor, CACHE_LEN: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr,
+    LANES: constexpr, REST: constexpr, VALUE_SIZE: constexpr, VALUE_STRIDE: constexpr, VALUE_LANES: constexpr,
+    ROWS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles of the longest slice x KV heads, slices, blocks of value columns x splits.
 
     With a sliding-window cache (`CACHE_LEN`), `keys` and `values` are the batch's rows. A head is split into
     `LANES` and `REST`, so that 576 is not padded to 1024. The first `skip` keys are left out, to be merged in
-    later using `lse`. Split 0 has the sinks and the latest keys. The splits depend on the sequence alone.
+    later using `lse`. Split 0 has the sinks and the latest keys. A decoded token's splits depend on its
+    sequence alone.
     """
     pdl_wait()
-    split = tl.program_id(2) % SPLITS
+    split = tl.program_id(2) % splits
     first_row, count, kv_start, past, source, _ = load_slice(slices, tl.program_id(1))
     work = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles see the most keys, so they start first
     tile, kv_head = work // KV_HEADS, work % KV_HEADS
@@ -201,9 +214,9 @@ def attend_kernel(
     if WINDOW:
         first_key = position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
     unmasked = skip + (past - skip + tile * ROWS // GROUP + 1) // KEYS * KEYS  # the mask starts here
-    split_keys = tl.cdiv(tl.maximum(tl.cdiv(unmasked - skip, SPLITS), MIN_SPLIT_KEYS), KEYS) * KEYS
-    start, valid, out_row = skip + split * split_keys, row < count * GROUP, out_row * SPLITS + split
-    if SPLITS > 1 and (split > 0 and start >= unmasked):
+    split_keys = tl.cdiv(tl.maximum(tl.cdiv(unmasked - skip, splits), MIN_SPLIT_KEYS), KEYS) * KEYS
+    start, valid, out_row = skip + split * split_keys, row < count * GROUP, out_row * splits + split
+    if lse is not None and (split > 0 and start >= unmasked):
         tl.store(lse + out_row, float("-inf"), valid)
         return
     query = q, q_rest, position, first_key, scale * LOG2_E
@@ -216,7 +229,7 @@ def attend_kernel(
     softmax = tl.zeros((ROWS, VALUE_LANES), tl.float32), row_max, row_sum
     if CACHE_LEN:
         kv_start = first_row - past
-    key_column, column = kv_head * SIZE, tl.program_id(2) // SPLITS * VALUE_LANES
+    key_column, column = kv_head * SIZE, tl.program_id(2) // splits * VALUE_LANES
     key_at = kv_start * KV_HEADS * SIZE + key_column
     value_at = kv_start * VALUE_STRIDE + kv_head * VALUE_SIZE + column
     if WINDOW:
@@ -265,15 +278,16 @@ def merge_prefix_kernel(
     tl.store(lse + token * HEADS + head, both, head < HEADS)
 
 
-@kernel()
+@kernel(varying=["count"])
 def merge_splits_kernel(
-    splits: tensor, lses: tensor, out: tensor, SIZE: constexpr, SPLITS: constexpr, LANES: constexpr
-) -> None:
+    splits: tensor, lses: tensor, out: tensor, count: tensor,
+    SIZE: constexpr, SPLITS: constexpr, LANES: constexpr,
+) -> None:  # fmt: skip
     """Merges all splits; an empty one was never written. Grid: tokens x heads, blocks of value columns."""
     pdl_wait()
     out_row, lane = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    split = out_row * SPLITS + tl.arange(0, SPLITS)
-    lse = tl.load(lses + split)
+    split = out_row * count + tl.arange(0, SPLITS)
+    lse = tl.load(lses + split, tl.arange(0, SPLITS) < count, float("-inf"))
     weight = tl.exp(lse - tl.max(lse, 0))[:, None]
     values = tl.load(
         splits + split[:, None] * SIZE + lane[None, :], (weight > 0) & (lane[None, :] < SIZE), 0.0

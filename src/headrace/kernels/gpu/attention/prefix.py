@@ -1,10 +1,12 @@
 """Attention of many queries to a long cached prefix, using PyTorch's fused backends.
 
 The prefix needs no mask, and on Hopper cuDNN is 1.2 to 1.9 times as fast as our kernel. It is slow to plan
-each new shape, so it only ever gets the few shapes below, and our kernel handles the remaining keys.
+each new shape, so it only ever gets the few shapes below, and our kernel handles the remaining keys. On other
+GPUs FlashAttention, which takes any shape, gets all the keys unless there are sinks.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -35,6 +37,18 @@ def key_blocks(seq: SequenceSlice) -> Iterator[range]:
         while start + size <= seq.kv_start + seq.past:
             yield range(start, start + size)
             start += size
+
+
+def attend_causal(q: Tensor, keys: Tensor, values: Tensor, seq: SequenceSlice, scale: float) -> Tensor:
+    """The outputs of a slice's tokens, over the prefix and themselves."""
+    kv = slice(seq.kv_start, seq.kv_start + seq.past + seq.tokens)
+    by_head = [part.transpose(0, 1)[None] for part in (q[: seq.tokens], keys[kv], values[kv])]
+    if q.is_cuda:  # this operator aligns its mask with the last key
+        out, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*by_head, is_causal=True, scale=scale)
+    else:  # Triton's interpreter
+        mask = torch.ones(seq.tokens, seq.past + seq.tokens, dtype=torch.bool).tril_(seq.past)
+        out = torch.nn.functional.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=True)
+    return cast(Tensor, out[0].transpose(0, 1))
 
 
 def attend(

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.attention.flash import LOG2_E, merge_splits_kernel
+from headrace.kernels.gpu.attention.flash import LOG2_E, merge_splits
 from headrace.kernels.gpu.attention.kv_store import QK, recent_rows
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.indexing import load_slice
@@ -53,7 +53,7 @@ def _attend(
     recent: tuple[Tensor, Tensor] | None, slices: SliceTable, params: AttentionParams,
     splits: tuple[Tensor, Tensor] | None, out: Tensor,
 ) -> None:  # fmt: skip
-    (tokens, heads, size), kv_heads, value_size = q.shape, keys.values.shape[1], out.shape[2]
+    (_, heads, size), kv_heads, value_size = q.shape, keys.values.shape[1], out.shape[2]
     group, count = heads // kv_heads, splits[1].shape[2] if splits else 1
     many = group > 16 and values is None and not splits
     tile = MANY_HEADS[ctx.gpu.hopper] if many else FEW_HEADS[size > 256]
@@ -72,7 +72,7 @@ def _attend(
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     if splits:
-        merge_splits_kernel[tokens * heads, cdiv(value_size, 64)](*splits, out, value_size, count, 64)
+        merge_splits(*splits, out, count)
 
 
 @triton.jit
