@@ -137,7 +137,7 @@ FEW_QUERIES = {
     576: Tile(16, 32, 4, 1),
 }
 
-CONVOLUTION = Tile(32, 1, 4, 1)  # rows are tokens: no fewer than the taps
+CONVOLUTION = Tile(32, 4, 4, 1)  # rows are tokens, no fewer than the taps, and a step is a thread's
 
 # Rows are those of a head's state that one program holds: 32 heads of 128 make 128 programs.
 DELTA_CHUNKS = {True: Tile(32, SSM_CHUNK, 4, 3), False: Tile(32, SSM_CHUNK, 4, 2)}

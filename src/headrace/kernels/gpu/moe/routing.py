@@ -17,6 +17,7 @@ from headrace.kernels.operands import MAX_GEMV_TOKENS, ExpertTiling, Gating, Til
 MIN_WEIGHT_SUM = tl.constexpr(operands.MIN_WEIGHT_SUM)
 EXCLUDED = tl.constexpr(float("-inf"))  # the rank of an expert that is not eligible
 LOWEST = tl.constexpr(-1e38)  # the lowest other rank, so that even a row of NaN selects distinct experts
+SORT_TOKENS = 2048  # in a step of the sort: at least a tile
 
 
 def route(logits: Tensor, gating: Gating, bias: Tensor | None, experts: Tensor, weights: Tensor) -> None:
@@ -53,17 +54,17 @@ def mask_padding(experts: Tensor, kv_indices: Tensor) -> None:
 
 
 def sort(experts: Tensor, out: ExpertTiling) -> None:
-    count, step = out.counts.numel(), 4096
+    (tokens, top_k), count = experts.shape, out.counts.numel()
     tables = out.first_tile, out.expert_of_tile, out.token_of_row, out.row_of_pair
-    if len(experts) <= out.tile_rows <= MAX_GEMV_TOKENS:
-        shape = experts.shape[1], out.tile_rows, count, next_pow2(count)
-        sort_small_kernel[(1,)](experts, len(experts), out.counts, *tables, *shape, warps=8)
+    if tokens <= out.tile_rows <= MAX_GEMV_TOKENS:
+        shape = top_k, out.tile_rows, count, next_pow2(count)
+        sort_small_kernel[(1,)](experts, tokens, out.counts, *tables, *shape, warps=8)
         return
-    count_pairs_kernel[(count,)](experts, experts.numel(), out.counts, step, warps=8)
+    step = top_k, next_pow2(top_k), SORT_TOKENS
+    count_pairs_kernel[(count,)](experts, tokens, out.counts, *step, warps=16)
     place_pairs_kernel[(count,)](
-        experts, experts.numel(), out.counts, out.tile_rows, *tables,
-        experts.shape[1], next_pow2(count), step, warps=8,
-    )  # fmt: skip
+        experts, tokens, out.counts, out.tile_rows, *tables, next_pow2(count), *step, warps=16
+    )
 
 
 @triton.jit
@@ -209,24 +210,36 @@ def sort_small_kernel(
         row += tl.where(choices[token] >= 0, 1, 0)
 
 
-@kernel(varying=["pairs"])
-def count_pairs_kernel(experts: tensor, pairs: tensor, counts: tensor, STEP: constexpr) -> None:
+@triton.jit
+def load_choices(
+    experts: tensor, token: tensor, tokens: tensor, TOP_K: constexpr, CHOICES: constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """Each pair's index, whether it exists, and its expert: [tokens, choices]."""
+    choice = tl.arange(0, CHOICES)[None, :]
+    pair, inside = token[:, None] * TOP_K + choice, (token[:, None] < tokens) & (choice < TOP_K)
+    return pair, inside, tl.load(experts + pair, inside, -1)
+
+
+@kernel(varying=["tokens"])
+def count_pairs_kernel(
+    experts: tensor, tokens: tensor, counts: tensor, TOP_K: constexpr, CHOICES: constexpr, STEP: constexpr
+) -> None:
     """Grid: experts."""
     pdl_wait()
-    found = tl.zeros((STEP,), tl.int32)
-    for start in range(0, pairs, STEP):
-        pair = start + tl.arange(0, STEP)
-        found += (tl.load(experts + pair, pair < pairs, -1) == tl.program_id(0)).to(tl.int32)
-    tl.store(counts + tl.program_id(0), tl.sum(found, 0))
+    found = tl.zeros((STEP, CHOICES), tl.int32)
+    for start in range(0, tokens, STEP):
+        _, _, routed = load_choices(experts, start + tl.arange(0, STEP), tokens, TOP_K, CHOICES)
+        found += (routed == tl.program_id(0)).to(tl.int32)
+    tl.store(counts + tl.program_id(0), tl.sum(found))
 
 
-@kernel(varying=["pairs", "tile_rows"])
+@kernel(varying=["tokens", "tile_rows"])
 def place_pairs_kernel(
-    experts: tensor, pairs: tensor, counts: tensor, tile_rows: tensor,
+    experts: tensor, tokens: tensor, counts: tensor, tile_rows: tensor,
     first_tile: tensor, expert_of_tile: tensor, token_of_row: tensor, row_of_pair: tensor,
-    TOP_K: constexpr, LANES: constexpr, STEP: constexpr,
+    LANES: constexpr, TOP_K: constexpr, CHOICES: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: experts. Each program finds its own pairs, in order. `STEP` is at least a tile."""
+    """Grid: experts. Each program finds its own tokens, in order. A token's experts are distinct."""
     pdl_wait()
     expert = tl.program_id(0)
     earlier = tl.arange(0, LANES)
@@ -238,13 +251,14 @@ def place_pairs_kernel(
     for tile in range(first, last, STEP):
         tl.store(expert_of_tile + tile + step, expert, tile + step < last)
     next_row = first * tile_rows
-    for start in range(0, pairs, STEP):
-        pair = start + step
-        routed = tl.load(experts + pair, pair < pairs, -1)
-        tl.store(row_of_pair + pair, -1, (routed < 0) & (pair < pairs) & (expert == 0))  # padding
-        mine = (routed == expert).to(tl.int32)
+    for start in range(0, tokens, STEP):
+        pair, inside, routed = load_choices(experts, start + step, tokens, TOP_K, CHOICES)
+        if expert == 0:
+            tl.store(row_of_pair + pair, -1, inside & (routed < 0))  # padding
+        own = tl.max(tl.where(routed == expert, pair, -1), 1)
+        mine = (own >= 0).to(tl.int32)
         row = next_row + tl.cumsum(mine, 0) - 1
-        tl.store(row_of_pair + pair, row, mine == 1)
-        tl.store(token_of_row + row, pair // TOP_K, mine == 1)
+        tl.store(row_of_pair + own, row, own >= 0)
+        tl.store(token_of_row + row, start + step, own >= 0)
         next_row += tl.sum(mine, 0)
     tl.store(token_of_row + next_row + step, -1, next_row + step < last * tile_rows)

@@ -32,7 +32,7 @@ def causal_conv(
     else:
         tile = tiles.CONVOLUTION
         causal_conv_kernel[heads, cdiv(slices.longest, tile.rows)](
-            *arguments, silu, next_pow2(taps - 1), tile.rows, warps=tile.warps
+            *arguments, silu, next_pow2(taps - 1), tile.rows, tile.step, warps=tile.warps
         )
 
 
@@ -80,43 +80,53 @@ def conv_update_kernel(
 
 
 @triton.jit
-def load_inputs(
-    inputs: tensor, before: tensor, token: tensor, count: tensor, has_history: tensor, WIDTH: constexpr
-) -> tensor:
-    """Loads a slice's tokens. Negative indices are in the history, which ends at `before`."""
-    values = tl.load(inputs + token * WIDTH, (token >= 0) & (token < count), 0.0).to(tl.float32)
-    if has_history:
-        values += tl.load(before + token * WIDTH, token < 0, 0.0)
-    return values
+def load_inputs(inputs: tensor, token: tensor, count: tensor, WIDTH: constexpr) -> tensor:
+    return tl.load(inputs + token * WIDTH, (token >= 0) & (token < count), 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_history(before: tensor, token: tensor, past: tensor, WIDTH: constexpr) -> tensor:
+    """The tokens at negative indices, from the history that ends at `before`."""
+    return tl.load(before + token * WIDTH, (token < 0) & (past > 0), 0.0)
 
 
 @kernel(varying=["slice_count"], unaligned=["slices"])
 def causal_conv_kernel(
     x: tensor, weights: tensor, bias: tensor, history: tensor, out: tensor, slices: tensor,
     slice_count: tensor, HEADS: constexpr, L2_HEADS: constexpr, SIZE: constexpr, TAPS: constexpr,
-    SILU: constexpr, TAP_LANES: constexpr, TOKENS: constexpr,
+    SILU: constexpr, TAP_LANES: constexpr, TOKENS: constexpr, RUN: constexpr,
 ) -> None:  # fmt: skip
-    """Grid: heads, tiles of the longest slice. Only the first tile reads the history."""
+    """Grid: heads, tiles of the longest slice. Only the first tile reads the history.
+
+    A thread takes a `RUN` of consecutive tokens, which share most of their inputs.
+    """
     pdl_wait()
     WIDTH: constexpr = HEADS * SIZE
     head, tile = tl.program_id(0), tl.program_id(1)
     channel = head * SIZE + tl.arange(0, SIZE)[None, :]
-    token = tile * TOKENS + tl.arange(0, TOKENS)[:, None]
+    first = tile * TOKENS + tl.arange(0, TOKENS // RUN)[:, None] * RUN
     for index in range(slice_count):
         row, count, _, past, source, target = load_slice(slices, index)
         inputs, before = x + row * WIDTH + channel, history + (source + 1) * (TAPS - 1) * WIDTH + channel
         if tile * TOKENS < count:
-            total = tl.zeros((TOKENS, SIZE), tl.float32)
+            taps, window = (), ()
             for tap in tl.static_range(TAPS):
-                values = load_inputs(
-                    inputs, before, token + tap - (TAPS - 1), count, (tile == 0) & (past > 0), WIDTH
-                )
-                total += values * tl.load(weights + tap * WIDTH + channel)
-            total = activate(total, bias, channel, head < L2_HEADS, SILU)
-            tl.store(out + (row + token) * WIDTH + channel, total, token < count)
+                taps += (tl.load(weights + tap * WIDTH + channel),)  # type: ignore[assignment]
+            for step in tl.static_range(1 - TAPS, RUN):
+                values = load_inputs(inputs, first + step, count, WIDTH)
+                if step < 0:
+                    values += load_history(before, first + step, past, WIDTH)
+                window += (values,)  # type: ignore[assignment]
+            for step in tl.static_range(RUN):
+                total = tl.zeros((TOKENS // RUN, SIZE), tl.float32)
+                for tap in tl.static_range(TAPS):
+                    total += window[step + tap] * taps[tap]
+                total = activate(total, bias, channel, head < L2_HEADS, SILU)
+                tl.store(out + (row + first + step) * WIDTH + channel, total, first + step < count)
         if tile == 0:
             entry = tl.arange(0, TAP_LANES)[:, None]
-            kept = load_inputs(inputs, before, count + entry - (TAPS - 1), count, past > 0, WIDTH)
+            last = count + entry - (TAPS - 1)
+            kept = load_inputs(inputs, last, count, WIDTH) + load_history(before, last, past, WIDTH)
             tl.debug_barrier()
             tl.store(history + (target * (TAPS - 1) + entry) * WIDTH + channel, kept, entry < TAPS - 1)
             tl.debug_barrier()
