@@ -85,8 +85,10 @@ class SharedExpert:
             parts = [part for part in (self.up, self.gate, self.output_gate) if part]
             up, *rest = project(ops, x, parts, torch.float32)
             ops.kernels.activate(self.activation, rest[0] if self.gate else None, up, hidden)
+            if self.output_gate and not self.down.bias:  # the hidden values are far fewer bytes
+                ops.kernels.sigmoid_gate(hidden, rest[-1])
             self.down.into(ops, hidden, out)
-            if self.output_gate:
+            if self.output_gate and self.down.bias:
                 ops.kernels.sigmoid_gate(out, rest[-1])
         return out
 

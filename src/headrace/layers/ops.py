@@ -13,19 +13,19 @@ from headrace.kernels import operands
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import DEQUANTIZED_TYPES, Affine, ExpertMatrices, Layout, Matrix
 from headrace.kernels.reference import Kernels
-from headrace.layers.scratch import Scratch
+from headrace.layers.scratch import Scratch, aligned
 from headrace.layers.streams import AuxStream
 from headrace.layers.weights import State, Vector, Weight
 
 # From this many tokens on, dequantizing a matrix once beats dequantizing it inside every tile of the GEMM.
 DEQUANT_MIN_TOKENS = 129
-# For a matrix with few rows the fused GEMM wins for longer, since it can use split-K.
-SMALL_MATRIX_ROWS, SMALL_MATRIX_DEQUANT_MIN_TOKENS = 512, 1025
+# For a matrix with few rows the fused GEMM wins for longer, since it can use split-K: with very few, always.
+SMALL_MATRIX_ROWS, SMALL_MATRIX_DEQUANT_MIN_TOKENS, THIN_MATRIX_ROWS = 512, 1025, 64
 
 
 def should_dequantize(layout: Layout, tokens: int) -> bool:
-    is_small = layout.rows <= SMALL_MATRIX_ROWS
-    return tokens >= (SMALL_MATRIX_DEQUANT_MIN_TOKENS if is_small else DEQUANT_MIN_TOKENS)
+    least = SMALL_MATRIX_DEQUANT_MIN_TOKENS if layout.rows <= SMALL_MATRIX_ROWS else DEQUANT_MIN_TOKENS
+    return tokens >= least and layout.rows > THIN_MATRIX_ROWS
 
 
 def align_words(words: int) -> int:
@@ -54,31 +54,42 @@ class Bindings:
 
 
 class DequantBuffer:
-    """Holds weights dequantized to 16-bit floats or the I8 layout. Each call overwrites the last result."""
+    """Holds weights dequantized to 16-bit floats or the I8 layout. A result is valid until the next call.
 
-    def __init__(self, kernels: Kernels, memory: Tensor) -> None:
-        self._kernels = kernels
+    With `reuse`, matrices stay for as long as there is room, since each chunk of a long pass needs them.
+    """
+
+    def __init__(self, kernels: Kernels, memory: Tensor, *, reuse: bool) -> None:
+        self._kernels, self._reuse = kernels, reuse
         self._memory = memory  # uint8
-        self._matrices: dict[tuple[object, ...], tuple[Matrix, Tensor]] = {}
+        self._views: dict[tuple[object, ...], tuple[Matrix, Tensor]] = {}
         self._experts: dict[tuple[object, ...], tuple[ExpertMatrices, Tensor]] = {}
+        self._held: dict[tuple[object, ...], Matrix] = {}
+        self._used = 0  # bytes
 
     def max_rows(self, width: int, dtype: torch.dtype) -> int:
         """Returns a multiple of 16, so that the slices of a GEMM's output start at aligned columns."""
         return self._memory.nbytes // Layout(DEQUANTIZED_TYPES[dtype], 1, width).row_bytes // 16 * 16
 
     def matrix(self, matrix: Matrix, dtype: torch.dtype) -> Matrix:
-        if (key := (matrix.layout, dtype)) not in self._matrices:
-            layout = matrix.layout._replace(type=DEQUANTIZED_TYPES[dtype])
-            data = self._memory[: layout.nbytes]
-            self._matrices[key] = Matrix(layout, data), data.view(dtype).view(layout.rows, -1)
-        dequantized, values = self._matrices[key]
+        if held := self._held.get(source := (matrix.data.data_ptr(), matrix.layout, dtype)):
+            return held
+        layout = matrix.layout._replace(type=DEQUANTIZED_TYPES[dtype])
+        if not self._reuse or self._used + layout.nbytes > self._memory.nbytes:
+            self.clear()
+        if (key := (layout, self._used)) not in self._views:
+            data = self._memory[self._used : self._used + layout.nbytes]
+            self._views[key] = Matrix(layout, data), data.view(dtype).view(layout.rows, -1)
+        dequantized, values = self._views[key]
         self._kernels.dequantize(matrix, values)
+        self._held[source], self._used = dequantized, self._used + aligned(layout.nbytes)
         return dequantized
 
     def experts(
         self, projections: list[ExpertMatrices], dtypes: list[torch.dtype], counts: Tensor
     ) -> list[ExpertMatrices]:
         """Dequantizes those experts of a group whose token count is not zero."""
+        self.clear()
         results, start, count = [], 0, len(counts)
         for stored, dtype in zip(projections, dtypes, strict=True):
             layout = stored.layout._replace(type=DEQUANTIZED_TYPES[dtype])
@@ -93,16 +104,20 @@ class DequantBuffer:
             start = stop
         return results
 
+    def clear(self) -> None:
+        self._held.clear()
+        self._used = 0
+
 
 class Ops:
     """The context of one forward pass. `ops[handle]` is the tensor of a vector or a state."""
 
     def __init__(
-        self, backend: Backend, bindings: Bindings, scratch: Scratch, dequant: Tensor | None
+        self, backend: Backend, bindings: Bindings, scratch: Scratch, dequant: DequantBuffer | None
     ) -> None:
         self.kernels, self.scratch = backend.kernels, scratch
         self.dtype, self.ffn_dtype = backend.dtype, backend.ffn_dtype
-        self.dequant = None if dequant is None else DequantBuffer(self.kernels, dequant)
+        self.dequant = dequant
         self._bindings, self._uses_int8 = bindings, backend.uses_int8
         self.aux: AuxStream | None = None
 
@@ -146,21 +161,26 @@ class Ops:
             matrices = self._bindings.matrices
             self.kernels.fused_gemv(x, [operands.LinearArgs(matrices[w], out, a) for w, a, out in parts])
         else:
-            for part in parts:
-                self.linear(x, *part)
+            self._gemms(x, parts)
 
     def linear(self, x: Tensor, weight: Weight, affine: Affine, out: Tensor) -> None:
-        """Multiplies `x` by a matrix, which is dequantized first if there are enough tokens."""
-        matrix = self._bindings.matrices[weight]
-        layout = matrix.layout
-        if not should_dequantize(layout, len(x)) or layout.type == operands.FLOAT_TYPES[x.dtype]:
-            self.kernels.linear(x, matrix, out, affine)
-        elif x.dim() == 2 and self._uses_int8(layout):
-            with self.scratch.scope():
-                self.kernels.quantize_activations(x, quantized := self.alloc_int8(x))
-                self._dequantized_linear(quantized, matrix, affine, out)
-        else:
-            self._dequantized_linear(x, matrix, affine, out)
+        self._gemms(x, [(weight, affine, out)])
+
+    def _gemms(self, x: Tensor, parts: Sequence[tuple[Weight, Affine, Tensor]]) -> None:
+        """A matrix is dequantized first if there are enough tokens. For int8, `x` is quantized once."""
+        with self.scratch.scope():
+            quantized = None
+            for weight, affine, out in parts:
+                matrix = self._bindings.matrices[weight]
+                layout = matrix.layout
+                if not should_dequantize(layout, len(x)) or layout.type == operands.FLOAT_TYPES[x.dtype]:
+                    self.kernels.linear(x, matrix, out, affine)
+                elif x.dim() == 2 and self._uses_int8(layout):
+                    if quantized is None:
+                        self.kernels.quantize_activations(x, quantized := self.alloc_int8(x))
+                    self._dequantized_linear(quantized, matrix, affine, out)
+                else:
+                    self._dequantized_linear(x, matrix, affine, out)
 
     def _dequantized_linear(self, x: Tensor, matrix: Matrix, affine: Affine, out: Tensor) -> None:
         if (buffer := self.dequant) is None:

@@ -13,7 +13,7 @@ from headrace.kernels.backend import Backend
 from headrace.kernels.operands import MAX_GEMV_TOKENS, Layout, Matrix
 from headrace.layers.decoder import Layer
 from headrace.layers.moe import Routing
-from headrace.layers.ops import Ops
+from headrace.layers.ops import DequantBuffer, Ops
 from headrace.layers.scratch import Scratch
 from headrace.models.model import Model
 from headrace.offload.activations import HostActivations, OffloadedResidual
@@ -61,7 +61,10 @@ class ForwardPass:
     def buffers(self) -> Buffers:
         """They are allocated at first use, which for a graph is after its launch."""
         sizes, alloc = self._sizes, self._scratch.alloc
-        dequantized = alloc(torch.uint8, sizes.dequant_bytes) if sizes.dequant_bytes else None
+        dequantized = None
+        if sizes.dequant_bytes:
+            memory = alloc(torch.uint8, sizes.dequant_bytes)
+            dequantized = DequantBuffer(self._backend.kernels, memory, reuse=sizes.tokens > CHUNK_TOKENS)
         rows = (ACTIVATION_BUFFERS, CHUNK_TOKENS) if sizes.activation_offload else (sizes.tokens,)
         return Buffers(
             Ops(self._backend, self._arena.places, self._scratch, dequantized),
@@ -131,6 +134,8 @@ class ForwardPass:
     def _layer(self, index: int, previous: Layer | None) -> None:
         ops, scratch, layer = self.buffers.ops, self._scratch, self._model.layers[index]
         routing = Routing.empty(ops, self._sizes.tokens, layer.experts)
+        if ops.dequant:
+            ops.dequant.clear()
         for chunk, x in self._residuals():
             self._finish(previous, chunk, x)
             with scratch.scope():
