@@ -38,7 +38,7 @@ class RamCache:
 
         Copies of what is `on_device` go first, and then the least used, unless they are `busy`.
         """
-        lacking = experts[self._places[experts] == ON_DISK]
+        lacking: np.ndarray = experts[self._places[experts] == ON_DISK]
         if not len(lacking):
             return lacking
         worth, unlocked = np.where(on_device, -1, uses), np.zeros_like(self._owners)

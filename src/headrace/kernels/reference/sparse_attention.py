@@ -119,7 +119,7 @@ class SparseAttentionKernels:
         heads = torch.arange(keys.values.shape[1])
 
         def gather(kv: KVTensor, indices: Tensor) -> Tensor:
-            rows = read_kv(kv, indices.flatten(), out).unflatten(0, indices.shape)
+            rows: Tensor = read_kv(kv, indices.flatten(), out).unflatten(0, indices.shape)
             return rows[heads % len(indices), :, heads]
 
         for row, _, _ in _tokens_of(slices):

@@ -42,12 +42,12 @@ def key_blocks(seq: SequenceSlice) -> Iterator[range]:
 def attend_causal(q: Tensor, keys: Tensor, values: Tensor, seq: SequenceSlice, scale: float) -> Tensor:
     """The outputs of a slice's tokens, over the prefix and themselves."""
     kv = slice(seq.kv_start, seq.kv_start + seq.past + seq.tokens)
-    by_head = [part.transpose(0, 1)[None] for part in (q[: seq.tokens], keys[kv], values[kv])]
+    q, k, v = (part.transpose(0, 1)[None] for part in (q[: seq.tokens], keys[kv], values[kv]))
     if q.is_cuda:  # this operator aligns its mask with the last key
-        out, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*by_head, is_causal=True, scale=scale)
+        out, *_ = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True, scale=scale)
     else:  # Triton's interpreter
         mask = torch.ones(seq.tokens, seq.past + seq.tokens, dtype=torch.bool).tril_(seq.past)
-        out = torch.nn.functional.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=True)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return cast(Tensor, out[0].transpose(0, 1))
 
 
