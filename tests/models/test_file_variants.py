@@ -189,7 +189,7 @@ def test_suppressed_tokens_are_never_generated(tmp_path):
 @pytest.mark.parametrize(
     ("name", "key", "value", "message"),
     [
-        ("deepseek-v3", "attention.temperature_scale", 0.1, "temperature_scale = 0.1"),
+        ("glm4moe", "attention.temperature_scale", 0.1, "temperature_scale = 0.1"),
         ("deepseek-v3", "expert_gating_func", 5, "expert_gating_func = 5"),
         ("deepseek-v3", "expert_group_count", 1000, "groups"),
         ("deepseek-v3", "attention.indexer.top_k", 64, "indexer.top_k = 64"),

@@ -177,7 +177,6 @@ def test_a_scaled_ngram_table_and_unfused_projections(most, tmp_path, monkeypatc
         ("glm5-next:attention.indexer.kpool_select_tail", False, "select the unfinished block"),
         ("glm5-next:rope.dimension_count", 32, "rotated keys"),
         ("glm-dsa:attention.indexer.types", [False, True, True], "layer 0 is to reuse"),
-        ("deepseek4:swiglu_clamp_shexp", [10.0, 7.0, 10.0], "limited to 7"),
     ],
 )
 def test_invalid_hyperparameters_are_refused(key, value, message, tmp_path):

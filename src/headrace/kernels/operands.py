@@ -24,10 +24,28 @@ MIN_SIMILARITY = 1e-6  # lower bound of |query . key| in `similarity_gate`, befo
 SCORE_ALIGNMENT = 16  # a query's row of indexer scores is padded to a multiple of this
 NO_INDEX = NO_EXPERT = -1  # the KV index and the expert id of padding
 
-Activation = Literal["swiglu", "geglu", "clamped_swiglu", "limited_swiglu", "squared_relu"]
-SWIGLU_LIMIT = 10.0  # clamps the inputs of "limited_swiglu"
-GATELESS: Activation = "squared_relu"
 Scoring = Literal["softmax", "sigmoid", "root_softplus"]
+PlainActivation = Literal["swiglu", "geglu", "clamped_swiglu", "squared_relu"]
+GATELESS: PlainActivation = "squared_relu"
+
+
+class LimitedActivation(NamedTuple):
+    """A gated activation whose bounds come from the model's file."""
+
+    # The first clamps the gate before its SiLU, the second after, and SiTU bounds both inputs by a tanh.
+    formula: Literal["limited_swiglu", "capped_swiglu", "situ"]
+    gate_limit: float
+    up_limit: float
+
+    def __str__(self) -> str:
+        return f"{self.formula}({self.gate_limit:g}, {self.up_limit:g})"
+
+
+Activation = PlainActivation | LimitedActivation
+
+
+def formula_and_limits(activation: Activation) -> tuple[str, float, float]:
+    return (activation, 0.0, 0.0) if isinstance(activation, str) else activation
 
 
 class Layout(NamedTuple):

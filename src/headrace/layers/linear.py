@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, cycle, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,13 @@ class Linear:
     ) -> list["Linear"]:
         """Like `load_fused`, for each of `count` experts. The engine decides where these weights live."""
         return _load_parts(loader, name, count, rows, (count, sum(rows), width))
+
+    def times(self, loader: WeightLoader, factor: float) -> "Linear":
+        """Returns this projection with its matrix multiplied by a constant."""
+        if factor == 1:
+            return self
+        scale = self.scale or Vector(1, lambda: np.ones(1, np.float32))
+        return replace(self, scale=loader.add_vector(scale.map(lambda values: values * factor)))
 
     def affine(self, ops: Ops) -> Affine:
         return Affine(ops.optional(self.scale), ops.optional(self.bias))

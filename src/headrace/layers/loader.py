@@ -112,11 +112,11 @@ class Hyperparameters:
     def has_key(self, key: str) -> bool:
         return f"{self.architecture}.{key}" in self.file.metadata
 
-    def in_pattern(self, key: str, period: int) -> bool:
-        """True for all but every `period`-th layer. The key may give another period, or a flag per layer."""
+    def in_pattern(self, key: str, period: int, *, skip_first: bool = False) -> bool:
+        """True for all but the last or first of every `period` layers. The key may give another, or flags."""
         if self._is_per_layer(self._use_key(key)):
             return self.flag(key, False)
-        return (self.index + 1) % self.count(key, period) != 0
+        return (self.index + (not skip_first)) % self.count(key, period) != 0
 
     def refuse(self, reason: str) -> NoReturn:
         raise ModelError(f"{self.file.path}: {reason}")
@@ -163,7 +163,7 @@ class WeightLoader(Hyperparameters):
         self.records: list[SlotRecord] = []
         self.compressions: list[Compression] = []  # that a slot file lists, even if no layer uses one
         self._used: set[str] = set()
-        self._is_mtp = False
+        self.is_mtp = False
 
     def layers(self, mtp_layers: int | None = None) -> list[Self]:
         """Returns a view of each layer, in which tensor names omit `blk.N.`. Skips the MTP layers."""
@@ -180,7 +180,7 @@ class WeightLoader(Hyperparameters):
     def mtp_layer(self, file: GgufFile) -> Self | None:
         """Returns a view of the first MTP layer in `file`, if any. Slot files leave its state out."""
         view = copy.copy(self)
-        view.file, view.records, view._is_mtp = file, [], True
+        view.file, view.records, view.is_mtp = file, [], True
         view._select(view.count("block_count", 0) - view.count("nextn_predict_layers", 0))
         return view if view.has("nextn.eh_proj.weight") else None
 
@@ -236,7 +236,7 @@ class WeightLoader(Hyperparameters):
         return vector
 
     def add_state(self, per: Scope, shape: tuple[int, ...], dtype: torch.dtype, slack: int = 0) -> State:
-        self.states.append(state := State(per, shape, dtype, slack, self._is_mtp))
+        self.states.append(state := State(per, shape, dtype, slack, self.is_mtp))
         return state
 
     def add_recurrent_state(self, *shape: int) -> State:

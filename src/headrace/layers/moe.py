@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.formats.types import Type
-from headrace.kernels.operands import GATELESS, SWIGLU_LIMIT, Activation, Gating, Scoring
+from headrace.kernels.operands import GATELESS, Activation, Gating, LimitedActivation, Scoring
 from headrace.layers.linear import Linear, project
 from headrace.layers.loader import WeightLoader
 from headrace.layers.ops import Batch, Ops
@@ -131,7 +131,8 @@ class Router:
             kept = f"{gating.kept_groups} of {gating.groups} groups"
             loader.refuse(f"{experts.top_k} of {experts.count} experts cannot be selected from {kept}")
         self.gate = gate or Linear.load(loader, "ffn_gate_inp", experts.count, loader.width)
-        self.bias = loader.optional_vector("exp_probs_b.bias", experts.count)
+        bias = "exp_probs_b" if loader.has("exp_probs_b") else "exp_probs_b.bias"  # Hy3 has the first
+        self.bias = loader.optional_vector(bias, experts.count)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch, out: Routing) -> None:
         if self.gate:
@@ -167,15 +168,32 @@ class HashRouter:
         ops.kernels.route_by_id(self.gate(ops, x), self.gating, table, batch.ids, out.experts, out.weights)
 
 
-def load_gating(loader: WeightLoader, default_function: int) -> Gating:
+def load_feed_forward(
+    view: WeightLoader, routed: Activation = "swiglu", dense: Activation = "swiglu"
+) -> tuple[Experts, SharedExpert | None]:
+    """Loads a dense FFN, or routed experts and any shared one, which has the `dense` activation.
+
+    Families state the kind of a layer and its sizes in many ways, so this goes by the tensors.
+    """
+    if not view.has("ffn_gate_inp.weight"):
+        return Experts.dense(view, dense), None
+    stack = view.tensor("ffn_down_exps.weight", view.count("expert_count"), view.width, None)
+    experts = Experts.routed(view, stack.shape[-1], routed)
+    if not (view.has("ffn_down_shexp.weight") or view.count("expert_shared_count", 0)):
+        return experts, None
+    shared_hidden = view.tensor("ffn_down_shexp.weight", view.width, None).shape[-1]
+    return experts, SharedExpert(view, shared_hidden, dense)
+
+
+def load_gating(loader: WeightLoader, default_function: int, *, normalized: bool = False) -> Gating:
     """Reads the routing keys, for the families whose files have them."""
     function = loader.count("expert_gating_func", default_function)
     if function not in SCORINGS:
         loader.refuse(f"expert_gating_func = {function} is not implemented for {loader.architecture}")
     groups = loader.count("expert_group_count", 1)
     kept = loader.count("expert_group_used_count", groups)
-    normalized, scale = loader.flag("expert_weights_norm", False), loader.real("expert_weights_scale", 1.0)
-    gating = Gating(SCORINGS[function], normalized, scale)
+    normalized = loader.flag("expert_weights_norm", normalized)
+    gating = Gating(SCORINGS[function], normalized, loader.real("expert_weights_scale", 1.0))
     return gating._replace(groups=groups, kept_groups=kept) if kept < groups else gating
 
 
@@ -184,9 +202,17 @@ def load_swiglu(loader: WeightLoader, *, routed: bool) -> Activation:
     limit = loader.real("swiglu_clamp_exp", 0.0)
     if not routed and loader.has_key("swiglu_clamp_shexp"):
         limit = loader.real("swiglu_clamp_shexp", 0.0)
-    if limit not in (0, SWIGLU_LIMIT):
-        loader.refuse(f"a SwiGLU limited to {limit:g} is not implemented, only to {SWIGLU_LIMIT:g}")
-    return "limited_swiglu" if limit else "swiglu"
+    return LimitedActivation("limited_swiglu", limit, limit) if limit else "swiglu"
+
+
+def load_capped_swiglus(view: WeightLoader) -> tuple[Activation, Activation]:
+    """Reads the activations of routed experts and of other FFNs, for families that clamp after the SiLU."""
+
+    def load(key: str) -> Activation:
+        limit = view.real(key, 0.0)
+        return LimitedActivation("capped_swiglu", limit, limit) if limit else "swiglu"
+
+    return load("swiglu_clamp_exp"), load("swiglu_clamp_shexp")
 
 
 def _load_ffn(
@@ -199,6 +225,8 @@ def _load_ffn(
         gate_up = load("up", [hidden], width)
     elif loader.has(f"ffn_gate_up{suffix}.weight"):
         gate_up = load("gate_up", [hidden, hidden], width)
+    elif suffix == "_shexp" and not loader.has("ffn_gate_shexp.weight"):  # as Granite SWA names the two fused
+        gate_up = load("up", [hidden, hidden], width)
     else:
         gate_up = load("gate", [hidden], width) + load("up", [hidden], width)
     return gate_up + load("down", [width], hidden)

@@ -30,7 +30,7 @@ class CachingAttention(Protocol):
 
 
 class MtpHead(ABC):
-    """It shares the model's embeddings and output matrix, even where the file holds a copy for it.
+    """It shares the model's embeddings, and its output matrix unless it sets `output`. Copies are not loaded.
 
     `attn_norm` gives the input of the layer's `attention`, and `norm` that of the output matrix.
     """
@@ -40,6 +40,7 @@ class MtpHead(ABC):
     ) -> None:
         self.layer, self._attention, self._attn_norm, self._norm = layer, attention, attn_norm, norm
         self._width = width = view.width
+        self.output: Linear | None = None
         self._enorm = Norm.load(view, "nextn.enorm", width)
         self._eh_proj = Linear.load(view, "nextn.eh_proj", width, 2 * width)
         self._rows = KVStore(view, 1, width, quantized=False)  # a token's embedding, until its pass ends
@@ -115,6 +116,21 @@ class PlainMtpHead(MtpHead):
         return self._eh_proj(ops, joined)
 
 
+class PreNormMtpHead(PlainMtpHead):
+    """Reads the hidden state before the model's last norm.
+
+    To fit in float16 it is stored with an RMS of 1, which makes no difference after the head's own norm.
+    """
+
+    def __init__(self, view: WeightLoader, layer: DecoderLayer, output_norm: NormFn) -> None:
+        attention, norm = cast(CachingAttention, layer.mixer), shared_head_norm(view, output_norm)
+        super().__init__(view, layer, attention, layer.attn_norm, norm, Norm.of(view))
+
+    def outputs(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        self._rows.write(ops, self._model_norm(ops, x)[:, None], batch)
+        return self._norm(ops, x)
+
+
 class StreamsMtpHead(MtpHead):
     """Projects each residual stream by itself. They are too large to keep for more than the last tokens."""
 
@@ -153,8 +169,10 @@ class StreamsMtpHead(MtpHead):
 
 def shared_head_norm(view: WeightLoader, output_norm: NormFn) -> NormFn:
     """The head's last RMSNorm, which is the model's if it has none."""
-    has_own = view.has("nextn.shared_head_norm.weight")
-    return Norm.load(view, "nextn.shared_head_norm", view.width) if has_own else output_norm
+    for name in ("nextn.shared_head_norm", "layer_output_norm"):
+        if view.has(f"{name}.weight"):
+            return Norm.load(view, name, view.width)
+    return output_norm
 
 
 class _HookedLayer:

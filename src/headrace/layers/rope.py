@@ -1,7 +1,8 @@
-"""Rotary position embedding, with linear, YaRN and per-frequency scaling."""
+"""Rotary position embedding, with linear, YaRN and per-frequency scaling; and attention temperature."""
 
 import copy
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -24,25 +25,33 @@ class Rope:
         yarn_mscale: bool = True,  # False leaves YaRN's magnitude correction to the caller
         scaled: bool = True,
         at_end: bool = False,  # rotates the last elements of a head, not the first
+        halved: bool = False,  # rotates half as many elements as the file says
         base_key: str = "rope.freq_base",
+        default_base: float = 10000.0,
     ) -> None:
         suffix = "_swa" if local else ""
-        size = loader.count(f"rope.dimension_count{suffix}", head_size)
+        stated = loader.count(f"rope.dimension_count{suffix}", 0)
+        stated = stated or loader.count("rope.dimension_count", head_size)
+        size = stated // 2 if halved else stated
         if size % 2 or size > head_size:
             loader.refuse(f"{size} elements of a head of {head_size} cannot be rotated")
         scaling = "none" if local or not scaled else loader.text("rope.scaling.type", "linear")
         if scaling not in ("none", "linear", "yarn"):
             loader.refuse(f"RoPE scaling of type {scaling!r} is not implemented")
         factor = loader.real("rope.scaling.factor", loader.real("rope.scale_linear", 1.0))
-        base = loader.real(base_key + suffix, 10000.0)
+        base = loader.real(base_key + suffix, default_base)
         if base <= 1:
             loader.refuse(f"the RoPE base is {base}, and must be above 1")
         has_divisors = loader.has("rope_freqs.weight") and not local
-        divisors = loader.raw_vector("rope_freqs.weight", size // 2) if has_divisors else None
+        divisors = loader.raw_vector("rope_freqs.weight", stated // 2) if has_divisors else None
 
-        self.size, self.interleaved, self.at_end = size, interleaved, at_end
+        self.size, self.base, self.interleaved, self.at_end = size, base, interleaved, at_end
         self.log_factor = math.log(max(factor, 1)) if scaling == "yarn" else 0.0
         self.mscale = loader.real("rope.scaling.attn_factor", 1.0) * (1 + 0.1 * self.log_factor * yarn_mscale)
+        # Some files repeat YaRN's own magnitude correction in this key, which llama.cpp never reads.
+        repeated = loader.real("rope.scaling.yarn_attn_factor", 1.0) if scaling == "yarn" else 1
+        if repeated != 1 and not math.isclose(repeated, 1 + 0.1 * self.log_factor, rel_tol=1e-3):
+            loader.refuse(f"rope.scaling.yarn_attn_factor = {repeated:g} is not implemented")
         # Pairs below `start` keep their frequency, those from `end` on are scaled, and the rest blend.
         start, end = _yarn_ramp(loader, size, base) if scaling == "yarn" else (-2.0, -1.0)
 
@@ -50,7 +59,7 @@ class Rope:
             pair = np.arange(size // 2)
             ramp = np.interp(pair, (start, end), (0, 1)) * (scaling != "none")
             values = base ** (-2 * pair / size) * (1 - ramp + ramp / factor)
-            return np.asarray(values / (divisors.read() if divisors else 1))
+            return np.asarray(values / (divisors.read()[: size // 2] if divisors else 1))
 
         self.frequencies = loader.add_vector(Vector(size // 2, frequencies))
 
@@ -64,8 +73,37 @@ class Rope:
         return other
 
 
+def window_rope(loader: WeightLoader, head_size: int, *, interleaved: bool) -> Rope:
+    """For sliding-window layers that keep the model's RoPE scaling, but may have a base of their own."""
+    key = "rope.freq_base_swa" if loader.has_key("rope.freq_base_swa") else "rope.freq_base"
+    return Rope(loader, head_size, interleaved=interleaved, base_key=key)
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Scales queries up with their position (temperature tuning), so long contexts do not blur attention."""
+
+    period: int
+    gain: float
+    offset: int = 0
+
+    @staticmethod
+    def load(loader: WeightLoader) -> "Temperature | None":
+        """Reads Mistral's, which rises with each multiple of the context before YaRN."""
+        if not (gain := loader.real("attention.temperature_scale", 0.0)):
+            return None
+        return Temperature(loader.count("attention.temperature_length", _original_context(loader)), gain)
+
+    def __call__(self, ops: Ops, q: Tensor, batch: Batch) -> None:
+        ops.kernels.scale_by_position(q, batch.positions, self.period, self.gain, self.offset)
+
+
+def _original_context(loader: WeightLoader) -> int:
+    return loader.count("rope.scaling.original_context_length", loader.count("context_length"))
+
+
 def _yarn_ramp(loader: WeightLoader, size: int, base: float) -> tuple[float, float]:
-    trained = loader.count("rope.scaling.original_context_length", loader.count("context_length"))
+    trained = _original_context(loader)
 
     def correction_dim(rotations: float) -> float:
         return size * math.log(trained / (rotations * 2 * math.pi)) / (2 * math.log(base))

@@ -38,20 +38,17 @@ def deepseek4(loader: WeightLoader) -> Model:
         hashed = view.index < view.count("hash_layer_count", 0)
         return MhcLayer(view, streams, attention, gating, hash_rows=vocabulary_size if hashed else 0)
 
-    def output_weights(view: WeightLoader) -> NormFn:
-        coefficients = MhcCoefficients(view, streams, "output_hc", pre_only=True)
-        return lambda ops, x: coefficients(ops, x, ops.scratch.alloc(x.dtype, len(x), streams.count))
-
     def mtp_head(view: WeightLoader) -> MtpHead:
         """In a file of its own, the head has `output_hc` weights of its own too."""
         attention = CompressedAttention(view, window_rope, None, q_head_norm=True)
         block, root = MhcLayer(view, streams, attention, gating), copy.copy(loader)
         root.file = view.file
-        norm = reading(streams, output_weights(root), shared_head_norm(view, model.output_norm))
+        norm = reading(streams, output_weights(root, streams), shared_head_norm(view, model.output_norm))
         hnorm = Norm.load(view, "nextn.hnorm", streams.width)
         return StreamsMtpHead(view, block, attention, block.attn_hc.read, norm, streams, hnorm)
 
-    model = MhcModel(loader, streams, [layer(view) for view in main_layers(loader)], output_weights(loader))
+    layers = [layer(view) for view in main_layers(loader)]
+    model = MhcModel(loader, streams, layers, output_weights(loader, streams))
     model.add_mtp_head(mtp_head)
     return model
 
@@ -61,18 +58,13 @@ class MhcLayer:
 
     def __init__(
         self, view: WeightLoader, streams: MhcStreams, mixer: Mixer, gating: Gating,
-        *, hash_rows: int = 0, lagged: bool = False,
+        *, hash_rows: int = 0, lagged: bool = False, limits_dense: bool = True,
     ) -> None:  # fmt: skip
         self.attn_hc = MhcConnection(view, streams, ATTN, lagged=lagged)
         self.ffn_hc = MhcConnection(view, streams, FFN, lagged=lagged)
-        self.streams, self.mixer, self.shared = streams, mixer, None
-        routed_act, dense_act = moe.load_swiglu(view, routed=True), moe.load_swiglu(view, routed=False)
-        if view.index < view.count("leading_dense_block_count", 0):
-            self.experts = moe.Experts.dense(view, dense_act)
-        else:
-            self.experts = moe.Experts.routed(view, activation=routed_act)
-            shared_hidden = view.count("expert_shared_count") * self.experts.hidden
-            self.shared = moe.SharedExpert(view, shared_hidden, dense_act)
+        self.streams, self.mixer = streams, mixer
+        dense = moe.load_swiglu(view, routed=False) if limits_dense else "swiglu"
+        self.experts, self.shared = moe.load_feed_forward(view, moe.load_swiglu(view, routed=True), dense)
         self.router: moe.Router | moe.HashRouter
         if hash_rows:  # the table does not rank a token's experts, so --experts-used cannot drop any
             self.experts = replace(self.experts, top_k=view.count("expert_used_count"))
@@ -134,6 +126,12 @@ class LayerHistory:
         selected = ops.scratch.alloc(torch.int32, len(x), self.length)
         self.indexer(ops, x, q_latent, keys, batch, selected)
         return entries, selected
+
+
+def output_weights(loader: WeightLoader, streams: MhcStreams) -> NormFn:
+    """Computes the weights with which the output head reads the streams."""
+    coefficients = MhcCoefficients(loader, streams, "output_hc", pre_only=True)
+    return lambda ops, x: coefficients(ops, x, ops.scratch.alloc(x.dtype, len(x), streams.count))
 
 
 def reading(streams: MhcStreams, pre: NormFn, norm: NormFn) -> NormFn:

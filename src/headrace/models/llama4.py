@@ -9,11 +9,11 @@ from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import Experts, Routing, SharedExpert
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
-from headrace.layers.rope import Rope
+from headrace.layers.rope import Rope, Temperature
 from headrace.models.model import Model
 
 ATTENTION_CHUNK = 8192  # files do not state it; a sliding window of 0 turns it off
-TEMPERATURE_SCALE = 0.1
+TEMPERATURE = Temperature(ATTENTION_CHUNK, 0.1, offset=1)
 MAVERICK_EXPERTS = 128  # the one model with no QK-norm
 
 
@@ -25,7 +25,7 @@ def llama4(loader: WeightLoader) -> Model:
         local = not chunked or view.in_pattern("attention.sliding_window_pattern", 4)
         window = ATTENTION_CHUNK if chunked and local else 0
         if not view.flag("attention.rope_pattern", local):
-            return NopeAttention(view, None, scale=scale, window=window, chunked=True)
+            return Attention(view, None, scale=scale, temperature=TEMPERATURE, window=window, chunked=True)
         rotary = Attention(view, rope, scale=scale, window=window, chunked=True)
         if loader.count("expert_count", 0) != MAVERICK_EXPERTS:
             if rope.mscale != 1:
@@ -43,14 +43,6 @@ def llama4(loader: WeightLoader) -> Model:
         return Llama4MoeLayer(view, attention(view), experts, gating=gating, shared=shared)
 
     return Model(loader, [layer(view) for view in loader.layers()])
-
-
-class NopeAttention(Attention):
-    """Scales queries up with their position (temperature tuning), so long contexts do not blur attention."""
-
-    def prepare_qk(self, ops: Ops, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        ops.kernels.scale_by_position(q, batch.positions, ATTENTION_CHUNK, TEMPERATURE_SCALE)
-        return q, k
 
 
 class Llama4MoeLayer(DecoderLayer):

@@ -1,6 +1,5 @@
 """Nemotron-H, dense and MoE: each stored layer is just one of Mamba-2, attention or an FFN."""
 
-import numpy as np
 from torch import Tensor
 
 from headrace.layers.attention.gqa import Attention
@@ -12,7 +11,6 @@ from headrace.layers.mtp import MtpHead, NormFn, PlainMtpHead
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.ssm.mamba import Mamba2
-from headrace.layers.weights import Vector
 from headrace.models.model import Model
 
 
@@ -43,14 +41,7 @@ def _mtp_head(view: WeightLoader, scale: float, model_norm: NormFn) -> MtpHead:
     width, attention = view.width, Attention(view, None, scale=scale)
     attn_norm, ffn_norm = (Norm.load(view, name, width) for name in ("attn_norm", "post_attention_norm"))
     weight = view.vector("nextn.shared_head_norm.weight", width)
-    epsilon = view.real("attention.layer_norm_epsilon")
-    zeros = view.add_vector(Vector(width, lambda: np.zeros(width, np.float32)))
-
-    def norm(ops: Ops, x: Tensor) -> Tensor:
-        out = ops.scratch.alloc(ops.dtype, *x.shape)
-        ops.kernels.layer_norm(x, ops[weight], ops[zeros], epsilon, out)
-        return out
-
+    norm = Norm(view.real("attention.layer_norm_epsilon"), weight).centered(view)
     layer = NemotronLayer(view, [(attn_norm, attention)], ffn_norm)
     return PlainMtpHead(view, layer, attention, attn_norm, norm, model_norm)
 

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from headrace.formats.gguf import StoredTensor
 from headrace.kernels import task_queue as words
-from headrace.kernels.cpu.elementwise import ACTIVATIONS
 from headrace.kernels.cpu.experts import TILE_TOKENS, ExpertLayer, Projection, gate_up, serve_request
 from headrace.kernels.cpu.launcher import Argument, Arguments
 from headrace.kernels.cpu.microkernels import InputFormat, quantize_row, task_rows, vec_dot
@@ -237,7 +236,7 @@ class _Networks:
 def can_compute(experts: Experts, first_in_ram: int) -> bool:
     """Whether they are routed and quantized, and RAM holds more of them than a token chooses."""
     quantized = all(weight.layout.type in QUANT_FORMATS for weight in experts.matrices)
-    return quantized and experts.top_k < experts.count - first_in_ram and experts.activation in ACTIVATIONS
+    return quantized and experts.top_k < experts.count - first_in_ram
 
 
 def max_tokens(plan: MemoryPlan) -> int:

@@ -34,7 +34,10 @@ SCORE_BYTES = 24  # the cost of an indexer's score, which is written once and re
 GATHER_COST = 0.7  # of a byte of selected KV entries, most of which are in cache
 CHANNEL_COST = 2.0  # of a delta rule with per-channel decay, relative to per-head decay
 GEMV_BITS = 4.25  # a weight of fewer bits takes as long as one of so many, since dequantizing sets the pace
-IN_PLACE = ("add", "scale", "sigmoid_gate", "soft_cap", "scale_by_position", "rope", "hc_write", "hc_mix")
+IN_PLACE = (
+    *("add", "scale", "sigmoid_gate", "softplus_gate", "soft_cap"),
+    *("scale_by_position", "rope", "hc_write", "hc_mix"),
+)
 
 
 class KernelCost:

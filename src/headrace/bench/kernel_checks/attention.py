@@ -39,15 +39,17 @@ def attend_after_prefix(rig: Rig, size: int, tokens: int, past: int, sinks: bool
     return out, rig.dtype
 
 
-def attend_sliding_window(rig: Rig, size: int, tokens: int, chunked: bool) -> Result:
+def attend_sliding_window(rig: Rig, size: int, tokens: int, chunked: bool, value_size: int = 0) -> Result:
     """One sequence has wrapped around its cache, one has filled part of it, and one is new."""
     slices = (0, tokens, 0, 530, 1, 0), (tokens, 1, 0, 40, 2, 0), (tokens + 1, 2, 0, 0, 0, 0)
-    caches = rig.poisoned(torch.float16, 2, 3, 256, 2, size)
+    sizes = size, value_size or size
+    caches = [rig.poisoned(torch.float16, 3, 256, 2, own) for own in sizes]
     for _, _, _, past, source, _ in slices:
         indices = np.arange(past)[-100:] % 256
-        caches[:, source, indices] = rig.normal(torch.float16, 2, len(indices), 2, size)
-    k, v = rig.normal(torch.float16, 2, tokens + 3, 2, size)
-    q, out = rig.normal(rig.dtype, tokens + 3, 6, size), rig.poisoned(rig.dtype, tokens + 3, 6, size)
+        for cache in caches:
+            cache[source, indices] = rig.normal(torch.float16, len(indices), *cache.shape[2:])
+    k, v = (rig.normal(torch.float16, tokens + 3, 2, own) for own in sizes)
+    q, out = rig.normal(rig.dtype, tokens + 3, 6, size), rig.poisoned(rig.dtype, tokens + 3, 6, sizes[1])
     sinks = None if chunked else 4 + rig.normal(torch.float32, 6)
     params = AttentionParams(2 / size**0.5, 100, chunked, sinks)
     rig.kernels.attend_sliding_window(q, (k, v), (caches[0], caches[1]), rig.slices(*slices), params, out)

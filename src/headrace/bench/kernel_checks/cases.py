@@ -7,7 +7,7 @@ from typing import Any, get_args
 from headrace.bench.kernel_checks import attention, elementwise, gemm, moe, offload, sparse, ssm
 from headrace.bench.kernel_checks.rig import Result, Rig
 from headrace.formats.types import Type
-from headrace.kernels.operands import Activation
+from headrace.kernels.operands import LimitedActivation, PlainActivation
 from headrace.kernels.quant import QUANT_FORMATS, WEIGHT_TYPES
 
 
@@ -28,6 +28,8 @@ def _case(problem: Callable[..., Result], **settings: Any) -> Case:
     return Case(problem, settings)
 
 
+_LIMITED = LimitedActivation("limited_swiglu", 10.0, 8.0), LimitedActivation("capped_swiglu", 1.0, 2.0)
+_ACTIVATIONS = *get_args(PlainActivation), *_LIMITED, LimitedActivation("situ", 4.0, 25.0)
 _RAGGED = (Type.MXFP4, 2), (Type.MXFP4, 70), (Type.F32, 1)
 
 
@@ -48,12 +50,14 @@ CASES = [
     ),
     *(_case(elementwise.gated_norm, gate=gate) for gate in ("before", "after")),
     *(_case(elementwise.add_gated, whole_rows=whole) for whole in (False, True)),
+    _case(elementwise.softplus_gate),
     _case(elementwise.fill),
     _case(elementwise.multiply),
+    _case(elementwise.scale_by_position),
     _case(elementwise.layer_norm),
     _case(elementwise.block_max),
     *(_case(elementwise.topk, width=width) for width in (300, 20001)),
-    *(_case(elementwise.activate, activation=activation) for activation in get_args(Activation)),
+    *(_case(elementwise.activate, activation=activation) for activation in _ACTIVATIONS),
     *(
         _case(elementwise.rope, size=128, pairs=n, adjacent=adjacent)
         for n in (64, 24)
@@ -80,6 +84,10 @@ CASES = [
     _case(attention.attend_sliding_window, size=64, tokens=170, chunked=False),
     _case(attention.attend_sliding_window, size=128, tokens=170, chunked=True),
     *(_case(attention.attend_sliding_window, size=256, tokens=tokens, chunked=False) for tokens in (1, 70)),
+    *(
+        _case(attention.attend_sliding_window, size=192, tokens=n, chunked=False, value_size=128)
+        for n in (1, 70)
+    ),
     _case(attention.attend, size=576, group=5, tokens=20, latent=512, quantized=True),
     *(_case(attention.store_kv, quantized=quantized) for quantized in (False, True)),
     _case(attention.store_sliding_window),
@@ -134,7 +142,10 @@ CASES = [
     *(_case(gemm.linear, type=type, tokens=n, width=2880, rows=48) for type, n in _RAGGED),
     _case(gemm.linear, type=Type.F16, tokens=150, width=48),
     *(_case(gemm.linear_by_head, type=type, tokens=n) for type, n in ((Type.Q8_0, 3), (Type.F16, 150))),
-    *(_case(moe.mixed_experts, activation=a, tokens=360) for a in ("clamped_swiglu", "squared_relu")),
+    *(
+        _case(moe.mixed_experts, activation=a, tokens=360)
+        for a in ("clamped_swiglu", "squared_relu", _LIMITED[1])
+    ),
     *(_case(moe.mixed_experts, activation=a, tokens=1) for a in ("geglu", "squared_relu")),
     *(_case(moe.mixed_experts, activation="swiglu", tokens=tokens) for tokens in (5, 40, 100)),
     *(_case(moe.long_reduction, tiles=tiles) for tiles in (2, 9)),

@@ -46,6 +46,12 @@ def multiply(rig: Rig) -> Result:
     return out, rig.ffn_dtype
 
 
+def softplus_gate(rig: Rig) -> Result:
+    x = rig.normal(rig.dtype, 9, 130)
+    rig.kernels.softplus_gate(x, 4 * rig.normal(rig.dtype, 9, 1))
+    return x, rig.dtype
+
+
 def activate(rig: Rig, activation: Activation) -> Result:
     (gate, up), out = 6 * rig.normal(torch.float32, 2, 9, 130), rig.poisoned(rig.ffn_dtype, 9, 130)
     rig.kernels.activate(activation, None if activation == GATELESS else gate, up, out)
@@ -77,6 +83,13 @@ def rope(rig: Rig, size: int, pairs: int, adjacent: bool) -> Result:
     positions = rig.tensor([0, 1, 77, 4096, 131071], torch.int64)
     frequencies = rig.tensor(1e6 ** -np.linspace(0, 1, pairs), torch.float32).float()
     rig.kernels.rope(x[..., 32:], positions, frequencies, 1.25, adjacent)
+    return x, rig.dtype
+
+
+def scale_by_position(rig: Rig) -> Result:
+    x = rig.normal(rig.dtype, 5, 9, 160)
+    positions = rig.tensor([0, 8190, 8191, 8192, 131071], torch.int64)
+    rig.kernels.scale_by_position(x[..., 32:], positions, 8192, 0.3, 1)
     return x, rig.dtype
 
 

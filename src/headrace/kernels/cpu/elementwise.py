@@ -1,7 +1,6 @@
 """Activation functions, RMS norm and RoPE."""
 
 import math
-from collections.abc import Callable
 
 from torch import Tensor
 
@@ -17,35 +16,37 @@ from headrace.kernels.cpu.jit.values import (
     reduce_add,
 )
 from headrace.kernels.cpu.launcher import Call, Launcher, are_f32_rows, pitch
-from headrace.kernels.operands import SWIGLU_LIMIT, Activation
+from headrace.kernels.operands import Activation, formula_and_limits
 
 
 def times_sigmoid(x: Values, logit: Values) -> Values:
     return x / (call_f32("llvm.exp.f32", logit * -1.0) + 1.0)
 
 
-def _geglu(gate: Values, up: Values) -> Values:
-    """The tanh approximation of GELU, by (1 + tanh x) / 2 = sigmoid(2x)."""
-    return times_sigmoid(gate, (gate * gate * 0.044715 + 1.0) * gate * math.sqrt(8 / math.pi)) * up
+def _soft_cap(x: Values, cap: float) -> Values:
+    """cap * tanh(x / cap). Within this range, tanh reaches 1 and the power stays finite."""
+    power = call_f32("llvm.exp.f32", clamp(x * (2 / cap), -40, 40))
+    return (power + -1.0) / (power + 1.0) * cap
 
 
-def _clamped_swiglu(gate: Values, up: Values) -> Values:
-    gate = clamp(gate, -math.inf, 7)
-    return times_sigmoid(gate, gate * 1.702) * (clamp(up, -7, 7) + 1.0)
-
-
-def _limited_swiglu(gate: Values, up: Values) -> Values:
-    gate = clamp(gate, -math.inf, SWIGLU_LIMIT)
-    return times_sigmoid(gate, gate) * clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT)
-
-
-ACTIVATIONS: dict[Activation, Callable[[Values, Values], Values]] = {
-    "swiglu": lambda gate, up: times_sigmoid(gate, gate) * up,
-    "geglu": _geglu,
-    "clamped_swiglu": _clamped_swiglu,
-    "limited_swiglu": _limited_swiglu,
-    "squared_relu": lambda _, up: clamp(up, 0, math.inf) * up,
-}
+def apply_activation(activation: Activation, gate: Values, up: Values) -> Values:
+    formula, gate_limit, up_limit = formula_and_limits(activation)
+    if formula == "swiglu":
+        return times_sigmoid(gate, gate) * up
+    if formula == "geglu":  # the tanh approximation of GELU, by (1 + tanh x) / 2 = sigmoid(2x)
+        return times_sigmoid(gate, (gate * gate * 0.044715 + 1.0) * gate * math.sqrt(8 / math.pi)) * up
+    if formula == "clamped_swiglu":
+        gate = clamp(gate, -math.inf, 7)
+        return times_sigmoid(gate, gate * 1.702) * (clamp(up, -7, 7) + 1.0)
+    if formula == "limited_swiglu":
+        gate = clamp(gate, -math.inf, gate_limit)
+        return times_sigmoid(gate, gate) * clamp(up, -up_limit, up_limit)
+    if formula == "capped_swiglu":
+        return clamp(times_sigmoid(gate, gate), -math.inf, gate_limit) * clamp(up, -up_limit, up_limit)
+    if formula == "situ":
+        return times_sigmoid(_soft_cap(gate, gate_limit), gate) * _soft_cap(up, up_limit)
+    assert formula == "squared_relu"
+    return clamp(up, 0, math.inf) * up
 
 
 def rms_norm(

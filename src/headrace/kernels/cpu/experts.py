@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Generic, NamedTuple
 
 from headrace.kernels import task_queue
-from headrace.kernels.cpu.elementwise import ACTIVATIONS
+from headrace.kernels.cpu.elementwise import apply_activation
 from headrace.kernels.cpu.jit.builder import Builder, T, Word, jit
 from headrace.kernels.cpu.jit.values import Floats
 from headrace.kernels.cpu.thread_pool import parallel_for
@@ -114,7 +114,7 @@ def gate_up(activation: Activation, code: Builder, address: Word, task: Word) ->
         _project(code, layer, proj, task)
     with _each_output(code, layer, up, task) as (_, index):
         gates, ups = Floats(gate.outputs), Floats(up.outputs)
-        ups[index] = ACTIVATIONS[activation](gates[index], ups[index])
+        ups[index] = apply_activation(activation, gates[index], ups[index])
 
 
 @jit

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple
 
 from torch import Tensor
 
-from headrace.kernels.cpu.elementwise import ACTIVATIONS
+from headrace.kernels.cpu.elementwise import apply_activation
 from headrace.kernels.cpu.jit.builder import Builder, T, Word, jit
 from headrace.kernels.cpu.jit.values import MAX_LANES, Floats, can_convert
 from headrace.kernels.cpu.launcher import Argument, Arguments, Call, Launcher, are_f32_rows, pitch
@@ -200,4 +200,4 @@ def _activate(
     """Apply the activation, overwriting the up projection's outputs."""
     with each_row(window.record(Tiles[Word])) as (row, _, _), code.loop(width) as column:
         index = row * width + column
-        Floats(ups)[index] = ACTIVATIONS[activation](Floats(gates)[index], Floats(ups)[index])
+        Floats(ups)[index] = apply_activation(activation, Floats(gates)[index], Floats(ups)[index])

@@ -5,11 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels import operands
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
-from headrace.kernels.operands import Activation
-
-LIMIT = tl.constexpr(operands.SWIGLU_LIMIT)
+from headrace.kernels.operands import Activation, formula_and_limits
 
 
 def add(x: Tensor, y: Tensor, scale: float = 1.0) -> None:
@@ -29,12 +26,29 @@ def multiply(x: Tensor, y: Tensor, out: Tensor) -> None:
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> None:
+    _gate(x, gate, softplus=False)
+
+
+def softplus_gate(x: Tensor, gate: Tensor) -> None:
+    _gate(x, gate, softplus=True)
+
+
+def _gate(x: Tensor, gate: Tensor, softplus: bool) -> None:
     width, spread = x.shape[-1], int(gate.shape[-1] > 1)
-    sigmoid_gate_kernel[(cdiv(x.numel(), 1024),)](x, gate, x.numel(), width, gate.stride(-2), spread, 1024)
+    gate_kernel[(cdiv(x.numel(), 1024),)](x, gate, x.numel(), width, gate.stride(-2), spread, softplus, 1024)
 
 
 def activate(activation: Activation, gate: Tensor | None, up: Tensor, out: Tensor) -> None:
-    activate_kernel[(cdiv(up.numel(), 1024),)](gate, up, out, up.numel(), activation, 1024)
+    activate_kernel[(cdiv(up.numel(), 1024),)](
+        gate, up, out, up.numel(), *formula_and_limits(activation), 1024
+    )
+
+
+def scale_by_position(x: Tensor, positions: Tensor, period: int, gain: float, offset: int) -> None:
+    tokens, heads, size = x.shape
+    scale_by_position_kernel[tokens, cdiv(heads * size, 1024)](
+        x, positions, gain, period, offset, *x.stride()[:2], heads, size, 1024
+    )
 
 
 def rope(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, adjacent: bool) -> None:
@@ -51,19 +65,35 @@ def silu(x: tensor) -> tensor:
 
 
 @triton.jit
-def apply_activation(gate: tensor, up: tensor, ACTIVATION: constexpr) -> tensor:
+def clamp(x: tensor, LIMIT: constexpr) -> tensor:
+    """Unlike a minimum and a maximum, this lets NaN through."""
+    return tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+
+
+@triton.jit
+def soft_cap(x: tensor, CAP: constexpr) -> tensor:
+    """CAP * tanh(x / CAP)"""
+    return tl.sigmoid(x * (2 / CAP)) * (2 * CAP) - CAP
+
+
+@triton.jit
+def apply_activation(
+    gate: tensor, up: tensor, ACTIVATION: constexpr, GATE_LIMIT: constexpr, UP_LIMIT: constexpr
+) -> tensor:
     if ACTIVATION == "swiglu":
         hidden = silu(gate) * up
     elif ACTIVATION == "limited_swiglu":
-        limited = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        hidden = silu(tl.where(gate > LIMIT, LIMIT, gate)) * limited
+        hidden = silu(tl.where(gate > GATE_LIMIT, GATE_LIMIT, gate)) * clamp(up, UP_LIMIT)
+    elif ACTIVATION == "capped_swiglu":
+        hidden = silu(gate)
+        hidden = tl.where(hidden > GATE_LIMIT, GATE_LIMIT, hidden) * clamp(up, UP_LIMIT)
+    elif ACTIVATION == "situ":
+        hidden = soft_cap(gate, GATE_LIMIT) * tl.sigmoid(gate) * soft_cap(up, UP_LIMIT)
     elif ACTIVATION == "geglu":  # 1 + tanh(y) = 2 sigmoid(2 y)
         hidden = gate * tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate)) * up
     elif ACTIVATION == "clamped_swiglu":
-        capped = tl.where(gate > 7, 7.0, gate)  # unlike a minimum, this lets NaN through
-        hidden = (
-            capped * tl.sigmoid(1.702 * capped) * (tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up)) + 1)
-        )
+        capped = tl.where(gate > 7, 7.0, gate)
+        hidden = capped * tl.sigmoid(1.702 * capped) * (clamp(up, 7.0) + 1)
     else:
         hidden = tl.where(up < 0, 0.0, up * up)
     return hidden
@@ -100,27 +130,42 @@ def multiply_kernel(x: tensor, y: tensor, out: tensor, count: tensor, STEP: cons
 
 
 @kernel()
-def sigmoid_gate_kernel(
+def gate_kernel(
     x: tensor, gate: tensor, count: tensor,
-    WIDTH: constexpr, ROW_STRIDE: constexpr, STRIDE: constexpr, STEP: constexpr,
+    WIDTH: constexpr, ROW_STRIDE: constexpr, STRIDE: constexpr, SOFTPLUS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: blocks of elements."""
     pdl_wait()
     at = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
-    logits = tl.load(gate + at // WIDTH * ROW_STRIDE + at % WIDTH * STRIDE, at < count, 0.0)
-    tl.store(x + at, tl.load(x + at, at < count) * tl.sigmoid(logits.to(tl.float32)), at < count)
+    logits = tl.load(gate + at // WIDTH * ROW_STRIDE + at % WIDTH * STRIDE, at < count, 0.0).to(tl.float32)
+    factor = softplus(logits) if SOFTPLUS else tl.sigmoid(logits)
+    tl.store(x + at, tl.load(x + at, at < count) * factor, at < count)
 
 
 @kernel()
 def activate_kernel(
-    gate: tensor, up: tensor, out: tensor, count: tensor, ACTIVATION: constexpr, STEP: constexpr
-) -> None:
+    gate: tensor, up: tensor, out: tensor, count: tensor,
+    ACTIVATION: constexpr, GATE_LIMIT: constexpr, UP_LIMIT: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
     """Grid: blocks of elements."""
     pdl_wait()
     at = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)
     ups = tl.load(up + at, at < count, 0.0)
     gates = ups if gate is None else tl.load(gate + at, at < count, 0.0)
-    tl.store(out + at, apply_activation(gates, ups, ACTIVATION), at < count)
+    tl.store(out + at, apply_activation(gates, ups, ACTIVATION, GATE_LIMIT, UP_LIMIT), at < count)
+
+
+@kernel(unaligned=["positions"])
+def scale_by_position_kernel(
+    x: tensor, positions: tensor, gain: tensor, PERIOD: constexpr, OFFSET: constexpr,
+    TOKEN_STRIDE: constexpr, HEAD_STRIDE: constexpr, HEADS: constexpr, SIZE: constexpr, STEP: constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens, blocks of a token's values."""
+    pdl_wait()
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
+    factor = 1 + gain * tl.log(1 + ((tl.load(positions + token) + OFFSET) // PERIOD).to(tl.float32))
+    x += token * TOKEN_STRIDE + at // SIZE * HEAD_STRIDE + at % SIZE
+    tl.store(x, tl.load(x, at < HEADS * SIZE) * factor, at < HEADS * SIZE)
 
 
 @kernel(unaligned=["positions"])

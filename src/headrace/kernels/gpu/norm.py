@@ -28,7 +28,10 @@ def rms_norm(
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor) -> None:
     tokens, size = x.shape
-    layer_norm_kernel[(tokens,)](x, weight, bias, epsilon, out, out.stride(0), size, next_pow2(size), warps=1)
+    lanes = next_pow2(size)
+    layer_norm_kernel[(tokens,)](
+        x, weight, bias, epsilon, out, out.stride(0), size, lanes, warps=min(8, cdiv(lanes, 512))
+    )
 
 
 @kernel(varying=["rows"])

@@ -18,13 +18,14 @@ class TritonKernels(GpuContext, Kernels):
     copy = Kernels.copy
     scale = Kernels.scale
     soft_cap = Kernels.soft_cap
-    scale_by_position = Kernels.scale_by_position
 
     add = staticmethod(elementwise.add)
     fill = staticmethod(elementwise.fill)
     multiply = staticmethod(elementwise.multiply)
     sigmoid_gate = staticmethod(elementwise.sigmoid_gate)
+    softplus_gate = staticmethod(elementwise.softplus_gate)
     activate = staticmethod(elementwise.activate)
+    scale_by_position = staticmethod(elementwise.scale_by_position)
     rope = staticmethod(elementwise.rope)
     rms_norm = staticmethod(norm.rms_norm)
     layer_norm = staticmethod(norm.layer_norm)

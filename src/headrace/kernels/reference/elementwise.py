@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headrace.kernels.operands import LOGIT_BLOCK, SWIGLU_LIMIT, Activation
+from headrace.kernels.operands import LOGIT_BLOCK, Activation, formula_and_limits
 
 GELU_SLOPE = (8 / math.pi) ** 0.5
 
@@ -36,13 +36,17 @@ class ElementwiseKernels:
         """x *= sigmoid(gate). `gate` may have strided rows, or one value for each row."""
         x.mul_(sigmoid(precise(gate, x)))
 
+    def softplus_gate(self, x: Tensor, gate: Tensor) -> None:
+        """x *= softplus(gate), with the shapes of `sigmoid_gate`."""
+        x.mul_(softplus(precise(gate, x)))
+
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """x = cap * tanh(x / cap)"""
         x.div_(cap).tanh_().mul_(cap)
 
-    def scale_by_position(self, x: Tensor, positions: Tensor, period: int, gain: float) -> None:
-        """Llama 4's attention temperature: x [tokens, heads, size] *= 1 + gain * ln(1 + periods so far)."""
-        periods = precise((positions + 1) // period, x)
+    def scale_by_position(self, x: Tensor, positions: Tensor, period: int, gain: float, offset: int) -> None:
+        """x [tokens, heads, size] *= 1 + gain * ln(1 + (position + offset) // period)"""
+        periods = precise((positions + offset) // period, x)
         x.mul_(periods.log1p_().mul_(gain).add_(1)[:, None, None])
 
     def block_max(self, x: Tensor, out: Tensor) -> None:
@@ -111,12 +115,17 @@ def precise(x: Tensor, out: Tensor) -> Tensor:
 def apply_activation(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     if gate is None:
         return up.relu().square()
-    if activation == "limited_swiglu":
-        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
-    if activation == "clamped_swiglu":
+    formula, gate_limit, up_limit = formula_and_limits(activation)
+    if formula == "limited_swiglu":
+        return silu(gate.clamp(max=gate_limit)) * up.clamp(-up_limit, up_limit)
+    if formula == "capped_swiglu":
+        return silu(gate).clamp(max=gate_limit) * up.clamp(-up_limit, up_limit)
+    if formula == "situ":
+        return silu(soft_cap(gate, gate_limit), gate) * soft_cap(up, up_limit)
+    if formula == "clamped_swiglu":
         gate = gate.clamp(max=7)
         return silu(gate, 1.702 * gate) * (up.clamp(-7, 7) + 1)
-    if activation == "geglu":
+    if formula == "geglu":
         return silu(gate, GELU_SLOPE * (gate + 0.044715 * gate * gate * gate)) * up
     return silu(gate) * up
 
@@ -131,6 +140,11 @@ def sigmoid(x: Tensor) -> Tensor:
 
 def silu(x: Tensor, logit: Tensor | None = None) -> Tensor:
     return sigmoid(x if logit is None else logit).mul_(x)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """cap * tanh(x / cap)"""
+    return sigmoid(x * (2 / cap)).mul_(2 * cap).sub_(cap)
 
 
 def softplus(x: Tensor) -> Tensor:

@@ -65,12 +65,15 @@ class HadamardRotation:
 class FullCache:
     """Keys and values for the whole context. As in llama.cpp, they are rotated before they are quantized."""
 
-    def __init__(self, loader: WeightLoader, heads: int, size: int, params: AttentionParams) -> None:
-        options, rotates = loader.options, size % MIN_HADAMARD_SIZE == 0
+    def __init__(
+        self, loader: WeightLoader, heads: int, size: int, params: AttentionParams, value_size: int = 0
+    ) -> None:
+        options, value_size = loader.options, value_size or size
         self.keys = keys = KVStore(loader, heads, size, options.quantized_keys)
-        self.values = values = KVStore(loader, heads, size, options.quantized_values)
-        k_size = size & -size if rotates and options.quantized_keys else 0  # the largest power of two in it
-        v_size = MIN_HADAMARD_SIZE if rotates and options.quantized_values else 0
+        self.values = values = KVStore(loader, heads, value_size, options.quantized_values)
+        # Keys are rotated in groups of the largest power of two in a head.
+        k_size = size & -size if options.quantized_keys and size % MIN_HADAMARD_SIZE == 0 else 0
+        v_size = MIN_HADAMARD_SIZE if options.quantized_values and value_size % MIN_HADAMARD_SIZE == 0 else 0
         self.rotate_k, self.rotate_v = HadamardRotation(loader, k_size), HadamardRotation(loader, v_size)
         mask = params.window, params.chunked
         loader.records.append(SlotRecord("keys", loader.index, keys.values, keys.scales, k_size, *mask))
@@ -89,7 +92,7 @@ class FullCache:
     def attend_cached(self, ops: Ops, q: Tensor, batch: Batch, params: AttentionParams) -> Tensor:
         """Attends to what this layer or an earlier one has written."""
         keys, values = self.keys.tensor(ops), self.values.tensor(ops)
-        out = ops.scratch.alloc(q.dtype, *q.shape)
+        out = ops.scratch.alloc(q.dtype, *q.shape[:2], values.values.shape[-1])
         ops.kernels.attend(self.rotate_k(ops, q), keys, values, batch.slices, params, out)
         return self.rotate_v(ops, out)
 
@@ -98,9 +101,15 @@ class SlidingWindowCache:
     """Keys and values for the last `tokens` of each sequence."""
 
     def __init__(
-        self, loader: WeightLoader, heads: int, size: int, params: AttentionParams, tokens: int
+        self,
+        loader: WeightLoader,
+        heads: int,
+        size: int,
+        params: AttentionParams,
+        tokens: int,
+        value_size: int,
     ) -> None:
-        self.keys, self.values = (add_window_state(loader, tokens, heads, size) for _ in range(2))
+        self.keys, self.values = (add_window_state(loader, tokens, heads, n) for n in (size, value_size))
         loader.records += [
             SlotRecord("keys", loader.index, self.keys, window=params.window, chunked=params.chunked),
             SlotRecord("values", loader.index, self.values, window=params.window, chunked=params.chunked),
@@ -109,20 +118,21 @@ class SlidingWindowCache:
     def attend(
         self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch, params: AttentionParams
     ) -> Tensor:
-        out, windows = ops.scratch.alloc(q.dtype, *q.shape), (ops[self.keys], ops[self.values])
+        out = ops.scratch.alloc(q.dtype, *q.shape[:2], v.shape[-1])
+        windows = ops[self.keys], ops[self.values]
         with updating_windows(ops, (k, v), windows, batch):
             ops.kernels.attend_sliding_window(q, (k, v), windows, batch.slices, params, out)
         return out
 
 
 def make_cache(
-    loader: WeightLoader, heads: int, size: int, params: AttentionParams
+    loader: WeightLoader, heads: int, size: int, params: AttentionParams, value_size: int = 0
 ) -> FullCache | SlidingWindowCache:
     """Picks the smaller cache. A window counts twice: a forward pass reads one copy and writes another."""
     length = math.ceil((params.window + WINDOW_SLACK) / WINDOW_ALIGNMENT) * WINDOW_ALIGNMENT
     if params.window and 2 * length < (loader.options.context or math.inf):
-        return SlidingWindowCache(loader, heads, size, params, length - WINDOW_SLACK)
-    return FullCache(loader, heads, size, params)
+        return SlidingWindowCache(loader, heads, size, params, length - WINDOW_SLACK, value_size or size)
+    return FullCache(loader, heads, size, params, value_size)
 
 
 def add_window_state(loader: WeightLoader, tokens: int, heads: int, size: int) -> State:

@@ -11,7 +11,7 @@ from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
-from headrace.layers.rope import Rope
+from headrace.layers.rope import Rope, Temperature
 from headrace.layers.weights import SlotRecord
 
 RANKS = (*range(KV_QUANT_BLOCK, 257, KV_QUANT_BLOCK), 512)
@@ -36,7 +36,7 @@ class LatentAttention:
         if rank not in RANKS or not rope_size <= min(size - 1, MAX_ROPE_SIZE):
             loader.refuse(f"a latent of {rank} with {rope_size} of {size} rotated is not implemented")
         self.rope, self.heads, self.rank = rope, heads, rank
-        self.nope_size, self.v_size = size - rope_size, v_size
+        self.nope_size, self.v_size, self.temperature = size - rope_size, v_size, Temperature.load(loader)
 
         self.q_lora = None
         if q_rank and loader.has("attn_q_a.weight"):
@@ -95,6 +95,8 @@ class LatentAttention:
         out = ops.scratch.alloc(ops.dtype, len(x), self.heads, self.kv_down.weight.rows)
         with ops.scratch.scope():
             q = self.query(ops, self.query_latent(ops, x, batch), ops.dtype).view(len(x), self.heads, -1)
+            if self.temperature:
+                self.temperature(ops, q, batch)
             self.k_up.into(ops, q[..., : self.nope_size], out[..., : self.rank])
             if q.shape[2] > self.nope_size:
                 ops.kernels.copy(q[..., self.nope_size :], out[..., self.rank :])

@@ -236,8 +236,9 @@ def attend_kernel(
         first = tl.min(first_key, 0)
         if CACHE_LEN:
             cache_at = source * CACHE_LEN * KV_HEADS * SIZE + key_column
+            cached_value_at = source * CACHE_LEN * VALUE_STRIDE + kv_head * VALUE_SIZE + column
             softmax = fold_keys(
-                softmax, query, first, past, key_cache, None, cache_at, value_cache, None, cache_at + column,
+                softmax, query, first, past, key_cache, None, cache_at, value_cache, None, cached_value_at,
                 KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, CACHE_LEN, True, WINDOW,
             )  # fmt: skip
             first = tl.maximum(first, past)

@@ -13,7 +13,7 @@ from headrace.kernels.gpu.indexing import window_args, window_tiles
 from headrace.kernels.gpu.launcher import cdiv, kernel, pdl_wait
 from headrace.kernels.gpu.matmul import SWIZZLE, epilogue, matmul, matmul_step, tile_args, zero_sums
 from headrace.kernels.gpu.tiles import Tile
-from headrace.kernels.operands import Activation, ExpertMatrices, Layout, TileWindow
+from headrace.kernels.operands import Activation, ExpertMatrices, Layout, TileWindow, formula_and_limits
 
 
 def expert_up(
@@ -32,7 +32,7 @@ def expert_up(
     expert_up_kernel[_launch_grid(ctx, window, layout, tile)](
         x, x.shape[1], up.store, up.addresses.stride(0), out, layout.rows,
         tokens, tiling.token_of_row, tiling.expert_of_tile, *window_args(window),
-        *_matrix_args(ctx, gate), *_matrix_args(ctx, up), activation,
+        *_matrix_args(ctx, gate), *_matrix_args(ctx, up), *formula_and_limits(activation),
         *_tile_args(tile, layout, tiling.tile_rows),
         warps=tile.warps, stages=tile.stages, registers=tile.registers,
     )  # fmt: skip
@@ -94,7 +94,8 @@ def expert_up_kernel(
     gate_grid: tensor, GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
     ups: tensor, up_scale: tensor, up_bias: tensor,
     up_grid: tensor, UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
-    ACTIVATION: constexpr, WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
+    ACTIVATION: constexpr, GATE_LIMIT: constexpr, UP_LIMIT: constexpr,
+    WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
     TILE_ROWS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: any size. The programs loop over the tiles that the window actually has."""
@@ -120,7 +121,8 @@ def expert_up_kernel(
                 )
             up = matmul_step(up, up_rows, inputs, start, up_grid, UP, UP_VALUES, UP_BYTES, WIDTH, STEP)
         gate = epilogue(gate, gate_scale, gate_bias, expert, row, rows)
-        hidden = apply_activation(gate, epilogue(up, up_scale, up_bias, expert, row, rows), ACTIVATION)
+        up = epilogue(up, up_scale, up_bias, expert, row, rows)
+        hidden = apply_activation(gate, up, ACTIVATION, GATE_LIMIT, UP_LIMIT)
         tl.store(out + window_row[None, :] * rows + row[:, None], hidden, row[:, None] < rows)
 
 
