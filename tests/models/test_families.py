@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
-from support import llama_cpp
+from support import architectures, llama_cpp, tiny
 from support.gguf_edit import keys_of, planned, rewrite, values_of
-from support.golden import FURTHER, case, golden
-from support.logits import error, error_in_chunks, tolerance
+from support.golden import FURTHER, NAMES, case, golden
+from support.logits import error, error_in_chunks, logits_of, tolerance
 from support.placement import continue_from, load_with
 
 from headrace.handoff.codec import SlotCodec
 from headrace.kv_cache.host_state import restore_sequence
 from headrace.layers.attention import kv_cache
+from headrace.models.registry import FAMILIES
 from headrace.runner import batch
 
 RESIDENT = 99
@@ -23,7 +24,16 @@ def short_windows(monkeypatch):
     monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 16)
 
 
-@pytest.mark.parametrize("name", map(case, FURTHER))
+def test_every_family_has_a_tiny_model():
+    under_other_names = {"llama", "deepseek2", "glm5next"}
+    assert set(FAMILIES) <= {*tiny.VARIANTS, *NAMES, *FURTHER, *under_other_names}
+
+
+def test_the_manual_lists_the_registry():
+    assert architectures.PAGE.read_text() == architectures.page_with_current_table()
+
+
+@pytest.mark.parametrize("name", [case(name) for name in FURTHER])
 def test_prefill_decode_and_a_restored_cache(name, device):
     model = golden(name)
     prompt, right = model.prompt, model.by_transformers
@@ -74,10 +84,30 @@ def test_triton_kernels_run_it(name, triton_backend):
         assert error_in_chunks(engine, model.prompt, [24, 1], model.by_transformers) < tolerance("cuda")
 
 
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("deepseek-v3", {"attention.temperature_scale": 0.5, "attention.temperature_length": 16}),
+        ("afmoe", {"rope.freq_base_swa": 70.0}),
+        ("exaone-moe", {"rope.freq_base_swa": 70.0}),
+        pytest.param("cohere2moe", {"rope.freq_base_swa": 70.0}, marks=pytest.mark.recent),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_keys_that_transformers_has_no_setting_for(name, keys, tmp_path):
+    """The short prompt keeps the changed routers from a tie."""
+    model, prefix = golden(name), keys_of(golden(name).path)["general.architecture"]
+    edited = rewrite(model.path, tmp_path / "edited.gguf", {f"{prefix}.{key}": keys[key] for key in keys})
+    right = llama_cpp.logits(edited, prompt := model.prompt[:40])
+    assert error(logits_of(edited, "cpu", prompt), right) < tolerance("cpu")
+    assert error(model.by_transformers[:40], right) > 10 * tolerance("cpu")
+
+
 @pytest.mark.recent
 @pytest.mark.parametrize("name", FURTHER)
 def test_a_current_llama_cpp_agrees(name, device):
     model = golden(name)
     with load_with(model.path, device, RESIDENT, context=4096) as engine:
         ours = engine.logits(model.prompt)
-    assert error(ours, llama_cpp.logits(model.path, model.prompt)) < tolerance(device)
+    flash = "on" if name == "minimax-m3" else "off"  # without it, llama.cpp's attention is dense
+    assert error(ours, llama_cpp.logits(model.path, model.prompt, flash)) < tolerance(device)

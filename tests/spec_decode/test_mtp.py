@@ -16,6 +16,7 @@ from support.fake_gpu import FakeGpu
 from support.gguf_edit import rewrite
 from support.golden import golden
 from support.logits import error, tolerance
+from support.mtp_reference import write_head
 from support.placement import continue_from, let_the_device_fetch, load_with
 from support.serving import Client, ids, serving
 
@@ -80,6 +81,14 @@ def assert_same_drafts(model, log, most_steps=None):
 def test_it_drafts_what_llama_cpp_drafts(tmp_path):
     """Build 9222 logs only the best token, and gives the head its states before the last norm."""
     assert_same_drafts(with_head("qwen35moe", tmp_path / "a.gguf", plain_norms=True), tmp_path / "log")
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize(
+    "name", ["bailingmoe3", "cohere2moe", "deepseek32", "hy_v3", "mellum", "mimo2", "step35"]
+)
+def test_further_families_draft_what_a_current_llama_cpp_drafts(name, tmp_path):
+    assert_same_drafts(write_head(name, tmp_path / "a.gguf", with_model=True), tmp_path / "log")
 
 
 @pytest.mark.thorough

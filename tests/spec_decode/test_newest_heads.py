@@ -21,7 +21,11 @@ STREAMS = ["qwen4exp", "deepseek4"]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in STREAMS else pytest.mark.thorough) for name in DONORS]
+    "name",
+    [
+        pytest.param(name, marks=() if name in [*STREAMS, "step35"] else pytest.mark.thorough)
+        for name in DONORS
+    ],
 )
 def test_its_logits_are_those_of_transformers_layers_joined_as_in_llama_cpp(name, device, tmp_path):
     model, head = golden(name), write_head(name, tmp_path / "head.gguf")
@@ -33,7 +37,13 @@ def test_its_logits_are_those_of_transformers_layers_joined_as_in_llama_cpp(name
     assert error(ours, Reference(name).logits(prompt, drafts)) < tolerance(device)
 
 
-@pytest.mark.parametrize("name", [*STREAMS, pytest.param("glm5-next", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *STREAMS,
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in ("glm5-next", "step35", "mimo2")),
+    ],
+)
 def test_its_state_follows_chunks_rewinds_and_rejected_drafts(name, device, tmp_path, monkeypatch):
     model, head = golden(name), write_head(name, tmp_path / "head.gguf")
     with headrace.load(model.path, device=device, context=256, spec_draft_model=head) as engine:

@@ -113,9 +113,10 @@ def tokenize(model, text):
     return json.loads(run(*command, "-p", text))
 
 
-def logits(model, ids):
+def logits(model, ids, flash_attention="off"):
     """float32 [len(ids), vocabulary], with no rounding of keys and values to 16 bits."""
-    command = [tool("llama-results"), "-ngl", "0", "-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    command = [tool("llama-results"), "-ngl", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32"]
+    command += ["-fa", flash_attention]
     count, ids = len(ids), [*ids, *[ids[0]] * (-len(ids) % 4)]  # it can save only whole fours
     with tempfile.TemporaryDirectory() as scratch:
         prompt, out = Path(scratch, "prompt.txt"), Path(scratch, "results.gguf")

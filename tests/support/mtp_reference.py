@@ -15,10 +15,11 @@ import torch
 import torch.nn.functional as F
 
 from support.gguf_edit import keys_of, planned, rewrite, values_of
-from support.golden import golden
+from support.golden import VARIANTS, golden
 from support.golden_maker import SCORED_POSITIONS, random_model
-from support.golden_variants import VARIANTS
+from support.golden_variants import VOCABULARY_SIZE
 from support.routing import avoiding_ties
+from support.variants_attention import VARIANTS as ATTENTION_VARIANTS
 
 
 class Donors(NamedTuple):
@@ -35,7 +36,12 @@ DONORS = {
     "glm-dsa": Donors(2, 2),
     "nemotron_h_moe": Donors(2, 3),
     "nemotron_h_moe-latent": Donors(2, 3),
+    **dict.fromkeys(["step35", "mimo2", "mellum", "hy_v3", "bailingmoe2"], Donors(1, 1)),
+    "cohere2moe": Donors(0, 0),  # the first has RoPE and no window
+    "bailingmoe3": Donors(2, 2),
+    "deepseek32": Donors(1, 1),
 }
+BEFORE_THE_NORM = ("qwen4exp", "deepseek4", "step35", "mimo2")  # the hidden state that their heads read
 
 
 def own_weights(name):
@@ -45,11 +51,13 @@ def own_weights(name):
     last = "hc_head_norm" if hidden > width else "shared_head_norm"
     sizes = {"enorm": width, "hnorm": hidden, last: hidden}
     weights = {norm: random.uniform(0.5, 1.5, size).astype("f") for norm, size in sizes.items()}
+    if name == "step35":
+        weights["shared_head_head"] = random.standard_normal((VOCABULARY_SIZE, width), np.float32)
     return weights | {"eh_proj": random.standard_normal((width, 2 * width), np.float32) / width**0.5}
 
 
-def write_head(name, out):
-    """In a file of its own. DeepSeek-V4's has its own `output_hc` weights there."""
+def write_head(name, out, *, with_model=False):
+    """In a file of its own, unless `with_model`. DeepSeek-V4's has its own `output_hc` weights."""
     model, donors = golden(name).path, DONORS[name]
     keys, values = keys_of(model), values_of(model)
     prefix = keys["general.architecture"] + "."
@@ -65,6 +73,10 @@ def write_head(name, out):
         head["post_attention_norm.weight"] = values[f"blk.{donors.experts}.attn_norm.weight"]
     head |= {f"nextn.{tensor}.weight": array for tensor, array in own_weights(name).items()}
     tensors = {f"blk.{layers}.{tensor}": array for tensor, array in head.items()}
+    if name.startswith("bailingmoe"):
+        tensors[f"blk.{layers}.layer_output_norm.weight"] = tensors.pop(
+            f"blk.{layers}.nextn.shared_head_norm.weight"
+        )
     if name == "deepseek4":
         tensors["output_hc_base.weight"] = -values["output_hc_base.weight"]
     changes = {f"{prefix}block_count": layers + 1, f"{prefix}nextn_predict_layers": 1}
@@ -72,7 +84,8 @@ def write_head(name, out):
         if key.startswith(prefix) and isinstance(value, list) and len(value) == layers and ".ple." not in key:
             changes[key] = [*value, value[donors["feed_forward" in key or "expert" in key]]]
     trunk = [f"blk.{i}.ffn_gate_tid2eid.weight" for i in range(layers)] + [t for t in values if "blk." in t]
-    return rewrite(model, out, changes, [planned(*tensor) for tensor in tensors.items()], trunk)
+    added = [planned(*tensor) for tensor in tensors.items()]
+    return rewrite(model, out, changes, added, () if with_model else trunk)
 
 
 class Reference:
@@ -94,7 +107,9 @@ class Reference:
             output = self._layer(self._project(ids, hidden), self._trunk(ids)[1])
             normed, kept = self._finish(output)
             hidden = torch.cat([hidden, kept[:, -1:]], 1)
-            rows.append(self.model.lm_head(normed)[0, -1])
+            rows.append(
+                F.linear(normed, self.weights.get("shared_head_head", self.model.lm_head.weight))[0, -1]
+            )
         return torch.stack(rows)
 
     def _trunk(self, ids):
@@ -109,14 +124,14 @@ class Reference:
         normed = self.trunk(torch.tensor([ids]), use_cache=False).last_hidden_state
         for hook in hooks:
             hook.remove()
-        return seen["last"] if self.name in ("qwen4exp", "deepseek4") else normed, seen["keywords"]
+        return seen["last"] if self.name in BEFORE_THE_NORM else normed, seen["keywords"]
 
     def _norm(self, x, name):
         return F.rms_norm(x, x.shape[-1:], eps=self.epsilon) * self.weights[name].view(-1, x.shape[-1])
 
     def _project(self, ids, hidden):
         """Each stream of the previous token's hidden state is joined to the token's embedding."""
-        embeddings = self._norm(self.model.get_input_embeddings()(torch.tensor([ids]))[:, :, None], "enorm")
+        embeddings = self._norm(self.trunk.get_input_embeddings()(torch.tensor([ids]))[:, :, None], "enorm")
         previous = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1)
         streams = self._norm(previous.view(1, len(ids), -1, embeddings.shape[-1]), "hnorm")
         joined = torch.cat([embeddings.expand_as(streams), streams], -1)
@@ -124,7 +139,7 @@ class Reference:
 
     def _layer(self, x, keywords):
         first, second = (self.trunk.layers[index] for index in self.donors)
-        if self.name == "qwen4exp":
+        if self.name == "qwen4exp" or self.name in ATTENTION_VARIANTS:
             return first(x, **keywords)
         if self.name == "deepseek4":
             with patch.object(first, "mlp", second.mlp):
@@ -133,7 +148,7 @@ class Reference:
             return second(first(x, **keywords))
         keywords = {key: value for key, value in keywords.items() if key != "input_ids"}
         with ExitStack() as stack:
-            if self.name == "glm-dsa":  # llama.cpp's attends to every token
+            if self.name in ("glm-dsa", "deepseek32"):  # llama.cpp's attend to every token
                 stack.enter_context(patch.object(first.self_attn.indexer, "index_topk", x.shape[1]))
             x = x + first.self_attn(hidden_states=first.input_layernorm(x), **keywords)[0]
         return x + first.mlp(first.post_attention_layernorm(x))
@@ -150,4 +165,4 @@ class Reference:
             return self._norm(mixer(x), "shared_head_norm"), x
         if self.name.startswith("nemotron"):
             x = x - x.mean(-1, keepdim=True)  # its last norm is a LayerNorm
-        return (normed := self._norm(x, "shared_head_norm")), normed
+        return (normed := self._norm(x, "shared_head_norm")), x if self.name in BEFORE_THE_NORM else normed

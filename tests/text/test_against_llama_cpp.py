@@ -81,10 +81,24 @@ def test_real_vocabulary(name):
     assert (tokenizer.encode(text), tokenizer.stop_tokens) == run_llama_cpp(path, text)
 
 
-UNREAD = "pixtral", "glm5"  # build 9222 misreads the one, and does not know the other
+# Build 9222 misreads the first three, and does not know the others.
+RECENT = (
+    "pixtral",
+    "afmoe",
+    "tiny_aya",
+    "glm5",
+    "cohere2moe",
+    "flint",
+    "hy_v4",
+    "laguna",
+    "mellum2",
+    "tekken-num3",
+)
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name not in UNREAD])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.recent] * (name in RECENT)) for name in RULES]
+)
 def test_rule(name, tmp_path):
     """Every two bytes merge, so a word boundary in the wrong place changes the ids."""
     atoms = ATOMS if RULES[name] in (RULES["tekken"], RULES["gpt-4o"]) else ATOMS + MARKS
@@ -177,6 +191,14 @@ def test_stop_tokens(texts, stops, tmp_path):
     path = write(tmp_path, keys)
     expected = {keys["tokens"].index(text) for text in ["</s>", *stops]}
     assert load(path).stop_tokens == expected == run_llama_cpp(path, "a")[1]
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize("pre", ["flint", "qwen2"])
+def test_only_flint_stops_at_undeclared_turns(pre, tmp_path):
+    path = write(tmp_path, byte_pairs(added=dict.fromkeys(["<|user|>", "<|observation|>"], 3), pre=pre))
+    stops = load(path).stop_tokens
+    assert stops == run_llama_cpp(path, "a")[1] and len(stops) == (3 if pre == "flint" else 1)
 
 
 def test_glm_stops_where_the_user_or_a_tool_would_speak(tmp_path):

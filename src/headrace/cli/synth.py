@@ -12,7 +12,8 @@ NAMES = (
     "qwen3moe-30b, qwen35moe-35b, qwen35moe-122b, qwen35-27b, qwen3-coder-next, qwen38-flash-next, "
     "mixtral-8x7b, mixtral-8x22b, llama31-8b, llama4-scout, gpt-oss-20b, gpt-oss-120b, glm45-air, "
     "glm47-flash, glm52, glm53-flash, deepseek-v4-flash, deepseek-v41-flash, "
-    "gemma4-26b, nemotron-nano-9b or nemotron-nano-30b."
+    "gemma4-26b, nemotron-nano-9b, nemotron-nano-30b, granite4-h-small, lfm2-24b, kimi-linear-48b, "
+    "ling3-flash, mistral-small4, minimax-m2 or minimax-m3."
 )
 
 

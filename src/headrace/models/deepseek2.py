@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, Kimi-K2 and GLM-4.7-Flash: MLA, and a few dense layers before the MoE layers."""
+"""DeepSeek-V2 and V3, Kimi-K2, GLM-4.7-Flash and Mistral 4: MLA, and MoE after a few dense layers."""
 
 from headrace.kernels.operands import Gating
 from headrace.layers.attention.mla import LatentAttention

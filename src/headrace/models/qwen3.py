@@ -1,4 +1,4 @@
-"""Qwen3, dense and MoE: Llama with QK-norm."""
+"""Qwen3, dense and MoE: Llama with QK-norm. For text Qwen3-VL is the same, as M-RoPE's axes are all equal."""
 
 from collections.abc import Callable
 

@@ -54,34 +54,64 @@ _DEEPSEEK_LLM = (
     r"\p{N}+",
 )
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, r"\p{N}")
+_KANA_AND_HAN = r"[\x{3040}-\x{30FF}\x{4E00}-\x{9FA5}]+"
 _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
-    r"[\x{3040}-\x{30FF}\x{4E00}-\x{9FA5}]+",
+    _KANA_AND_HAN,
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 _FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, r"[0-9]{3}")
+_EXAONE_MOE = (
+    rf"{_CONTRACTION}|{_LEAD}\p{{L}}(?:[\p{{L}}\p{{M}}]++| \p{{L}})*+|\p{{N}}|{_SYMBOLS}[\r\n/]?|{_SPACES}"
+)
+
+# Cuts a word of digits into threes from the right. Its head goes first, so that it is scanned only once.
+_THOUSANDS = (r"\A\P{N}*+\p{N}{1,2}(?=(?:\p{N}{3})++\z)", r"(?:\A\P{N}*+)?\p{N}{1,3}")
+_TEKKEN_THOUSANDS = (rf"{_CASED_WORD}|\p{{N}}+|{_SYMBOLS}[\r\n/]*|{_SPACES}", *_THOUSANDS)
+# The next three are llama.cpp's reading of these tokenizers. It splits no word where case changes, and it
+# cuts numbers out after the text before them, where Cohere's and Arcee's own do so first.
+_UNCASED_WORD = rf"{_LEAD}[\p{{L}}\p{{M}}]+(?:{_CONTRACTION})?"
+_PUNCTUATION = r" ?[\p{P}\p{S}]+[\r\n]*"
+_FLINT = (r"\p{N}{1,3}", _KANA_AND_HAN, rf"{_UNCASED_WORD}|{_PUNCTUATION}|{_SPACES}")
+_COHERE = (rf"{_UNCASED_WORD}|\p{{N}}+|{_SYMBOLS}[\r\n/]*|{_SPACES}", *_THOUSANDS)
+_AFMOE = (
+    r"[\x{0E40}-\x{0EFF}\x{1000}-\x{109F}\x{1100}-\x{11FF}\x{1780}-\x{17FF}\x{2F00}-\x{2FDF}\x{3040}-\x{30FF}"
+    r"\x{3400}-\x{4DBF}\x{4E00}-\x{D7FF}\x{E000}-\x{FAFF}\x{FF65}-\x{FF9F}]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{N}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"|{_PUNCTUATION}|{_SPACES}|(?<![\p{{C}}&&\S])[\p{{C}}&&\S]*+\p{{N}}+",
+    *_THOUSANDS,
+)
 
 # By the name in the file. Of the names that share a rule, the usual one comes first.
 RULES: dict[str, Rule] = {
     name: rule
     for names, rule in (
         (
-            "llama-bpe llama3 llama-v3 falcon3 falcon-h1",
+            "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2",
             Rule((_GPT4,), ignore_merges=True, adds_bos=True),
         ),
         ("glm4 glm5", Rule((_GPT4,), ignore_merges=True)),
         ("dbrx smaug-bpe chatglm-bpe", Rule((_GPT4,))),
         ("gpt-4o llama4 minimax-m2 kanana2", Rule((_GPT4O,))),
         ("tekken pixtral", Rule((_TEKKEN,), ignore_merges=True, adds_bos=True)),
-        ("qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan solar-open", Rule((_QWEN2,))),
+        ("tekken-num3", Rule(_TEKKEN_THOUSANDS, ignore_merges=True, adds_bos=True)),
+        (
+            "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan solar-open bailingmoe bailingmoe2",
+            Rule((_QWEN2,)),
+        ),
+        ("laguna", Rule((r"\n+", _QWEN2))),
         ("qwen35", Rule((_QWEN35,))),
-        ("refact starcoder smollm command-r", Rule((r"\p{N}", _GPT2))),
-        ("gpt-2 phi-2 mpt olmo gigachat", Rule((_GPT2,))),
+        ("refact starcoder smollm command-r mellum2", Rule((r"\p{N}", _GPT2))),
+        ("gpt-2 phi-2 mpt olmo gigachat mellum", Rule((_GPT2,))),
         ("kimi-k2", Rule((_KIMI_K2,))),
         ("deepseek-llm", Rule(_DEEPSEEK_LLM)),
         ("deepseek-coder", Rule(_DEEPSEEK_CODER)),
-        ("deepseek-v3 joyai-llm", Rule(_DEEPSEEK_V3)),
+        ("deepseek-v3 joyai-llm hunyuan-dense hy_v4", Rule(_DEEPSEEK_V3)),
         ("falcon", Rule(_FALCON)),
+        ("exaone-moe", Rule((_EXAONE_MOE,))),
+        ("flint", Rule(_FLINT)),
+        ("cohere2moe tiny_aya", Rule(_COHERE)),
+        ("afmoe", Rule(_AFMOE)),
     )
     for name in names.split()
 }

@@ -103,6 +103,8 @@ class Vocabulary:
     def _find_stop_tokens(self) -> frozenset[int]:
         """Also corrects the types of the tokens that are recognized by their text."""
         named, harmony = self._find(*_STOPS), self._find(*_HARMONY_MARKERS)
+        if self.metadata.text("tokenizer.ggml.pre", "") == "flint":
+            named += self._find("<|user|>", "<|observation|>")
         if len(self._find("<|call|>", "<|return|>")) == 2 or len(self._find("<|calls|>", "<|flush|>")) == 2:
             harmony += self._find("<|end|>")  # here it ends one message of a reply, not the reply
         markup = self._find("</s>") if "<|tool_response>" in self.ids else []  # to Gemma 4, an HTML tag

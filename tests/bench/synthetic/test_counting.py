@@ -121,7 +121,7 @@ def test_the_share_of_wrong_tokens_is_checked(options, tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "name", ["qwen38-flash-next", "glm53-flash", "glm52", "deepseek-v4-flash", "glm45-air"]
+    "name", ["qwen38-flash-next", "glm53-flash", "glm52", "deepseek-v4-flash", "glm45-air", "ling3-flash"]
 )
 @pytest.mark.parametrize(("head", "accuracy"), [({}, 0.75), ({"mtp_wrong": 0.5}, 0.5)])
 def test_the_other_families_heads_do_the_same(name, head, accuracy, write):

@@ -45,6 +45,13 @@ PUBLISHED = {
     "gemma4-26b": 26.0,  # of which 0.7 are an output matrix, where the real model's is tied
     "nemotron-nano-9b": 8.9,
     "nemotron-nano-30b": 31.6,
+    "granite4-h-small": 32.6,  # of which 0.4 are an output matrix, where the real model's is tied
+    "lfm2-24b": 24.0,
+    "kimi-linear-48b": 49.1,
+    "ling3-flash": 124.4,
+    "mistral-small4": 119.0,
+    "minimax-m2": 228.7,
+    "minimax-m3": 426.2,
 }
 
 
@@ -57,6 +64,8 @@ def write_narrow(monkeypatch, tmp_path):
         hidden = max(256, 32 * getattr(real, "ngram_heads", 0))  # a head of n-grams is a block or more
         narrow = replace(real, hidden=hidden, ffn=256, expert_ffn=32, experts=min(real.experts, 64))
         shape = replace(narrow, heads=real.kv_heads * 4, layers=layers, vocabulary_size=300)
+        if name == "lfm2-24b":  # llama.cpp wants its heads to add up to the hidden size
+            shape = replace(shape, head_dim=hidden // shape.heads)
         monkeypatch.setitem(SHAPES, name, replace(shape, layers=99))
         write_synthetic(name, tmp_path / "synthetic.gguf", layers, seed=seed)
         return shape, tmp_path / "synthetic.gguf"
@@ -105,6 +114,11 @@ def test_help_lists_every_name():
         ),
         ("gemma4-26b", 2),
         ("nemotron-nano-30b", 6),
+        *(
+            pytest.param(name, 6, marks=pytest.mark.thorough)
+            for name in ("granite4-h-small", "lfm2-24b", "kimi-linear-48b", "mistral-small4", "minimax-m2")
+        ),
+        *(pytest.param(name, 6, marks=pytest.mark.recent) for name in ("ling3-flash", "minimax-m3")),
     ],
 )
 def test_values_have_the_planned_statistics_and_llama_cpp_runs_them(name, layers, write_narrow):
@@ -115,7 +129,7 @@ def test_values_have_the_planned_statistics_and_llama_cpp_runs_them(name, layers
     for tensor in stored:
         plan = planned[tensor.name]
         assert (tuple(tensor.shape[::-1]), tensor.tensor_type) == (plan.shape, plan.type)
-        if plan.name.endswith("ssm_a"):
+        if plan.name.endswith("ssm_a") and name != "ling3-flash":
             assert tensor.data.max() < 0
         if plan.type == Type.I32:
             assert all(

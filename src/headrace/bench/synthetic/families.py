@@ -19,6 +19,7 @@ from headrace.bench.synthetic.shape import (
     mla_keys,
     norm,
     norms,
+    ssm_common,
 )
 from headrace.formats.types import Type as Q
 
@@ -252,7 +253,7 @@ class NemotronH(Shape):
     def layer(self, i: int) -> Tensors:
         yield norm("attn_norm", self.hidden)
         if self.kind(i) == "M":
-            yield from self.mamba()
+            yield from self.mamba(self.ssm_heads, self.ssm_head_dim, self.groups)
         elif self.kind(i) == "*":
             yield from self.mixer()
         elif self.experts:
@@ -267,16 +268,6 @@ class NemotronH(Shape):
         yield matrix(f"ffn_up{suffix}", *stack, ffn, self.hidden, type=Q.Q4_K)
         yield matrix(f"ffn_down{suffix}", *stack, self.hidden, ffn, type=down_type(i), gain=0.1)
 
-    def mamba(self) -> Tensors:
-        inner = self.ssm_heads * self.ssm_head_dim
-        channels = inner + 2 * self.groups * STATE_DIM
-        yield self.projection("ssm_in", inner + channels + self.ssm_heads)
-        yield from ssm_common(channels, self.ssm_heads, 1)
-        yield bias("ssm_conv1d", channels)
-        yield Tensor("ssm_d", (self.ssm_heads, 1), mean=1.0, std=0.1)
-        yield norm("ssm_norm", self.groups, inner // self.groups)
-        yield matrix("ssm_out", self.hidden, inner, type=self.quant, gain=0.1)
-
 
 def biased(weights: Tensors, *names: str) -> Tensors:
     """Yields the weights, with a bias after each one in `names`."""
@@ -288,13 +279,6 @@ def biased(weights: Tensors, *names: str) -> Tensors:
 
 def rope_factors(factors: np.ndarray) -> Tensor:
     return Tensor("rope_freqs.weight", factors.shape, mean=factors)
-
-
-def ssm_common(channels: int, *heads: int) -> Tensors:
-    """The tensors that Gated DeltaNet and Mamba-2 share. `ssm_a` is negative, or the state would diverge."""
-    yield Tensor("ssm_conv1d.weight", (channels, 4), std=0.5)
-    yield Tensor("ssm_dt.bias", heads[:1], mean=-2.0, std=1.0)
-    yield Tensor("ssm_a", heads, mean=np.linspace(-0.7, -0.3, heads[0]).reshape(heads))
 
 
 def sigmoid_routing_keys(scale: float) -> Keys:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from headrace.bench.synthetic import families, sparse_families
+from headrace.bench.synthetic import families, hybrid_families, sparse_families
 from headrace.bench.synthetic.shape import Shape
 from headrace.formats.types import Type as Q
 
@@ -102,6 +102,36 @@ SHAPES: Mapping[str, Shape] = {
         "nemotron_h_moe", layers=52, vocabulary_size=131072, hidden=2688, heads=32, kv_heads=2, head_dim=128,
         ffn=1856, experts=128, top_k=6, expert_ffn=1856, shared_ffn=3712, routed_scale=2.5, ssm_heads=64,
         ssm_head_dim=64, epsilon=1e-5, pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    ),
+    "granite4-h-small": hybrid_families.GraniteHybrid(
+        "granitehybrid", layers=40, vocabulary_size=100352, hidden=4096, heads=32, kv_heads=8, head_dim=128,
+        ffn=1536, experts=72, top_k=10, expert_ffn=768, first_attention=5, period=10, epsilon=1e-5,
+    ),
+    "lfm2-24b": hybrid_families.Lfm2(
+        "lfm2moe", layers=40, vocabulary_size=65536, hidden=2048, heads=32, kv_heads=8, head_dim=64,
+        ffn=11776, experts=64, top_k=4, expert_ffn=1536, first_attention=2, period=4, epsilon=1e-5,
+    ),
+    "kimi-linear-48b": hybrid_families.KimiLinear(
+        "kimi-linear", layers=27, vocabulary_size=163840, hidden=2304, heads=32, kv_heads=1, head_dim=192,
+        ffn=9216, experts=256, top_k=8, expert_ffn=1024, first_attention=3, period=4, dense_layers=1,
+        routed_scale=2.446, epsilon=1e-5,
+    ),
+    "ling3-flash": hybrid_families.Ling3(
+        "bailingmoe3", layers=42, vocabulary_size=157184, hidden=2560, heads=32, kv_heads=1, head_dim=192,
+        ffn=6144, experts=512, top_k=8, expert_ffn=768, first_attention=5, period=6, dense_layers=2,
+        routed_scale=2.5, rope_base=6e6,
+    ),
+    "mistral-small4": hybrid_families.Mistral4(
+        "mistral4", layers=36, vocabulary_size=131072, hidden=4096, heads=32, kv_heads=1, head_dim=128,
+        ffn=12288, experts=128, top_k=4, expert_ffn=2048, q_rank=1024, kv_rank=256, rope_base=1e4,
+    ),
+    "minimax-m2": hybrid_families.MiniMaxM2(
+        "minimax-m2", layers=62, vocabulary_size=200064, hidden=3072, heads=48, kv_heads=8, head_dim=128,
+        ffn=1536, experts=256, top_k=8, expert_ffn=1536, rope_base=5e6,
+    ),
+    "minimax-m3": hybrid_families.MiniMaxM3(
+        "minimax-m3", layers=60, vocabulary_size=200064, hidden=6144, heads=64, kv_heads=4, head_dim=128,
+        ffn=12288, experts=128, top_k=4, expert_ffn=3072, dense_layers=3, routed_scale=2.0, rope_base=5e6,
     ),
 }
 # fmt: on

@@ -153,15 +153,40 @@ class Shape:
         yield norm("attn_q_a_norm", rank)
         yield matrix("attn_q_b", self.heads * self.head_dim, rank, type=self.quant)
 
-    def mla(self, kv_rank: int, rope_dim: int, up_type: Q) -> Tensors:
+    def mla(self, kv_rank: int, rope_dim: int, up_type: Q, value_dim: int = 0) -> Tensors:
         """Multi-head latent attention, without its query projection."""
-        nope_dim = self.head_dim - rope_dim
+        nope_dim, value_dim = self.head_dim - rope_dim, value_dim or self.head_dim
         gain = (nope_dim / kv_rank) ** 0.5  # attn_k_b is stored transposed: its input is the latent
         yield self.projection("attn_kv_a_mqa", kv_rank + rope_dim)
         yield norm("attn_kv_a_norm", kv_rank)
         yield matrix("attn_k_b", self.heads, kv_rank, nope_dim, type=up_type, gain=gain)
-        yield matrix("attn_v_b", self.heads, self.head_dim, kv_rank, type=up_type)
-        yield matrix("attn_output", self.hidden, self.heads * self.head_dim, type=self.quant, gain=0.2)
+        yield matrix("attn_v_b", self.heads, value_dim, kv_rank, type=up_type)
+        yield matrix("attn_output", self.hidden, self.heads * value_dim, type=self.quant, gain=0.2)
+
+    def mamba(self, heads: int, head_dim: int, groups: int) -> Tensors:
+        inner = heads * head_dim
+        channels = inner + 2 * groups * STATE_DIM
+        yield self.projection("ssm_in", inner + channels + heads)
+        yield from ssm_common(channels, heads, 1)
+        yield bias("ssm_conv1d", channels)
+        yield Tensor("ssm_d", (heads, 1), mean=1.0, std=0.1)
+        yield norm("ssm_norm", groups, inner // groups)
+        yield matrix("ssm_out", self.hidden, inner, type=self.quant, gain=0.1)
+
+    def kda(self, rates: Tensor, low_rank: bool = True) -> Tensors:
+        """Kimi delta attention. Families store its `ssm_a` in different ways."""
+        inner = self.heads * STATE_DIM
+        yield from self.attention(inner, inner)
+        yield from (Tensor(f"ssm_conv1d_{part}.weight", (inner, 1, 4), std=0.5) for part in "qkv")
+        for name in ("ssm_f", "ssm_g"):
+            if low_rank:
+                yield matrix(f"{name}_a", STATE_DIM, self.hidden, type=Q.Q8_0)
+                yield matrix(f"{name}_b", inner, STATE_DIM, type=Q.Q8_0)
+            else:
+                yield self.projection(f"{name}_a", inner)
+        yield matrix("ssm_beta", self.heads, self.hidden, type=Q.Q8_0)
+        yield Tensor("ssm_dt.bias", (inner,), mean=-4.0, std=1.0)
+        yield from (rates, norm("ssm_norm", STATE_DIM))
 
     def router(self) -> Tensor:
         return Tensor("ffn_gate_inp.weight", (self.experts, self.hidden), std=self.hidden**-0.5)
@@ -183,11 +208,18 @@ class Shape:
         yield matrix(f"ffn_down{suffix}", *stack, self.hidden, ffn, type=down, gain=0.5)
 
 
-def mla_keys(kv_rank: int, rope_dim: int, head_dim: int) -> Keys:
+def ssm_common(channels: int, *heads: int) -> Tensors:
+    """The tensors that Gated DeltaNet and Mamba-2 share. `ssm_a` is negative, or the state would diverge."""
+    yield Tensor("ssm_conv1d.weight", (channels, 4), std=0.5)
+    yield Tensor("ssm_dt.bias", heads[:1], mean=-2.0, std=1.0)
+    yield Tensor("ssm_a", heads, mean=np.linspace(-0.7, -0.3, heads[0]).reshape(heads))
+
+
+def mla_keys(kv_rank: int, rope_dim: int, head_dim: int, value_dim: int = 0) -> Keys:
     return {
         "attention.kv_lora_rank": kv_rank,
         "attention.key_length": kv_rank + rope_dim,
         "attention.value_length": kv_rank,
         "attention.key_length_mla": head_dim,
-        "attention.value_length_mla": head_dim,
+        "attention.value_length_mla": value_dim or head_dim,
     }

@@ -344,22 +344,10 @@ class Glm5Next(GlmDsa):
         else:
             yield from (
                 *norms(self.hidden, "attn_norm", "ffn_norm"),
-                *self.delta_net(),
+                *self.kda(Tensor("ssm_a", (self.heads,), mean=-1.0)),
                 *self.feed_forward(i),
             )
 
     def mtp_head(self, confidence: float) -> Tensors:
         """Its layer has a plain residual."""
         return (tensor for tensor in super().mtp_head(confidence) if not tensor.name.startswith("hc_"))
-
-    def delta_net(self) -> Tensors:
-        inner = self.heads * STATE_DIM
-        yield from self.attention(inner, inner)
-        yield from (Tensor(f"ssm_conv1d_{part}.weight", (inner, 1, 4), std=0.5) for part in "qkv")
-        for name in ("ssm_f", "ssm_g"):
-            yield matrix(f"{name}_a", STATE_DIM, self.hidden, type=Q.Q8_0)
-            yield matrix(f"{name}_b", inner, STATE_DIM, type=Q.Q8_0)
-        yield matrix("ssm_beta", self.heads, self.hidden, type=Q.Q8_0)
-        yield Tensor("ssm_dt.bias", (inner,), mean=-4.0, std=1.0)
-        yield Tensor("ssm_a", (self.heads,), mean=-1.0)
-        yield norm("ssm_norm", STATE_DIM)

@@ -23,7 +23,7 @@ from headrace.progress import Progress, silent
 NAME_SUFFIX = " stand-in"  # ends `general.name`; it identifies the files that `synth` has ever written
 MTP_ARCHITECTURES = {
     "qwen35", "qwen35moe", "qwen3next", "qwen4exp",
-    "glm4moe", "glm-dsa", "glm5-next", "deepseek2", "deepseek4",
+    "glm4moe", "glm-dsa", "glm5-next", "deepseek2", "deepseek4", "bailingmoe3",
 }  # fmt: skip
 OVERCONFIDENCE = 50.0  # multiplies the logits of a head that is sure even when it is wrong
 POOL_BYTES = 48 << 20
