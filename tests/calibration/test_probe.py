@@ -9,8 +9,9 @@ from headrace.calibration import probe, trials
 from headrace.kernels.backend import open_backend
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.reference import Kernels
+from headrace.planner.datasheets import DATASHEETS, estimate_machine
 from headrace.planner.kernel_costs import KernelCost
-from headrace.planner.machine import DATASHEETS, HOST_KINDS, estimate_machine
+from headrace.planner.machine import HOST_KINDS
 
 CPU = torch.device("cpu")
 RTX_3090 = estimate_machine("GPU", DATASHEETS["rtx-3090"])
@@ -50,7 +51,7 @@ def test_the_probe_finds_the_rates_of_a_gpu_that_follows_the_formulas(monkeypatc
 def test_only_the_gpus_own_rates_fall_in_a_whole_pass():
     machine = probe.sustained(RTX_3090)
     fallen = {name for name, rate in machine.rates.items() if rate < RTX_3090.rates[name]}
-    assert fallen == RTX_3090.rates.keys() - {"link", "lookup", "launches", "lane", "lane_further"}
+    assert fallen == RTX_3090.rates.keys() - {"link", "lookup", "launches", "lane", "lane_further", "gemv"}
 
 
 def test_a_gpu_profile_has_the_keys_of_format_1(probed):

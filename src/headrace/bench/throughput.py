@@ -7,7 +7,7 @@ import re
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,16 +18,18 @@ import pynvml
 import torch
 from gguf import LlamaFileType
 
-from headrace.bench.workloads import Workload, random_runs
+from headrace.bench.workloads import RUN_LENGTH, Workload, random_runs
 from headrace.calibration.probe import this_machine
 from headrace.calibration.rates import measure_peak_rates
 from headrace.engine.engine import Engine
-from headrace.engine.prediction import Predictor
+from headrace.engine.prediction import cost_model_of
 from headrace.engine.session import Session
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import find_device
 from headrace.offload.budgets import nvml_handle
 from headrace.offload.stats import ExpertUses
+from headrace.planner.cost_model import CostModel
+from headrace.planner.decode import Drafting
 from headrace.planner.flops import FlopCounter
 from headrace.progress import Progress, silent
 from headrace.version import commit
@@ -43,7 +45,7 @@ class HardwareBaseline:
         self._device = find_device(device)
         self._others = self._gpu_bytes() if self._device.type == "cuda" else 0
         self.rates = measure_peak_rates(self._device)
-        self._machine = this_machine(self._device).with_rates(link=self.rates.pcie)
+        self.machine = this_machine(self._device).with_rates(link=self.rates.pcie)
 
     def memory(self) -> int:
         """The growth in used GPU memory, as the driver counts it; on a CPU, the resident memory."""
@@ -58,11 +60,6 @@ class HardwareBaseline:
         gemm_flops = counter.gemm_flops(len(positions), outputs=bool(workload.prompt) + workload.generated)
         gemm_seconds = gemm_flops / (rates.int8_ops if engine.backend.int8_gemm else rates.flops)
         return max(expert_bytes / rates.pcie, gemm_seconds + counter.mixer_flops(positions) / rates.flops)
-
-    def planner(self, engine: Engine) -> Callable[[Workload], float]:
-        """Returns a function for a test's predicted seconds: 0 if it decodes, which is not predicted."""
-        predict = Predictor(engine, self._machine)
-        return lambda test: 0 if test.generated else predict(test.prompt, test.depth).seconds
 
     def _gpu_bytes(self) -> int:
         try:
@@ -99,7 +96,7 @@ def bench(
     progress: Progress = silent,
 ) -> Iterator[dict[str, Any]]:
     """Yields a record for each test, as it ends."""
-    setting, planned = _describe(engine), baseline.planner(engine)
+    setting, costs = _describe(engine), cost_model_of(engine, baseline.machine)
     rng = random.Random(0)
     for threads in config.threads or [engine.threads]:
         if threads != engine.threads:
@@ -119,11 +116,27 @@ def bench(
                 "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
                 **summary,
                 "floor_ns": round(1e9 * floor),
-                "predicted_ns": round(1e9 * planned(workload)),
+                "predicted_ns": round(1e9 * planned_seconds(costs, workload)),
                 "link_bytes_per_s": round(baseline.rates.pcie),
+                "disk_bytes_per_s": round(costs.machine.rates.get("disk", 0)),
                 "flops": round(baseline.rates.flops),
                 "peak_bytes": baseline.memory(),  # nothing is freed while a model is loaded
             }
+
+
+def planned_seconds(costs: CostModel, workload: Workload) -> float:
+    """The planner's time for a test. If it drafts, that is the best case."""
+    seconds, speculative = 0.0, costs.costs.model.loader.options.speculation.explicit
+    drafting = Drafting(costs)
+    for request in workload.requests:
+        if request.prompt:
+            seconds += costs.prefill(request.prompt, request.depth).seconds
+        if request.generated:
+            depth = request.depth + request.prompt + request.generated // 2
+            drafted = drafting.rates(depth, reply=RUN_LENGTH) if speculative else None
+            each = 1 / drafted.informed if drafted else costs.step(depth, reply=RUN_LENGTH).seconds
+            seconds += request.generated * each
+    return seconds
 
 
 def _summarize(runs: Sequence[Run], tokens: int) -> dict[str, Any]:

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 
-from headrace.calibration.rates import cpu_expert_rates, measure_staging_rate, run_isolated, time_calls
+from headrace.calibration.rates import cpu_rates_of, run_isolated, time_calls
 from headrace.calibration.trials import CPU_SCALE, GPU_SCALE, Scale, Trials
 from headrace.errors import HeadraceError
 from headrace.formats.atomic import FileKind, atomic_file
 from headrace.kernels.backend import Backend, open_backend
+from headrace.planner.datasheets import Datasheet, estimate_machine
 from headrace.planner.kernel_costs import KernelCost
-from headrace.planner.machine import DECODE_KINDS, HOST_KINDS, Datasheet, Machine, estimate_machine
-from headrace.platforms.cpu import WORKER_SHARE, usable_cores
+from headrace.planner.machine import DECODE_KINDS, HOST_KINDS, Machine
 from headrace.platforms.cuda import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
 from headrace.platforms.system import cache_folder
 from headrace.sizes import GIB, MIB
@@ -67,7 +67,7 @@ def quick_estimate(device: torch.device) -> Machine:
     pinned = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(pinned, device=device)
     pcie = pinned.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), device, 0.03)
-    return estimate_machine(gpu.name, Datasheet(*sizes, "pcie4", hopper=gpu.major == 9)).with_rates(link=pcie)
+    return estimate_machine(gpu.name, Datasheet(*sizes, hopper=gpu.major == 9)).with_rates(link=pcie)
 
 
 def profile_path(device: torch.device) -> Path:
@@ -95,8 +95,7 @@ def measure(backend: Backend, scale: Scale, name: str) -> Machine:
     rates["lookup"] = rows.nbytes / timed(look_up)
     rates["launches"] = 1 / timed(trials.idle_launch())
     if machine.gpu:
-        rates["lane"], rates["lane_further"] = cpu_expert_rates(usable_cores(WORKER_SHARE))
-        rates["staging"] = measure_staging_rate(None)
+        rates |= cpu_rates_of(None)
     for trial in trials:
         seconds, low, high = timed(_captured(trial.run, device) if trial.in_graph else trial.run), 1.0, 1e17
         while high > 1.001 * low:

@@ -67,9 +67,14 @@ def measure_disk_rate(
     return sum(min(measure_drive(copy, seconds), limit or math.inf) for copy in copies)
 
 
-def measure_staging_rate(threads: int | None) -> float:
+def cpu_rates_of(threads: int | None) -> dict[str, float]:
+    """A `Machine`'s rates that depend on the threads which serve a GPU."""
+    first, further = cpu_expert_rates(threads := threads or usable_cores(WORKER_SHARE))
+    return {"lane": first, "lane_further": further, "staging": _staging_rate(threads)}
+
+
+def _staging_rate(threads: int) -> float:
     """Bytes per second that the CPU copies from RAM into staging buffers."""
-    threads = threads or usable_cores(WORKER_SHARE)
     sources, targets = np.ones((2, threads, 32 * MIB), np.uint8)
     with ThreadPoolExecutor(threads) as pool:
         seconds = time_calls(lambda: list(pool.map(np.copyto, targets, sources)), CPU, rounds=3)

@@ -16,7 +16,7 @@ from headrace.kernels import operands as op
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import FLOAT_DTYPES, FLOAT_TYPES, SSM_CHUNK, Layout
 from headrace.planner.footprint import MoESpec
-from headrace.planner.kernel_costs import KernelCost
+from headrace.planner.kernel_costs import KernelCost, Slices
 from headrace.planner.workspace import max_tiles, tile_rows
 
 TOP_K, GROUPS = 8, 4
@@ -86,7 +86,8 @@ class Trials:
     def _call(self, rate: str, name: str, *arguments: Any, past: int = 0) -> Trial:
         first = tuple(value[:1] if isinstance(value, Tensor) else value for value in arguments)
         run = partial(getattr(self._kernels, name), *arguments)
-        return Trial(rate, run, lambda cost: cost.call((name, first), range(past, past + self._scale.tokens)))
+        slices = Slices(range(past, past + self._scale.tokens))
+        return Trial(rate, run, lambda cost: cost.call((name, first), slices))
 
     def _linear(self, rate: str, x: Tensor, type: Type) -> Trial:
         layout = Layout(type, 2 * self._scale.width, self._scale.width)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pynvml
 import torch
 
-from headrace.planner.machine import Datasheet
+from headrace.planner.datasheets import Datasheet
 from headrace.planner.memory import Budget
 from headrace.platforms.cpu import available_ram
 from headrace.platforms.cuda import has_watchdog, is_wsl
@@ -65,7 +65,7 @@ def estimated_budgets(sheet: Datasheet, vram: int | None, loose: int) -> list[Bu
     """Those of a GPU that nothing else is using."""
     taken = _context_bytes(sheet.processors * (2048 if sheet.hopper else 1536))
     margin = DESKTOP_BYTES if vram is None else 0
-    return _gpu_budgets(sheet.gibibytes * GIB - taken - margin, taken, vram, loose)
+    return _gpu_budgets(int(sheet.gibibytes * GIB) - taken - margin, taken, vram, loose)
 
 
 def _gpu_budgets(free: int, taken: int, vram: int | None, loose: int) -> list[Budget]:

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from headrace.kernels.gpu.tiles import expert_tile, linear_tile
 from headrace.kernels.operands import (
     DEQUANTIZED_TYPES,
     FLOAT_TYPES,
+    MAX_GEMV_TOKENS,
     KVTensor,
     Layout,
     Matrix,
@@ -21,10 +24,12 @@ from headrace.kernels.operands import (
 )
 from headrace.layers.ops import should_dequantize
 from headrace.models.model import Model
+from headrace.planner import fitted
 from headrace.planner.dry_run import DryRun, KernelCall
 from headrace.planner.flops import RECURRENT_KERNELS, keys_seen, mixer_flops
 from headrace.planner.footprint import MoESpec
 from headrace.planner.machine import Machine
+from headrace.planner.routing import Router, loads
 from headrace.planner.workspace import CHUNK_TOKENS, WorkspacePlan, dequantizes, max_tiles, tile_rows
 
 START_SECONDS = 2.5e-6  # that a GPU spends on an empty kernel
@@ -40,36 +45,54 @@ IN_PLACE = (
 )
 
 
-class KernelCost:
-    """Accumulates the device's seconds and the host's launches."""
+class Slices(NamedTuple):
+    """The tokens of a pass: so many sequences, each at these positions."""
 
-    def __init__(self, machine: Machine, backend: Backend) -> None:
+    positions: range
+    sequences: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return len(self.positions) * self.sequences
+
+
+class KernelCost:
+    """Accumulates the device's seconds and the host's launches. A `short` pass multiplies by GEMV."""
+
+    def __init__(self, machine: Machine, backend: Backend, *, short: bool = False) -> None:
         self.seconds = self.launches = 0.0
-        self._gpu, self._rate, self._backend = machine.gpu, machine.rate, backend
+        self._gpu, self._rate, self._backend, self._short = machine.gpu, machine.rate, backend, short
+        self._start = fitted.SMALL_KERNEL / machine.rate("graph") if short else START_SECONDS
+        self._gemv_input: Tensor | None = None  # of the latest call, which the next may share a launch with
 
     def launch(self, count: float, nbytes: float = 0, busy: float = 0) -> None:
         """Add `count` kernels that move `nbytes` and compute for `busy` seconds, which partly overlap."""
         self.launches += count
-        self.seconds += count * START_SECONDS + math.hypot(nbytes / self._rate("memory"), busy)
+        self.seconds += count * self._start + math.hypot(nbytes / self._rate("memory"), busy)
 
-    def call(self, call: KernelCall, positions: range) -> None:
-        """Add a call that was recorded with one token, as if made with the tokens at `positions`."""
-        (name, arguments), tokens = call, len(positions)
-        if name in ("attend", "attend_sliding_window"):
-            self._attend(call, positions)
-        elif name == "select_blocks":
-            q, scores = arguments[0], keys_seen(call, positions) / arguments[2].block
-            self.launch(2, SCORE_BYTES * scores, 2 * q.numel() * scores / self._rate("attend", q.shape[2]))
-        elif name == "attend_sparse":
-            self._gather(call, positions, sum(kv.values.nbytes for kv in arguments[1:3] if kv))
-        elif name == "attend_compressed":
-            self._gather(call, positions, arguments[2][0, 0].nbytes)
+    def call(self, call: KernelCall, slices: Slices) -> None:
+        """Add a call that was recorded with one token, as if made with these."""
+        (name, arguments), (positions, sequences), tokens = call, slices, slices.tokens
+        previous, self._gemv_input = self._gemv_input, None
+        if name == "linear" and self._short:
+            self._gemv_input = arguments[0]
+            self.gemv(arguments[1].layout, launches=arguments[0] is not previous)
         elif name == "linear":
             self._linear(tokens, *arguments[:3])
+        elif name in ("attend", "attend_sliding_window"):
+            self._attend(call, slices)
+        elif name == "select_blocks":
+            q, scores = arguments[0], sequences * keys_seen(call, positions) / arguments[2].block
+            self.launch(2, SCORE_BYTES * scores, 2 * q.numel() * scores / self._rate("attend", q.shape[2]))
+        elif name == "attend_sparse":
+            self._gather(call, slices, sum(kv.values.nbytes for kv in arguments[1:3] if kv))
+        elif name == "attend_compressed":
+            self._gather(call, slices, arguments[2][0, 0].nbytes)
         elif name in RECURRENT_KERNELS:
-            states = arguments[RECURRENT_KERNELS[name][0]]
+            state = arguments[RECURRENT_KERNELS[name][0]][0]
             weight, kind = (CHANNEL_COST, "delta_rule") if name == "channel_delta_rule" else (1, name)
-            self.launch(1, busy=weight * tokens * states[0].numel() / self._rate(kind))
+            copies = sequences + (tokens if self._short else sequences)  # each draft token leaves a state
+            self.launch(1, copies * state.nbytes, weight * tokens * state.numel() / self._rate(kind))
         else:  # bound by memory bandwidth
             x, *others = (value for value in arguments if isinstance(value, Tensor))
             alike = sum(y.nbytes for y in others if y.dim() > 1 and y.numel() == x.numel())
@@ -112,10 +135,10 @@ class KernelCost:
 
     def sort(self, pairs: int, experts: int) -> None:
         programs = max(experts, self._gpu.processors) if self._gpu else experts
-        self.launch(2, busy=pairs * programs / self._rate("sort"))
+        self.launch(1 if self._short else 2, busy=pairs * programs / self._rate("sort"))
 
-    def _attend(self, call: KernelCall, positions: range) -> None:
-        q, keys, values, _, params, out = call[1]
+    def _attend(self, call: KernelCall, slices: Slices) -> None:
+        (q, keys, values, _, params, out), (positions, sequences) = call[1], slices
         (_, heads, size), value_size, tokens = q.shape, out.shape[2], len(positions)
         per_key = 2 * heads * (size * math.ceil(value_size / MAX_VALUE_SIZE) + value_size)
         blocks = []  # of earlier keys, which PyTorch's attention takes
@@ -124,16 +147,20 @@ class KernelCost:
         in_blocks = tokens * sum(map(len, blocks))
         seen = keys_seen(call, positions) - in_blocks
         seen += tokens * MASKED_KEYS * (1 + bool(params.window))
-        self.launch(1, tokens * (q[0].nbytes + out[0].nbytes), per_key * seen / self._rate("attend", size))
+        nbytes = tokens * (q[0].nbytes + out[0].nbytes)
+        nbytes += keys_seen(call, positions[-1:]) * _entry_bytes(keys, values)
+        launches = 1 + self._short  # few queries have their keys split, and the parts merged
+        self.launch(launches, sequences * nbytes, sequences * per_key * seen / self._rate("attend", size))
         if blocks:  # each block's output is made contiguous, then merged
             parts = len(blocks) * math.ceil(tokens / prefix.QUERY_BLOCK)
             self.launch(parts, busy=per_key * in_blocks / self._rate("prefix", size))
             self.launch(3 * parts, 5 * len(blocks) * tokens * out[0].nbytes)
 
-    def _gather(self, call: KernelCall, positions: range, entry_bytes: int) -> None:
+    def _gather(self, call: KernelCall, slices: Slices, entry_bytes: int) -> None:
         """Add sparse attention, in which each query gathers its own KV entries."""
-        busy = mixer_flops(call, positions) / self._rate("attend", call[1][0].shape[2])
-        self.launch(1, GATHER_COST * keys_seen(call, positions) * entry_bytes, busy)
+        positions, sequences = slices
+        busy = sequences * mixer_flops(call, positions) / self._rate("attend", call[1][0].shape[2])
+        self.launch(1 + self._short, sequences * GATHER_COST * keys_seen(call, positions) * entry_bytes, busy)
 
     def _linear(self, tokens: int, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         layout, tokens, plain = matrix.layout, tokens * len(x), FLOAT_TYPES.get(x.dtype, Type.I8)
@@ -161,46 +188,45 @@ class KernelCost:
         return seconds + weights * dequantizations / self._rate("decode", layout.type.name)
 
 
-def routed_share(spec: MoESpec, tokens: float) -> float:
-    """The expected share of a layer's experts that get at least one token.
-
-    Routing is uneven. An expert's probability per token is modeled as Beta(1, b), roughly an exponential,
-    which is exact for one token and for a dense layer.
-    """
-    chance = spec.top_k / spec.count
-    return tokens * chance / (tokens * chance + 1 - chance)
-
-
-def busy_tiles(spec: MoESpec, tokens: int) -> float:
-    """The expected number of tiles that a layer's pairs take, under the same model."""
-    rows, mean = tile_rows(spec, tokens), tokens * spec.top_k / spec.count
-    if spec.dense:
-        return spec.count * math.ceil(tokens / rows)
-    return spec.count * min(mean, routed_share(spec, tokens) / (1 - (mean / (1 + mean)) ** rows))
+def _entry_bytes(keys: KVTensor | tuple[Tensor, Tensor], values: KVTensor) -> int:
+    """Of one token's keys and values. A sliding window's call has both first, and latents are both."""
+    if not isinstance(keys, KVTensor):
+        return sum(new[0].nbytes for new in keys)
+    is_latent = keys.values.shape[1] == 1 and values.values.shape[2] < keys.values.shape[2]
+    return sum(part[0].nbytes for part in (keys if is_latent else (*keys, *values)) if part is not None)
 
 
 class LayerCosts:
-    """The `KernelCost` of each layer, wherever its experts come from."""
+    """The `KernelCost` of each layer, wherever its experts come from. An MTP head's follows the model's."""
 
     def __init__(self, model: Model, backend: Backend, machine: Machine) -> None:
         dry_run = DryRun(model, backend)
-        self.first_alike = dry_run.first_alike
+        self.first_alike = [*dry_run.first_alike, len(model.layers)]
         self.model, self.backend, self._machine = model, backend, machine
         self._calls = {index: dry_run.calls(model.layers[index]) for index in dry_run.distinct_layers}
-        self.mixer = lru_cache(maxsize=256)(self._mixer)
-        self.head = self._cost(dry_run.calls(None), range(1))
+        if model.mtp_head:
+            self._calls[len(model.layers)] = dry_run.calls(model.mtp_head.layer)
+        self._head_calls, self.mixer = dry_run.calls(None), lru_cache(maxsize=256)(self._mixer)
 
-    def _mixer(self, layer: int, positions: range) -> KernelCost:
-        """The cost of the whole layer except its routed experts."""
-        return self._cost(self._calls[layer], positions)
+    def head(self, rows: int) -> KernelCost:
+        """The cost of so many rows of logits."""
+        return self._cost(self._head_calls, Slices(range(rows)))
 
-    def experts(self, layer: int, spec: MoESpec, plan: WorkspacePlan, groups: float) -> KernelCost:
-        """The cost of the routed experts, computed in `groups` groups."""
-        cost, experts = KernelCost(self._machine, self.backend), self.model.layers[layer].experts
-        tokens, layouts = plan.tokens, [weight.layout for weight in experts.matrices]
-        pairs, used = tokens * spec.top_k, spec.count * routed_share(spec, tokens)
-        tiles, rows = busy_tiles(spec, tokens), tile_rows(spec, tokens)
-        cost.sort(pairs, spec.count)
+    def experts(
+        self, layer: int, spec: MoESpec, plan: WorkspacePlan, groups: float, sequences: int, share: float = 1
+    ) -> KernelCost:
+        """The cost of a `share` of the routed experts, computed in `groups` groups."""
+        tokens, experts = plan.tokens, self.model.experts[layer]
+        cost, layouts = self._empty(tokens), [weight.layout for weight in experts.matrices]
+        chosen, rows = loads(Router.of(spec), -(-tokens // sequences), sequences), tile_rows(spec, tokens)
+        used, tiles = (share * float(each.sum(1).mean()) for each in (chosen > 0, np.ceil(chosen / rows)))
+        cost.sort(pairs := tokens * spec.top_k, spec.count)
+        if tokens <= MAX_GEMV_TOKENS:  # gate and up share a launch. A CPU reads the weights for each token
+            count = tiles * (1 if spec.dense or not self._machine.gpu else fitted.EXPERT_GEMV)
+            for layout in layouts:
+                cost.gemv(layout, count, 2 * groups / len(layouts))
+            cost.combine(experts.width, tokens, pairs, groups)
+            return cost
         if dequantizes(spec, tokens):
             for layout in layouts:
                 cost.dequantize(layout, used, groups)
@@ -216,12 +242,23 @@ class LayerCosts:
             cost.launch(1 + max(worst, busy), 3 * (tokens * experts.width + tiles * rows * experts.hidden))
         cost.experts(spec, layouts, tokens, used, tiles, busy)
         cost.combine(experts.width, tokens, pairs, busy)
-        return cost
+        return self._in_a_pass(cost, tokens)
 
-    def _cost(self, calls: list[KernelCall], positions: range) -> KernelCost:
-        cost = KernelCost(self._machine, self.backend)
+    def _mixer(self, layer: int, slices: Slices) -> KernelCost:
+        """The cost of the whole layer except its routed experts."""
+        return self._cost(self._calls[layer], slices)
+
+    def _cost(self, calls: list[KernelCall], slices: Slices) -> KernelCost:
+        cost, (positions, sequences) = self._empty(slices.tokens), slices
         for first in range(0, len(positions), CHUNK_TOKENS):
-            chunk = positions[first : first + CHUNK_TOKENS]
             for call in calls:
-                cost.call(call, chunk)
+                cost.call(call, Slices(positions[first : first + CHUNK_TOKENS], sequences))
+        return self._in_a_pass(cost, slices.tokens)
+
+    def _empty(self, tokens: int) -> KernelCost:
+        return KernelCost(self._machine, self.backend, short=tokens <= MAX_GEMV_TOKENS)
+
+    def _in_a_pass(self, cost: KernelCost, tokens: int) -> KernelCost:
+        if self._machine.gpu and tokens > MAX_GEMV_TOKENS:
+            cost.seconds *= fitted.PREFILL_KERNELS
         return cost

@@ -1,4 +1,4 @@
-"""What `headrace plan` reports: where the bytes go, how long prefill takes, and which upgrade would help."""
+"""What `headrace plan` reports: where the bytes go, how fast the model is, and which upgrade would help."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from headrace.planner.cost_model import CostModel, Prediction
+from headrace.planner.cost_model import CostModel
+from headrace.planner.decode import Drafting
 from headrace.planner.footprint import Footprint
 from headrace.planner.kernel_costs import LayerCosts
 from headrace.planner.machine import Machine
@@ -24,6 +25,8 @@ class Scenario:
     machine: Machine
     budgets: list[Budget]
     ram: int
+    pinned: float = math.inf  # see `CostModel`
+    cpu_share: float | None = None
 
     @cached_property
     def plan(self) -> MemoryPlan:
@@ -37,8 +40,9 @@ class Scenario:
     def placement(self) -> Placement:
         return place_experts(self.plan, self.room)
 
-    def predict(self, tokens: int, past: int = 0) -> Prediction:
-        return CostModel(self.layer_costs, self.machine)(self.plan, self.room, tokens, past)
+    @cached_property
+    def cost_model(self) -> CostModel:
+        return CostModel(self.layer_costs, self.machine, self.plan, self.room, self.pinned, self.cpu_share)
 
     def micro_batched(self, tokens: int, micro_batch: int, past: int = 0) -> float:
         """Seconds with the same kernels and memory, if each micro-batch copied every offloaded expert."""
@@ -46,7 +50,8 @@ class Scenario:
         transfer = (self.footprint.expert_bytes - placement.gpu_bytes) / rate("link")
         if placement.disk_bytes:
             transfer = max(transfer, placement.disk_bytes / rate("disk"))
-        return math.ceil(tokens / micro_batch) * transfer + self.predict(tokens, past).busy["compute"]
+        compute = self.cost_model.prefill(tokens, past).busy["compute"]
+        return math.ceil(tokens / micro_batch) * transfer + compute
 
     def doubled(self) -> dict[str, "Scenario"]:
         """Variants with twice the VRAM, RAM, disk or PCIe rate. On a CPU, only `--vram` is not RAM."""
@@ -92,9 +97,11 @@ class Scenario:
         """Yield a row of `plan --json` per length. The marginal rate is relative to the previous row."""
         doubled, last_tokens, last_seconds = self.doubled(), 0, 0.0
         for tokens in sorted(set(lengths)):
-            seconds, busy, passes, moved, read = prediction = self.predict(tokens, past)
+            seconds, busy, passes, moved, read, *_ = prediction = self.cost_model.prefill(tokens, past)
             marginal = (tokens - last_tokens) / (seconds - last_seconds) if seconds > last_seconds else None
-            if_doubled = {part: other.predict(tokens, past).seconds for part, other in doubled.items()}
+            if_doubled = {
+                part: other.cost_model.prefill(tokens, past).seconds for part, other in doubled.items()
+            }
             yield {
                 "tokens": tokens,
                 "seconds": seconds,
@@ -109,3 +116,27 @@ class Scenario:
                 "seconds_with_twice": if_doubled,
             }
             last_tokens, last_seconds = tokens, seconds
+
+    def replies(self, depths: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """Yield the `decode` rows of `plan --json`: at each depth one reply, and then one in every slot."""
+        doubled, drafting = self.doubled(), Drafting(self.cost_model)
+        for sequences in sorted({1, self.layer_costs.model.loader.options.slots}):
+            for depth in sorted({min(depth, self.context // sequences) for depth in depths}):
+                step, drafted = self.cost_model.step(depth, sequences), drafting.rates(depth, sequences)
+                if_doubled = {
+                    part: other.cost_model.step(depth, sequences) for part, other in doubled.items()
+                }
+                yield {
+                    "depth": depth,
+                    "sequences": sequences,
+                    "seconds": step.seconds,
+                    "tokens_per_s": sequences / step.seconds,
+                    "drafted_tokens_per_s": drafted and drafted._asdict(),
+                    "hit_rate": step.hit_rate,
+                    "cpu_share": step.cpu_share,
+                    "limit": step.limit,
+                    "busy_seconds": step.busy,
+                    "moved_bytes": step.moved_bytes,
+                    "read_bytes": step.read_bytes,
+                    "seconds_with_twice": {part: other.seconds for part, other in if_doubled.items()},
+                }

@@ -43,7 +43,7 @@ class HandoffRoutes:
 
     def decode_on(self, client: DecodeClient, slot_dir: SlotDir, min_tokens: int | None, device: str) -> None:
         from headrace.calibration.probe import this_machine
-        from headrace.engine.prediction import Predictor
+        from headrace.engine.prediction import cost_model_of
         from headrace.handoff.connector import Connector
         from headrace.handoff.prefiller import Prefiller
         from headrace.kernels.backend import find_device
@@ -53,8 +53,10 @@ class HandoffRoutes:
         proxy, machine = Proxy(self._async_engine), this_machine(find_device(device))
 
         def set_up(engine: "Engine") -> None:
-            connector, predict = Connector(engine, client, slot_dir), Predictor(engine, machine)
-            prefiller = Prefiller(self._async_engine, connector, lambda *n: predict(*n).seconds, min_tokens)
+            connector, costs = Connector(engine, client, slot_dir), cost_model_of(engine, machine)
+            prefiller = Prefiller(
+                self._async_engine, connector, lambda *n: costs.prefill(*n).seconds, min_tokens
+            )
             proxy.dispatcher = Dispatcher(prefiller)
 
         self.routes += proxy.routes

@@ -12,12 +12,12 @@ def predictor():
     """Replaces the cost model, so that no decision depends on the speed of this machine."""
     settings = SimpleNamespace(seconds_per_token=1.0)
 
-    def predict(engine, machine):
-        return lambda tokens, past: SimpleNamespace(seconds=tokens * settings.seconds_per_token)
+    def prefill(tokens, past):
+        return SimpleNamespace(seconds=tokens * settings.seconds_per_token)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probe, "this_machine", lambda device: None)
-        patch.setattr(prediction, "Predictor", predict)
+        patch.setattr(prediction, "cost_model_of", lambda *_: SimpleNamespace(prefill=prefill))
         yield settings
 
 
