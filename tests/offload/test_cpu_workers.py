@@ -124,7 +124,7 @@ def adaptive(engine, monkeypatch):
     monkeypatch.setattr(cpu_experts.CpuExperts, "measure", lambda *_: machine.rates[1:3])
     monkeypatch.setattr(cpu_workers.LoadMeter, "idle_processors", lambda meter: machine.idle)
     machine.workers = engine.runner.workers
-    machine.workers._share = None
+    machine.workers.share = None
     machine.workers.calibrate()
 
     def on_cpu(after):
@@ -204,7 +204,7 @@ def test_the_threads_end_with_the_engine(heavy_gguf, device):
 def test_slower_transfers_make_the_cpu_cheaper(engine, monkeypatch):
     monkeypatch.setattr(cpu_workers, "cores_are_free", lambda pool: True)
     runner, costs = engine.runner, []
-    runner.workers._share = None
+    runner.workers.share = None
     for runner.streamer.transfers.limit in (None, 1000):
         runner.workers.calibrate()
         costs.append(int(runner.workers.experts.queue.counters[FIRST_TOKEN_COST]))

@@ -11,6 +11,7 @@ Report = dict[str, Any]
 _LABELS = {"other_weights": "other weights", "parked_streams": "activations"}  # of the report's keys
 _TWICE = [f"2x {name}" for name in ("VRAM", "RAM", "drives", "PCIe")]
 _TIERS = {"card": "GPU", "ram": "RAM", "disk": "disk"}
+_LEAST_GAIN = 1.05  # in decode. Replays of the expert cache differ by a few percent
 
 
 def plan_text(report: Report) -> str:
@@ -64,11 +65,11 @@ def _times(report: Report) -> Iterator[str]:
 def _decode(report: Report) -> Iterator[str]:
     rows = [["Depth", "Replies", "Tokens/s", "With drafts", "Cache hits", "Limit", *_TWICE]]
     for step in report["decode"]:
-        rate, sequences = _rate(step["tokens_per_s"]), step["sequences"]
-        row = [f"{step['depth']:,}", str(sequences), rate, _drafted(step["drafted_tokens_per_s"])]
+        rate, sequences = step["tokens_per_s"], step["sequences"]
+        row = [f"{step['depth']:,}", str(sequences), _rate(rate), _drafted(step["drafted_tokens_per_s"])]
         row += f"{step['hit_rate']:.0%}", step["limit"]
-        doubled = (_rate(sequences / seconds) for seconds in step["seconds_with_twice"].values())
-        rows.append([*row, *("same" if other == rate else other for other in doubled)])
+        doubled = (sequences / seconds for seconds in step["seconds_with_twice"].values())
+        rows.append([*row, *(_rate(other) if other > _LEAST_GAIN * rate else "same" for other in doubled)])
     yield "Decode; then with twice of one part:"
     yield from _aligned(rows)
 

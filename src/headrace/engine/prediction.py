@@ -18,8 +18,9 @@ def cost_model_of(engine: Engine, machine: Machine) -> CostModel:
     tiers, unpinned = engine.tiers, engine.runner.streamer.transfers.ram.pinning.unpinned
     mirrors = [Path(folder) for folder in tiers.read_by_drive][1:]
     disk = measure_disk_rate(engine.file, mirrors, tiers.disk_limit) if tiers.disk_bytes else None
-    machine = (
-        machine.with_cpu_rates(engine.runner.workers.rates).with_rates(disk=disk).limited(tiers.link_limit)
-    )
-    costs, pinned = LayerCosts(engine.model, engine.backend, machine), tiers.ram_bytes - unpinned
-    return CostModel(costs, machine, engine.plan, tiers.ram_bytes, pinned if unpinned else math.inf)
+    machine, workers = machine.with_rates(disk=disk).limited(tiers.link_limit), engine.runner.workers
+    if not workers.share:  # a fixed share is never timed, so it keeps the profile's rates
+        machine = machine.with_cpu_rates(workers.rates)
+    pinned = tiers.ram_bytes - unpinned if unpinned else math.inf
+    costs = LayerCosts(engine.model, engine.backend, machine)
+    return CostModel(costs, machine, engine.plan, tiers.ram_bytes, pinned, workers.share)

@@ -65,7 +65,7 @@ class CpuWorkers:
         self.suspended = False
         self._transfers, self._first_in_ram, self._spare = transfers, placement.first_in_ram, arena.spare
         self._diskless = placement.diskless
-        self._share, self._given_threads = config.cpu_share, config.threads
+        self.share, self._given_threads = config.cpu_share, config.threads
         self._retry_at = self._resumed_at = -math.inf
         self._backoff, self._load = FIRST_BACKOFF, LoadMeter()
         wanted = arena.plan.offloads and config.has_cpu_experts(arena.memory.is_cuda)
@@ -94,8 +94,8 @@ class CpuWorkers:
         """Sets the costs of CPU experts, between passes. On busy cores it waits for a better time."""
         if not (self.experts and self.pool):
             return
-        if self._share:
-            self.experts.set_costs(ExpertCosts.for_share(self._share))
+        if self.share:
+            self.experts.set_costs(ExpertCosts.for_share(self.share))
         elif cores_are_free(self.pool):
             self.rates = rates = self._measure(self.experts, self.pool.size)
             nbytes = self.experts.expert_bytes
@@ -114,7 +114,7 @@ class CpuWorkers:
     def review(self) -> None:
         """Suspends CPU experts, or tries them again. No pass may be under way."""
         experts, now = self.experts, time.monotonic()
-        if not (experts and self.pool) or self._share:
+        if not (experts and self.pool) or self.share:
             return
         if not self.suspended and experts.out_of_credit:
             again = experts.checked_at - self._resumed_at < LONGEST_BACKOFF

@@ -58,7 +58,7 @@ class CpuRates(NamedTuple):
         return expert_bytes / min(self.pcie, self.staging)
 
     def share(self, spec: MoESpec, tokens: int) -> float:
-        """The CPU's expected share of the missed experts, with loads as uneven as in `routed_share`."""
+        """The CPU's expected share of the missed experts, if their loads are geometric."""
         mean = tokens * spec.top_k / spec.count
         taken = cpu_time = 0.0
         for further in count():

@@ -61,6 +61,7 @@ DATASHEETS = {
     "rtx-5090-d-v2": Datasheet(24, 170, 2407, 1344, "pcie5"),
     "rtx-3050-laptop": Datasheet(4, 16, 1343, 192, "pcie4x8"),
     "rtx-3050-laptop-6gb": Datasheet(6, 20, 1492, 168, "pcie4x8"),
+    "rtx-3050-a-laptop": Datasheet(4, 14, 1343, 192, "pcie4x8"),
     "rtx-3050-ti-laptop": Datasheet(4, 20, 1035, 192, "pcie4x8"),
     "rtx-3060-laptop": Datasheet(6, 30, 1425, 336),
     "rtx-3070-laptop": Datasheet(8, 40, 1560, 448),

@@ -1,6 +1,6 @@
 """The cost model's fitted constants. Most scale a rate that is measured on the machine.
 
-docs/planner.md has the command that fits them again, and rewrites the numbers here.
+`tests/support/planner_accuracy.py --fit` fits them again, and rewrites the numbers here.
 """
 
 PREFILL_KERNELS = 0.91  # their time in a whole pass, over that at the profile's rates
