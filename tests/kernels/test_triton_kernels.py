@@ -1,9 +1,11 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
+from headrace.bench.kernel_checks import attention, sparse
 from headrace.bench.kernel_checks.attention import attend_after_prefix
 from headrace.bench.kernel_checks.cases import BY_TYPE, CASES, Case
 from headrace.bench.kernel_checks.compare import check
@@ -13,7 +15,7 @@ from headrace.kernels.backend import open_backend
 from headrace.kernels.gpu import gemm, tiles
 from headrace.kernels.gpu.attention import prefix
 from headrace.kernels.gpu.triton_kernels import TritonKernels
-from headrace.kernels.operands import ExpertMatrices, Gating, Layout, TileWindow
+from headrace.kernels.operands import CompressedKV, ExpertMatrices, Gating, KVTensor, Layout, TileWindow
 from headrace.kernels.reference import Kernels
 
 # Every dequantizer has its own test against `gguf`, so the interpreter runs each kernel with only a few
@@ -30,6 +32,21 @@ def test_every_kernel_has_a_launcher_or_is_a_listed_fallback():
     assert {name for name in listed if not name.startswith("_")} == names
     fallbacks = {name for name in names if listed[name] is getattr(Kernels, name)}
     assert fallbacks == {"copy", "scale", "soft_cap"}
+
+
+def test_every_kernel_that_takes_a_kv_array_is_checked_with_one_that_has_moved(triton_backend):
+    """One that ignored the anchor would read stale memory, but only in a CUDA graph."""
+    backend = replace(triton_backend, kernels=Mock())
+    for case in CASES:
+        if case.problem.__module__ in (attention.__name__, sparse.__name__):
+            case.run(Rig(backend))
+    checked = {
+        name
+        for name, arguments, _ in backend.kernels.mock_calls
+        if any(isinstance(each, KVTensor | CompressedKV) and each.anchor for each in arguments)
+    }
+    types = {name: str(getattr(Kernels, name).__annotations__) for name in dir(Kernels) if name[0] != "_"}
+    assert checked == {name for name, own in types.items() if "KVTensor" in own or "CompressedKV" in own}
 
 
 @every_case

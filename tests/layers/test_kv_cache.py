@@ -38,7 +38,7 @@ def test_kv_entries_hold_the_bytes_of_q8_0(triton_backend):
         inputs = x.to(backend.device)
         kv = KVTensor(torch.empty_like(inputs, dtype=torch.int8), inputs.new_empty(5, 2, 2))
         backend.kernels.store_kv(inputs, torch.arange(5, device=backend.device), kv)
-        parts = [part.cpu().numpy().view(np.uint8).reshape(len(right), -1) for part in reversed(kv)]
+        parts = [part.cpu().numpy().view(np.uint8).reshape(len(right), -1) for part in (kv.scales, kv.values)]
         assert np.array_equal(np.hstack(parts), right)
 
 

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace.kernels.backend import Backend
 from headrace.kernels.gpu import launcher
+from headrace.kernels.operands import CompressedKV, KVTensor
 from headrace.kernels.reference import Kernels
 from headrace.offload import pinning, transfer
 from headrace.offload.pinning import Pinner
@@ -82,7 +83,9 @@ class FakeGpu:
             stream.synchronize()
 
     def launch(self, name, kernel, *arguments, **keywords):
-        call = partial(kernel, *arguments, **keywords)
+        def call():
+            kernel(*map(_followed, arguments), **keywords)
+
         if self._compiling:
             self.compiled.add(name)
         elif self.capturing:
@@ -244,6 +247,26 @@ class _Kernels:
 
     def __getattr__(self, name):
         return partial(self._gpu.launch, name, getattr(self._reference, name))
+
+
+def _followed(operand):
+    """A KV array where its anchor says that it is now, which is where a Triton kernel looks."""
+    if isinstance(operand, KVTensor):
+        return KVTensor(_moved(operand.values, operand.anchor), _moved(operand.scales, operand.scales_anchor))
+    if isinstance(operand, CompressedKV):
+        return operand._replace(values=_moved(operand.values, operand.anchor))
+    return operand
+
+
+def _moved(view, anchor):
+    """It may have grown too, so it gets more rows than any test has. Only those in use are touched."""
+    if not anchor:
+        return view
+    rows, address = 1 << 16, view.data_ptr() + int(anchor[0][0]) - anchor[1].data_ptr()
+    memory = (ctypes.c_byte * ((rows * view.stride(0) + view[0].numel()) * view.itemsize)).from_address(
+        address
+    )
+    return torch.frombuffer(memory, dtype=view.dtype).as_strided((rows, *view.shape[1:]), view.stride())
 
 
 def _as_tuple(results):

@@ -167,16 +167,23 @@ class DeviceLayerCache(NamedTuple):
     expert_bytes: int
 
 
+Anchor = tuple[Tensor, Tensor]
+"""Lets a CUDA graph follow a KV array that moves: its present address, as int64 [1] on the device, and the
+array as the launch knew it. A kernel adds the difference to its views of the array."""
+
+
 class KVTensor(NamedTuple):
     """Cached keys or values: float16, or int8 with a scale for each `KV_QUANT_BLOCK` values."""
 
     values: Tensor  # [context, heads, size]
     scales: Tensor | None = None  # float16 [context, heads, size / KV_QUANT_BLOCK]
+    anchor: Anchor | None = None
+    scales_anchor: Anchor | None = None
 
     def head_prefix(self, size: int) -> "KVTensor":
         """A view of the first `size` values of each head."""
         scales = None if self.scales is None else self.scales[..., : size // KV_QUANT_BLOCK]
-        return KVTensor(self.values[..., :size], scales)
+        return self._replace(values=self.values[..., :size], scales=scales)
 
 
 class CompressedKV(NamedTuple):
@@ -184,6 +191,8 @@ class CompressedKV(NamedTuple):
 
     values: Tensor  # float16 [context - block + 1, size]; rows may overlap
     block: int
+    anchor: Anchor | None = None
+    max_rows: int = 0  # that `values` may come to have, if it has an anchor
 
 
 class NormRope(NamedTuple):

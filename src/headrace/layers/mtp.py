@@ -85,7 +85,7 @@ class MtpHead(ABC):
         return x.flatten(1)[:, : self._width]
 
     def _gather(self, ops: Ops, batch: Batch, back: int, out: Tensor) -> None:
-        ops.kernels.gather_kv(out, ops[self._rows.values], batch.kv_indices, batch.positions, back)
+        ops.kernels.gather_kv(out, self._rows.tensor(ops), batch.kv_indices, batch.positions, back)
 
 
 class PlainMtpHead(MtpHead):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -50,7 +50,8 @@ class Bindings:
     """The device memory behind each handle."""
 
     matrices: Mapping[Weight, Matrix]
-    arrays: Mapping[Vector | State, Tensor]
+    arrays: dict[Vector | State, Tensor]
+    anchors: dict[State | None, operands.Anchor] = field(default_factory=dict)  # of KV arrays that can move
 
 
 class DequantBuffer:
@@ -126,6 +127,9 @@ class Ops:
 
     def optional(self, handle: Vector | State | None) -> Tensor | None:
         return None if handle is None else self._bindings.arrays[handle]
+
+    def anchor(self, state: State | None) -> operands.Anchor | None:
+        return self._bindings.anchors.get(state)
 
     @contextmanager
     def fork(self) -> Iterator["Ops"]:

@@ -21,8 +21,10 @@ def attend(
     slices = (0, tokens, 3, 150, 0, 0), (tokens, 1, 400, 290, 0, 0), (tokens + 1, 2, 700, 0, 0, 0)
     used = np.concatenate([start + np.arange(past + count) for _, count, start, past, _, _ in slices])
     heads = 1 if latent else 2
-    keys = filled_kv(rig, used, heads, size, quantized)
-    values = keys.head_prefix(latent) if latent else filled_kv(rig, used, heads, size, quantized)
+    keys = rig.moved_kv(filled_kv(rig, used, heads, size, quantized))
+    values = (
+        keys.head_prefix(latent) if latent else rig.moved_kv(filled_kv(rig, used, heads, size, quantized))
+    )
     q = rig.normal(rig.dtype, tokens + 3, heads * group, size)
     out = rig.poisoned(rig.dtype, *q.shape[:2], latent or size)
     sink_logits = 6 + rig.normal(torch.float32, heads * group) if sinks else None
@@ -75,13 +77,13 @@ def previous_rows(rig: Rig) -> Result:
 def store_kv(rig: Rig, quantized: bool) -> Result:
     x, kv = rig.normal(torch.float16, 4, 9, 160), filled_kv(rig, np.arange(710), 9, 160, quantized)
     x[1, 2] = 0
-    rig.kernels.store_kv(x, rig.tensor([7, 0, 708, NO_INDEX], torch.int64), kv)
-    return torch.cat([part.flatten().float() for part in kv if part is not None]), None
+    rig.kernels.store_kv(x, rig.tensor([7, 0, 708, NO_INDEX], torch.int64), rig.moved_kv(kv))
+    return torch.cat([part.flatten().float() for part in (kv.values, kv.scales) if part is not None]), None
 
 
 def gather_kv(rig: Rig) -> Result:
     """Gathers into half of each row: within a sequence, at the start of two, and for padding."""
-    values = filled_kv(rig, np.array([6, 707]), 1, 1100, quantized=False).values
+    values = rig.moved_kv(filled_kv(rig, np.array([6, 707]), 1, 1100, quantized=False))
     kv_indices, positions = rig.tensor([[7, 0, 9, 708, NO_INDEX], [3, 0, 0, 1, 5]], torch.int64)
     out = rig.normal(torch.float16, 5, 2200)
     rig.kernels.gather_kv(out[:, 1100:], values, kv_indices, positions, 1)

@@ -11,8 +11,10 @@ from headrace.formats.types import Type, dequantize, quantize
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import (
     FLOAT_TYPES,
+    Anchor,
     ExpertMatrices,
     ExpertTiling,
+    KVTensor,
     Layout,
     Matrix,
     SequenceSlice,
@@ -37,7 +39,8 @@ class Rig:
         self.kernels = Kernels() if reference else backend.kernels
         self.device = torch.device("cpu") if reference else backend.device
         self.random = np.random.default_rng(0)
-        self._reference = reference
+        self._reference, self._arrays = reference, list[Tensor]()  # which only an address refers to
+        self._follows_anchors = backend.tensor_cores and not reference
 
     def tensor(self, values: ArrayLike, dtype: torch.dtype) -> Tensor:
         tensor = torch.tensor(np.asarray(values)).to(self.device, dtype)
@@ -57,6 +60,19 @@ class Rig:
         """Each row is a `SequenceSlice`: row, tokens, kv_start, past, source, target."""
         table, slices = self.tensor(rows, torch.int32), list(map(SequenceSlice._make, rows))
         return SliceTable(table, max(seq.tokens for seq in slices), slices[0] if len(slices) == 1 else None)
+
+    def moved(self, array: Tensor) -> tuple[Tensor, Anchor | None]:
+        """A KV array as a CUDA graph knows it that was captured before the array came to where it is."""
+        if not self._follows_anchors:
+            return array, None
+        self._arrays.append(array)
+        old = torch.zeros_like(array)
+        return old, (self.tensor([array.data_ptr()], torch.int64), old)
+
+    def moved_kv(self, kv: KVTensor) -> KVTensor:
+        values, anchor = self.moved(kv.values)
+        scales, scales_anchor = (None, None) if kv.scales is None else self.moved(kv.scales)
+        return KVTensor(values, scales, anchor, scales_anchor)
 
     def matrix(self, layout: Layout) -> Matrix:
         return Matrix(layout, self.tensor(self._weights(layout), torch.uint8))

@@ -19,7 +19,7 @@ from headrace.kernels.operands import (
 
 def pool_keys(rig: Rig, gated: bool) -> Result:
     slices = rig.slices((0, 9, 3, 6, 0, 0), (9, 1, 30, 3, 0, 0), (10, 2, 41, 0, 0, 0))
-    keys = rig.normal(torch.float16, 43, 288)[:, : 96 * (1 + gated)]
+    keys = rig.moved_kv(KVTensor(rig.normal(torch.float16, 43, 1, 288))).head_prefix(96 * (1 + gated))
     out, starts = rig.poisoned(rig.dtype, 12, 192)[:, 96:], rig.tensor(np.full(12, -1), torch.int64)
     rig.kernels.pool_keys(keys, rig.normal(torch.float32, 4, 96) if gated else None, 4, slices, out, starts)
     return torch.cat([out, starts[:, None] / 8], 1), rig.dtype
@@ -34,8 +34,8 @@ def select_blocks(
     """
     slices = (0, tokens, 51, past, 0, 0), (tokens, 2, 1, 7 * block - 2, 0, 0), (tokens + 2, 1, 40, 0, 0, 0)
     context, length, count = 51 + past + tokens, 7 * block - 1 if whole else 6, tokens + 3
-    stored = rig.tensor(rig.random.integers(-1, 2, (context, 96)), torch.float16)
-    keys = CompressedKV(stored[block - 1 :, 48:], block)
+    stored, anchor = rig.moved(rig.tensor(rig.random.integers(-1, 2, (context, 96)), torch.float16))
+    keys = CompressedKV(stored[block - 1 :, 48:], block, anchor)
     noise = rig.random.integers(-(2**31), 2**31, (tokens // 2 + 2) * (context // block + 16))
     workspace, out = rig.tensor(noise, torch.int32), rig.tensor(np.full((count, 96), -7), torch.int32)
     for turn in range(1 + shortlisted):
@@ -52,7 +52,7 @@ def attend_by_head(rig: Rig, tokens: int, past: int, block: int, local: int) -> 
     slices = (0, tokens, 51, past, 0, 0), (tokens, 2, 1, 31, 0, 0)
     context, count, heads = 51 + past + tokens, tokens + 2, 3
     q = rig.tensor(rig.random.integers(-1, 2, (count, heads, 96)), rig.dtype)
-    index = KVTensor(rig.tensor(rig.random.integers(-1, 2, (context, 1, 96)), torch.float16))
+    index = rig.moved_kv(KVTensor(rig.tensor(rig.random.integers(-1, 2, (context, 1, 96)), torch.float16)))
     noise = rig.random.integers(-(2**31), 2**31, (tokens // 2 + 2, heads, context // block + 1))
     selected, table = rig.tensor(np.full((count, heads, 3, block), -7), torch.int32), rig.slices(*slices)
     rig.kernels.select_by_head(q, index, local, table, rig.tensor(noise, torch.int32), selected)
@@ -79,7 +79,8 @@ def attend_sparse(
         selected[token, : 99 - token % 4] = 3 + np.sort(rig.random.permutation(300)[: 99 - token % 4])
     selected[-2:, 0], selected[-1, 1] = 700, 701
     kv_heads = 1 if latent else 2
-    keys, values = (filled_kv(rig, np.unique(selected)[1:], kv_heads, size, quantized) for _ in range(2))
+    used = np.unique(selected)[1:]
+    keys, values = (rig.moved_kv(filled_kv(rig, used, kv_heads, size, quantized)) for _ in range(2))
     q = rig.normal(rig.dtype, tokens + 2, kv_heads * group, size)
     out, lists = rig.poisoned(rig.dtype, *q.shape[:2], latent or size), rig.tensor(selected, torch.int32)
     table, splits = rig.slices(*slices), _split_workspace(rig, out)
@@ -107,7 +108,10 @@ def compress(rig: Rig, block: int, reach: int, size: int) -> Result:
     norm_rope = NormRope(rig.normal(torch.float32, size), 0.1, frequencies)
     out, unrotated = (rig.tensor(np.zeros((rows, size)), torch.float16) for rows in (1100, len(x)))
     pooling = (cache, rig.normal(torch.float32, block, width)) if reach else None
-    rig.kernels.compress(x, pooling, norm_rope, rig.slices(*slices, new), CompressedKV(out, block), unrotated)
+    old, anchor = rig.moved(out)
+    rig.kernels.compress(
+        x, pooling, norm_rope, rig.slices(*slices, new), CompressedKV(old, block, anchor), unrotated
+    )
     return torch.cat([out, unrotated]), torch.float16
 
 
@@ -121,8 +125,10 @@ def attend_compressed(
     entries, selected = None, np.full((tokens + 2, 48), NO_INDEX)
     if block:
         firsts = 3 + block * np.arange((300 + tokens) // block)
-        entries = CompressedKV(rig.poisoned(torch.float16, 402, size), block)
-        entries.values[firsts] = rig.normal(torch.float16, len(firsts), size)
+        stored = rig.poisoned(torch.float16, 402, size)
+        stored[firsts] = rig.normal(torch.float16, len(firsts), size)
+        old, anchor = rig.moved(stored)
+        entries = CompressedKV(old, block, anchor)
     if listed:
         for token in range(tokens):
             selected[token, :40] = np.sort(rig.random.permutation(firsts[: 300 // block])[:40])

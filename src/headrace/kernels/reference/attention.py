@@ -29,12 +29,10 @@ class AttentionKernels:
             x = (quants + quants.sign() / 2).trunc().flatten(-2)
         out.values.index_copy_(0, kv_indices, x.to(out.values.dtype))
 
-    def gather_kv(
-        self, out: Tensor, values: Tensor, kv_indices: Tensor, positions: Tensor, back: int
-    ) -> None:
-        """out = values[kv_indices - back], or zeros before a sequence's start. Rows may be strided."""
+    def gather_kv(self, out: Tensor, kv: KVTensor, kv_indices: Tensor, positions: Tensor, back: int) -> None:
+        """out = kv[kv_indices - back], or zeros before a sequence's start. Rows may be strided."""
         valid = (kv_indices != NO_INDEX) & (positions >= back)
-        out.copy_(values[(kv_indices - back) * valid].flatten(1).where(valid[:, None], 0))
+        out.copy_(kv.values[(kv_indices - back) * valid].flatten(1).where(valid[:, None], 0))
 
     def attend(
         self,

@@ -27,16 +27,22 @@ from headrace.kernels.reference.elementwise import ElementwiseKernels, precise
 
 class SparseAttentionKernels:
     def pool_keys(
-        self, keys: Tensor, biases: Tensor | None, block: int, slices: SliceTable, out: Tensor, starts: Tensor
+        self,
+        keys: KVTensor,
+        biases: Tensor | None,
+        block: int,
+        slices: SliceTable,
+        out: Tensor,
+        starts: Tensor,
     ) -> None:
-        """Writes the mean of a block's `keys` [context, size] for its last token, and zeros for the others.
+        """Writes the mean of a block's `keys`, of one head, for its last token, and zeros for the others.
 
         With `biases` [block, size], each key is followed by its logits, and the mean is weighted by
         softmax(logits + biases). `starts` receives the first position of each token's block.
         """
         for row, kv_start, position in _tokens_of(slices):
             starts[row] = start = position - position % block
-            block_keys = precise(keys[kv_start + start :][:block], out)
+            block_keys = precise(keys.values[kv_start + start :][:block, 0], out)
             if position != start + block - 1:
                 out[row] = 0
             elif biases is None:

@@ -37,7 +37,9 @@ class CompressedStore:
     def entries(self, ops: Ops, columns: slice = slice(None)) -> CompressedKV:
         stored = ops[self.state]
         shape = max(0, len(stored) + 1 - self.block), self.size
-        return CompressedKV(stored.as_strided(shape, stored.stride())[:, columns], self.block)
+        return CompressedKV(
+            stored.as_strided(shape, stored.stride())[:, columns], self.block, ops.anchor(self.state)
+        )
 
 
 class EntryWriter:

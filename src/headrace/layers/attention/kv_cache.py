@@ -31,7 +31,8 @@ class KVStore:
         self.scales = loader.add_state("token", (heads, blocks), torch.float16) if quantized else None
 
     def tensor(self, ops: Ops) -> KVTensor:
-        return KVTensor(ops[self.values], ops.optional(self.scales))
+        anchors = ops.anchor(self.values), ops.anchor(self.scales)
+        return KVTensor(ops[self.values], ops.optional(self.scales), *anchors)
 
     def write(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         ops.kernels.store_kv(x, batch.kv_indices, self.tensor(ops))

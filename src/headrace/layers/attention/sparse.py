@@ -62,7 +62,7 @@ class TopKSelector:
         shortlist: Shortlist | None = None,
     ) -> None:  # fmt: skip
         count = MAX_GEMV_TOKENS * (self.context // keys.block + SCORE_ALIGNMENT) + len(q) * SCORES_PER_TOKEN
-        scores = ops.scratch.alloc(torch.int32, count)
+        scores, keys = ops.scratch.alloc(torch.int32, count), keys._replace(max_rows=self.context)
         ops.kernels.select_blocks(q, weights, keys, self.list_tokens, shortlist, batch.slices, scores, out)
 
 
@@ -95,15 +95,15 @@ class BlockIndexer(TopKSelector):
 
     def write_keys(self, ops: Ops, x: Tensor, batch: Batch) -> CompressedKV:
         tokens, alloc = len(x), ops.scratch.alloc
-        token_keys, block_keys = ops[self.cache.values][:, 0].split(self.size, 1)
+        cached = self.cache.tensor(ops)
         entries, starts = alloc(ops.dtype, tokens, 1, 2 * self.size), alloc(torch.int64, tokens)
         own, pooled = entries[:, 0].split(self.size, 1)
         self.key.into(ops, x, own)
         self.cache.write(ops, entries, batch)
-        ops.kernels.pool_keys(token_keys, None, self.block, batch.slices, pooled, starts)
+        ops.kernels.pool_keys(cached.head_prefix(self.size), None, self.block, batch.slices, pooled, starts)
         self.rope(ops, self.k_norm(ops, pooled, out=pooled)[:, None], replace(batch, positions=starts))
         self.cache.write(ops, entries, batch)
-        return CompressedKV(block_keys[self.block - 1 :], self.block)
+        return CompressedKV(cached.values[self.block - 1 :, 0, self.size :], self.block, cached.anchor)
 
 
 class SparseAttention(Attention):
@@ -177,8 +177,8 @@ class IndexerKeys:
         self.cache = _index_cache(loader, 3 * size if pooled else size, options.rotated)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> CompressedKV:
-        size, cached = self.size, ops[self.cache.values][:, 0]
-        entries = ops.scratch.alloc(ops.dtype, len(x), 1, cached.shape[1])
+        size, cached = self.size, self.cache.tensor(ops)
+        entries = ops.scratch.alloc(ops.dtype, len(x), 1, cached.values.shape[2])
         keys = self.key(ops, x)
         ops.kernels.layer_norm(keys, ops[self.weight], ops[self.bias], self.epsilon, entries[:, 0, :size])
         if self.rope:
@@ -188,9 +188,11 @@ class IndexerKeys:
             self.cache.write(ops, entries, batch)
             biases, starts = ops[self.gate_biases].view(-1, size), ops.scratch.alloc(torch.int64, len(x))
             pooled = entries[:, 0, -size:]
-            ops.kernels.pool_keys(cached[:, :-size], biases, self.block, batch.slices, pooled, starts)
+            ops.kernels.pool_keys(
+                cached.head_prefix(2 * size), biases, self.block, batch.slices, pooled, starts
+            )
         self.cache.write(ops, entries, batch)
-        return CompressedKV(cached[self.block - 1 :, -size:], self.block)
+        return CompressedKV(cached.values[self.block - 1 :, 0, -size:], self.block, cached.anchor)
 
 
 class SparseLatentAttention(LatentAttention):

@@ -14,7 +14,7 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.attention import prefix
-from headrace.kernels.gpu.attention.kv_store import QK
+from headrace.kernels.gpu.attention.kv_store import QK, follow
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.indexing import load_slice
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
@@ -179,7 +179,8 @@ def fold_keys(
 
 @kernel(varying=["skip", "splits"], unaligned=["slices"])
 def attend_kernel(
-    queries: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor,
+    queries: tensor, keys: tensor, key_scales: tensor, key_anchor: tl.tuple, key_scales_anchor: tl.tuple,
+    values: tensor, value_scales: tensor, value_anchor: tl.tuple, value_scales_anchor: tl.tuple,
     key_cache: tensor, value_cache: tensor, out: tensor, slices: tensor,
     scale: tensor, WINDOW: constexpr, CHUNKED: constexpr, sinks: tensor, skip: tensor, lse: tensor,
     splits: tensor, CACHE_LEN: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr,
@@ -194,6 +195,11 @@ def attend_kernel(
     sequence alone.
     """
     pdl_wait()
+    keys, values = follow(keys, key_anchor), follow(values, value_anchor)
+    if key_scales is not None:
+        key_scales = follow(key_scales, key_scales_anchor)
+    if value_scales is not None:
+        value_scales = follow(value_scales, value_scales_anchor)
     split = tl.program_id(2) % splits
     first_row, count, kv_start, past, source, _ = load_slice(slices, tl.program_id(1))
     work = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles see the most keys, so they start first

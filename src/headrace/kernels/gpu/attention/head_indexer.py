@@ -5,6 +5,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu.attention.indexer import NO_INDEX, find_threshold
+from headrace.kernels.gpu.attention.kv_store import follow
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.indexing import load_slice
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
@@ -24,14 +25,15 @@ def select_by_head(
     for first in range(0, tokens, rows):
         common = workspace, blocks, slices.table, first, first + rows, heads, block, top_k, local
         block_maxima_kernel[cdiv(longest, tile), sequences, parts](
-            q, keys.values, *common, next_pow2(heads), size, max(16, next_pow2(size)), tile, stages=2
-        )
+            q, keys.values, keys.anchor, *common, next_pow2(heads), size, max(16, next_pow2(size)), tile,
+            stages=2,
+        )  # fmt: skip
         list_blocks_kernel[longest, sequences, heads](out, *common, next_pow2(top_k), SCORES)
 
 
 @kernel(varying=["stride", "first", "last"], unaligned=["slices"])
 def block_maxima_kernel(
-    queries: tensor, keys: tensor,
+    queries: tensor, keys: tensor, anchor: tl.tuple,
     scores: tensor, stride: tensor, slices: tensor, first: tensor, last: tensor,
     HEADS: constexpr, BLOCK: constexpr, TOP_K: constexpr, LOCAL: constexpr,
     HEAD_LANES: constexpr, SIZE: constexpr, LANES: constexpr, TOKENS: constexpr,
@@ -47,7 +49,7 @@ def block_maxima_kernel(
     token, head = start + pair // HEAD_LANES, pair % HEAD_LANES
     valid = (token < stop) & (head < HEADS)
     q = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + lane, valid[:, None] & (lane < SIZE), 0.0)
-    keys += (kv_start + tl.arange(0, BLOCK)[:, None]) * SIZE + lane
+    keys = follow(keys, anchor) + (kv_start + tl.arange(0, BLOCK)[:, None]) * SIZE + lane
     scores += ((token - first) * HEADS + head) * stride
     for block in range(tl.program_id(2), seen - LOCAL, tl.num_programs(2)):
         k = tl.load(keys + block * (BLOCK * SIZE), lane < SIZE, 0.0)

@@ -3,28 +3,37 @@
 Scores for every query and block would not fit in memory, so queries are scored and selected for in batches.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels import operands
+from headrace.kernels.gpu.attention.kv_store import follow
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.indexing import load_slice
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
 from headrace.kernels.gpu.topk import HIGHEST, LOWEST, sortable
-from headrace.kernels.operands import MAX_GEMV_TOKENS, SCORE_ALIGNMENT, CompressedKV, Shortlist, SliceTable
+from headrace.kernels.operands import (
+    MAX_GEMV_TOKENS,
+    SCORE_ALIGNMENT,
+    CompressedKV,
+    KVTensor,
+    Shortlist,
+    SliceTable,
+)
 
 NO_INDEX = tl.constexpr(operands.NO_INDEX)
 KEYS, SCORES = 64, 2048  # blocks per step of `score_kernel` and of `select_kernel`
 
 
 def pool_keys(
-    keys: Tensor, biases: Tensor | None, block: int, slices: SliceTable, out: Tensor, starts: Tensor
+    keys: KVTensor, biases: Tensor | None, block: int, slices: SliceTable, out: Tensor, starts: Tensor
 ) -> None:
     size = out.shape[1]
     pool_keys_kernel[slices.longest, len(slices.table)](
-        keys, biases, out, starts, slices.table, keys.stride(0), out.stride(0),
+        keys.values, keys.anchor, biases, out, starts, slices.table, keys.values.stride(0), out.stride(0),
         block, next_pow2(block), size, next_pow2(size), warps=1,
     )  # fmt: skip
 
@@ -40,8 +49,9 @@ def select_blocks(
     workspace: Tensor,
     out: Tensor,
 ) -> None:
-    (tokens, heads, size), (entries, block), sequences = q.shape, keys, len(slices.table)
-    stride = cdiv(len(entries) + 1, block * SCORE_ALIGNMENT) * SCORE_ALIGNMENT
+    (tokens, heads, size), (entries, block, anchor, most), sequences = q.shape, keys, len(slices.table)
+    grows = anchor and q.is_cuda and torch.cuda.is_current_stream_capturing()  # before the graph is replayed
+    stride = cdiv((most if grows else len(entries)) + 1, block * SCORE_ALIGNMENT) * SCORE_ALIGNMENT
     decode = slices.longest <= MAX_GEMV_TOKENS
     tile, rows = max(1, (16 if decode else 128) // next_pow2(heads)), min(len(workspace) // stride, tokens)
     longest, members = min(rows, slices.longest), block if whole else 1
@@ -55,7 +65,7 @@ def select_blocks(
     for first in range(0, tokens, rows):
         common = workspace, stride, slices.table, first, first + rows, block
         score_kernel[cdiv(longest, tile), sequences, parts](
-            q, weights, entries, *common, min_blocks, entries.stride(0),
+            q, weights, entries, anchor, *common, min_blocks, entries.stride(0),
             heads, next_pow2(heads), size, max(16, next_pow2(size)), tile, KEYS,
         )  # fmt: skip
         for target, among, listed, grouped in lists:
@@ -68,7 +78,7 @@ def select_blocks(
 
 @kernel(unaligned=["slices"])
 def pool_keys_kernel(
-    keys: tensor, biases: tensor, out: tensor, starts: tensor, slices: tensor,
+    keys: tensor, anchor: tl.tuple, biases: tensor, out: tensor, starts: tensor, slices: tensor,
     STRIDE: constexpr, OUT_STRIDE: constexpr, BLOCK: constexpr, MEMBERS: constexpr,
     SIZE: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
@@ -80,7 +90,7 @@ def pool_keys_kernel(
         return
     start = (past + token) // BLOCK * BLOCK
     inside = (member < BLOCK) & (lane < SIZE) & (past + token == start + BLOCK - 1)
-    keys += (kv_start + start + member) * STRIDE + lane
+    keys = follow(keys, anchor) + (kv_start + start + member) * STRIDE + lane
     logit = tl.where(member < BLOCK, tl.zeros((MEMBERS, LANES), tl.float32), float("-inf"))
     if biases is not None:
         logit += tl.load(keys + SIZE, inside, 0.0) + tl.load(biases + member * SIZE + lane, inside, 0.0)
@@ -92,7 +102,7 @@ def pool_keys_kernel(
 
 @kernel(varying=["first", "last"], unaligned=["slices"])
 def score_kernel(
-    queries: tensor, weights: tensor, keys: tensor,
+    queries: tensor, weights: tensor, keys: tensor, anchor: tl.tuple,
     scores: tensor, stride: tensor, slices: tensor, first: tensor, last: tensor,
     BLOCK: constexpr, MIN_BLOCKS: constexpr, KEY_STRIDE: constexpr, HEADS: constexpr, HEAD_LANES: constexpr,
     SIZE: constexpr, LANES: constexpr, TOKENS: constexpr, KEYS: constexpr,
@@ -109,7 +119,7 @@ def score_kernel(
     valid = (token < stop) & (head < HEADS)
     q = tl.trans(tl.load(queries + (token * HEADS + head) * SIZE + lane, valid & (lane < SIZE), 0.0))
     weight = 1.0 if weights is None else tl.trans(tl.load(weights + token * HEADS + head, valid, 0.0))
-    query = start + tl.arange(0, TOKENS)[None, :]
+    keys, query = follow(keys, anchor), start + tl.arange(0, TOKENS)[None, :]
     for at in range(tl.program_id(2) * KEYS, seen, tl.num_programs(2) * KEYS):
         block = at + tl.arange(0, KEYS)[:, None]
         place = (kv_start + block * BLOCK) * KEY_STRIDE

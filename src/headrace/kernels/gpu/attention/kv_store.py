@@ -20,10 +20,10 @@ def store_kv(x: Tensor, kv_indices: Tensor, out: KVTensor) -> None:
     )
 
 
-def gather_kv(out: Tensor, values: Tensor, kv_indices: Tensor, positions: Tensor, back: int) -> None:
+def gather_kv(out: Tensor, kv: KVTensor, kv_indices: Tensor, positions: Tensor, back: int) -> None:
     tokens, width = out.shape
     gather_kv_kernel[tokens, cdiv(width, 1024)](
-        out, values, kv_indices, positions, back, out.stride(0), width, 1024
+        out, kv.values, kv.anchor, kv_indices, positions, back, out.stride(0), width, 1024
     )
 
 
@@ -51,17 +51,29 @@ def compress(
 ) -> None:
     size, length = out.values.shape[1], pooling[0].shape[1] if pooling else 0
     compress_kernel[cdiv(slices.longest, out.block), len(slices.table)](
-        x, *(pooling or (None, None)), *norm_rope, out.values, unrotated, slices.table, length,
-        out.values.stride(0), out.block, x.shape[1] // 2, size, next_pow2(size), len(norm_rope.frequencies),
+        x, *(pooling or (None, None)), *norm_rope, out.values, out.anchor, unrotated, slices.table,
+        length, out.values.stride(0), out.block, x.shape[1] // 2, size, next_pow2(size),
+        len(norm_rope.frequencies),
     )  # fmt: skip
+
+
+@triton.jit
+def follow(view: tensor, anchor: tl.tuple) -> tensor:
+    """Where a view of a KV array is now. It moves in steps of 16 bytes, so the compiler keeps wide loads."""
+    if anchor is not None:
+        steps = (tl.load(anchor[0]) - anchor[1].to(tl.int64)) >> 4
+        view += steps * (128 // view.dtype.element_ty.primitive_bitwidth)
+    return view
 
 
 @kernel(unaligned=["kv_indices"])
 def store_kv_kernel(
-    x: tensor, kv_indices: tensor, out: tensor, scales: tensor, WIDTH: constexpr, BLOCKS: constexpr
-) -> None:
+    x: tensor, kv_indices: tensor, out: tensor, scales: tensor, anchor: tl.tuple, scales_anchor: tl.tuple,
+    WIDTH: constexpr, BLOCKS: constexpr,
+) -> None:  # fmt: skip
     """Grid: tokens, groups of quantization blocks."""
     pdl_wait()
+    out = follow(out, anchor)
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     kv_index, column = tl.load(kv_indices + token), block * QK + tl.arange(0, QK)[None, :]
     if kv_index < 0:  # padding
@@ -69,7 +81,7 @@ def store_kv_kernel(
     values = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     if scales is not None:
         scale = tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0)
-        tl.store(scales + kv_index * (WIDTH // QK) + block, scale, block < WIDTH // QK)
+        tl.store(follow(scales, scales_anchor) + kv_index * (WIDTH // QK) + block, scale, block < WIDTH // QK)
         values *= tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
         values += tl.where(values < 0, -0.5, 0.5)  # the store truncates
     tl.store(out + kv_index * WIDTH + column, values, column < WIDTH)
@@ -77,7 +89,7 @@ def store_kv_kernel(
 
 @kernel(varying=["back"], unaligned=["kv_indices", "positions"])
 def gather_kv_kernel(
-    out: tensor, values: tensor, kv_indices: tensor, positions: tensor, back: tensor,
+    out: tensor, values: tensor, anchor: tl.tuple, kv_indices: tensor, positions: tensor, back: tensor,
     STRIDE: constexpr, WIDTH: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, blocks of columns."""
@@ -85,7 +97,7 @@ def gather_kv_kernel(
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     kv_index = tl.load(kv_indices + token)
     valid = (kv_index >= 0) & (tl.load(positions + token) >= back)
-    row = tl.load(values + (kv_index - back) * WIDTH + column, (column < WIDTH) & valid, 0.0)
+    row = tl.load(follow(values, anchor) + (kv_index - back) * WIDTH + column, (column < WIDTH) & valid, 0.0)
     tl.store(out + token * STRIDE + column, row, column < WIDTH)
 
 
@@ -139,8 +151,8 @@ def recent_rows(
 @kernel(unaligned=["slices"])
 def compress_kernel(
     x: tensor, cache: tensor, biases: tensor, weight: tensor, epsilon: tensor, frequencies: tensor,
-    out: tensor, unrotated: tensor, slices: tensor, CACHE_LEN: constexpr, STRIDE: constexpr, BLOCK: constexpr,
-    WIDTH: constexpr, SIZE: constexpr, LANES: constexpr, PAIRS: constexpr,
+    out: tensor, anchor: tl.tuple, unrotated: tensor, slices: tensor, CACHE_LEN: constexpr, STRIDE: constexpr,
+    BLOCK: constexpr, WIDTH: constexpr, SIZE: constexpr, LANES: constexpr, PAIRS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: blocks that the longest slice may complete, slices."""
     pdl_wait()
@@ -174,5 +186,5 @@ def compress_kernel(
     angle = start.to(tl.float32) * tl.load(frequencies + pair, (pair >= 0) & (pair < PAIRS), 0.0)
     a, b = tl.split(tl.reshape(total, (LANES // 2, 2)))
     cos, sin = tl.cos(angle), tl.sin(angle)
-    out += (kv_start + start) * STRIDE
+    out = follow(out, anchor) + (kv_start + start) * STRIDE
     tl.store(out + lane, tl.interleave(a * cos - b * sin, a * sin + b * cos), lane < SIZE)

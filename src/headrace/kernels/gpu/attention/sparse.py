@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu.attention.flash import LOG2_E, merge_splits
-from headrace.kernels.gpu.attention.kv_store import QK, recent_rows
+from headrace.kernels.gpu.attention.kv_store import QK, follow, recent_rows
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.indexing import load_slice
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
@@ -44,8 +44,9 @@ def attend_compressed(
     splits: tuple[Tensor, Tensor] | None,
     out: Tensor,
 ) -> None:
-    kv, block = entries or (x, 0)
-    _attend(ctx, q, KVTensor(kv[:, None]), None, selected, block, (x, cache), slices, params, splits, out)
+    kv, block, anchor, _ = entries or CompressedKV(x, 0)
+    keys = KVTensor(kv[:, None], anchor=anchor)
+    _attend(ctx, q, keys, None, selected, block, (x, cache), slices, params, splits, out)
 
 
 def _attend(
@@ -65,7 +66,7 @@ def _attend(
     rest_lanes = max(KV_QUANT_BLOCK, next_pow2(size - value_lanes)) if size > value_lanes else 0
     lists = (0, 0, 0) if selected is None else (selected.shape[-1], selected.stride(0), selected.dim() == 3)
     attend_sparse_kernel[slices.longest * cdiv(group, tile.rows), len(slices.table), kv_heads * count](
-        q, *keys, *(values or (None, None)), selected, *(recent or (None, None)), params.sinks, slices.table,
+        q, *keys, *(values or (None,) * 4), selected, *(recent or (None, None)), params.sinks, slices.table,
         params.scale, *(splits or (out, None)), *lists,
         block, params.window, recent[1].shape[1] if recent else 0, kv_heads, group, keys.values.stride(0),
         size, value_size, value_lanes, rest_lanes, tile.rows, tile.step, count,
@@ -116,12 +117,13 @@ def fold_keys(
 
 @kernel(unaligned=["slices"])
 def attend_sparse_kernel(
-    queries: tensor, keys: tensor, key_scales: tensor, values: tensor, value_scales: tensor, selected: tensor,
-    x: tensor, cache: tensor, sinks: tensor, slices: tensor, scale: tensor, out: tensor, lse: tensor,
-    WIDTH: constexpr, LIST_STRIDE: constexpr, BY_HEAD: constexpr,
-    BLOCK: constexpr, WINDOW: constexpr, CACHE_LEN: constexpr,
-    KV_HEADS: constexpr, GROUP: constexpr, STRIDE: constexpr, SIZE: constexpr, VALUE_SIZE: constexpr,
-    LANES: constexpr, REST: constexpr, ROWS: constexpr, KEYS: constexpr, SPLITS: constexpr,
+    queries: tensor, keys: tensor, key_scales: tensor, key_anchor: tl.tuple, key_scales_anchor: tl.tuple,
+    values: tensor, value_scales: tensor, value_anchor: tl.tuple, value_scales_anchor: tl.tuple,
+    selected: tensor, x: tensor, cache: tensor, sinks: tensor, slices: tensor, scale: tensor, out: tensor,
+    lse: tensor, WIDTH: constexpr, LIST_STRIDE: constexpr, BY_HEAD: constexpr, BLOCK: constexpr,
+    WINDOW: constexpr, CACHE_LEN: constexpr, KV_HEADS: constexpr, GROUP: constexpr, STRIDE: constexpr,
+    SIZE: constexpr, VALUE_SIZE: constexpr, LANES: constexpr, REST: constexpr, ROWS: constexpr,
+    KEYS: constexpr, SPLITS: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens of the longest slice x tiles of a head group, slices, KV heads x splits.
 
@@ -129,6 +131,13 @@ def attend_sparse_kernel(
     `selected`, every complete `BLOCK` contributes its first entry. A head is split into `LANES` and `REST`.
     """
     pdl_wait()
+    keys = follow(keys, key_anchor)
+    if values is not None:
+        values = follow(values, value_anchor)
+    if key_scales is not None:
+        key_scales = follow(key_scales, key_scales_anchor)
+    if value_scales is not None:
+        value_scales = follow(value_scales, value_scales_anchor)
     TILES: constexpr = (GROUP + ROWS - 1) // ROWS
     seq, token = load_slice(slices, tl.program_id(1)), tl.program_id(0) // TILES
     row, count, kv_start, past, _, _ = seq
