@@ -54,7 +54,8 @@ FLAGS = {
         "--repeat-last-n": None, "-s --seed": -1, "--ignore-eos": False,
     },
     "serve": MODEL_FLAGS | {
-        "--host": "127.0.0.1", "--port": 8080, "--api-key": None, "--cors-origins": None, "-np --parallel": 1,
+        "--host": "127.0.0.1", "--port": 8080, "--api-key": None, "--cors-origins": None,
+        "-np --parallel": -1,
         "-cram --cache-ram": None, "--cache-dir": None, "--cache-disk": "32GiB", "--slot-save-path": None,
         "--slot-version": None, "--slot-like": None, "--decode-on": None, "--decode-key": None,
         "--slot-dir": None, "--slot-token": None, "--handoff-min-tokens": None,

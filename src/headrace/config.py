@@ -11,6 +11,7 @@ from headrace.sizes import parse_rate, parse_size
 
 MAX_CONTEXT = 1 << 30  # KV entries are indexed in 32 bits
 MAX_SLOTS = 32  # a decode step of them all is still a short pass
+AUTO_SLOTS, DEFAULT_SLOTS = -1, (4, 2, 1)  # the first that the memory allows
 MAX_THREADS = 1024
 MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
 MIN_CHUNK_LENGTH = 3  # for perplexity: the shortest that has a token to score
@@ -70,7 +71,8 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         _check_count(self.context, 0, MAX_CONTEXT, "the context must be from {} to {} tokens")
-        _check_count(self.slots or 0, 1, MAX_SLOTS, "there must be from {} to {} slots")
+        if self.slots != AUTO_SLOTS:
+            _check_count(self.slots or 0, 1, MAX_SLOTS, "there must be from {} to {} slots")
         _check_count(self.experts_used, 1, MAX_CONTEXT, "a token must use {} expert or more")
 
 

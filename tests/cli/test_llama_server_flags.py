@@ -121,7 +121,7 @@ def test_every_flag_and_variable_of_llama_server_is_known(command):
         (
             "-m m.gguf --no-context-shift --keep -1 --no-mmap --prio 2 --props --no-webui -np -1 "
             "--samplers 'top_k;top_p;min_p;temp;dry;typ_p;xtc' -ctkd q8_0 --flash-attn true -sm none -mg 1",
-            {"samplers": ["top_k", "top_p", "min_p", "temperature"], "disabled": {"ui"}, "slots": 1}
+            {"samplers": ["top_k", "top_p", "min_p", "temperature"], "disabled": {"ui"}, "slots": -1}
             | {"device": "cuda:1"},
         ),
         (

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from headrace.errors import ContextError
 from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.recurrent_state import RecurrentState
+from headrace.kv_cache.storage import KVStorage
 from headrace.layers.weights import State
 
 CONTEXT = 3000
@@ -16,7 +17,7 @@ changes = st.lists(st.tuples(st.integers(0, 3), st.integers(-1500, 1500)), max_s
 @given(changes)
 def test_sequences_keep_their_kv_entries_and_can_fill_the_whole_context(changes):
     kv = torch.full((CONTEXT,), -1)
-    manager = KVCacheManager(CONTEXT, {State("token", (), torch.int64): kv})
+    manager = KVCacheManager(KVStorage(CONTEXT, arrays := {State("token", (), torch.int64): kv}), arrays)
     sequences, serial = [manager.open() for _ in range(4)], 0
     for index, change in [*changes, (0, None)]:
         sequence, free = sequences[index], CONTEXT - sum(len(s.tokens) for s in sequences)

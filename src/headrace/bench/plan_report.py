@@ -15,7 +15,14 @@ from headrace.errors import HeadraceError
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import find_device, open_backend
 from headrace.models.registry import build
-from headrace.offload.budgets import budgets, estimated_budgets, ram_budget
+from headrace.offload.budgets import (
+    GROWTH_BYTES,
+    LEAST_CACHE_BYTES,
+    budgets,
+    estimated_budgets,
+    host_memory,
+    ram_budget,
+)
 from headrace.offload.cpu_experts import cpu_expert_bytes
 from headrace.offload.host_experts import ASKED_TO_COPY, Pinning, try_pinning
 from headrace.offload.pinning import RESERVE_BYTES, over_limit
@@ -146,7 +153,8 @@ def build_scenario(file: GgufFile, config: ModelConfig, hardware: Hardware) -> S
         backend = replace(
             backend, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True, int8_gemm=int8
         )
-    model, plan = fit(unplanned, backend, limits)
+    free = ram + GROWTH_BYTES + LEAST_CACHE_BYTES if hardware.gpu and ram is not None else None
+    model, plan = fit(unplanned, backend, limits, host_memory(device, offload, free=free))
     buffers = cpu_expert_bytes(model, plan) * offload.has_cpu_experts(bool(machine.gpu))
     if ram is None or not hardware.gpu:
         ram = ram_budget(device, ram, buffers).weights
@@ -162,6 +170,8 @@ def build_scenario(file: GgufFile, config: ModelConfig, hardware: Hardware) -> S
         ram,
         pinned,
         offload.cpu_share,
+        plan.overflow,
+        plan.most_kept,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headrace.bench.tables import one_line
+from headrace.planner.memory import DEFAULT_CONTEXTS
 from headrace.sizes import format_rate, format_size
 
 Report = dict[str, Any]
@@ -44,7 +45,7 @@ def _placement(report: Report) -> Iterator[str]:
         yield f"Experts in RAM: {pinning}"
     per_token, per_sequence = (format_size(sizes[f"state_per_{name}"]) for name in ("token", "sequence"))
     yield f"{'State':7}{per_token} for each token, and {per_sequence} for each sequence"
-    if report["longest_pass"] < report["context"]:
+    if report["longest_pass"] < min(report["context"], DEFAULT_CONTEXTS[0]):
         yield f"Memory is tight: experts move again for every {report['longest_pass']} tokens of a prompt"
 
 

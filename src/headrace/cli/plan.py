@@ -25,7 +25,9 @@ def plan(
         int, Option("-d", "--n-depth", min=0, metavar="N", help="Tokens already in the context.")
     ] = 0,
     context: Context = None,
-    slots: Annotated[int, Option("-np", "--parallel", metavar="N", help="Requests to run at once.")] = 1,
+    slots: Annotated[
+        int, Option("-np", "--parallel", metavar="N", help="Requests at once; -1: as serve.")
+    ] = 1,
     micro_batch: Annotated[
         int, Option("-ub", "--ubatch-size", min=1, metavar="N", help="The micro-batch to compare with.")
     ] = 2048,

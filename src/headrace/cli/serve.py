@@ -23,7 +23,7 @@ from headrace.cli.replies import ReplyOptions
 from headrace.cli.request_defaults import RequestDefaults
 from headrace.cli.router import OptionalLoader, RouterOptions
 from headrace.cli.sampling import SamplingOptions
-from headrace.config import MAX_SLOTS
+from headrace.config import AUTO_SLOTS, MAX_SLOTS
 from headrace.errors import HeadraceError
 from headrace.sizes import MIB, parse_size
 
@@ -52,8 +52,11 @@ def serve(
     handoff: HandoffOptions,
     unused: llama_server.UnusedOptions,
     slots: Annotated[
-        int, Option("-np", "--parallel", min=-1, max=MAX_SLOTS, metavar="N", help="Requests to run at once.")
-    ] = 1,
+        int,
+        Option(
+            "-np", "--parallel", min=-1, max=MAX_SLOTS, metavar="N", help="Requests at once; -1: up to 4."
+        ),
+    ] = AUTO_SLOTS,
     cache_ram: Annotated[
         str | None,
         Option("-cram", "--cache-ram", metavar="SIZE", help="Prefix cache RAM; a bare number is MiB."),
@@ -91,7 +94,7 @@ def serve(
     handoff_routes = handoff.build_routes(async_engine, load.device)
 
     def load_model() -> "Engine":
-        engine = load(context, max(slots, 1))  # -1 is llama-server's default
+        engine = load(context, slots or 1)
         options.defaults(engine)  # warns now of a bad value in the file
         with errors_prefixed("--logit-bias:"):
             engine.tokenizer.check([token for token, _ in options.fields.get("logit_bias", ())])

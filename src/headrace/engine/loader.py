@@ -13,21 +13,19 @@ from headrace.engine.engine import Engine, torch_threads
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend, open_backend
 from headrace.kv_cache.manager import KVCacheManager
-from headrace.layers.weights import State
 from headrace.models.model import Model
 from headrace.models.registry import build
 from headrace.models.resolver import resolve
 from headrace.offload.arena import Arena
-from headrace.offload.budgets import budgets, ram_budget
-from headrace.offload.cpu_experts import cpu_expert_bytes
+from headrace.offload.budgets import budgets, host_memory
 from headrace.offload.cpu_workers import CpuWorkers
 from headrace.offload.disk import Drives
 from headrace.offload.streamer import WeightStreamer
 from headrace.offload.transfer import CudaTransferQueue, TransferQueue
 from headrace.planner.draft_model import DraftModel, open_draft_model, plan_draft_model
 from headrace.planner.fit import fit
-from headrace.planner.memory import MemoryPlan
-from headrace.planner.placement import Placement, place_experts, ram_beside_experts, ram_for_experts
+from headrace.planner.memory import DEFAULT_CONTEXTS, MemoryPlan
+from headrace.planner.placement import Placement, place_experts
 from headrace.platforms.cpu import usable_cores
 from headrace.progress import Progress
 from headrace.runner.graphs import CudaGraphs
@@ -61,17 +59,16 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
         )
 
         backend.activate()
-        model, plan = fit(model, backend, partial(budgets, device, offload.vram, offload.ram))
-        ram = ram_budget(device, offload.ram, cpu_expert_bytes(model, plan) * offload.has_cpu_experts(on_gpu))
-        placement = place_experts(plan, ram_for_experts(model, plan, ram.weights, on_gpu=on_gpu))
-        ram_used = placement.ram_bytes + ram_beside_experts(model, plan) + (0 if on_gpu else plan.arena_bytes)
+        host = host_memory(device, offload)
+        model, plan = fit(model, backend, partial(budgets, device, offload.vram, offload.ram), host)
+        placement, spare_ram = host(model, plan)
         drives.add({weight.tensor.shard.path for weight in model.loader.matrices})
-        _log_plan(model, backend, plan)
+        _log_plan(model, backend, plan, config)
         _log_offload(plan, placement, drives, config, on_gpu)
 
         drafter: Drafter | None = None
         if draft_file := open_draft_model(model.loader):
-            draft = plan_draft_model(draft_file, config.model, plan.context, backend)
+            draft = plan_draft_model(draft_file, model.loader.options, plan.context, backend)
             drafter = ModelDrafter(
                 *_start_draft(draft, backend, offload, on_failure, progress), model.vocabulary_size
             )
@@ -81,7 +78,7 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
             drafter = MtpDrafter(runner, model.mtp_head, kv_cache.state_pool)
         proposer = Proposer(config.model.speculation, plan.footprint.draft_tokens, drafter)
         runner.arena.cache.hits = runner.arena.cache.misses = runner.arena.cache.bytes_moved = 0
-        engine = Engine(runner, kv_cache, proposer, tokenizer, threads, ram.left_after(ram_used))
+        engine = Engine(runner, kv_cache, proposer, tokenizer, threads, spare_ram - plan.host_kv_bytes)
         on_failure.pop_all()
     return engine
 
@@ -110,9 +107,7 @@ def _start(
     workers = CpuWorkers(model, arena, transfers, placement, offload)
     on_failure.callback(workers.close)
     runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
-    kv_cache = KVCacheManager(
-        plan.context, {key: own for key, own in arena.places.arrays.items() if isinstance(key, State)}
-    )
+    kv_cache = KVCacheManager(runner.kv, {state: arena.places.arrays[state] for state in model.loader.states})
     _warm_up(runner, kv_cache, progress)
     return runner, kv_cache
 
@@ -136,21 +131,35 @@ def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) 
     runner.workers.calibrate()
 
 
-def _log_plan(model: Model, backend: Backend, plan: MemoryPlan) -> None:
+def _log_plan(model: Model, backend: Backend, plan: MemoryPlan, config: EngineConfig) -> None:
+    options = model.loader.options
     log.info(
-        "%s on %s%s: a context of %d in %s, with room for %d%% of the experts",
+        "%s on %s%s: a context of %d%s in %s, with room for %d%% of the experts",
         model.loader.architecture,
         backend.device,
         " with int8 GEMMs" if backend.int8_gemm else "",
         plan.context,
+        f" for {options.slots} slots" if options.slots > 1 else "",
         format_size(plan.arena_bytes),
-        100 * min(1, plan.pool_bytes / plan.footprint.expert_bytes),
+        100 * min(1, plan.cache_bytes / plan.footprint.expert_bytes),
     )
+    if plan.host_kv_bytes:
+        on_device = min(plan.context, plan.kv_room // plan.footprint.state.slope)
+        size = format_size(plan.host_kv_bytes)
+        log.info(
+            "Decode has room for the KV entries of %d tokens; long contexts take up to %s of RAM",
+            on_device,
+            size,
+        )
     if model.mtp_head:
         log.info("The draft head is loaded, for steps of up to %d tokens", plan.footprint.draft_tokens)
     if plan.context > model.trained_context:
         log.warning("the model was trained on a context of only %d tokens", model.trained_context)
-    if plan.longest_pass < plan.context:
+    elif plan.context < model.trained_context and config.model.context is None:
+        log.info(
+            "Memory limits the context. The model was trained on %d tokens; see -c", model.trained_context
+        )
+    if plan.longest_pass < min(plan.context, DEFAULT_CONTEXTS[0]):
         log.warning(
             "memory is tight: prompts are prefilled %d tokens at a time, and experts move for each part",
             plan.longest_pass,
@@ -164,8 +173,7 @@ def _log_offload(
         sizes = map(format_size, (placement.ram_bytes, placement.disk_bytes))
         log.info("RAM holds %s of experts, and a long prompt reads %s from disk", *sizes)
         if on_gpu:
-            kept = max(0, plan.pool_bytes - plan.largest_workspace)
-            lacking = format_size(plan.footprint.expert_bytes - kept - placement.ram_bytes)
+            lacking = format_size(plan.footprint.expert_bytes - plan.kept_bytes - placement.ram_bytes)
             log.info("With %s more of RAM, decode would need no disk, and be much faster", lacking)
         for folder in dict.fromkeys(file.path.parent for file in drives.files if not file.is_direct):
             log.warning("the file system of %s has no O_DIRECT, so reads go through the page cache", folder)

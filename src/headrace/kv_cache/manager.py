@@ -11,10 +11,11 @@ from torch import Tensor
 
 from headrace.errors import ContextError
 from headrace.kv_cache.recurrent_state import RecurrentState, RecurrentStatePool
+from headrace.kv_cache.storage import KVStorage, Move
 from headrace.layers.weights import State
 from headrace.planner.memory import SHORT_PASS
 
-MOVE_CHUNK = 512  # KV entries; bounds the temporary that a move allocates outside the arena
+ROOM_TO_GROW = 512  # KV entries for each sequence, when the arrays are resized
 
 # The most tokens that a pass writes to a sliding-window cache in place. The first pass of a prefill that
 # takes several has more, so it leaves the old window intact for a rollback.
@@ -42,11 +43,12 @@ _BySequence = Mapping[Sequence, int]
 class KVCacheManager:
     """Shares `context` KV entries among sequences, and moves sequences to keep each contiguous."""
 
-    def __init__(self, context: int, arrays: Mapping[State, Tensor]) -> None:
-        self.context, self.states = context, list(arrays)
-        self._kv = {state: array for state, array in arrays.items() if state.per == "token"}
+    def __init__(self, storage: KVStorage, arrays: Mapping[State, Tensor]) -> None:
+        """`arrays` has every state of the model, in its order."""
+        self.storage, self.context, self.states = storage, storage.context, list(arrays)
         self.state_pool = RecurrentStatePool({s: array for s, array in arrays.items() if s.per == "sequence"})
         self._sequences: WeakSet[Sequence] = WeakSet()
+        self._freed = False  # entries, since the size of the arrays was last reviewed
 
     @property
     def free(self) -> int:
@@ -58,9 +60,8 @@ class KVCacheManager:
         return sequence
 
     def kv_views(self, sequence: Sequence) -> dict[State, Tensor]:
-        """Views [tokens, ...] of the sequence's KV entries, valid until the next `reserve`."""
-        rows = slice(sequence.kv_start, sequence.kv_start + len(sequence.tokens))
-        return {state: array[rows] for state, array in self._kv.items()}
+        """Views [tokens, ...] of the sequence's KV entries, valid until the next `reserve` or pass."""
+        return self.storage.views(slice(sequence.kv_start, sequence.kv_start + len(sequence.tokens)))
 
     def output_states(
         self, sequence: Sequence, lengths: set[int], num_drafts: int = 0
@@ -112,6 +113,7 @@ class KVCacheManager:
         reachable = {min(at, length): state for at, state in states.items() if state.min_length <= length}
         length = max(reachable)
         del sequence.tokens[length:]
+        self._freed = True
         sequence.checkpoints = {position for position in sequence.checkpoints if position <= length}
         _trim(sequence, {length: reachable[length], **states})
         return length
@@ -134,59 +136,59 @@ class KVCacheManager:
             raise ContextError(sum(lengths.values()), self.context - others)
 
     def reserve(self, lengths: _BySequence) -> None:
-        """Allocates KV entries up to these lengths, moving sequences that are in the way."""
-        if not all(sequence.reserved and length <= sequence.capacity for sequence, length in lengths.items()):
+        """Allocates KV entries up to these lengths. Sequences may move, and the arrays grow or shrink."""
+        fit = all(sequence.reserved and length <= sequence.capacity for sequence, length in lengths.items())
+        if not fit or (self._freed and self._rows_for(self._sizes(lengths)) != self.storage.rows):
             self._rearrange(lengths)
         for sequence, length in lengths.items():
             sequence.reserved, sequence.pending_drafts = length, []
+
+    def _sizes(self, lengths: _BySequence) -> dict[Sequence, int]:
+        return {own: own.reserved for own in self._sequences if own.reserved} | dict(lengths)
+
+    def _rows_for(self, sizes: _BySequence) -> int:
+        if any(sequence.reserved > len(sequence.tokens) for sequence in sizes):  # a pass is under way
+            return self.storage.rows
+        self._freed = False
+        return self.storage.rows_for(sum(sizes.values()) + ROOM_TO_GROW * len(sizes))
 
     def _rearrange(self, lengths: _BySequence) -> None:
         self.check_capacity(lengths)
         for sequence in self._sequences:
             sequence.pending_drafts = []
-        sizes = {s: s.reserved for s in self._sequences if s.reserved} | dict(lengths)
+        rows = self._rows_for(sizes := self._sizes(lengths))
         placed = sorted((s for s in sizes if s.reserved), key=lambda sequence: sequence.kv_start)
         new = [sequence for sequence in lengths if not sequence.reserved]
         starts = {sequence: sequence.kv_start for sequence in placed}
         for sequence in new:  # in the middle of the widest gap, so that the one before it can grow as much
-            start, stop = max(self._gaps(starts, sizes), key=lambda gap: gap[1] - gap[0])
+            start, stop = max(_gaps(starts, sizes, rows), key=lambda gap: gap[1] - gap[0])
             starts[sequence] = start + max(0, stop - start - sizes[sequence]) // 2 if start else 0
-        if any(stop < start for start, stop in self._gaps(starts, sizes)):
-            starts = self._spread([*placed, *new], sizes)
-        self._move({s: starts[s] for s in placed if starts[s] != s.kv_start})
-        stop = self.context
+        if rows != self.storage.rows or any(stop < start for start, stop in _gaps(starts, sizes, rows)):
+            starts = _spread([*placed, *new], sizes, rows)
+            if any(own.reserved > len(own.tokens) and starts[own] != own.kv_start for own in placed):
+                raise RuntimeError("a sequence cannot be moved during its forward pass")
+            self.storage.rearrange(rows, [Move(own.kv_start, starts[own], own.reserved) for own in placed])
+        stop = rows
         for sequence in sorted(filter(sizes.get, starts), key=starts.__getitem__, reverse=True):
             sequence.kv_start, sequence.capacity = starts[sequence], stop - starts[sequence]
             stop = sequence.kv_start
 
-    def _gaps(self, starts: _BySequence, sizes: _BySequence) -> list[tuple[int, int]]:
-        """The start and stop of each free range. Where sequences overlap, stop < start."""
-        ordered = sorted(starts, key=starts.__getitem__)
-        ends = [0, *(starts[sequence] + sizes[sequence] for sequence in ordered)]
-        return list(zip(ends, [*(starts[sequence] for sequence in ordered), self.context], strict=True))
 
-    def _spread(self, ordered: list[Sequence], sizes: _BySequence) -> dict[Sequence, int]:
-        """Starts that give each sequence an equal share of the free entries to grow into."""
-        share = (self.context - sum(sizes.values())) // len(ordered)
-        starts, kv_index = {}, 0
-        for sequence in ordered:
-            starts[sequence] = kv_index
-            kv_index += sizes[sequence] + share
-        return starts
+def _gaps(starts: _BySequence, sizes: _BySequence, rows: int) -> list[tuple[int, int]]:
+    """The start and stop of each free range. Where sequences overlap, stop < start."""
+    ordered = sorted(starts, key=starts.__getitem__)
+    ends = [0, *(starts[sequence] + sizes[sequence] for sequence in ordered)]
+    return list(zip(ends, [*(starts[sequence] for sequence in ordered), rows], strict=True))
 
-    def _move(self, starts: _BySequence) -> None:
-        """Copies KV entries. `starts` is in address order and preserves it, so no move overwrites another."""
-        if any(sequence.reserved > len(sequence.tokens) for sequence in starts):
-            raise RuntimeError("a sequence cannot be moved during its forward pass")
-        down = [sequence for sequence, start in starts.items() if start < sequence.kv_start]
-        up = [sequence for sequence, start in starts.items() if start > sequence.kv_start]
-        for sequence in [*down, *reversed(up)]:
-            offsets = range(0, sequence.reserved, MOVE_CHUNK)
-            for at in offsets if sequence in down else reversed(offsets):
-                count = min(MOVE_CHUNK, sequence.reserved - at)
-                for array in self._kv.values():
-                    array[starts[sequence] + at :][:count] = array[sequence.kv_start + at :][:count].clone()
-            sequence.kv_start = starts[sequence]
+
+def _spread(ordered: list[Sequence], sizes: _BySequence, rows: int) -> dict[Sequence, int]:
+    """Starts that give each sequence an equal share of the free entries to grow into."""
+    share = (rows - sum(sizes.values())) // max(1, len(ordered))
+    starts, kv_index = {}, 0
+    for sequence in ordered:
+        starts[sequence] = kv_index
+        kv_index += sizes[sequence] + share
+    return starts
 
 
 def _trim(sequence: Sequence, states: Mapping[int, RecurrentState]) -> None:

@@ -127,6 +127,7 @@ class PrefixCache:
             self._evict(entry)
         resumed = (self._resume(match, active.get(match.entry), len(prompt)) for match in useful)
         sequence = next(filter(None, resumed), None) or self._manager.open()
+        self._offload_idle(len(prompt) - len(sequence.tokens))
         self._enforce_limits()
 
         nearest = max(matches, key=lambda match: (match.shared, match.continues), default=None)
@@ -205,9 +206,18 @@ class PrefixCache:
         if source is None:
             return None
         self.make_room(capacity)
+        self._offload_idle(capacity, entry)
         sequence = restore_sequence(self._manager, source, match.shared, capacity)
         self._imported[sequence] = entry.imported
         return sequence
+
+    def _offload_idle(self, tokens: int, protected: CacheEntry | None = None) -> None:
+        """Before `tokens` more are used, leaves the GPU to the experts, as far as RAM has room to spare."""
+        manager = self._manager
+        for entry in [entry for entry in self._gpu if entry is not protected]:
+            crowded = manager.context - manager.free + tokens > manager.storage.idle_limit
+            if crowded and sum(map(self._nbytes, (*self._ram, entry))) <= self._ram_bytes:
+                self._evict(entry)
 
     def _evict(self, entry: CacheEntry, save: bool = True, keep: int = 0) -> Sequence:
         """Removes the entry from the GPU tier, and returns its sequence, rewound to `keep` tokens."""

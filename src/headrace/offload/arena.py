@@ -1,7 +1,4 @@
-"""The device's memory, allocated once at load.
-
-| resident weights | KV cache | short passes | expert cache ...      <- a long pass borrows from this end |
-"""
+"""The device's memory, allocated once at load, and divided as `planner.memory` shows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -71,7 +68,7 @@ class Arena:
         except RuntimeError as error:
             size = format_size(plan.arena_bytes)
             raise BudgetError(f"{device} has no {size} free; lower --vram, --ram or -c") from error
-        self.plan, cache_start = plan, plan.arena_bytes - plan.pool_bytes
+        self.plan, cache_start = plan, plan.arena_bytes - plan.cache_bytes
         layouts = [ExpertLayout(experts) for experts in model.experts]
         self.cache = ExpertCache(
             plan.footprint.moe_specs, layouts, range(cache_start, plan.arena_bytes), device
@@ -81,8 +78,10 @@ class Arena:
         matrices = {w: Matrix(w.layout, fixed.alloc(torch.uint8, w.layout.nbytes)) for w in loader.matrices}
         arrays: dict[Vector | State, Tensor] = {v: fixed.alloc(torch.float32, v.size) for v in loader.vectors}
         for state in loader.states:
-            count = plan.context if state.per == "token" else plan.footprint.state_count
-            arrays[state] = fixed.alloc(state.dtype, count, *state.shape)
+            if state.per == "sequence":
+                arrays[state] = fixed.alloc(state.dtype, plan.footprint.state_count, *state.shape)
+            elif not plan.elastic:  # or else `ElasticStorage` places it
+                arrays[state] = fixed.alloc(state.dtype, plan.context, *state.shape)
         self.places = Bindings(matrices, arrays)
 
         scratch = Scratch(self.memory[cache_start - plan.short_bytes : cache_start])

@@ -6,8 +6,13 @@ from typing import NamedTuple
 import pynvml
 import torch
 
+from headrace.config import OffloadConfig
+from headrace.models.model import Model
+from headrace.offload.cpu_experts import cpu_expert_bytes
 from headrace.planner.datasheets import Datasheet
-from headrace.planner.memory import Budget
+from headrace.planner.fit import HostMemory
+from headrace.planner.memory import Budget, MemoryPlan
+from headrace.planner.placement import Placement, place_experts, ram_beside_experts, ram_for_experts
 from headrace.platforms.cpu import available_ram
 from headrace.platforms.cuda import has_watchdog, is_wsl
 from headrace.sizes import GIB, MIB
@@ -36,11 +41,26 @@ class RamBudget(NamedTuple):
         return max(self.total - used, _least_cache(self.total))
 
 
-def ram_budget(device: torch.device, ram: int | None, buffers: int = 0) -> RamBudget:
+def ram_budget(device: torch.device, ram: int | None, buffers: int = 0, free: int | None = None) -> RamBudget:
     """Never more than is free: the system cannot take pinned pages back, and would kill a process instead."""
-    total = max(0, free_ram() - buffers - (GROWTH_BYTES if device.type == "cuda" else 0))
+    free = free_ram() if free is None else free
+    total = max(0, free - buffers - (GROWTH_BYTES if device.type == "cuda" else 0))
     most = total - _least_cache(total)
     return RamBudget(total, most if ram is None else min(ram, most))
+
+
+def host_memory(device: torch.device, offload: OffloadConfig, *, free: int | None = None) -> HostMemory:
+    """Places any plan's experts in the RAM that is `free`, or that is free now."""
+    on_gpu, now = device.type == "cuda", free_ram() if free is None else free
+
+    def place(model: Model, plan: MemoryPlan) -> tuple[Placement, int]:
+        buffers = cpu_expert_bytes(model, plan) * offload.has_cpu_experts(on_gpu)
+        ram = ram_budget(device, offload.ram, buffers, now)
+        placement = place_experts(plan, ram_for_experts(model, plan, ram.weights, on_gpu=on_gpu))
+        used = placement.ram_bytes + ram_beside_experts(model, plan) + (0 if on_gpu else plan.arena_bytes)
+        return placement, ram.left_after(used)
+
+    return place
 
 
 def _least_cache(total: int) -> int:

@@ -166,6 +166,7 @@ class ExpertCache:
         self.device_table = torch.tensor(self._table, device=device)
         self._readback, self._on_device = Readback(self.device_table), False
         self.permanent = np.zeros_like(self._owners, bool)
+        self._lent, self._end = np.zeros_like(self.permanent), pool.stop
         self.clear()
         self.end_at(pool.stop)
         self.hits = self.misses = self.bytes_moved = 0  # since loading
@@ -221,8 +222,14 @@ class ExpertCache:
     def end_at(self, address: int) -> None:
         """Uses only the memory below `address`, and forgets the experts above it."""
         self._to_host()
-        beyond = self.addresses + self.expert_bytes[:, None] > address
-        self._owners[beyond], self._locked[:] = NO_EXPERT, beyond | self.permanent
+        beyond = (self.addresses + self.expert_bytes[:, None] > address) | self._lent
+        self._owners[beyond], self._locked[:], self._end = NO_EXPERT, beyond | self.permanent, address
+
+    def lend(self, memory: range) -> None:
+        """Leaves these addresses to the KV cache, in place of the last, and forgets the experts there."""
+        ends = self.addresses + self.expert_bytes[:, None]
+        self._lent = (ends > memory.start) & (self.addresses < memory.stop)
+        self.end_at(self._end)
 
     def _to_host(self) -> None:
         """Waits for the device, if that has the table."""

@@ -27,15 +27,19 @@ KernelCall = tuple[str, tuple[Any, ...]]  # the kernel's name and arguments
 class DryRun:
     def __init__(self, model: Model, backend: Backend) -> None:
         loader = model.loader
-        arrays: dict[Vector | State, Tensor] = {vector: _meta(vector.size) for vector in loader.vectors}
+        arrays = _WatchedArrays({vector: _meta(vector.size) for vector in loader.vectors})
         arrays |= {state: _meta(1, *state.shape, dtype=state.dtype) for state in loader.states}
         self._model, self._calls = model, list[KernelCall]()
         self._backend = replace(backend, kernels=_Recorder(self._calls))
         self._bindings = Bindings({w: Matrix(w.layout, _meta(0)) for w in loader.matrices}, arrays)
         first_of_kind: dict[object, int] = {}
         # For each layer, the index of the first that calls the same kernels with the same shapes.
-        kinds = map(self._kind, model.layers)
-        self.first_alike = [first_of_kind.setdefault(kind, index) for index, kind in enumerate(kinds)]
+        self.first_alike: list[int] = []
+        self.arrays_used: list[set[Vector | State]] = []  # by each layer
+        for index, layer in enumerate(model.layers):
+            arrays.used = set()
+            self.first_alike.append(first_of_kind.setdefault(self._kind(layer), index))
+            self.arrays_used.append(set(arrays.used))
         self.distinct_layers = tuple(first_of_kind.values())
 
     def chunk_bytes(self, tokens: int) -> int:
@@ -94,6 +98,14 @@ class DryRun:
             layer.route(ops, x, batch, routing)
         with ops.scratch.scope():
             layer.finish(ops, x, batch, _meta(tokens, layer.experts.width))
+
+
+class _WatchedArrays(dict[Vector | State, Tensor]):
+    used: set[Vector | State]
+
+    def __getitem__(self, handle: Vector | State) -> Tensor:
+        self.used.add(handle)
+        return super().__getitem__(handle)
 
 
 class _Recorder(Kernels):

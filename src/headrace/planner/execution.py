@@ -69,7 +69,8 @@ def plan_execution(
         transfer = TransferMode.PREFETCH if workspace.prefetch else TransferMode.HOST_ON_DEMAND
 
     if not machine.gpu:
-        graph = GraphMode.FULL if not memory.offloads and tokens <= MAX_GEMV_TOKENS else GraphMode.EAGER
+        still = not (memory.offloads or memory.elastic)  # the recorded calls hold addresses
+        graph = GraphMode.FULL if still and tokens <= MAX_GEMV_TOKENS else GraphMode.EAGER
     elif transfer in (TransferMode.RESIDENT, TransferMode.DEVICE_ON_DEMAND):
         graph = GraphMode.FULL if tokens <= CHUNK_TOKENS else GraphMode.EAGER
     else:  # the launches must not depend on how many experts miss

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from headrace.formats.types import Type
@@ -13,6 +13,7 @@ from headrace.layers.moe import Experts
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.models.model import Model
 from headrace.planner.dry_run import DryRun
+from headrace.planner.kv_memory import KVSpec, kv_arrays
 from headrace.sizes import MIB
 
 # Recurrent states on the device: at least one to read and one to write. Others wait on the host.
@@ -69,6 +70,7 @@ class Footprint:
     draft_tokens: int = 0  # the most in a decode step that verifies draft tokens
     draft_states: int = 0  # of the `state_count`, those that only such a step needs
     offloadable: int = 0  # activation bytes per token that may be offloaded to RAM
+    kv: KVSpec = field(default_factory=KVSpec)
 
     def with_states(self, count: int, nbytes: int) -> "Footprint":
         """Add `count` recurrent states of `nbytes` each."""
@@ -117,7 +119,15 @@ def measure(model: Model, backend: Backend) -> Footprint:
         outside_arena=dry_run.bytes_outside_arena() + graphs * len(moe_specs) * GRAPH_BYTES,
         distinct_layers=dry_run.distinct_layers,
         offloadable=residual if backend.tensor_cores and residual > 2 * (inputs + output) else 0,
+        kv=_kv_spec(model, dry_run),
     )
+
+
+def _kv_spec(model: Model, dry_run: DryRun) -> KVSpec:
+    arrays = kv_arrays(model.loader.states)
+    movable = {state: index for index, state in enumerate(arrays) if not state.of_mtp_head}
+    layers = (tuple(sorted(movable[own] for own in used if own in movable)) for used in dry_run.arrays_used)
+    return KVSpec(tuple(state.nbytes for state in arrays), len(arrays) - len(movable), tuple(layers))
 
 
 def _linear_size(nbytes: Callable[[int], int]) -> LinearSize:

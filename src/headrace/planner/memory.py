@@ -1,6 +1,10 @@
 """How the arena is divided:
 
 | weights | state | short-pass workspace | expert cache ...   <- a long pass borrows from this end |
+
+If the plan is `elastic`, the KV cache too lies within the expert cache, and takes only what it uses:
+
+| weights | recurrent state | short-pass workspace | kept experts | KV ->   experts   <- a long pass |
 """
 
 from bisect import bisect_right
@@ -11,6 +15,7 @@ from functools import cached_property, partial
 from headrace.errors import BudgetError
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.planner.footprint import GRAPH_BYTES, Footprint
+from headrace.planner.kv_memory import KV_PAGE
 from headrace.planner.workspace import DEFAULT_UNIT, PADDED_SIZES, UNIT_STEP, WorkspacePlan, plan_workspace
 from headrace.sizes import GIB, MIB, format_size
 
@@ -19,6 +24,7 @@ MAX_UNIT = 1280 * MIB  # larger groups of experts gain next to nothing
 MIN_UNIT = 128 * MIB  # below this, small launches cost more than an extra pass would
 MAX_ACTIVATION_OFFLOAD = 4 * GIB  # beyond this, a pass's residual outweighs a layer's experts
 DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
+IDLE_SHARE = 1 / 8  # of the expert cache, that idle conversations may take beyond the longest of those
 
 
 @dataclass(frozen=True)
@@ -42,10 +48,57 @@ class MemoryPlan:
     longest_pass: int
     spare_bytes: int  # of the budget, beyond the arena
     longest_resident: int  # a longer pass offloads its activations
+    lends_kv: bool = False  # whether experts may use KV memory that is idle
+    overflow: int = 0  # tokens of the context that have no memory of their own, and take the pool's or RAM
+    most_kept: int | None = None  # of the pool, that they must leave to the experts
+
+    @property
+    def reserved_context(self) -> int:
+        return self.context - self.overflow
 
     @property
     def state_bytes(self) -> int:
-        return aligned(self.footprint.state(self.context))
+        return aligned(self.footprint.state(self.reserved_context))
+
+    @property
+    def elastic(self) -> bool:
+        lends = self.lends_kv and self.offloads and self.context > KV_PAGE
+        return bool(self.footprint.kv.row_bytes) and (lends or self.overflow > 0)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The expert cache, with no long pass and no KV entry in it."""
+        return self.pool_bytes + self.elastic * self.footprint.kv.nbytes(self.reserved_context)
+
+    @property
+    def kept_bytes(self) -> int:
+        """The start of the expert cache, which nothing ever borrows."""
+        kept = max(0, self.pool_bytes - self.largest_workspace)
+        return kept if self.most_kept is None else min(kept, self.most_kept)
+
+    @property
+    def kv_room(self) -> int:
+        """The rest of it, which elastic KV arrays share with a long pass's workspace."""
+        return self.cache_bytes - self.kept_bytes
+
+    @cached_property
+    def resident_kv(self) -> int | None:
+        """How many of the KV arrays are on the device at the worst. None if the context cannot fit."""
+        if not self.overflow:
+            return len(self.footprint.kv.row_bytes)
+        borrowed = self.largest_workspace if self.longest_pass > SHORT_PASS else 0
+        return self.footprint.kv.resident(self.context, self.kv_room - borrowed, staged=True)
+
+    @property
+    def host_kv_bytes(self) -> int:
+        """The most that the others take in RAM."""
+        return self.footprint.kv.nbytes(self.context, slice(self.resident_kv, None))
+
+    @property
+    def idle_tokens(self) -> int:
+        """The KV entries in use, beyond which idle conversations are better off in RAM."""
+        share = int(IDLE_SHARE * self.cache_bytes) // max(1, self.footprint.state.slope)
+        return min(self.reserved_context, max(DEFAULT_CONTEXTS[0], share) if self.offloads else self.context)
 
     @property
     def arena_bytes(self) -> int:
@@ -54,7 +107,7 @@ class MemoryPlan:
     @cached_property
     def offloads(self) -> bool:
         """Whether any expert can ever be missing from the device."""
-        return self.pool_bytes < self.footprint.expert_bytes + self.largest_workspace
+        return self.kept_bytes < self.footprint.expert_bytes
 
     @cached_property
     def largest_workspace(self) -> int:
@@ -107,7 +160,7 @@ def plan_memory(footprint: Footprint, context: int, budgets: list[Budget]) -> Me
         # A larger unit is worth less than holding every expert, or than a resident model's CUDA graphs.
         beside -= PADDED_SIZES * len(footprint.moe_specs) * GRAPH_BYTES
         unit = max(DEFAULT_UNIT, units[max(0, bisect_right(units, beside, key=workspaces) - 1)])
-    return _divide(footprint, context, room, unit)
+    return replace(_divide(footprint, context, room, unit), lends_kv=budget.counts_state)
 
 
 def plan_default_context(plan_for: Callable[[int], MemoryPlan], trained: int) -> MemoryPlan:

@@ -67,5 +67,5 @@ def place_experts(plan: MemoryPlan, room: int, tokens: int | None = None) -> Pla
         disk_bytes=int(sizes[gpu_end:ram_start].sum()),
         on_gpu=tuple(np.bincount(layers[:gpu_end], minlength=len(moe_specs)).tolist()),
         first_in_ram=tuple(np.bincount(layers[:ram_start], minlength=len(moe_specs)).tolist()),
-        diskless=not ram_start or bool(sizes[:ram_start].sum() <= plan.pool_bytes - plan.largest_workspace),
+        diskless=not ram_start or bool(sizes[:ram_start].sum() <= plan.kept_bytes),
     )

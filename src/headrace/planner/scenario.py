@@ -27,10 +27,13 @@ class Scenario:
     ram: int
     pinned: float = math.inf  # see `CostModel`
     cpu_share: float | None = None
+    overflow: int = 0  # this and the next are as in `MemoryPlan`
+    most_kept: int | None = None
 
     @cached_property
     def plan(self) -> MemoryPlan:
-        return plan_memory(self.footprint, self.context, self.budgets)
+        plan = plan_memory(self.footprint, self.context - self.overflow, self.budgets)
+        return replace(plan, context=self.context, overflow=self.overflow, most_kept=self.most_kept)
 
     @cached_property
     def room(self) -> int:

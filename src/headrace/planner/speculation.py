@@ -96,4 +96,4 @@ def _with_draft_steps(model: Model, footprint: Footprint, tokens: int) -> Footpr
 def _costs_little(candidate: MemoryPlan, plan: MemoryPlan, share: float) -> bool:
     """Whether prefill is unchanged, and the expert cache loses at most `share`."""
     alike = (candidate.longest_pass, candidate.offloads) == (plan.longest_pass, plan.offloads)
-    return alike and candidate.pool_bytes >= (1 - share) * plan.pool_bytes
+    return alike and candidate.cache_bytes >= (1 - share) * plan.cache_bytes

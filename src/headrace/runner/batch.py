@@ -14,6 +14,7 @@ from torch import Tensor
 from headrace.kernels.operands import MAX_GEMV_TOKENS, NO_INDEX, Layout, SequenceSlice, SliceTable
 from headrace.kv_cache import manager
 from headrace.kv_cache.recurrent_state import RecurrentState
+from headrace.kv_cache.storage import Span
 from headrace.layers.ngram_embedding import NgramTable
 from headrace.layers.ops import Batch
 from headrace.layers.scratch import Scratch
@@ -100,6 +101,11 @@ class ForwardBatch:
     @property
     def sole(self) -> SequenceSlice | None:
         return self._tables[0].sole
+
+    @property
+    def spans(self) -> list[Span]:
+        starts = ((entry.sequence.kv_start, entry.positions) for entry in self.entries)
+        return [Span(start, start + own.start, start + own.stop) for start, own in starts]
 
     def chunks(self, data: Tensor) -> list[Chunk]:
         """`data` is where the device has, or will have, a copy of this one's."""

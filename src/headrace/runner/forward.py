@@ -1,6 +1,7 @@
 """The work of one forward pass: embeddings, the loop over the layers, and logits or hidden states."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import MAX_GEMV_TOKENS, Layout, Matrix
+from headrace.kv_cache.storage import KVStorage
 from headrace.layers.decoder import Layer
 from headrace.layers.moe import Routing
 from headrace.layers.ops import DequantBuffer, Ops
@@ -49,10 +51,12 @@ class ForwardPass:
         executor: ExpertExecutor | None,
         inputs: InputReader,
         activations: HostActivations,
+        staged_kv: KVStorage | None,
     ) -> None:
         self.plan, self.weights, self.inputs = plan, weights, inputs
         self._model, self._backend, self._arena, self._scratch = model, backend, arena, scratch
         self._executor, self._activations, self._sizes = executor, activations, plan.workspace
+        self._staged_kv = staged_kv
         self.all_layers = range(len(model.layers))
         self._padded = arena.plan.footprint.pads and 2 < self._sizes.tokens <= CHUNK_TOKENS
         self.batch = ForwardBatch(entries, self._sizes.tokens, padded=self._padded)
@@ -122,9 +126,9 @@ class ForwardPass:
 
     def _run_layers(self, layers: Iterable[int]) -> Iterator[int]:
         """A layer is finished as the next begins, so an offloaded chunk comes to the device once for both."""
-        previous = None
+        previous, kv = None, self._staged_kv
         for done, index in enumerate(layers, 1):
-            with self._scratch.scope():
+            with self._scratch.scope(), kv.staged(index, self.batch.spans) if kv else nullcontext():
                 self._layer(index, previous)
             previous = self._model.layers[index]
             yield done

@@ -5,18 +5,20 @@ Prefill, decode and the verification of draft tokens differ only in their batch 
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Generic, TypeVar
 
 from headrace.errors import HeadraceError
 from headrace.kernels.backend import Backend
+from headrace.kv_cache.storage import open_storage
 from headrace.models.model import Model
 from headrace.offload.activations import HostActivations
 from headrace.offload.arena import Arena, Workspace
 from headrace.offload.cpu_workers import CpuWorkers
 from headrace.offload.sources import WeightSource
 from headrace.offload.streamer import WeightStreamer
-from headrace.planner.execution import Capabilities, ExecutionPlan, plan_execution
+from headrace.planner.execution import Capabilities, ExecutionPlan, GraphMode, plan_execution
 from headrace.planner.memory import SHORT_PASS, MemoryPlan
 from headrace.runner.batch import BatchEntry, InputReader
 from headrace.runner.forward import ForwardPass
@@ -64,6 +66,7 @@ class ModelRunner:
         )
         self.graphs: Graphs = CudaGraphs(backend, model, transfers) if self._on_gpu else CpuGraphs(backend)
         self._plan_for = lru_cache(256)(partial(_plan_for, arena.plan))
+        self.kv = open_storage(arena, model.loader.states, transfers.pinner)
         self._active: list[ForwardPass] = []
 
     def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle[Logits]:
@@ -83,8 +86,8 @@ class ModelRunner:
             cpu_expert_tokens=workers.max_tokens,
             cpu_rates=workers.rates if self.streamer.placement.diskless else None,
         )
-        decode = all(len(entry.tokens) == 1 + entry.num_drafts for entry in entries)
-        return self._plan_for(machine, sum(len(entry.tokens) for entry in entries), decode, interleaved)
+        tokens = sum(len(entry.tokens) for entry in entries)
+        return self._plan_for(machine, tokens, _is_decode(entries), interleaved)
 
     @contextmanager
     def open(self, entries: Sequence[BatchEntry], *, read_only_cache: bool = False) -> Iterator[ForwardPass]:
@@ -99,10 +102,13 @@ class ModelRunner:
         plan = self.plan(entries, interleaved=read_only_cache or bool(outer))
         if outer and not plan.workspace.tokens <= SHORT_PASS < outer.plan.workspace.tokens:
             raise RuntimeError("another pass is under way")
+        if staged := self.kv.prepare(plan.workspace, decode=_is_decode(entries), interleaved=bool(outer)):
+            plan = replace(plan, graph=GraphMode.EAGER)
         with self.resources(plan, outer.weights if outer else None) as (workspace, weights):
             executor = self.workers.experts if plan.cpu_experts else None
             backend = self.graphs.backend_for(plan)
-            parts = workspace.scratch, weights, executor, self._inputs, self._activations
+            kv = self.kv if staged else None
+            parts = workspace.scratch, weights, executor, self._inputs, self._activations, kv
             with closing(ForwardPass(self.model, backend, self.arena, entries, plan, *parts)) as forward:
                 self._active.append(forward)
                 try:
@@ -144,6 +150,10 @@ class ModelRunner:
             )
             raise HeadraceError(f"{path} gave {what} that are not finite; its weights may be damaged")
         return outputs
+
+
+def _is_decode(entries: Sequence[BatchEntry]) -> bool:
+    return all(len(entry.tokens) == 1 + entry.num_drafts for entry in entries)
 
 
 def _plan_for(

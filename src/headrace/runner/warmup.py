@@ -60,7 +60,8 @@ def capture_graphs(
             with _dummy_pass(runner, kv_cache, eager, read_only=True) as forward:
                 deque(forward.start(layers), 0)
         with _dummy_pass(runner, kv_cache, entries) as forward:
-            graphs.capture(forward)
+            if forward.plan.graph is not GraphMode.EAGER:  # as it is if KV entries are staged
+                graphs.capture(forward)
         progress("Capturing graphs", done, len(batches))
 
 
@@ -90,6 +91,7 @@ def _dummy_pass(
     for entry in entries:
         kv_cache.rewind(entry.sequence, 0)
         entry.recurrent_states.clear()  # or the next passes would move them to the host, and keep them there
+    kv_cache.reserve({})  # which gives their memory back
 
 
 def _distinct_lengths(plan: MemoryPlan, layouts: set[Layout], gpu: GpuSpec) -> list[int]:
