@@ -42,7 +42,7 @@ def load(
 ) -> "LLM":
     """Loads a GGUF file, a shard of one, a checkpoint folder, or `owner/repo[:quant]` from the hub.
 
-    `context` is in tokens: by default as many as fit, up to 32,768; 0 is what the model was trained on.
+    `context` is in tokens: by default what the model was trained on, or as many as fit; 0 is the former.
     `vram` bounds all that the process takes on the GPU, and `ram` the host memory that holds weights.
     Each is a count of bytes or a size like "8GiB", and by default what is free.
     Experts that neither holds are read from disk, and from the copies of the model in the folders `mirrors`.

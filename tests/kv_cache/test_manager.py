@@ -8,6 +8,7 @@ from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.kv_cache.storage import KVStorage
 from headrace.layers.weights import State
+from headrace.offload.copier import Copier
 
 CONTEXT = 3000
 changes = st.lists(st.tuples(st.integers(0, 3), st.integers(-1500, 1500)), max_size=25)
@@ -17,7 +18,8 @@ changes = st.lists(st.tuples(st.integers(0, 3), st.integers(-1500, 1500)), max_s
 @given(changes)
 def test_sequences_keep_their_kv_entries_and_can_fill_the_whole_context(changes):
     kv = torch.full((CONTEXT,), -1)
-    manager = KVCacheManager(KVStorage(CONTEXT, arrays := {State("token", (), torch.int64): kv}), arrays)
+    arrays = {State("token", (), torch.int64): kv}
+    manager = KVCacheManager(KVStorage(CONTEXT, arrays), arrays, Copier())
     sequences, serial = [manager.open() for _ in range(4)], 0
     for index, change in [*changes, (0, None)]:
         sequence, free = sequences[index], CONTEXT - sum(len(s.tokens) for s in sequences)

@@ -18,7 +18,7 @@ from headrace.kernels.backend import Backend
 from headrace.kernels.gpu import launcher
 from headrace.kernels.operands import CompressedKV, KVTensor
 from headrace.kernels.reference import Kernels
-from headrace.offload import pinning, transfer
+from headrace.offload import copier, pinning, transfer
 from headrace.offload.pinning import Pinner
 from headrace.platforms.cuda import PinError
 from headrace.platforms.files import BLOCK
@@ -66,9 +66,10 @@ class FakeGpu:
         monkeypatch.setattr("headrace.runner.graphs.CUDAGraph", partial(Graph, self))
         monkeypatch.setattr(launcher, "compile_only", self._compile_only)
         monkeypatch.setattr(transfer, "Pinner", lambda device, limit: Pinner(DEVICE, limit))
-        for module in (pinning, transfer):
+        for module in (copier, pinning, transfer):
             monkeypatch.setattr(module, "Driver", lambda: self.driver)
         monkeypatch.setattr(transfer.CudaTransferQueue, "BUFFER_BYTES", 8 * BLOCK)
+        monkeypatch.setattr(copier, "BUFFER_BYTES", 3 * BLOCK)
 
     @property
     def replays(self):

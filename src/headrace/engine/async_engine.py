@@ -196,8 +196,7 @@ class AsyncEngine:
 
     def _idle(self, scheduler: "Scheduler") -> None:
         try:
-            while scheduler.cache.tidy() and not self._woken(0):
-                pass
+            scheduler.cache.tidy()
         except Exception as error:  # as when the host has no memory for a copy. A request may still fit
             _log.warning("The prefix cache was not tidied: %s", error)
             scheduler.health.failed(error)

@@ -107,7 +107,8 @@ def _start(
     workers = CpuWorkers(model, arena, transfers, placement, offload)
     on_failure.callback(workers.close)
     runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
-    kv_cache = KVCacheManager(runner.kv, {state: arena.places.arrays[state] for state in model.loader.states})
+    arrays = {state: arena.places.arrays[state] for state in model.loader.states}
+    kv_cache = KVCacheManager(runner.kv, arrays, runner.copier)
     _warm_up(runner, kv_cache, progress)
     return runner, kv_cache
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.kv_cache.manager import KVCacheManager, Sequence
-from headrace.kv_cache.recurrent_state import RecurrentState, host_zeros
+from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.weights import State
 
 SLOT_FILE_STATES = 2  # a slot file holds the latest recurrent state and one checkpoint
@@ -35,7 +35,7 @@ class HostState:
 def to_host_state(manager: KVCacheManager, sequence: Sequence, max_states: int | None = None) -> HostState:
     """Copies the KV entries and the last `max_states` recurrent states."""
     latest = sorted(sequence.recurrent_states.keys() - {0}, reverse=True)[:max_states]
-    kv = {s: host_zeros(view.shape, view.dtype).copy_(view) for s, view in manager.kv_views(sequence).items()}
+    kv = manager.copier.download(manager.kv_views(sequence))
     states = {at: manager.state_pool.copy(sequence.recurrent_states[at]) for at in reversed(latest)}
     return HostState(list(sequence.tokens), kv, states)
 
@@ -55,9 +55,8 @@ def restore_sequence(
     manager.reserve({sequence: max(length, capacity)})
     sequence.reserved = length
     kv = source.kv if isinstance(source, HostState) else manager.kv_views(source)
-    for state, view in manager.kv_views(sequence).items():
-        if state in kv:
-            view.copy_(kv[state][:length])
-        else:  # an MTP head's, which slot files leave out
-            view.zero_()
+    views = manager.kv_views(sequence)
+    manager.copier.copy((kv[state][:length], view) for state, view in views.items() if state in kv)
+    for state in views.keys() - kv.keys():  # an MTP head's, which slot files leave out
+        views[state].zero_()
     return sequence

@@ -13,6 +13,7 @@ from headrace.errors import ContextError
 from headrace.kv_cache.recurrent_state import RecurrentState, RecurrentStatePool
 from headrace.kv_cache.storage import KVStorage, Move
 from headrace.layers.weights import State
+from headrace.offload.copier import Copier
 from headrace.planner.memory import SHORT_PASS
 
 ROOM_TO_GROW = 512  # KV entries for each sequence, when the arrays are resized
@@ -43,10 +44,11 @@ _BySequence = Mapping[Sequence, int]
 class KVCacheManager:
     """Shares `context` KV entries among sequences, and moves sequences to keep each contiguous."""
 
-    def __init__(self, storage: KVStorage, arrays: Mapping[State, Tensor]) -> None:
+    def __init__(self, storage: KVStorage, arrays: Mapping[State, Tensor], copier: Copier) -> None:
         """`arrays` has every state of the model, in its order."""
         self.storage, self.context, self.states = storage, storage.context, list(arrays)
-        self.state_pool = RecurrentStatePool({s: array for s, array in arrays.items() if s.per == "sequence"})
+        recurrent = {state: array for state, array in arrays.items() if state.per == "sequence"}
+        self.state_pool, self.copier = RecurrentStatePool(recurrent, copier), copier
         self._sequences: WeakSet[Sequence] = WeakSet()
         self._freed = False  # entries, since the size of the arrays was last reviewed
 
@@ -92,6 +94,9 @@ class KVCacheManager:
         sequence.checkpoints |= checkpoints
         _trim(sequence, {**sequence.recurrent_states, **states, stop - num_drafts: first})
         sequence.pending_drafts = list(zip(tokens[committed:], later, strict=True))
+        for position in sequence.checkpoints:
+            if (checkpoint := sequence.recurrent_states[position]) is not first:
+                self.state_pool.back_up(checkpoint)
 
     def accept(self, sequence: Sequence, token: int) -> bool:
         """Commits `token` if it is the next pending draft token. Otherwise discards all drafts."""

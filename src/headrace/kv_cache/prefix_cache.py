@@ -147,15 +147,9 @@ class PrefixCache:
             self._enforce_limits(protected)
         return True
 
-    def tidy(self) -> bool:
-        """Offloads one checkpoint while idle, so that no request waits for that. False if none is left."""
+    def tidy(self) -> None:
+        """Brings each tier within its limit while idle, so that no request waits for that."""
         self._enforce_limits()
-        for sequence in self._gpu.values():
-            for position, state in sequence.recurrent_states.items():
-                if position < len(sequence.tokens) and state.state_index is not None:
-                    self._manager.state_pool.offload(state)
-                    return True
-        return False
 
     def save(self) -> None:
         """Writes the cache to disk at shutdown, newest first, since a supervisor may not wait for all."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
-from headrace.layers.scratch import Scratch, aligned
 from headrace.layers.weights import State
+from headrace.offload.copier import Copier
 
 
 @dataclass(eq=False)
@@ -23,6 +24,13 @@ class RecurrentState:
     min_length: int = 0  # the shortest sequence length that it can be rewound to
     state_index: int | None = None  # its row in the pool, while it is on the device
     host_arrays: Mapping[State, Tensor] = field(default_factory=dict)  # read-only, so copies share them
+    backup: Future[dict[State, Tensor]] | None = None  # a copy on the host of its row, until a pass uses that
+
+    @property
+    def saved(self) -> dict[State, Tensor] | None:
+        """The backup, if it is complete."""
+        backup = self.backup
+        return backup.result() if backup and backup.done() and not backup.exception() else None
 
 
 def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -32,10 +40,13 @@ def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class RecurrentStatePool:
-    """Device arrays [count, ...] with a row for each state. The least recently used is offloaded."""
+    """Device arrays [count, ...] with a row for each state.
 
-    def __init__(self, arrays: Mapping[State, Tensor]) -> None:
-        self._arrays = arrays
+    To make room, it offloads one that has a backup, or else the least recently used.
+    """
+
+    def __init__(self, arrays: Mapping[State, Tensor], copier: Copier) -> None:
+        self._arrays, self._copier = arrays, copier
         self.count = min(map(len, arrays.values()), default=0)
         self._owners: WeakValueDictionary[int, RecurrentState] = WeakValueDictionary()  # in LRU order
         self._users: Counter[int] = Counter()  # running passes, by state index
@@ -56,19 +67,20 @@ class RecurrentStatePool:
             lacking = self._arrays.keys() - state.host_arrays.keys() if state.host_arrays else ()
             zeros = {spec: host_zeros(spec.shape, spec.dtype) for spec in lacking}
             return RecurrentState(state.min_length, host_arrays={**state.host_arrays, **zeros})
-        memory = Scratch(host_zeros((sum(aligned(spec.nbytes) for spec in self._arrays),), torch.uint8))
-        arrays = {
-            spec: memory.alloc(spec.dtype, *spec.shape).copy_(array[state.state_index])
-            for spec, array in self._arrays.items()
-        }
+        arrays = state.saved or self._copier.download(self._row(state.state_index))
         return RecurrentState(state.min_length, host_arrays=arrays)
+
+    def back_up(self, state: RecurrentState) -> None:
+        """Copies it to the host behind the computation, so that it can later give up its row at once."""
+        if self._arrays and state.state_index is not None and not state.backup:
+            state.backup = self._copier.download_later(self._row(state.state_index))
 
     def offload(self, state: RecurrentState) -> None:
         """Moves it to the host. No pass may be using it."""
         if state.state_index is not None:
             state.host_arrays = self.copy(state).host_arrays
             self._owners.pop(state.state_index, None)
-            state.state_index = None
+            state.state_index = state.backup = None
 
     @contextmanager
     def on_device(self, states: Collection[RecurrentState]) -> Iterator[None]:
@@ -82,19 +94,23 @@ class RecurrentStatePool:
         finally:
             self._users.subtract(indices)
 
+    def _row(self, index: int) -> dict[State, Tensor]:
+        return {spec: array[index] for spec, array in self._arrays.items()}
+
     def _load(self, state: RecurrentState) -> int:
         if state.state_index is None:
             index = self._allocate() if self._arrays else 0
-            for spec, values in state.host_arrays.items():
-                self._arrays[spec][index] = values
+            self._copier.copy((own, self._arrays[spec][index]) for spec, own in state.host_arrays.items())
             state.state_index, state.host_arrays = index, {}
+        state.backup = None  # the pass may write it in place
         self._owners.pop(state.state_index, None)
         self._owners[state.state_index] = state
         return state.state_index
 
     def _allocate(self) -> int:
         owners = dict(self._owners)
-        for index in [*(set(range(self.count)) - set(owners)), *owners]:
+        taken = sorted(owners, key=lambda index: not owners[index].saved)
+        for index in [*(set(range(self.count)) - set(owners)), *taken]:
             if not self._users[index]:
                 if owner := owners.get(index):
                     self.offload(owner)

@@ -324,7 +324,7 @@ class CudaTransferQueue(TransferQueue):
 
     def __init__(self, memory: Tensor, drives: Drives, config: OffloadConfig) -> None:
         self._stream, self._pacing = torch.cuda.Stream(memory.device), torch.cuda.Stream(memory.device)
-        super().__init__(memory, drives, config, partial(_enter_context, self._stream))
+        super().__init__(memory, drives, config, partial(enter_context, self._stream))
         self._driver = Driver()
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] | None = None  # once someone asks
         # Also if the engine is dropped unclosed: pinned memory must not be freed.
@@ -389,7 +389,7 @@ class CudaTransferQueue(TransferQueue):
             self._stalls.append((before, _mark(computing, timed=True)))
 
 
-def _enter_context(stream: torch.cuda.Stream) -> None:
+def enter_context(stream: torch.cuda.Stream) -> None:
     """The driver needs the GPU's context to be the thread's own, which any call of the runtime sees to."""
     torch.cuda.set_device(stream.device)
     stream.query()

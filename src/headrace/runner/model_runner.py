@@ -15,6 +15,7 @@ from headrace.kv_cache.storage import open_storage
 from headrace.models.model import Model
 from headrace.offload.activations import HostActivations
 from headrace.offload.arena import Arena, Workspace
+from headrace.offload.copier import Copier, CudaCopier
 from headrace.offload.cpu_workers import CpuWorkers
 from headrace.offload.sources import WeightSource
 from headrace.offload.streamer import WeightStreamer
@@ -67,6 +68,7 @@ class ModelRunner:
         self.graphs: Graphs = CudaGraphs(backend, model, transfers) if self._on_gpu else CpuGraphs(backend)
         self._plan_for = lru_cache(256)(partial(_plan_for, arena.plan))
         self.kv = open_storage(arena, model.loader.states, transfers.pinner)
+        self.copier = CudaCopier(backend.device) if self._on_gpu else Copier()
         self._active: list[ForwardPass] = []
 
     def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle[Logits]:
@@ -130,6 +132,7 @@ class ModelRunner:
             yield workspace, weights
 
     def close(self) -> None:
+        self.copier.close()
         self.workers.close()
         self.streamer.transfers.close()
 
