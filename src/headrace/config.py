@@ -15,7 +15,7 @@ AUTO_SLOTS, DEFAULT_SLOTS = -1, (4, 2, 1)  # the first that the memory allows
 MAX_THREADS = 1024
 MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
 MIN_CHUNK_LENGTH = 3  # for perplexity: the shortest that has a token to score
-CACHE_TYPES, PIN_MODES = ("f16", "q8_0"), ("auto", "copy")
+CACHE_TYPES, PIN_MODES = ("f16", "q8_0", "q4_0"), ("auto", "copy")
 SIZES, RATES = ("vram", "ram", "pin_limit"), ("link_limit", "disk_limit")  # of the options
 NGRAM, MTP, DRAFT_MODEL = "ngram-simple", "draft-mtp", "draft-simple"
 
@@ -63,8 +63,8 @@ class ModelConfig:
     """What a model's layers are built for."""
 
     context: int | None = None  # if the user chose one
-    quantized_keys: bool = False
-    quantized_values: bool = False
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
     slots: int = 1  # sequences that may be in forward passes at once
     experts_used: int | None = None  # by each token, if fewer than the model was trained with
     speculation: SpeculativeConfig = field(default_factory=SpeculativeConfig)
@@ -116,15 +116,14 @@ class EngineConfig:
         cache_types = options["cache_type_k"], options["cache_type_v"]
         for name in cache_types:
             if name not in CACHE_TYPES:
-                raise HeadraceError(f"the cache type {name!r} is not implemented; use f16 or q8_0")
+                raise HeadraceError(f"the cache type {name!r} is not implemented; use f16, q8_0 or q4_0")
         if options["deterministic"] and options["cpu_share"]:
             raise HeadraceError("--deterministic turns CPU experts off, so it cannot go with --cpu-share")
-        keys, values = (name == "q8_0" for name in cache_types)
         drafts = SpeculativeConfig.parse(
             options["spec_type"], options["spec_draft_n_max"], options["spec_draft_model"]
         )
         model = ModelConfig(
-            options["context"], keys, values, options["slots"], options["experts_used"], drafts
+            options["context"], *cache_types, options["slots"], options["experts_used"], drafts
         )
 
         sizes = {name: parse_size(options[name]) for name in SIZES if options[name] is not None}

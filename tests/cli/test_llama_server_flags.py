@@ -166,7 +166,7 @@ def test_placement_is_one_line_in_the_log(serve):
     [
         ("-fa --jinja --reasoning-format none", "--reasoning-format 'none' is not supported"),
         ("--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 32768", "--rope-scaling is not supported"),
-        ("--cache-type-k q4_0", "--cache-type-k 'q4_0' is not implemented"),
+        ("--cache-type-k q5_0", "--cache-type-k 'q5_0' is not implemented"),
         ("--dry-multiplier 0.8", "--dry-multiplier '0.8' is not supported"),
         ("--context-shift", "--context-shift is not supported"),
         ("--no-jinja", "--no-jinja is not supported"),

@@ -99,7 +99,7 @@ def test_a_depth_past_the_default_context_leaves_room_for_a_prompt(cli, large):
         ("-p 0", "-p 0 is not a prompt"),
         ("--gpu h100 -c 512 -p 500 -d 13", "a context of 513 tokens, and -c gives 512"),
         ("--gpu rtx-4060 -c 8000000 -np 4", "is too small for this model"),
-        ("-ctk q4_0", "'q4_0' is not implemented"),
+        ("-ctk q5_0", "'q5_0' is not implemented"),
     ],
 )
 def test_a_mistake_is_named(cli, large, line, message):

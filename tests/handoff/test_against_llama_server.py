@@ -15,12 +15,13 @@ from headrace.kv_cache.host_state import restore_sequence, to_host_state
 from headrace.layers.attention import kv_cache
 
 Q8_0 = 2.3 / 127 / 12**0.5  # a rounding to it, as derived where the engine's own cache is tested
-ROUNDINGS = {"q8_0": Q8_0, "bf16": BFLOAT16}
+ROUNDINGS = {"q8_0": Q8_0, "q4_0": Q8_0 * 127 / 8, "bf16": BFLOAT16}
 FLAGS = {
     "plain": "-np 1",
     "transposed": "-np 1 -fa off",
     "streams": "-np 2",
     "q8_0": "-np 1 -fa on -ctk q8_0 -ctv q8_0",
+    "q4_0": "-np 1 -fa on -ctk q4_0 -ctv q4_0",
     "f32": "-np 1 -fa off -ctk f32 -ctv f32",
     "bf16": "-np 1 -fa off -ctk bf16 -ctv bf16",
 }
@@ -30,6 +31,7 @@ USUAL = [
     ("granitemoe", "transposed", "f16"),
     ("qwen3", "q8_0", "q8_0"),
     ("qwen3moe-wide", "q8_0", "f16"),
+    ("qwen3moe-wide", "q4_0", "q4_0"),
     ("glm4moe", "plain", "q8_0"),
     ("gpt-oss", "transposed", "f16"),
     ("llama4", "streams", "f16"),
@@ -51,7 +53,7 @@ OTHERS = [
     )
     for name in [*VARIANTS, *NAMES, *FURTHER, *TWINS]
     for layout in FLAGS
-    if (name, layout, "f16") not in USUAL and not (layout == "q8_0" and name in ODD_HEADS)
+    if (name, layout, "f16") not in USUAL and not (layout in ("q8_0", "q4_0") and name in ODD_HEADS)
 ]
 
 
@@ -78,10 +80,10 @@ def test_each_side_continues_from_the_others_state(
 
         with engine.session() as probe:
             probe.prefill(prompt[:PROBED_TOKENS])
-            assert find_prefix_mismatch(codec.sections.records, probe.host_state(), theirs) is None
+            assert find_prefix_mismatch(codec.sections.records, probe.host_state(), theirs, learned) is None
         session.prefill(prompt[:-1])
         ours = to_host_state(pool, session._sequence)
-        assert find_mismatch(codec.sections.records, ours, theirs) is None
+        assert find_mismatch(codec.sections.records, ours, theirs, learned) is None
         write_slot(tmp_path / "ours", codec.encode(ours, learned))
         server.slot("restore", "ours", id=learned.streams - 1)
         reused, handed = server.scores(prompt, id_slot=learned.streams - 1)

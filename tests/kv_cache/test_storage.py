@@ -64,7 +64,9 @@ def test_logits_do_not_depend_on_where_kv_entries_are(name, device, monkeypatch)
 
 @pytest.mark.parametrize("offload", [DETERMINISTIC, UNPINNED], ids=["pinned", "unpinned"])
 def test_quantized_entries_overflow_too(offload, device, monkeypatch):
-    compare(golden("qwen35").path, device, monkeypatch, offload=offload, quantized_keys=True)
+    compare(
+        golden("qwen35").path, device, monkeypatch, offload=offload, cache_type_k="q8_0", cache_type_v="q4_0"
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen35", pytest.param("qwen4exp", marks=pytest.mark.thorough)])

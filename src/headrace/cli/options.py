@@ -102,10 +102,10 @@ class Loader:
     link_limit: Annotated[str | None, Option(metavar="RATE", help="Emulate slower PCIe, as in 6GB/s.")] = None
     disk_limit: Annotated[str | None, Option(metavar="RATE", help="Emulate drives of this rate each.")] = None
     cache_type_k: Annotated[
-        str, Option("-ctk", "--cache-type-k", metavar="TYPE", help="KV cache type of keys: f16 or q8_0.")
+        str, Option("-ctk", "--cache-type-k", metavar="TYPE", help="Cached keys: f16, q8_0 or q4_0.")
     ] = "f16"
     cache_type_v: Annotated[
-        str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="KV cache type of values: f16 or q8_0.")
+        str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="Cached values: f16, q8_0 or q4_0.")
     ] = "f16"
     products: Annotated[
         str, Option(metavar="TYPE", help="Prefill GEMMs in fp16 or int8. auto measures the GPU.")
@@ -145,7 +145,7 @@ class Loader:
             raise HeadraceError("--hf-file needs --hf-repo")
         for flag, name in (("--cache-type-k", self.cache_type_k), ("--cache-type-v", self.cache_type_v)):
             if name not in CACHE_TYPES:
-                raise HeadraceError(f"{flag} {name!r} is not implemented; use {' or '.join(CACHE_TYPES)}")
+                raise HeadraceError(f"{flag} {name!r} is not implemented; use f16, q8_0 or q4_0")
         for flag, text, parse in (
             ("--vram", self.vram, parse_size),
             ("--ram", self.ram, parse_size),

@@ -41,7 +41,7 @@ MAGIC = b"qsgg"
 CHECKPOINT_MAGIC = 0xAF143CD8
 COMPRESSED_MAGIC = b"DSV4"
 VERSIONS = (2, 4)
-CACHE_TYPES = (Type.F16, Type.Q8_0, Type.BF16, Type.F32)
+CACHE_TYPES = (Type.F16, Type.Q8_0, Type.Q4_0, Type.BF16, Type.F32)
 MAX_STREAMS = 256
 MEDIA_PREFIX = [-1, 1]  # version 4 may wrap its tokens in this, their count, and a count of media
 
@@ -299,7 +299,7 @@ class SlotReader:
             self._refuse(f"it names a type {id}")
         if id not in CACHE_TYPES:
             raise HeadraceError(
-                f"{self._name} has a cache of type {Type(id).name.lower()}; use f16, q8_0, bf16 or f32"
+                f"{self._name} has a cache of type {Type(id).name.lower()}; use f16, q8_0, q4_0, bf16 or f32"
             )
         return Type(id)
 

@@ -76,7 +76,7 @@ class Connector:
             raise HeadraceError(
                 f"another client is using slot {slot} of the decode server at {self.client.url}"
             )
-        if mismatch := find_mismatch(self.codec.sections.records, self._sample, theirs):
+        if mismatch := find_mismatch(self.codec.sections.records, self._sample, theirs, self.layout):
             self._reject(info, f"{mismatch}. Compare the weights, the RoPE settings and any adapter")
 
         start, name = time.perf_counter(), temporary_name()

@@ -9,21 +9,29 @@ from torch import Tensor
 
 from headrace.formats.slot_file import Rows
 from headrace.formats.types import Type
-from headrace.kernels.operands import FLOAT_DTYPES, FLOAT_TYPES, KV_QUANT_BLOCK
+from headrace.kernels.operands import FLOAT_DTYPES, FLOAT_TYPES, KV_DTYPES, KV_QUANT_BLOCK
+from headrace.kernels.reference.attention import dequantize_kv, quantize_kv
 from headrace.kv_cache.recurrent_state import host_zeros
 from headrace.layers.attention.kv_cache import hadamard
 from headrace.layers.weights import SlotRecord, State
 
-SCALE_BYTES = 2  # before each block of a Q8_0 row
+QUANTIZED = (Type.Q8_0, Type.Q4_0)
+SCALE_BYTES = 2  # before each block of such a row
 CHUNK_ROWS = 512  # few enough to stay in the CPU's cache
 
 
 def native_type(record: SlotRecord) -> Type:
-    return Type.Q8_0 if record.scales else FLOAT_TYPES[record.state.dtype]
+    return (FLOAT_TYPES | {KV_DTYPES[type]: type for type in QUANTIZED})[record.state.dtype]
+
+
+def head_size(record: SlotRecord) -> int:
+    return record.scales.shape[-1] * KV_QUANT_BLOCK if record.scales else record.state.shape[-1]
 
 
 def width(record: SlotRecord) -> int:
     """The number of values in a row. A sliding-window cache is a per-sequence state of many rows."""
+    if record.scales:
+        return math.prod(record.scales.shape) * KV_QUANT_BLOCK
     return record.size or math.prod(record.state.shape[1:] if record.state.slack else record.state.shape)
 
 
@@ -51,8 +59,8 @@ def gather(record: SlotRecord, arrays: Mapping[State, Tensor], positions: range)
     if not record.scales:
         return Rows(native_type(record), to_bytes(record.state))
     scales = to_bytes(record.scales).reshape(-1, SCALE_BYTES)
-    codes = to_bytes(record.state).reshape(-1, KV_QUANT_BLOCK)
-    return Rows(Type.Q8_0, np.hstack([scales, codes]).reshape(len(positions), -1))
+    codes = to_bytes(record.state).reshape(len(scales), -1)
+    return Rows(native_type(record), np.hstack([scales, codes]).reshape(len(positions), -1))
 
 
 def scatter(record: SlotRecord, rows: Rows, tokens: int) -> dict[State, Tensor]:
@@ -76,7 +84,7 @@ def scatter(record: SlotRecord, rows: Rows, tokens: int) -> dict[State, Tensor]:
 
     if not record.scales:
         return {record.state: to_tensor(record.state, rows.data)}
-    scales, codes = np.hsplit(rows.data.reshape(-1, Type.Q8_0.block_bytes), [SCALE_BYTES])
+    scales, codes = np.hsplit(rows.data.reshape(-1, rows.type.block_bytes), [SCALE_BYTES])
     return {record.scales: to_tensor(record.scales, scales), record.state: to_tensor(record.state, codes)}
 
 
@@ -115,16 +123,14 @@ def convert(rows: Rows, rotation: int, type: Type, new_rotation: int) -> Rows:
 def dequantize(rows: Rows) -> Tensor:
     """Returns float32 [rows, width]. The `gguf` package would take seconds over a long prompt."""
     data = torch.from_numpy(rows.data.copy())
-    if rows.type is not Type.Q8_0:
+    if rows.type not in QUANTIZED:
         return data.view(FLOAT_DTYPES[rows.type]).float()
-    scales, codes = data.view(len(data), -1, rows.type.block_bytes).split([SCALE_BYTES, KV_QUANT_BLOCK], -1)
-    return torch.flatten(scales.view(torch.float16).float() * codes.view(torch.int8), 1)
+    scales, codes = data.view(len(data), -1, rows.type.block_bytes).tensor_split([SCALE_BYTES], -1)
+    return dequantize_kv(codes.view(KV_DTYPES[rows.type]), scales.view(torch.float16).float()).flatten(1)
 
 
 def _quantize(values: Tensor, type: Type) -> Tensor:
-    if type is not Type.Q8_0:
+    if type not in QUANTIZED:
         return values.to(FLOAT_DTYPES[type]).view(torch.uint8)
-    blocks = values.view(len(values), -1, KV_QUANT_BLOCK)
-    scales = blocks.abs().amax(-1, keepdim=True) / 127
-    codes = (blocks / scales.clamp(min=1e-30)).round_().to(torch.int8)
-    return torch.cat([scales.half().view(torch.uint8), codes.view(torch.uint8)], -1).flatten(1)
+    codes, scales = quantize_kv(values.view(len(values), -1, KV_QUANT_BLOCK), KV_DTYPES[type])
+    return torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], -1).flatten(1)

@@ -3,7 +3,7 @@
 from headrace.formats.slot_file import SlotSchema
 from headrace.formats.types import Type
 from headrace.handoff.layout import SlotLayout
-from headrace.handoff.rows import row_bytes, width
+from headrace.handoff.rows import QUANTIZED, head_size, row_bytes, width
 from headrace.layers.attention.kv_cache import MIN_HADAMARD_SIZE
 from headrace.layers.loader import WeightLoader
 from headrace.layers.weights import SlotRecord
@@ -59,8 +59,8 @@ class Sections:
 
     def native_layout(self, version: int) -> SlotLayout:
         """Returns that of a llama-server with the engine's cache types, and otherwise its defaults."""
-        keys, values = self._options.quantized_keys, self._options.quantized_values
-        return SlotLayout(version, Type.Q8_0 if keys else Type.F16, Type.Q8_0 if values else Type.F16)
+        keys, values = self._options.cache_type_k, self._options.cache_type_v
+        return SlotLayout(version, Type[keys.upper()], Type[values.upper()])
 
     def rotations(
         self, keys: list[SlotRecord], values: list[SlotRecord], layout: SlotLayout
@@ -71,10 +71,10 @@ class Sections:
         if not (keys and layout.rotated):
             return 0, 0
         first = next(each for each in self.records if each.role == keys[0].role)
-        size = keys[0].state.shape[-1]
-        if first.state.shape[-1] % MIN_HADAMARD_SIZE:
+        size = head_size(keys[0])
+        if head_size(first) % MIN_HADAMARD_SIZE:
             return 0, 0
-        quantized = layout.keys is Type.Q8_0, layout.values is Type.Q8_0 and bool(values)
+        quantized = layout.keys in QUANTIZED, layout.values in QUANTIZED and bool(values)
         return (size & -size) * quantized[0], MIN_HADAMARD_SIZE * quantized[1]
 
     def nbytes(self, tokens: int, layout: SlotLayout) -> int:
@@ -98,7 +98,7 @@ def applied_rotation(record: SlotRecord, stated: int) -> int:
 def entry_rotation(record: SlotRecord, layout: SlotLayout) -> int:
     """Derives a rotation from the row width, since the file states none for compressed entries."""
     size = width(record)
-    rotated = record.rotated == "always" or (layout.rotated and layout.keys is Type.Q8_0)
+    rotated = record.rotated == "always" or (layout.rotated and layout.keys in QUANTIZED)
     return size & -size if rotated and size % MIN_HADAMARD_SIZE == 0 else 0
 
 

@@ -172,18 +172,38 @@ Anchor = tuple[Tensor, Tensor]
 array as the launch knew it. A kernel adds the difference to its views of the array."""
 
 
-class KVTensor(NamedTuple):
-    """Cached keys or values: float16, or int8 with a scale for each `KV_QUANT_BLOCK` values."""
+KV_DTYPES = {Type.F16: torch.float16, Type.Q8_0: torch.int8, Type.Q4_0: torch.uint8}
 
-    values: Tensor  # [context, heads, size]
+
+class KVTensor(NamedTuple):
+    """Cached keys or values: float16, or ggml's codes with a scale for each `KV_QUANT_BLOCK` values.
+
+    Q8_0's are int8. Q4_0's are uint8, with a block's first half in the low nibbles.
+    """
+
+    values: Tensor  # [context, heads, size / per_item]
     scales: Tensor | None = None  # float16 [context, heads, size / KV_QUANT_BLOCK]
     anchor: Anchor | None = None
     scales_anchor: Anchor | None = None
 
+    @property
+    def per_item(self) -> int:
+        """The values in an item of the array."""
+        return 2 if self.values.dtype == torch.uint8 else 1
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[2] * self.per_item
+
+    @property
+    def stride(self) -> int:
+        """From one KV entry to the next, in values."""
+        return self.values.stride(0) * self.per_item
+
     def head_prefix(self, size: int) -> "KVTensor":
         """A view of the first `size` values of each head."""
         scales = None if self.scales is None else self.scales[..., : size // KV_QUANT_BLOCK]
-        return self._replace(values=self.values[..., :size], scales=scales)
+        return self._replace(values=self.values[..., : size // self.per_item], scales=scales)
 
 
 class CompressedKV(NamedTuple):

@@ -43,7 +43,7 @@ class MtpHead(ABC):
         self.output: Linear | None = None
         self._enorm = Norm.load(view, "nextn.enorm", width)
         self._eh_proj = Linear.load(view, "nextn.eh_proj", width, 2 * width)
-        self._rows = KVStore(view, 1, width, quantized=False)  # a token's embedding, until its pass ends
+        self._rows = KVStore(view, 1, width)  # a token's embedding, until its pass ends
 
     def attach(self, layers: Sequence[Layer]) -> list[Layer]:
         """Wraps the model's first and last layers, so that every forward pass fills the head's KV cache."""

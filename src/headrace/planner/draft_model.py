@@ -54,7 +54,7 @@ def open_draft_model(target: WeightLoader) -> GgufFile | None:
 
 def plan_draft_model(file: GgufFile, options: ModelConfig, context: int, backend: Backend) -> DraftModel:
     """`options` are the target model's. The draft model runs one sequence at a time."""
-    model = build(file, ModelConfig(context, options.quantized_keys, options.quantized_values))
+    model = build(file, ModelConfig(context, options.cache_type_k, options.cache_type_v))
     footprint = replace(measure(model, backend), offloadable=0)
     # Each token of a step's drafts leaves a recurrent state, until the step shows which to keep.
     lacking = max(0, MAX_DRAFT_TOKENS + 2 * options.slots + 1 - footprint.state_count)

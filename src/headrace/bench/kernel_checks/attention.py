@@ -13,7 +13,7 @@ def attend(
     group: int,
     tokens: int,
     window: int = 0,
-    quantized: bool = False,
+    cache: str = "f16",
     latent: int = 0,
     sinks: bool = False,
 ) -> Result:
@@ -21,10 +21,8 @@ def attend(
     slices = (0, tokens, 3, 150, 0, 0), (tokens, 1, 400, 290, 0, 0), (tokens + 1, 2, 700, 0, 0, 0)
     used = np.concatenate([start + np.arange(past + count) for _, count, start, past, _, _ in slices])
     heads = 1 if latent else 2
-    keys = rig.moved_kv(filled_kv(rig, used, heads, size, quantized))
-    values = (
-        keys.head_prefix(latent) if latent else rig.moved_kv(filled_kv(rig, used, heads, size, quantized))
-    )
+    keys = rig.moved_kv(filled_kv(rig, used, heads, size, cache))
+    values = keys.head_prefix(latent) if latent else rig.moved_kv(filled_kv(rig, used, heads, size, cache))
     q = rig.normal(rig.dtype, tokens + 3, heads * group, size)
     out = rig.poisoned(rig.dtype, *q.shape[:2], latent or size)
     sink_logits = 6 + rig.normal(torch.float32, heads * group) if sinks else None
@@ -74,8 +72,8 @@ def previous_rows(rig: Rig) -> Result:
     return out, None
 
 
-def store_kv(rig: Rig, quantized: bool) -> Result:
-    x, kv = rig.normal(torch.float16, 4, 9, 160), filled_kv(rig, np.arange(710), 9, 160, quantized)
+def store_kv(rig: Rig, cache: str) -> Result:
+    x, kv = rig.normal(torch.float16, 4, 9, 160), filled_kv(rig, np.arange(710), 9, 160, cache)
     x[1, 2] = 0
     rig.kernels.store_kv(x, rig.tensor([7, 0, 708, NO_INDEX], torch.int64), rig.moved_kv(kv))
     return torch.cat([part.flatten().float() for part in (kv.values, kv.scales) if part is not None]), None
@@ -83,19 +81,22 @@ def store_kv(rig: Rig, quantized: bool) -> Result:
 
 def gather_kv(rig: Rig) -> Result:
     """Gathers into half of each row: within a sequence, at the start of two, and for padding."""
-    values = rig.moved_kv(filled_kv(rig, np.array([6, 707]), 1, 1100, quantized=False))
+    values = rig.moved_kv(filled_kv(rig, np.array([6, 707]), 1, 1100, "f16"))
     kv_indices, positions = rig.tensor([[7, 0, 9, 708, NO_INDEX], [3, 0, 0, 1, 5]], torch.int64)
     out = rig.normal(torch.float16, 5, 2200)
     rig.kernels.gather_kv(out[:, 1100:], values, kv_indices, positions, 1)
     return out, None
 
 
-def filled_kv(rig: Rig, used: np.ndarray, heads: int, size: int, quantized: bool) -> KVTensor:
+def filled_kv(rig: Rig, used: np.ndarray, heads: int, size: int, cache: str) -> KVTensor:
     """A KV tensor that is random at the `used` indices, and NaN elsewhere."""
-    blocks = size // KV_QUANT_BLOCK if quantized else size
+    blocks = size if cache == "f16" else size // KV_QUANT_BLOCK
     floats = rig.poisoned(torch.float16, 710, heads, blocks)
     floats[used] = rig.normal(torch.float16, len(used), heads, blocks)
-    if not quantized:
+    if cache == "f16":
         return KVTensor(floats)
+    if cache == "q4_0":
+        pairs = rig.tensor(rig.random.integers(0, 256, (710, heads, size // 2)), torch.uint8)
+        return KVTensor(pairs, floats.div_(4).half().to(floats.dtype))
     quants = rig.tensor(rig.random.integers(-127, 128, (710, heads, size)), torch.int8)
     return KVTensor(quants, floats.div_(64).half().to(floats.dtype))

@@ -73,7 +73,7 @@ CASES = [
     _case(attention.attend, size=80, group=2, tokens=70, window=37),
     *(_case(attention.attend, size=576, group=5, tokens=tokens, latent=512) for tokens in (1, 20)),
     *(
-        _case(attention.attend, size=size, group=4, tokens=n, quantized=True)
+        _case(attention.attend, size=size, group=4, tokens=n, cache="q8_0")
         for size, n in ((128, 40), (256, 1), (256, 40))
     ),
     *(
@@ -88,8 +88,12 @@ CASES = [
         _case(attention.attend_sliding_window, size=192, tokens=n, chunked=False, value_size=128)
         for n in (1, 70)
     ),
-    _case(attention.attend, size=576, group=5, tokens=20, latent=512, quantized=True),
-    *(_case(attention.store_kv, quantized=quantized) for quantized in (False, True)),
+    _case(attention.attend, size=576, group=5, tokens=20, latent=512, cache="q8_0"),
+    *(_case(attention.store_kv, cache=cache) for cache in ("f16", "q8_0", "q4_0")),
+    _case(attention.attend, size=96, group=4, tokens=1, cache="q4_0"),
+    _case(attention.attend, size=256, group=4, tokens=70, cache="q4_0"),
+    _case(attention.attend, size=576, group=5, tokens=1, latent=512, cache="q4_0"),
+    _case(sparse.attend_sparse, size=576, group=5, tokens=1, latent=512, cache="q4_0"),
     _case(attention.store_sliding_window),
     *map(_case, (elementwise.hc_read, elementwise.hc_write, elementwise.similarity_gate)),
     *(
@@ -110,14 +114,14 @@ CASES = [
     _case(sparse.select_blocks, heads=4, block=4, tokens=35, past=270),
     _case(sparse.select_blocks, heads=3, block=1, tokens=2, past=9000),
     *(_case(sparse.attend_sparse, size=256, group=12, tokens=tokens) for tokens in (1, 7)),
-    _case(sparse.attend_sparse, size=96, group=20, tokens=2, quantized=True),
+    _case(sparse.attend_sparse, size=96, group=20, tokens=2, cache="q8_0"),
     _case(sparse.attend_by_head, tokens=9, past=635, block=128, local=1),
     _case(sparse.attend_by_head, tokens=1, past=4300, block=16, local=2),
     _case(attention.gather_kv),
     _case(attention.previous_rows),
     _case(sparse.attend_sparse, size=576, group=40, tokens=7, latent=512),
     _case(sparse.attend_sparse, size=96, group=3, tokens=1, sinks=True),
-    _case(sparse.attend_sparse, size=576, group=5, tokens=1, latent=512, quantized=True),
+    _case(sparse.attend_sparse, size=576, group=5, tokens=1, latent=512, cache="q8_0"),
     *(_case(ssm.causal_conv, tokens=tokens) for tokens in (2, 70)),
     *(_case(ssm.causal_conv, tokens=tokens, silu=False) for tokens in (2, 70)),
     _case(ssm.causal_conv_decode),

@@ -68,7 +68,7 @@ def attend_sparse(
     size: int,
     group: int,
     tokens: int,
-    quantized: bool = False,
+    cache: str = "f16",
     latent: int = 0,
     sinks: bool = False,
 ) -> Result:
@@ -80,7 +80,7 @@ def attend_sparse(
     selected[-2:, 0], selected[-1, 1] = 700, 701
     kv_heads = 1 if latent else 2
     used = np.unique(selected)[1:]
-    keys, values = (rig.moved_kv(filled_kv(rig, used, kv_heads, size, quantized)) for _ in range(2))
+    keys, values = (rig.moved_kv(filled_kv(rig, used, kv_heads, size, cache)) for _ in range(2))
     q = rig.normal(rig.dtype, tokens + 2, kv_heads * group, size)
     out, lists = rig.poisoned(rig.dtype, *q.shape[:2], latent or size), rig.tensor(selected, torch.int32)
     table, splits = rig.slices(*slices), _split_workspace(rig, out)

@@ -93,7 +93,7 @@ def attend(
     out: Tensor,
 ) -> list[Call]:
     supported = are_f32_rows(q, params.sinks, out) and can_convert(torch.float16)
-    if slices.longest > MAX_GEMV_TOKENS or not supported:
+    if slices.longest > MAX_GEMV_TOKENS or not supported or max(keys.per_item, values.per_item) > 1:
         return []
     heads, group = q.shape[1], q.shape[1] // keys.values.shape[1]
     task_heads = max(count for count in range(1, MAX_TASK_HEADS + 1) if group % count == 0)

@@ -19,14 +19,11 @@ QUERY_CHUNK = 256  # bounds the size of the mask
 
 class AttentionKernels:
     def store_kv(self, x: Tensor, kv_indices: Tensor, out: KVTensor) -> None:
-        """out[kv_indices] = x, skipping padding. Quantization rounds halves away from zero, as Q8_0 does."""
+        """out[kv_indices] = x, skipping padding."""
         x, kv_indices = x[kv_indices != NO_INDEX], kv_indices[kv_indices != NO_INDEX]
         if out.scales is not None:
-            blocks = x.float().unflatten(-1, (-1, KV_QUANT_BLOCK))
-            scales = blocks.abs().amax(-1) / 127
-            out.scales.index_copy_(0, kv_indices, scales.half().to(out.scales.dtype))
-            quants = blocks * torch.where(scales > 0, 1 / scales, 0)[..., None]
-            x = (quants + quants.sign() / 2).trunc().flatten(-2)
+            x, scales = quantize_kv(x, out.values.dtype)
+            out.scales.index_copy_(0, kv_indices, scales.to(out.scales.dtype))
         out.values.index_copy_(0, kv_indices, x.to(out.values.dtype))
 
     def gather_kv(self, out: Tensor, kv: KVTensor, kv_indices: Tensor, positions: Tensor, back: int) -> None:
@@ -100,8 +97,33 @@ def _window_start(position: int, params: AttentionParams) -> int:
 
 def read_kv(kv: KVTensor, indices: slice | Tensor, out: Tensor) -> Tensor:
     """The dequantized KV entries at `indices`."""
-    values = precise(kv.values[indices], out)
-    return values if kv.scales is None else values * kv.scales[indices].repeat_interleave(KV_QUANT_BLOCK, -1)
+    if kv.scales is None:
+        return precise(kv.values[indices], out)
+    return dequantize_kv(kv.values[indices], precise(kv.scales[indices], out))
+
+
+def quantize_kv(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The codes and float16 scales of a `KVTensor` of this type, rounded as ggml rounds."""
+    blocks = x.float().unflatten(-1, (-1, KV_QUANT_BLOCK))
+    if dtype == torch.int8:
+        scales = blocks.abs().amax(-1, keepdim=True) / 127
+    else:
+        scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
+    quants = blocks * torch.where(scales != 0, 1 / scales, 0)
+    if dtype == torch.int8:
+        codes = (quants + quants.sign() / 2).to(dtype)
+    else:
+        low, high = (quants.clamp(max=7) + 8.5).to(dtype).chunk(2, -1)
+        codes = low | high << 4
+    return codes.flatten(-2), scales[..., 0].half()
+
+
+def dequantize_kv(codes: Tensor, scales: Tensor) -> Tensor:
+    """In the type of the scales."""
+    blocks = codes.unflatten(-1, (scales.shape[-1], -1))
+    if codes.dtype == torch.uint8:
+        blocks = torch.cat([blocks & 15, blocks >> 4], -1).to(torch.int8) - 8
+    return (blocks * scales[..., None]).flatten(-2)
 
 
 def _attend(

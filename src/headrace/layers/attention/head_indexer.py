@@ -31,7 +31,7 @@ class HeadIndexer:
         self.query = Linear.load(loader, "indexer.q_proj", heads * size, loader.width)
         self.key = Linear.load(loader, "indexer.k_proj", size, loader.width)
         self.q_norm, self.k_norm = (Norm.load(loader, f"indexer.{x}_norm", size) for x in "qk")
-        self.cache = KVStore(loader, 1, size, quantized=False)
+        self.cache = KVStore(loader, 1, size)
         loader.records.append(SlotRecord("index", loader.index, self.cache.values, rotated="never"))
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:

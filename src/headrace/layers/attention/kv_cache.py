@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.formats.types import Type
 from headrace.kernels import operands
-from headrace.kernels.operands import KV_QUANT_BLOCK, AttentionParams, KVTensor, Layout, Matrix
+from headrace.kernels.operands import KV_DTYPES, KV_QUANT_BLOCK, AttentionParams, KVTensor, Layout, Matrix
 from headrace.layers.loader import WeightLoader
 from headrace.layers.ops import Batch, Ops
 from headrace.layers.weights import SlotRecord, State, Vector
@@ -21,13 +21,14 @@ MIN_HADAMARD_SIZE = 64
 
 
 class KVStore:
-    """One key or value per token and head, as float16 or Q8_0."""
+    """One key or value per token and head, in one of the `CACHE_TYPES`."""
 
-    def __init__(self, loader: WeightLoader, heads: int, size: int, quantized: bool) -> None:
-        blocks, uneven = divmod(size, KV_QUANT_BLOCK)
+    def __init__(self, loader: WeightLoader, heads: int, size: int, type: str = "f16") -> None:
+        (blocks, uneven), quantized = divmod(size, KV_QUANT_BLOCK), type != "f16"
         if quantized and uneven:
-            loader.refuse(f"a q8_0 cache needs heads of a multiple of {KV_QUANT_BLOCK}, not {size}")
-        self.values = loader.add_state("token", (heads, size), torch.int8 if quantized else torch.float16)
+            loader.refuse(f"a {type} cache needs heads of a multiple of {KV_QUANT_BLOCK}, not {size}")
+        items = size // 2 if type == "q4_0" else size
+        self.values = loader.add_state("token", (heads, items), KV_DTYPES[Type[type.upper()]])
         self.scales = loader.add_state("token", (heads, blocks), torch.float16) if quantized else None
 
     def tensor(self, ops: Ops) -> KVTensor:
@@ -70,11 +71,11 @@ class FullCache:
         self, loader: WeightLoader, heads: int, size: int, params: AttentionParams, value_size: int = 0
     ) -> None:
         options, value_size = loader.options, value_size or size
-        self.keys = keys = KVStore(loader, heads, size, options.quantized_keys)
-        self.values = values = KVStore(loader, heads, value_size, options.quantized_values)
+        self.keys = keys = KVStore(loader, heads, size, options.cache_type_k)
+        self.values = values = KVStore(loader, heads, value_size, options.cache_type_v)
         # Keys are rotated in groups of the largest power of two in a head.
-        k_size = size & -size if options.quantized_keys and size % MIN_HADAMARD_SIZE == 0 else 0
-        v_size = MIN_HADAMARD_SIZE if options.quantized_values and value_size % MIN_HADAMARD_SIZE == 0 else 0
+        k_size = size & -size if keys.scales and size % MIN_HADAMARD_SIZE == 0 else 0
+        v_size = MIN_HADAMARD_SIZE if values.scales and value_size % MIN_HADAMARD_SIZE == 0 else 0
         self.rotate_k, self.rotate_v = HadamardRotation(loader, k_size), HadamardRotation(loader, v_size)
         mask = params.window, params.chunked
         loader.records.append(SlotRecord("keys", loader.index, keys.values, keys.scales, k_size, *mask))

@@ -55,7 +55,7 @@ class LatentAttention:
             self.gate = Linear.load(loader, "attn_gate", heads if by_head else heads * v_size, width)
         self.sinks = loader.optional_vector("attn_sinks.weight", heads)
         self.output = Linear.load(loader, "attn_output", width, heads * v_size)
-        self.cache = cache = KVStore(loader, 1, rank + rope_size, loader.options.quantized_keys)
+        self.cache = cache = KVStore(loader, 1, rank + rope_size, loader.options.cache_type_k)
         record = SlotRecord("latents", loader.index, cache.values, cache.scales, rotated="never")
         loader.records.append(record)
         self.scale = softmax_gain / size**0.5

@@ -245,6 +245,6 @@ class IndexedLatentAttention(SparseLatentAttention):
 
 
 def _index_cache(loader: WeightLoader, size: int, rotated: RotationRule) -> KVStore:
-    cache = KVStore(loader, 1, size, quantized=False)
+    cache = KVStore(loader, 1, size)
     loader.records.append(SlotRecord("index", loader.index, cache.values, rotated=rotated))
     return cache

@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError
 from headrace.formats.slot_file import SlotError
 from headrace.handoff.codec import SlotCodec
 from headrace.handoff.files import check_name, has_origin, read_slot, write_slot
-from headrace.handoff.layout import LayoutOptions
+from headrace.handoff.layout import LayoutOptions, SlotLayout
 from headrace.handoff.model_check import MIN_COMPARED_ROWS, PROBED_TOKENS, find_prefix_mismatch
 from headrace.kv_cache.entry import Imported
 from headrace.kv_cache.host_state import HostState
@@ -76,18 +76,18 @@ class SlotActions:
         return {"n_saved": len(state.tokens), "n_written": await result_of(self._threads.submit(write))}
 
     async def _restore(self, id: int, path: Path) -> Json:
-        def read() -> tuple[HostState, int, bool]:
+        def read() -> tuple[HostState, SlotLayout, int, bool]:
             data = read_slot(path, self._async_engine.engine.context)
-            return self._codec.decode(data, path.name)[0], len(data), has_origin(path, data, self._origin)
+            return *self._codec.decode(data, path.name), len(data), has_origin(path, data, self._origin)
 
         def replace_latest(scheduler: Scheduler) -> None:
             imported = None if trusted else Imported(id, len(state.tokens))
             if imported:
-                self._check_model(scheduler, state, path.name)
+                self._check_model(scheduler, state, layout, path.name)
             scheduler.cache.drop(scheduler.latest[id])
             scheduler.latest[id] = scheduler.cache.adopt(state, imported) if state.tokens else None
 
-        state, size, trusted = await result_of(self._threads.submit(read))
+        state, layout, size, trusted = await result_of(self._threads.submit(read))
         await result_of(self._async_engine.schedule(replace_latest, id))
         return {"n_restored": len(state.tokens), "n_read": size}
 
@@ -98,7 +98,7 @@ class SlotActions:
 
         return await result_of(self._async_engine.schedule(drop_latest, id))
 
-    def _check_model(self, scheduler: Scheduler, state: HostState, name: str) -> None:
+    def _check_model(self, scheduler: Scheduler, state: HostState, layout: SlotLayout, name: str) -> None:
         """Recomputes the state's first tokens, and refuses it if they differ. A light fine-tune may pass."""
         if len(tokens := state.tokens[:PROBED_TOKENS]) < MIN_COMPARED_ROWS:
             return
@@ -106,5 +106,5 @@ class SlotActions:
         with self._async_engine.engine.session() as session:
             session.prefill(tokens)
             ours = session.host_state()
-        if mismatch := find_prefix_mismatch(self._codec.sections.records, ours, state):
+        if mismatch := find_prefix_mismatch(self._codec.sections.records, ours, state, layout):
             raise SlotError(name, mismatch)

@@ -14,7 +14,7 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.attention import prefix
-from headrace.kernels.gpu.attention.kv_store import QK, follow
+from headrace.kernels.gpu.attention.kv_store import QK, follow, load_q4
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.indexing import load_slice
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
@@ -79,7 +79,7 @@ def _attend(
     skip: int = 0,
     lse: Tensor | None = None,
 ) -> None:
-    (_, heads, size), (_, kv_heads, value_size) = q.shape, values.values.shape
+    (_, heads, size), kv_heads, value_size = q.shape, values.values.shape[1], values.size
     group, head_lanes = heads // kv_heads, max(KV_QUANT_BLOCK, next_pow2(size + 1) // 2)
     rest_lanes = max(KV_QUANT_BLOCK, next_pow2(size - head_lanes)) if size > head_lanes else 0
     table = tiles.FEW_QUERIES if slices.longest * group <= 64 else tiles.ATTENTION[ctx.gpu.hopper]
@@ -104,7 +104,7 @@ def _attend(
     attend_kernel[across, count, columns * splits](
         q, *keys, *values, *(caches or (None, None)), split_out, slices.table, *params, skip, lse, splits,
         caches[0].shape[1] if caches else 0, kv_heads, group, size, head_lanes, rest_lanes,
-        value_size, values.values.stride(0), value_lanes, tile.rows, tile.step,
+        value_size, values.stride, value_lanes, tile.rows, tile.step,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
@@ -124,7 +124,10 @@ def load_kv(
 ) -> tensor:  # fmt: skip
     """Loads [KEYS, LANES] from element `at`, dequantized, with zeros past `SIZE` and where not `present`."""
     key, lane = tl.arange(0, KEYS)[:, None], tl.arange(0, LANES)[None, :]
-    tile = tl.load(kv + at + (key * STRIDE + lane), present & (lane < SIZE), 0)
+    if kv.dtype.element_ty == tl.uint8:
+        tile = load_q4(kv + at // 2 + key * (STRIDE // 2), lane, present & (lane < SIZE))
+    else:
+        tile = tl.load(kv + at + (key * STRIDE + lane), present & (lane < SIZE), 0)
     if scales is not None:
         run = tl.arange(0, LANES // QK)[None, :]
         scale = tl.load(scales + at // QK + (key * (STRIDE // QK) + run), present & (run < SIZE // QK), 0)

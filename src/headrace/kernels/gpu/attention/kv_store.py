@@ -66,6 +66,13 @@ def follow(view: tensor, anchor: tl.tuple) -> tensor:
     return view
 
 
+@triton.jit
+def load_q4(rows: tensor, lane: tensor, present: tensor) -> tensor:
+    """Q4_0's codes, from -8 to 7. Each byte is loaded for both of its lanes, so the tile needs no shuffle."""
+    pairs = tl.load(rows + (lane // QK * (QK // 2) + lane % (QK // 2)), present, 0)
+    return (tl.where(lane % QK < QK // 2, pairs, pairs >> 4) & 15).to(tl.int8) - 8
+
+
 @kernel(unaligned=["kv_indices"])
 def store_kv_kernel(
     x: tensor, kv_indices: tensor, out: tensor, scales: tensor, anchor: tl.tuple, scales_anchor: tl.tuple,
@@ -79,12 +86,25 @@ def store_kv_kernel(
     if kv_index < 0:  # padding
         return
     values = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    PACKED: constexpr = out.dtype.element_ty == tl.uint8
     if scales is not None:
-        scale = tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0)
+        peak = tl.max(tl.abs(values), 1, keep_dims=True)
+        if PACKED:  # the first value of that size becomes -8
+            first = tl.min(tl.where(tl.abs(values) == peak, column, 2**30), 1, keep_dims=True)
+            scale = tl.sum(tl.where(column == first, values, 0.0), 1, keep_dims=True) * -0.125
+        else:
+            scale = tl.div_rn(peak, 127.0)
         tl.store(follow(scales, scales_anchor) + kv_index * (WIDTH // QK) + block, scale, block < WIDTH // QK)
-        values *= tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
-        values += tl.where(values < 0, -0.5, 0.5)  # the store truncates
-    tl.store(out + kv_index * WIDTH + column, values, column < WIDTH)
+        values *= tl.div_rn(1.0, tl.where(peak > 0, scale, 1.0))
+    if PACKED:
+        codes = tl.reshape((tl.minimum(values, 7.0) + 8.5).to(tl.int32), (BLOCKS, 2, QK // 2))
+        pairs = tl.sum(codes << (4 * tl.arange(0, 2))[None, :, None], 1)
+        byte = block * (QK // 2) + tl.arange(0, QK // 2)[None, :]
+        tl.store(out + kv_index * (WIDTH // 2) + byte, pairs, byte < WIDTH // 2)
+    else:
+        if scales is not None:
+            values += tl.where(values < 0, -0.5, 0.5)  # the store truncates
+        tl.store(out + kv_index * WIDTH + column, values, column < WIDTH)
 
 
 @kernel(varying=["back"], unaligned=["kv_indices", "positions"])

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu.attention.flash import LOG2_E, merge_splits
-from headrace.kernels.gpu.attention.kv_store import QK, follow, recent_rows
+from headrace.kernels.gpu.attention.kv_store import QK, follow, load_q4, recent_rows
 from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.indexing import load_slice
 from headrace.kernels.gpu.launcher import cdiv, kernel, next_pow2, pdl_wait
@@ -68,7 +68,7 @@ def _attend(
     attend_sparse_kernel[slices.longest * cdiv(group, tile.rows), len(slices.table), kv_heads * count](
         q, *keys, *(values or (None,) * 4), selected, *(recent or (None, None)), params.sinks, slices.table,
         params.scale, *(splits or (out, None)), *lists,
-        block, params.window, recent[1].shape[1] if recent else 0, kv_heads, group, keys.values.stride(0),
+        block, params.window, recent[1].shape[1] if recent else 0, kv_heads, group, keys.stride,
         size, value_size, value_lanes, rest_lanes, tile.rows, tile.step, count,
         warps=tile.warps, stages=tile.stages,
     )  # fmt: skip
@@ -83,7 +83,10 @@ def gather_rows(
 ) -> tensor:  # fmt: skip
     """Gathers [rows, LANES] from column `FIRST`, dequantized, with zeros past `SIZE` or if not `present`."""
     lane = FIRST + tl.arange(0, LANES)[None, :]
-    tile = tl.load((rows + at)[:, None] + lane, present[:, None] & (lane < SIZE), 0)
+    if rows.dtype.element_ty == tl.uint8:
+        tile = load_q4((rows + at // 2)[:, None], lane, present[:, None] & (lane < SIZE))
+    else:
+        tile = tl.load((rows + at)[:, None] + lane, present[:, None] & (lane < SIZE), 0)
     if scales is not None:
         run = FIRST // QK + tl.arange(0, LANES // QK)[None, :]
         scale = tl.load((scales + at // QK)[:, None] + run, present[:, None] & (run < SIZE // QK), 0)
