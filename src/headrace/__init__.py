@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from headrace.config import MAX_DRAFT_TOKENS, EngineConfig
 from headrace.errors import HeadraceError
+from headrace.platforms.cuda_context import create_context_early
 from headrace.platforms.system import check_platform
 from headrace.progress import Progress, silent
 
@@ -62,6 +63,7 @@ def load(
     """
     check_platform()
     config = EngineConfig.parse(locals())
+    create_context_early(config.device)
 
     from headrace.api.llm import LLM  # it imports torch, which takes seconds
     from headrace.engine.loader import load_engine

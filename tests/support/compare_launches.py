@@ -5,8 +5,10 @@ from each path. `stub_cuda.c` must be the libcuda that the process finds.
 """
 
 import ctypes
+import hashlib
 import json
 import re
+import struct
 import sys
 
 import torch
@@ -17,7 +19,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from headrace.bench.kernel_checks.cases import CASES
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
-from headrace.kernels.gpu.launcher import Kernel, compile_only, kernel, pack_args, pdl_wait, sm_major
+from headrace.kernels.gpu.launcher import Kernel, compile_only, kernel, pack_args, pdl_wait
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.gpu.triton_kernels import TritonKernels
 from headrace.progress import silent
@@ -42,29 +44,39 @@ def vary_each_argument():
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_long, ctypes.POINTER(ctypes.c_void_p))
 def record(config, function, parameters):
-    binary = loaded[function]
-    declarations = re.search(r"\.entry[^)]*", binary.asm["ptx"])[0]
+    name, cubin, most_shared = loaded[function]
+    declarations = re.search(r"\.entry[^)]*", assembly[cubin])[0]
     sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declarations)]
+    *dimensions, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
     launches.append(
         {
-            "kernel": binary.name,
-            "binary": binary.hash,
-            "grid, block and shared memory": (ctypes.c_uint * 7).from_address(config)[:],
+            "kernel": name,
+            "binary": hashlib.sha256(cubin).hexdigest(),
+            "grid, block and shared memory": dimensions,
+            "most shared memory": most_shared,
+            "stream": stream,
+            "attributes": [
+                struct.unpack("i4xi", ctypes.string_at(attributes + 72 * n, 12)) for n in range(count)
+            ],
             "parameters": [ctypes.string_at(parameters[n], size).hex() for n, size in enumerate(sizes)],
         }
     )
 
 
-def note_loading(module, function, name, files, hash):
-    loaded[function] = triton.compiler.CompiledKernel(None, files, hash)
+@ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int)
+def note_loading(function, name, image, most_shared):
+    """An ELF file ends with its program headers."""
+    start, size, count = struct.unpack("<32xQ14xHH", ctypes.string_at(image, 58))
+    loaded[function] = name.decode(), ctypes.string_at(image, start + size * count), most_shared
 
 
-def launch_both_ways(self, grid, *arguments, warps=4, stages=3):
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    self._compiler[grid](*arguments, **options, launch_pdl=self._uses_pdl and sm_major() >= 9)
-    compiler, self._compiler = self._compiler, None  # so that only Headrace's path can succeed
-    launch(self, grid, *arguments, warps=warps, stages=stages)
-    self._compiler = compiler
+def launch_both_ways(self, grid, *arguments, **settings):
+    binary = self.jit.warmup(*arguments, grid=grid, **self.options(**settings))
+    assembly[binary.kernel] = binary.asm["ptx"]
+    self.jit[grid](*arguments, **self.options(**settings))
+    jit, self.jit = self.jit, None  # so that only Headrace's path can succeed
+    launch(self, grid, *arguments, **settings)
+    self.jit = jit
     print(json.dumps(launches))
     launches.clear()
 
@@ -78,17 +90,18 @@ def run_all():
 if __name__ == "__main__":
     capability, cpu = int(sys.argv[1]), torch.device("cpu")
     driver = CudaDriver()
-    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: 0
+    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: 1 << 40
     driver.get_device_capability = lambda device: divmod(capability, 10)
     triton.runtime.driver.set_active(driver)
-    loaded, launches = {}, []
-    triton.knobs.runtime.kernel_load_end_hook.add(note_loading)
-    hook = ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "on_launch")
-    hook.value = ctypes.cast(record, ctypes.c_void_p).value
+    loaded, assembly, launches = {}, {}, []
+    for name, hook in ("on_launch", record), ("on_load", note_loading):
+        ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), name).value = ctypes.cast(
+            hook, ctypes.c_void_p
+        ).value
     kernels = TritonKernels(GpuSpec(processors=100, hopper=capability == 90), cpu)
     backend = Backend(cpu, kernels, torch.float16, torch.bfloat16, tensor_cores=True)
 
-    with compile_only(lambda: None, silent):
+    with compile_only(silent):
         run_all()
     launch, Kernel._launch = Kernel._launch, launch_both_ways
     run_all()

@@ -19,6 +19,7 @@ from headrace.bench.kernel_checks.cases import CASES, Case
 from headrace.bench.kernel_checks.rig import Rig
 from headrace.kernels.backend import Backend
 from headrace.kernels.gpu.int8 import mma_loop_kernel
+from headrace.kernels.gpu.launcher import Kernel
 from headrace.kernels.gpu.tiles import GpuSpec
 from headrace.kernels.gpu.triton_kernels import TritonKernels
 
@@ -32,13 +33,13 @@ def compile_instead_of_launching(capability):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    binaries, run = {}, triton.JITFunction.run
+    binaries = {}
 
-    def run_without_launching(self, *arguments, grid, warmup, **settings):
-        binary = run(self, *arguments, grid=grid, warmup=True, **settings)
+    def only_compile(self, grid, *arguments, **settings):
+        binary = self.jit.warmup(*arguments, grid=grid, **self.options(**settings))
         binaries[binary.hash] = binary
 
-    triton.JITFunction.run = run_without_launching
+    Kernel._launch = only_compile
     kernels = TritonKernels(GpuSpec(processors=100, hopper=capability == 90), torch.device("cpu"))
     return Backend(torch.device("cpu"), kernels, torch.float16, torch.bfloat16, tensor_cores=True), binaries
 

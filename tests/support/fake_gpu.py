@@ -98,7 +98,7 @@ class FakeGpu:
             call()
 
     @contextmanager
-    def _compile_only(self, on_thread, progress):
+    def _compile_only(self, progress):
         self._compiling = True
         yield
         self._compiling = False

@@ -113,7 +113,7 @@ class AsyncEngine:
                     if scheduler.busy:
                         scheduler.step()
                     elif not self._woken(IDLE_SECONDS):
-                        self._idle(scheduler)
+                        self._idle(engine, scheduler)
                 scheduler.close()
         finally:
             self.stop()
@@ -194,11 +194,16 @@ class AsyncEngine:
                     scheduler.health.failed(error)
                     result.set_exception(error)
 
-    def _idle(self, scheduler: "Scheduler") -> None:
+    def _idle(self, engine: "Engine", scheduler: "Scheduler") -> None:
         try:
             scheduler.cache.tidy()
         except Exception as error:  # as when the host has no memory for a copy. A request may still fit
             _log.warning("The prefix cache was not tidied: %s", error)
+            scheduler.health.failed(error)
+        try:
+            while not self._woken(0) and engine.warm_up_further():
+                pass
+        except HeadraceError as error:  # as when the model's file has changed
             scheduler.health.failed(error)
         while not self._woken(WATCH_SECONDS):
             scheduler.health.check_files()

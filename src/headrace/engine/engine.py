@@ -19,6 +19,7 @@ from headrace.offload.stats import ExpertUses, Tiers
 from headrace.planner.memory import MemoryPlan
 from headrace.progress import Progress, silent
 from headrace.runner.model_runner import ModelRunner
+from headrace.runner.warmup import capture_deferred_graph
 from headrace.spec_decode.proposer import Proposer
 from headrace.text.template import ChatTemplate
 from headrace.text.tokenizer import Tokenizer
@@ -126,6 +127,10 @@ class Engine:
     def waited(self) -> float:
         """Seconds that the device has stood still for experts since the last call. Ignore the first."""
         return self.runner.streamer.transfers.stalled()
+
+    def warm_up_further(self) -> bool:
+        """Does a little of the work that loading left for first use. Returns False if none is left."""
+        return capture_deferred_graph(self.runner)
 
     def session(self) -> Session:
         return Session(self)

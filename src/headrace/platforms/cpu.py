@@ -36,8 +36,13 @@ class LoadMeter:
 
 def usable_cores(share: float = 1) -> int:
     """The physical cores, but at most a `share` of the processors that this process may keep busy."""
-    allowed = min([len(_allowed()), *cgroup_cores()])
+    allowed = usable_processors()
     return max(1, min(psutil.cpu_count(logical=False) or allowed, int(share * allowed)))
+
+
+def usable_processors() -> int:
+    """The logical processors that this process may keep busy."""
+    return max(1, min([len(_allowed()), *cgroup_cores()]))
 
 
 def performance_cores(root: Path = Path("/sys/devices")) -> int | None:

@@ -3,6 +3,8 @@
 A pass's size is one of a few, its addresses follow from its size, and its positions and lengths are tensors.
 """
 
+import gc
+import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
@@ -28,8 +30,10 @@ from headrace.offload.transfer import Marker, TransferQueue
 from headrace.planner.execution import ExecutionPlan, GraphMode
 from headrace.planner.footprint import INDEX_BYTES
 from headrace.planner.workspace import CHUNK_TOKENS
-from headrace.runner.batch import InputReader
+from headrace.runner.batch import BatchEntry, InputReader
 from headrace.runner.forward import ForwardPass
+
+log = logging.getLogger(__name__)
 
 LAYERS_AHEAD = 3  # of the GPU: enough to hide the host's hiccups, and few enough to cancel promptly
 
@@ -52,11 +56,13 @@ class _Capture(NamedTuple):
 
 
 class CudaGraphs:
-    """They are captured at load, and begin by copying their inputs from fixed places on the host."""
+    """They begin by copying their inputs from fixed places on the host."""
 
     def __init__(self, backend: Backend, model: Model, transfers: TransferQueue) -> None:
         self._backend, self._transfers = backend, transfers
         self._by_shape: dict[tuple[object, ...], _Capture] = {}
+        # A batch of each shape that has memory set aside, and is captured at first use unless sooner.
+        self.deferred: dict[tuple[object, ...], list[BatchEntry]] = {}
         sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in model.embeddings)]
         sizes += [model.ngrams.layout.row_bytes] if model.ngrams else []
         self._input_bytes, self._model = CHUNK_TOKENS * sum(sizes) + len(sizes) * ALIGNMENT, model
@@ -69,13 +75,12 @@ class CudaGraphs:
         return self._backend
 
     def run(self, forward: ForwardPass) -> Iterator[int]:
-        batch, capture = forward.batch, self._by_shape.get(forward.batch.shape)
+        shape, sole = forward.batch.shape, forward.batch.sole
         # The host hands a long prefix to cuDNN, in calls that depend on its length.
-        if (
-            capture
-            and capture.mode is forward.plan.graph
-            and not (batch.sole and any(prefix.key_blocks(batch.sole)))
-        ):
+        can_replay = not (sole and any(prefix.key_blocks(sole)))
+        if can_replay and shape in self.deferred:
+            self.capture_deferred(forward)
+        if can_replay and (capture := self._by_shape.get(shape)) and capture.mode is forward.plan.graph:
             self._replay(forward, capture)
             yield len(forward.all_layers)
             return
@@ -87,17 +92,31 @@ class CudaGraphs:
             yield done
 
     def capture(self, forward: ForwardPass) -> None:
-        """Nothing is computed."""
-        capture, forward.inputs = _Capture(forward.plan.graph, [], []), self._inputs
+        """Nothing is computed, and the pass can still be run."""
+        capture, own = _Capture(forward.plan.graph, [], []), (forward.inputs, forward.weights)
+        self._replayed.synchronize()  # as in `_replay`
+        forward.inputs = self._inputs
         if isinstance(forward.weights, HostStreamer):
             forward.weights = _GraphBreaks(
                 forward.weights, capture.routings, partial(self._begin, capture.graphs)
             )
         elif forward.plan.workspace.tokens <= MAX_GEMV_TOKENS:
             forward.buffers.ops.aux = self.aux
-        with self._input_memory.scope(), self._capturing(capture.graphs):
-            deque(forward.start(forward.all_layers), 0)
+        try:
+            with self._input_memory.scope(), self._capturing(capture.graphs):
+                deque(forward.start(forward.all_layers), 0)
+        finally:
+            (forward.inputs, forward.weights), forward.buffers.ops.aux = own, None
         self._by_shape[forward.batch.shape] = capture
+
+    def capture_deferred(self, forward: ForwardPass) -> None:
+        """Another program may have taken its memory since loading. The passes can do without graphs."""
+        try:
+            self.capture(forward)
+            del self.deferred[forward.batch.shape]
+        except RuntimeError as error:
+            log.warning("no more graphs are captured, so short prompts are slower: %s", error)
+            self.deferred.clear()
 
     def capture_call(self, launch: Callable[[], None]) -> CUDAGraph:
         with self._capturing(graphs := list[CUDAGraph]()):
@@ -119,7 +138,8 @@ class CudaGraphs:
 
     @contextmanager
     def _capturing(self, graphs: list[CUDAGraph]) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
+        # An old engine's finalizers call the driver, which would spoil a capture.
+        with torch.cuda.stream(self._stream), _without_collections():
             self._begin(graphs)
             try:
                 yield
@@ -143,6 +163,17 @@ class CudaGraphs:
     @cached_property
     def _inputs(self) -> InputReader:
         return InputReader(self._model, self._transfers.drives, memory=self._input_memory)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class _GraphBreaks(WeightSource):

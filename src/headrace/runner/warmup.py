@@ -1,6 +1,5 @@
-"""Compiles every kernel and captures every CUDA graph at load, so that no request waits for one."""
+"""Compiles every kernel at load, so that no request waits for one, and captures the CUDA graphs."""
 
-import gc
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from headrace.kernels.backend import gpu_spec
 from headrace.kernels.gpu.attention.prefix import KEY_BLOCKS, QUERY_BLOCK
 from headrace.kernels.gpu.tiles import MANY_TOKENS, GpuSpec, linear_tile
 from headrace.kernels.operands import TOP_LOGITS, Layout
-from headrace.kv_cache.manager import KVCacheManager
+from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.ops import should_dequantize
 from headrace.planner.execution import GraphMode
@@ -18,7 +17,7 @@ from headrace.planner.memory import SHORT_PASS, MemoryPlan
 from headrace.planner.workspace import CHUNK_TOKENS, HEAD_ROWS, dequantizes, padded, tile_rows
 from headrace.progress import Progress
 from headrace.runner.allocation import Allocation
-from headrace.runner.batch import BatchEntry
+from headrace.runner.batch import BatchEntry, ForwardBatch
 from headrace.runner.forward import ForwardPass
 from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
@@ -32,7 +31,7 @@ def compile_kernels(runner: ModelRunner, kv_cache: KVCacheManager, progress: Pro
     shapes = [(0, length) for length in _distinct_lengths(plan, layouts, gpu_spec(runner.backend.device))]
     if plan.longest_pass >= QUERY_BLOCK:
         shapes += [(past, QUERY_BLOCK) for past in KEY_BLOCKS if past + QUERY_BLOCK <= plan.context]
-    with compile_only(runner.backend.activate, progress):
+    with compile_only(progress):
         for past, length in shapes:
             with _dummy_pass(runner, kv_cache, _dummy_entries(runner, kv_cache, [length]), past) as forward:
                 deque(forward.start(plan.footprint.distinct_layers), 0)
@@ -44,7 +43,11 @@ def compile_kernels(runner: ModelRunner, kv_cache: KVCacheManager, progress: Pro
 def capture_graphs(
     runner: ModelRunner, graphs: CudaGraphs, kv_cache: KVCacheManager, progress: Progress
 ) -> None:
-    """Decode steps first, then the shortest prompts, as far as memory goes. The cache must be full."""
+    """Decode steps first, then the shortest prompts, as far as memory goes. The cache must be full.
+
+    A resident model has room for so many prompts' graphs that they would double the time to start, so those
+    are deferred. With offloading, a capture depends on the state of the expert cache and the CPU's threads.
+    """
     plan, layers = runner.memory_plan, range(len(runner.model.layers))
     prompts = {padded(length): length for length in range(min(CHUNK_TOKENS, plan.context), 1, -1)}
     steps = [[1] * count for count in range(1, min(plan.footprint.decode_graphs, plan.context) + 1)]
@@ -52,7 +55,10 @@ def capture_graphs(
     batches = [_dummy_entries(runner, kv_cache, lengths) for lengths in shapes]
     batches = [entries for entries in batches if runner.plan(entries).graph is not GraphMode.EAGER]
     del batches[len(steps) + PREFILL_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers)) :]
-    gc.collect()  # an old engine's finalizers call the driver, which would spoil a capture
+    if not plan.offloads:
+        for entries in batches[len(steps) :]:
+            _defer(graphs, runner, entries[0].tokens)
+        del batches[len(steps) :]
     for done, entries in enumerate(batches, 1):
         # Some kernels compile at their first launch, which must not be inside a capture.
         if (lengths := [len(entry.tokens) for entry in entries]) in ([1], [SHORT_PASS + 1]):
@@ -63,6 +69,23 @@ def capture_graphs(
             if forward.plan.graph is not GraphMode.EAGER:  # as it is if KV entries are staged
                 graphs.capture(forward)
         progress("Capturing graphs", done, len(batches))
+
+
+def capture_deferred_graph(runner: ModelRunner) -> bool:
+    """Captures one, between passes. Returns False if none is left."""
+    graphs = runner.graphs
+    if not (isinstance(graphs, CudaGraphs) and graphs.deferred):
+        return False
+    with runner.open(next(iter(graphs.deferred.values()))) as forward:
+        graphs.capture_deferred(forward)
+    return True
+
+
+def _defer(graphs: CudaGraphs, runner: ModelRunner, tokens: list[int]) -> None:
+    """A capture writes nothing, so its sequence has no place in the KV cache, which may be full by then."""
+    entries = [BatchEntry(Sequence(), tokens)]
+    entries[0].recurrent_states[len(tokens)] = RecurrentState()
+    graphs.deferred[ForwardBatch(entries, runner.plan(entries).workspace.tokens, padded=True).shape] = entries
 
 
 def _dummy_entries(runner: ModelRunner, kv_cache: KVCacheManager, lengths: list[int]) -> list[BatchEntry]:

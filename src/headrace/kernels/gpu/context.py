@@ -36,9 +36,9 @@ def _compile_dequantizers() -> dict[str, Any]:
     return names
 
 
-_COMPILED = _compile_dequantizers()
+QUANT_FUNCTIONS = _compile_dequantizers()
 _DEQUANTIZERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16} | {
-    type: _COMPILED[format.dequantize.__name__] for type, format in quant.QUANT_FORMATS.items()
+    type: QUANT_FUNCTIONS[format.dequantize.__name__] for type, format in quant.QUANT_FORMATS.items()
 }
 
 

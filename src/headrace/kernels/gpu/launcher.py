@@ -1,16 +1,15 @@
-"""Launches Triton kernels with about half the usual host overhead, and compiles many in parallel.
+"""Launches Triton kernels without Triton's dispatch, and finds or compiles their binaries.
 
 A prefill of a few thousand tokens makes as many launches, and the GPU would otherwise wait for the host.
 """
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,14 +18,18 @@ from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import current_target
 
+from headrace.kernels.gpu import binaries
+from headrace.kernels.gpu.binaries import Binary
+from headrace.kernels.gpu.compile_pool import STAGE, compile_in_processes
+from headrace.platforms.cuda_function import CudaFunction
 from headrace.progress import Progress
 
-MAX_THREADS = 8  # compiling holds the GIL part of the time, so more would gain nothing
+POOL_FROM = 4  # fewer kernels compile sooner than other processes start
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)  # if so, kernels avoid inline PTX
 
 Key = tuple[object, ...]  # everything about a call that Triton specializes a binary on
-Load = Callable[[], None]  # loads a compiled binary and its launcher
-_submit: ContextVar[Callable[[object, Callable[[], Load]], None] | None] = ContextVar("submit", default=None)
+Launch = Callable[[Sequence[int], list[object]], None]  # takes the grid, and the flattened arguments
+_deferred: ContextVar[dict[tuple["Kernel", Key], "Job"] | None] = ContextVar("deferred", default=None)
 
 
 @triton.constexpr_function
@@ -48,23 +51,57 @@ def pdl_wait() -> None:
         gdc_launch_dependents()
 
 
+class Job(NamedTuple):
+    """A binary to compile, in any process."""
+
+    kernel: "Kernel"
+    arguments: Sequence[object]
+    options: dict[str, object]
+    cache_key: str
+
+    def compile(self) -> Binary:
+        binary = Binary.of(self.kernel.jit.warmup(*self.arguments, grid=(1,), **self.options))
+        binaries.write(self.cache_key, binary)
+        return binary
+
+
 class Kernel:
-    """Supports `kernel[grid](*arguments)` as in Triton, but bypasses Triton's dispatch for a known binary."""
+    """Supports `kernel[grid](*arguments)` as in Triton."""
 
     def __init__(
         self, function: Callable[..., None], varying: Sequence[str], unaligned: Sequence[str], uses_pdl: bool
     ) -> None:
-        self._compiler = triton.jit(
-            function, do_not_specialize=varying, do_not_specialize_on_alignment=unaligned
-        )
+        self._function, self._varying, self._unaligned = function, varying, unaligned
+        self.__module__ = function.__module__
         parameters = inspect.signature(function).parameters.values()
         self._constant = [parameter.annotation is constexpr for parameter in parameters]
         self._generic = [parameter.name in (*varying, *unaligned) for parameter in parameters]
         self._uses_pdl = uses_pdl or pdl_wait.__name__ in function.__code__.co_names
-        self._binaries: dict[Key, Any] = {}
+        self._loaded: dict[Key, Launch] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, (*grid, 1, 1)[:3])
+
+    def __reduce__(self) -> str:
+        """It is pickled by name, as a function is."""
+        return self._function.__qualname__
+
+    @cached_property
+    def jit(self) -> Any:
+        """Making it reads the source, which a kernel whose binaries are cached does not need."""
+        return triton.jit(
+            self._function, do_not_specialize=self._varying, do_not_specialize_on_alignment=self._unaligned
+        )
+
+    def options(self, warps: int = 4, stages: int = 3, registers: int | None = None) -> dict[str, object]:
+        """As Triton takes them."""
+        return {
+            "num_warps": warps,
+            "num_stages": stages,
+            "maxnreg": registers,
+            "enable_fp_fusion": True,
+            "launch_pdl": self._uses_pdl and sm_major() >= 9,
+        }
 
     def _launch(
         self,
@@ -75,7 +112,7 @@ class Kernel:
         registers: int | None = None,
     ) -> None:
         traits: list[object] = [warps, stages, registers]
-        values = []
+        values: list[object] = []
         for value, constant, generic in zip(arguments, self._constant, self._generic, strict=True):
             if constant or value is None:
                 traits.append(value)
@@ -85,35 +122,39 @@ class Kernel:
                 traits.append(generic or value % 16 == 0)
             elif type(value) is int:
                 traits.append((generic or value == 1, generic or value % 16 == 0, value.bit_length() > 31))
-            elif type(value) is tuple:
-                traits.append(_key_of(value))
-            values.append(value)
-        binary, submit = self._binaries.get(key := tuple(traits)), _submit.get()
-        if binary is None:  # always, in the interpreter
-            options = {
-                "num_warps": warps,
-                "num_stages": stages,
-                "maxnreg": registers,
-                "enable_fp_fusion": True,
-            }
-            options["launch_pdl"] = self._uses_pdl and sm_major() >= 9
-            if submit is None:
-                self._binaries[key] = self._compiler[grid](*arguments, **options)
+            elif isinstance(value, tuple):
+                traits.append(_unpack(value, values))
+                continue
             else:
-                submit((self, key), partial(self._compile, key, grid, arguments, options))
-        elif submit is None:
-            binary[grid](*values)
+                traits.append(type(value))
+            values.append(value)
+        launch, deferred = self._loaded.get(key := tuple(traits)), _deferred.get()
+        if launch is None:
+            options = self.options(warps, stages, registers)
+            if INTERPRETED:
+                self.jit[grid](*arguments, **options)
+            elif deferred is None:
+                job = self._job(key, arguments, options)
+                self.load(key, binaries.read(job.cache_key) or job.compile())(grid, values)
+            elif (self, key) not in deferred:
+                deferred[self, key] = self._job(key, arguments, options)
+        elif deferred is None:
+            launch(grid, values)
 
-    def _compile(self, key: Key, grid: tuple[int, ...], arguments: Sequence[Any], options: Any) -> Load:
-        """Runs on any thread, but defers loading: launchers are C modules of one name, and get mixed up."""
-        binary = self._compiler.warmup(*arguments, grid=grid, **options)
-        triton.runtime.driver.active.launcher_cls(binary.src, binary.metadata)  # builds it, into the cache
+    def load(self, key: Key, binary: Binary) -> Launch:
+        """Loads it on the current GPU, to serve the calls of that key."""
+        driver = triton.runtime.driver.active
+        device, stream = driver.get_current_device(), driver.get_current_stream
+        name, places, formats, threads, shared, pdl, cubin = binary
+        launch = CudaFunction(device, cubin, name, formats, threads, shared, pdl=pdl).launch
+        pick = itemgetter(*places) if len(places) > 1 else lambda values: [values[at] for at in places]
+        self._loaded[key] = lambda grid, values: launch(grid, stream(device), pick(values))
+        return self._loaded[key]
 
-        def load() -> None:
-            binary[grid]
-            self._binaries[key] = binary
-
-        return load
+    def _job(self, key: Key, arguments: Sequence[object], options: dict[str, object]) -> Job:
+        code = self._function.__code__
+        cache_key = binaries.cache_key(code.co_filename, code.co_qualname, current_target(), key)
+        return Job(self, arguments, options, cache_key)
 
 
 def kernel(
@@ -132,36 +173,43 @@ def pack_args(*values: object) -> tuple[object, ...]:
     return tuple(constexpr(value) if isinstance(value, wrapped) else value for value in values)
 
 
-def _key_of(value: object) -> object:
-    """The specialization key of packed arguments."""
-    if type(value) is tuple:
-        return tuple(map(_key_of, value))
-    if type(value) is Tensor:
-        return value.dtype, value.get_device(), value.data_ptr() % 16 == 0
-    return value.value if isinstance(value, constexpr) else value
+def _unpack(packed: tuple[object, ...], values: list[object]) -> Key:
+    """Appends packed arguments to `values`, and returns their key."""
+    traits: list[object] = []
+    for value in packed:
+        if isinstance(value, tuple):
+            traits.append(_unpack(value, values))
+            continue
+        if type(value) is Tensor:
+            traits += value.dtype, value.get_device()
+            value = value.data_ptr()
+            traits.append(value % 16 == 0)
+        else:
+            traits.append(value.value if isinstance(value, constexpr) else value)
+        values.append(value)
+    return tuple(traits)
 
 
 @contextmanager
-def compile_only(init_thread: Callable[[], None], progress: Progress) -> Iterator[None]:
-    """Within this context, launches do not run; their kernels compile in parallel, and are loaded on exit."""
-    threads = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1), "headrace-compiler", init_thread)
-    jobs: dict[object, Future[Load]] = {}
-
-    def submit(key: object, job: Callable[[], Load]) -> None:
-        if key not in jobs:
-            jobs[key] = threads.submit(job)
-
-    token = _submit.set(submit)
+def compile_only(progress: Progress) -> Iterator[None]:
+    """Within this context, launches do not run. On exit their kernels compile in parallel, and load."""
+    jobs: dict[tuple[Kernel, Key], Job] = {}
+    token = _deferred.set(jobs)
     try:
         yield
-        for done, job in enumerate(as_completed(jobs.values()), 1):
-            job.result()
-            progress("Compiling kernels", done, len(jobs))
-        for job in jobs.values():  # only now that no other thread loads a launcher
-            job.result()()
     finally:
-        _submit.reset(token)
-        threads.shutdown(cancel_futures=True)
+        _deferred.reset(token)
+    cached = {job.cache_key: binaries.read(job.cache_key) for job in jobs.values()}
+    if len(missing := [job for job in jobs.values() if not cached[job.cache_key]]) >= POOL_FROM:
+        compile_in_processes(missing, progress)
+        cached |= {job.cache_key: binaries.read(job.cache_key) for job in missing}
+    missing = [job for job in missing if not cached[job.cache_key]]
+    for done, job in enumerate(missing, 1):
+        cached[job.cache_key] = job.compile()
+        progress(STAGE, done, len(missing))
+    for (own, key), binary in zip(jobs, cached.values(), strict=True):
+        assert binary
+        own.load(key, binary)
 
 
 def cdiv(count: int, block: int) -> int:
