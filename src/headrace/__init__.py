@@ -51,7 +51,7 @@ def load(
     No more than `pin_limit` is pinned in all; by default, as much as the system grants.
     `link_limit` and `disk_limit`, like "6GB/s", emulate slower PCIe and slower drives.
     The cache types of keys and values are "f16", "q8_0" for about half the memory, or "q4_0" for a quarter.
-    `products` is the type of prefill's GEMMs: "fp16", "int8", or whichever the GPU is much faster at.
+    `products` is the type of long GEMMs and CPU experts: "fp16", "int8", or whichever is much faster.
     `experts_used` routes each token to fewer experts than in training, which is faster and less accurate.
     So many `threads` compute the `cpu_share` of the experts that the GPU lacks: by default what is fastest.
     `deterministic` gives them none, so that the last bits of an answer do not depend on earlier requests.

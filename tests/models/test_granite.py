@@ -55,7 +55,7 @@ def test_q4_k_m_agrees_with_llama_cpp(tmp_path):
     text.write_text(TEXT)
     flags = ["-m", model, "-c", 512, "--kl-divergence-base", base]
     llama_cpp.run(llama_cpp.tool("llama-perplexity"), *flags, "-f", text, "--chunks", 4, "-t", 1)
-    for products in ("fp16", "int8"):
+    for products in ("fp16", "int8", "auto"):
         command = ["perplexity", *flags, "--kl-divergence", "--products", products]
         report = llama_cpp.run(sys.executable, "-m", "headrace", *command)
         divergence, same_top = (
@@ -108,7 +108,7 @@ def test_one_layer_on_the_gpu_agrees_with_the_cpu():
     if not torch.cuda.is_available():
         pytest.skip(f"needs a GPU; copy {model} to the same place on a machine with one")
     with (
-        headrace.load(model, device="cpu", context=4096) as cpu,
+        headrace.load(model, device="cpu", context=4096, products="fp16") as cpu,
         headrace.load(model, device="cuda", context=4096) as gpu,
     ):
         ids = cpu.tokenizer.encode(TEXT)

@@ -30,7 +30,7 @@ def types_in(model):
 
 def assert_matches_dequantized(model, device):
     right = logits_of(dequantized(model, model.with_name("dequantized.gguf")), "cpu", IDS)
-    with headrace.load(model, device=device, context=256) as engine:
+    with headrace.load(model, device=device, context=256, products="fp16") as engine:
         assert error(engine.logits(IDS), right) < tolerance(device)
         with engine.session() as session:
             steps = torch.stack([session.prefill([id]) for id in IDS[:3]])

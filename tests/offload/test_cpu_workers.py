@@ -3,12 +3,13 @@ import shutil
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support.logits import tolerance
+from support.logits import GAIN, tolerance
 from support.placement import (
     LAYERS,
     STORED_BYTES,
@@ -22,6 +23,7 @@ from support.placement import (
 
 import headrace
 from headrace.config import OffloadConfig
+from headrace.kernels.backend import open_backend
 from headrace.kernels.task_queue import CREDIT, FIRST_TOKEN_COST, REFRESH_PERIOD, TRANSFER_COST
 from headrace.offload import cpu_experts, cpu_workers
 from headrace.planner.cpu_costs import IDLE, CpuRates, ExpertCosts
@@ -62,6 +64,14 @@ def test_any_share_gives_the_logits_of_none(heavy_gguf, device, engine):
         assert on_cpu / (on_cpu + fetched) == pytest.approx(share, abs=0.15)
     runner.workers.experts.set_costs(IDLE)
     assert torch.equal(conversation(engine, LENGTHS[:4]), right[:4])
+
+
+def test_8_bit_inputs_cost_only_their_rounding(heavy_gguf, device, engine):
+    """A layer rounds twice, to 127 steps of the largest of 16 values: under three standard deviations."""
+    with load_with(heavy_gguf, replace(open_backend(device), cpu_int8=True), 0.5, offload=HALF) as rounding:
+        ours, right = (conversation(own, LENGTHS[:-2]) for own in (rounding, engine))
+    errors = (ours - right).norm(dim=1) / right.norm(dim=1)
+    assert tolerance("cpu") / 10 < errors.median() < GAIN * (LAYERS * 2) ** 0.5 * 3 / 127 / 12**0.5
 
 
 @pytest.mark.parametrize("device_fetch", [False, True])

@@ -29,8 +29,8 @@ def error(ours, right):
     return ((ours - right).norm(dim=-1) / right.norm(dim=-1)).max().item()
 
 
-def logits_of(model, device, ids, **options):
-    with headrace.load(model, device=device, context=256, **options) as engine:
+def logits_of(model, device, ids, products="fp16", **options):
+    with headrace.load(model, device=device, context=256, products=products, **options) as engine:
         return engine.logits(ids)
 
 

@@ -15,8 +15,8 @@ import torch
 
 from headrace.formats.gguf import GgufFile
 from headrace.formats.types import Type
-from headrace.kernels.cpu.experts import TILE_TOKENS
-from headrace.kernels.cpu.microkernels import InputFormat, vec_dot
+from headrace.kernels.cpu.int8 import InputFormat
+from headrace.kernels.cpu.microkernels import vec_dot
 from headrace.kernels.operands import Layout
 from headrace.offload.cpu_experts import MANY_TOKENS, rates_from
 from headrace.offload.staging import measure_drive
@@ -114,4 +114,4 @@ def cpu_expert_rates(threads: int) -> tuple[float, float]:
         return statistics.median(times) / matrices.nbytes
 
     with ThreadPoolExecutor(threads) as pool:
-        return rates_from(seconds_per_byte(1), seconds_per_byte(TILE_TOKENS) * MANY_TOKENS / TILE_TOKENS)
+        return rates_from(seconds_per_byte(1), seconds_per_byte(MANY_TOKENS))

@@ -108,7 +108,7 @@ class Loader:
         str, Option("-ctv", "--cache-type-v", metavar="TYPE", help="Cached values: f16, q8_0 or q4_0.")
     ] = "f16"
     products: Annotated[
-        str, Option(metavar="TYPE", help="Prefill GEMMs in fp16 or int8. auto measures the GPU.")
+        str, Option(metavar="TYPE", help="Matrix products in fp16 or int8. auto takes the faster.")
     ] = "auto"
     experts_used: Annotated[
         int | None, Option(min=1, metavar="N", help="Route each token to fewer experts: faster, but worse.")

@@ -104,7 +104,7 @@ def _start(
     arena, on_gpu = Arena(model, plan, backend.device), backend.device.type == "cuda"
     transfers = (CudaTransferQueue if on_gpu else TransferQueue)(arena.memory, drives, offload)
     on_failure.callback(transfers.close)
-    workers = CpuWorkers(model, arena, transfers, placement, offload)
+    workers = CpuWorkers(model, arena, transfers, placement, offload, backend.cpu_int8)
     on_failure.callback(workers.close)
     runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
     arrays = {state: arena.places.arrays[state] for state in model.loader.states}

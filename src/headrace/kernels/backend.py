@@ -24,6 +24,7 @@ class Backend:
     ffn_dtype: torch.dtype
     tensor_cores: bool  # GEMMs are padded to whole tiles, and gain from weights dequantized to 16 bits
     int8_gemm: bool = False  # long passes multiply quantized weights in int8; a CPU only emulates this
+    cpu_int8: bool = False  # the CPU rounds the inputs of quantized weights to 8 bits, in any pass
 
     def uses_int8(self, *layouts: Layout) -> bool:
         """Whether a long pass multiplies these weights in int8. Float weights, like routers', never are."""
@@ -59,13 +60,15 @@ def find_device(name: str) -> torch.device:
 
 
 def open_backend(name: str, products: str = "fp16") -> Backend:
-    """`products` is the GEMM precision: `fp16`, `int8`, or `auto` to time both on the GPU and choose."""
+    """`products` is the GEMM precision: `fp16`, `int8`, or `auto` for whichever is faster on the device."""
     if products not in ("auto", "fp16", "int8"):
         raise HeadraceError(f"unknown products {products!r}; use auto, fp16 or int8")
     if (device := find_device(name)).type == "cuda":
         return _gpu_backend(device, products)
-    floats = torch.float32, torch.float32
-    return Backend(device, CpuKernels(), *floats, tensor_cores=False, int8_gemm=products == "int8")
+    floats, fast = (torch.float32, torch.float32), products == "auto"
+    return Backend(
+        device, CpuKernels(fast), *floats, tensor_cores=False, int8_gemm=products == "int8", cpu_int8=fast
+    )
 
 
 def gpu_spec(device: torch.device) -> GpuSpec:
@@ -81,4 +84,5 @@ def _gpu_backend(device: torch.device, products: str) -> Backend:
     kernels = TritonKernels(gpu_spec(device), device)
     torch.cuda.set_device(device)
     int8 = int8_speedup(kernels.gpu, device) > MIN_INT8_SPEEDUP if products == "auto" else products == "int8"
-    return Backend(device, kernels, torch.float16, torch.bfloat16, tensor_cores=True, int8_gemm=int8)
+    halves = torch.float16, torch.bfloat16
+    return Backend(device, kernels, *halves, tensor_cores=True, int8_gemm=int8, cpu_int8=products != "fp16")

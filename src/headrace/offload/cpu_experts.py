@@ -17,9 +17,10 @@ from torch import Tensor
 
 from headrace.formats.gguf import StoredTensor
 from headrace.kernels import task_queue as words
-from headrace.kernels.cpu.experts import TILE_TOKENS, ExpertLayer, Projection, gate_up, serve_request
+from headrace.kernels.cpu.experts import ExpertLayer, Projection, gate_up, serve_request
+from headrace.kernels.cpu.int8 import AS_FLOAT16, InputFormat, quantize_row
 from headrace.kernels.cpu.launcher import Argument, Arguments
-from headrace.kernels.cpu.microkernels import InputFormat, quantize_row, task_rows, vec_dot
+from headrace.kernels.cpu.microkernels import task_rows, tile_kernels
 from headrace.kernels.cpu.thread_pool import ThreadPool
 from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.kernels.quant import QUANT_FORMATS
@@ -62,6 +63,7 @@ class CpuExperts(ExpertExecutor):
         owners: Tensor,
         pinner: Pinner,
         addresses: Callable[[StoredTensor, int], np.ndarray],
+        int8_inputs: bool,
     ) -> None:
         """`owners` is that column of the device's cache table. `addresses` finds a tensor's experts in RAM.
 
@@ -95,7 +97,8 @@ class CpuExperts(ExpertExecutor):
         )
         self._header, self._status = self.queue.header.numpy(), self.queue.counters
         self.readback = Readback(self._status)
-        networks = _Networks(self.queue, tokens, count, top_k, width, hidden, addresses)
+        digits = 1 if int8_inputs else AS_FLOAT16
+        networks = _Networks(self.queue, tokens, count, top_k, width, hidden, addresses, digits)
         self._networks = Arguments(
             networks.of(layers[n]) if n in layers else 0 for n in range(max(layers) + 1)
         )
@@ -194,11 +197,14 @@ class _Networks:
         width: int,
         hidden: int,
         addresses: Callable[[StoredTensor, int], np.ndarray],
+        digits: int,
     ) -> None:
-        self._queue, self._stride, self._addresses, pairs = queue, 1 + tokens, addresses, tokens * top_k
+        self._queue, self._tokens, self._addresses, self._digits = queue, tokens, addresses, digits
+        self._stride, pairs = 1 + tokens, tokens * top_k
         sizes = [8 * count, 8 * count * self._stride, 4 * pairs * hidden, 4 * pairs * hidden]
         sizes += [
-            rows * InputFormat.of(size, 1).nbytes(size) for rows, size in ((tokens, width), (pairs, hidden))
+            rows * InputFormat.of(size, digits).nbytes(size)
+            for rows, size in ((tokens, width), (pairs, hidden))
         ]
         self._buffers = [torch.from_numpy(anonymous_memory(size)) for size in sizes]
 
@@ -209,10 +215,10 @@ class _Networks:
             linear: Linear, inputs: Tensor, quantized: Tensor, sharing: int, outputs: Tensor
         ) -> Arguments:
             weight, layout = linear.weight, linear.weight.layout
-            rounding = InputFormat.of(layout.width, 1)
+            rounding = InputFormat.of(layout.width, self._digits)
             return Arguments(
                 Projection[Argument](
-                    Arguments(vec_dot(layout.type, rounding, tokens) for tokens in range(1, TILE_TOKENS + 1)),
+                    Arguments(tile_kernels(layout.type, rounding, self._tokens)),
                     torch.from_numpy(self._addresses(weight.tensor, experts.count)),
                     weight.first_row, layout.row_bytes, layout.rows, layout.width,
                     _floats(linear.scale), _floats(linear.bias),

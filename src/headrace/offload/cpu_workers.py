@@ -58,6 +58,7 @@ class CpuWorkers:
         transfers: TransferQueue,
         placement: Placement,
         config: OffloadConfig,
+        int8_inputs: bool,
     ) -> None:
         self.stager: Stager | None = None
         self.pool: ThreadPool | None = None  # unless there is work for one
@@ -69,7 +70,7 @@ class CpuWorkers:
         self._retry_at = self._resumed_at = -math.inf
         self._backoff, self._load = FIRST_BACKOFF, LoadMeter()
         wanted = arena.plan.offloads and config.has_cpu_experts(arena.memory.is_cuda)
-        self.experts = self._open_experts(model, arena) if wanted else None
+        self.experts = self._open_experts(model, arena, int8_inputs) if wanted else None
         if self.experts:
             self._start_pool()
 
@@ -171,7 +172,7 @@ class CpuWorkers:
         if self.pool:
             self.pool.close()
 
-    def _open_experts(self, model: Model, arena: Arena) -> CpuExperts | None:
+    def _open_experts(self, model: Model, arena: Arena, int8_inputs: bool) -> CpuExperts | None:
         """Where little can be pinned, their buffers shrink, and they serve shorter passes only."""
         firsts, pinner, ram = self._first_in_ram, self._transfers.pinner, self._transfers.ram
         layers = {n: own.experts for n, own in enumerate(model.layers) if can_compute(own.experts, firsts[n])}
@@ -183,7 +184,7 @@ class CpuWorkers:
             firsts, owners = (0,) * len(firsts), arena.cache.device_not_for_cpu
         while tokens:
             try:
-                return CpuExperts(layers, firsts, tokens, owners, pinner, ram.host_addresses)
+                return CpuExperts(layers, firsts, tokens, owners, pinner, ram.host_addresses, int8_inputs)
             except PinError as error:
                 if not (tokens := tokens // 2):
                     log.warning("the CPU computes no experts: its buffers are not pinned, because %s", error)

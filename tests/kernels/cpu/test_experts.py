@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support.int8 import rounded
 
 from headrace.bench.kernel_checks.compare import TOLERANCES
 from headrace.bench.kernel_checks.rig import Rig
@@ -40,12 +41,12 @@ def projections(rig, type, count, rows, width, affine):
         yield Linear(Weight(tensor, rows, number * rows), *vectors), reference
 
 
-def serve(experts, x, routing, threads):
+def serve(experts, x, routing, int8, threads):
     def addresses(tensor, count):
         return tensor.bytes.ctypes.data + tensor.nbytes // count * np.arange(count)
 
     cpu = torch.device("cpu")
-    executor = CpuExperts({0: experts}, [0], TOKENS, torch.zeros(1, 2), Pinner(cpu), addresses)
+    executor = CpuExperts({0: experts}, [0], TOKENS, torch.zeros(1, 2), Pinner(cpu), addresses, int8)
     queue, pool = executor.queue, ThreadPool(threads)
     queue.inputs[:], queue.experts[:], queue.outputs[:] = x.flatten(), routing.flatten(), torch.nan
     queue.header[task_queue.REQUEST_ID], queue.header[task_queue.TOKENS] = 1, TOKENS
@@ -65,7 +66,8 @@ def serve(experts, x, routing, threads):
         ("squared_relu", (Type.Q8_0, Type.Q8_0), 96, 160, False),
     ],
 )
-def test_experts_are_as_exact_as_float16_with_any_threads(activation, types, width, hidden, affine):
+@pytest.mark.parametrize("int8", [False, True])
+def test_experts_match_float64_with_any_threads(activation, types, width, hidden, affine, int8):
     rig, gated = Rig(open_backend("cpu")), activation != "squared_relu"
     linears, (*gate, up, down) = zip(
         *projections(rig, types[0], 1 + gated, hidden, width, affine),
@@ -75,12 +77,14 @@ def test_experts_are_as_exact_as_float16_with_any_threads(activation, types, wid
     experts = Experts(COUNT, TOP_K, activation, list(linears))
     x, routing = 3 * rig.normal(torch.float32, TOKENS, width), rig.routing(TOKENS, COUNT, TOP_K)
     x[1], x[2, 7], x[3, 5], routing[4::3, 0] = 0, 1000, torch.nan, NO_EXPERT
-    ours = serve(experts, x, routing, threads=1)
+    ours = serve(experts, x, routing, int8, threads=1)
     for (token, choice), expert in np.ndenumerate(routing.numpy()):
         if expert == NO_EXPERT or token == 3:
             assert ours[token, choice].isnan().all()
         else:
-            gates = gate[0](expert, x[token]) if gated else None
-            expected = down(expert, apply_activation(activation, gates, up(expert, x[token])))
+            inputs = rounded(x[token]) if int8 else x[token]
+            gates = gate[0](expert, inputs) if gated else None
+            values = apply_activation(activation, gates, up(expert, inputs))
+            expected = down(expert, rounded(values) if int8 else values)
             assert (ours[token, choice] - expected).norm() <= TOLERANCES[torch.float16] * expected.norm()
-    assert torch.equal(serve(experts, x, routing, threads=3).nan_to_num(), ours.nan_to_num())
+    assert torch.equal(serve(experts, x, routing, int8, threads=3).nan_to_num(), ours.nan_to_num())

@@ -23,14 +23,14 @@ def norm_of_heads(rig, weighted):
 
 
 def store_float32(rig):
-    kv = attention.filled_kv(rig, np.arange(710), 3, 20, quantized=False)
+    kv = attention.filled_kv(rig, np.arange(710), 3, 20, "f16")
     x = rig.normal(torch.float32, 3, 3, 32)[..., :20]
     rig.kernels.store_kv(x, rig.tensor(np.array([7, NO_INDEX, 708]), torch.int64), kv)
     return kv.values.half(), None
 
 
 def attend_across_a_chunks_edge(rig):
-    keys, values = (attention.filled_kv(rig, np.arange(5, 109), 2, 64, quantized=False) for _ in "kv")
+    keys, values = (attention.filled_kv(rig, np.arange(5, 109), 2, 64, "f16") for _ in "kv")
     q, out = rig.normal(torch.float32, 6, 12, 64), rig.poisoned(torch.float32, 6, 12, 64)
     rig.kernels.attend(
         q, keys, values, rig.slices(SequenceSlice(0, 6, 5, 98, 0, 0)), AttentionParams(0.25, 50, True), out

@@ -11,6 +11,7 @@ from headrace.kernels.cpu.jit.values import (
     Variable,
     call_f32,
     clamp,
+    exp,
     float_argument,
     lanes_for,
     reduce_add,
@@ -20,7 +21,7 @@ from headrace.kernels.operands import Activation, formula_and_limits
 
 
 def times_sigmoid(x: Values, logit: Values) -> Values:
-    return x / (call_f32("llvm.exp.f32", logit * -1.0) + 1.0)
+    return x / (exp(logit * -1.0) + 1.0)
 
 
 def _soft_cap(x: Values, cap: float) -> Values:

@@ -11,17 +11,16 @@ from typing import Generic, NamedTuple
 from headrace.kernels import task_queue
 from headrace.kernels.cpu.elementwise import apply_activation
 from headrace.kernels.cpu.jit.builder import Builder, T, Word, jit
-from headrace.kernels.cpu.jit.values import Floats
+from headrace.kernels.cpu.jit.values import MAX_LANES, Floats
+from headrace.kernels.cpu.microkernels import multiply_tokens
 from headrace.kernels.cpu.thread_pool import parallel_for
 from headrace.kernels.operands import GATELESS, Activation
-
-TILE_TOKENS = 4  # the most tokens that are multiplied by a weight row at once
 
 
 class Projection(NamedTuple, Generic[T]):
     """One projection of a layer's experts."""
 
-    kernels: T  # [TILE_TOKENS]: the address of `vec_dot` for 1, 2... tokens
+    kernels: T  # for `multiply_tokens`
     weights: T  # [experts]: the address of each one's slice of the tensor
     first_row: T  # within that slice, which may hold both gate and up
     row_bytes: T
@@ -113,7 +112,7 @@ def gate_up(activation: Activation, code: Builder, address: Word, task: Word) ->
     for proj in [up] if activation == GATELESS else [gate._replace(task_rows=up.task_rows), up]:
         _project(code, layer, proj, task)
     with _each_output(code, layer, up, task) as (_, index):
-        gates, ups = Floats(gate.outputs), Floats(up.outputs)
+        gates, ups = Floats(gate.outputs, MAX_LANES), Floats(up.outputs, MAX_LANES)
         ups[index] = apply_activation(activation, gates[index], ups[index])
 
 
@@ -126,31 +125,30 @@ def _down(code: Builder, address: Word, task: Word) -> None:
 def _project(code: Builder, layer: ExpertLayer[Word], proj: Projection[Word], task: Word) -> None:
     expert, first, rows = _part(layer, proj, task)
     members = _members(layer, expert)
-    inputs, outputs = code.stack_words(TILE_TOKENS), code.stack_words(TILE_TOKENS)
     weights = proj.weights[expert] + (proj.first_row + first) * proj.row_bytes
-    with code.loop(members[0], TILE_TOKENS) as start:
-        tokens = (members[0] - start).at_most(TILE_TOKENS)
-        with code.loop(tokens) as token:
-            pair = members[start + token + 1]
-            inputs[token] = proj.quantized + pair // proj.pairs_per_input * proj.quantized_bytes
-            outputs[token] = proj.outputs + (pair * proj.rows + first) * 4
-        code.call_at(proj.kernels[tokens - 1], weights, rows, proj.width, inputs, outputs)
+
+    def addresses(member: Word) -> tuple[Word, Word]:
+        pair = members[member + 1]
+        inputs = proj.quantized + pair // proj.pairs_per_input * proj.quantized_bytes
+        return inputs, proj.outputs + (pair * proj.rows + first) * 4
+
+    multiply_tokens(proj.kernels, weights, rows, proj.width, members[0], addresses)
     with code.when(proj.scales > 0), _each_output(code, layer, proj, task) as (_, index):
-        Floats(proj.outputs)[index] *= Floats(proj.scales)[expert]
+        Floats(proj.outputs, MAX_LANES)[index] *= Floats(proj.scales)[expert]
     with code.when(proj.biases > 0), _each_output(code, layer, proj, task) as (row, index):
-        Floats(proj.outputs)[index] += Floats(proj.biases)[expert * proj.rows + row]
+        Floats(proj.outputs, MAX_LANES)[index] += Floats(proj.biases, MAX_LANES)[expert * proj.rows + row]
 
 
 @contextmanager
 def _each_output(
     code: Builder, layer: ExpertLayer[Word], proj: Projection[Word], task: Word
 ) -> Iterator[tuple[Word, Word]]:
-    """Loop over the task's pairs and weight rows. Yields the row and the index of its output."""
+    """Loop over the task's pairs and weight rows, `MAX_LANES` at a time. Yields a row and its index."""
     expert, first, rows = _part(layer, proj, task)
     members = _members(layer, expert)
     with code.loop(members[0]) as member:
         start = members[member + 1] * proj.rows
-        with code.loop(rows) as row:
+        with code.loop(rows, MAX_LANES) as row:
             yield first + row, start + first + row
 
 

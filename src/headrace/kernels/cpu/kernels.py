@@ -1,4 +1,4 @@
-"""The CPU's kernels: native code for decode steps and dequantization, and the reference for the rest."""
+"""The CPU's kernels: native code for decode steps and quantized weights, and the reference for the rest."""
 
 from collections.abc import Callable
 from functools import partial, partialmethod
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.formats.types import Type
 from headrace.kernels.cpu import attention, elementwise, gemv, routing
+from headrace.kernels.cpu.int8 import AS_FLOAT32
 from headrace.kernels.cpu.launcher import Call, Launcher, run_calls
 from headrace.kernels.cpu.microkernels import dequantize_blocks
 from headrace.kernels.operands import Matrix
@@ -35,8 +36,8 @@ NATIVE_KERNELS: dict[str, Callable[..., list[Call]]] = {
 
 
 class CpuKernels(Kernels):
-    def __init__(self) -> None:
-        self.launcher = Launcher()
+    def __init__(self, int8_inputs: bool = False) -> None:
+        self.launcher = Launcher(1 if int8_inputs else AS_FLOAT32)
 
     def calls_for(self, kernel: str, *arguments: Any, **keywords: Any) -> list[Call]:
         """Prepare the calls that do a kernel's work, without running them."""

@@ -31,7 +31,8 @@ Argument = int | float | Tensor | JitFunction | Arguments | None
 class Launcher:
     """Prepares calls. Its pool has as many threads as `torch.get_num_threads()`."""
 
-    def __init__(self) -> None:
+    def __init__(self, digits: int) -> None:
+        self.digits = digits  # of the inputs to quantized weights
         self._pool: ThreadPool | None = None  # lazy: making one compiles code that planning does not need
         self._scratch: dict[str, Tensor] = {}
         self.decoding = False
@@ -68,12 +69,16 @@ class Launcher:
 
     def parallel(self, task: JitFunction, record: Arguments, count: int) -> Call:
         """A call of `task(record, index)` on the pool, for each index below `count`."""
-        return partial(self._run_parallel, task, record, count)
+        return self.on_pool(_parallel_for(), task, record, count)
 
-    def _run_parallel(self, task: JitFunction, record: Arguments, count: int) -> None:
+    def on_pool(self, function: JitFunction, *arguments: Argument) -> Call:
+        """A call of `function(pool, *arguments)`, which hands out tasks itself."""
+        return partial(self._run_on_pool, function, Arguments(arguments))
+
+    def _run_on_pool(self, function: JitFunction, arguments: Arguments) -> None:
         pool = self.pool
         with nullcontext() if self.decoding else pool.awake():
-            _parallel_for().call(pool.address, task.address, record.address, count)
+            function.call(pool.address, *arguments.values)
 
 
 @jit

@@ -1,79 +1,25 @@
-"""The inner loops: quantizing activations, dequantizing weights, and their dot products.
+"""The inner loops: dequantizing weights, and their dot products with a few tokens' activations."""
 
-Activations become int16, which a CPU multiplies twice as fast as floats. A quantized row holds:
-
-    the float32 scale, padded to a cache line
-    for each group of values and each digit: the even values' integers, then the odd ones'
-    for each 16 values: minus their sum, as a float32 in units of the scale, for types with a minimum
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
-from numpy import arange, full, minimum
+from numpy import arange, full, minimum, where
 
 from headrace.formats.types import Type
-from headrace.kernels.cpu.jit.builder import F32, I8, I16, I32, I64, Builder, Word, jit
+from headrace.kernels.cpu.int8 import LANE_VALUES, SCALES, SUMS, Codes, InputFormat
+from headrace.kernels.cpu.jit.builder import F32, I8, I32, I64, Builder, JitFunction, Word, jit
 from headrace.kernels.cpu.jit.primitives import Address, Quad, Run, address_of
-from headrace.kernels.cpu.jit.values import QUADS, Floats, Values, Variable, reduce_add, shuffle
+from headrace.kernels.cpu.jit.values import QUADS, Floats, Values, Variable, fma, reduce_add, shuffle
 from headrace.kernels.operands import FLOAT_DTYPES, Layout
 from headrace.kernels.quant import QUANT_FORMATS
 
 RUN = 4 * QUADS
-HALF_RUN = RUN // 2  # the fewest values that share a scale, in any type
-DIGIT = 2**15 - 1
 CACHE_LINE = 64
-MIN_AMAX = 0x0D000000  # the bits of a float32 that is safe to divide by
 PREFETCH_DISTANCE = 4096  # bytes; the hardware prefetcher stops at the end of each page
 TO_L2 = 2  # LLVM's locality for a prefetch. A core can have more reads under way there than to its L1 cache
 TASK_BYTES = 16384  # of weights: enough to be worth dispatching
+TILE_TOKENS = 1, 2, 4, 8  # tokens that a kernel multiplies by a row of weights at once
 FUSED = ["contract"]
-
-
-class InputFormat(NamedTuple):
-    digits: int  # int16s per value: one is about as exact as float16, and two as float32
-    group: int  # values that are multiplied at once
-
-    @staticmethod
-    def of(width: int, digits: int) -> "InputFormat":
-        return InputFormat(digits, 2 * RUN if width % (2 * RUN) == 0 else RUN)
-
-    def nbytes(self, width: int) -> int:
-        return -(-(CACHE_LINE + 2 * self.digits * width + width // 4) // CACHE_LINE) * CACHE_LINE
-
-    def address_of(self, row: Word, column: Word, digit: int) -> Word:
-        return row + (column * 2 * self.digits + (CACHE_LINE + 2 * digit * self.group))
-
-    def sums_of(self, row: Word, column: Word, width: Word) -> Word:
-        return row + (width * 2 * self.digits + column // 4 + CACHE_LINE)
-
-
-@jit
-def quantize_row(x_format: InputFormat, code: Builder, x: Word, width: Word, out: Word) -> None:
-    """Quantize `width` float32 values. If any is not finite, neither is the scale."""
-    size = x_format.group
-    ints, floats = ir.VectorType(I32, size), ir.VectorType(F32, size)
-    maxima = code.variable(ints(MIN_AMAX))  # magnitudes are ordered like their bits, with NaN the largest
-    with code.loop(width, size) as column:
-        magnitudes = code.and_((x + column * 4).load(ints), ints(0x7FFFFFFF))
-        code.store(code.extern(f"llvm.smax.v{size}i32", ints, code.load(maxima), magnitudes), maxima)
-    amax = code.bitcast(code.extern(f"llvm.vector.reduce.smax.v{size}i32", I32, code.load(maxima)), F32)
-    out.store(code.fdiv(amax, F32(DIGIT)))
-    gain = shuffle(code, [0] * size, code.insert_element(floats(None), code.fdiv(F32(DIGIT), amax), I32(0)))
-    with code.loop(width, size) as column:
-        rest = exact = code.fmul((x + column * 4).load(floats), gain)
-        for digit in range(x_format.digits):
-            whole = code.extern(f"llvm.rint.v{size}f32", floats, rest)
-            integers = code.trunc(code.fptosi(whole, ints), ir.VectorType(I16, size))
-            x_format.address_of(out, column, digit).store(
-                shuffle(code, arange(size).reshape(-1, 2).T.ravel(), integers)
-            )
-            rest = code.fmul(code.fsub(rest, whole), floats(DIGIT))
-        sums = code.fneg(whole if x_format.digits == 1 else exact)
-        while (count := sums.type.count) > size // HALF_RUN:
-            sums = code.fadd(*(shuffle(code, range(first, count, 2), sums) for first in (0, 1)))
-        x_format.sums_of(out, column, width).store(sums)
 
 
 @jit
@@ -86,7 +32,7 @@ def dequantize_blocks(type: Type, code: Builder, weights: Word, out: Word, block
     with code.loop(blocks) as block:
         at = _prefetch(weights + block * type.block_bytes, type.block_bytes)
         for run in range(type.block_values // RUN):
-            scale, codes, zero, minimums = _dequantize_run(type, at, run, arange(QUADS))
+            scale, codes, zero, minimums = dequantize_run(type, at, run, arange(QUADS))
             steps = code.sub(code.bitcast(codes.value, as_bytes), as_bytes([zero] * RUN))
             values = code.fmul(code.sitofp(steps, as_floats), for_values(scale), flags=FUSED)
             if isinstance(minimums, Values):
@@ -102,19 +48,26 @@ def vec_dot(
     """Multiply `rows` rows of quantized weights by each token's quantized activations.
 
     `inputs` and `outputs` hold an address for each token: of its quantized row, and of float32 [rows].
+    A token gets the bits that it would get alone.
     """
     values = max(type.block_values, x_format.group)  # in a step of the loop
-    nbytes, steps = values // type.block_values * type.block_bytes, width // values
-    quantized, outs = ([addresses[token] for token in range(tokens)] for addresses in (inputs, outputs))
-    lanes = ir.VectorType(F32, x_format.group // 4)
+    steps = width // values
+    quantized = [inputs[token] for token in range(tokens)]
     with code.loop(rows) as row:
-        totals = [code.variable(lanes(None)) for _ in quantized]
-        with code.loop(steps) as step:
-            at = _prefetch(weights + (row * steps + step) * nbytes, nbytes)
+        totals = [Variable(code, 0.0, x_format.simd.lanes) for _ in quantized]
+
+        def add(step: Word, count: int) -> None:
+            first = row * (width // type.block_values) + step * (values // type.block_values)
+            nbytes = count // type.block_values * type.block_bytes
+            at = _prefetch(weights + first * type.block_bytes, nbytes)
             blocks = [at + offset for offset in range(0, nbytes, type.block_bytes)]
-            _add_step(type, x_format, code, blocks, quantized, step * values, width, totals)
-        for x, total, out in zip(quantized, totals, outs, strict=True):
-            Floats(out)[row] = reduce_add(Values(code, code.load(total))) * Floats(x)[0]
+            _add_blocks(type, x_format, blocks, step * (values // x_format.group), quantized, totals)
+
+        with code.loop(steps) as step:
+            add(step, values)
+        if x_format.rest:
+            add(steps, x_format.rest)
+        _store_sums(totals, outputs, row)
 
 
 @jit
@@ -132,50 +85,55 @@ def vec_dot_floats(
         out[row] = reduce_add(sums.values)
 
 
-def _add_step(
-    type: Type, x_format: InputFormat, code: Builder,
-    blocks: list[Address], quantized: list[Word], column: Word, width: Word, totals: list[ir.Value],
+def tile_kernels(type: Type, x_format: InputFormat, tokens: int) -> list[JitFunction]:
+    """The kernels with which `multiply_tokens` serves up to so many tokens."""
+    return [vec_dot(type, x_format, size) for size in TILE_TOKENS if size < 2 * tokens]
+
+
+def multiply_tokens(
+    kernels: Word, weights: Word, rows: Word, width: Word,
+    tokens: Word, addresses: Callable[[Word], tuple[Word, Word]],
 ) -> None:  # fmt: skip
-    """Accumulate one step. Codes are widened once for all tokens. A total has a lane for each quad."""
-    count, size = type.block_values // RUN, x_format.group // RUN
-    runs = [_dequantize_run(type, block, run, arange(QUADS)) for block in blocks for run in range(count)]
+    """Emit the product of `rows` of weights with any number of tokens, a tile at a time.
+
+    `kernels` points to `tile_kernels`. `addresses` gives a token's input and its output.
+    """
+    code, most = kernels.code, TILE_TOKENS[-1]
+    inputs, outputs = code.stack_words(most), code.stack_words(most)
+    with code.loop(tokens, most) as start:
+        count, kernel = (tokens - start).at_most(most), code.word(0)
+        for size in TILE_TOKENS[:-1]:
+            kernel += (count > size).select(1, 0)
+        with code.loop(code.word(1) << kernel) as place:  # the last token fills the tile
+            inputs[place], outputs[place] = addresses(start + place.at_most(count - 1))
+        code.call_at(kernels[kernel], weights, rows, width, inputs, outputs)
+
+
+def _add_blocks(
+    type: Type, x_format: InputFormat, blocks: list[Address], first_group: Word,
+    quantized: list[Word], totals: list[Variable],
+) -> None:  # fmt: skip
+    """Add the blocks' products to each token's total. They are unpacked once for all tokens."""
+    code, lanes = first_group.code, x_format.simd.lanes
+    runs = [
+        dequantize_run(type, block, run, arange(QUADS))
+        for block in blocks
+        for run in range(type.block_values // RUN)
+    ]
     scales, minimums = zip(*(_scales_and_mins(type, block) for block in blocks), strict=True)
-    pairs, lanes = ir.VectorType(I16, x_format.group // 2), ir.VectorType(F32, x_format.group // 4)
-    sums = [code.load(total) for total in totals]
-
-    def add(token: int, factor: ir.Value, term: ir.Value) -> None:
-        sums[token] = code.fadd(sums[token], code.fmul(factor, term, flags=FUSED), flags=FUSED)
-
-    for first in range(0, len(runs), size):
-        codes = code.bitcast(_concat(code, [run[1].value for run in runs[first : first + size]]), pairs)
-        even, odd = (
-            code.sub(part, pairs(runs[0][2]))
-            for part in (code.and_(codes, pairs(255)), code.lshr(codes, pairs(8)))
-        )
-        scale = shuffle(code, 2 * first + arange(lanes.count) // 4, _concat(code, scales))
-        for token, x in enumerate(quantized):
-            product = None
-            for digit in reversed(range(x_format.digits)):
-                at = x_format.address_of(x, column + first * RUN, digit)
-                halves = (
-                    _pair_sums(code, even, at.load(pairs)),
-                    _pair_sums(code, odd, (at + x_format.group).load(pairs)),
-                )
-                whole = code.sitofp(code.add(*halves), lanes)
-                if product:  # add the finer digit's
-                    whole = code.fadd(whole, code.fmul(product, lanes(1 / DIGIT), flags=FUSED), flags=FUSED)
-                product = whole
-            add(token, scale, product)
-    if minimums[0]:
-        mins = _concat(code, minimums)
-        halves = mins.type.count
-        for token, x in enumerate(quantized):
-            input_sums = x_format.sums_of(x, column, width).load(mins.type)
-            for first in range(0, halves, lanes.count):
-                own = minimum(first + arange(lanes.count), halves)  # lanes beyond the last are zeros
-                add(token, *(shuffle(code, own, part, mins.type(None)) for part in (mins, input_sums)))
-    for total, value in zip(totals, sums, strict=True):
-        code.store(value, total)
+    for number in range(-(-len(runs) * RUN // x_format.group)):
+        group, order = first_group + number, number * lanes + x_format.lane_order
+        own = [run[1].value for run in runs[number * lanes // 2 :][: lanes // 2]]
+        registers = [_select(code, own, first + arange(lanes)) for first in range(0, 4 * lanes, lanes)]
+        codes = Codes(x_format.simd, registers, runs[0][2], QUANT_FORMATS[type].max_level)
+        scale, offset = _select(code, scales, order), minimums[0] and _select(code, minimums, order) * -1.0
+        for x, total in zip(quantized, totals, strict=True):
+            for digit in range(x_format.digits):
+                at = [x_format.register(x, group, digit, register) for register in range(SUMS + 1)]
+                product, sums = codes.dot(at[:SCALES]), Floats(at[SUMS], lanes)[0]
+                product = (fma(sums, -float(codes.zero), product) if codes.zero else product) * scale
+                product = fma(sums, offset, product) if offset else product
+                total.values = fma(product, Floats(at[SCALES], lanes)[0], total.values)
 
 
 def _scales_and_mins(type: Type, block: Address) -> tuple[ir.Value, ir.Value | None]:
@@ -183,7 +141,7 @@ def _scales_and_mins(type: Type, block: Address) -> tuple[ir.Value, ir.Value | N
     count = type.block_values // RUN
     runs, order = minimum(arange(QUADS), count - 1), arange(2 * count) // 2 + arange(2 * count) % 2 * QUADS
     (scale, *_, mins), (upper_scale, *_, upper_mins) = (
-        _dequantize_run(type, block, runs, full(QUADS, quad)) for quad in (0, HALF_RUN // 4)
+        dequantize_run(type, block, runs, full(QUADS, quad)) for quad in (0, LANE_VALUES // 4)
     )
     scales = shuffle(block.code, order, scale.splat().value, upper_scale.splat().value)
     if isinstance(mins, Values) and isinstance(upper_mins, Values):
@@ -191,19 +149,33 @@ def _scales_and_mins(type: Type, block: Address) -> tuple[ir.Value, ir.Value | N
     return scales, None
 
 
-def _pair_sums(code: Builder, left: ir.Value, right: ir.Value) -> ir.Value:
-    """Multiply int16 lanes and add adjacent pairs. On x86, LLVM turns this into one `pmaddwd`."""
-    count = left.type.count
-    products = code.mul(*(code.sext(side, ir.VectorType(I32, count)) for side in (left, right)))
-    return code.add(*(shuffle(code, range(first, count, 2), products) for first in (0, 1)))
+def _select(code: Builder, parts: Sequence[ir.Value], lanes: Quad) -> Values:
+    """Select lanes from the concatenation of vectors. Those beyond its end are zero."""
+    size, parts = parts[0].type.count, list(parts)
+    lanes = minimum(lanes, size * len(parts))
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[0].type(None)], strict=False)
+        parts = [shuffle(code, range(2 * left.type.count), left, right) for left, right in pairs]
+    return Values(code, shuffle(code, lanes, parts[0], parts[0].type(None)))
 
 
-def _concat(code: Builder, parts: Sequence[ir.Value]) -> ir.Value:
-    """Concatenate one or two vectors."""
-    return shuffle(code, range(len(parts) * parts[0].type.count), *parts)
+def _store_sums(totals: list[Variable], outputs: Word, row: Word) -> None:
+    """Store the sum of each total's lanes. Totals share registers as they shrink, which changes no bit."""
+    code, sums = row.code, [total.values.value for total in totals]
+    lanes = arange(count := sums[0].type.count)
+    places = [(token, 0) for token in range(len(sums))]  # its register and lane
+    for half in (count >> level for level in range(1, count.bit_length())):
+        lower = where(lanes & half, count + lanes - half, lanes)
+        sums = [
+            code.fadd(shuffle(code, lower, *pair), shuffle(code, lower + half, *pair))
+            for pair in (sums[first : first + 2] for first in range(0, len(sums), 2))
+        ]
+        places = [(register // 2, lane + register % 2 * half) for register, lane in places]
+    for token, (register, lane) in enumerate(places):
+        (outputs[token] + row * 4).store(code.extract_element(sums[register], I32(lane)))
 
 
-def _dequantize_run(type: Type, block: Address, run: int | Quad, quad: Quad) -> Run:
+def dequantize_run(type: Type, block: Address, run: int | Quad, quad: Quad) -> Run:
     format = QUANT_FORMATS[type]
     codebook = [] if format.codebook is None else [address_of(block.code, format.codebook)]
     return format.dequantize(block, run, quad, *codebook)

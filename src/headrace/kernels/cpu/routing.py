@@ -57,16 +57,14 @@ def window_arguments(window: TileWindow) -> Arguments:
 
 
 @contextmanager
-def each_row(window: Tiles[Word]) -> Iterator[tuple[Word, Word, Word]]:
-    """Loop over the rows that are not padding. Yields the row within the window, its token and its expert."""
-    (first, rows), code = _rows_of(window), window.tiles.code
-    with code.loop(rows) as row:
-        token = Ints(window.token_of_row)[first + row]
-        with code.when(token > NO_INDEX):
-            yield row, token, Ints(window.expert_of_tile)[(first + row) // window.tile_rows]
+def each_row(window: Tiles[Word]) -> Iterator[tuple[Word, Word]]:
+    """Loop over the rows that are not padding. Yields the row within the window, and its expert."""
+    (first, rows), code = rows_of(window), window.tiles.code
+    with code.loop(rows) as row, code.when(Ints(window.token_of_row)[first + row] > NO_INDEX):
+        yield row, Ints(window.expert_of_tile)[(first + row) // window.tile_rows]
 
 
-def _rows_of(window: Tiles[Word]) -> tuple[Word, Word]:
+def rows_of(window: Tiles[Word]) -> tuple[Word, Word]:
     """Return the window's first row in the tiling, and its number of rows."""
     start = Ints(window.first_tile)[window.first_expert] + window.skip
     tiles = (Ints(window.first_tile)[window.end_expert] - start).at_most(window.tiles)
@@ -187,7 +185,7 @@ def _combine(
     top_k: Word, address: Word, out: Word, out_pitch: Word, width: Word,
 ) -> None:  # fmt: skip
     window = address.record(Tiles[Word])
-    first, rows = _rows_of(window)
+    first, rows = rows_of(window)
     with code.loop(tokens) as token:
         sums = Floats(out + token * out_pitch, lanes)
         with code.when(window.first_expert + window.skip < 1), code.loop(width, lanes) as column:

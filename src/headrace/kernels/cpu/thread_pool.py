@@ -76,9 +76,16 @@ def worker_routine() -> Routine:
     return _run_tasks().address, 0
 
 
-def parallel_for(code: Builder, pool: Word, task: Word | int, argument: Word, count: Word) -> None:
+def parallel_for(
+    code: Builder,
+    pool: Word,
+    task: Word | int,
+    argument: Word,
+    count: Word,
+    worth_sharing: Word | None = None,
+) -> None:
     """Emit `task(argument, index)` for each index below `count`, and wait for all of them."""
-    with code.if_else((count > 1).value) as (shared, serial):
+    with code.if_else((worth_sharing or count > 1).value) as (shared, serial):
         with shared:
             pool[TASK], pool[ARGUMENT], pool[COUNT], pool[DONE] = task, argument, count, 0
             pool.release(LEFT, count)

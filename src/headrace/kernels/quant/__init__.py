@@ -33,38 +33,39 @@ class QuantFormat:
     dequantize: Callable[..., Run]
     codebook: np.ndarray | None = None  # int32 grid points; the dequantizer's last argument
     dequantize_from: int = DEQUANTIZE_FROM
+    max_level: int = 255  # a bound on |code - zero|. The lower, the longer AVX2 can sum in 16 bits
 
 
-def _with_grid(type: Type, dequantize: Callable[..., Run], zero: int = 0) -> QuantFormat:
-    return QuantFormat(type, dequantize, grid_of(type, zero), DEQUANTIZE_GRIDS_FROM)
+def _with_grid(type: Type, dequantize: Callable[..., Run], max_level: int, zero: int = 0) -> QuantFormat:
+    return QuantFormat(type, dequantize, grid_of(type, zero), DEQUANTIZE_GRIDS_FROM, max_level)
 
 
 _FORMATS = (
     QuantFormat(Type.Q8_0, uniform.q8_0),
-    QuantFormat(Type.Q5_1, uniform.q5_1),
-    QuantFormat(Type.Q5_0, uniform.q5_0),
-    QuantFormat(Type.Q4_1, uniform.q4_1),
-    QuantFormat(Type.Q4_0, uniform.q4_0),
-    QuantFormat(Type.Q2_0, uniform.q2_0),
-    QuantFormat(Type.Q1_0, uniform.q1_0),
-    QuantFormat(Type.TQ2_0, uniform.tq2_0),
-    QuantFormat(Type.TQ1_0, uniform.tq1_0),
-    QuantFormat(Type.Q6_K, k_quants.q6_k),
-    QuantFormat(Type.Q5_K, k_quants.q5_k),
-    QuantFormat(Type.Q4_K, k_quants.q4_k),
-    QuantFormat(Type.Q3_K, k_quants.q3_k),
-    QuantFormat(Type.Q2_K, k_quants.q2_k),
+    QuantFormat(Type.Q5_1, uniform.q5_1, max_level=31),
+    QuantFormat(Type.Q5_0, uniform.q5_0, max_level=16),
+    QuantFormat(Type.Q4_1, uniform.q4_1, max_level=15),
+    QuantFormat(Type.Q4_0, uniform.q4_0, max_level=8),
+    QuantFormat(Type.Q2_0, uniform.q2_0, max_level=2),
+    QuantFormat(Type.Q1_0, uniform.q1_0, max_level=1),
+    QuantFormat(Type.TQ2_0, uniform.tq2_0, max_level=2),
+    QuantFormat(Type.TQ1_0, uniform.tq1_0, max_level=1),
+    QuantFormat(Type.Q6_K, k_quants.q6_k, max_level=32),
+    QuantFormat(Type.Q5_K, k_quants.q5_k, max_level=31),
+    QuantFormat(Type.Q4_K, k_quants.q4_k, max_level=15),
+    QuantFormat(Type.Q3_K, k_quants.q3_k, max_level=4),
+    QuantFormat(Type.Q2_K, k_quants.q2_k, max_level=3),
     QuantFormat(Type.IQ4_NL, i_quants.iq4_nl),
     QuantFormat(Type.IQ4_XS, i_quants.iq4_xs),
-    QuantFormat(Type.MXFP4, i_quants.mxfp4),
-    QuantFormat(Type.NVFP4, i_quants.nvfp4),
-    _with_grid(Type.IQ3_S, i_quants.iq3_s),
-    _with_grid(Type.IQ3_XXS, i_quants.iq3_xxs),
-    _with_grid(Type.IQ2_S, i_quants.iq2_s),
-    _with_grid(Type.IQ2_XS, i_quants.iq2_xs),
-    _with_grid(Type.IQ2_XXS, i_quants.iq2_xxs),
-    _with_grid(Type.IQ1_M, i_quants.iq1_m, zero=1),
-    _with_grid(Type.IQ1_S, i_quants.iq1_s, zero=1),
+    QuantFormat(Type.MXFP4, i_quants.mxfp4, max_level=12),
+    QuantFormat(Type.NVFP4, i_quants.nvfp4, max_level=12),
+    _with_grid(Type.IQ3_S, i_quants.iq3_s, max_level=15),
+    _with_grid(Type.IQ3_XXS, i_quants.iq3_xxs, max_level=62),
+    _with_grid(Type.IQ2_S, i_quants.iq2_s, max_level=43),
+    _with_grid(Type.IQ2_XS, i_quants.iq2_xs, max_level=43),
+    _with_grid(Type.IQ2_XXS, i_quants.iq2_xxs, max_level=43),
+    _with_grid(Type.IQ1_M, i_quants.iq1_m, max_level=9, zero=1),
+    _with_grid(Type.IQ1_S, i_quants.iq1_s, max_level=9, zero=1),
 )
 QUANT_FORMATS = {format.type: format for format in _FORMATS}
 WEIGHT_TYPES = frozenset({*FLOAT_DTYPES, *QUANT_FORMATS})

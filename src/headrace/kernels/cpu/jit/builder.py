@@ -32,7 +32,7 @@ class Word:
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
-    __and__, __or__ = _operator("and_"), _operator("or_")
+    __and__, __or__, __lshift__ = _operator("and_"), _operator("or_"), _operator("shl")
     __lt__, __gt__ = _operator("icmp_signed", "<"), _operator("icmp_signed", ">")
 
     def at_most(self, bound: "Word | int") -> "Word":
@@ -97,6 +97,9 @@ class Ints:
 
 class Builder(ir.IRBuilder):  # type: ignore[misc]
     """Emits the body of a function."""
+
+    def word(self, number: int) -> Word:
+        return Word(self, I64(number))
 
     def variable(self, first: ir.Value) -> ir.Value:
         with self.goto_entry_block():

@@ -12,6 +12,8 @@ from headrace.kernels.cpu.jit.builder import F32, I8, I16, I32, Builder, Word, c
 
 QUADS = 8  # groups of four values in a run of 32
 MAX_LANES = 16  # float32 values in the widest register
+ROUNDER = 1.5 * 2**23  # adding it to a float32 rounds that to an integer
+LN2_HIGH = 355 / 512  # the first bits of ln 2, whose multiples are exact
 ELEMENTS = {torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16, torch.int8: I8}
 
 Constant = int | float | np.ndarray
@@ -140,6 +142,26 @@ def call_f32(function: str, *arguments: Values) -> Values:
     return Values(code, code.extern(function, F32, *(argument.value for argument in arguments)))
 
 
+def fma(x: Values, factor: Values | float, term: Values | float) -> Values:
+    """x * factor + term, in one instruction where the CPU has it."""
+    x, term = promote(x, term)
+    x, factor = promote(x, factor)
+    operands = x.value, factor.value, promote(x, term)[1].value
+    return Values(x.code, x.code.extern(f"llvm.fmuladd.{_suffix(x)}", x.value.type, *operands))
+
+
+def exp(x: Values) -> Values:
+    """e^x to the last bit or two, in any number of lanes. It is 0 below -87.6, and infinite above 88.4."""
+    x = clamp(x, -88.0, 89.0)
+    shifted = fma(x, 1 / math.log(2), ROUNDER + 127)  # its low bits are the exponent field of 2^power
+    power = shifted - (ROUNDER + 127)
+    rest = fma(power, LN2_HIGH - math.log(2), fma(power, -LN2_HIGH, x))
+    series = _as_values(x.code, 1 / math.factorial(7), 0)
+    for order in reversed(range(7)):
+        series = fma(series, rest, 1 / math.factorial(order))
+    return series * as_float(shifted.cast("bitcast", I32) << 23)
+
+
 def reduce_add(x: Values) -> Values:
     add_up = f"llvm.vector.reduce.fadd.v{x.value.type.count}f32"
     return Values(x.code, x.code.extern(add_up, F32, F32(-0.0), x.value, fastmath=["reassoc"]))
@@ -152,9 +174,15 @@ def exceeds(x: Values, bound: Values) -> Word:
 def clamp(x: Values, low: float, high: float) -> Values:
     """NaN passes through."""
     code, value = x.code, x.value
-    for beyond, bound in (("<", F32(low)), (">", F32(high))):
+    for beyond, limit in (("<", low), (">", high)):
+        bound = promote(x, float(limit))[1].value
         value = code.select(code.fcmp_ordered(beyond, value, bound), bound, value)
     return Values(code, value)
+
+
+def _suffix(x: Values) -> str:
+    """The type, as an intrinsic's name gives it."""
+    return f"v{x.value.type.count}f32" if x.is_vector else "f32"
 
 
 def _as_values(code: Builder, values: Values | float, lanes: int) -> Values:
