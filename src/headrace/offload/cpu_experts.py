@@ -234,7 +234,7 @@ class _Networks:
                 gemv(gate[0] if gate else up, *x, gates),
                 gemv(up, *x, hidden),
                 gemv(down, hidden, quantized_hidden, 1, self._queue.outputs),
-                gate_up(experts.activation), experts.count, experts.top_k, jobs, members, self._stride,
+                gate_up(experts.activation), experts.top_k, jobs, members, self._stride,
             )
         )  # fmt: skip
 

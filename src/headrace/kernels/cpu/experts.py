@@ -1,7 +1,7 @@
 """CPU experts: serves the task queue's requests, on the weights as the file stores them.
 
-A request has four parallel stages: quantize the inputs, project gate and up, quantize the hidden values,
-project down. The buffers have a row for each (token, choice) pair.
+A request has three parallel stages: quantize the inputs, compute and quantize the hidden values, project
+down. The buffers have a row for each (token, choice) pair.
 """
 
 from collections.abc import Iterator
@@ -44,10 +44,9 @@ class ExpertLayer(NamedTuple, Generic[T]):
     up: T
     down: T
     gate_up: T  # compiled for the layer's activation
-    experts: T
     top_k: T
     jobs: T  # [experts]: the experts that the request needs
-    members: T  # [experts, stride]: for each expert, the number of its pairs, then the pairs
+    members: T  # [experts, stride]: for each expert, the number of its pairs (0 between requests), then those
     stride: T
 
 
@@ -67,8 +66,9 @@ def serve_request(code: Builder, pool: Word, buffers: Word) -> Word:
         jobs = _sort(code, layer, experts, tokens)
         parallel_for(code, pool, _quantize_input().address, layer.up, tokens)
         parallel_for(code, pool, layer.gate_up, address, jobs * _task_count(up))
-        parallel_for(code, pool, _quantize_hidden().address, address, jobs)
         parallel_for(code, pool, _down().address, address, jobs * _task_count(down))
+        with code.loop(jobs) as job:
+            _members(layer, layer.jobs[job])[0] = 0
         header[task_queue.EXPERTS_COMPUTED] += jobs
         header.release(task_queue.REPLY_ID, number)
     return pending
@@ -77,8 +77,6 @@ def serve_request(code: Builder, pool: Word, buffers: Word) -> Word:
 def _sort(code: Builder, layer: ExpertLayer[Word], experts: Word, tokens: Word) -> Word:
     """Group the pairs by expert into `jobs` and `members`, and return the number of jobs."""
     jobs = code.stack_words(1)
-    with code.loop(layer.experts) as expert:
-        _members(layer, expert)[0] = 0
     with code.loop(tokens * layer.top_k) as pair, code.when(experts[pair] > -1):
         members = _members(layer, experts[pair])
         with code.when(members[0] < 1):
@@ -92,28 +90,27 @@ def _sort(code: Builder, layer: ExpertLayer[Word], experts: Word, tokens: Word) 
 @jit
 def _quantize_input(code: Builder, address: Word, row: Word) -> None:
     proj = address.record(Projection[Word])
+    _quantize(proj, row, 0, proj.width)
+
+
+def _quantize(proj: Projection[Word], row: Word, first: Word | int, count: Word) -> None:
     x, out = proj.inputs + row * proj.width * 4, proj.quantized + row * proj.quantized_bytes
-    code.call_at(proj.quantize, x, proj.width, out)
-
-
-@jit
-def _quantize_hidden(code: Builder, address: Word, job: Word) -> None:
-    layer = address.record(ExpertLayer[Word])
-    members = _members(layer, layer.jobs[job])
-    with code.loop(members[0]) as member:
-        code.call_at(_quantize_input().address, layer.down, members[member + 1])
+    row.code.call_at(proj.quantize, x, proj.width, first, count, out)
 
 
 @jit
 def gate_up(activation: Activation, code: Builder, address: Word, task: Word) -> None:
-    """Project gate and up, and overwrite the up projection's outputs with the hidden values."""
+    """Project gate and up. The hidden values overwrite the up projection's outputs, and are quantized."""
     layer = address.record(ExpertLayer[Word])
-    gate, up = (own.record(Projection[Word]) for own in (layer.gate, layer.up))
+    gate, up, down = (own.record(Projection[Word]) for own in (layer.gate, layer.up, layer.down))
     for proj in [up] if activation == GATELESS else [gate._replace(task_rows=up.task_rows), up]:
         _project(code, layer, proj, task)
     with _each_output(code, layer, up, task) as (_, index):
         gates, ups = Floats(gate.outputs, MAX_LANES), Floats(up.outputs, MAX_LANES)
         ups[index] = apply_activation(activation, gates[index], ups[index])
+    expert, first, rows = _part(layer, up, task)
+    with code.loop((members := _members(layer, expert))[0]) as member:
+        _quantize(down, members[member + 1], first, rows)
 
 
 @jit

@@ -213,7 +213,8 @@ def _quantize_task(code: Builder, address: Word, number: Word) -> None:
     work = address.record(Gemvs[Word])
     job = (work.jobs + number * JOB_BYTES).record(Job[Word])
     with code.loop(job.tokens) as token:
-        code.call_at(work.quantize, _input(work, job, token), work.width, _quantized(work, number, token))
+        x, out = _input(work, job, token), _quantized(work, number, token)
+        code.call_at(work.quantize, x, work.width, 0, work.width, out)
 
 
 @jit

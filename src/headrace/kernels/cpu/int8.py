@@ -68,16 +68,16 @@ class InputFormat(NamedTuple):
 
 
 @jit
-def quantize_row(x_format: InputFormat, code: Builder, x: Word, width: Word, out: Word) -> None:
-    """Quantize a row of float32. If a value is not finite, neither is its scale."""
-    lanes, last = x_format.simd.lanes, width // x_format.group
-    if x_format.rest:  # the lanes beyond the row's end add nothing
-        x_format.register(out, last, 0, 0).store(
-            ir.VectorType(I32, x_format.digits * REGISTERS * lanes)(None)
-        )
-    with code.loop(width // LANE_VALUES) as part:
+def quantize_row(
+    x_format: InputFormat, code: Builder, x: Word, width: Word, first: Word, count: Word, out: Word
+) -> None:
+    """Quantize `count` values of a row of float32. If a value is not finite, neither is its scale."""
+    lanes, zeros = x_format.simd.lanes, code.stack_words(LANE_VALUES // 2)
+    padding = (first + count < width).select(0, -x_format.rest % x_format.group)  # fills the last group
+    with code.loop(count + padding, LANE_VALUES) as offset:
+        part = (column := first + offset) // LANE_VALUES
         lane = part % (lanes // 4) * 4 + part % lanes // (lanes // 4)
-        rest = Floats(x, LANE_VALUES)[part * LANE_VALUES]
+        rest = Floats((column < width).select(x + column * 4, zeros), LANE_VALUES)[0]
         for digit in range(x_format.digits):
             at = [x_format.register(out + lane * 4, part // lanes, digit, n) for n in range(REGISTERS)]
             amax = _amax(rest)

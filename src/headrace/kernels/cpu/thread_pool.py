@@ -15,8 +15,9 @@ from llvmlite import ir
 from headrace.kernels.cpu.jit.builder import I32, Builder, Word, jit
 
 # Words of the pool's control block. Those that change at different times have separate cache lines.
-LEFT, DONE, TASK, ARGUMENT, COUNT, SIZE = 0, 8, 16, 17, 18, 19
-AWAKE, CLOSING, URGENT, URGENT_ARGUMENT, WORDS = 24, 25, 26, 27, 32
+DONE, TASK, ARGUMENT, COUNT, SIZE = 0, 16, 17, 18, 19
+AWAKE, CLOSING, URGENT, URGENT_ARGUMENT = 32, 33, 34, 35
+LEFT, LEFT_STRIDE = 48, 16  # for each thread, the tasks of its share that are not yet claimed
 SPINS_TO_SLEEP = 1 << 19  # 10 to 30 ms
 SPINS_TO_YIELD = 1 << 12
 
@@ -34,7 +35,7 @@ class ThreadPool:
     def __init__(
         self, size: int, routine: Routine | None = None, memory: object = None, urgent: Routine | None = None
     ) -> None:
-        self.size, self._control = size, torch.zeros(WORDS, dtype=torch.int64).numpy()
+        self.size, self._control = size, torch.zeros(LEFT + size * LEFT_STRIDE, dtype=torch.int64).numpy()
         self.address: int = self._control.ctypes.data
         self._control[[SIZE, URGENT, URGENT_ARGUMENT]] = size, *(urgent or (0, 0))
         self._wake, control = threading.Event(), self._control
@@ -50,7 +51,7 @@ class ThreadPool:
             for thread in set(threads) - {threading.current_thread()}:
                 thread.join()
 
-        routines = [worker_routine()] * (size - 1) + ([routine] if routine else [])
+        routines = [*map(worker_routine, range(1, size)), *([routine] if routine else [])]
         threads = [threading.Thread(None, main, "headrace-pool", [own], daemon=True) for own in routines]
         poll = _poll().call
         for thread in threads:
@@ -71,9 +72,9 @@ class ThreadPool:
                 self._control[AWAKE] = False
 
 
-def worker_routine() -> Routine:
+def worker_routine(thread: int = 0) -> Routine:
     """The routine of a thread that only runs tasks."""
-    return _run_tasks().address, 0
+    return _work().address, thread
 
 
 def parallel_for(
@@ -84,36 +85,62 @@ def parallel_for(
     count: Word,
     worth_sharing: Word | None = None,
 ) -> None:
-    """Emit `task(argument, index)` for each index below `count`, and wait for all of them."""
+    """Emit `task(argument, index)` for each index below `count`, and wait for all of them.
+
+    Each thread begins with an equal share of adjacent tasks, so that it reads memory in one long stream.
+    """
     with code.if_else((worth_sharing or count > 1).value) as (shared, serial):
         with shared:
-            pool[TASK], pool[ARGUMENT], pool[COUNT], pool[DONE] = task, argument, count, 0
-            pool.release(LEFT, count)
-            code.call_at(_run_tasks().address, pool, 0)
-            spins = code.stack_words(1)
-            with code.while_(lambda: pool.acquire(DONE) < count):
-                _spin(code, spins)
+            code.call_at(_dispatch().address, pool, task, argument, count)
         with serial, code.loop(count) as index:
             code.call_at(task, argument, index)
 
 
 @jit
-def _run_tasks(code: Builder, pool: Word, _: Word) -> Word:
-    """Claim batches of tasks, smaller as fewer are left, and return how many this thread ran.
+def _dispatch(code: Builder, pool: Word, task: Word, argument: Word, count: Word) -> None:
+    pool[TASK], pool[ARGUMENT], pool[COUNT], pool[DONE] = task, argument, count, 0
+    with code.loop(pool[SIZE]) as thread:
+        _left(pool, thread).release(0, _share_start(pool, thread + 1) - _share_start(pool, thread))
+    code.call_at(_run_tasks().address, pool, 0)
+    spins = code.stack_words(1)
+    with code.while_(lambda: pool.acquire(DONE) < count):
+        _spin(code, spins)
+
+
+@jit
+def _work(code: Builder, pool: Word, thread: Word) -> Word:
+    left = _left(pool, thread).acquire(0)
+    with code.when(left > 0):
+        code.call_at(_run_tasks().address, pool, thread)
+    return left
+
+
+@jit
+def _run_tasks(code: Builder, pool: Word, thread: Word) -> None:
+    """Run the thread's share, and then steal what is left of the others, until it is given a new one.
 
     The task and its argument may be read only after a claim: until that is reported done, they cannot change.
     """
-    done = code.stack_words(1)
-    with code.while_(lambda: pool.acquire(LEFT) > 0):
-        batch = pool.acquire(LEFT).at_least(0) // (pool[SIZE] * 2) + 1
-        left = pool.fetch_add(LEFT, batch * -1)
-        with code.loop(left.at_most(batch)) as number:
-            code.call_at(pool[TASK], pool[ARGUMENT], pool[COUNT] - left + number)
-            done[0] += 1
+    own = _left(pool, thread)
+    with code.loop(pool[SIZE]) as turn:
+        owner, done = (thread + turn) % pool[SIZE], code.stack_words(1)
+        share = _left(pool, owner)
+        with code.while_(lambda: (share.acquire(0) > 0) & ((turn < 1) | (own.acquire(0) < 1))):
+            with code.when((left := share.fetch_add(0, -1)) > 0):
+                code.call_at(pool[TASK], pool[ARGUMENT], _share_start(pool, owner + 1) - left)
+                done[0] += 1
             _run_urgent(code, pool)
-    with code.when(done[0] > 0):
-        pool.fetch_add(DONE, done[0])
-    return done[0]
+        with code.when(done[0] > 0):
+            pool.fetch_add(DONE, done[0])
+
+
+def _left(pool: Word, thread: Word) -> Word:
+    return pool + (thread * LEFT_STRIDE + LEFT) * 8
+
+
+def _share_start(pool: Word, thread: Word) -> Word:
+    """Rounding up gives the first task to the dispatcher."""
+    return (pool[COUNT] * thread).ceil_div(pool[SIZE])
 
 
 @jit
