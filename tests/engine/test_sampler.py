@@ -27,7 +27,7 @@ LOGITS = torch.tensor([0.15, 0.4, 0.04, 0.3, 0.1, 0.01]).log()
 
 def with_block_maxima(values):
     logits = Logits.empty(1, len(values))
-    Kernels().block_max(logits.values.copy_(values), logits.peaks)
+    logits.copy_from(Kernels(), values[None].float())
     return logits[0]
 
 
@@ -118,7 +118,7 @@ def test_a_shortlist_draws_what_the_whole_vocabulary_does(settings, penalty, bia
 def highest(values, count):
     """What the runner returns in place of the row. Ties go to the lower id."""
     ids = values.argsort(descending=True, stable=True)[:count].sort().values
-    return Logits(values[ids], values[ids], ids.int())
+    return Logits(values[ids].numpy(), values[ids].numpy(), ids.int().numpy())
 
 
 def test_the_runner_returns_the_highest_logits():

@@ -45,7 +45,7 @@ def with_head(name, out, *, plain_norms=False, alone=False):
 def head_logits(engine, sequence, tokens):
     """After each of the tokens, which follow the sequence. A graph must give the same draft tokens."""
     head, rows = engine._parts.proposer.drafter, []
-    compute, send = head._logits, head._send
+    compute, send = head._logits, head._write_inputs
 
     def spy(*arguments):
         rows.append((logits := compute(*arguments)).to("cpu", copy=True))
@@ -55,7 +55,7 @@ def head_logits(engine, sequence, tokens):
         send(tokens[position - len(sequence.tokens)], position, *place)
 
     def drafts(**changes):
-        with patch.multiple(head, _send=forced, **changes), closing(head.drafts(None, sequence, 0)) as found:
+        with patch.multiple(head, _write_inputs=forced, **changes), closing(head.drafts(None, sequence, 0)) as found:
             return list(islice(found, len(tokens)))
 
     drafts(_logits=spy, _graph=None)

@@ -132,7 +132,7 @@ class OutputProcessor:
             return Token(token, text)
         if drawn_from and request.post_sampling_probs:
             return _with_sampling_probs(token, text, drawn_from, request.n_probs)
-        return _with_logprobs(token, text, logits.values.numpy(), request.n_probs)
+        return _with_logprobs(token, text, logits.values, request.n_probs)
 
     def _choose(self, logits: "Logits", allowed: np.ndarray | None) -> tuple[int, Distribution | None]:
         """The next token and, unless there was no need to build it, the distribution that it came from."""

@@ -177,9 +177,9 @@ class Sampler:
         seen, counts = self._recent_tokens(history)
         if logits.ids is None:
             ids = self._candidates(logits, seen) if allowed is None else allowed
-            scores = logits.values.numpy()[ids]
+            scores = logits.values[ids]
         else:
-            ids, scores = logits.ids.numpy(), logits.values.numpy().copy()
+            ids, scores = logits.ids, logits.values.copy()
         if len(self._biased):
             found, indices = _find(self._biased, ids)
             scores[indices] += self._biases[found]

@@ -54,10 +54,10 @@ class Session:
             state.first_logit = len(self._tokens) - count
             self._run(state, None, progress)
         if len(parts := state.prompt_logits) == 1:
-            return parts[0].values
+            return torch.from_numpy(parts[0].values)
         out = torch.empty(count, self.engine.vocabulary_size)
         for rows in out.split(list(map(len, parts))):  # a part at a time, so that RAM holds the rest once
-            rows.copy_(parts.pop(0).values)
+            rows.copy_(torch.from_numpy(parts.pop(0).values))
         return out
 
     def generate(

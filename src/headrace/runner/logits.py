@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -19,20 +18,23 @@ _WITHIN = np.arange(LOGIT_BLOCK)
 class Logits:
     """The device finds the highest, so that the host need not read a whole vocabulary for each token."""
 
-    values: Tensor  # float32 [..., vocabulary], or only those of the `ids`
-    peaks: Tensor  # float32 [..., stretches]: the highest of each, or NaN if any is not finite
-    ids: Tensor | None = None  # int32 [..., LEADERS], ascending
+    values: np.ndarray  # float32 [..., vocabulary], or only those of the `ids`
+    peaks: np.ndarray  # float32 [..., stretches]: the highest of each, or NaN if any is not finite
+    ids: np.ndarray | None = None  # int32 [..., TOP_LOGITS], ascending
 
     @staticmethod
     def empty(rows: int, vocabulary: int, *, top_k_only: bool = False, pinned: bool = False) -> "Logits":
         """With `top_k_only`, there is room for the highest alone, each of which is its own peak."""
-        floats = partial(transfer_buffer, rows, dtype=torch.float32, pinned=pinned)
+
+        def floats(width: int) -> np.ndarray:
+            return transfer_buffer(rows, width, dtype=torch.float32, pinned=pinned).numpy()
+
         if not top_k_only:
             return Logits(floats(vocabulary), floats(-(-vocabulary // LOGIT_BLOCK)))
-        return Logits(values := floats(TOP_LOGITS), values, floats(TOP_LOGITS).view(torch.int32))
+        return Logits(values := floats(TOP_LOGITS), values, floats(TOP_LOGITS).view(np.int32))
 
     def __len__(self) -> int:
-        return self.values.shape[0]
+        return len(self.values)
 
     def __getitem__(self, rows: int | slice) -> "Logits":
         return Logits(self.values[rows], self.peaks[rows], None if self.ids is None else self.ids[rows])
@@ -41,21 +43,24 @@ class Logits:
         """Takes the device's [rows, vocabulary]. The last copy waits for all."""
         kernels.block_max(values, peaks := values.new_empty(len(values), -(-values.shape[1] // LOGIT_BLOCK)))
         if self.ids is None:
-            self.values.copy_(values, non_blocking=True)
-            self.peaks.copy_(peaks)
+            torch.from_numpy(self.values).copy_(values, non_blocking=True)
+            torch.from_numpy(self.peaks).copy_(peaks)
         else:
-            ids, highest = (torch.empty_like(own, device=values.device) for own in (self.ids, self.values))
+            ids, highest = (
+                values.new_empty(self.ids.shape, dtype=torch.int32),
+                values.new_empty(self.ids.shape),
+            )
             kernels.topk(values, peaks, ids, highest)
-            self.ids.copy_(ids, non_blocking=True)
-            self.values.copy_(highest)
+            torch.from_numpy(self.ids).copy_(ids, non_blocking=True)
+            torch.from_numpy(self.values).copy_(highest)
 
     @property
     def finite(self) -> bool:
-        return not math.isnan(self.peaks.numpy().max(initial=0))
+        return not math.isnan(self.peaks.max(initial=0))
 
     def shortlist(self, count: int) -> np.ndarray:
         """Ascending ids, among which are a row's `count` highest and all that equal the last of those."""
-        values, peaks = self.values.numpy(), self.peaks.numpy()
+        values, peaks = self.values, self.peaks
         if count > len(peaks):
             return np.arange(len(values))
         floor = np.partition(peaks, -count)[-count]

@@ -53,7 +53,7 @@ class ModelDrafter:
             self._extend(own, new, checkpoint=False)
             return
         while logits := self._extend(own, [*new, token], self._kv_cache.state_pool.slack < MAX_DRAFT_TOKENS):
-            values = logits.values[0].numpy()
+            values = logits.values[0]
             best, new = int(values.argmax()), []
             token = best if logits.ids is None else int(logits.ids[0, best])
             if token >= self._shared_vocabulary:
