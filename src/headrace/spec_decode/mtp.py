@@ -59,7 +59,7 @@ class MtpDrafter:
         latest = sequence.recurrent_states[len(sequence.tokens)]
         with self._states.on_device([latest]), runner.resources(plan) as (workspace, weights):
             for position in count(len(sequence.tokens)):
-                self._send(token, position, sequence.kv_start, latest.state_index or 0)
+                self._write_inputs(token, position, sequence.kv_start, latest.state_index or 0)
                 if self._graph and plan.graph is GraphMode.FULL:
                     self._graph.replay()
                 else:
@@ -70,13 +70,12 @@ class MtpDrafter:
     def close(self) -> None:
         """All of its memory is the model's."""
 
-    def _send(self, token: int, position: int, kv_start: int, state_index: int) -> None:
+    def _write_inputs(self, token: int, position: int, kv_start: int, state_index: int) -> None:
         place, own_slice, embedding = self._on_host
         place.view(np.int64)[:3] = token, position, kv_start + position
         fields = SequenceSlice(0, 1, kv_start, position, state_index, state_index)
         own_slice.view(np.int32)[: len(fields)] = fields
         self._runner.streamer.transfers.drives.rows(self._table.tensor, np.array([token]), embedding[None])
-        self._received.copy_(self._sent, non_blocking=True)
 
     def _plan(self) -> ExecutionPlan:
         """One token of one layer misses too few experts to be worth waking the CPU's threads for."""
@@ -104,6 +103,7 @@ class MtpDrafter:
     ) -> None:
         ops = Ops(self._runner.backend, self._runner.arena.places, workspace.scratch, None)
         ops.aux = aux
+        self._received.copy_(self._sent, non_blocking=True)
         with workspace.scratch.scope():
             logits = self._logits(ops, plan, weights)
             peak, draft = logits.max(0)
