@@ -22,6 +22,7 @@ from headrace.sizes import MIB
 _log = logging.getLogger(__name__)
 
 MOVE_BYTES = 16 * MIB  # bounds the temporary that a move allocates outside the arena
+GROWTH_STEPS = 8  # the arrays grow by up to an eighth at a time
 
 
 class Move(NamedTuple):
@@ -103,9 +104,11 @@ class ElasticStorage(KVStorage):
         return super().views(rows)
 
     def rows_for(self, needed: int) -> int:
-        """They shrink only by several pages, so as not to move back and forth."""
-        rows = min(self.context, max(1, -(-needed // KV_PAGE)) * KV_PAGE)
-        return self.rows if self._arrays and rows <= self.rows <= rows + 2 * KV_PAGE else rows
+        """A change moves every entry, so long arrays take larger steps, and shrink only by several."""
+        step = max(1, needed // (GROWTH_STEPS * KV_PAGE)) * KV_PAGE
+        rows = min(self.context, max(1, -(-needed // step)) * step)
+        stays = self._arrays and min(needed, self.context) <= self.rows <= rows + 2 * step
+        return self.rows if stays else rows
 
     def rearrange(self, rows: int, moves: Sequence[Move]) -> None:
         self._lay_out(rows, moves)
