@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import triton
 from torch import Tensor
+from triton.backends.nvidia.compiler import CUDABackend
 
 from headrace.platforms.cpu import available_ram, usable_processors
 from headrace.progress import Progress
@@ -31,6 +32,8 @@ class _Pickler(pickle.Pickler):
 
 def compile_in_processes(jobs: Sequence[object], progress: Progress) -> None:
     """A job that fails is left out of the cache, for the caller to compile and see the error."""
+    if CUDABackend.make_cubin.__module__ != CUDABackend.__module__:
+        return  # a tool has replaced it in this process alone, as to run one GPU's code on another
     workers = max(1, min(len(jobs), usable_processors(), available_ram() // WORKER_BYTES))
     target, request = triton.runtime.driver.active.get_current_target(), io.BytesIO()
     _Pickler(request).dump((target, workers, jobs))
