@@ -12,6 +12,7 @@ from headrace.sizes import parse_rate, parse_size
 MAX_CONTEXT = 1 << 30  # KV entries are indexed in 32 bits
 MAX_SLOTS = 32  # a decode step of them all is still a short pass
 AUTO_SLOTS, DEFAULT_SLOTS = -1, (4, 2, 1)  # the first that the memory allows
+DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)  # the memory is divided for the first that takes one pass
 MAX_THREADS = 1024
 MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
 MIN_CHUNK_LENGTH = 3  # for perplexity: the shortest that has a token to score

@@ -14,7 +14,7 @@ OUR_OWN |= {"hit_rate", "cpu_share"}
 OUR_OWN |= {"predicted_ns"}
 OUR_OWN |= {"floor_ns", "link_bytes_per_s", "flops", "n_turns", "n_pass", "warm_up", "model_expert_bytes"}
 OUR_OWN |= {"expert_tier", "vram_limit", "ram_limit", "link_limit", "disk_limit", "emulated"}
-OUR_OWN |= {"n_drives", "avg_disk_bytes", "n_drafted", "n_accepted"}
+OUR_OWN |= {"n_drives", "avg_disk_bytes", "disk_bytes_per_s", "n_drafted", "n_accepted"}
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_the_plan_says_how_experts_are_pinned_and_why(cli, large):
 def test_another_machine_is_labeled_an_estimate(cli, large):
     flags = "--gpu", "RTX 3060", "--link", "thunderbolt", "--disk", "2GB/s", "--ram", "4G", "-p", "65536,2048"
     report, text = json.loads(cli("plan", large, *flags, "--json").out), cli("plan", large, *flags).out
-    assert (report["estimated"], report["context"]) == (["gpu", "link", "disk"], 65536)
+    assert (report["estimated"], report["context"]) == (["gpu", "link", "disk"], 131072)
     assert (report["link_bytes_per_s"], report["disk_bytes_per_s"]) == (6e9, 2e9)
     assert (report["bytes"]["card"]["budget"], report["products"]) == (11.5 * GIB, "int8")
     short, long = report["prompts"]
@@ -86,8 +86,8 @@ def test_the_default_lengths_stop_at_the_context(cli, large):
 
 
 def test_a_depth_past_the_default_context_leaves_room_for_a_prompt(cli, large):
-    report = json.loads(cli("plan", large, "--gpu", "h100", "-d", 100_000, "--json").out)
-    assert ([prompt["tokens"] for prompt in report["prompts"]], report["context"]) == ([512], 100_512)
+    report = json.loads(cli("plan", large, "--gpu", "h100", "-d", 200_000, "--json").out)
+    assert ([prompt["tokens"] for prompt in report["prompts"]], report["context"]) == ([512], 200_512)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,11 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import triton
 
-from headrace.kernels.gpu.launcher import compile_only, kernel
-from headrace.progress import silent
+from headrace.kernels.gpu import binaries
 
 SUPPORT = Path(__file__).parents[1] / "support"
 
@@ -38,33 +35,43 @@ def test_the_driver_gets_the_binary_and_arguments_that_triton_would_give_it(tmp_
     assert done.returncode == 0, done.stderr
     tritons, ours = zip(*map(json.loads, done.stdout.splitlines()), strict=True)
     assert ours == tritons
-    assert (len(ours), len({launch["binary"] for launch in ours})) == (13, 7)
+    assert (len(ours), len({launch["binary"] for launch in ours})) == (13, 4)
     assert ours[0]["grid, block and shared memory"] == [3, 2, 1, 128, 1, 1, 0]
 
 
-def test_binaries_get_their_launchers_while_no_other_thread_loads_one(monkeypatch):
-    """Otherwise a binary may get the launcher of another, which takes other arguments."""
-    events = []
+def test_kernels_compile_in_other_processes_and_only_once(tmp_path):
+    program = """
+from types import SimpleNamespace
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from headrace.kernels.gpu import elementwise, launcher
 
-    class Binary:
-        src = metadata = None
+triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 86, 32)))
+launcher.Job.compile = None  # this process cannot
+launcher.Kernel.load = lambda kernel, key, binary: print(binary.name)
+with launcher.compile_only(lambda stage, done, total: print(stage, done, total)):
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.float32):
+        elementwise.fill(torch.empty(2, 64, dtype=dtype), 0)
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path)
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).splitlines()
+        for _ in range(2)
+    )
+    assert second == ["fill_kernel"] * 4
+    assert first == [f"Compiling kernels {done} 4" for done in range(5)] + second
 
-        def __getitem__(self, grid):
-            events.append(("load", threading.current_thread()))
 
-    @kernel()
-    def empty(SIZE: triton.language.constexpr):
-        pass
-
-    driver = SimpleNamespace(launcher_cls=lambda *_: events.append(("build", threading.current_thread())))
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
-    monkeypatch.setattr(empty, "_compiler", SimpleNamespace(warmup=lambda *_, **__: Binary()))
-    with compile_only(lambda: None, silent):
-        for size in (*range(20), 7):
-            empty[(1,)](size)
-    here = threading.current_thread()
-    on_this_thread = [(kind, thread is here) for kind, thread in events]
-    assert on_this_thread == [("build", False)] * 20 + [("load", True)] * 20
+def test_a_damaged_binary_counts_as_missing(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    key, binary = binaries.cache_key(__file__, 1), binaries.Binary("a", [0], "Q", 32, 0, True, b"\n\0" * 99)
+    assert binaries.read(key) is None
+    binaries.write(key, binary)
+    assert binaries.read(key) == binary and binaries.read(binaries.cache_key(__file__, 2)) is None
+    (path,) = tmp_path.rglob(binaries.FILE_NAME)
+    path.write_bytes(path.read_bytes()[:-3])
+    assert binaries.read(key) is None
 
 
 def test_a_command_that_loaded_triton_exits_quietly():

@@ -89,7 +89,7 @@ def test_triton_kernels_run_it(name, triton_backend):
     [
         ("deepseek-v3", {"attention.temperature_scale": 0.5, "attention.temperature_length": 16}),
         ("afmoe", {"rope.freq_base_swa": 70.0}),
-        ("exaone-moe", {"rope.freq_base_swa": 70.0}),
+        pytest.param("exaone-moe", {"rope.freq_base_swa": 70.0}, marks=pytest.mark.recent),
         pytest.param("cohere2moe", {"rope.freq_base_swa": 70.0}, marks=pytest.mark.recent),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),

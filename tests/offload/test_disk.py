@@ -20,7 +20,6 @@ from support.placement import (
 
 import headrace
 from headrace.config import OffloadConfig
-from headrace.engine import loader
 from headrace.errors import ModelError
 from headrace.offload.streamer import WeightStreamer
 from headrace.platforms.files import BLOCK
@@ -40,7 +39,9 @@ def conversation(engine, lengths=(5, 1, 1)):
 @pytest.fixture
 def tiered(heavy_gguf, device, tmp_path, monkeypatch):
     copy = shutil.copy(heavy_gguf, tmp_path / "model.gguf")
-    monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: LAYERS * IN_RAM * STORED_BYTES)
+    monkeypatch.setattr(
+        "headrace.offload.budgets.ram_for_experts", lambda *_, **__: LAYERS * IN_RAM * STORED_BYTES
+    )
     with load_with(copy, device, 0.5, CONTEXT) as engine:
         yield engine
 
@@ -66,7 +67,7 @@ def test_gpu_and_ram_that_hold_all_between_them_never_need_the_disk(
     with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
         right = conversation(resident, lengths)
     room = LAYERS * (EXPERTS - lacking) * STORED_BYTES
-    monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: room)
+    monkeypatch.setattr("headrace.offload.budgets.ram_for_experts", lambda *_, **__: room)
     fill = WeightStreamer.finish_loading
 
     def fill_after_compiling(streamer, *arguments):
@@ -90,7 +91,9 @@ def test_gpu_and_ram_that_hold_all_between_them_never_need_the_disk(
 def test_a_step_that_reads_the_disk_is_a_piecewise_graph(heavy_gguf, device, monkeypatch):
     with load_with(heavy_gguf, device, 9, CONTEXT) as resident:
         right = conversation(resident, [1] * 20)
-    monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: LAYERS * IN_RAM // 2 * STORED_BYTES)
+    monkeypatch.setattr(
+        "headrace.offload.budgets.ram_for_experts", lambda *_, **__: LAYERS * IN_RAM // 2 * STORED_BYTES
+    )
     with load_with(heavy_gguf, device, 0.8, CONTEXT) as engine:  # a stream buffer must hold a token's experts
         assert all(map(engine.plan.workspace_for(1).is_one_group, engine.plan.footprint.moe_specs))
         if device == "cuda":  # a CPU has no graphs

@@ -22,7 +22,6 @@ from support.placement import (
     watch_transfers,
 )
 
-from headrace.engine import loader
 from headrace.errors import ModelError
 from headrace.kernels.backend import open_backend
 from headrace.offload import host_experts
@@ -38,7 +37,9 @@ TOKENS = range(20, 32)
 
 @pytest.fixture
 def backend(monkeypatch):
-    monkeypatch.setattr(loader, "ram_for_experts", lambda *_, **__: LAYERS * IN_RAM * STORED_BYTES)
+    monkeypatch.setattr(
+        "headrace.offload.budgets.ram_for_experts", lambda *_, **__: LAYERS * IN_RAM * STORED_BYTES
+    )
     return open_backend("cuda") if torch.cuda.is_available() else FakeGpu(monkeypatch).backend
 
 

@@ -27,7 +27,7 @@ def hit_rate(router, on_gpu, costs=IDLE):
     ],
 )
 def test_hit_rates_are_near_those_of_trained_models(router, cached, measured):
-    assert hit_rate(router, cached * router.count) == pytest.approx(measured, abs=0.06)
+    assert hit_rate(router, cached * router.experts) == pytest.approx(measured, abs=0.06)
 
 
 def test_consecutive_tokens_share_experts_as_published():
@@ -59,9 +59,10 @@ def test_the_cpu_takes_as_many_experts_as_the_engine_gives_it(rates):
         torch.tensor(costs),
         1,
     )
-    queue = task_queue.TaskQueue(*[None] * 4, counters, torch.zeros(router.count, dtype=torch.int32), None)
+    queue = task_queue.TaskQueue(*[None] * 4, counters, torch.zeros(router.experts, dtype=torch.int32), None)
     taken = []
     for counts in torch.from_numpy(loads(router, 24)):
-        Kernels().assign_cpu_experts(counts, torch.arange(cached), 0, True, torch.zeros(1), queue)
+        slowdown = torch.tensor([task_queue.NO_SLOWDOWN])
+        Kernels().assign_cpu_experts(counts, torch.arange(cached), 0, True, torch.zeros(1), slowdown, queue)
         taken.append(int(queue.expert_on_cpu.sum()))
     np.testing.assert_array_equal(prompt_traffic(router, 24, cached, 0, costs).on_cpu, taken)

@@ -37,6 +37,7 @@ def prefill_each(engine, lengths=(3, 1, 1, 1)):
 
 def forget_graphs(engine):
     engine.runner.graphs._by_shape.clear()
+    engine.runner.graphs.deferred.clear()
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "nemotron_h", "deepseek-v3", "gemma4-edge"])
@@ -80,10 +81,12 @@ def test_cuda_graphs_give_the_bits_of_the_launches_that_they_replace(name, monke
             )
 
     with headrace.load(golden(name).path, device="cuda", context=4096) as engine:
+        while engine.warm_up_further():
+            pass
         with monkeypatch.context() as patched:
             patched.setattr(ForwardPass, "_run_layers", None)
             replayed = conversation()
-        engine.runner.graphs._by_shape.clear()
+        forget_graphs(engine)
         assert torch.equal(conversation(), replayed)
 
 

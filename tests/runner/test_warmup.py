@@ -59,8 +59,26 @@ def test_decode_steps_come_first_and_then_prompts_as_far_as_memory_goes(
     gpu, captured, monkeypatch, room, longer
 ):
     leave_room(monkeypatch, room)
-    load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT, slots=3).close()
+    with load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT, slots=3) as engine:
+        assert captured == {"decode": [1, 2, 3], "prefill": []}
+        while engine.warm_up_further():
+            pass
     assert captured == {"decode": [1, 2, 3], "prefill": [2, 4, 8, 16, 32, *longer]}
+
+
+def test_a_prompt_that_comes_before_its_graph_captures_it(gpu, captured):
+    with load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT) as engine:
+        ids = random_ids(20, 0, 264)
+        first, second = engine.logits(ids), engine.logits(ids)
+        assert (captured["prefill"], gpu.replays) == ([32], 2) and first.equal(second)
+
+
+def test_a_deferred_capture_that_fails_costs_only_speed(gpu, monkeypatch, caplog):
+    with load_with(golden("qwen35moe").path, gpu.backend, 99, CONTEXT) as engine:
+        right = engine.logits(random_ids(20, 0, 264), 9)[:1]
+        monkeypatch.setattr(CudaGraphs, "capture", Mock(side_effect=RuntimeError("out of memory")))
+        assert engine.logits(random_ids(20, 0, 264)[:10], 9).allclose(right, atol=1e-4)
+        assert "no more graphs" in caplog.text and not engine.warm_up_further()
 
 
 def test_each_count_of_draft_tokens_has_a_graph(gpu, captured):
@@ -87,7 +105,7 @@ def test_passes_that_need_the_host_are_captured_piecewise_or_not_at_all(
 )
 def test_no_request_waits_for_a_kernel_to_compile(gpu, heavy_gguf, name, share):
     with load_with(heavy_gguf if name == "heavy" else golden(name).path, gpu.backend, share, 64) as engine:
-        at_first_launch = {"update_cache", "fetch"} if name == "heavy" else set()  # they need pinned experts
+        at_first_launch = {"update_cache", "plan_prefetch", "fetch"} if name == "heavy" else set()
         assert gpu.compiled_late == at_first_launch
         assert "topk" in gpu.compiled  # which only a server uses
         engine.runner.graphs._by_shape.clear()

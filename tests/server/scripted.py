@@ -67,6 +67,9 @@ class ScriptedEngine:
         proposer = SimpleNamespace(propose=lambda step: list(step.values()), end_step=lambda: None)
         return Scheduler(self, self.kv_cache, proposer, cache, self.slots)
 
+    def warm_up_further(self):
+        return False
+
     def forward(self, entries, top_k_only=False):
         return ForwardHandle(LAYERS, self._run(entries, top_k_only))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from headrace.bench.tables import one_line
-from headrace.planner.memory import DEFAULT_CONTEXTS
+from headrace.config import DEFAULT_CONTEXTS
 from headrace.sizes import format_rate, format_size
 
 Report = dict[str, Any]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from headrace.config import EngineConfig, OffloadConfig
+from headrace.config import DEFAULT_CONTEXTS, EngineConfig, OffloadConfig
 from headrace.engine.engine import Engine, torch_threads
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend, open_backend
@@ -24,7 +24,7 @@ from headrace.offload.streamer import WeightStreamer
 from headrace.offload.transfer import CudaTransferQueue, TransferQueue
 from headrace.planner.draft_model import DraftModel, open_draft_model, plan_draft_model
 from headrace.planner.fit import fit
-from headrace.planner.memory import DEFAULT_CONTEXTS, MemoryPlan
+from headrace.planner.memory import MemoryPlan
 from headrace.planner.placement import Placement, place_experts
 from headrace.platforms.cpu import usable_cores
 from headrace.progress import Progress

@@ -72,6 +72,8 @@ class CudaCopier(Copier):
                 crossing.append((host, device))
             else:  # as within the GPU, or with KV entries that have overflowed into RAM
                 target.copy_(source)
+        if not crossing:
+            return
         carry: Callable[[list[_Part], torch.cuda.Event], None] = self._download if to_host else self._upload
         launched = self._mark()
         jobs = [self._threads.submit(carry, parts, launched) for parts in _packed(crossing)]

@@ -150,8 +150,8 @@ class _Pass:
         busy = {"compute": total("compute"), "host": host} | {n: total(n) for n in ("link", "disk", "cpu")}
         missed = total("fetched") + total("on_cpu")
         shares = (1 - missed / total("used"), total("on_cpu") / missed) if missed else (1, 0)
-        nbytes = round(total("moved")), round(total("read"))
-        return Prediction(passes * (seconds + between), busy, passes, *nbytes, *shares)
+        moved, read = round(total("moved")), round(total("read"))
+        return Prediction(passes * (seconds + between), busy, passes, moved, read, *shares)
 
     def layers(self) -> list[LayerTimes]:
         """The embeddings and the LM head count as layers."""

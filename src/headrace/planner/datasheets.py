@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.errors import HeadraceError
 from headrace.kernels.gpu.tiles import GpuSpec
@@ -100,7 +100,7 @@ def parse_gpu(text: str) -> Datasheet:
     first, *settings = (part.strip() for part in text.split(","))
     known = {} if "=" in first else _named(first)._asdict()
     try:
-        fields = known | dict(map(_setting, settings if known else [first, *settings]))
+        fields: dict[str, Any] = known | dict(map(_setting, settings if known else [first, *settings]))
     except HeadraceError as error:
         raise HeadraceError(f"--gpu {error}") from None
     if not fields.keys() >= set(Datasheet._fields[:4]):

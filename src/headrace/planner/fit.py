@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from headrace.config import AUTO_SLOTS, DEFAULT_SLOTS, ModelConfig
+from headrace.config import AUTO_SLOTS, DEFAULT_CONTEXTS, DEFAULT_SLOTS, ModelConfig
 from headrace.errors import BudgetError
 from headrace.kernels.backend import Backend
 from headrace.layers.scratch import aligned
@@ -18,13 +18,7 @@ from headrace.models.model import Model
 from headrace.models.registry import build
 from headrace.planner.draft_model import open_draft_model, plan_draft_model
 from headrace.planner.footprint import GRAPH_BYTES, MIN_STATES, Footprint, measure
-from headrace.planner.memory import (
-    DEFAULT_CONTEXTS,
-    Budget,
-    MemoryPlan,
-    plan_default_context,
-    plan_memory,
-)
+from headrace.planner.memory import Budget, MemoryPlan, plan_default_context, plan_memory
 from headrace.planner.placement import Placement
 from headrace.planner.speculation import with_speculation
 from headrace.planner.workspace import DEFAULT_UNIT, PADDED_SIZES

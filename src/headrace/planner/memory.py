@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from headrace.config import DEFAULT_CONTEXTS
 from headrace.errors import BudgetError
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.planner.footprint import GRAPH_BYTES, Footprint
@@ -23,8 +24,7 @@ SHORT_PASS = 32  # tokens; decode and short prompts have a workspace of their ow
 MAX_UNIT = 1280 * MIB  # larger groups of experts gain next to nothing
 MIN_UNIT = 128 * MIB  # below this, small launches cost more than an extra pass would
 MAX_ACTIVATION_OFFLOAD = 4 * GIB  # beyond this, a pass's residual outweighs a layer's experts
-DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
-IDLE_SHARE = 1 / 8  # of the expert cache, that idle conversations may take beyond the longest of those
+IDLE_SHARE = 1 / 8  # of the expert cache, that idle conversations may take beyond the longest default context
 
 
 @dataclass(frozen=True)

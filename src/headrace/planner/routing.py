@@ -27,7 +27,7 @@ CACHES, WARM_UP = 16, 64  # that replay parts of the trace side by side, and the
 
 
 class Router(NamedTuple):
-    count: int
+    experts: int
     top_k: int
 
     @staticmethod
@@ -53,10 +53,10 @@ def loads(router: Router, tokens: int, sequences: int = 1) -> np.ndarray:
 
 def prompt_traffic(router: Router, tokens: int, on_gpu: int, on_disk: int, costs: ExpertCosts) -> Traffic:
     """The caches are full, but know nothing of the prompt."""
-    chosen, rank = loads(router, tokens), np.arange(router.count)
+    chosen, rank = loads(router, tokens), np.arange(router.experts)
     missed = (chosen > 0) & (rank >= on_gpu)
     read = missed & (rank < on_gpu + on_disk)
-    return _traffic(chosen, missed, read, _cpu_experts(chosen, missed, read, costs, rank / router.count, 0))
+    return _traffic(chosen, missed, read, _cpu_experts(chosen, missed, read, costs, rank / router.experts, 0))
 
 
 @lru_cache(maxsize=256)
@@ -72,14 +72,14 @@ def decode_traffic(
     rounding, random = (np.arange(CACHES)[:, None] + 0.5) / CACHES, np.random.default_rng(0)
     capacity, lacking = (on_gpu + rounding).astype(int), (on_disk + 1 - rounding).astype(int)
     uses = np.tile(running[-1] / TRACE_TOKENS * HALF_LIFE, (CACHES, 1))
-    uses += random.random(router.count) / TRACE_TOKENS  # so that no two are equal
+    uses += random.random(router.experts) / TRACE_TOKENS  # so that no two are equal
     held, steps = _least(-uses, capacity), []
     period = STAGED_REFRESH_PERIOD if costs.staging else REFRESH_PERIOD
     for step, first in enumerate(range(-WARM_UP, TRACE_TOKENS // CACHES, tokens)):
         chosen = _loads(running, starts + first, tokens, sequences)
         missed = (chosen > 0) & ~held
         read = missed & _least(np.where(held, np.inf, uses), lacking) if on_disk else missed & False
-        ties = random.random(router.count)
+        ties = random.random(router.experts)
         on_cpu = _cpu_experts(chosen, missed, read, costs, ties, step % period == 0)
         uses = uses * 2 ** (-min(tokens * sequences, MAX_GEMV_TOKENS) / HALF_LIFE) + chosen + ties * 1e-6
         worth = np.where(held | (missed & ~on_cpu), uses + uses.max() * (chosen > 0), -1)  # in use, it stays
@@ -102,7 +102,7 @@ def _cpu_experts(
     `ties` has a different fraction for each expert, which orders those with as many tokens.
     """
     if costs == IDLE:
-        return missed & False
+        return np.zeros_like(missed)
     by_load = np.where(missed & ~read, chosen + ties, np.inf)
     ordered = np.sort(by_load)[:, : missed.sum(1).max()]
     each = costs.first + costs.further * (np.floor(ordered.clip(max=TRACE_TOKENS)) - 1)
@@ -135,8 +135,8 @@ def _loads(running: np.ndarray, starts: np.ndarray, tokens: int, sequences: int)
 @lru_cache(maxsize=8)
 def _running_loads(router: Router, passage: int) -> np.ndarray:
     """[TRACE_TOKENS + 1, experts]: how many of the earlier tokens have chosen each expert."""
-    random, shape = np.random.default_rng(0), (TRACE_TOKENS // passage, passage, router.count)
-    scores = COMMON**0.5 * random.standard_normal(router.count) + OWN**0.5 * random.standard_normal(shape)
+    random, shape = np.random.default_rng(0), (TRACE_TOKENS // passage, passage, router.experts)
+    scores = COMMON**0.5 * random.standard_normal(router.experts) + OWN**0.5 * random.standard_normal(shape)
     for share, length in (TOPIC, TOPIC_LENGTH), (PHRASE, PHRASE_LENGTH):
         walk, kept = random.standard_normal(shape), np.exp(-1 / length)
         for token in range(1, passage):

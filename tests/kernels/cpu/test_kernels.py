@@ -47,7 +47,7 @@ CASES = [
     ("store_kv", Case(store_float32, {})),
     ("attend", Case(attend_across_a_chunks_edge, {})),
     ("attend", Case(attention.attend, {"size": 21, "group": 5, "tokens": 8, "window": 37, "sinks": True})),
-    ("attend", Case(attention.attend, {"size": 64, "group": 8, "tokens": 2, "quantized": True})),
+    ("attend", Case(attention.attend, {"size": 64, "group": 8, "tokens": 2, "cache": "q8_0"})),
     *(("linear", Case(gemm.linear_by_head, {"type": t, "tokens": 8})) for t in (Type.Q8_0, Type.BF16)),
     ("fused_gemv", Case(gemm.fused_gemv, {"tokens": 7})),
     ("expert_up", Case(moe.mixed_experts, {"activation": "clamped_swiglu", "tokens": 8})),

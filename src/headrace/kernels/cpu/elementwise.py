@@ -26,7 +26,7 @@ def times_sigmoid(x: Values, logit: Values) -> Values:
 
 def _soft_cap(x: Values, cap: float) -> Values:
     """cap * tanh(x / cap). Within this range, tanh reaches 1 and the power stays finite."""
-    power = call_f32("llvm.exp.f32", clamp(x * (2 / cap), -40, 40))
+    power = exp(clamp(x * (2 / cap), -40, 40))
     return (power + -1.0) / (power + 1.0) * cap
 
 

@@ -51,7 +51,7 @@ class Gemvs(NamedTuple, Generic[T]):
     """Jobs whose matrices have one layout."""
 
     jobs: T
-    count: T
+    job_count: T
     job_tokens: T  # the most that a job has
     x_pitch: T
     out_pitch: T
@@ -202,9 +202,9 @@ def _list_jobs(
 def _run_gemvs(code: Builder, pool: Word, address: Word) -> None:
     work = address.record(Gemvs[Word])
     with code.when(work.quantize > 0):
-        parallel_for(code, pool, _quantize_task().address, address, work.count, work.job_tokens > 1)
+        parallel_for(code, pool, _quantize_task().address, address, work.job_count, work.job_tokens > 1)
     parallel_for(
-        code, pool, _gemv_task().address, address, work.count * work.rows.ceil_div(work.rows_per_task)
+        code, pool, _gemv_task().address, address, work.job_count * work.rows.ceil_div(work.rows_per_task)
     )
 
 

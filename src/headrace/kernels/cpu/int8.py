@@ -149,7 +149,7 @@ def transposed(code: Builder, registers: list[ir.Value]) -> list[ir.Value]:
         starts = np.arange(0, lanes, 4)
         return [shuffle(code, np.add.outer(starts + upper, pattern).ravel(), a, b) for upper in (0, 2)]
 
-    left, right = (interleaved(*pair, [0, lanes, 1, lanes + 1]) for pair in (registers[:2], registers[2:]))
+    left, right = (interleaved(a, b, [0, lanes, 1, lanes + 1]) for a, b in (registers[:2], registers[2:]))
     pairs = zip(left, right, strict=True)
     return [quads for pair in pairs for quads in interleaved(*pair, [0, 1, lanes, lanes + 1])]
 

@@ -123,7 +123,7 @@ def dequantize_kv(codes: Tensor, scales: Tensor) -> Tensor:
     blocks = codes.unflatten(-1, (scales.shape[-1], -1))
     if codes.dtype == torch.uint8:
         blocks = torch.cat([blocks & 15, blocks >> 4], -1).to(torch.int8) - 8
-    return (blocks * scales[..., None]).flatten(-2)
+    return torch.flatten(blocks * scales[..., None], -2)
 
 
 def _attend(

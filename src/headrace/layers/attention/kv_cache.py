@@ -94,7 +94,7 @@ class FullCache:
     def attend_cached(self, ops: Ops, q: Tensor, batch: Batch, params: AttentionParams) -> Tensor:
         """Attends to what this layer or an earlier one has written."""
         keys, values = self.keys.tensor(ops), self.values.tensor(ops)
-        out = ops.scratch.alloc(q.dtype, *q.shape[:2], values.values.shape[-1])
+        out = ops.scratch.alloc(q.dtype, *q.shape[:2], values.size)
         ops.kernels.attend(self.rotate_k(ops, q), keys, values, batch.slices, params, out)
         return self.rotate_v(ops, out)
 

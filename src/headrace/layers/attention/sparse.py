@@ -178,7 +178,7 @@ class IndexerKeys:
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> CompressedKV:
         size, cached = self.size, self.cache.tensor(ops)
-        entries = ops.scratch.alloc(ops.dtype, len(x), 1, cached.values.shape[2])
+        entries = ops.scratch.alloc(ops.dtype, len(x), 1, cached.size)
         keys = self.key(ops, x)
         ops.kernels.layer_norm(keys, ops[self.weight], ops[self.bias], self.epsilon, entries[:, 0, :size])
         if self.rope:
