@@ -77,7 +77,7 @@ def test_8_bit_inputs_cost_only_their_rounding(heavy_gguf, device, engine):
 @pytest.mark.parametrize("device_fetch", [False, True])
 def test_every_use_is_counted_and_the_cache_is_renewed_whatever_the_share(engine, device_fetch):
     runner = engine.runner
-    let_the_device_fetch(engine, device_fetch, prefetches=0)
+    let_the_device_fetch(engine, device_fetch)
     runner.workers.experts.set_costs(ExpertCosts.for_share(1))
     runner.arena.cache.clear()
     for _ in range(steps := TOP_K * REFRESH_PERIOD):
@@ -130,7 +130,7 @@ def adaptive(engine, monkeypatch):
     for module in (cpu_workers, cpu_experts):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(cpu_workers, "cores_are_free", lambda pool: machine.free)
-    monkeypatch.setattr(cpu_workers, "fetch_rate", lambda *_: machine.rates.pcie)
+    monkeypatch.setattr(cpu_workers, "_transfer_rate", lambda *_: machine.rates.pcie)
     monkeypatch.setattr(cpu_experts.CpuExperts, "measure", lambda *_: machine.rates[1:3])
     monkeypatch.setattr(cpu_workers.LoadMeter, "idle_processors", lambda meter: machine.idle)
     machine.workers = engine.runner.workers

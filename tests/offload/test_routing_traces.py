@@ -10,8 +10,6 @@ from support.granite import TEXT, q4_k_m
 from support.placement import bare_cache
 
 import headrace
-from headrace.layers.moe import Routing
-from headrace.planner import prefetch
 from headrace.planner.footprint import MoESpec
 from headrace.runner.moe import run_experts
 
@@ -83,32 +81,3 @@ def test_the_cache_beats_lru_and_a_fixed_share(traces, name, other, capacity):
     print(f"{name}, {capacity} cached: {ours:.1%}; LRU {lru:.1%}; fixed {most_used:.1%}; optimal {best:.1%}")
     assert capacity / EXPERTS < ours <= best
     assert capacity == TOP_K or ours > max(lru, most_used)  # with room for one token's, there is no choice
-
-
-@pytest.mark.parametrize("name", TEXTS)
-def test_most_prefetched_experts_are_used(name):
-    """With half of the experts cached, and one prefetched for each token and layer."""
-    used, guessed = [], []
-
-    def spy(ops, plan, weights, layer, spec, experts, routing, *rest):
-        used.append(np.eye(EXPERTS, dtype=bool)[routing.experts.numpy()].any(1))
-        for following in engine.model.layers[layer + 1 :][:1]:
-            guess = Routing(routing.inputs, routing.experts.clone(), routing.weights.clone())
-            with ops.scratch.scope():
-                following.router(ops, routing.inputs, None, guess)
-            guessed.append((np.eye(EXPERTS)[guess.experts.numpy()] * guess.weights.numpy()[..., None]).sum(1))
-        run_experts(ops, plan, weights, layer, spec, experts, routing, *rest)
-
-    engine = headrace.load(q4_k_m(), device="cpu", context=TOKENS)
-    with engine, patch("headrace.runner.forward.run_experts", spy), engine.session() as session:
-        session.prefill(engine.tokenizer.encode(TEXTS[name])[:TOKENS])
-    outcomes = []
-    for trace, scores in zip(used[1:], guessed, strict=True):
-        (cache,) = bare_cache([MoESpec(EXPERTS, 0, 1, 0, 0)], range(EXPERTS // 2)).layers
-        for wanted, score in zip(trace, scores, strict=True):
-            outcomes += [wanted[own.argmax()] for own in [score * ~cache.present] if own.any()]
-            cache.count_uses(wanted, 1)
-            missed, free = np.flatnonzero(wanted & ~cache.present), cache.evict_for(wanted)
-            cache.put(missed[: len(free)], free)
-    print(f"{name}: {np.mean(outcomes):.1%} of {len(outcomes)} prefetched experts were used")
-    assert np.mean(outcomes) > prefetch.PRECISION - 0.1

@@ -98,7 +98,7 @@ def test_the_device_fetches_just_what_the_host_would_send(heavy_gguf, device):
         with load_with(heavy_gguf, device, STREAMED) as engine:
             runner = engine.runner
             runner.arena.cache.clear()
-            let_the_device_fetch(engine, device_fetch, prefetches=0)
+            let_the_device_fetch(engine, device_fetch)
             sent = watch_transfers(engine)
             seen.append((conversation(engine, (1, 1, 3, 1, 1)), cached_experts(engine), engine.bytes_moved))
             assert bool(sent) != device_fetch

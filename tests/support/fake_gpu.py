@@ -64,8 +64,6 @@ class FakeGpu:
             monkeypatch.setattr(torch, name, partial(_without_pinning, getattr(torch, name)))
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
         monkeypatch.setattr("headrace.runner.graphs.CUDAGraph", partial(Graph, self))
-        monkeypatch.setattr("headrace.offload.streamer.memory_rate", lambda device: 3 * 10**11)
-        monkeypatch.setattr("headrace.offload.streamer.fetch_rate", lambda *_: 25e9)
         monkeypatch.setattr(launcher, "compile_only", self._compile_only)
         monkeypatch.setattr(transfer, "Pinner", lambda device, limit: Pinner(DEVICE, limit))
         for module in (copier, pinning, transfer):

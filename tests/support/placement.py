@@ -100,7 +100,7 @@ class Forward:
                 while handle.done < handle.layers:
                     handle.advance()
                     yield handle.done
-                self.values = torch.from_numpy(handle.result().values)
+                self.values = handle.result().values
             allocation.commit()
         finally:
             handle.cancel()
@@ -112,12 +112,10 @@ def run(engine, *entries):
     return forward.values
 
 
-def let_the_device_fetch(engine, fetches=True, prefetches=2):
+def let_the_device_fetch(engine, fetches=True):
     """The CPU device does not by default, since a file cut short would crash it."""
     streamer = engine.runner.streamer
     streamer.fetch = (streamer.fetch or streamer.fetch_kernels(engine.backend.kernels)) if fetches else None
-    if streamer.fetch and not streamer.fetch.stager:
-        streamer.fetch.prefetcher.counts = [prefetches] * len(engine.runner.arena.cache.layers)
 
 
 def plan_for(engine, tokens):

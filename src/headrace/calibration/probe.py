@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +19,7 @@ from headrace.kernels.backend import Backend, open_backend
 from headrace.planner.datasheets import Datasheet, estimate_machine
 from headrace.planner.kernel_costs import KernelCost
 from headrace.planner.machine import DECODE_KINDS, HOST_KINDS, Machine
-from headrace.platforms.cuda import KILOHERTZ, Driver, memory_rate
+from headrace.platforms.cuda import KILOHERTZ, MEMORY_BITS, MEMORY_KILOHERTZ, Driver
 from headrace.platforms.system import cache_folder
 from headrace.sizes import GIB, MIB
 from headrace.version import VERSION
@@ -60,8 +61,9 @@ def has_profile(device: torch.device) -> bool:
 
 def quick_estimate(device: torch.device) -> Machine:
     """Estimate a GPU that has no profile: time PCIe, and derive the rest from its attributes."""
-    gpu, megahertz = torch.cuda.get_device_properties(device), Driver().attribute(device, KILOHERTZ) // 1000
-    sizes = gpu.total_memory // GIB, gpu.multi_processor_count, megahertz, memory_rate(device) // 10**9
+    gpu, attribute = torch.cuda.get_device_properties(device), partial(Driver().attribute, device)
+    gigabytes = 2 * attribute(MEMORY_KILOHERTZ) * attribute(MEMORY_BITS) // 8 // 10**6
+    sizes = gpu.total_memory // GIB, gpu.multi_processor_count, attribute(KILOHERTZ) // 1000, gigabytes
     pinned = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(pinned, device=device)
     pcie = pinned.nbytes / _seconds(lambda: target.copy_(pinned, non_blocking=True), device, 0.03)

@@ -10,7 +10,6 @@ from headrace.kernels.operands import MAX_GEMV_TOKENS, NO_EXPERT
 
 HALF_LIFE = 32  # tokens
 ONE_USE, FRACTION_BITS = 1024, 12
-MAX_WEIGHT = 8  # of a guessed expert's routing weights, which are summed in the same fixed point
 
 
 def decay(tokens: int) -> tuple[int, int]:

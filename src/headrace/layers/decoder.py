@@ -7,15 +7,7 @@ from torch import Tensor
 
 from headrace.kernels.operands import Activation, Gating
 from headrace.layers.loader import WeightLoader
-from headrace.layers.moe import (
-    NORMALIZED_SOFTMAX,
-    Experts,
-    HashRouter,
-    Router,
-    Routing,
-    SharedExpert,
-    load_feed_forward,
-)
+from headrace.layers.moe import NORMALIZED_SOFTMAX, Experts, Router, Routing, SharedExpert, load_feed_forward
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
 
@@ -26,10 +18,6 @@ class Layer(Protocol):
     """Updates the float32 hidden states `x` in place. The runner runs the experts before `finish`."""
 
     experts: Experts
-
-    @property
-    def router(self) -> Router | HashRouter:
-        """The runner may call it ahead of `route`, to guess which experts to prefetch."""
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         """Runs attention or the SSM."""

@@ -178,7 +178,7 @@ def shared_head_norm(view: WeightLoader, output_norm: NormFn) -> NormFn:
 class _HookedLayer:
     def __init__(self, layer: Layer, head: MtpHead, first: bool, last: bool) -> None:
         self.layer, self.head, self.first, self.last = layer, head, first, last
-        self.experts, self.router = layer.experts, layer.router
+        self.experts = layer.experts
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         if self.first:

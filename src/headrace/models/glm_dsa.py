@@ -52,8 +52,7 @@ class GlmDsaLayer:
     """Splits a token's hidden state into its residual and its list of selected KV entries."""
 
     def __init__(self, layer: Layer) -> None:
-        self.layer, self.experts, self.router = layer, layer.experts, layer.router
-        self.width = layer.experts.width
+        self.layer, self.experts, self.width = layer, layer.experts, layer.experts.width
 
     def mix(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         self.layer.mix(ops, x[:, : self.width], replace(batch, aux=x[:, self.width :].view(torch.int32)))

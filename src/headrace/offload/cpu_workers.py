@@ -2,9 +2,12 @@
 
 import logging
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+
+import torch
 
 from headrace.config import OffloadConfig
 from headrace.errors import HeadraceError
@@ -12,12 +15,12 @@ from headrace.kernels.cpu.thread_pool import ThreadPool, worker_routine
 from headrace.kernels.task_queue import MAX_CREDIT
 from headrace.models.model import Model
 from headrace.offload.arena import Arena
-from headrace.offload.cpu_experts import CpuExperts, can_compute, max_tokens
-from headrace.offload.link_rate import fetch_rate
+from headrace.offload.cpu_experts import TRIALS, CpuExperts, can_compute, max_tokens
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import TransferQueue
 from headrace.planner.cpu_costs import CpuRates, ExpertCosts
 from headrace.planner.execution import ExecutionPlan, TransferMode
+from headrace.planner.machine import FETCH_RATE
 from headrace.planner.placement import Placement
 from headrace.platforms.cpu import WORKER_SHARE, LoadMeter, performance_cores, usable_cores
 from headrace.platforms.cuda import PinError
@@ -197,7 +200,8 @@ class CpuWorkers:
         rates = {count: experts.measure(self._start_pool(count)) for count in {threads, fewer}}
         best = max(rates, key=rates.__getitem__)
         with self._start_pool(best).awake():
-            pcie = fetch_rate(self._spare, self._transfers.limit)
+            copying = _transfer_rate(experts.queue.outputs, self._spare)
+            pcie = min(copying, FETCH_RATE, self._transfers.limit or math.inf)
             staging = self.stager.measure(self._first_in_ram) if self.stager else math.inf
         return CpuRates(pcie, *rates[best], staging)
 
@@ -219,3 +223,12 @@ def cores_are_free(pool: ThreadPool) -> bool:
         began, used = time.monotonic(), time.process_time()
         time.sleep(PROBE_SECONDS)
         return time.process_time() - used > FREE_SHARE * pool.size * (time.monotonic() - began)
+
+
+def _transfer_rate(pinned: torch.Tensor, target: torch.Tensor) -> float:
+    source, times = pinned.view(torch.uint8)[: len(target)], []
+    for _ in range(TRIALS):
+        start = time.perf_counter()
+        target[: len(source)].copy_(source)  # which returns once they have arrived
+        times.append(time.perf_counter() - start)
+    return len(source) / statistics.median(times)

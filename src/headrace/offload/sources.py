@@ -12,11 +12,8 @@ from torch import Tensor
 
 from headrace.kernels.operands import NO_EXPERT, DeviceLayerCache, ExpertMatrices, ExpertTiling
 from headrace.kernels.reference import Kernels
-from headrace.layers.decoder import Layer
-from headrace.layers.ops import Batch, Ops
 from headrace.offload.arena import Arena, Workspace
 from headrace.offload.ram_cache import RamCache
-from headrace.offload.speculative_prefetch import SpeculativePrefetcher
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import Arrival, Marker, TransferQueue
 from headrace.planner.execution import ExecutionPlan, TransferMode
@@ -30,10 +27,6 @@ WeightGroup = tuple[range, list[ExpertMatrices]]
 class WeightSource(Protocol):
     def prefetch(self, layers: Iterable[int]) -> None:
         """Starts the transfers that need not wait for a router."""
-        return
-
-    def guess(self, ops: Ops, index: int, layer: Layer, inputs: Tensor, batch: Batch) -> None:
-        """Tells it the next `layer`, and the `inputs` of the one whose `request` is about to come."""
         return
 
     def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
@@ -218,7 +211,6 @@ class FetchKernels:
     layers: list[DeviceLayerCache]
     orders: Tensor  # what one kernel tells the next
     stager: Stager | None
-    prefetcher: SpeculativePrefetcher
 
 
 class DeviceFetcher(WeightSource):
@@ -239,10 +231,6 @@ class DeviceFetcher(WeightSource):
         )
         self._buffers = workspace.scratch.alloc(torch.uint8, plan.stream_buffers * plan.buffer_bytes)
         self._table.invalidate()
-        fetch.prefetcher.reset()
-
-    def guess(self, ops: Ops, index: int, layer: Layer, inputs: Tensor, batch: Batch) -> None:
-        self._fetch.prefetcher.guess(ops, index, layer, inputs, batch)
 
     def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
         self._routing = tiling, counts
@@ -252,11 +240,8 @@ class DeviceFetcher(WeightSource):
         nbytes = min(len(self._buffers), stager.buffer_bytes) if stager else len(self._buffers)
         room = nbytes // spec.expert_bytes
         size = min(plan.group_size(spec), spec.count if plan.tokens * spec.top_k <= room else room)
-        self._fetch.prefetcher.join()
         for experts in _ranges(spec.count, size):
             self._bring(layer, experts)
-            if experts.stop == spec.count:
-                self._fetch.prefetcher.start()
             yield experts, self._table.matrices(layer, experts)
 
     def _bring(self, layer: int, experts: range) -> None:

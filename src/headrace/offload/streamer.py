@@ -1,8 +1,9 @@
 """Loads the experts into RAM and the cache, and opens a `WeightSource` for each forward pass."""
 
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from operator import mul
 
 import numpy as np
 import torch
@@ -12,16 +13,12 @@ from headrace.kernels.operands import DeviceLayerCache
 from headrace.kernels.reference import Kernels
 from headrace.offload.arena import Arena, Workspace
 from headrace.offload.host_experts import HeldTensor
-from headrace.offload.link_rate import fetch_rate
 from headrace.offload.ram_cache import RamCache
 from headrace.offload.sources import DeviceFetcher, FetchKernels, HostStreamer, ResidentWeights, WeightSource
-from headrace.offload.speculative_prefetch import SpeculativePrefetcher
 from headrace.offload.stager import Stager
 from headrace.offload.transfer import Readback, TransferQueue
 from headrace.planner.execution import ExecutionPlan, TransferMode
 from headrace.planner.placement import Placement
-from headrace.planner.prefetch import prefetch_counts
-from headrace.platforms.cuda import memory_rate
 from headrace.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -34,8 +31,7 @@ class WeightStreamer:
         self.transfers, self.placement = transfers, placement
         self.fetch: FetchKernels | None = None  # once loaded, if a kernel can reach every offloaded expert
         self._arena, self._cache = arena, arena.cache
-        # Each layer's `DeviceLayerCache.totals`: of its own fetches, and of speculative ones.
-        self._totals = arena.memory.new_zeros(2, len(arena.cache.layers), 3, dtype=torch.int32)
+        self._totals = torch.zeros(len(arena.cache.layers), 3, dtype=torch.int32, device=arena.memory.device)
         self._readback = Readback(self._totals)
 
     def start_loading(self) -> None:
@@ -80,7 +76,7 @@ class WeightStreamer:
             if (parts % FETCH_ALIGNMENT).any() or (sources % FETCH_ALIGNMENT).any():
                 return None
             owners, locked, uses = (column[layer] for column in cache.columns(cache.device_table))
-            row = owners, locked, uses[: own.layout.count], self._totals[0, layer]
+            row = owners, locked, uses[: own.layout.count], self._totals[layer]
             tables = cache.addresses[layer], own.layout.addresses(np.zeros(1, int))[0], parts, sources
             addresses, offsets, sizes, origins = (torch.tensor(table, device=device) for table in tables)
             nbytes = int(cache.expert_bytes[layer])
@@ -93,10 +89,7 @@ class WeightStreamer:
         orders = torch.zeros(
             1 + 2 * max(own.layout.count for own in cache.layers), dtype=torch.int64, device=device
         )
-        guessed = [own._replace(totals=totals) for own, totals in zip(layers, self._totals[1], strict=True)]
-        counts = self._prefetch_counts(stager.layers if stager else ())
-        prefetcher = SpeculativePrefetcher(self._arena, guessed, counts, transfers.limit)
-        return FetchKernels(kernels, layers, orders, stager, prefetcher)
+        return FetchKernels(kernels, layers, orders, stager)
 
     def check_files(self, *, idle: bool) -> None:
         """Raises if a file has changed. A pass would crash on the embeddings of one that was cut short."""
@@ -136,20 +129,10 @@ class WeightStreamer:
     def count(self, plan: ExecutionPlan) -> None:
         """Adds up what the device has fetched, for this pass and for any drafts before it."""
         if plan.transfer is TransferMode.DEVICE_ON_DEMAND:
-            cache, (own, speculative) = self._cache, self._readback.result()
-            misses, microseconds, hits = own.sum(0).tolist()
-            cache.misses, cache.hits = cache.misses + misses, cache.hits + hits
-            cache.bytes_moved += int((own + speculative)[:, 0] @ cache.expert_bytes)
-            self.transfers.add_stall(microseconds / 1e6)
-
-    def _prefetch_counts(self, staged: Container[int]) -> list[int]:
-        """None for a layer whose experts the CPU must stage first, or on a device that is no GPU."""
-        arena, transfers = self._arena, self.transfers
-        if not arena.memory.is_cuda:
-            return [0] * len(self._cache.layers)
-        rates = memory_rate(arena.memory.device), fetch_rate(arena.spare, transfers.limit)
-        counts = prefetch_counts(arena.plan.footprint, *rates)
-        return [0 if layer in staged else count for layer, count in enumerate(counts)]
+            cache, (misses, microseconds, hits) = self._cache, self._readback.result().T.tolist()
+            cache.misses, cache.hits = cache.misses + sum(misses), cache.hits + sum(hits)
+            cache.bytes_moved += sum(map(mul, misses, cache.expert_bytes.tolist()))
+            self.transfers.add_stall(sum(microseconds) / 1e6)
 
     @contextmanager
     def _table_on_device(self, stager: Stager | None, read_only: bool) -> Iterator[None]:

@@ -65,12 +65,6 @@ class Driver:
         return name.value.decode() if name.value else f"CUDA error {status}"
 
 
-def memory_rate(device: torch.device) -> int:
-    """The GPU's peak bandwidth, in bytes a second."""
-    kilohertz, bits = (Driver().attribute(device, number) for number in (MEMORY_KILOHERTZ, MEMORY_BITS))
-    return 2 * 1000 * kilohertz * bits // 8
-
-
 def is_wsl() -> bool:
     return "microsoft" in platform.release().lower()
 

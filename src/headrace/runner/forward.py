@@ -150,9 +150,6 @@ class ForwardPass:
             ops.kernels.mask_padding(
                 routing.experts[self._chunks[-1].rows], self._chunks[-1].batch.kv_indices
             )
-        if self._sizes.tokens <= MAX_GEMV_TOKENS and (following := index + 1) in self.all_layers:
-            batch = self._chunks[0].batch
-            self.weights.guess(ops, following, self._model.layers[following], routing.inputs, batch)
         executor = self._executor if self._executor and index in self._executor.layers else None
         with scratch.scope():
             out, spec = self._expert_output(layer), self._arena.plan.footprint.moe_specs[index]

@@ -137,7 +137,6 @@ CASES = [
     _case(moe.route, count=120, top_k=8, biased=True, scoring="sigmoid", scale=2.5, groups=6, kept_groups=2),
     *(_case(moe.sort, tokens=tokens, count=12, top_k=3) for tokens in (1, 7, 100, 3000)),
     *(_case(offload.fetch, tokens=tokens, staged=staged) for tokens in (1, 40) for staged in (False, True)),
-    *(_case(offload.plan_prefetch, tokens=tokens) for tokens in (1, 4)),
     *(_case(offload.cpu_experts, tokens=tokens) for tokens in (1, 12)),
     _case(moe.dequantize_experts, type=Type.Q6_K),
     _case(gemm.linear, type=Type.F16, tokens=150, rows=112),

@@ -7,7 +7,7 @@ from torch import Tensor
 from headrace.bench.kernel_checks.rig import Result, Rig
 from headrace.kernels import staging
 from headrace.kernels import task_queue as words
-from headrace.kernels.operands import NO_EXPERT, NO_INDEX, DeviceLayerCache
+from headrace.kernels.operands import NO_EXPERT, DeviceLayerCache
 from headrace.kernels.staging import StagingQueue
 from headrace.kernels.task_queue import TRANSFER_COST, TaskQueue
 
@@ -44,25 +44,6 @@ def fetch(rig: Rig, tokens: int, staged: bool) -> Result:
             rig.kernels.fetch(misses, cache, store, None, queue)
             results = owners, uses, totals[::2], table, store, progress[staging.GAVE_UP]
             seen += [part.flatten().double() for part in results]
-    return torch.cat(seen), None
-
-
-def plan_prefetch(rig: Rig, tokens: int) -> Result:
-    """Several guesses, over cache entries that are full, empty and locked. A fourth row is padding."""
-    count, top_k = 12, 3
-    row = [7, NO_EXPERT, 2, 9, 4], [0, 0, 0, 1, 0], 9000 * rig.random.integers(3, size=count), [0, 0, 0]
-    owners, locked, uses, totals = (rig.tensor(values, torch.int32) for values in row)
-    addresses, (misses,) = (
-        rig.tensor(100 * np.arange(1, 6), torch.int64),
-        rig.zeros(torch.int64, 1 + 2 * count),
-    )
-    cache = DeviceLayerCache(owners, locked, uses, totals, addresses, misses, misses, misses, 0)
-    kv_indices, seen = rig.tensor([5, 6, 7, NO_INDEX][:tokens], torch.int64), []
-    for most in (1, 2, 9, 2):
-        weights = rig.tensor(rig.random.integers(4, size=(tokens, top_k)) / 4, torch.float32)
-        experts, (scores,) = rig.routing(tokens, count, top_k), rig.zeros(torch.int32, count)
-        rig.kernels.plan_prefetch(experts, weights, kv_indices, most, cache, scores, misses)
-        seen += [part.double() for part in (owners, totals, misses)]
     return torch.cat(seen), None
 
 

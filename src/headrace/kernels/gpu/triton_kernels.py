@@ -72,7 +72,6 @@ class TritonKernels(GpuContext, Kernels):
     combine = routing.combine
 
     update_cache = staticmethod(fetching.update_cache)
-    plan_prefetch = staticmethod(fetching.plan_prefetch)
     request_staging = staticmethod(fetching.request_staging)
     fetch = staticmethod(fetching.fetch)
     assign_cpu_experts = staticmethod(cpu_experts.assign_cpu_experts)

@@ -3,12 +3,11 @@
 import ctypes
 import time
 
-import numpy as np
 from torch import Tensor
 
 from headrace.kernels import eviction
 from headrace.kernels import staging as words
-from headrace.kernels.operands import NO_INDEX, DeviceLayerCache, ExpertTiling
+from headrace.kernels.operands import DeviceLayerCache, ExpertTiling
 from headrace.kernels.staging import StagingQueue
 
 
@@ -45,24 +44,6 @@ class FetchingKernels:
         cache.totals[0] += len(missed)
         cache.totals[2] += len(routed) - len(missed)
 
-    def plan_prefetch(
-        self, experts: Tensor, weights: Tensor, kv_indices: Tensor, count: int, cache: DeviceLayerCache,
-        scores: Tensor, misses: Tensor,
-    ) -> None:  # fmt: skip
-        """Enters up to `count` of the guessed `experts` [tokens, top_k], and lists them for `fetch`.
-
-        Those with the most routing weight come first, and evict no other guess. `scores` is scratch.
-        """
-        owners, uses, real = cache.owners.numpy(), cache.uses.numpy(), kv_indices != NO_INDEX
-        votes = (weights[real].clamp(0, eviction.MAX_WEIGHT) * eviction.ONE_USE).int() + 1
-        totals = np.bincount(experts[real].flatten(), votes.flatten(), len(uses))
-        missed = [e for e in np.argsort(-totals, kind="stable").tolist() if totals[e] and e not in owners]
-        indices = eviction.victims(owners, cache.locked.numpy(), uses, totals > 0, len(missed[:count]))
-        owners[indices] = missed[: len(indices)]
-        pairs = np.stack([owners[indices], cache.addresses.numpy()[indices]], 1).ravel().tolist()
-        misses[: 1 + len(pairs)] = misses.new_tensor([len(indices), *pairs])
-        cache.totals[0] += len(indices)
-
     def request_staging(
         self, layer: int, misses: Tensor, cache: DeviceLayerCache, queue: StagingQueue
     ) -> None:
@@ -79,11 +60,10 @@ class FetchingKernels:
         store: Tensor,
         limit: int | None,
         queue: StagingQueue | None,
-        background: bool = False,
     ) -> None:
         """Copies from the host what `update_cache` ordered: from the `queue`'s buffer, if there is one.
 
-        A GPU takes no more than `limit` bytes a second. In the `background`, it yields to other kernels.
+        A GPU takes no more than `limit` bytes a second.
         """
         for entry, (expert, place) in enumerate(misses[1 : 1 + 2 * int(misses[0])].view(-1, 2).tolist()):
             deadline = time.monotonic() + (queue.timeout if queue else 0)

@@ -9,16 +9,14 @@ from triton.language.extra.cuda import globaltimer
 from headrace.kernels import eviction, staging
 from headrace.kernels.gpu.launcher import INTERPRETED, kernel, next_pow2, pdl_wait
 from headrace.kernels.gpu.moe.cpu_experts import fence
-from headrace.kernels.operands import NO_INDEX, DeviceLayerCache, ExpertTiling
+from headrace.kernels.operands import DeviceLayerCache, ExpertTiling
 from headrace.kernels.staging import StagingQueue
 
 FRACTION_BITS, KEPT = map(constexpr, (eviction.FRACTION_BITS, 2**31 - 1))
-ONE_USE, MAX_WEIGHT, PADDING = map(constexpr, (eviction.ONE_USE, eviction.MAX_WEIGHT, NO_INDEX))
 TASKS_LEFT, TIMED_OUT = map(constexpr, (staging.TASKS_LEFT, staging.TIMED_OUT))
 LAYER, EXPERTS = map(constexpr, (staging.LAYER, staging.EXPERTS))
 STAGED, GAVE_UP, LOOKAHEAD = map(constexpr, (staging.STAGED, staging.GAVE_UP, 32))
 READERS, STEP = 16, 4096  # programs per tensor, and int32s per load: enough to saturate PCIe
-BACKGROUND_READERS = 3  # more would queue up reads, behind which other kernels would wait
 
 
 def update_cache(
@@ -38,26 +36,14 @@ def update_cache(
     )  # fmt: skip
 
 
-def plan_prefetch(
-    experts: Tensor, weights: Tensor, kv_indices: Tensor, count: int, cache: DeviceLayerCache,
-    scores: Tensor, misses: Tensor,
-) -> None:  # fmt: skip
-    size, (tokens, top_k) = len(cache.owners), experts.shape
-    plan_prefetch_kernel[(1,)](
-        experts, weights, kv_indices, tokens, count, *cache[:5], scores, misses, size, next_pow2(size),
-        len(cache.uses), next_pow2(len(cache.uses)), top_k, warps=1,
-    )  # fmt: skip
-
-
 def request_staging(layer: int, misses: Tensor, cache: DeviceLayerCache, queue: StagingQueue) -> None:
     tasks = cache.parts.shape[0] * staging.SLICES
     request_staging_kernel[(1,)](layer, misses, *queue[:4], tasks, next_pow2(queue.experts.numel()), warps=1)
 
 
 def fetch(
-    misses: Tensor, cache: DeviceLayerCache, store: Tensor, limit: int | None, queue: StagingQueue | None,
-    background: bool = False,
-) -> None:  # fmt: skip
+    misses: Tensor, cache: DeviceLayerCache, store: Tensor, limit: int | None, queue: StagingQueue | None
+) -> None:
     min_ns = 1e9 * cache.expert_bytes / limit if limit else 0.0
     tensors, common = cache.parts.shape[0], (misses, cache.parts, store, cache.totals, min_ns)
     if queue:
@@ -66,8 +52,7 @@ def fetch(
             1e9 * queue.timeout, STEP, warps=8,
         )  # fmt: skip
     else:
-        readers = BACKGROUND_READERS if background else READERS
-        fetch_kernel[readers, tensors](*common, cache.sources, cache.sources.shape[1], STEP, warps=8)
+        fetch_kernel[READERS, tensors](*common, cache.sources, cache.sources.shape[1], STEP, warps=8)
 
 
 @kernel(
@@ -117,52 +102,6 @@ def update_cache_kernel(
     tl.store(misses, missed)
     tl.store(totals, tl.load(totals) + missed)
     tl.store(totals + 2, tl.load(totals + 2) + tl.sum(hit.to(tl.int32), 0))
-
-
-@kernel(
-    varying=["tokens", "most", "size"],
-    unaligned=["kv_indices", "owners", "locks", "uses", "totals", "addresses"],
-)
-def plan_prefetch_kernel(
-    experts: tensor, weights: tensor, kv_indices: tensor, tokens: tensor, most: tensor,
-    owners: tensor, locks: tensor, uses: tensor, totals: tensor, addresses: tensor, scores: tensor,
-    misses: tensor, size: tensor,
-    LANES: constexpr, COUNT: constexpr, COUNT_LANES: constexpr, TOP_K: constexpr,
-) -> None:  # fmt: skip
-    """Grid: one warp."""
-    pdl_wait()
-    each, entry = tl.arange(0, COUNT_LANES), tl.arange(0, LANES)
-    score = tl.zeros([COUNT_LANES], tl.int32)
-    for token in range(tokens):
-        real = tl.load(kv_indices + token) != PADDING
-        for choice in tl.static_range(TOP_K):
-            pair = token * TOP_K + choice
-            weight = tl.minimum(tl.maximum(tl.load(weights + pair), 0), MAX_WEIGHT)
-            score += tl.where(
-                real & (each == tl.load(experts + pair)), (weight * ONE_USE).to(tl.int32) + 1, 0
-            )
-    tl.store(scores + each, score, each < COUNT)
-    tl.debug_barrier()
-    owner = tl.load(owners + entry, entry < size, -1)
-    kept = (tl.load(scores + owner, owner >= 0, 0) > 0) | (tl.load(locks + entry, entry < size, 1) > 0)
-    rank = tl.where(kept, KEPT, (tl.load(uses + owner, owner >= 0, -1) + 1) * LANES + entry)
-    tl.debug_barrier()
-    tl.store(scores + owner, 0, owner >= 0)
-    tl.debug_barrier()
-    worth = tl.load(scores + each, each < COUNT, 0) * COUNT_LANES + (COUNT_LANES - 1 - each)
-    taken, best, lowest = 0, tl.max(worth, 0), tl.min(rank, 0)
-    while (taken < most) & (best >= COUNT_LANES) & (lowest < KEPT):
-        expert, index = COUNT_LANES - 1 - best % COUNT_LANES, lowest % LANES
-        tl.store(owners + index, expert)
-        tl.store(misses + 1 + 2 * taken, expert)
-        tl.store(misses + 2 + 2 * taken, tl.load(addresses + index))
-        best, lowest = (
-            tl.max(tl.where(worth < best, worth, 0), 0),
-            tl.min(tl.where(rank > lowest, rank, KEPT), 0),
-        )
-        taken += 1
-    tl.store(misses, taken)
-    tl.store(totals, tl.load(totals) + taken)
 
 
 @triton.jit
