@@ -100,7 +100,7 @@ class Forward:
                 while handle.done < handle.layers:
                     handle.advance()
                     yield handle.done
-                self.values = handle.result().values
+                self.values = torch.from_numpy(handle.result().values)
             allocation.commit()
         finally:
             handle.cancel()
