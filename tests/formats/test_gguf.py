@@ -204,7 +204,10 @@ DAMAGE = {
     "'k' appears twice": built([key("k", Value.UINT8, b"1")] * 2),
     "general.alignment is 0": built([key("general.alignment", Value.UINT8, b"\0")]),
     "general.alignment is 24": built([key("general.alignment", Value.UINT8, b"\x18")]),
-    "tensor a has the unknown type id 156": built(tensors=[entry("a", type=156)]),
+    "tensor a has the unknown type id 134": built(tensors=[entry("a", type=134)]),
+    "tensor a has type Q4_K_R4, which is repacked": built(tensors=[entry("a", (256, 4), 212)]),
+    "tensor a has 6 rows, but IQ4_K_R4 stores them 4": built(tensors=[entry("a", (256, 6), Type.IQ4_K_R4)]),
+    "up to a, need 1,216": built(tensors=[entry("a", (256, 8), Type.IQ4_KS)]),  # each row has a header
     "tensor a has the unknown type id 4": built(tensors=[entry("a", type=4)]),
     "tensor a has 5 dimensions": built(tensors=[entry("a", (1,) * 5)]),
     "tensor a is empty": built(tensors=[entry("a", (1 << 63, 0))]),

@@ -10,9 +10,9 @@ import pytest
 import torch
 from cli.test_serve import started
 from server.samples import WEATHER
-from support import llama_cpp
+from support import ik_llama_cpp, llama_cpp
 from support.gguf_edit import keys_of, rewrite
-from support.granite import GRANITE_4, REPOSITORY, TEXT, cached, granite_4, q4_k_m
+from support.granite import GRANITE_4, REPOSITORY, TEXT, cached, f16, granite_4, q4_k_m
 
 import headrace
 from headrace.formats.gguf import GgufFile
@@ -73,6 +73,25 @@ def compare(name, right, ours):
     same_top = (right.argmax(1) == ours.argmax(1)).double().mean().item()
     print(f"{name}: mean KLD {divergence:.1e}, same top token {same_top:.1%}")
     return divergence, same_top
+
+
+IK_MIXES = {  # the trellis types and IQ2_KL take long to make, so they get a few layers
+    "IQ4_KS": "down_exps=iq4_kss (up|gate)_exps=iq3_ks attn_q=iq5_ks attn_k=iq6_k attn_v=q6_0",
+    "IQ4_K_R4": "down_exps=iq5_k_r4 (up|gate)_exps=iq3_k_r4 attn_q=iq4_ks_r4",
+    "IQ4_K": r"\.[5-7].attn_q=iq2_kt \.[5-7].attn_o=iq3_kt attn_k=iq4_kt \.9.ffn_(up|gate)_exps=iq2_kl",
+}
+
+
+@pytest.mark.parametrize("mix", IK_MIXES)
+def test_ik_llama_cpps_quants_agree_with_it(mix):
+    flags = "--ignore-imatrix-rules", "--custom-q", IK_MIXES[mix].replace(" ", ",")
+    model = cached(f"granite-{mix}.gguf", lambda out: ik_llama_cpp.quantize(f16(), out, mix, *flags))
+    with headrace.load(model, context=512) as engine:
+        ours = engine.logits(ids := engine.tokenizer.encode(TEXT)[:500])
+    with GgufFile(model) as file:
+        types = " ".join(sorted({tensor.type.name for tensor in file.tensors.values()}))
+    divergence, same_top = compare(types, ik_llama_cpp.logits(model, ids), ours)
+    assert divergence <= 0.02 and same_top >= 0.92
 
 
 def test_granite_4_agrees_with_transformers_and_llama_cpp():

@@ -55,7 +55,10 @@ def head_logits(engine, sequence, tokens):
         send(tokens[position - len(sequence.tokens)], position, *place)
 
     def drafts(**changes):
-        with patch.multiple(head, _write_inputs=forced, **changes), closing(head.drafts(None, sequence, 0)) as found:
+        with (
+            patch.multiple(head, _write_inputs=forced, **changes),
+            closing(head.drafts(None, sequence, 0)) as found,
+        ):
             return list(islice(found, len(tokens)))
 
     drafts(_logits=spy, _graph=None)

@@ -19,14 +19,14 @@ def cached(name, make):
     return path
 
 
-def q4_k_m():
-    def quantized(out):
-        halves = llama_cpp.convert(snapshot_download(REPOSITORY), out.with_suffix(".f16"), "f16")
-        llama_cpp.quantize(halves, out, "Q4_K_M")
-        halves.unlink()
-        return out
+def f16():
+    return cached(
+        "granite-f16.gguf", lambda out: llama_cpp.convert(snapshot_download(REPOSITORY), out, "f16")
+    )
 
-    return cached("granite-q4_k_m.gguf", quantized)
+
+def q4_k_m():
+    return cached("granite-q4_k_m.gguf", lambda out: llama_cpp.quantize(f16(), out, "Q4_K_M"))
 
 
 def granite_4():

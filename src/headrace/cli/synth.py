@@ -27,10 +27,15 @@ def synth(
     mtp_wrong: Annotated[
         float | None, Option(metavar="SHARE", help="Make the head sure of every token, and wrong this often.")
     ] = None,
+    expert_type: Annotated[
+        str | None, Option(metavar="TYPE", help="The quant type of the routed experts, such as IQ4_KS.")
+    ] = None,
 ) -> None:
     """Write a synthetic model: a real model's shapes, with weights that make it count."""
     from headrace.bench.synthetic.writer import write_synthetic
 
     with Display() as display:
-        write_synthetic(name, out, layers, vocab, seed, display, mtp=mtp, mtp_wrong=mtp_wrong)
+        write_synthetic(
+            name, out, layers, vocab, seed, display, mtp=mtp, mtp_wrong=mtp_wrong, expert_type=expert_type
+        )
     say(f"Wrote {out} ({format_size(out.stat().st_size)})")

@@ -15,7 +15,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from headrace.errors import ModelError
 from headrace.formats.metadata import Metadata
-from headrace.formats.types import Type
+from headrace.formats.types import CPU_REPACKINGS, Type
 from headrace.sizes import MIB, format_size
 
 MAGIC = b"GGUF"
@@ -63,7 +63,7 @@ class Header:
 
 
 def stored_size(shape: tuple[int, ...], type: Type) -> int:
-    return math.prod(shape) // type.block_values * type.block_bytes
+    return math.prod(shape[:-1]) * type.row_bytes(shape[-1])
 
 
 class IncompleteHeaderError(Exception):
@@ -158,6 +158,11 @@ class _Parser:
             raise _damaged(self.path, f"tensor {name} has {dimensions} dimensions")
         shape = tuple(reversed([self.integer(_U64) for _ in range(dimensions)]))
         type_id, offset = self.integer(_U32), self.integer(_U64)
+        if type_id in CPU_REPACKINGS:
+            raise ModelError(
+                f"{self.path}: tensor {name} has type {CPU_REPACKINGS[type_id]}, which is repacked for "
+                "another engine's CPU kernels; use the file as it was before repacking"
+            )
         if type_id not in _TYPES:
             raise ModelError(
                 f"{self.path}: tensor {name} has the unknown type id {type_id}; "
@@ -172,6 +177,9 @@ class _Parser:
                 f"tensor {name} has rows of {shape[-1]} values, "
                 f"but a {stored_type.name} block holds {stored_type.block_values}",
             )
+        if (rows := shape[-2] if dimensions > 1 else 1) % stored_type.interleaved_rows:
+            fault = f"{stored_type.name} stores them {stored_type.interleaved_rows} at a time"
+            raise _damaged(self.path, f"tensor {name} has {rows} rows, but {fault}")
         return TensorEntry(name, stored_type, shape, offset)
 
     def entries(self, count: int, noun: str) -> range:

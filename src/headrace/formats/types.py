@@ -8,15 +8,25 @@ import numpy as np
 
 
 class Type(IntEnum):
-    """A GGML type: its id, then the values and bytes in a block. A row is a whole number of blocks."""
+    """A GGML type: its id, then the values and bytes in a block. A row is a whole number of blocks.
+
+    In some of ik_llama.cpp's, a row has a header, which is its scale. Its _R4 types store four rows together:
+    their headers, and then blocks that each hold a block of every row.
+    """
 
     block_values: int
     block_bytes: int
+    header_bytes: int
+    interleaved_rows: int
 
-    def __new__(cls, id: int, block_values: int = 0, block_bytes: int = 0) -> Self:
+    def __new__(cls, id: int, values: int = 0, nbytes: int = 0, header: int = 0, rows: int = 1) -> Self:
         type = int.__new__(cls, id)
-        type._value_, type.block_values, type.block_bytes = id, block_values, block_bytes
+        type._value_, type.block_values, type.block_bytes = id, values, nbytes
+        type.header_bytes, type.interleaved_rows = header, rows
         return type
+
+    def row_bytes(self, width: int) -> int:
+        return self.header_bytes + width // self.block_values * self.block_bytes
 
     F32 = 0, 1, 4
     F16 = 1, 1, 2
@@ -55,22 +65,43 @@ class Type(IntEnum):
     Q2_0 = 42, 64, 18
     F8_E4M3 = 43, 1, 1
 
+    Q6_0 = 133, 32, 26
+    IQ2_K = 137, 256, 76
+    IQ3_K = 138, 256, 110
+    IQ4_K = 139, 256, 144
+    IQ5_K = 140, 256, 176
+    IQ6_K = 141, 256, 212
+    IQ4_KS = 144, 256, 136, 4
+    IQ2_KS = 145, 256, 70, 2
+    IQ4_KSS = 146, 256, 128, 4
+    IQ5_KS = 152, 256, 168, 4
+    IQ2_KT = 153, 256, 68, 4
+    IQ3_KT = 154, 256, 100, 4
+    IQ4_KT = 155, 256, 128, 4
+    IQ3_KS = 156, 256, 102, 2
+    IQ2_KL = 157, 256, 86, 2
+    IQ1_KT = 158, 256, 56, 4
+    IQ1_S_R4 = 219, 32, 6, 2, 4
+    IQ1_M_R4 = 229, 32, 7, 2, 4
+    IQ2_K_R4 = 337, 256, 76, 0, 4
+    IQ3_K_R4 = 338, 256, 110, 0, 4
+    IQ4_K_R4 = 339, 256, 144, 0, 4
+    IQ5_K_R4 = 340, 256, 176, 0, 4
+    IQ4_KS_R4 = 344, 256, 136, 4, 4
+    IQ5_KS_R4 = 352, 256, 168, 4, 4
 
-# A float16 scale, then codes from the low bits of each byte up. `gguf` 0.19 cannot read these.
-_PLAIN_LEVELS = {Type.Q1_0: (-1, 1), Type.Q2_0: (-1, 0, 1, 2)}
+
+IK_TYPES = frozenset(type for type in Type if type >= Type.Q6_0)
+
+# What ik_llama.cpp makes of other types for its own CPU kernels. These names serve only to refuse them.
+CPU_REPACKINGS = {
+    31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 202: "Q4_0_R8", 206: "Q5_0_R4", 208: "Q8_0_R8",
+    210: "Q2_K_R4", 211: "Q3_K_R4", 212: "Q4_K_R4", 213: "Q5_K_R4", 214: "Q6_K_R4", 216: "IQ2_XXS_R4",
+    217: "IQ2_XS_R4", 218: "IQ3_XXS_R4", 220: "IQ4_NL_R4", 221: "IQ3_S_R4", 222: "IQ2_S_R4", 223: "IQ4_XS_R8",
+    230: "BF16_R16", 233: "Q6_0_R4", 335: "IQ2_BN_R4", 397: "Q8_K_R16", 398: "Q8_KV_R8", 399: "Q8_K_R8",
+}  # fmt: skip
 
 
 def quantize(values: np.ndarray, type: Type) -> np.ndarray:
     """Quantizes to one of the simpler types, which `gguf` implements."""
     return gguf.quantize(values, gguf.GGMLQuantizationType(type))
-
-
-def dequantize(data: np.ndarray, type: Type) -> np.ndarray:
-    """Converts uint8 [..., bytes] to float32 [..., values], slowly. The kernels are tested against this."""
-    if type not in _PLAIN_LEVELS:
-        return gguf.dequantize(data, gguf.GGMLQuantizationType(type))
-    levels = np.array(_PLAIN_LEVELS[type], np.float32)
-    scales, packed = np.hsplit(data.reshape(-1, type.block_bytes), [2])
-    shifts = np.arange(0, 8, 8 * packed.shape[1] // type.block_values, dtype=np.uint8)
-    codes = (packed[..., None] >> shifts) % len(levels)
-    return np.reshape(scales.view(np.float16)[..., None] * levels[codes], (*data.shape[:-1], -1))

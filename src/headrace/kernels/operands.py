@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.formats.types import Type
 
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
-FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()}
+FLOAT_DTYPES = {type: dtype for dtype, type in FLOAT_TYPES.items()} | {Type.F8_E4M3: torch.float8_e4m3fn}
 DEQUANTIZED_TYPES = FLOAT_TYPES | {torch.int8: Type.I8}
 
 MAX_GEMV_TOKENS = 8  # passes up to this size use batch-invariant GEMV
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
     def row_bytes(self) -> int:
         if self.type is Type.I8:
             return self.width + -(-self.width // self.group // 4) * 16
-        return self.width // self.type.block_values * self.type.block_bytes
+        return self.type.row_bytes(self.width)
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +79,7 @@ class Matrix(NamedTuple):
 
     def slice_rows(self, first: int, rows: int) -> "Matrix":
         """A view of up to `rows` rows, starting at `first`."""
+        assert not first % self.layout.type.interleaved_rows
         layout = self.layout._replace(rows=min(rows, self.layout.rows - first))
         start = first * layout.row_bytes
         return Matrix(layout, self.data[start : start + layout.nbytes])

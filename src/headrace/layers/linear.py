@@ -84,6 +84,8 @@ def _load_parts(
     loader: WeightLoader, name: str, count: int, rows: list[int], shape: tuple[int, ...]
 ) -> list[Linear]:
     tensor = loader.tensor(f"{name}.weight", *shape)
+    if any(part % tensor.type.interleaved_rows for part in rows):
+        loader.refuse(f"tensor {tensor.name} has parts of {rows} rows, which {tensor.type.name} mixes up")
     scale = loader.optional_vector(f"{name}.scale", count)
     bias = loader.raw_vector(f"{name}.bias", *shape[:-1]) if loader.has(f"{name}.bias") else None
 

@@ -13,8 +13,9 @@ from headrace.config import ModelConfig
 from headrace.errors import ModelError
 from headrace.formats.gguf import GgufFile, StoredTensor
 from headrace.formats.slot_file import Compression
-from headrace.formats.types import Type, dequantize
+from headrace.formats.types import Type
 from headrace.kernels.quant import WEIGHT_TYPES
+from headrace.kernels.quant.reference import dequantize
 from headrace.layers.weights import Scope, SlotRecord, State, Vector, Weight
 
 # Keys that change the math, with the values at which they do not. A family must read any that it implements.
@@ -197,7 +198,7 @@ class WeightLoader(Hyperparameters):
             self.refuse(f"tensor {name} is missing")
         tensor = self.file.tensors[name]
         if tensor.type not in types:
-            self.refuse(f"tensor {name} has type {tensor.type.name}, which is not supported for weights")
+            self.refuse(f"tensor {name} has type {tensor.type.name}, which is not supported for it")
         got, wanted = [size for size in tensor.shape if size != 1], [size for size in shape if size != 1]
         got = _merge_axes(got, wanted)
         fits = (a and b in (None, a) for a, b in zip(got, wanted, strict=True))
@@ -205,6 +206,10 @@ class WeightLoader(Hyperparameters):
             self.refuse(f"tensor {name} has shape {list(tensor.shape)}, but should have {list(shape)}")
         self._used.add(name)
         return replace(tensor, shape=tuple(1 if size == 1 else got.pop(0) for size in shape))
+
+    def table(self, name: str, rows: int | None, width: int) -> StoredTensor:
+        """`tensor`, for embeddings. They are read a row at a time, so rows may not be interleaved."""
+        return self.tensor(name, rows, width, types=[t for t in WEIGHT_TYPES if t.interleaved_rows == 1])
 
     def vocabulary_size(self) -> int:
         """Counts the rows of the embeddings, which a layer's view cannot see."""
@@ -225,7 +230,10 @@ class WeightLoader(Hyperparameters):
     def raw_vector(self, name: str, *shape: int) -> Vector:
         """Returns a vector that gets no device memory, for others to be computed from."""
         tensor = self.tensor(name, *shape)
-        return Vector(math.prod(shape), lambda: np.ravel(dequantize(tensor.bytes, tensor.type)))
+        row_bytes = tensor.type.row_bytes(self.file.tensors[tensor.name].shape[-1])
+        return Vector(
+            math.prod(shape), lambda: dequantize(tensor.bytes.reshape(-1, row_bytes), tensor.type).ravel()
+        )
 
     def add_matrix(self, weight: Weight) -> Weight:
         self.matrices.append(weight)

@@ -29,7 +29,7 @@ class NgramTable:
         size = loader.count("embedding_length_per_layer_input")
         if self.max_n > MAX_NGRAM or not 0 < heads <= MAX_HEADS:
             loader.refuse(f"{heads} heads for n-grams of up to {self.max_n} tokens are not implemented")
-        self.tensor = loader.tensor("per_layer_token_embd.weight", None, size)
+        self.tensor = loader.table("per_layer_token_embd.weight", None, size)
         self.layout = Layout(self.tensor.type, 1, heads * size)  # of one token's rows, concatenated
         self._pad = loader.count("ple.eos_token_id", 0)
         self._multipliers = loader.integers("ple.layer_multipliers", layers * self.max_n).reshape(layers, -1)

@@ -34,7 +34,7 @@ class Gemma4(Model):
         if size:
             extra, rows = size * len(layers), self.vocabulary_size
             self.hidden_shape = (width + extra,)
-            self.embeddings.append(Weight(loader.tensor("per_layer_token_embd.weight", rows, extra), rows))
+            self.embeddings.append(Weight(loader.table("per_layer_token_embd.weight", rows, extra), rows))
             self._projection = Linear.load(loader, "per_layer_model_proj", extra, width)
             norm = Norm.load(loader, "per_layer_proj_norm", size)
             # The larger epsilon stands for dividing the input by sqrt(width).

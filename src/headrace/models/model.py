@@ -30,7 +30,7 @@ class Model:
         mtp_layer: Callable[[WeightLoader], DecoderLayer] | None = None,  # builds the MTP head's layer
     ) -> None:
         width = loader.width
-        table = loader.tensor("token_embd.weight", None, width)
+        table = loader.table("token_embd.weight", None, width)
         head = "output" if loader.has("output.weight") else "token_embd"
         self.loader, self.layers = loader, layers
         self.hidden_shape: tuple[int, ...] = (width,)  # of one token's hidden state, between layers

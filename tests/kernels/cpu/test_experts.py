@@ -9,12 +9,13 @@ from support.int8 import rounded
 
 from headrace.bench.kernel_checks.compare import TOLERANCES
 from headrace.bench.kernel_checks.rig import Rig
-from headrace.formats.types import Type, dequantize
+from headrace.formats.types import Type
 from headrace.kernels import task_queue
 from headrace.kernels.backend import open_backend
 from headrace.kernels.cpu.experts import serve_request
 from headrace.kernels.cpu.thread_pool import ThreadPool
 from headrace.kernels.operands import NO_EXPERT, Layout
+from headrace.kernels.quant.reference import dequantize
 from headrace.kernels.reference.elementwise import apply_activation
 from headrace.layers.linear import Linear
 from headrace.layers.moe import Experts
@@ -29,7 +30,11 @@ def projections(rig, type, count, rows, width, affine):
     """Yield `count` projections that share one tensor, each with its float64 reference."""
     data = rig.matrix(Layout(type, COUNT * count * rows, width)).data.numpy()
     tensor = SimpleNamespace(type=type, shape=(COUNT, count * rows, width), bytes=data, nbytes=data.nbytes)
-    values = dequantize(data, type).reshape(COUNT, count, rows, width).astype(float)
+    values = (
+        dequantize(data.reshape(COUNT * count * rows, -1), type)
+        .reshape(COUNT, count, rows, width)
+        .astype(float)
+    )
     for number in range(count):
         scale, bias = rig.random.normal(size=COUNT), rig.random.normal(size=(COUNT, rows))
         vectors = [Vector(scale.size, scale.copy), Vector(bias.size, bias.ravel)] if affine else []
@@ -64,6 +69,7 @@ def serve(experts, x, routing, int8, threads):
         ("clamped_swiglu", (Type.MXFP4, Type.MXFP4), 320, 1088, True),
         ("geglu", (Type.Q4_K, Type.Q5_1), 256, 96, True),
         ("squared_relu", (Type.Q8_0, Type.Q8_0), 96, 160, False),
+        ("swiglu", (Type.IQ4_KS_R4, Type.IQ2_KL), 512, 256, False),
     ],
 )
 @pytest.mark.parametrize("int8", [False, True])

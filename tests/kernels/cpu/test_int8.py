@@ -10,27 +10,27 @@ from headrace.bench.kernel_checks import gemm, moe
 from headrace.bench.kernel_checks.cases import Case
 from headrace.bench.kernel_checks.compare import TOLERANCES
 from headrace.bench.kernel_checks.rig import Rig
-from headrace.formats.types import Type, dequantize
+from headrace.formats.types import Type
 from headrace.kernels.backend import open_backend
 from headrace.kernels.cpu import int8
 from headrace.kernels.cpu.int8 import LANE_VALUES, Codes, Simd, host_simd
 from headrace.kernels.cpu.jit.builder import I32, JitFunction, cpu_has
-from headrace.kernels.cpu.jit.primitives import Address
 from headrace.kernels.cpu.jit.values import Floats, Values
-from headrace.kernels.cpu.microkernels import RUN, dequantize_run
+from headrace.kernels.cpu.microkernels import RUN, Row
 from headrace.kernels.operands import Layout
 from headrace.kernels.quant import QUANT_FORMATS
+from headrace.kernels.quant.reference import dequantize
 
 SIMDS = sorted({host_simd(), Simd("portable", 16), *[Simd("avx2", 8)] * cpu_has("avx2")})
-SOME_TYPES = Type.Q4_K, Type.Q6_K, Type.MXFP4, Type.Q8_0, Type.Q5_1
+SOME_TYPES = Type.Q4_K, Type.Q6_K, Type.MXFP4, Type.Q8_0, Type.Q5_1, Type.IQ3_KS, Type.IQ1_M_R4
 
 
 def product(type, x):
     """Ours, and the values of the weights."""
-    rig, out = Rig(open_backend("cpu", "auto")), torch.empty(len(x), 21)
-    matrix = rig.matrix(Layout(type, 21, x.shape[1]))
+    rig, out = Rig(open_backend("cpu", "auto")), torch.empty(len(x), 20)
+    matrix = rig.matrix(Layout(type, 20, x.shape[1]))
     rig.kernels.linear(x, matrix, out)
-    return out, torch.tensor(dequantize(matrix.data.numpy().reshape(21, -1), type)).double()
+    return out, torch.tensor(dequantize(matrix.data.numpy().reshape(20, -1), type)).double()
 
 
 @pytest.mark.parametrize("simd", SIMDS, ids=str)
@@ -59,11 +59,14 @@ def test_a_token_gets_the_bits_that_it_would_get_alone(tokens):
 @pytest.mark.parametrize("type", QUANT_FORMATS, ids=lambda type: type.name)
 def test_no_code_passes_the_formats_bound(type):
     def levels(code, block, out):
-        _, codes, zero, _ = dequantize_run(type, Address(code, block.to(ir.IntType(8))), 0, np.arange(8))
+        row = Row(type, block, code.word(0), code.word(type.block_values))
+        _, codes, zero, _ = row.terms(*row.blocks(code.word(0), 1), 0, np.arange(8))
         out.store(codes.value)
         return code.word(zero)
 
-    blocks = np.random.default_rng(0).integers(0, 256, (1000, type.block_bytes), np.uint8)
+    blocks = np.random.default_rng(0).integers(
+        0, 256, (1000, type.interleaved_rows * type.row_bytes(type.block_values)), np.uint8
+    )
     function, codes = JitFunction(levels), np.empty((len(blocks), RUN), np.uint8)
     (zero,) = {function.call(b.ctypes.data, c.ctypes.data) for b, c in zip(blocks, codes, strict=True)}
     assert abs(codes.astype(int) - zero).max() <= QUANT_FORMATS[type].max_level

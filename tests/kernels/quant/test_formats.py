@@ -1,4 +1,4 @@
-"""Every dequantizer, compiled by LLVM and by Triton, bit for bit against `gguf`."""
+"""Every mainline dequantizer, compiled by LLVM and by Triton, bit for bit against `gguf`."""
 
 import ast
 import sys
@@ -8,10 +8,15 @@ import pytest
 import torch
 from support import llama_cpp
 
-from headrace.formats.types import Type, dequantize
+from headrace.formats.types import IK_TYPES, Type
 from headrace.kernels.backend import open_backend
+from headrace.kernels.cpu import gemv
+from headrace.kernels.cpu.launcher import run_calls
 from headrace.kernels.operands import Layout, Matrix
 from headrace.kernels.quant import QUANT_FORMATS
+from headrace.kernels.quant.reference import dequantize
+
+MAINLINE = [type for type in QUANT_FORMATS if type not in IK_TYPES]
 
 # Alone and in pairs: zeros of both signs, subnormals, the largest numbers, infinities and NaN.
 EXTREME_BYTES = [0x00, 0x01, 0x02, 0x7B, 0x7C, 0x7E, 0x7F, 0x80, 0xFC, 0xFE, 0xFF]
@@ -41,7 +46,7 @@ def assert_exact(backend, type, rows, width):
         np.testing.assert_array_equal(patterns(out.cpu().numpy()), patterns(dequantize(data, type)))
 
 
-every_type = pytest.mark.parametrize("type", QUANT_FORMATS, ids=lambda type: type.name)
+every_type = pytest.mark.parametrize("type", MAINLINE, ids=lambda type: type.name)
 
 
 @every_type
@@ -52,6 +57,21 @@ def test_llvm_dequantizes_exactly(type):
 @every_type
 def test_triton_dequantizes_exactly(type, triton_backend):
     assert_exact(triton_backend, type, 208 if type.block_values == 256 else 96, 768)
+
+
+def test_every_e4m3_byte_has_pytorchs_value(triton_backend):
+    data = torch.arange(256, dtype=torch.uint8)
+    right = data.view(torch.float8_e4m3fn).float()
+    out = torch.empty(16, 16, device=triton_backend.device)
+    triton_backend.kernels.dequantize(Matrix(Layout(Type.F8_E4M3, 16, 16), data.to(out.device)), out)
+    np.testing.assert_array_equal(patterns(out.cpu().numpy().ravel()), patterns(right.numpy()))
+    # The CPU's GEMV converts them for itself.
+    kernels, products = open_backend("cpu").kernels, torch.empty(1, 256)
+    matrix = Matrix(Layout(Type.F8_E4M3, 256, 16), data.repeat_interleave(16))
+    x = torch.full((1, 16), 1 / 16)
+    run_calls(calls := gemv.linear(kernels.launcher, x, matrix, products))
+    assert calls
+    np.testing.assert_array_equal(products[0], right)
 
 
 _BY_LLAMA_CPP = """
@@ -68,15 +88,17 @@ print({type.name: (type.value, *gguf.GGML_QUANT_SIZES[type]) for type in gguf.GG
 def test_the_types_and_their_reference_dequantizers_match_current_llama_cpp(tmp_path):
     """Its own copy of `gguf` is newer than the released one, which lacks Q1_0 and Q2_0."""
     blocks, files = (
-        {type.name: blocks_of(type, 512) for type in QUANT_FORMATS},
+        {type.name: blocks_of(type, 512) for type in MAINLINE},
         [tmp_path / "in.npz", tmp_path / "out.npz"],
     )
     np.savez(files[0], **blocks)
     table = llama_cpp.run(sys.executable, "-c", _BY_LLAMA_CPP, llama_cpp.source() / "gguf-py", *files)
-    ours = {type.name: (type.value, type.block_values, type.block_bytes) for type in Type}
+    ours = {
+        type.name: (type.value, type.block_values, type.block_bytes) for type in Type if type not in IK_TYPES
+    }
     assert ast.literal_eval(table) | {"Q8_1": ours["Q8_1"]} == ours  # it keeps an old size for that one
     with np.errstate(all="ignore"), np.load(files[1]) as expected:
-        for type in QUANT_FORMATS:
+        for type in MAINLINE:
             np.testing.assert_array_equal(
                 patterns(dequantize(blocks[type.name], type)), patterns(expected[type.name])
             )

@@ -13,8 +13,8 @@ from headrace.kernels.reference import Kernels
 
 
 def dequantize(rig: Rig, type: Type) -> Result:
-    out = rig.poisoned(torch.float32, 37, 768)
-    rig.kernels.dequantize(rig.matrix(Layout(type, 37, 768)), out)
+    out = rig.poisoned(torch.float32, 36, 768)
+    rig.kernels.dequantize(rig.matrix(Layout(type, 36, 768)), out)
     return out, None
 
 
@@ -62,8 +62,8 @@ def quantize_activations(rig: Rig, width: int) -> Result:
 
 def dequantize_to_int8(rig: Rig, type: Type) -> Result:
     """A value that lies halfway may differ by 1 in 127. The tolerance of bfloat16 allows 2."""
-    out = rig.tensor(np.zeros((37, Layout(Type.I8, 37, 768).row_bytes)), torch.int8)
-    rig.kernels.dequantize(rig.matrix(Layout(type, 37, 768)), out)
+    out = rig.tensor(np.zeros((36, Layout(Type.I8, 36, 768).row_bytes)), torch.int8)
+    rig.kernels.dequantize(rig.matrix(Layout(type, 36, 768)), out)
     return _dequantized(out, 768), torch.bfloat16
 
 

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from headrace.formats.types import Type, dequantize, quantize
+from headrace.bench.synthetic import random_rows
+from headrace.formats.types import Type, quantize
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import (
     FLOAT_TYPES,
@@ -20,6 +21,7 @@ from headrace.kernels.operands import (
     SequenceSlice,
     SliceTable,
 )
+from headrace.kernels.quant.reference import dequantize
 from headrace.kernels.reference import Kernels
 from headrace.layers.scratch import Scratch, aligned
 from headrace.planner.footprint import MoESpec
@@ -100,6 +102,8 @@ class Rig:
         return tiling
 
     def _weights(self, layout: Layout) -> np.ndarray:
+        if layout.type in random_rows.TYPES:
+            return random_rows.random_rows(self.random, layout, 1 / 16).ravel()
         count = layout.rows * layout.width // layout.type.block_values
         if layout.type in FLOAT_TYPES.values():
             normal = self.random.standard_normal(count, np.float32) / 16

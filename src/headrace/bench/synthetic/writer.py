@@ -10,14 +10,17 @@ from pathlib import Path
 import numpy as np
 from gguf import TokenType
 
+from headrace.bench.synthetic import random_rows
 from headrace.bench.synthetic.counting import Counting, mtp_projection
 from headrace.bench.synthetic.presets import SHAPES
 from headrace.bench.synthetic.shape import Keys, Shape, Tensor, in_layer
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats.atomic import FileKind
 from headrace.formats.gguf import GgufFile
+from headrace.formats.gguf_header import stored_size
 from headrace.formats.gguf_writer import PlannedTensor, write_gguf
 from headrace.formats.types import Type as Q
+from headrace.kernels.operands import Layout
 from headrace.progress import Progress, silent
 
 NAME_SUFFIX = " stand-in"  # ends `general.name`; it identifies the files that `synth` has ever written
@@ -29,6 +32,7 @@ OVERCONFIDENCE = 50.0  # multiplies the logits of a head that is sure even when 
 POOL_BYTES = 48 << 20
 # For types with one scale per block: the standard deviation of random bytes' values at a scale of 1.
 SINGLE_SCALE_STD = {Q.Q5_0: 9.25, Q.Q8_0: 74, Q.IQ4_NL: 67.5, Q.IQ3_XXS: 142, Q.IQ2_XXS: 53, Q.Q4_0: 4.64}
+EXPERT_TYPES = {*SINGLE_SCALE_STD, Q.Q2_K, Q.Q4_K, Q.Q6_K, Q.MXFP4, *random_rows.TYPES}
 FIXED_TOKENS = (
     ("<unk>", TokenType.UNKNOWN),
     ("<s>", TokenType.CONTROL),
@@ -47,6 +51,7 @@ def write_synthetic(
     *,
     mtp: bool = False,
     mtp_wrong: float | None = None,
+    expert_type: str | None = None,
 ) -> None:
     """Writes the preset `name`, or with `mtp` only its MTP head. Sizes default to the real model's.
 
@@ -63,6 +68,8 @@ def write_synthetic(
     )
     confidence = 1.0 if mtp_wrong is None else OVERCONFIDENCE
     keys, specs = _mtp_head(shape, confidence) if mtp else (shape.keys(), list(shape.tensors()))
+    if expert_type:
+        specs = [_with_type(t, expert_type) if t.name.endswith("_exps.weight") else t for t in specs]
     metadata = {
         "general.name": name + NAME_SUFFIX,
         **_filler_vocabulary(shape.vocabulary_size),
@@ -81,6 +88,15 @@ def write_synthetic(
     ]
     kind = FileKind(f"a {'draft head' if mtp else 'model'} that synth wrote", partial(_is_synthetic, mtp=mtp))
     write_gguf(path, shape.architecture, metadata, tensors, progress, os.cpu_count() or 1, replaces=kind)
+
+
+def _with_type(tensor: Tensor, name: str) -> Tensor:
+    types = {type.name: type for type in sorted(EXPERT_TYPES)}
+    if (type := types.get(name.upper())) is None:
+        raise HeadraceError(f"synthetic experts cannot be {name!r}; choose from {', '.join(types)}")
+    if tensor.shape[-1] % type.block_values:
+        raise HeadraceError(f"{tensor.name} has rows of {tensor.shape[-1]}, which {type.name} cannot hold")
+    return replace(tensor, type=type)
 
 
 def _mtp_head(shape: Shape, confidence: float) -> tuple[Keys, list[Tensor]]:
@@ -128,7 +144,7 @@ class _RandomWeights:
 
     def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
-        self._pools: dict[tuple[Q, float], np.ndarray] = {}
+        self._pools: dict[tuple[Q, float, int], np.ndarray] = {}
 
     def chunks(self, tensor: Tensor) -> Iterator[np.ndarray]:
         if tensor.type == Q.F32:
@@ -139,15 +155,22 @@ class _RandomWeights:
             first, step = self._random.integers(experts, size=(2, tokens, 1), dtype=np.int32)
             yield (first + (1 + step % (experts // top_k)) * np.arange(top_k, dtype=np.int32)) % experts
             return
-        key = tensor.type, tensor.std
+        by_row = tensor.type in random_rows.TYPES
+        key = tensor.type, tensor.std, tensor.shape[-1] if by_row else 0
         if key not in self._pools:
-            self._pools[key] = self._blocks(*key)
+            self._pools[key] = self._rows(*key) if by_row else self._blocks(tensor.type, tensor.std)
         pool = self._pools[key]
-        blocks_left = math.prod(tensor.shape) // tensor.type.block_values
-        while blocks_left:
-            chunk = pool[self._random.integers(len(pool) // 2) :][:blocks_left]
-            blocks_left -= len(chunk)
+        left = stored_size(tensor.shape, tensor.type) // pool.shape[1]
+        while left:
+            chunk = pool[self._random.integers(len(pool) // 2) :][:left]
+            left -= len(chunk)
             yield chunk
+
+    def _rows(self, type: Q, std: float, width: int) -> np.ndarray:
+        """Returns [count, bytes], each with as many rows as the type interleaves."""
+        count = POOL_BYTES // type.row_bytes(width) // type.interleaved_rows
+        layout = Layout(type, count * type.interleaved_rows, width)
+        return random_rows.random_rows(self._random, layout, std).reshape(count, -1)
 
     def _floats(self, tensor: Tensor) -> np.ndarray:
         values = self._random.standard_normal(tensor.shape, np.float32)

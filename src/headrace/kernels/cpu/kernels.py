@@ -11,7 +11,7 @@ from headrace.formats.types import Type
 from headrace.kernels.cpu import attention, elementwise, gemv, routing
 from headrace.kernels.cpu.int8 import AS_FLOAT32
 from headrace.kernels.cpu.launcher import Call, Launcher, run_calls
-from headrace.kernels.cpu.microkernels import dequantize_blocks
+from headrace.kernels.cpu.microkernels import dequantize_rows
 from headrace.kernels.operands import Matrix
 from headrace.kernels.quant import QUANT_FORMATS
 from headrace.kernels.reference import Kernels
@@ -50,8 +50,9 @@ class CpuKernels(Kernels):
         layout = matrix.layout
         if layout.type in QUANT_FORMATS and out.dtype == torch.float32:
             assert out.is_contiguous() and out.nbytes == 4 * layout.rows * layout.width
-            blocks = layout.nbytes // layout.type.block_bytes
-            dequantize_blocks(layout.type).call(matrix.data.data_ptr(), out.data_ptr(), blocks)
+            dequantize_rows(layout.type).call(
+                matrix.data.data_ptr(), out.data_ptr(), layout.rows, layout.width
+            )
         else:
             super().dequantize(matrix, out)
 
@@ -63,7 +64,7 @@ class CpuKernels(Kernels):
         if calls := gemv.linear(self.launcher, x, matrix, out):  # in prefill, an expert with few tokens
             run_calls(calls)
             return out
-        rows = min(layout.rows, max(1, DEQUANT_VALUES // layout.width))
+        rows = min(layout.rows, -(-DEQUANT_VALUES // (16 * layout.width)) * 16)
         values = torch.empty(rows, layout.width)
         for first in range(0, layout.rows, rows):
             part = matrix.slice_rows(first, rows)

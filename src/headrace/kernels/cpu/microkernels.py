@@ -8,8 +8,17 @@ from numpy import arange, full, minimum, where
 from headrace.formats.types import Type
 from headrace.kernels.cpu.int8 import LANE_VALUES, SCALES, SUMS, Codes, InputFormat
 from headrace.kernels.cpu.jit.builder import F32, I8, I32, I64, Builder, JitFunction, Word, jit
-from headrace.kernels.cpu.jit.primitives import Address, Quad, Run, address_of
-from headrace.kernels.cpu.jit.values import QUADS, Floats, Values, Variable, fma, reduce_add, shuffle
+from headrace.kernels.cpu.jit.primitives import Address, Quad, Run, address_of, half, two_words
+from headrace.kernels.cpu.jit.values import (
+    QUADS,
+    Floats,
+    Values,
+    Variable,
+    as_float,
+    fma,
+    reduce_add,
+    shuffle,
+)
 from headrace.kernels.operands import FLOAT_DTYPES, Layout
 from headrace.kernels.quant import QUANT_FORMATS
 
@@ -22,22 +31,52 @@ TILE_TOKENS = 1, 2, 4, 8  # tokens that a kernel multiplies by a row of weights 
 FUSED = ["contract"]
 
 
+class Row:
+    """A row of quantized weights, and the terms of its blocks."""
+
+    def __init__(self, type: Type, weights: Word, number: Word, width: Word) -> None:
+        self.type, code, together = type, weights.code, type.interleaved_rows
+        row_bytes = width // type.block_values * type.block_bytes + type.header_bytes
+        start = weights + (number - number % together) * row_bytes
+        self._blocks, self._unit = start + together * type.header_bytes, None
+        if type.header_bytes:
+            header = Address(code, (start + number % together * type.header_bytes).to(I8))
+            self._unit = half(header) if type.header_bytes == 2 else as_float(two_words(header))
+        self._arguments: list[object] = []
+        if together > 1:
+            self._arguments.append(Values(code, code.trunc((number % together).value, I32)))
+        if (codebook := QUANT_FORMATS[type].codebook) is not None:
+            self._arguments.append(address_of(code, codebook))
+
+    def blocks(self, first: Word, count: int) -> list[Address]:
+        """It also prefetches as many, further along."""
+        stride = self.type.interleaved_rows * self.type.block_bytes
+        at = _prefetch(self._blocks + first * stride, count * stride)
+        return [at + number * stride for number in range(count)]
+
+    def terms(self, block: Address, run: int | Quad, quad: Quad) -> Run:
+        scale, codes, zero, minimum = QUANT_FORMATS[self.type].dequantize(block, run, quad, *self._arguments)
+        return scale * self._unit if self._unit else scale, codes, zero, minimum
+
+
 @jit
-def dequantize_blocks(type: Type, code: Builder, weights: Word, out: Word, blocks: Word) -> None:
+def dequantize_rows(type: Type, code: Builder, weights: Word, out: Word, rows: Word, width: Word) -> None:
     as_bytes, as_floats = ir.VectorType(I8, RUN), ir.VectorType(F32, RUN)
 
     def for_values(values: Values) -> ir.Value:
         return shuffle(code, arange(RUN) // 4, values.splat().value)
 
-    with code.loop(blocks) as block:
-        at = _prefetch(weights + block * type.block_bytes, type.block_bytes)
-        for run in range(type.block_values // RUN):
-            scale, codes, zero, minimums = dequantize_run(type, at, run, arange(QUADS))
-            steps = code.sub(code.bitcast(codes.value, as_bytes), as_bytes([zero] * RUN))
-            values = code.fmul(code.sitofp(steps, as_floats), for_values(scale), flags=FUSED)
-            if isinstance(minimums, Values):
-                values = code.fsub(values, for_values(minimums), flags=FUSED)
-            (out + block * 4 * type.block_values + 4 * RUN * run).store(values)
+    with code.loop(rows) as number:
+        row = Row(type, weights, number, width)
+        with code.loop(width, type.block_values) as column:
+            (block,) = row.blocks(column // type.block_values, 1)
+            for run in range(type.block_values // RUN):
+                scale, codes, zero, minimums = row.terms(block, run, arange(QUADS))
+                steps = code.sub(code.bitcast(codes.value, as_bytes), as_bytes([zero] * RUN))
+                values = code.fmul(code.sitofp(steps, as_floats), for_values(scale), flags=FUSED)
+                if isinstance(minimums, Values):
+                    values = code.fsub(values, for_values(minimums), flags=FUSED)
+                (out + (number * width + column + RUN * run) * 4).store(values)
 
 
 @jit
@@ -53,21 +92,19 @@ def vec_dot(
     values = max(type.block_values, x_format.group)  # in a step of the loop
     steps = width // values
     quantized = [inputs[token] for token in range(tokens)]
-    with code.loop(rows) as row:
+    with code.loop(rows) as number:
+        row = Row(type, weights, number, width)
         totals = [Variable(code, 0.0, x_format.simd.lanes) for _ in quantized]
 
         def add(step: Word, count: int) -> None:
-            first = row * (width // type.block_values) + step * (values // type.block_values)
-            nbytes = count // type.block_values * type.block_bytes
-            at = _prefetch(weights + first * type.block_bytes, nbytes)
-            blocks = [at + offset for offset in range(0, nbytes, type.block_bytes)]
-            _add_blocks(type, x_format, blocks, step * (values // x_format.group), quantized, totals)
+            blocks = row.blocks(step * (values // type.block_values), count // type.block_values)
+            _add_blocks(row, x_format, blocks, step * (values // x_format.group), quantized, totals)
 
         with code.loop(steps) as step:
             add(step, values)
         if x_format.rest:
             add(steps, x_format.rest)
-        _store_sums(totals, outputs, row)
+        _store_sums(totals, outputs, number)
 
 
 @jit
@@ -110,17 +147,15 @@ def multiply_tokens(
 
 
 def _add_blocks(
-    type: Type, x_format: InputFormat, blocks: list[Address], first_group: Word,
+    row: Row, x_format: InputFormat, blocks: list[Address], first_group: Word,
     quantized: list[Word], totals: list[Variable],
 ) -> None:  # fmt: skip
     """Add the blocks' products to each token's total. They are unpacked once for all tokens."""
-    code, lanes = first_group.code, x_format.simd.lanes
+    code, lanes, type = first_group.code, x_format.simd.lanes, row.type
     runs = [
-        dequantize_run(type, block, run, arange(QUADS))
-        for block in blocks
-        for run in range(type.block_values // RUN)
+        row.terms(block, run, arange(QUADS)) for block in blocks for run in range(type.block_values // RUN)
     ]
-    scales, minimums = zip(*(_scales_and_mins(type, block) for block in blocks), strict=True)
+    scales, minimums = zip(*(_scales_and_mins(row, block) for block in blocks), strict=True)
     for number in range(-(-len(runs) * RUN // x_format.group)):
         group, order = first_group + number, number * lanes + x_format.lane_order
         own = [run[1].value for run in runs[number * lanes // 2 :][: lanes // 2]]
@@ -136,12 +171,12 @@ def _add_blocks(
                 total.values = fma(product, Floats(at[SCALES], lanes)[0], total.values)
 
 
-def _scales_and_mins(type: Type, block: Address) -> tuple[ir.Value, ir.Value | None]:
+def _scales_and_mins(row: Row, block: Address) -> tuple[ir.Value, ir.Value | None]:
     """Unpack the scale and the minimum of every 16 values of the block into two vectors."""
-    count = type.block_values // RUN
+    count = row.type.block_values // RUN
     runs, order = minimum(arange(QUADS), count - 1), arange(2 * count) // 2 + arange(2 * count) % 2 * QUADS
     (scale, *_, mins), (upper_scale, *_, upper_mins) = (
-        dequantize_run(type, block, runs, full(QUADS, quad)) for quad in (0, LANE_VALUES // 4)
+        row.terms(block, runs, full(QUADS, quad)) for quad in (0, LANE_VALUES // 4)
     )
     scales = shuffle(block.code, order, scale.splat().value, upper_scale.splat().value)
     if isinstance(mins, Values) and isinstance(upper_mins, Values):
@@ -164,21 +199,15 @@ def _store_sums(totals: list[Variable], outputs: Word, row: Word) -> None:
     code, sums = row.code, [total.values.value for total in totals]
     lanes = arange(count := sums[0].type.count)
     places = [(token, 0) for token in range(len(sums))]  # its register and lane
-    for half in (count >> level for level in range(1, count.bit_length())):
-        lower = where(lanes & half, count + lanes - half, lanes)
+    for distance in (count >> level for level in range(1, count.bit_length())):
+        lower = where(lanes & distance, count + lanes - distance, lanes)
         sums = [
-            code.fadd(shuffle(code, lower, *pair), shuffle(code, lower + half, *pair))
+            code.fadd(shuffle(code, lower, *pair), shuffle(code, lower + distance, *pair))
             for pair in (sums[first : first + 2] for first in range(0, len(sums), 2))
         ]
-        places = [(register // 2, lane + register % 2 * half) for register, lane in places]
+        places = [(register // 2, lane + register % 2 * distance) for register, lane in places]
     for token, (register, lane) in enumerate(places):
         (outputs[token] + row * 4).store(code.extract_element(sums[register], I32(lane)))
-
-
-def dequantize_run(type: Type, block: Address, run: int | Quad, quad: Quad) -> Run:
-    format = QUANT_FORMATS[type]
-    codebook = [] if format.codebook is None else [address_of(block.code, format.codebook)]
-    return format.dequantize(block, run, quad, *codebook)
 
 
 def _prefetch(weights: Word, nbytes: int) -> Address:

@@ -1,5 +1,6 @@
 """What launchers need to know about a GPU, and the quant formats' dequantizers as Triton functions."""
 
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -37,9 +38,23 @@ def _compile_dequantizers() -> dict[str, Any]:
 
 
 QUANT_FUNCTIONS = _compile_dequantizers()
-_DEQUANTIZERS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16} | {
+_FLOATS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16, Type.F8_E4M3: tl.uint8}
+_DEQUANTIZERS = _FLOATS | {
     type: QUANT_FUNCTIONS[format.dequantize.__name__] for type, format in quant.QUANT_FORMATS.items()
 }
+
+
+@dataclass(frozen=True)
+class Block:
+    """A `Type`'s sizes, as one constant of a kernel."""
+
+    values: int
+    nbytes: int
+    header: int = 0
+    rows: int = 1
+
+
+_BLOCKS = {t: Block(t.block_values, t.block_bytes, t.header_bytes, t.interleaved_rows) for t in Type}
 
 
 class GpuContext:
@@ -54,7 +69,7 @@ class GpuContext:
         }
 
     def quant_args(self, layout: Layout) -> tuple[object, ...]:
-        """A kernel's `grid, DEQUANT, VALUES, BYTES`. An I8 row is one block, which is never dequantized."""
+        """A kernel's `grid, DEQUANT, BLOCK`. An I8 row is one block, which is never dequantized."""
         if (type := layout.type) is Type.I8:
-            return None, None, layout.width, layout.row_bytes
-        return self._codebooks.get(type), _DEQUANTIZERS[type], type.block_values, type.block_bytes
+            return None, None, Block(layout.width, layout.row_bytes)
+        return self._codebooks.get(type), _DEQUANTIZERS[type], _BLOCKS[type]

@@ -1,7 +1,7 @@
 """Dequantizes tiles of weights, into registers for a GEMM or into memory.
 
-Device functions describe a matrix by these arguments: blocks of `VALUES` weights in `BYTES` bytes, the type's
-`DEQUANT` function and codebook `grid` (or None), the row `WIDTH`, and the `STEP` of columns in a tile.
+Device functions describe a matrix by these arguments: the type's `BLOCK`, its `DEQUANT` function and codebook
+`grid` (or None), the row `WIDTH`, and the `STEP` of columns in a tile.
 """
 
 import math
@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.context import GpuContext
+from headrace.kernels.gpu.context import Block, GpuContext
 from headrace.kernels.gpu.int8 import store_quantized
 from headrace.kernels.gpu.launcher import INTERPRETED, cdiv, kernel, pdl_wait, sm_major
-from headrace.kernels.gpu.primitives import as_float, permute
+from headrace.kernels.gpu.primitives import aligned_word, as_float, as_half, half, permute
 from headrace.kernels.operands import ExpertMatrices, Layout, Matrix
 
 
@@ -36,30 +36,42 @@ def _dequantize(ctx: GpuContext, layout: Layout, count: int, source: tuple[objec
     )
 
 
+@triton.constexpr_function
+def row_bytes(block: Block, width: int) -> int:
+    return block.header + width // block.values * block.nbytes
+
+
 @triton.jit
 def terms_of(
     rows: tensor, run: tensor,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The dequantizer's (scale, codes, zero, minimum) for each row's `run` of 32 values.
 
     `rows` are byte pointers. The runs form a flat list, which is distributed over the threads.
     """
-    block, run = tl.reshape(rows, (run.shape[0], 1)), run[:, None]
+    start, run = tl.reshape(rows, (run.shape[0], 1)), run[:, None]
     if WIDTH % STEP:
         run = tl.minimum(run, WIDTH // 32 - 1)
-    block += run // (VALUES // 32) * BYTES
-    run, quad = run % (VALUES // 32), tl.arange(0, 8)[None, :]
-    return DEQUANT(block, run, quad) if grid is None else DEQUANT(block, run, quad, grid)
+    header, more = start, () if grid is None else (grid,)
+    if BLOCK.rows > 1:  # see `row_starts`
+        place = start.to(tl.int64).to(tl.int32) & (BLOCK.rows - 1)
+        start -= place
+        header, more = start + place * BLOCK.header, (place,) + more  # noqa: RUF005
+    block = start + BLOCK.rows * (BLOCK.header + run // (BLOCK.values // 32) * BLOCK.nbytes)
+    scale, codes, zero, minimum = DEQUANT(block, run % (BLOCK.values // 32), tl.arange(0, 8)[None, :], *more)
+    if BLOCK.header:
+        scale *= half(header) if BLOCK.header == 2 else as_float(aligned_word(header))
+    return scale, codes, zero, minimum
 
 
 @triton.jit
 def load_runs(
     rows: tensor, run: tensor, DTYPE: constexpr,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
     """The 32 dequantized values of each run."""
-    terms = terms_of(rows, run, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    terms = terms_of(rows, run, grid, DEQUANT, BLOCK, WIDTH, STEP)
     if tl.float16 == DTYPE and not INTERPRETED:
         # Triton 3.9 gives a thread four adjacent columns only if float32 is joined. LLVM removes the casts.
         a, b, c, d = to_float16(terms)
@@ -111,6 +123,16 @@ def load_columns(at: tensor, column: tensor, WIDTH: constexpr, STEP: constexpr) 
 
 
 @triton.jit
+def from_e4m3(stored: tensor) -> tensor:
+    """Its bits are those of a float16 256 times smaller. A NaN's carry into the exponent's top bit.
+
+    Triton's own conversion needs sm_89.
+    """
+    byte = stored.to(tl.int8, bitcast=True).to(tl.int32)
+    return as_half(byte << 7 & 0xBF80 | (byte & 127) + 1 << 7 & 0x4000) * 256
+
+
+@triton.jit
 def runs_of(rows: tensor, start: tensor, STEP: constexpr) -> tuple[tensor, tensor]:
     """The row pointer and the index of each run in a step, row by row."""
     run = start // 32 + tl.arange(0, rows.shape[0] * STEP // 32) % (STEP // 32)
@@ -120,19 +142,20 @@ def runs_of(rows: tensor, start: tensor, STEP: constexpr) -> tuple[tensor, tenso
 @triton.jit
 def load_tile(
     rows: tensor, start: tensor, DTYPE: constexpr,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
     """Dequantizes [rows, STEP] values from column `start`. Columns past `WIDTH` are undefined.
 
-    For a float type, `DEQUANT` is its dtype.
+    For a float type, `DEQUANT` is its dtype. That of F8_E4M3 is uint8.
     """
     ROWS: constexpr = rows.shape[0]
-    if VALUES == 1:
+    if BLOCK.values == 1:
         column = start + tl.arange(0, STEP)[None, :]
-        values = load_columns(rows.to(tl.pointer_type(DEQUANT))[:, None], column, WIDTH, STEP).to(DTYPE)
+        values = load_columns(rows.to(tl.pointer_type(DEQUANT))[:, None], column, WIDTH, STEP)
+        values = (from_e4m3(values) if tl.uint8 == DEQUANT else values).to(DTYPE)
     else:
         rows, run = runs_of(rows, start, STEP)
-        runs = load_runs(rows, run, DTYPE, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+        runs = load_runs(rows, run, DTYPE, grid, DEQUANT, BLOCK, WIDTH, STEP)
         values = tl.reshape(runs, (ROWS, STEP))
     return values
 
@@ -140,7 +163,7 @@ def load_tile(
 @triton.jit
 def load_mma_tiles(
     rows: tensor, start: tensor, x: tensor,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """Returns `load_tile` and x [STEP, tokens], with the reduction axis of both permuted for tensor cores.
 
@@ -155,7 +178,7 @@ def load_mma_tiles(
     run = start // 32 + unit // (4 * ROWS) * 4 + unit % 4
     rows = tl.reshape(tl.permute(tl.reshape(rows, (ROWS // 16, 2, 8)), 1, 0, 2), (1, ROWS, 1))
     rows = tl.broadcast_to(rows, (FOURS, ROWS, 4))
-    values = load_runs(rows, run, x.dtype, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    values = load_runs(rows, run, x.dtype, grid, DEQUANT, BLOCK, WIDTH, STEP)
     values = tl.reshape(values, (FOURS, 2, ROWS // 16, 8, 4, 32 // PER_THREAD, PER_THREAD))
     values = tl.permute(values, 2, 1, 3, 0, 5, 4, 6)
     inputs = tl.permute(tl.reshape(x, (FOURS, 4, 32 // PER_THREAD, PER_THREAD, x.shape[1])), 0, 2, 1, 3, 4)
@@ -163,9 +186,14 @@ def load_mma_tiles(
 
 
 @triton.jit
-def row_starts(matrix: tensor, row: tensor, rows: tensor, ROW_BYTES: constexpr) -> tensor:
-    """Row pointers. Rows past the end repeat the last one, so that dequantizers need no mask."""
-    return matrix + tl.minimum(row, rows - 1).to(tl.int64) * ROW_BYTES
+def row_starts(matrix: tensor, row: tensor, rows: tensor, BLOCK: constexpr, WIDTH: constexpr) -> tensor:
+    """Row pointers. Rows past the end repeat the last one, so that dequantizers need no mask.
+
+    Interleaved rows get their group's address, which is aligned, with their place in its lowest bits.
+    """
+    row = tl.minimum(row, rows - 1)
+    place = row % BLOCK.rows if BLOCK.rows > 1 else 0
+    return matrix + (row - place).to(tl.int64) * row_bytes(BLOCK, WIDTH) + place
 
 
 @triton.jit
@@ -177,21 +205,20 @@ def expert_base(store: tensor, entry: tensor, ROW_BYTES: constexpr) -> tensor:
 @kernel(varying=["rows", "address_stride"], unaligned=["addresses", "counts"])
 def dequantize_kernel(
     store: tensor, addresses: tensor, address_stride: tensor, counts: tensor, out: tensor, rows: tensor,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr,
     WIDTH: constexpr, OUT_WIDTH: constexpr, ROWS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles, experts. Without `addresses`, `store` is a single matrix."""
     pdl_wait()
-    ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
     expert = tl.program_id(1)
     if addresses is not None:
         if tl.load(counts + expert) == 0:
             return
-        store = expert_base(store, addresses + expert * address_stride, ROW_BYTES)
+        store = expert_base(store, addresses + expert * address_stride, row_bytes(BLOCK, WIDTH))
     row = tl.program_id(0) // (WIDTH // STEP) * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(0) % (WIDTH // STEP) * STEP
-    starts = row_starts(store, row, rows, ROW_BYTES)
-    values = load_tile(starts, start, tl.float32, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    starts = row_starts(store, row, rows, BLOCK, WIDTH)
+    values = load_tile(starts, start, tl.float32, grid, DEQUANT, BLOCK, WIDTH, STEP)
     out += (expert.to(tl.int64) * rows + row)[:, None] * OUT_WIDTH
     if out.dtype.element_ty == tl.int8:
         store_quantized(out, start, values, row[:, None] < rows, WIDTH)

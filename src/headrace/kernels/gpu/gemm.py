@@ -44,14 +44,13 @@ def linear(ctx: GpuContext, x: Tensor, matrix: Matrix, out: Tensor, affine: Affi
 def linear_kernel(
     x: tensor, token_stride: tensor, head_stride: tensor, matrix: tensor, scale: tensor, bias: tensor,
     out: tensor, out_token_stride: tensor, out_head_stride: tensor, tokens: tensor, rows: tensor,
-    split_steps: tensor, grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr,
+    split_steps: tensor, grid: tensor, DEQUANT: constexpr, BLOCK: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles, heads, splits. `rows` is per head.
 
     A split covers `split_steps` of the reduction, and is stored as a head would be.
     """
-    ROW_BYTES: constexpr = WIDTH // VALUES * BYTES
     across, work, head = tl.cdiv(rows, ROWS), tl.program_id(0), tl.program_id(1)
     tile, block = tl.swizzle2d(work // across, work % across, tl.cdiv(tokens, TOKENS), across, SWIZZLE)
     row = block * ROWS + tl.arange(0, ROWS)
@@ -61,10 +60,10 @@ def linear_kernel(
     inputs = x + head * head_stride + source * token_stride
     first = head * rows
     pdl_wait()
-    starts = row_starts(matrix, first + row, first + rows, ROW_BYTES)
+    starts = row_starts(matrix, first + row, first + rows, BLOCK, WIDTH)
     split = tl.program_id(2)
     start, stop = split * split_steps * STEP, tl.minimum((split + 1) * split_steps * STEP, WIDTH)
-    total = matmul(starts, inputs, start, stop, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    total = matmul(starts, inputs, start, stop, grid, DEQUANT, BLOCK, WIDTH, STEP)
     out += (head + split) * out_head_stride + token[None, :] * out_token_stride + row[:, None]
     inside = (row[:, None] < rows) & (token[None, :] < tokens)
     tl.store(out, epilogue(total, scale, bias, 0, first + row, first + rows), inside)

@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.context import GpuContext
-from headrace.kernels.gpu.dequant import row_starts
+from headrace.kernels.gpu.dequant import row_bytes, row_starts
 from headrace.kernels.gpu.launcher import cdiv, kernel, pack_args, pdl_wait
 from headrace.kernels.gpu.matmul import (
     epilogue,
@@ -55,7 +55,7 @@ def gemv_block(
     matrix: tensor, scale: tensor, bias: tensor, out: tensor,
     FIRST: constexpr, HEAD_ROWS: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
     WIDTH: constexpr, TOKEN_STRIDE: constexpr, HEAD_STRIDE: constexpr,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """Computes a block of rows, if this program belongs to this matrix, whose programs start at `FIRST`."""
     start, head = (tl.program_id(0) - FIRST) * ROWS, tl.program_id(1)
@@ -63,19 +63,17 @@ def gemv_block(
         row, token = start + tl.arange(0, ROWS), tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)
         inputs = x + tl.minimum(token, tokens - 1) * token_stride
         matrix_row, end = head * HEAD_ROWS + row, (head + 1) * HEAD_ROWS
-        prefetch_rows(matrix, head * HEAD_ROWS + start, end, WIDTH // VALUES * BYTES, ROWS)
-        starts = row_starts(matrix, matrix_row, end, WIDTH // VALUES * BYTES)
-        if VALUES > 1:  # no kernel writes these weights, so the first step's need not wait
-            weights = load_gemv_weights(
-                starts, 0, x.dtype.element_ty, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP
-            )
+        prefetch_rows(matrix, head * HEAD_ROWS + start, end, row_bytes(BLOCK, WIDTH), ROWS)
+        starts = row_starts(matrix, matrix_row, end, BLOCK, WIDTH)
+        if BLOCK.values > 1:  # no kernel writes these weights, so the first step's need not wait
+            weights = load_gemv_weights(starts, 0, x.dtype.element_ty, grid, DEQUANT, BLOCK, WIDTH, STEP)
             pdl_wait()
             total = tl.dot(weights, load_gemv_inputs(inputs, 0, WIDTH, STEP))
             for column in range(STEP, WIDTH, STEP):
-                total = matmul_step(total, starts, inputs, column, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+                total = matmul_step(total, starts, inputs, column, grid, DEQUANT, BLOCK, WIDTH, STEP)
         else:
             pdl_wait()
-            total = matmul(starts, inputs, 0, WIDTH, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+            total = matmul(starts, inputs, 0, WIDTH, grid, DEQUANT, BLOCK, WIDTH, STEP)
         targets = out + head * HEAD_STRIDE + token[None, :] * TOKEN_STRIDE + row[:, None]
         inside = (row[:, None] < HEAD_ROWS) & (token[None, :] < tokens)
         tl.store(targets, epilogue(total, scale, bias, 0, matrix_row, end), inside)

@@ -12,7 +12,6 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -169,8 +168,8 @@ def kernel(
 
 def pack_args(*values: object) -> tuple[object, ...]:
     """Packs several kernel arguments into one. All but tensors become constants."""
-    wrapped = int if INTERPRETED else int | tl.dtype | None  # Triton hashes only unwrapped functions
-    return tuple(constexpr(value) if isinstance(value, wrapped) else value for value in values)
+    bare = Tensor | triton.KernelInterface if not INTERPRETED else Tensor  # Triton hashes only bare functions
+    return tuple(value if isinstance(value, bare) else constexpr(value) for value in values)
 
 
 def _unpack(packed: tuple[object, ...], values: list[object]) -> Key:

@@ -39,37 +39,33 @@ def prefetch(at: tensor) -> None:
 
 
 @triton.jit
-def prefetch_step(
-    starts: tensor, start: tensor, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr
-) -> None:
+def prefetch_step(starts: tensor, start: tensor, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr) -> None:
     """Prefetches a later step's blocks. The compiler's own pipelining would go through shared memory."""
-    if VALUES > 1 and max(VALUES, STEP) < WIDTH:
+    if BLOCK.values > 1 and max(BLOCK.values, STEP) < WIDTH:
         column = tl.minimum(start + max(STEP, 256) + tl.arange(0, STEP // 64) * 64, WIDTH - 1)
-        prefetch(starts[:, None] + (column * BYTES // VALUES)[None, :])
+        prefetch(starts[:, None] + (column * (BLOCK.rows * BLOCK.nbytes) // BLOCK.values)[None, :])
 
 
 @triton.jit
-def zero_sums(ROWS: constexpr, TOKENS: constexpr, VALUES: constexpr, STEP: constexpr) -> tensor:
+def zero_sums(ROWS: constexpr, TOKENS: constexpr, BLOCK: constexpr, STEP: constexpr) -> tensor:
     """A zeroed accumulator. On tensor cores GEMV has one for each warp, which `epilogue` adds up."""
-    SPLIT: constexpr = TOKENS < 16 and VALUES != 1
+    SPLIT: constexpr = TOKENS < 16 and BLOCK.values != 1
     return tl.zeros((STEP // WARP_STEP, ROWS, TOKENS) if SPLIT else (ROWS, TOKENS), tl.float32)
 
 
 @triton.jit
 def matmul_step(
     total: tensor, starts: tensor, inputs: tensor, start: tensor,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
     """Adds to `total` the rows at `starts` times the tokens at `inputs`, for `STEP` columns from `start`."""
     column = start + tl.arange(0, STEP)
     if inputs.shape[0] >= 16:
-        prefetch_step(starts, start, VALUES, BYTES, WIDTH, STEP)
-    if inputs.shape[0] < 16 and VALUES == 1:
-        total += float_gemv_step(starts, inputs, start, DEQUANT, WIDTH, STEP)
+        prefetch_step(starts, start, BLOCK, WIDTH, STEP)
+    if inputs.shape[0] < 16 and BLOCK.values == 1:
+        total += float_gemv_step(starts, inputs, start, DEQUANT, BLOCK, WIDTH, STEP)
     elif inputs.shape[0] < 16:
-        weights = load_gemv_weights(
-            starts, start, inputs.dtype.element_ty, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP
-        )
+        weights = load_gemv_weights(starts, start, inputs.dtype.element_ty, grid, DEQUANT, BLOCK, WIDTH, STEP)
         total = tl.dot(weights, load_gemv_inputs(inputs, start, WIDTH, STEP), total)
     elif inputs.dtype.element_ty == tl.int8:
         weights = tl.load(starts[:, None] + column[None, :]).to(tl.int8, bitcast=True)
@@ -78,10 +74,10 @@ def matmul_step(
         total += quants * row_scales[:, None] * scales_of(inputs, start, WIDTH, STEP)[None, :]
     else:
         x = load_columns(inputs[None, :], column[:, None], WIDTH, STEP)
-        if VALUES == 1:
-            values = load_tile(starts, start, x.dtype, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+        if BLOCK.values == 1:
+            values = load_tile(starts, start, x.dtype, grid, DEQUANT, BLOCK, WIDTH, STEP)
         else:
-            values, x = load_mma_tiles(starts, start, x, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+            values, x = load_mma_tiles(starts, start, x, grid, DEQUANT, BLOCK, WIDTH, STEP)
         total = tl.dot(values, x, total)
     return total
 
@@ -89,11 +85,11 @@ def matmul_step(
 @triton.jit
 def matmul(
     starts: tensor, inputs: tensor, first: tensor, stop: tensor,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
-    total = zero_sums(starts.shape[0], inputs.shape[0], VALUES, STEP)
+    total = zero_sums(starts.shape[0], inputs.shape[0], BLOCK, STEP)
     for start in range(first, stop, STEP):
-        total = matmul_step(total, starts, inputs, start, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+        total = matmul_step(total, starts, inputs, start, grid, DEQUANT, BLOCK, WIDTH, STEP)
     return total
 
 
@@ -126,7 +122,7 @@ def load_eight(at: tensor, inside: tensor) -> tensor:
 @triton.jit
 def load_gemv_weights(
     starts: tensor, start: tensor, DTYPE: constexpr,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr, WIDTH: constexpr, STEP: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
 ) -> tensor:  # fmt: skip
     """Dequantizes a step as [warps, rows, WARP_STEP], with its columns permuted as in `load_mma_tiles`.
 
@@ -137,7 +133,7 @@ def load_gemv_weights(
     unit = tl.arange(0, ROWS // 8 * WARPS * 32)
     rows = tl.broadcast_to(tl.reshape(starts, (ROWS // 8, 1, 8, 1)), (ROWS // 8, WARPS, 8, 4))
     run = start // 32 + unit // 32 % WARPS * 4 + unit % 4
-    values = load_runs(rows, run, DTYPE, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+    values = load_runs(rows, run, DTYPE, grid, DEQUANT, BLOCK, WIDTH, STEP)
     values = tl.permute(tl.reshape(values, (ROWS // 8, WARPS, 8, 4, 8, 4)), 1, 0, 2, 4, 3, 5)
     return tl.reshape(values, (WARPS, ROWS, WARP_STEP))
 
@@ -168,10 +164,11 @@ def unstack(inputs: tensor) -> tl.tuple:
 
 @triton.jit
 def float_gemv_step(
-    starts: tensor, inputs: tensor, start: tensor, DTYPE: constexpr, WIDTH: constexpr, STEP: constexpr
-) -> tensor:
+    starts: tensor, inputs: tensor, start: tensor,
+    DTYPE: constexpr, BLOCK: constexpr, WIDTH: constexpr, STEP: constexpr,
+) -> tensor:  # fmt: skip
     """One step's sums, [rows, tokens]."""
-    values = load_tile(starts, start, tl.float32, None, DTYPE, 1, 0, WIDTH, STEP)
+    values = load_tile(starts, start, tl.float32, None, DTYPE, BLOCK, WIDTH, STEP)
     tokens, sums, column = unstack(inputs), (), start + tl.arange(0, STEP)[None, :]
     for token in tl.static_range(len(tokens)):
         at = tl.multiple_of(tokens[token][:, None] + column, [2, 2 if WIDTH % 8 else 16])

@@ -51,6 +51,11 @@ def two_words(at: tensor) -> tensor:
 
 
 @triton.jit
+def aligned_word(at: tensor) -> tensor:
+    return tl.load(at.to(tl.pointer_type(tl.int32)))
+
+
+@triton.jit
 def aligned_words(at: tensor) -> tl.tuple:
     words = tl.multiple_of(at.to(tl.pointer_type(tl.int32)), [16, 16]) + tl.arange(0, 4)[None, :]
     even, odd = tl.split(tl.reshape(tl.load(words), (at.shape[0], 1, 2, 2)))
@@ -93,6 +98,14 @@ def aligned_quads(at: tensor, quad: tensor) -> tensor:
 
 
 @triton.jit
+def interleaved_quads(at: tensor, index: tensor, count: constexpr) -> tensor:
+    words = (aligned_word(at),)
+    for number in tl.static_range(1, count):
+        words += (aligned_word(at + 16 * number),)  # type: ignore[assignment]
+    return _select(words, index)
+
+
+@triton.jit
 def as_half(pattern: tensor) -> tensor:
     return pattern.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
@@ -119,6 +132,29 @@ def level(levels: constexpr, packed: tensor, upper: tensor) -> tensor:
     within, side = packed & 0x77777777, packed >> 1 & 0x44444444 | 0x32103210
     first, last = four_levels(levels, within, side), four_levels(levels, within >> 16, side >> 16)
     return permute(first, last, 0x6420 + 0x1111 * upper)
+
+
+@triton.jit
+def _as_nibbles(four_bytes: tensor) -> tensor:
+    """The low three bits of each byte, as `permute` takes them."""
+    low = four_bytes & 0x07070707
+    return permute(low | low >> 4, 0, 0x4420)
+
+
+@triton.jit
+def _search(levels: constexpr, first: constexpr, count: constexpr, within: tensor, page: tensor) -> tensor:
+    """A page is the eight levels that one `permute` reaches."""
+    if count <= 8:
+        return permute(_word_of(levels, first // 4), _word_of(levels, first // 4 + 1), within)
+    else:
+        lower = _search(levels, first, count // 2, within, page)
+        upper = _search(levels, first + count // 2, count // 2, within, page)
+        return permute(lower, upper, page * (64 // count) & 0x4444 | 0x3210)
+
+
+@triton.jit
+def lookup(levels: constexpr, count: constexpr, indices: tensor) -> tensor:
+    return _search(levels, 0, count, _as_nibbles(indices), _as_nibbles(indices >> 3))
 
 
 @triton.jit
@@ -154,6 +190,6 @@ def where(condition: tensor, selected: tensor, other: tensor) -> tensor:
 
 
 PRIMITIVES = (
-    half, bits, word, two_words, quads, aligned_words, aligned_quads,
-    as_half, as_float, level, point, wide_point, with_signs, where,
+    half, bits, word, two_words, aligned_word, aligned_words, quads, aligned_quads, interleaved_quads,
+    as_half, as_float, level, lookup, point, wide_point, with_signs, where,
 )  # fmt: skip

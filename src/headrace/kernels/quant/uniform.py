@@ -38,6 +38,12 @@ def q8_0(block: Address, run: int, quad: Quad) -> Run:
     return half(block), quads(block + 2, quad, 8) ^ TOP_BITS, 128, 0.0
 
 
+def q6_0(block: Address, run: int, quad: Quad) -> Run:
+    """scale f16, 8 bytes of upper bit pairs, 16 of nibbles"""
+    high = field(quads(block + 2, quad % 2, 2) >> quad // 2 % 2 * 4 + quad // 4 * 2, 0, 2)
+    return half(block), nibbles(block + 10, quad) | high << 4, 32, 0.0
+
+
 def q5_1(block: Address, run: int, quad: Quad) -> Run:
     """scale f16, offset f16, 4 bytes of fifth bits, 16 of nibbles"""
     return half(block), nibbles(block + 8, quad) | flags(block + 4, quad) << 4, 0, half(block + 2) * -1.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from headrace.formats.types import Type, dequantize
+from headrace.formats.types import Type
 from headrace.kernels.operands import (
     FLOAT_DTYPES,
     MAX_GEMV_TOKENS,
@@ -18,6 +18,7 @@ from headrace.kernels.operands import (
     Matrix,
     TileWindow,
 )
+from headrace.kernels.quant.reference import dequantize
 from headrace.kernels.reference.elementwise import apply_activation, precise
 from headrace.kernels.reference.moe import tile_range
 

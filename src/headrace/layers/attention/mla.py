@@ -31,7 +31,11 @@ class LatentAttention:
         loader.ignore("attn_kv_b.weight")
         width, heads = loader.width, loader.count("attention.head_count")
         rank, q_rank = loader.count("attention.kv_lora_rank"), loader.count("attention.q_lora_rank", 0)
-        size, v_size = loader.count("attention.key_length_mla"), loader.count("attention.value_length_mla")
+        # ik_llama.cpp's converter puts a head's sizes under the usual keys, and the heads' rows on one axis.
+        flat = not loader.has_key("attention.key_length_mla")
+        size, v_size = (
+            loader.count(f"attention.{of}_length{'' if flat else '_mla'}") for of in ("key", "value")
+        )
         rope_size = rope.size if rope else loader.count("rope.dimension_count", 0)
         if rank not in RANKS or not rope_size <= min(size - 1, MAX_ROPE_SIZE):
             loader.refuse(f"a latent of {rank} with {rope_size} of {size} rotated is not implemented")
@@ -47,8 +51,11 @@ class LatentAttention:
             self.query = Linear.load(loader, "attn_q", heads * size, width)
         self.kv_down = Linear.load(loader, "attn_kv_a_mqa", rank + rope_size, width)
         self.kv_norm = Norm.load(loader, "attn_kv_a_norm", rank)
-        self.k_up = Linear.load(loader, "attn_k_b", heads, rank, self.nope_size)
-        self.v_up = Linear.load(loader, "attn_v_b", heads, v_size, rank)
+        k_rows, v_rows = ([heads * rows] if flat else [heads, rows] for rows in (rank, v_size))
+        self.k_up = Linear.load(loader, "attn_k_b", *k_rows, self.nope_size)
+        self.v_up = Linear.load(loader, "attn_v_b", *v_rows, rank)
+        if v_size % self.v_up.weight.tensor.type.interleaved_rows:
+            loader.refuse(f"attn_v_b interleaves the rows of different heads, which have {v_size} each")
         self.gate = None
         if loader.has("attn_gate.weight"):
             by_head = loader.tensor("attn_gate.weight", None, width).shape[0] == heads

@@ -26,7 +26,9 @@ class Address:
     base: ir.Value
     offset: int | np.ndarray = 0
 
-    def __add__(self, offset: int) -> "Address":
+    def __add__(self, offset: int | Values) -> "Address":
+        if isinstance(offset, Values):
+            return Address(self.code, self.code.gep(self.base, [offset.value]), self.offset)
         return Address(self.code, self.base, self.offset + offset)
 
 
@@ -51,6 +53,11 @@ def word(at: Address) -> Values:
 
 def two_words(at: Address) -> Values:
     """Load 32 bits from an even address."""
+    return _read(at, I32)
+
+
+def aligned_word(at: Address) -> Values:
+    """Load 32 bits from a multiple of 4, which is faster on a GPU."""
     return _read(at, I32)
 
 
@@ -82,17 +89,24 @@ def aligned_quads(at: Address, quad: Quad) -> Values:
     return quads(at, quad, QUADS)
 
 
+def interleaved_quads(at: Address, index: Quad, count: int) -> Values:
+    """`quads` for words that are 16 bytes apart, from a multiple of 4."""
+    return quads(at, 4 * index, 4 * count - 3)
+
+
 def level(levels: int, packed: Values, upper: Quad) -> Values:
     """Look up each byte's lower or `upper` nibble in the 16 bytes of `levels`."""
-    code, run = packed.code, ir.VectorType(I8, 4 * QUADS)
-    indices = code.bitcast((packed >> upper * 4 & 0x0F0F0F0F).value, run)
-    table, codes = run(2 * list(levels.to_bytes(16, "little"))), run(None)
-    if cpu_has("avx2"):  # LLVM does not always recognize the loop below as a shuffle
-        codes = code.extern("llvm.x86.avx2.pshuf.b", run, table, indices)
-    else:
-        for lane in map(I32, range(run.count)):
-            byte = code.extract_element(table, code.extract_element(indices, lane))
-            codes = code.insert_element(codes, byte, lane)
+    return lookup(levels, 16, packed >> upper * 4 & 0x0F0F0F0F)
+
+
+def lookup(levels: int, count: int, indices: Values) -> Values:
+    """Look up each byte in the `count` bytes of `levels`."""
+    code, run, table = indices.code, ir.VectorType(I8, 4 * QUADS), levels.to_bytes(max(count, 16), "little")
+    wanted = code.bitcast(indices.splat().value, run)
+    codes = _shuffle_bytes(code, table[:16], wanted)
+    for first in range(16, count, 16):
+        later = _shuffle_bytes(code, table[first : first + 16], wanted)
+        codes = code.select(code.icmp_signed("<", wanted, run(first)), codes, later)
     return Values(code, code.bitcast(codes, for_quads(I32)))
 
 
@@ -130,6 +144,18 @@ def where(condition: Condition, if_true: Values | Constant, if_false: Values | C
         condition = Values(if_false.code, for_quads(ir.IntType(1))(condition.tolist()))
         if_true, if_false = if_true.splat(), if_false.splat()
     return Values(if_false.code, if_false.code.select(condition.value, if_true.value, if_false.value))
+
+
+def _shuffle_bytes(code: Builder, table: bytes, indices: ir.Value) -> ir.Value:
+    """Look up each index's lower nibble."""
+    run = indices.type
+    entries, codes = run(2 * list(table)), run(None)
+    if cpu_has("avx2"):  # LLVM does not always recognize the loop below as a shuffle
+        return code.extern("llvm.x86.avx2.pshuf.b", run, entries, indices)
+    for lane in map(I32, range(run.count)):
+        byte = code.extract_element(entries, code.and_(code.extract_element(indices, lane), I8(15)))
+        codes = code.insert_element(codes, byte, lane)
+    return codes
 
 
 def _gather(table: Address, type: ir.Type, index: Values, every: int = 1) -> ir.Value:

@@ -14,7 +14,9 @@ QUADS = 8  # groups of four values in a run of 32
 MAX_LANES = 16  # float32 values in the widest register
 ROUNDER = 1.5 * 2**23  # adding it to a float32 rounds that to an integer
 LN2_HIGH = 355 / 512  # the first bits of ln 2, whose multiples are exact
-ELEMENTS = {torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16, torch.int8: I8}
+ELEMENTS = {torch.float32: F32, torch.float16: ir.HalfType(), torch.bfloat16: I16}
+ELEMENTS |= {torch.int8: I8, torch.float8_e4m3fn: I8}
+_BY_FLOAT16 = torch.float16, torch.float8_e4m3fn
 
 Constant = int | float | np.ndarray
 
@@ -102,6 +104,8 @@ class Floats:
         stored = Values(self.address.code, (self.address + index * self.dtype.itemsize).load(type))
         if self.dtype == torch.bfloat16:
             return as_float(stored.cast("zext", I32) << 16)
+        if self.dtype == torch.float8_e4m3fn:
+            return _from_e4m3(stored)
         return stored.cast("sitofp" if self.dtype == torch.int8 else "fpext", F32)
 
     def __setitem__(self, index: Word | int, values: Values | float) -> None:
@@ -124,7 +128,7 @@ class Variable:
 
 def can_convert(dtype: torch.dtype) -> bool:
     """Without a float16 instruction, LLVM would call a runtime library that may be missing."""
-    return dtype in ELEMENTS and (dtype != torch.float16 or cpu_has("f16c") or cpu_has("neon"))
+    return dtype in ELEMENTS and (dtype not in _BY_FLOAT16 or cpu_has("f16c") or cpu_has("neon"))
 
 
 def lanes_for(width: int) -> int:
@@ -178,6 +182,13 @@ def clamp(x: Values, low: float, high: float) -> Values:
         bound = promote(x, float(limit))[1].value
         value = code.select(code.fcmp_ordered(beyond, value, bound), bound, value)
     return Values(code, value)
+
+
+def _from_e4m3(stored: Values) -> Values:
+    """Its bits are those of a float16 256 times smaller. A NaN's carry into the exponent's top bit."""
+    byte = stored.cast("sext", I32)
+    pattern = (byte << 7 & 0xBF80 | (byte & 127) + 1 << 7 & 0x4000).cast("trunc", I16)
+    return pattern.cast("bitcast", ir.HalfType()).cast("fpext", F32) * 256.0
 
 
 def _suffix(x: Values) -> str:

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from headrace.kernels.gpu import tiles
 from headrace.kernels.gpu.context import GpuContext
-from headrace.kernels.gpu.dequant import expert_base, row_starts
+from headrace.kernels.gpu.dequant import expert_base, row_bytes, row_starts
 from headrace.kernels.gpu.elementwise import apply_activation
 from headrace.kernels.gpu.indexing import window_args, window_tiles
 from headrace.kernels.gpu.launcher import cdiv, kernel, pdl_wait
@@ -56,7 +56,7 @@ def _tile_args(tile: Tile, layout: Layout, tile_rows: int) -> tuple[int, ...]:
 
 
 def _matrix_args(ctx: GpuContext, weights: ExpertMatrices | None) -> tuple[object, ...]:
-    return (weights.addresses, *weights.affine, *ctx.quant_args(weights.layout)) if weights else (None,) * 7
+    return (weights.addresses, *weights.affine, *ctx.quant_args(weights.layout)) if weights else (None,) * 6
 
 
 def _launch_grid(ctx: GpuContext, window: TileWindow, layout: Layout, tile: Tile) -> tuple[int]:
@@ -81,8 +81,10 @@ def locate_work(
 
 
 @triton.jit
-def expert_rows(store: tensor, entry: tensor, row: tensor, rows: tensor, ROW_BYTES: constexpr) -> tensor:
-    return row_starts(expert_base(store, entry, ROW_BYTES), row, rows, ROW_BYTES)
+def expert_rows(
+    store: tensor, entry: tensor, row: tensor, rows: tensor, BLOCK: constexpr, WIDTH: constexpr
+) -> tensor:
+    return row_starts(expert_base(store, entry, row_bytes(BLOCK, WIDTH)), row, rows, BLOCK, WIDTH)
 
 
 @kernel(varying=["address_stride", "tokens", "first", "last", "skip", "count"], unaligned=["gates", "ups"])
@@ -91,9 +93,9 @@ def expert_up_kernel(
     tokens: tensor, token_of_row: tensor, expert_of_tile: tensor,
     first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor,
     gates: tensor, gate_scale: tensor, gate_bias: tensor,
-    gate_grid: tensor, GATE: constexpr, GATE_VALUES: constexpr, GATE_BYTES: constexpr,
+    gate_grid: tensor, GATE: constexpr, GATE_BLOCK: constexpr,
     ups: tensor, up_scale: tensor, up_bias: tensor,
-    up_grid: tensor, UP: constexpr, UP_VALUES: constexpr, UP_BYTES: constexpr,
+    up_grid: tensor, UP: constexpr, UP_BLOCK: constexpr,
     ACTIVATION: constexpr, GATE_LIMIT: constexpr, UP_LIMIT: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
     TILE_ROWS: constexpr,
@@ -107,19 +109,18 @@ def expert_up_kernel(
         )
         entry = (expert - first) * address_stride
         if gates is not None:
-            gate_rows = expert_rows(store, gates + entry, row, rows, WIDTH // GATE_VALUES * GATE_BYTES)
-        up_rows = expert_rows(store, ups + entry, row, rows, WIDTH // UP_VALUES * UP_BYTES)
+            gate_rows = expert_rows(store, gates + entry, row, rows, GATE_BLOCK, WIDTH)
+        up_rows = expert_rows(store, ups + entry, row, rows, UP_BLOCK, WIDTH)
         token = tl.load(token_of_row + base * TILE_ROWS + window_row)
         # Padding wraps around, as in `linear_kernel`.
         token = tl.where(token < 0, window_row.to(tl.int32) % tokens if TOKENS > 64 else 0, token)
         inputs = x + token.to(tl.int64) * X_WIDTH
-        gate, up = zero_sums(ROWS, TOKENS, GATE_VALUES, STEP), zero_sums(ROWS, TOKENS, UP_VALUES, STEP)
+        gate = zero_sums(ROWS, TOKENS, UP_BLOCK if gates is None else GATE_BLOCK, STEP)
+        up = zero_sums(ROWS, TOKENS, UP_BLOCK, STEP)
         for start in range(0, WIDTH, STEP):
             if gates is not None:
-                gate = matmul_step(
-                    gate, gate_rows, inputs, start, gate_grid, GATE, GATE_VALUES, GATE_BYTES, WIDTH, STEP
-                )
-            up = matmul_step(up, up_rows, inputs, start, up_grid, UP, UP_VALUES, UP_BYTES, WIDTH, STEP)
+                gate = matmul_step(gate, gate_rows, inputs, start, gate_grid, GATE, GATE_BLOCK, WIDTH, STEP)
+            up = matmul_step(up, up_rows, inputs, start, up_grid, UP, UP_BLOCK, WIDTH, STEP)
         gate = epilogue(gate, gate_scale, gate_bias, expert, row, rows)
         up = epilogue(up, up_scale, up_bias, expert, row, rows)
         hidden = apply_activation(gate, up, ACTIVATION, GATE_LIMIT, UP_LIMIT)
@@ -131,7 +132,7 @@ def expert_down_kernel(
     x: tensor, X_WIDTH: constexpr, store: tensor, address_stride: tensor, out: tensor, rows: tensor,
     expert_of_tile: tensor, first_tile: tensor, first: tensor, last: tensor, skip: tensor, count: tensor,
     downs: tensor, scale: tensor, bias: tensor,
-    grid: tensor, DEQUANT: constexpr, VALUES: constexpr, BYTES: constexpr,
+    grid: tensor, DEQUANT: constexpr, BLOCK: constexpr,
     WIDTH: constexpr, ROWS: constexpr, TOKENS: constexpr, STEP: constexpr,
     TILE_ROWS: constexpr,
 ) -> None:  # fmt: skip
@@ -143,7 +144,7 @@ def expert_down_kernel(
             work, count, rows, expert_of_tile + base, ROWS, TOKENS, TILE_ROWS
         )
         entry = (expert - first) * address_stride
-        starts = expert_rows(store, downs + entry, row, rows, WIDTH // VALUES * BYTES)
-        total = matmul(starts, x + window_row * X_WIDTH, 0, WIDTH, grid, DEQUANT, VALUES, BYTES, WIDTH, STEP)
+        starts = expert_rows(store, downs + entry, row, rows, BLOCK, WIDTH)
+        total = matmul(starts, x + window_row * X_WIDTH, 0, WIDTH, grid, DEQUANT, BLOCK, WIDTH, STEP)
         total = epilogue(total, scale, bias, expert, row, rows)
         tl.store(out + window_row[None, :] * rows + row[:, None], total, row[:, None] < rows)
