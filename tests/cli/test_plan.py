@@ -26,6 +26,19 @@ def test_the_plan_is_the_engines(cli, heavy_gguf):
     assert experts == [tiers.card_bytes, tiers.ram_bytes, tiers.disk_bytes]
 
 
+def test_the_largest_families_leave_dense_weights_in_ram(cli, large):
+    def report(gpu, ram="400G", status=0):
+        return cli("plan", "glm52", "--gpu", gpu, "--ram", ram, "-p", 4096, "--json", status=status)
+
+    small, big = (json.loads(report(gpu).out) for gpu in ("RTX 4060", "h100"))
+    on_gpu, in_ram = (small["bytes"][tier]["other_weights"] for tier in ("card", "ram"))
+    assert in_ram > GIB and big["bytes"]["ram"]["other_weights"] == 0
+    assert 1 < (on_gpu + in_ram) / big["bytes"]["card"]["other_weights"] < 1.03  # by the buffer
+    assert small["prompts"][0]["passes"] == 1
+    assert small["decode"][0]["seconds"] > in_ram / small["link_bytes_per_s"]
+    assert "dense weights do not fit on the GPU, and RAM has only" in report("RTX 4060", "1G", 1).err
+
+
 def test_the_plan_says_how_experts_are_pinned_and_why(cli, large):
     def pinning(*flags):
         report = json.loads(cli("plan", large, "--gpu", "RTX 3060", "--ram", "64G", *flags, "--json").out)

@@ -159,6 +159,7 @@ def build_scenario(file: GgufFile, config: ModelConfig, hardware: Hardware) -> S
     if ram is None or not hardware.gpu:
         ram = ram_budget(device, ram, buffers).weights
     buffers += RESERVE_BYTES + BUFFERS * LARGE_READ + plan.activation_offload_bytes  # which are pinned first
+    buffers += plan.footprint.offloaded_bytes
     pinned = math.inf if offload.pin_limit is None or not machine.gpu else max(0, offload.pin_limit - buffers)
     costs, footprint = LayerCosts(model, backend, machine), plan.footprint
     return Scenario(

@@ -120,6 +120,7 @@ def _shards(file: GgufFile) -> list[Path]:
 def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) -> None:
     """Kernels compile while other threads fill RAM."""
     streamer, graphs = runner.streamer, runner.graphs
+    runner.arena.offloaded.load(streamer.transfers.drives, streamer.transfers.pinner)
     streamer.start_loading()
     runner.arena.load_weights(streamer.transfers)
     if runner.backend.device.type == "cuda":
@@ -152,6 +153,9 @@ def _log_plan(model: Model, backend: Backend, plan: MemoryPlan, config: EngineCo
             on_device,
             size,
         )
+    if plan.footprint.offloaded:
+        size, count = format_size(plan.footprint.offloaded_bytes), len(plan.footprint.offloaded)
+        log.info("The dense weights of %d layers stay in RAM, so each step moves %s more", count, size)
     if model.mtp_head:
         log.info("The draft head is loaded, for steps of up to %d tokens", plan.footprint.draft_tokens)
     if plan.context > model.trained_context:

@@ -28,6 +28,11 @@ class Weight:
     def layout(self) -> Layout:
         return Layout(self.tensor.type, self.rows, self.tensor.shape[-1])
 
+    @property
+    def start(self) -> int:
+        """Bytes into the tensor, or into each expert's part of it."""
+        return self.first_row * self.layout.row_bytes
+
 
 @dataclass(frozen=True, eq=False)
 class Vector:

@@ -16,6 +16,7 @@ from headrace.layers.ops import Bindings
 from headrace.layers.scratch import Scratch
 from headrace.layers.weights import State, Vector
 from headrace.models.model import Model
+from headrace.offload.dense_weights import OffloadedMatrices
 from headrace.offload.expert_cache import ExpertCache, ExpertLayout
 from headrace.offload.staging import Copy
 from headrace.offload.transfer import TableUpdate, TransferQueue
@@ -75,14 +76,16 @@ class Arena:
         )
 
         loader, fixed = model.loader, Scratch(self.memory[: cache_start - plan.short_bytes])
-        matrices = {w: Matrix(w.layout, fixed.alloc(torch.uint8, w.layout.nbytes)) for w in loader.matrices}
+        self.offloaded = OffloadedMatrices(loader.matrices, plan.footprint.offloaded, fixed)
+        resident = (weight for weight in loader.matrices if weight not in self.offloaded.matrices)
+        self._resident = {w: Matrix(w.layout, fixed.alloc(torch.uint8, w.layout.nbytes)) for w in resident}
         arrays: dict[Vector | State, Tensor] = {v: fixed.alloc(torch.float32, v.size) for v in loader.vectors}
         for state in loader.states:
             if state.per == "sequence":
                 arrays[state] = fixed.alloc(state.dtype, plan.footprint.state_count, *state.shape)
             elif not plan.elastic:  # or else `ElasticStorage` places it
                 arrays[state] = fixed.alloc(state.dtype, plan.context, *state.shape)
-        self.places = Bindings(matrices, arrays)
+        self.places = Bindings(self._resident | self.offloaded.matrices, arrays)
 
         scratch = Scratch(self.memory[cache_start - plan.short_bytes : cache_start])
         self.short = Workspace(scratch, AddressTable(self.memory, layouts, scratch))
@@ -91,14 +94,14 @@ class Arena:
         self.spare = self.memory[cache_start - plan.workspace_for(SHORT_PASS).buffer_bytes : cache_start]
 
     def load_weights(self, transfers: TransferQueue) -> None:
-        """Copies in all the weights that stay on the device, which are all but the experts."""
+        """Copies in all the weights that stay on the device."""
         for handle, array in self.places.arrays.items():
             if isinstance(handle, Vector):
                 array.copy_(torch.tensor(handle.read()))
         transfers.send_now(
             [
-                Copy(w.tensor, w.first_row * w.layout.row_bytes, w.layout.nbytes, self.address(matrix.data))
-                for w, matrix in self.places.matrices.items()
+                Copy(w.tensor, w.start, w.layout.nbytes, self.address(m.data))
+                for w, m in self._resident.items()
             ]
         )
 

@@ -7,6 +7,7 @@ import pynvml
 import torch
 
 from headrace.config import OffloadConfig
+from headrace.errors import BudgetError
 from headrace.models.model import Model
 from headrace.offload.cpu_experts import cpu_expert_bytes
 from headrace.planner.datasheets import Datasheet
@@ -15,7 +16,7 @@ from headrace.planner.memory import Budget, MemoryPlan
 from headrace.planner.placement import Placement, place_experts, ram_beside_experts, ram_for_experts
 from headrace.platforms.cpu import available_ram
 from headrace.platforms.cuda import has_watchdog, is_wsl
-from headrace.sizes import GIB, MIB
+from headrace.sizes import GIB, MIB, format_size
 
 DESKTOP_BYTES = 512 * MIB  # left free on a GPU with a display, and on any if no budget is given
 WSL_BYTES = 1 * GIB  # instead: allocations fail there well before the reported memory is gone
@@ -56,6 +57,11 @@ def host_memory(device: torch.device, offload: OffloadConfig, *, free: int | Non
     def place(model: Model, plan: MemoryPlan) -> tuple[Placement, int]:
         buffers = cpu_expert_bytes(model, plan) * offload.has_cpu_experts(on_gpu)
         ram = ram_budget(device, offload.ram, buffers, now)
+        if (dense := plan.footprint.offloaded_bytes) > ram.weights:
+            raise BudgetError(
+                f"{format_size(dense)} of dense weights do not fit on the GPU, and RAM has only "
+                f"{format_size(ram.weights)} for them; raise --vram or --ram"
+            )
         placement = place_experts(plan, ram_for_experts(model, plan, ram.weights, on_gpu=on_gpu))
         used = placement.ram_bytes + ram_beside_experts(model, plan) + (0 if on_gpu else plan.arena_bytes)
         return placement, ram.left_after(used)

@@ -55,7 +55,7 @@ class ExpertLayout:
         self.matrices = [weight.layout for weight in experts.matrices]
         self._offsets = np.array([parts[weight.tensor.name].offset for weight in experts.matrices])
         self._strides = np.array([parts[weight.tensor.name].nbytes for weight in experts.matrices])
-        self._shifts = np.array([weight.first_row * weight.layout.row_bytes for weight in experts.matrices])
+        self._shifts = np.array([weight.start for weight in experts.matrices])
 
     def addresses(self, buffers: np.ndarray, count: int = 1) -> np.ndarray:
         """[buffers * count, matrices]: those of each expert's matrices, in buffers that hold `count` each."""

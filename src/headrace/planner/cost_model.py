@@ -110,6 +110,7 @@ class _Pass:
     def __init__(self, model: CostModel, slices: Slices, reply: int = 0, *, with_cpu: bool = True) -> None:
         memory, machine, self._costs, self._rate = model.plan, model.machine, model.costs, model.machine.rate
         self._specs, self._offloadable = memory.footprint.moe_specs, memory.footprint.offloadable
+        self._offloaded = memory.footprint.offloaded
         self._gpu, self._tokens, self._reply = bool(machine.gpu), slices.tokens, reply
         self._placement = placement = place_experts(memory, model.room, slices.tokens)
         self._unpinned = max(0, 1 - model.pinned / max(1, placement.ram_bytes))
@@ -170,7 +171,10 @@ class _Pass:
         if self._reply and not spec.dense:  # one replay of the cache serves all such layers
             alike = [other for other, own in enumerate(self._specs) if own.count == spec.count]
         on_gpu, on_disk = map(fmean, zip(*(_held(self._placement, other) for other in alike), strict=True))
-        return (timed or self._layer)(self._costs.first_alike[index], on_gpu, on_disk)
+        times = (timed or self._layer)(self._costs.first_alike[index], on_gpu, on_disk)
+        copy = sum(layer.nbytes for layer in self._offloaded[index : index + 1]) / self._rate("link")
+        device = times.device._replace(independent=times.device.independent + copy)  # of its dense weights
+        return times._replace(device=device, link=times.link + copy)
 
     def _layer(self, index: int, on_gpu: float, on_disk: float) -> LayerTimes:
         spec, mixer = self._specs[index], self._costs.mixer(index, self._slices)

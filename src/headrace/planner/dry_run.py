@@ -5,7 +5,7 @@ No layer has to declare its needs, so none can declare them wrongly.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,28 +18,34 @@ from headrace.layers.decoder import Layer
 from headrace.layers.moe import Routing
 from headrace.layers.ops import Batch, Bindings, Ops
 from headrace.layers.scratch import Scratch
-from headrace.layers.weights import State, Vector
+from headrace.layers.weights import State, Vector, Weight
 from headrace.models.model import Model
 
 KernelCall = tuple[str, tuple[Any, ...]]  # the kernel's name and arguments
+_Handle = TypeVar("_Handle")
+_Bound = TypeVar("_Bound")
 
 
 class DryRun:
     def __init__(self, model: Model, backend: Backend) -> None:
         loader = model.loader
-        arrays = _WatchedArrays({vector: _meta(vector.size) for vector in loader.vectors})
+        arrays = _Watched[Vector | State, Tensor]({vector: _meta(vector.size) for vector in loader.vectors})
         arrays |= {state: _meta(1, *state.shape, dtype=state.dtype) for state in loader.states}
         self._model, self._calls = model, list[KernelCall]()
         self._backend = replace(backend, kernels=_Recorder(self._calls))
-        self._bindings = Bindings({w: Matrix(w.layout, _meta(0)) for w in loader.matrices}, arrays)
+        self._matrices = _Watched[Weight, Matrix]({w: Matrix(w.layout, _meta(0)) for w in loader.matrices})
+        self._bindings = Bindings(self._matrices, arrays)
+        self.matrices_after_experts: set[Weight] = set()  # that any layer's `finish` uses
+        self.matrices_before_experts: list[set[Weight]] = []  # that each one's `mix` and `route` use
         first_of_kind: dict[object, int] = {}
         # For each layer, the index of the first that calls the same kernels with the same shapes.
         self.first_alike: list[int] = []
         self.arrays_used: list[set[Vector | State]] = []  # by each layer
         for index, layer in enumerate(model.layers):
-            arrays.used = set()
+            arrays.used, self._matrices.used = set(), set()
             self.first_alike.append(first_of_kind.setdefault(self._kind(layer), index))
             self.arrays_used.append(set(arrays.used))
+            self.matrices_before_experts.append(set(self._matrices.used))
         self.distinct_layers = tuple(first_of_kind.values())
 
     def chunk_bytes(self, tokens: int) -> int:
@@ -96,14 +102,16 @@ class DryRun:
             layer.mix(ops, x, batch)
         with ops.scratch.scope():
             layer.route(ops, x, batch, routing)
+        before, self._matrices.used = self._matrices.used, self.matrices_after_experts
         with ops.scratch.scope():
             layer.finish(ops, x, batch, _meta(tokens, layer.experts.width))
+        self._matrices.used = before
 
 
-class _WatchedArrays(dict[Vector | State, Tensor]):
-    used: set[Vector | State]
+class _Watched(dict[_Handle, _Bound]):
+    used: set[_Handle]
 
-    def __getitem__(self, handle: Vector | State) -> Tensor:
+    def __getitem__(self, handle: _Handle) -> _Bound:
         self.used.add(handle)
         return super().__getitem__(handle)
 

@@ -68,7 +68,9 @@ def plan_execution(
     else:
         transfer = TransferMode.PREFETCH if workspace.prefetch else TransferMode.HOST_ON_DEMAND
 
-    if not machine.gpu:
+    if memory.footprint.offloaded:  # the launches hide behind the copies, which may be from pageable memory
+        graph = GraphMode.EAGER
+    elif not machine.gpu:
         still = not (memory.offloads or memory.elastic)  # the recorded calls hold addresses
         graph = GraphMode.FULL if still and tokens <= MAX_GEMV_TOKENS else GraphMode.EAGER
     elif transfer in (TransferMode.RESIDENT, TransferMode.DEVICE_ON_DEMAND):

@@ -4,6 +4,7 @@ The memory is divided for a context of up to 32,768 tokens. A longer one changes
 entries borrow from the expert cache as they come to be used, and go to RAM when that is not enough.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,6 +28,9 @@ from headrace.sizes import MIB
 MIN_GEMM_STEP = 16  # tensor cores sum over this many columns at a time
 CONTEXT_STEP = 4096  # a default context that memory limits is a multiple of this
 MIN_OVERFLOW = 256 * MIB  # a context that was asked for gets memory of its own if it needs no more
+MIN_DENSE_OFFLOAD = 256 * MIB  # dense weights stay on the device if they are no more than this
+# Tokens. They also stay if passes can have the first length, and otherwise make room for the second.
+TOLERABLE_PASS, OFFLOADED_PASS = 1024, 8192
 SLOTS_SHARE = 1 / 8  # of the expert cache, that the recurrent states of the default slots may take
 
 Budgets = Callable[[int], list[Budget]]
@@ -180,8 +184,28 @@ class _Fitter:
             if self._draft_file:
                 draft = plan_draft_model(self._draft_file, self._options, context, self._backend)
                 footprint = draft.beside(footprint)
-            self._measured[context] = model, footprint
+            self._measured[context] = model, self._with_dense_offloaded(footprint, context)
         return self._measured[context]
+
+    def _with_dense_offloaded(self, footprint: Footprint, context: int) -> Footprint:
+        """Every step reads all of the dense weights, so they are the last to leave the device."""
+
+        def longest_pass(layers: int, tokens: int) -> float:
+            try:
+                plan = self._plan(footprint.offloading(layers), min(tokens, context))
+            except BudgetError:
+                return 0
+            return plan.longest_pass if plan.longest_pass < plan.context else math.inf
+
+        # A CPU's arena is in RAM too, unless it stands in for a GPU's.
+        is_device = self._backend.tensor_cores or any(each.name == "--vram" for each in self._budgets(0))
+        worthwhile = is_device and sum(layer.nbytes for layer in footprint.dense_layers) >= MIN_DENSE_OFFLOAD
+        if not worthwhile or longest_pass(0, DEFAULT_CONTEXTS[-1]) >= TOLERABLE_PASS:
+            return footprint
+        counts = range(len(footprint.dense_layers))
+        return footprint.offloading(
+            bisect_left(counts, OFFLOADED_PASS, key=lambda n: longest_pass(n, OFFLOADED_PASS))
+        )
 
     def _plan(self, footprint: Footprint, context: int) -> MemoryPlan:
         try:

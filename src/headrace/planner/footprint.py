@@ -1,9 +1,12 @@
 """A model's memory needs, from its header alone."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, starmap
+from typing import NamedTuple
 
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
@@ -11,6 +14,7 @@ from headrace.kernels.operands import Layout, SequenceSlice
 from headrace.kernels.quant import DEQUANTIZE_FROM, QUANT_FORMATS
 from headrace.layers.moe import Experts
 from headrace.layers.scratch import ALIGNMENT, aligned
+from headrace.layers.weights import Weight
 from headrace.models.model import Model
 from headrace.planner.dry_run import DryRun
 from headrace.planner.kv_memory import KVSpec, kv_arrays
@@ -54,9 +58,16 @@ class LinearSize:
         return self.base + self.slope * tokens
 
 
+class DenseLayer(NamedTuple):
+    """The dense matrices that could be brought to the device for one layer alone."""
+
+    matrices: tuple[int, ...]  # their places among the loader's
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Footprint:
-    weights: int  # all but the experts and the embeddings
+    weights: int  # on the device, but for the experts
     state: LinearSize  # KV cache and recurrent state, by context length
     activations: LinearSize  # what lives between the phases of a layer, by tokens in the pass
     chunk: LinearSize  # the scratch of one phase, by tokens in the chunk
@@ -71,6 +82,19 @@ class Footprint:
     draft_states: int = 0  # of the `state_count`, those that only such a step needs
     offloadable: int = 0  # activation bytes per token that may be offloaded to RAM
     kv: KVSpec = field(default_factory=KVSpec)
+    dense_layers: tuple[DenseLayer, ...] = ()
+    offloaded: tuple[DenseLayer, ...] = ()  # the first of those, which stay in RAM
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(layer.nbytes for layer in self.offloaded)
+
+    def offloading(self, layers: int) -> "Footprint":
+        """Leave the dense matrices of so many layers in RAM. A buffer for the largest takes their place."""
+        assert not self.offloaded
+        sizes = [layer.nbytes for layer in self.dense_layers[:layers]]
+        weights = self.weights - sum(sizes) + max(sizes, default=0)
+        return replace(self, weights=weights, offloaded=self.dense_layers[:layers])
 
     def with_states(self, count: int, nbytes: int) -> "Footprint":
         """Add `count` recurrent states of `nbytes` each."""
@@ -120,7 +144,20 @@ def measure(model: Model, backend: Backend) -> Footprint:
         distinct_layers=dry_run.distinct_layers,
         offloadable=residual if backend.tensor_cores and residual > 2 * (inputs + output) else 0,
         kv=_kv_spec(model, dry_run),
+        dense_layers=_dense_layers(model, dry_run),
     )
+
+
+def _dense_layers(model: Model, dry_run: DryRun) -> tuple[DenseLayer, ...]:
+    """An MTP head's matrices stay on the device, though it may hook into a layer."""
+    places = {weight: place for place, weight in enumerate(model.loader.matrices)}
+    users = Counter(chain(*dry_run.matrices_before_experts, dry_run.matrices_after_experts))
+
+    def layer(index: int, used: set[Weight]) -> DenseLayer:
+        own = [w for w in used if users[w] == 1 and w.tensor.name.startswith(f"blk.{index}.")]
+        return DenseLayer(tuple(sorted(places[w] for w in own)), sum(aligned(w.layout.nbytes) for w in own))
+
+    return tuple(starmap(layer, enumerate(dry_run.matrices_before_experts)))
 
 
 def _kv_spec(model: Model, dry_run: DryRun) -> KVSpec:

@@ -44,13 +44,14 @@ def placement_order(moe_specs: tuple[MoESpec, ...]) -> tuple[int, ...]:
 
 
 def ram_for_experts(model: Model, plan: MemoryPlan, ram: int, *, on_gpu: bool) -> int:
-    """What is left of `ram` after the embeddings, offloaded activations and, on a CPU, the arena."""
+    """What is left of `ram` after the embeddings, all else that is offloaded and, on a CPU, the arena."""
     arena = 0 if on_gpu else plan.arena_bytes - plan.state_bytes
     return max(0, ram - arena - ram_beside_experts(model, plan))
 
 
 def ram_beside_experts(model: Model, plan: MemoryPlan) -> int:
-    return plan.activation_offload_bytes + sum(table.tensor.nbytes for table in model.embeddings)
+    embeddings = sum(table.tensor.nbytes for table in model.embeddings)
+    return embeddings + plan.footprint.offloaded_bytes + plan.activation_offload_bytes
 
 
 def place_experts(plan: MemoryPlan, room: int, tokens: int | None = None) -> Placement:

@@ -87,6 +87,7 @@ class Scenario:
             "ram": {
                 "budget": self.ram,
                 "experts": placement.ram_bytes,
+                "other_weights": self.footprint.offloaded_bytes,
                 "embeddings": sum(table.tensor.nbytes for table in self.layer_costs.model.embeddings),
                 "parked_streams": plan.activation_offload_bytes,
             },

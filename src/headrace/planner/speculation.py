@@ -47,7 +47,8 @@ def with_speculation(
         return [each for each in candidates if speculation.explicit or _costs_little(each, beside, share)]
 
     if speculation.mtp and not has_draft_model and (with_head := _with_mtp_head(model)):
-        if found := affordable(plans(with_head, measure(with_head, backend)), plan, MTP_HEAD_SHARE):
+        footprint = measure(with_head, backend).offloading(len(plan.footprint.offloaded))
+        if found := affordable(plans(with_head, footprint), plan, MTP_HEAD_SHARE):
             return with_head, affordable(found, found[0], MTP_STEPS_SHARE)[-1]
         log.info("The draft head is skipped for lack of memory; --spec-type draft-mtp would load it")
     if not (speculation.ngram or has_draft_model):

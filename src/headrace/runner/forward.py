@@ -138,6 +138,7 @@ class ForwardPass:
     def _layer(self, index: int, previous: Layer | None) -> None:
         ops, scratch, layer = self.buffers.ops, self._scratch, self._model.layers[index]
         routing = Routing.empty(ops, self._sizes.tokens, layer.experts)
+        self._arena.offloaded.bring(index)
         if ops.dequant:
             ops.dequant.clear()
         for chunk, x in self._residuals():
