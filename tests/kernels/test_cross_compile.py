@@ -1,7 +1,8 @@
 """The kernels compile for GPUs that are not present, and fit in their shared memory.
 
-To save time, every tile shape is compiled for the oldest and the newest GeForce target, and the quant types,
-which share their tiles, are divided among all three. `pytest -m thorough` compiles everything for each GPU.
+To save time, every tile shape is compiled for the oldest GeForce target, and attention's for the newest too.
+The quant types, which share their tiles, are divided among all three.
+`pytest -m thorough` compiles everything for each GPU.
 """
 
 import importlib
