@@ -11,12 +11,13 @@ import torch
 from cli.test_serve import started
 from server.samples import WEATHER
 from support import ik_llama_cpp, llama_cpp
-from support.gguf_edit import keys_of, rewrite
-from support.granite import GRANITE_4, REPOSITORY, TEXT, cached, f16, granite_4, q4_k_m
+from support.gguf_edit import keys_of, planned, rewrite, values_of
+from support.granite import GRANITE_4, REPOSITORY, TEXT, cached, granite_4, q4_k_m
 
 import headrace
 from headrace.formats.gguf import GgufFile
 from headrace.formats.gguf_writer import PlannedTensor
+from headrace.formats.types import Type
 
 pytestmark = pytest.mark.granite
 
@@ -75,17 +76,27 @@ def compare(name, right, ours):
     return divergence, same_top
 
 
-IK_MIXES = {  # the trellis types and IQ2_KL take long to make, so they get a few layers
-    "IQ4_KS": "down_exps=iq4_kss (up|gate)_exps=iq3_ks attn_q=iq5_ks attn_k=iq6_k attn_v=q6_0",
-    "IQ4_K_R4": "down_exps=iq5_k_r4 (up|gate)_exps=iq3_k_r4 attn_q=iq4_ks_r4",
-    "IQ4_K": r"\.[5-7].attn_q=iq2_kt \.[5-7].attn_o=iq3_kt attn_k=iq4_kt \.9.ffn_(up|gate)_exps=iq2_kl",
+IK_MIXES = {  # the trellis types, IQ4_KSS and IQ2_KL take long to make, so they get a few layers
+    "IQ4_KS": r"\.[5-7].ffn_down=iq4_kss ffn_(up|gate)=iq3_ks attn_q=iq5_ks attn_k=iq6_k attn_v=q6_0",
+    "IQ4_K_R4": "ffn_down=iq5_k_r4 ffn_(up|gate)=iq3_k_r4 attn_q=iq4_ks_r4",
+    "IQ4_K": r"\.[5-7].attn_q=iq2_kt \.[5-7].attn_o=iq3_kt attn_k=iq4_kt \.9.ffn_(up|gate)=iq2_kl",
 }
+
+
+def without_residual_scale(out):
+    """Folds it into the weights, since that build of ik_llama.cpp applies it wrongly."""
+    scale, weights = keys_of(granite_4())["granite.residual_scale"], values_of(granite_4())
+    names = [name for name in weights if name.endswith(("attn_output.weight", "ffn_down.weight"))]
+    scaled = [planned(name, weights[name] * scale, Type.BF16) for name in names]
+    return rewrite(granite_4(), out, {"granite.residual_scale": 1.0}, scaled)
 
 
 @pytest.mark.parametrize("mix", IK_MIXES)
 def test_ik_llama_cpps_quants_agree_with_it(mix):
+    """The model is the dense one: that build gives nonsense for Granite 3.1's experts, even in F16."""
+    source = cached("granite-4-unscaled.gguf", without_residual_scale)
     flags = "--ignore-imatrix-rules", "--custom-q", IK_MIXES[mix].replace(" ", ",")
-    model = cached(f"granite-{mix}.gguf", lambda out: ik_llama_cpp.quantize(f16(), out, mix, *flags))
+    model = cached(f"granite-4-{mix}.gguf", lambda out: ik_llama_cpp.quantize(source, out, mix, *flags))
     with headrace.load(model, context=512) as engine:
         ours = engine.logits(ids := engine.tokenizer.encode(TEXT)[:500])
     with GgufFile(model) as file:

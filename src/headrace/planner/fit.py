@@ -204,7 +204,7 @@ class _Fitter:
             return footprint
         counts = range(len(footprint.dense_layers))
         return footprint.offloading(
-            bisect_left(counts, OFFLOADED_PASS, key=lambda n: longest_pass(n, OFFLOADED_PASS))
+            bisect_left(counts, True, key=lambda n: longest_pass(n, OFFLOADED_PASS) >= OFFLOADED_PASS)
         )
 
     def _plan(self, footprint: Footprint, context: int) -> MemoryPlan:

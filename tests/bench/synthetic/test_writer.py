@@ -8,6 +8,7 @@ import pytest
 from support import llama_cpp
 from support.gguf_edit import planned
 
+import headrace
 from headrace.bench.synthetic import writer
 from headrace.bench.synthetic.presets import SHAPES
 from headrace.bench.synthetic.writer import write_synthetic
@@ -172,3 +173,14 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
 def test_a_vocabulary_must_hold_the_bytes(tmp_path):
     with pytest.raises(HeadraceError, match="258 is too small; the minimum is 259"):
         write_synthetic("qwen3moe-30b", tmp_path / "synthetic.gguf", vocabulary_size=258)
+
+
+def test_experts_take_the_type_that_is_asked_for(tmp_path, monkeypatch):
+    narrow = replace(SHAPES["qwen3moe-30b"], experts=4, experts_used=2)
+    monkeypatch.setitem(SHAPES, "qwen3moe-30b", narrow)
+    write_synthetic("qwen3moe-30b", tmp_path / "m.gguf", 1, 2048, expert_type="iq4_ks")
+    with headrace.load(tmp_path / "m.gguf", device="cpu", context=32) as engine:
+        types = {tensor.type for name, tensor in engine.file.tensors.items() if "_exps" in name}
+        assert types == {Type.IQ4_KS} and engine.logits([5, 6, 7]).std() > 0
+    with pytest.raises(HeadraceError, match="synthetic experts cannot be 'q9_k'; choose from"):
+        write_synthetic("qwen3moe-30b", tmp_path / "other.gguf", 1, 2048, expert_type="q9_k")

@@ -16,7 +16,6 @@ import triton
 from triton._C import libtriton
 from triton.runtime.cache import get_cache_manager
 
-import headrace
 
 FILE_NAME = "headrace-1.bin"  # with the format's version: a line of JSON and the cubin, compressed
 SOURCE_PACKAGES = "kernels", "formats"  # all that kernels take functions and constants from
@@ -70,7 +69,7 @@ def write(key: str, binary: Binary) -> None:
 
 @cache
 def _toolchain() -> str:
-    library, root = Path(libtriton.__file__).stat(), Path(headrace.__file__).parent
+    library, root = Path(libtriton.__file__).stat(), Path(__file__).parents[2]
     sources = sorted(path for package in SOURCE_PACKAGES for path in (root / package).rglob("*.py"))
     parts = triton.__version__, library.st_size, library.st_mtime_ns, list(map(_digest, sources))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
