@@ -38,6 +38,9 @@ def load(
     spec_type: str = "auto",
     spec_draft_n_max: int = MAX_DRAFT_TOKENS,
     spec_draft_model: str | os.PathLike[str] | None = None,
+    mmproj: str | os.PathLike[str] | bool = True,
+    image_min_tokens: int | None = None,
+    image_max_tokens: int | None = None,
     slots: int = 1,
     progress: Progress = silent,
 ) -> "LLM":
@@ -59,6 +62,8 @@ def load(
     "ngram-simple", "draft-mtp" (the model's MTP head) and "draft-simple" (a smaller model).
     `spec_draft_model` is the file of that smaller model, or of the head.
     A decode step verifies up to `spec_draft_n_max` of them.
+    `mmproj` is the file of a vision projector, True for the one beside the model if any, or False for none.
+    Images are scaled to between `image_min_tokens` and `image_max_tokens`, by default the projector's own.
     Recurrent state is planned for so many `slots`: sequences that a server answers at once.
     """
     check_platform()

@@ -14,6 +14,7 @@ MAX_SLOTS = 32  # a decode step of them all is still a short pass
 AUTO_SLOTS, DEFAULT_SLOTS = -1, (4, 2, 1)  # the first that the memory allows
 DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)  # the memory is divided for the first that takes one pass
 MAX_THREADS = 1024
+MAX_IMAGE_TOKENS = 16384
 MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
 MIN_CHUNK_LENGTH = 3  # for perplexity: the shortest that has a token to score
 CACHE_TYPES, PIN_MODES = ("f16", "q8_0", "q4_0"), ("auto", "copy")
@@ -105,11 +106,25 @@ class OffloadConfig:
 
 
 @dataclass(frozen=True)
+class VisionConfig:
+    mmproj: Path | bool = True  # True: the one that lies beside the model, if any
+    min_tokens: int | None = None  # of an image; by default the projector's own
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for count in (self.min_tokens, self.max_tokens):
+            _check_count(count, 1, MAX_IMAGE_TOKENS, "an image must have from {} to {} tokens")
+        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
+            raise HeadraceError("--image-min-tokens is more than --image-max-tokens")
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     device: str = "auto"
     products: str = "auto"
     model: ModelConfig = field(default_factory=ModelConfig)
     offload: OffloadConfig = field(default_factory=OffloadConfig)
+    vision: VisionConfig = field(default_factory=VisionConfig)
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "EngineConfig":
@@ -137,7 +152,9 @@ class EngineConfig:
             threads=options["threads"],
             **limits,
         )
-        return cls(str(options["device"]), options["products"], model, offload)
+        mmproj = options["mmproj"] if isinstance(options["mmproj"], bool) else Path(options["mmproj"])
+        vision = VisionConfig(mmproj, options["image_min_tokens"], options["image_max_tokens"])
+        return cls(str(options["device"]), options["products"], model, offload, vision)
 
 
 def _check_count(count: object, least: int, most: int, rule: str) -> None:

@@ -33,6 +33,12 @@ METADATA_ENTRIES = 1024
 STORE_BYTES = 128 * MIB  # of recent responses
 TOOL_SCHEMA_STEPS = 500_000  # `$ref`, `anyOf`, `enum` and `type` multiply each other
 
+# Images
+IMAGES = 512  # in one request
+IMAGE_BYTES = 32 * MIB
+IMAGE_PIXELS = 2**26  # more than a 50-megapixel photograph
+REQUEST_PIXELS = 2**30  # of all the images in one request
+
 # Replies
 CHOICES = 64  # in one response: its prompts times `n`
 LOGIT_BIAS_CHARACTERS = 2**16

@@ -31,7 +31,7 @@ def test_every_kernel_has_a_launcher_or_is_a_listed_fallback():
     names, listed = {name for name in dir(Kernels) if not name.startswith("_")}, vars(TritonKernels)
     assert {name for name in listed if not name.startswith("_")} == names
     fallbacks = {name for name in names if listed[name] is getattr(Kernels, name)}
-    assert fallbacks == {"copy", "scale", "soft_cap"}
+    assert fallbacks == {"copy", "scale", "soft_cap", "clamp", "gelu", "attend_bidirectional"}
 
 
 def test_every_kernel_that_takes_a_kv_array_is_checked_with_one_that_has_moved(triton_backend):

@@ -92,17 +92,21 @@ def without_residual_scale(out):
 
 
 @pytest.mark.parametrize("mix", IK_MIXES)
-def test_ik_llama_cpps_quants_agree_with_it(mix):
-    """The model is the dense one: that build gives nonsense for Granite 3.1's experts, even in F16."""
+def test_ik_llama_cpps_quants_agree_with_it(mix, tmp_path):
+    """The model is the dense one: that build gives nonsense for Granite 3.1's experts, even in F16.
+
+    Its quantized products round much more than ours, so it also runs the same weights expanded to F32.
+    """
     source = cached("granite-4-unscaled.gguf", without_residual_scale)
     flags = "--ignore-imatrix-rules", "--custom-q", IK_MIXES[mix].replace(" ", ",")
     model = cached(f"granite-4-{mix}.gguf", lambda out: ik_llama_cpp.quantize(source, out, mix, *flags))
-    with headrace.load(model, context=512) as engine:
+    with headrace.load(model, context=512, products="fp16") as engine:
         ours = engine.logits(ids := engine.tokenizer.encode(TEXT)[:500])
-    with GgufFile(model) as file:
-        types = " ".join(sorted({tensor.type.name for tensor in file.tensors.values()}))
-    divergence, same_top = compare(types, ik_llama_cpp.logits(model, ids), ours)
-    assert divergence <= 0.02 and same_top >= 0.92
+    theirs = ik_llama_cpp.logits(model, ids)
+    exact = ik_llama_cpp.logits(ik_llama_cpp.expanded(model, tmp_path / "f32.gguf"), ids)
+    assert compare(f"{mix} against its F32", exact, ours)[0] <= 1e-5
+    own_error = compare("ik_llama.cpp against its F32", theirs, torch.from_numpy(exact))[0]
+    assert compare(f"{mix} against ik_llama.cpp", theirs, ours)[0] <= 1.05 * own_error
 
 
 def test_granite_4_agrees_with_transformers_and_llama_cpp():

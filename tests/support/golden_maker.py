@@ -47,7 +47,7 @@ def make_golden_models(variants, scratch):
     llama_cpp.convert_all(jobs, tokenizer=False)
     for name, result in results.items():
         experts, folder = result.pop("experts", ()), folders[name]
-        path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", _byte_tokenizer(), add=experts)
+        path = rewrite(scratch / f"{name}.gguf", folder / f"{name}.gguf", byte_tokenizer(), add=experts)
         if not variants[name].recent:
             logits = llama_cpp.logits(_for_llama_cpp(path, scratch / "edited.gguf"), result["prompt"])
             result["by_llama_cpp"] = logits[-SCORED_POSITIONS:]
@@ -87,7 +87,7 @@ def _make_deepseek41(folder):
     write_gguf(
         folder / "deepseek41.gguf",
         "deepseek41",
-        deepseek41.keys(VOCABULARY_SIZE) | _byte_tokenizer(),
+        deepseek41.keys(VOCABULARY_SIZE) | byte_tokenizer(),
         tensors,
     )
     np.savez(
@@ -138,7 +138,7 @@ def _set_experts_aside(checkpoint):
     return [planned(name, np.stack([own[e] for e in sorted(own)])) for name, own in stacks.items()]
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     kinds = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
     kinds |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
     kinds |= dict.fromkeys("▁etaoinshrdlu"[: VOCABULARY_SIZE - len(kinds)], TokenType.NORMAL)

@@ -11,9 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from headrace.formats.gguf import GgufFile
+from headrace.formats.types import Type
 from support import llama_cpp
+from support.gguf_edit import planned, rewrite
 
 VERSION = "0.1.5"
+GAINS = {Type.IQ2_KT: 1.05, Type.IQ3_KT: 1.01}
 
 _DEQUANTIZE = """
 import ctypes, sys
@@ -91,6 +95,23 @@ def dequantize(matrices):
     """Takes a list of (type, width, uint8 [rows, bytes]), and returns float32 [rows, width] for each."""
     named = {f"{type.value} {width} {number}": data for number, (type, width, data) in enumerate(matrices)}
     return list(_call(_DEQUANTIZE, named).values())
+
+
+def as_multiplied(type, data, values):
+    """The values that its products use, which for three types are not what `dequantize_row` gives."""
+    if type is not Type.IQ6_K:
+        return values.astype(float) * GAINS[type] if type in GAINS else values
+    blocks = data.reshape(-1, type.block_bytes)  # that evaluates a cubic, and they read it rounded to a table
+    units = (blocks[:, :2].copy().view("f2").astype(np.float32) * blocks[:, 4:20].view(np.int8)).repeat(16)
+    return (np.round(values.ravel() / np.where(units, units, 1)) * units).reshape(values.shape)
+
+
+def expanded(model, out):
+    with GgufFile(model) as file:
+        tensors = [tensor for tensor in file.tensors.values() if tensor.type is not Type.F32]
+        values = dequantize([(t.type, t.shape[-1], t.bytes.reshape(t.shape[0], -1)) for t in tensors])
+        values = [as_multiplied(t.type, t.bytes, x) for t, x in zip(tensors, values, strict=True)]
+    return rewrite(model, out, add=[planned(t.name, x) for t, x in zip(tensors, values, strict=True)])
 
 
 def logits(model, ids):

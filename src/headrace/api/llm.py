@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
@@ -13,6 +14,7 @@ from headrace.engine.pooling import file_pooling
 from headrace.engine.request import Request
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
+from headrace.formats.image import ImageFile
 from headrace.progress import Progress, silent
 from headrace.server.chat.prompt import PromptBuilder
 from headrace.server.json_io import Json, JsonBudget, validate
@@ -21,6 +23,7 @@ from headrace.server.openai.chat_body import ChatCompletionBody
 from headrace.server.options import ServerOptions
 from headrace.server.tokenization import check_context
 from headrace.text.grammar import check_compile_cost
+from headrace.vision.tokens import Prompt
 
 # Fields of a request to the server, which ignores unknown ones. Here a misspelled name is an error.
 _SETTINGS = {field.name for field in fields(SamplingParams)}
@@ -43,6 +46,7 @@ class LLM(Engine):
         self,
         messages: str | Sequence[Mapping[str, Any]],
         *,
+        images: Sequence[str | os.PathLike[str] | bytes] = (),
         schema: Json | None = None,
         stream: bool = False,
         progress: Progress = silent,
@@ -50,13 +54,14 @@ class LLM(Engine):
     ) -> Reply:
         """Answers OpenAI's `messages`, or a user's one message, as /v1/chat/completions does.
 
+        `images` are files or their bytes, which go before the last message's text.
         The reply's text is JSON that matches `schema`. With `stream`, it is generated as it is iterated over.
         `settings` are fields of that route, such as tools, stop, max_tokens, temperature and enable_thinking.
         """
         _check_names(settings, _CHAT_SETTINGS)
         if schema is not None:
             settings["response_format"] = {"type": "json_schema", "schema": schema}
-        body = self._body(messages, settings)
+        body = self._body(self.with_images(messages, images) if images else messages, settings)
         prompt = self._prompts.build(chat := body.chat())
         writer = DeltaWriter(self, body, prompt.ids, prompt.new_parser(), chat.toolset.parallel)
         return self._reply(chat_request(body, chat, prompt, self.tokenizer), writer, stream, progress)
@@ -76,8 +81,26 @@ class LLM(Engine):
             raise HeadraceError(f"the prompt must be a string, not {type(prompt).__name__}")
         body = self._body(prompt, settings | {"json_schema": schema})
         check_context(self.tokenizer, [text := body.messages[0].content], self.context)
-        (request,) = body.requests([self.tokenizer.encode(text)], self.tokenizer)
+        (request,) = body.requests([Prompt(self.tokenizer.encode(text))], self.tokenizer)
         return self._reply(request, DeltaWriter(self, body, request.prompt), stream, progress)
+
+    def with_images(
+        self, messages: str | Sequence[Mapping[str, Any]], images: Sequence[str | os.PathLike[str] | bytes]
+    ) -> list[Mapping[str, Any]]:
+        """The messages with the images in the last one, as a conversation must keep them for later turns."""
+        if not self.images:
+            raise HeadraceError(f"{self.file.path.name} has no vision projector; give one with --mmproj")
+        if isinstance(images, str | bytes | os.PathLike):
+            images = [images]
+        *earlier, last = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        files = [
+            ImageFile(f"image {n}", x) if isinstance(x, bytes) else ImageFile.read(x)
+            for n, x in enumerate(images, 1)
+        ]
+        content = last.get("content") or []
+        parts = [{"type": "image_url", "image_url": {"url": file.url}} for file in files]
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+        return [*earlier, {**last, "content": parts}]
 
     @cached_property
     def _prompts(self) -> PromptBuilder:
@@ -91,7 +114,7 @@ class LLM(Engine):
         """The arguments go through JSON, so that they are read and limited exactly as a request is."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        budget = JsonBudget()
+        budget = JsonBudget(images=bool(self.images))
         try:
             given: Any = budget.parse_body(json.dumps({"messages": messages, **settings}).encode())
         except (TypeError, ValueError, RecursionError) as error:

@@ -33,8 +33,13 @@ Ctrl-C         Stop the reply, or discard what is typed'''
 _COMMAND = re.compile(r"/[a-z]+(?= |$)")
 
 
-def chat(engine: LLM, ask: Callable[..., Reply], opening: list[Json], history: bool) -> None:
-    """Answers messages from standard input until it ends. `ask` is `engine.chat` with the user's settings."""
+def chat(
+    engine: LLM, ask: Callable[..., Reply], opening: list[Json], history: bool, images: list[Json]
+) -> None:
+    """Answers messages from standard input until it ends. `ask` is `engine.chat` with the user's settings.
+
+    `images` are content parts, for the first message of a conversation.
+    """
     interactive, messages = sys.stdin.isatty(), opening
     say(HINT if interactive else PIPE_HINT)
     for typed in typed_messages(history) if interactive else piped_messages():
@@ -52,16 +57,19 @@ def chat(engine: LLM, ask: Callable[..., Reply], opening: list[Json], history: b
                 say(f"There is no command {command[0]}; see /help. To send it, put a space before it.")
             case text:
                 try:
-                    messages = _take_turn(engine, ask, messages, text)
+                    content = (
+                        [*images, {"type": "text", "text": text}] if images and messages is opening else text
+                    )
+                    messages = _take_turn(engine, ask, messages, content)
                 except HeadraceError as error:
                     if not interactive:
                         raise
                     say(f"Error: {error}. That message was left out; /clear starts over.")
 
 
-def _take_turn(engine: LLM, ask: Callable[..., Reply], messages: list[Json], text: str) -> list[Json]:
+def _take_turn(engine: LLM, ask: Callable[..., Reply], messages: list[Json], content: object) -> list[Json]:
     """Returns the conversation with this turn, or without it if it is stopped before any reply."""
-    asked = [*messages, {"role": "user", "content": text}]
+    asked = [*messages, {"role": "user", "content": content}]
     with _deferred_interrupt() as interrupted:
         reply = print_reply(engine, partial(ask, asked), interrupted)
     return [*asked, reply.message] if reply.finished or reply.text or reply.reasoning else messages

@@ -32,6 +32,7 @@ class Target(NamedTuple):
     url: str
     model: str
     context: int
+    sees: bool = False
 
     @property
     def reply_tokens(self) -> int:
@@ -108,11 +109,14 @@ def _codex(target: Target) -> Settings:
 
 
 def _opencode(target: Target) -> Settings:
+    entry: dict[str, Any] = {"limit": {"context": target.context, "output": target.reply_tokens}}
+    if target.sees:  # or else OpenCode sends no images
+        entry["modalities"] = {"input": ["text", "image"], "output": ["text"]}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "Headrace",
         "options": {"baseURL": f"{target.url}/v1", "apiKey": "{env:HEADRACE_API_KEY}"},
-        "models": {target.model: {"limit": {"context": target.context, "output": target.reply_tokens}}},
+        "models": {target.model: entry},
     }
     model = f"headrace/{target.model}"
     config = json.dumps({"model": model, "small_model": model, "provider": {"headrace": provider}})
@@ -135,7 +139,8 @@ def _find_target(url: str, key: str | None, wanted: str | None) -> Target:
         with httpx.Client(**client_options(url, key, None)) as client:
             model = _choose(_get(client, "/v1/models")["data"], wanted)
             properties = _get(client, "/props", model=model)  # a router loads the model for this
-            return Target(url, model, int(properties["default_generation_settings"]["n_ctx"]))
+            sees = properties.get("modalities", {}).get("vision") is True
+            return Target(url, model, int(properties["default_generation_settings"]["n_ctx"]), sees)
     except httpx.TransportError as error:
         raise HeadraceError(f"no server answers at {url}; start `headrace serve`, or give --url") from error
     except (ValueError, LookupError, TypeError) as error:

@@ -51,12 +51,11 @@ _IGNORED = {
         --spec-ngram-map-k-size-n= --spec-ngram-map-k-size-m= --spec-ngram-map-k-min-hits=
         --spec-ngram-map-k4v-size-n= --spec-ngram-map-k4v-size-m= --spec-ngram-map-k4v-min-hits=
         """,
-    "Headrace reads only text, and refuses a request with an image": """
-        -mm,--mmproj= -mmu,--mmproj-url= -mmdev,--mmproj-device= --mmproj-offload/--no-mmproj-offload
-        --mmproj-auto/--no-mmproj,--no-mmproj-auto --image-min-tokens= --image-max-tokens=
-        --mtmd-batch-max-tokens= --video-fps= --video-timestamp-interval= --video-ffmpeg-dir=
+    "images come inline, and are encoded on the model's device": """
+        -mmdev,--mmproj-device= --mmproj-offload/--no-mmproj-offload --mtmd-batch-max-tokens=
         --media-path= --media-allow-private-urls
         """,
+    "Headrace reads no video": "--video-fps= --video-timestamp-interval= --video-ffmpeg-dir=",
     "Headrace has no such setting": """
         --keep= --check-tensors --perf/--no-perf -to,--timeout= --sse-ping-interval= --reuse-port --props
         --tags= --cors-credentials/--no-cors-credentials --lora-init-without-apply
@@ -108,6 +107,7 @@ _REFUSED = {
         --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-30b-default --fim-qwen-7b-spec
         --fim-qwen-14b-spec
         """,
+    "download the file, and name it with --mmproj": "-mmu,--mmproj-url=",
     "use `headrace list`": "-cl,--cache-list",
     "use `headrace doctor`": "--list-devices",
     "use `headrace --show-completion`": "--completion-bash",

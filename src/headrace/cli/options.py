@@ -133,6 +133,23 @@ class Loader:
         str | None,
         Option(*DRAFT_MODEL_FLAGS, *DRAFT_REPO_FLAGS, metavar="MODEL", help="A draft model or MTP head."),
     ] = None
+    mmproj: Annotated[
+        str | None,
+        Option(
+            "-mm", "--mmproj", metavar="FILE", help="The vision projector. Default: the one beside MODEL."
+        ),
+    ] = None
+    mmproj_auto: Annotated[
+        bool, Option("--mmproj-auto/--no-mmproj", " /--no-mmproj-auto", help="Whether to read images.")
+    ] = True
+    image_min_tokens: Annotated[
+        int | None,
+        Option(min=-1, metavar="N", help="Scale small images up to this. Default: the projector's."),
+    ] = None
+    image_max_tokens: Annotated[
+        int | None,
+        Option(min=-1, metavar="N", help="Scale large images down to this. Default: the projector's."),
+    ] = None
 
     def __post_init__(self) -> None:
         given = [name for name in (self.model, self.model_flag, self.hf_repo) if name]
@@ -178,17 +195,19 @@ class Loader:
         options, draft = self._options(context, slots), self.spec_draft_model
         with Display() as display:
             if draft and not Path(draft).is_file():
-                options["spec_draft_model"] = resolve(draft, display)
+                options["spec_draft_model"] = resolve(draft, display, mmproj=False)
             return headrace.load(self.name, progress=display, **options)
 
     def _options(self, context: int | None, slots: int) -> dict[str, Any]:
         """The arguments of `headrace.load`. llama.cpp has several kinds of n-gram lookup, and we have one."""
         keywords = inspect.signature(headrace.load).parameters.keys() - {"model"}
+        counts = {name: getattr(self, name) for name in ("threads", "image_min_tokens", "image_max_tokens")}
         return {name: value for name, value in vars(self).items() if name in keywords} | {
             "context": context,
             "slots": slots,
             "mirrors": self.mirrors or (),
-            "threads": self.threads if (self.threads or 0) > 0 else None,
+            "mmproj": self.mmproj_auto and (self.mmproj or True),
+            **{name: count if (count or 0) > 0 else None for name, count in counts.items()},
             "spec_type": re.sub(r"ngram-(mod|cache|map-k4v|map-k)\b", NGRAM, self.spec_type),
         }
 

@@ -14,6 +14,7 @@ from headrace.cli.options import Context, Loader, loads_a_model, option_group
 from headrace.cli.sampling import SamplingOptions
 from headrace.cli.text_input import read_piped, read_text, stdin_is_piped
 from headrace.errors import HeadraceError
+from headrace.formats.image import ImageFile
 
 PIPE_WAIT = 3.0  # seconds to wait for piped input to start, including the time to load the model
 _THINKING = {"on": True, "off": False, "auto": None}
@@ -58,6 +59,9 @@ def run(
     system: Annotated[
         str | None, Option("-sys", "--system-prompt", metavar="TEXT", help="The system message.")
     ] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image for the first message. May be repeated.")
+    ] = None,
     json_schema: Annotated[
         str | None,
         Option("-j", "--json-schema", metavar="JSON", help="Reply in JSON of this schema; {}: any object."),
@@ -86,10 +90,15 @@ def run(
     parts = prompt_options.parts(raw)
     if reasoning not in _THINKING:
         raise HeadraceError(f"--reasoning must be on, off or auto, not {reasoning!r}")
-    for flag, given in (("-sys", system is not None), ("--reasoning", reasoning != "auto")):
+    for flag, given in (
+        ("-sys", system is not None),
+        ("--reasoning", reasoning != "auto"),
+        ("--image", bool(image)),
+    ):
         if raw and given:
             raise HeadraceError(f"{flag} needs the chat template, which --raw leaves out")
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[Any] = [] if system is None else [{"role": "system", "content": system}]
+    images = [_checked_image(path) for path in image or ()]
     settings: dict[str, Any] = {"max_tokens": max(predict, -1), "ignore_eos": ignore_eos, "stream": True}
     settings |= sampling.given | {"schema": _schema(json_schema, json_schema_file)}
 
@@ -103,20 +112,29 @@ def run(
             say("Warning: nothing has arrived on standard input, so it is left out. To wait for it, add -f -")
         text = "\n\n".join([*parts, _trimmed(piped, raw)] if piped and piped.strip() else parts)
         if not raw and not engine.template.present:
-            if not parts or opening:
-                raise HeadraceError(f"{engine.file.path} has no chat template; give a prompt, and no -sys")
+            if not parts or opening or images:
+                raise HeadraceError(
+                    f"{engine.file.path} has no chat template; give a prompt, and no -sys or --image"
+                )
             say("The model has no chat template, so it continues the prompt as it is.")
             raw = True
         ask = partial(engine.chat, enable_thinking=_THINKING[reasoning], **settings)
+        asked: list[Any] = engine.with_images(text, images) if images else [{"role": "user", "content": text}]
         if not parts:
-            chat(engine, ask, opening, history)
+            chat(engine, ask, opening, history, asked[0]["content"] if images else [])
             return
-        messages = [*opening, {"role": "user", "content": text}]
+        messages = [*opening, *asked]
         reply = print_reply(
             engine, partial(engine.complete, text, **settings) if raw else partial(ask, messages)
         )
         if settings["schema"] is not None and reply.finish_reason == "length":
             raise HeadraceError("the reply ended before its JSON was complete; raise -n or -c")
+
+
+def _checked_image(path: Path) -> bytes:
+    """Decodes it, so that a damaged one is found before the model loads."""
+    (file := ImageFile.read(path)).decode()
+    return file.data
 
 
 def _schema(text: str | None, file: Path | None) -> dict[str, Any] | None:

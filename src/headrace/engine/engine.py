@@ -57,6 +57,7 @@ class Engine:
             runner.backend.device,
             proposer.max_step_tokens > 0,
         )
+        self.images = runner.image_encoder.processor if runner.image_encoder else None
         self.spare_ram = spare_ram  # bytes that the weights and buffers left of what was free at load
         scheduler = Scheduler(runner, kv_cache, proposer, PrefixCache(kv_cache, 1, 0, None), slots=0)
         self._open: _Parts | None = _Parts(runner, kv_cache, proposer, scheduler, kv_cache.open())

@@ -10,6 +10,7 @@ import torch
 
 from headrace.config import DEFAULT_CONTEXTS, EngineConfig, OffloadConfig
 from headrace.engine.engine import Engine, torch_threads
+from headrace.engine.vision import plan_vision
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend, open_backend
 from headrace.kv_cache.manager import KVCacheManager
@@ -29,6 +30,7 @@ from headrace.planner.placement import Placement, place_experts
 from headrace.platforms.cpu import usable_cores
 from headrace.progress import Progress
 from headrace.runner.graphs import CudaGraphs
+from headrace.runner.image_encoder import ImageEncoder
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.warmup import capture_graphs, compile_kernels
 from headrace.sizes import format_rate, format_size
@@ -43,7 +45,7 @@ log = logging.getLogger(__name__)
 
 def load_engine(name: str | os.PathLike[str], config: EngineConfig, progress: Progress) -> Engine:
     backend = open_backend(config.device, config.products)
-    return load_file(resolve(name, progress), backend, config, progress)
+    return load_file(resolve(name, progress, mmproj=config.vision.mmproj is True), backend, config, progress)
 
 
 def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Progress) -> Engine:
@@ -61,6 +63,7 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
         backend.activate()
         host = host_memory(device, offload)
         model, plan = fit(model, backend, partial(budgets, device, offload.vram, offload.ram), host)
+        plan, vision = plan_vision(model, tokenizer, plan, backend, config.vision, on_failure)
         placement, spare_ram = host(model, plan)
         drives.add({weight.tensor.shard.path for weight in model.loader.matrices})
         _log_plan(model, backend, plan, config)
@@ -74,6 +77,9 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
             )
             plan = draft.taken_from(plan)
         runner, kv_cache = _start(model, plan, placement, backend, drives, offload, on_failure, progress)
+        if vision:
+            drives.add(set(_shards(vision.processor.projector.loader.file)))
+            runner.image_encoder = ImageEncoder(*vision, runner.arena, runner.kv, runner.streamer.transfers)
         if model.mtp_head:
             drafter = MtpDrafter(runner, model.mtp_head, kv_cache.state_pool)
         proposer = Proposer(config.model.speculation, plan.footprint.draft_tokens, drafter)

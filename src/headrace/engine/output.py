@@ -17,8 +17,11 @@ from headrace.errors import ContextError, HeadraceError
 from headrace.spec_decode.draft_state import DraftState
 from headrace.text.detokenizer import MinIndent, StopStrings
 from headrace.text.reasoning import AnswerStops, ReasoningTracker
+from headrace.vision.tokens import ImageSpan, without_images
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from headrace.kv_cache.manager import Sequence
     from headrace.runner.logits import Logits
     from headrace.text.tokenizer import Tokenizer
@@ -28,7 +31,7 @@ def check_prompt(request: Request, tokenizer: "Tokenizer", context: int) -> None
     """Raises unless the prompt is made of tokens, and leaves room for a reply."""
     if len(request.prompt) >= context:
         raise ContextError(len(request.prompt), context)
-    tokenizer.check(request.prompt)
+    tokenizer.check(without_images(request.prompt, request.images) if request.images else request.prompt)
 
 
 class OutputProcessor:
@@ -189,6 +192,10 @@ class RequestState:
     chunk_tokens: int = 0  # of the prompt, in each pass
     progress: PrefillProgress | None = None  # the latest
     checkpoint_lengths: list[int] = field(default_factory=list)  # to be taken, the most useful first
+    images: "dict[ImageSpan, Tensor | None]" = field(init=False)  # with embeddings, for their passes alone
+
+    def __post_init__(self) -> None:
+        self.images = dict.fromkeys(self.output.request.images)
 
     def send(self, event: Event | Exception) -> None:
         if not self.cancelled:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from headrace.kv_cache.host_state import HostState
+    from headrace.vision.tokens import ImageSpan
 
 MAX_BIAS = 1e6  # as for the penalties, so that a logit stays finite
 
@@ -39,6 +40,7 @@ class Request:
     reasoning_budget: int | None = None  # tokens, after which the reasoning is closed. None: no limit
     reasoning_budget_message: str = ""  # the reasoning's last words in that case
     boundaries: Sequence[int] = ()  # of messages: where later prompts may diverge from this one, in order
+    images: Sequence["ImageSpan"] = ()  # in the prompt, in order
     slot: int | None = None  # None: any
     returns_state: bool = False
     pooling: Pooling | None = None  # the answer is then an embedding, and no slot or prefix cache is used

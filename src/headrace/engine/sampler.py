@@ -216,7 +216,8 @@ class Sampler:
         if not self._has_penalty:
             return _EMPTY, _EMPTY
         recent = history if p.repeat_last_n < 0 else history[-p.repeat_last_n :]
-        return np.unique(np.array(recent, dtype=np.int64), return_counts=True)
+        ids = np.array(recent, dtype=np.int64)
+        return np.unique(ids[ids >= 0], return_counts=True)  # an image's are negative
 
     def _penalize(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
         p = self._params

@@ -170,7 +170,8 @@ class Scheduler:
         decode = self._decode_batch()
         self._prefilled_last = len(decode) < len(self._running) and not (self._prefilled_last and decode)
         if self._prefilled_last:
-            self._launch(self._prefill_batch(decode))
+            if not self._encode_an_image(batch := self._prefill_batch(decode)):
+                self._launch(batch)
         elif decode := _without_mixing_isolated(decode):
             entries = self._proposer.propose({state.output.draft: entry for state, entry in decode.items()})
             self._launch(dict(zip(decode, entries, strict=True)), speculative=True)
@@ -181,7 +182,7 @@ class Scheduler:
         Nothing can be moved during a prefill, so a reply that has reached its neighbor's KV entries waits.
         """
         return {
-            state: BatchEntry(own, state.output.tokens[-1:])
+            state: BatchEntry(own, state.output.tokens[-1:], images=state.images)
             for state, own in self._running.items()
             if state.output.generated and len(own.tokens) + 1 == len(state.output.tokens)
             if not (interleaved and (state.cancelled or state.isolated or own.reserved >= own.capacity))
@@ -200,7 +201,7 @@ class Scheduler:
         batch: Scheduled = {}
         for number, (state, sequence) in enumerate(prompts):
             start = len(sequence.tokens)
-            stop = start + len(new := state.output.tokens[start : start + state.chunk_tokens])
+            stop = start + len(new := state.output.tokens[start : self._pass_end(state, start)])
             inside = [length for length in state.checkpoint_lengths if start < length < stop]
             ends = 1 + bool(start)  # a new sequence reads no state
             if batch and (len(new) > tokens or (places and ends + bool(inside) > states)):
@@ -208,11 +209,32 @@ class Scheduler:
             inside = inside[: max(0, min(states, max(ends + 1, states // (len(prompts) - number))) - ends)]
             outputs = 1 if state.first_logit is None else max(1, stop - max(start, state.first_logit))
             lengths = {*inside, *{stop}.intersection(state.checkpoint_lengths)}
-            batch[state] = BatchEntry(sequence, new, outputs, lengths)
+            batch[state] = BatchEntry(sequence, new, outputs, lengths, images=state.images)
             tokens, states = tokens - len(new), states - ends - len(inside)
         return batch
 
+    def _pass_end(self, state: RequestState, start: int) -> int:
+        """A pass cannot end within an image whose tokens see each other."""
+        stop, encoder = start + state.chunk_tokens, self._runner.image_encoder
+        for span in state.images if encoder and encoder.projector.bidirectional else ():
+            if span.start < stop < span.stop:
+                return span.start if span.start > start else span.stop
+        return stop
+
     # Running it.
+
+    def _encode_an_image(self, batch: Scheduled) -> bool:
+        """Returns False if the batch lacks none. One takes a whole turn, so that replies go on meanwhile."""
+        for state, entry in batch.items():
+            for span, embeddings in state.images.items():
+                if embeddings is None and span.overlap(entry.positions):
+                    assert self._runner.image_encoder
+                    try:
+                        state.images[span] = self._runner.image_encoder(span.tile)
+                    except Exception as error:
+                        self._fail(state, error)
+                    return True
+        return False
 
     def _launch(self, batch: Scheduled, speculative: bool = False) -> None:
         self._decoded_at, batch = time.perf_counter(), _without_mixing_isolated(batch)
@@ -261,6 +283,8 @@ class Scheduler:
         ends = accumulate(entry.outputs for entry in finished.batch.values())
         for end, (state, entry) in zip(ends, finished.batch.items(), strict=True):
             state.isolated, sequence = False, entry.sequence
+            if not state.output.generated:
+                state.images |= {span: None for span in state.images if span.stop <= len(sequence.tokens)}
             if isinstance(outputs, HiddenStates):
                 state.hidden_states.append(outputs.values[end - entry.outputs : end])
                 self._pool(state, sequence, len(entry.tokens) / _tokens(finished.batch))

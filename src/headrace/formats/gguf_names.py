@@ -31,6 +31,12 @@ def quant_of(name: str) -> str | None:
     return quants[-1] if quants else None
 
 
+def model_stem(name: str) -> str:
+    """What the names of a model's quants, shards and vision projector have in common."""
+    plain = _QUANT.sub("", re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name)).lower()
+    return re.sub(r"mmproj|model|[\W_]", "", plain)
+
+
 class GgufIndex:
     """The GGUFs among files of the given sizes, each under the name of its first shard."""
 
@@ -62,6 +68,17 @@ class GgufIndex:
         longer = re.compile(rf"(?<![^-./_]){re.escape(tag)}_\w+", re.IGNORECASE)
         quants = {quant.upper() for name in self.models for quant in longer.findall(name)}
         return self.find(*quants) if len(quants) == 1 else None
+
+    def projectors_for(self, model: str, *, one_model: bool = False) -> list[str]:
+        """The vision projectors whose names say that they are this model's, the best first.
+
+        One with no name of its own counts only if all the models here are quants of `one_model`.
+        """
+        stems = {name: model_stem(PurePosixPath(name).name) for name in (model, *self.sizes)}
+        alone = one_model or len({stems[name] for name in (model, *self.models)}) == 1
+        projectors = (name for name in self.sizes if "mmproj" in name.lower() and "/" not in name)
+        own = [name for name in projectors if (stems[name] in stems[model] if stems[name] else alone)]
+        return sorted(own, key=lambda name: (-len(stems[name]), "f16" not in name.lower(), name))
 
     def _is_companion(self, name: str) -> bool:
         is_imatrix = "imatrix" in PurePosixPath(name).name.lower() and not quant_of(name)

@@ -239,6 +239,9 @@ class AttentionParams(NamedTuple):
     window: int = 0  # if not 0, a query attends to at most this many keys, including its own
     chunked: bool = False  # the window restarts at each multiple of its length instead of sliding
     sinks: Tensor | None = None  # float32 [heads]: an extra logit in the softmax, with no value
+    # int64 [tokens]: the place in its sequence of the last key that each sees. It needs a window, and lets an
+    # image's tokens see each other.
+    last_visible: Tensor | None = None
 
 
 class Decay(NamedTuple):

@@ -35,7 +35,12 @@ class CacheEntry:
 
 
 def common_prefix_length(a: ArrayLike, b: ArrayLike) -> int:
+    """Images match whole or not at all, even if the hashes in their first ids should collide."""
     a, b = np.asarray(a), np.asarray(b)
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
-    return int(differs.argmax()) if differs.any() else length
+    if differs.any():
+        length = int(differs.argmax())
+        while length and a[length - 1] < 0 and min(a[length], b[length]) < 0:
+            length -= 1
+    return length

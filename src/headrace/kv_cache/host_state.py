@@ -8,6 +8,7 @@ from torch import Tensor
 from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.weights import State
+from headrace.vision.tokens import position_delta
 
 SLOT_FILE_STATES = 2  # a slot file holds the latest recurrent state and one checkpoint
 
@@ -45,7 +46,7 @@ def restore_sequence(
 ) -> Sequence:
     """A new sequence that copies `source`, rewound to `length`, with room to grow to `capacity` tokens."""
     sequence = manager.open()
-    sequence.tokens = list(source.tokens)
+    sequence.tokens, sequence.position_delta = list(source.tokens), position_delta(source.tokens)
     sequence.recurrent_states |= source.recurrent_states
     sequence.checkpoints |= source.recurrent_states.keys() - {len(source.tokens)}
     length = manager.rewind(sequence, len(source.tokens) if length is None else length)

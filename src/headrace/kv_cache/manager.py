@@ -15,6 +15,7 @@ from headrace.kv_cache.storage import KVStorage, Move
 from headrace.layers.weights import State
 from headrace.offload.copier import Copier
 from headrace.planner.memory import SHORT_PASS
+from headrace.vision.tokens import position_delta
 
 ROOM_TO_GROW = 512  # KV entries for each sequence, when the arrays are resized
 
@@ -28,6 +29,7 @@ class Sequence:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
+        self.position_delta = 0  # of the next token's RoPE position from its index, after images
         self.kv_start = 0
         self.reserved = 0  # KV entries, including those that a running pass will fill
         self.capacity = 0  # it can grow to at least this length without any sequence being moved
@@ -91,6 +93,7 @@ class KVCacheManager:
         committed, stop = len(tokens) - num_drafts, len(sequence.tokens) + len(tokens)
         first, *later = (states.get(length, states[stop]) for length in range(stop - num_drafts, stop + 1))
         sequence.tokens += tokens[:committed]
+        sequence.position_delta += position_delta(tokens[:committed])
         sequence.checkpoints |= checkpoints
         _trim(sequence, {**sequence.recurrent_states, **states, stop - num_drafts: first})
         sequence.pending_drafts = list(zip(tokens[committed:], later, strict=True))
@@ -117,6 +120,8 @@ class KVCacheManager:
         states = sequence.recurrent_states
         reachable = {min(at, length): state for at, state in states.items() if state.min_length <= length}
         length = max(reachable)
+        if sequence.position_delta:
+            sequence.position_delta -= position_delta(sequence.tokens[length:])
         del sequence.tokens[length:]
         self._freed = True
         sequence.checkpoints = {position for position in sequence.checkpoints if position <= length}

@@ -185,6 +185,12 @@ class WeightLoader(Hyperparameters):
         view._select(view.count("block_count", 0) - view.count("nextn_predict_layers", 0))
         return view if view.has("nextn.eh_proj.weight") else None
 
+    def within(self, prefix: str) -> Self:
+        """Returns a view in which tensor names omit this prefix."""
+        view = copy.copy(self)
+        view._prefix = prefix
+        return view
+
     def has(self, name: str) -> bool:
         return self._prefix + name in self.file.tensors
 
@@ -253,12 +259,14 @@ class WeightLoader(Hyperparameters):
         self.records.append(SlotRecord("matrices", self.index, state))
         return state
 
+    def unused(self) -> list[str]:
+        return [name for name in self.file.tensors if name not in self._used]
+
     def check_all_used(self) -> None:
         """Also refuses a file with a tensor that nothing loaded."""
         super().check_all_used()
-        for name in self.file.tensors:
-            harmless = name.startswith(BUNDLED_MODEL_PREFIXES) or name.endswith(FP8_SCALE_SUFFIXES)
-            if name not in self._used and not harmless:
+        for name in self.unused():
+            if not (name.startswith(BUNDLED_MODEL_PREFIXES) or name.endswith(FP8_SCALE_SUFFIXES)):
                 self.refuse(f"tensor {name} belongs to a feature not implemented for {self.architecture}")
 
     def _select(self, index: int) -> Self:

@@ -32,6 +32,7 @@ class NgramTable:
         self.tensor = loader.table("per_layer_token_embd.weight", None, size)
         self.layout = Layout(self.tensor.type, 1, heads * size)  # of one token's rows, concatenated
         self._pad = loader.count("ple.eos_token_id", 0)
+        self._image_token = loader.count("ple.image_token_id", self._pad)
         self._multipliers = loader.integers("ple.layer_multipliers", layers * self.max_n).reshape(layers, -1)
         self._offsets = loader.integers("ple.head_offsets", heads).reshape(layers, -1, heads_per_n)
         self._sizes = loader.integers("ple.head_vocab_sizes", heads).reshape(layers, -1, heads_per_n)
@@ -41,7 +42,8 @@ class NgramTable:
     def rows(self, before: list[int], tokens: list[int]) -> np.ndarray:
         """Returns int64 [tokens, heads]: the rows for `tokens`, which follow those `before`."""
         context = self.max_n - 1
-        text = np.array([*([self._pad] * context + before[-context:])[-context:], *tokens], np.uint64)
+        text = np.array([*([self._pad] * context + before[-context:])[-context:], *tokens])
+        text = np.where(text < 0, self._image_token, text).astype(np.uint64)
         ids = self._hash_inputs(np.lib.stride_tricks.sliding_window_view(text, self.max_n)[:, ::-1])
         hashes = np.bitwise_xor.accumulate(ids[:, None] * self._multipliers, 2)[..., 1:, None]
         return np.asarray(hashes % self._sizes + self._offsets, np.int64).reshape(len(tokens), -1)

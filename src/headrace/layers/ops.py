@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -34,15 +35,34 @@ def align_words(words: int) -> int:
 
 
 @dataclass(frozen=True)
+class MropePositions:
+    """Positions in time, height and width, which differ only within an image."""
+
+    table: Tensor  # int64 [3, any]. Each sequence's tokens follow the `Model.lookback` before them
+    columns: Tensor  # int64 [tokens]
+
+    @cached_property
+    def values(self) -> Tensor:
+        return self.table[:, self.columns]
+
+    def back(self, count: int) -> "MropePositions":
+        """Those of the tokens that come so many earlier."""
+        return MropePositions(self.table, (self.columns - count).clamp_(min=0))
+
+
+@dataclass(frozen=True)
 class Batch:
     """The tokens that a layer processes in one call. A layer must not read these tensors on the host."""
 
     ids: Tensor  # int64 [tokens]
-    positions: Tensor  # int64 [tokens], within each token's sequence
+    positions: Tensor  # int64 [tokens], for RoPE. With M-RoPE, an image takes fewer than it has tokens
     kv_indices: Tensor  # int64 [tokens], where each token's KV entry goes
     slices: operands.SliceTable  # one per sequence
     segments: operands.SliceTable  # the slices, cut at state checkpoints; for writing recurrent state
     aux: Tensor | None = None  # int32 [tokens, count] passed between layers, such as an indexer's selection
+    # Only in a pass with images, which is never a graph.
+    mrope: MropePositions | None = None
+    last_visible: Tensor | None = None  # see `AttentionParams`
 
 
 @dataclass(frozen=True)
@@ -121,6 +141,9 @@ class Ops:
         self.dequant = dequant
         self._bindings, self._uses_int8 = bindings, backend.uses_int8
         self.aux: AuxStream | None = None
+        self.image_rows: Sequence[
+            tuple[slice, Tensor]
+        ] = ()  # on the host, of the chunk that is being embedded
 
     def __getitem__(self, handle: Vector | State) -> Tensor:
         return self._bindings.arrays[handle]

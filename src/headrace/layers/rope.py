@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
@@ -26,6 +27,8 @@ class Rope:
         scaled: bool = True,
         at_end: bool = False,  # rotates the last elements of a head, not the first
         halved: bool = False,  # rotates half as many elements as the file says
+        mrope: Literal["interleaved", "in_runs"]
+        | None = None,  # how a file's sections are dealt to the pairs
         base_key: str = "rope.freq_base",
         default_base: float = 10000.0,
     ) -> None:
@@ -62,10 +65,22 @@ class Rope:
             return np.asarray(values / (divisors.read()[: size // 2] if divisors else 1))
 
         self.frequencies = loader.add_vector(Vector(size // 2, frequencies))
+        self.by_axis: list[
+            Vector
+        ] = []  # for M-RoPE: each axis's frequencies, with zeros for the others' pairs
+        if mrope and loader.has_key("rope.dimension_sections"):
+            axes = _mrope_axes(loader, size // 2, in_runs=mrope == "in_runs")
+            self.by_axis = [loader.add_vector(self.frequencies.map((axes == n).__mul__)) for n in range(3)]
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         x = x[..., -self.size :] if self.at_end else x
-        ops.kernels.rope(x, batch.positions, ops[self.frequencies], self.mscale, self.interleaved)
+        if not batch.mrope:
+            ops.kernels.rope(x, batch.positions, ops[self.frequencies], self.mscale, self.interleaved)
+            return
+        for positions, own, gain in zip(
+            batch.mrope.values, self.by_axis, (self.mscale, 1.0, 1.0), strict=True
+        ):
+            ops.kernels.rope(x, positions, ops[own], gain, self.interleaved)
 
     def inverse(self, loader: WeightLoader) -> "Rope":
         other = copy.copy(self)
@@ -96,6 +111,14 @@ class Temperature:
 
     def __call__(self, ops: Ops, q: Tensor, batch: Batch) -> None:
         ops.kernels.scale_by_position(q, batch.positions, self.period, self.gain, self.offset)
+
+
+def _mrope_axes(loader: WeightLoader, pairs: int, *, in_runs: bool) -> np.ndarray:
+    """The axis that turns each pair."""
+    sections, pair = np.append(loader.integers("rope.dimension_sections"), [0] * 3)[:3], np.arange(pairs)
+    if in_runs:
+        return np.asarray(np.searchsorted(sections.cumsum(), pair, "right") % 3)
+    return np.where(pair < 3 * sections[pair % 3], pair % 3, 0)
 
 
 def _original_context(loader: WeightLoader) -> int:

@@ -91,13 +91,14 @@ class GemmaAttention:
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         q, *kv = (y.view(len(x), -1, self.size) for y in project(ops, x, self.qkv, ops.dtype))
         self.rope(ops, self.q_norm(ops, q, out=q), batch)
+        params = self.params._replace(last_visible=batch.last_visible) if self.params.window else self.params
         if self.k_norm:
             k, v = self.k_norm(ops, kv[0]), self.v_norm(ops, kv[-1])
             self.rope(ops, k, batch)
-            out = self.cache.attend(ops, q, k, v, batch, self.params)
+            out = self.cache.attend(ops, q, k, v, batch, params)
         else:
             assert isinstance(self.cache, FullCache)
-            out = self.cache.attend_cached(ops, q, batch, self.params)
+            out = self.cache.attend_cached(ops, q, batch, params)
         return self.output(ops, out.flatten(1))
 
 

@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: grouped-query attention with DeepSeek's MoE."""
+"""GLM-4.5 to 4.7, and 4.5V: grouped-query attention with DeepSeek's MoE."""
 
 from headrace.layers.attention.gqa import Attention, head_size
 from headrace.layers.decoder import DecoderLayer
@@ -10,7 +10,8 @@ from headrace.models.model import Model
 
 
 def glm4moe(loader: WeightLoader) -> Model:
-    rope, gating = Rope(loader, head_size(loader), interleaved=False), load_gating(loader, SIGMOID)
+    rope = Rope(loader, head_size(loader), interleaved=False, mrope="in_runs")
+    gating = load_gating(loader, SIGMOID)
 
     def layer(view: WeightLoader) -> DecoderLayer:
         attention = Attention(view, rope, qk_norm=view.has("attn_q_norm.weight"))

@@ -38,6 +38,7 @@ class Model:
         self.trained_context = loader.count("context_length")
         self.embeddings = [Weight(table, self.vocabulary_size)]  # they stay on the host
         self.ngrams: NgramTable | None = None
+        self.lookback = 0  # how far before a token lie others whose positions its layers need
         self.norm = norm or Norm.load(loader, "output_norm", width)
         self.output = Linear.load(loader, head, self.vocabulary_size, width)
         self.classifier: Vector | None = None  # a reranker's head, [classes, width]. It stays on the host
@@ -62,6 +63,8 @@ class Model:
         ops.kernels.dequantize(rows[0], out)
         if self._embedding_scale != 1:
             ops.kernels.scale(out, self._embedding_scale)
+        for own, embeddings in ops.image_rows:
+            ops.kernels.copy(embeddings, out[own])
 
     def hidden_states(self, ops: Ops, x: Tensor) -> Tensor:
         """[tokens, width] after the final norm: what the output head reads, and what embeddings pool."""

@@ -1,4 +1,4 @@
-"""Qwen3, dense and MoE: Llama with QK-norm. For text Qwen3-VL is the same, as M-RoPE's axes are all equal."""
+"""Qwen3, dense and MoE: Llama with QK-norm. Qwen3-VL adds M-RoPE, which only images tell from RoPE."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from headrace.models.model import Model
 
 
 def qwen3(loader: WeightLoader, experts: Callable[[WeightLoader], Experts] = Experts.dense) -> Model:
-    rope = Rope(loader, head_size(loader), interleaved=False)
+    rope = Rope(loader, head_size(loader), interleaved=False, mrope="interleaved")
 
     def layer(view: WeightLoader) -> DecoderLayer:
         return DecoderLayer(view, Attention(view, rope, qk_norm=True), experts(view))

@@ -14,7 +14,7 @@ def is_recurrent(view: WeightLoader) -> bool:
 
 
 def qwen35(loader: WeightLoader, *, grouped: bool = False) -> Model:
-    rope = Rope(loader, head_size(loader), interleaved=False)  # for text, M-RoPE's axes are all equal
+    rope = Rope(loader, head_size(loader), interleaved=False, mrope="interleaved")
     is_moe, scale = loader.count("expert_count", 0), loader.real("attention.scale", 0.0)
 
     def mixer(view: WeightLoader) -> Mixer:

@@ -24,7 +24,7 @@ from headrace.models.qwen35 import is_recurrent
 
 class Qwen4(Model):
     def __init__(self, loader: WeightLoader) -> None:
-        rope = Rope(loader, head_size(loader), interleaved=False)
+        rope = Rope(loader, head_size(loader), interleaved=False, mrope="interleaved")
         ngrams = NgramTable(loader) if loader.has_key("ple.layers") else None
         ngram_layer = loader.integers("ple.layers", 1)[0] if ngrams else None
         self._streams = streams = GatedStreams(loader, ngrams.layout.width if ngrams else 0)
@@ -50,6 +50,7 @@ class Qwen4(Model):
             loader.refuse(f"its n-grams are for layer {ngram_layer}, which it does not have")
         super().__init__(loader, layers, norm=GatedReader(loader, streams, "output_hc"))
         self.hidden_shape, self.ngrams = streams.shape, ngrams
+        self.lookback = max(view.count("attention.compress_ratios", 1) for view in loader.layers()) - 1
         self._ngram_scale = loader.optional_vector("per_layer_token_embd.scale", 1)
         self.add_mtp_head(mtp_head)
 

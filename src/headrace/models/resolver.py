@@ -36,10 +36,13 @@ class Remote(NamedTuple):
     gguf: str | None  # the first shard's name, or None for a checkpoint
 
 
-def resolve(model: str | os.PathLike[str], progress: Progress = silent, *, update: bool = False) -> Path:
+def resolve(
+    model: str | os.PathLike[str], progress: Progress = silent, *, update: bool = False, mmproj: bool = True
+) -> Path:
     """Returns the GGUF for a file, any shard of one, a checkpoint folder, or `[hf.co/]owner/repo[:quant]`.
 
     With `update`, it asks the hub even for a model that is downloaded, and fetches what has changed.
+    With `mmproj`, a download includes the repository's vision projector.
     """
     found = _find(os.fspath(model), update)
     if isinstance(found, Path):
@@ -49,7 +52,7 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent, *, updat
     name, revision, gguf = found
     log.info("%s is %s", name, gguf or "a checkpoint, which is converted to Q8_0")
     if gguf:
-        return _download_gguf(name, revision, gguf, progress)
+        return _download_gguf(name, revision, gguf, progress, mmproj)
     return convert_cached(_download_checkpoint(revision, progress), name.repository, progress)
 
 
@@ -146,11 +149,13 @@ def _choose(name: HubName, index: GgufIndex) -> str | None:
     return index.find(name.quant) or index.find(FALLBACK_QUANT) or only
 
 
-def _download_gguf(name: HubName, revision: Revision, gguf: str, progress: Progress) -> Path:
+def _download_gguf(name: HubName, revision: Revision, gguf: str, progress: Progress, mmproj: bool) -> Path:
     cache, files = RepositoryCache(name.repository), shard_names(gguf)
     head = Path(gguf).with_name(f"mtp-{Path(gguf).name}").as_posix()
     if head in revision.sizes and cache.gguf(head):  # it is used only if it lies beside the model
         files += shard_names(head)
+    if mmproj:
+        files += GgufIndex(revision.sizes).projectors_for(gguf, one_model=True)[:1]
     download = Download(revision, files)
     download.check_space({})
     cache.set_tag(name.tag, gguf)

@@ -32,7 +32,7 @@ class DryRun:
         arrays = _Watched[Vector | State, Tensor]({vector: _meta(vector.size) for vector in loader.vectors})
         arrays |= {state: _meta(1, *state.shape, dtype=state.dtype) for state in loader.states}
         self._model, self._calls = model, list[KernelCall]()
-        self._backend = replace(backend, kernels=_Recorder(self._calls))
+        self._backend = replace(backend, kernels=KernelRecorder(self._calls))
         self._matrices = _Watched[Weight, Matrix]({w: Matrix(w.layout, _meta(0)) for w in loader.matrices})
         self._bindings = Bindings(self._matrices, arrays)
         self.matrices_after_experts: set[Weight] = set()  # that any layer's `finish` uses
@@ -116,7 +116,7 @@ class _Watched(dict[_Handle, _Bound]):
         return super().__getitem__(handle)
 
 
-class _Recorder(Kernels):
+class KernelRecorder(Kernels):
     def __init__(self, calls: list[KernelCall]) -> None:
         self._calls = calls
 

@@ -14,7 +14,9 @@ from functools import cache
 from headrace.config import AUTO_SLOTS, DEFAULT_CONTEXTS, DEFAULT_SLOTS, ModelConfig
 from headrace.errors import BudgetError
 from headrace.kernels.backend import Backend
+from headrace.layers.loader import WeightLoader
 from headrace.layers.scratch import aligned
+from headrace.layers.weights import Weight
 from headrace.models.model import Model
 from headrace.models.registry import build
 from headrace.planner.draft_model import open_draft_model, plan_draft_model
@@ -59,7 +61,8 @@ class _Fitter:
         self._draft_file = open_draft_model(model.loader)
         self._backend, self._budgets, self._host = backend, cache(budgets), host
         for each in (model, *([build(self._draft_file, ModelConfig())] if self._draft_file else [])):
-            _check_widths(each, backend)
+            experts = (weight for own in each.experts for weight in own.matrices)
+            check_widths(each.loader, [*each.loader.matrices, *experts], backend)
         self._wanted = options.context or model.trained_context
         if options.context is None and self._draft_file:  # whose KV cache has memory of its own
             self._wanted = min(self._wanted, DEFAULT_CONTEXTS[0])
@@ -215,10 +218,10 @@ class _Fitter:
             raise BudgetError(f"{error}{hint}") from None
 
 
-def _check_widths(model: Model, backend: Backend) -> None:
-    for weight in (*model.loader.matrices, *(w for experts in model.experts for w in experts.matrices)):
+def check_widths(loader: WeightLoader, weights: list[Weight], backend: Backend) -> None:
+    for weight in weights:
         if backend.tensor_cores and weight.layout.width % MIN_GEMM_STEP:
-            model.loader.refuse(
+            loader.refuse(
                 f"tensor {weight.tensor.name} has rows of {weight.layout.width}, and the GPU kernels need a "
                 f"multiple of {MIN_GEMM_STEP}; use --device cpu"
             )

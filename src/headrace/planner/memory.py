@@ -51,6 +51,7 @@ class MemoryPlan:
     lends_kv: bool = False  # whether experts may use KV memory that is idle
     overflow: int = 0  # tokens of the context that have no memory of their own, and take the pool's or RAM
     most_kept: int | None = None  # of the pool, that they must leave to the experts
+    encoder_bytes: int = 0  # that a vision encoder borrows between passes
 
     @property
     def reserved_context(self) -> int:
@@ -111,7 +112,8 @@ class MemoryPlan:
 
     @cached_property
     def largest_workspace(self) -> int:
-        return max(self.workspace_for(tokens).nbytes for tokens in (self.longest_resident, self.longest_pass))
+        lengths = self.longest_resident, self.longest_pass
+        return max(self.encoder_bytes, *(self.workspace_for(tokens).nbytes for tokens in lengths))
 
     def workspace_for(self, tokens: int) -> WorkspacePlan:
         return plan_workspace(self.footprint, tokens, self.unit, self.offloads_activations(tokens))

@@ -1,10 +1,11 @@
 """A ragged batch of sequences, as the device is told of it: in chunks that a layer takes at once."""
 
 from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from headrace.models.model import Model
 from headrace.offload.disk import Drives, read_scattered
 from headrace.offload.pinning import transfer_buffer
 from headrace.planner.workspace import CHUNK_TOKENS
+from headrace.vision.tokens import ImageSpan, text_positions
 
 PADDED_SEGMENTS = 4
 Rows = tuple[Layout, Tensor]  # of a table, and uint8 [tokens, bytes]
@@ -38,6 +40,8 @@ class BatchEntry:
     outputs: int = 1  # how many of the last tokens need logits
     checkpoints: Collection[int] = ()  # lengths that the sequence can be rewound to afterwards
     num_drafts: int = 0  # how many of the last tokens are draft tokens
+    # All of the prompt's, with the embeddings of those that these tokens reach.
+    images: Mapping[ImageSpan, Tensor | None] = field(default_factory=dict)
     # What the pass writes, by length.
     recurrent_states: dict[int, RecurrentState] = field(default_factory=dict, init=False)
 
@@ -64,27 +68,34 @@ class ForwardBatch:
     slice of its own, which gives it a decode step's kernels, and so the bits that it would get alone.
     """
 
-    def __init__(self, entries: Sequence[BatchEntry], rows: int, *, padded: bool) -> None:
-        self.entries, self.rows, size = entries, rows, CHUNK_TOKENS
+    def __init__(
+        self, entries: Sequence[BatchEntry], rows: int, *, padded: bool, unbroken: Sequence[slice] = ()
+    ) -> None:
+        """No chunk ends within the rows that are to be `unbroken`."""
+        self.entries, self.rows = entries, rows
+        real = sum(len(entry.tokens) for entry in entries)
+        firsts = _chunk_starts(real, unbroken)
         segments, ids, positions, kv_indices = list[SequenceSlice](), array("q"), array("q"), array("q")
         for entry in entries:
-            own, kv_start = entry.positions, entry.sequence.kv_start
-            segments += _segments(entry, len(ids), size)
-            ids.fromlist(entry.tokens)
-            positions.extend(own)
+            own, kv_start, delta = entry.positions, entry.sequence.kv_start, entry.sequence.position_delta
+            segments += _segments(entry, len(ids), firsts)
+            if min(entry.tokens) >= 0:
+                ids.fromlist(entry.tokens)
+                positions.extend(range(own.start + delta, own.stop + delta))
+            else:  # an image's tokens look up the first row of each table
+                ids.extend(max(token, 0) for token in entry.tokens)
+                positions.frombytes(text_positions(entry.tokens, own.start + delta).tobytes())
             kv_indices.extend(range(kv_start + own.start, kv_start + own.stop))
-        real, slices = len(ids), segments
+        slices = segments
         if len(segments) > len(entries) and not any(entry.num_drafts for entry in entries):
-            slices = [
-                _joined(list(own))
-                for _, own in groupby(segments, lambda segment: (segment.row // size, segment.kv_start))
-            ]
-        if fills_up := padded and len(entries) == 1 and MAX_GEMV_TOKENS < rows <= size:
+            runs = groupby(segments, lambda segment: (bisect_right(firsts, segment.row), segment.kv_start))
+            slices = [_joined(list(own)) for _, own in runs]
+        if fills_up := padded and len(entries) == 1 and MAX_GEMV_TOKENS < rows <= CHUNK_TOKENS:
             empty = slices[0]._replace(tokens=0, past=entries[0].positions.stop, source=slices[0].target)
             segments = segments + [empty] * (PADDED_SEGMENTS - len(segments))
 
-        self.chunk_rows = [slice(at, at + size if at + size < real else rows) for at in range(0, real, size)]
-        self._tables = _tables(slices, rows, size) + _tables(segments, rows, size)
+        self.chunk_rows = list(starmap(slice, pairwise([*firsts, rows])))
+        self._tables = _tables(slices, self.chunk_rows) + _tables(segments, self.chunk_rows)
         if fills_up:
             self._tables[-1] = self._tables[-1]._replace(longest=rows)
         zeros, fields = array("q", [0]) * (rows - real), array("i")
@@ -131,10 +142,18 @@ class _Table(NamedTuple):
         return self.slices[0] if len(self.slices) == 1 else None
 
 
-def _segments(entry: BatchEntry, row: int, size: int) -> list[SequenceSlice]:
+def _chunk_starts(rows: int, unbroken: Sequence[slice]) -> list[int]:
+    starts = [0]
+    while (start := starts[-1] + CHUNK_TOKENS) < rows:
+        starts.append(next((own.start for own in unbroken if own.start < start < own.stop), start))
+    return starts
+
+
+def _segments(entry: BatchEntry, row: int, chunk_starts: list[int]) -> list[SequenceSlice]:
     """A segment ends with a chunk and at each checkpoint, since layers emit their state at its end."""
     start, stop = entry.positions.start, entry.positions.stop
-    edges = sorted({start, *entry.recurrent_states, *range(start + -row % size, stop, size)})
+    cuts = (start + first - row for first in chunk_starts if row < first < row + len(entry.tokens))
+    edges = sorted({start, *entry.recurrent_states, *cuts})
     edges = [*range(start, stop + 1)] if entry.num_drafts else edges
     segments, source = [], entry.sequence.recurrent_states[start]
     for first, last in pairwise(edges):
@@ -153,12 +172,14 @@ def _joined(segments: list[SequenceSlice]) -> SequenceSlice:
     )
 
 
-def _tables(slices: list[SequenceSlice], rows: int, size: int) -> list[_Table]:
+def _tables(slices: list[SequenceSlice], chunks: list[slice]) -> list[_Table]:
     """One for each chunk. A sole slice may be as long as the chunk, when a graph is replayed."""
     tables = []
-    for chunk, group in groupby(slices, lambda one: one.row // size):
-        own = [one._replace(row=one.row % size) if chunk else one for one in group]
-        longest = min(size, rows - chunk * size) if len(own) == 1 else max(one.tokens for one in own)
+    for first, stop in ((chunk.start, chunk.stop) for chunk in chunks):
+        own = [
+            one._replace(row=one.row - first) if first else one for one in slices if first <= one.row < stop
+        ]
+        longest = stop - first if len(own) == 1 else max(one.tokens for one in own)
         tables.append(_Table(own, longest))
     return tables
 

@@ -25,6 +25,7 @@ from headrace.offload.sources import WeightSource
 from headrace.planner.execution import ExecutionPlan
 from headrace.planner.workspace import ACTIVATION_BUFFERS, CHUNK_TOKENS, HEAD_ROWS
 from headrace.runner.batch import BatchEntry, Chunk, ForwardBatch, InputReader
+from headrace.runner.batch_images import BatchImages
 from headrace.runner.logits import HiddenStates, Logits
 from headrace.runner.moe import run_experts
 
@@ -52,14 +53,16 @@ class ForwardPass:
         inputs: InputReader,
         activations: HostActivations,
         staged_kv: KVStorage | None,
+        images: BatchImages | None,
     ) -> None:
         self.plan, self.weights, self.inputs = plan, weights, inputs
         self._model, self._backend, self._arena, self._scratch = model, backend, arena, scratch
         self._executor, self._activations, self._sizes = executor, activations, plan.workspace
-        self._staged_kv = staged_kv
+        self._staged_kv, self._images = staged_kv, images
         self.all_layers = range(len(model.layers))
         self._padded = arena.plan.footprint.pads and 2 < self._sizes.tokens <= CHUNK_TOKENS
-        self.batch = ForwardBatch(entries, self._sizes.tokens, padded=self._padded)
+        unbroken = images.unbroken if images else ()
+        self.batch = ForwardBatch(entries, self._sizes.tokens, padded=self._padded, unbroken=unbroken)
 
     @cached_property
     def buffers(self) -> Buffers:
@@ -81,7 +84,8 @@ class ForwardPass:
         """Embeds the tokens now, while the first experts travel. The layers run as the result is consumed."""
         self.weights.prefetch(layers)
         self.buffers.batch_data.copy_(self.inputs.data(self.batch), non_blocking=True)
-        for (_, x), tables in zip(self._residuals(), self.inputs.embeddings(self.batch), strict=True):
+        for (chunk, x), tables in zip(self._residuals(), self.inputs.embeddings(self.batch), strict=True):
+            self.buffers.ops.image_rows = self._images.embeddings(chunk.rows, 0) if self._images else ()
             with self._scratch.scope():
                 self._model.embed(self.buffers.ops, [self._upload(*table) for table in tables], x)
         return self._run_layers(layers)
@@ -130,12 +134,12 @@ class ForwardPass:
         for done, index in enumerate(layers, 1):
             with self._scratch.scope(), kv.staged(index, self.batch.spans) if kv else nullcontext():
                 self._layer(index, previous)
-            previous = self._model.layers[index]
+            previous = index
             yield done
         for chunk, x in self._residuals():
             self._finish(previous, chunk, x)
 
-    def _layer(self, index: int, previous: Layer | None) -> None:
+    def _layer(self, index: int, previous: int | None) -> None:
         ops, scratch, layer = self.buffers.ops, self._scratch, self._model.layers[index]
         routing = Routing.empty(ops, self._sizes.tokens, layer.experts)
         self._arena.offloaded.bring(index)
@@ -156,10 +160,16 @@ class ForwardPass:
             out, spec = self._expert_output(layer), self._arena.plan.footprint.moe_specs[index]
             run_experts(ops, self._sizes, self.weights, index, spec, layer.experts, routing, out, executor)
 
-    def _finish(self, layer: Layer | None, chunk: Chunk, x: Tensor) -> None:
-        if layer:
-            with self._scratch.scope():
-                layer.finish(self.buffers.ops, x, chunk.batch, self._expert_output(layer)[chunk.rows])
+    def _finish(self, index: int | None, chunk: Chunk, x: Tensor) -> None:
+        if index is None:
+            return
+        ops, layer = self.buffers.ops, self._model.layers[index]
+        with self._scratch.scope():
+            layer.finish(ops, x, chunk.batch, self._expert_output(layer)[chunk.rows])
+        if self._images and index < self._images.deepstack:
+            for rows, added in self._images.embeddings(chunk.rows, 1 + index):
+                with self._scratch.scope():
+                    ops.kernels.add(x[rows], ops.cast(added, torch.float32))
 
     def _expert_output(self, layer: Layer) -> Tensor:
         return self.buffers.expert_outputs[: self._sizes.tokens * layer.experts.width].view(
@@ -181,7 +191,8 @@ class ForwardPass:
 
     @cached_property
     def _chunks(self) -> list[Chunk]:
-        return self.batch.chunks(self.buffers.batch_data)
+        chunks = self.batch.chunks(self.buffers.batch_data)
+        return self._images.added_to(chunks) if self._images else chunks
 
     @cached_property
     def _offloaded(self) -> OffloadedResidual:

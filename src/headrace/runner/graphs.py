@@ -77,7 +77,7 @@ class CudaGraphs:
     def run(self, forward: ForwardPass) -> Iterator[int]:
         shape, sole = forward.batch.shape, forward.batch.sole
         # The host hands a long prefix to cuDNN, in calls that depend on its length.
-        can_replay = not (sole and any(prefix.key_blocks(sole)))
+        can_replay = forward.plan.graph is not GraphMode.EAGER and not (sole and any(prefix.key_blocks(sole)))
         if can_replay and shape in self.deferred:
             self.capture_deferred(forward)
         if can_replay and (capture := self._by_shape.get(shape)) and capture.mode is forward.plan.graph:

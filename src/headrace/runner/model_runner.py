@@ -22,8 +22,10 @@ from headrace.offload.streamer import WeightStreamer
 from headrace.planner.execution import Capabilities, ExecutionPlan, GraphMode, plan_execution
 from headrace.planner.memory import SHORT_PASS, MemoryPlan
 from headrace.runner.batch import BatchEntry, InputReader
+from headrace.runner.batch_images import BatchImages, needs_images
 from headrace.runner.forward import ForwardPass
 from headrace.runner.graphs import CpuGraphs, CudaGraphs, Graphs
+from headrace.runner.image_encoder import ImageEncoder
 from headrace.runner.logits import HiddenStates, Logits
 
 _Outputs = TypeVar("_Outputs", Logits, HiddenStates)
@@ -69,6 +71,7 @@ class ModelRunner:
         self._plan_for = lru_cache(256)(partial(_plan_for, arena.plan))
         self.kv = open_storage(arena, model.loader.states, transfers.pinner)
         self.copier = CudaCopier(backend.device) if self._on_gpu else Copier()
+        self.image_encoder: ImageEncoder | None = None
         self._active: list[ForwardPass] = []
 
     def forward(self, entries: Sequence[BatchEntry], *, top_k_only: bool = False) -> ForwardHandle[Logits]:
@@ -104,13 +107,17 @@ class ModelRunner:
         plan = self.plan(entries, interleaved=read_only_cache or bool(outer))
         if outer and not plan.workspace.tokens <= SHORT_PASS < outer.plan.workspace.tokens:
             raise RuntimeError("another pass is under way")
-        if staged := self.kv.prepare(plan.workspace, decode=_is_decode(entries), interleaved=bool(outer)):
+        staged = self.kv.prepare(plan.workspace, decode=_is_decode(entries), interleaved=bool(outer))
+        images, lookback = None, self.model.lookback
+        if self.image_encoder and needs_images(entries, lookback):
+            images = BatchImages(entries, plan.workspace.tokens, self.image_encoder.projector, lookback)
+        if staged or images:
             plan = replace(plan, graph=GraphMode.EAGER)
         with self.resources(plan, outer.weights if outer else None) as (workspace, weights):
             executor = self.workers.experts if plan.cpu_experts else None
             backend = self.graphs.backend_for(plan)
             kv = self.kv if staged else None
-            parts = workspace.scratch, weights, executor, self._inputs, self._activations, kv
+            parts = workspace.scratch, weights, executor, self._inputs, self._activations, kv, images
             with closing(ForwardPass(self.model, backend, self.arena, entries, plan, *parts)) as forward:
                 self._active.append(forward)
                 try:
@@ -132,6 +139,8 @@ class ModelRunner:
             yield workspace, weights
 
     def close(self) -> None:
+        if self.image_encoder:
+            self.image_encoder.projector.loader.file.close()
         self.copier.close()
         self.workers.close()
         self.streamer.transfers.close()

@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -41,11 +42,11 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 @asynccontextmanager
-async def parsed_body(http: Request, body_type: type[_Body]) -> AsyncIterator[_Body]:
+async def parsed_body(http: Request, body_type: type[_Body], *, images: bool = False) -> AsyncIterator[_Body]:
     """Yields the validated body. Few requests are admitted at once: tokenize inside, and respond outside."""
     async with Admission.body(http) as data:
-        small = len(data) <= _INLINE_PARSE_BYTES
-        body = _parse(data, body_type) if small else await in_thread(lambda: _parse(data, body_type))
+        parse = partial(_parse, data, body_type, JsonBudget(images=images))
+        body = parse() if len(data) <= _INLINE_PARSE_BYTES else await in_thread(parse)
         http.state.body = body  # for a route whose errors depend on it
         yield body
 
@@ -59,9 +60,8 @@ def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _parse(data: bytes, body_type: type[_Body]) -> _Body:
+def _parse(data: bytes, body_type: type[_Body], budget: "JsonBudget") -> _Body:
     """Parses the body as JSON whatever its content type says. A null field counts as absent."""
-    budget = JsonBudget()
     try:
         fields = budget.parse_body(data.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
@@ -93,7 +93,8 @@ class JsonBudget:
     Validators get it as pydantic's context. Invalid JSON raises ValueError.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, images: bool = False) -> None:
+        self.images = images  # whether a chat's are kept
         self._values = limits.Budget(limits.JSON_VALUES, _VALUES)
         self.objects = limits.Budget(limits.CHAT_OBJECTS, "messages, content blocks, calls and tools")
 

@@ -4,10 +4,11 @@ import math
 import re
 import reprlib
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
 from operator import countOf
-from typing import Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import (
     AfterValidator,
@@ -19,6 +20,8 @@ from pydantic import (
     StrictInt,
     StrictStr,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -26,10 +29,16 @@ from headrace import limits
 from headrace.engine.request import Event, Finished, PrefillProgress, Request, Timings, Token
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import ContextError, HeadraceError
+from headrace.formats.image import read_images
 from headrace.server.json_io import Items, Json
+from headrace.server.media import MediaPrompt
 from headrace.server.tokenization import check_context, encode_parts
 from headrace.text.grammar import from_gbnf, from_json_schema
 from headrace.text.tokenizer import Tokenizer
+from headrace.vision.tokens import Prompt
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
 
 # Settings that would change the reply and are not implemented, and the values that turn them off.
 _OFF_WHEN_EMPTY = ("lora", "image_data", "preserved_tokens")
@@ -76,9 +85,12 @@ def _is_several(prompt: object) -> bool:
 
 
 def _prompt_parts(prompt: object) -> object:
-    if isinstance(prompt, dict) and prompt.get("multimodal_data"):
-        raise HeadraceError("multimodal_data is not supported: this server reads only text")
     return as_list(prompt.get("prompt_string", prompt) if isinstance(prompt, dict) else prompt)
+
+
+def _read_prompt(prompt: object, read_parts: ValidatorFunctionWrapHandler) -> object:
+    has_media = isinstance(prompt, dict) and prompt.get("multimodal_data")
+    return MediaPrompt.model_validate(prompt) if has_media else read_parts(_prompt_parts(prompt))
 
 
 def _bias_pairs(given: object) -> object:
@@ -109,7 +121,7 @@ def _limit_depth(path: str) -> str:
 
 
 PromptParts = Annotated[Items[StrictInt | StrictStr], AfterValidator(_limit_strings)]
-_Prompt = Annotated[PromptParts, BeforeValidator(_prompt_parts)]
+_Prompt = Annotated[PromptParts, WrapValidator(_read_prompt)]  # or a `MediaPrompt`
 _Bias = Annotated[StrictFloat, BeforeValidator(lambda bias: -math.inf if bias is False else bias)]
 _Path = Annotated[str, AfterValidator(_limit_depth)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
@@ -185,7 +197,7 @@ class CompletionBody(BaseModel):
             if unlimited or name not in self.model_fields_set:
                 setattr(self, name, value)
 
-    def requests(self, prompts: list[list[int]], tokenizer: Tokenizer) -> list[Request]:
+    def requests(self, prompts: list[Prompt], tokenizer: Tokenizer) -> list[Request]:
         """One for each prompt, which stands for all of its `n` choices."""
         limits.check("the prompts times n", replies := len(prompts) * self.n, limits.CHOICES, "replies")
         sampling = {field.name: getattr(self, field.name) for field in fields(SamplingParams)}
@@ -211,7 +223,7 @@ class CompletionBody(BaseModel):
             reasoning_budget_message=self.reasoning_budget_message,
             slot=None if self.id_slot < 0 else self.id_slot,
         )
-        return list(map(request, prompts))
+        return [request(prompt.ids, images=prompt.images) for prompt in prompts]
 
     def _logit_bias(self, tokenizer: Tokenizer) -> dict[int, float]:
         """A text stands for each of its tokens, and the biases of one token add up."""
@@ -254,7 +266,7 @@ class RawBody(CompletionBody):
         return False
 
     @abstractmethod
-    def encode(self, tokenizer: Tokenizer, context: int) -> list[list[int]]: ...
+    def encode(self, engine: "Engine", context: int) -> list[Prompt]: ...
 
 
 class PromptsBody(RawBody):
@@ -267,22 +279,27 @@ class PromptsBody(RawBody):
     )
 
     @property
-    def prompts(self) -> list[list[int | str]]:
+    def prompts(self) -> Sequence[list[int | str] | MediaPrompt]:
         return self.several or [self.prompt]
 
     @property
     def is_quick(self) -> bool:
-        return not (self.has_grammar or self.logit_bias or self.several or str in set(map(type, self.prompt)))
+        is_ids = isinstance(self.prompt, list) and str not in set(map(type, self.prompt))
+        return is_ids and not (self.has_grammar or self.logit_bias or self.several)
 
-    def encode(self, tokenizer: Tokenizer, context: int) -> list[list[int]]:
+    def encode(self, engine: "Engine", context: int) -> list[Prompt]:
         if self.is_quick:
-            return [cast(list[int], self.prompt)]
-        encoded = []
+            return [Prompt(cast(list[int], self.prompt))]
+        encoded, with_media = [], (own for own in self.prompts if isinstance(own, MediaPrompt))
+        images = iter(read_images([source for own in with_media for source in own.multimodal_data]))
         for parts in self.prompts:
-            check_context(tokenizer, parts, context)
-            encoded.append(ids := encode_parts(tokenizer, parts))
-            if len(ids) >= context:
-                raise ContextError(len(ids), context)
+            if isinstance(parts, MediaPrompt):
+                encoded.append(parts.encode(engine, images, context))
+            else:
+                check_context(engine.tokenizer, parts, context)
+                encoded.append(Prompt(encode_parts(engine.tokenizer, parts)))
+            if len(encoded[-1].ids) >= context:
+                raise ContextError(len(encoded[-1].ids), context)
         return encoded
 
 

@@ -59,7 +59,7 @@ class MtpDrafter:
         latest = sequence.recurrent_states[len(sequence.tokens)]
         with self._states.on_device([latest]), runner.resources(plan) as (workspace, weights):
             for position in count(len(sequence.tokens)):
-                self._write_inputs(token, position, sequence.kv_start, latest.state_index or 0)
+                self._write_inputs(token, position, sequence, latest.state_index or 0)
                 if self._graph and plan.graph is GraphMode.FULL:
                     self._graph.replay()
                 else:
@@ -70,9 +70,9 @@ class MtpDrafter:
     def close(self) -> None:
         """All of its memory is the model's."""
 
-    def _write_inputs(self, token: int, position: int, kv_start: int, state_index: int) -> None:
-        place, own_slice, embedding = self._on_host
-        place.view(np.int64)[:3] = token, position, kv_start + position
+    def _write_inputs(self, token: int, position: int, sequence: Sequence, state_index: int) -> None:
+        (place, own_slice, embedding), kv_start = self._on_host, sequence.kv_start
+        place.view(np.int64)[:3] = token, position + sequence.position_delta, kv_start + position
         fields = SequenceSlice(0, 1, kv_start, position, state_index, state_index)
         own_slice.view(np.int32)[: len(fields)] = fields
         self._runner.streamer.transfers.drives.rows(self._table.tensor, np.array([token]), embedding[None])

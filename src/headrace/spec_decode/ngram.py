@@ -33,10 +33,12 @@ class NgramProposer:
             self._append(token)
 
     def drafts(self) -> Iterator[tuple[int, float]]:
-        """Endless draft tokens, each with its probability of acceptance given those before it."""
+        """Draft tokens up to any image, each with its probability of acceptance given those before it."""
         if self._matched:
             for offset in count():
                 position = self._cursor + offset % (len(self._tokens) - self._cursor)
+                if self._tokens[position] < 0:
+                    return
                 yield self._tokens[position], self._rates[_bucket(self._matched + offset)]
 
     def _rebuild(self, tokens: list[int]) -> None:

@@ -176,7 +176,7 @@ def test_a_vocabulary_must_hold_the_bytes(tmp_path):
 
 
 def test_experts_take_the_type_that_is_asked_for(tmp_path, monkeypatch):
-    narrow = replace(SHAPES["qwen3moe-30b"], experts=4, experts_used=2)
+    narrow = replace(SHAPES["qwen3moe-30b"], experts=4, top_k=2)
     monkeypatch.setitem(SHAPES, "qwen3moe-30b", narrow)
     write_synthetic("qwen3moe-30b", tmp_path / "m.gguf", 1, 2048, expert_type="iq4_ks")
     with headrace.load(tmp_path / "m.gguf", device="cpu", context=32) as engine:

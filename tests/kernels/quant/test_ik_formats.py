@@ -5,8 +5,8 @@ import pytest
 import torch
 from support import ik_llama_cpp
 
-from headrace.bench.synthetic.random_rows import random_rows, scales_of
-from headrace.formats.types import IK_TYPES, Type
+from headrace.bench.synthetic.random_rows import random_rows
+from headrace.formats.types import IK_TYPES
 from headrace.kernels.backend import open_backend
 from headrace.kernels.operands import Layout, Matrix
 from headrace.kernels.quant.reference import dequantize
@@ -14,9 +14,6 @@ from headrace.kernels.quant.reference import dequantize
 ROWS, WIDTH = 36, 768
 TYPES = sorted(IK_TYPES)
 every_type = pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
-
-# Its products apply these factors, and its `dequantize_row` does not.
-GAINS = {Type.IQ2_KT: 1.05, Type.IQ3_KT: 1.01}
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +26,9 @@ def samples():
 
 
 def assert_same(type, ours, data, theirs):
-    if type is Type.IQ6_K:  # `dequantize_row` evaluates a cubic, and the products read it rounded to a table
-        blocks = data.reshape(-1, type.block_bytes)
-        units = (scales_of(data, type).astype(np.float32) * blocks[:, 4:20].view(np.int8)).repeat(16)
-        theirs = np.round(theirs.ravel() / np.where(units, units, 1)).reshape(theirs.shape)
-        theirs *= units.reshape(theirs.shape)
-    if type in GAINS:
-        np.testing.assert_allclose(ours, theirs.astype(float) * GAINS[type], rtol=6 * 2**-24)  # six roundings
+    theirs = ik_llama_cpp.as_multiplied(type, data, theirs)
+    if type in ik_llama_cpp.GAINS:
+        np.testing.assert_allclose(ours, theirs, rtol=6 * 2**-24)  # six roundings
     else:
         np.testing.assert_array_equal(ours, theirs)
 

@@ -21,7 +21,8 @@ def pool_keys(rig: Rig, gated: bool) -> Result:
     slices = rig.slices((0, 9, 3, 6, 0, 0), (9, 1, 30, 3, 0, 0), (10, 2, 41, 0, 0, 0))
     keys = rig.moved_kv(KVTensor(rig.normal(torch.float16, 43, 1, 288))).head_prefix(96 * (1 + gated))
     out, starts = rig.poisoned(rig.dtype, 12, 192)[:, 96:], rig.tensor(np.full(12, -1), torch.int64)
-    rig.kernels.pool_keys(keys, rig.normal(torch.float32, 4, 96) if gated else None, 4, slices, out, starts)
+    biases, positions = rig.normal(torch.float32, 4, 96) if gated else None, np.arange(3, 15)
+    rig.kernels.pool_keys(keys, biases, 4, slices, rig.tensor(positions, torch.int64), out, starts)
     return torch.cat([out, starts[:, None] / 8], 1), rig.dtype
 
 

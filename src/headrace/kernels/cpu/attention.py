@@ -92,7 +92,9 @@ def attend(
     params: AttentionParams,
     out: Tensor,
 ) -> list[Call]:
-    supported = are_f32_rows(q, params.sinks, out) and can_convert(torch.float16)
+    supported = (
+        are_f32_rows(q, params.sinks, out) and can_convert(torch.float16) and params.last_visible is None
+    )
     if slices.longest > MAX_GEMV_TOKENS or not supported or max(keys.per_item, values.per_item) > 1:
         return []
     heads, group = q.shape[1], q.shape[1] // keys.values.shape[1]

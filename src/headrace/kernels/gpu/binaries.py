@@ -16,7 +16,6 @@ import triton
 from triton._C import libtriton
 from triton.runtime.cache import get_cache_manager
 
-
 FILE_NAME = "headrace-1.bin"  # with the format's version: a line of JSON and the cubin, compressed
 SOURCE_PACKAGES = "kernels", "formats"  # all that kernels take functions and constants from
 

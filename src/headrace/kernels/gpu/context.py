@@ -1,6 +1,5 @@
 """What launchers need to know about a GPU, and the quant formats' dequantizers as Triton functions."""
 
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -12,7 +11,7 @@ from triton.language import constexpr, tensor
 from headrace.formats.types import Type
 from headrace.kernels import quant
 from headrace.kernels.gpu.primitives import PRIMITIVES
-from headrace.kernels.gpu.tiles import GpuSpec
+from headrace.kernels.gpu.tiles import Block, GpuSpec
 from headrace.kernels.operands import Layout
 
 
@@ -42,16 +41,6 @@ _FLOATS = {Type.F32: tl.float32, Type.F16: tl.float16, Type.BF16: tl.bfloat16, T
 _DEQUANTIZERS = _FLOATS | {
     type: QUANT_FUNCTIONS[format.dequantize.__name__] for type, format in quant.QUANT_FORMATS.items()
 }
-
-
-@dataclass(frozen=True)
-class Block:
-    """A `Type`'s sizes, as one constant of a kernel."""
-
-    values: int
-    nbytes: int
-    header: int = 0
-    rows: int = 1
 
 
 _BLOCKS = {t: Block(t.block_values, t.block_bytes, t.header_bytes, t.interleaved_rows) for t in Type}

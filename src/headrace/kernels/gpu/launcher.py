@@ -20,6 +20,7 @@ from triton.language.target_info import current_target
 from headrace.kernels.gpu import binaries
 from headrace.kernels.gpu.binaries import Binary
 from headrace.kernels.gpu.compile_pool import STAGE, compile_in_processes
+from headrace.kernels.gpu.tiles import Block
 from headrace.platforms.cuda_function import CudaFunction
 from headrace.progress import Progress
 
@@ -168,7 +169,8 @@ def kernel(
 
 def pack_args(*values: object) -> tuple[object, ...]:
     """Packs several kernel arguments into one. All but tensors become constants."""
-    bare = Tensor | triton.KernelInterface if not INTERPRETED else Tensor  # Triton hashes only bare functions
+    # Triton hashes only bare functions, and its interpreter reads the fields only of a bare block.
+    bare = Tensor | (Block if INTERPRETED else triton.KernelInterface)
     return tuple(value if isinstance(value, bare) else constexpr(value) for value in values)
 
 

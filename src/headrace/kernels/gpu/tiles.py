@@ -20,6 +20,16 @@ class GpuSpec:
     hopper: bool
 
 
+@dataclass(frozen=True)
+class Block:
+    """A `Type`'s sizes, as one constant of a kernel."""
+
+    values: int
+    nbytes: int
+    header: int = 0
+    rows: int = 1
+
+
 class Tile(NamedTuple):
     rows: int  # of the matrix, or of queries
     step: int  # along the reduction: columns, or keys

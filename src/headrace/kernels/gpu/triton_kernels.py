@@ -18,6 +18,10 @@ class TritonKernels(GpuContext, Kernels):
     copy = Kernels.copy
     scale = Kernels.scale
     soft_cap = Kernels.soft_cap
+    # And those that only vision encoders need. PyTorch's attention is FlashAttention-2.
+    clamp = Kernels.clamp
+    gelu = Kernels.gelu
+    attend_bidirectional = Kernels.attend_bidirectional
 
     add = staticmethod(elementwise.add)
     fill = staticmethod(elementwise.fill)

@@ -1,4 +1,4 @@
-"""Causal attention, over a full KV cache or over a sliding-window cache."""
+"""Causal attention, over a full KV cache or over a sliding-window cache; and a vision encoder's."""
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +63,11 @@ class AttentionKernels:
                 for x, cache in zip(new_kv, caches, strict=True)
             )
             _attend(q, k, v, seq, params, out)
+
+    def attend_bidirectional(self, q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor) -> None:
+        """Each query sees every key. All are [tokens, heads, size]."""
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        out.copy_(F.scaled_dot_product_attention(q, k, v, scale=scale)[0].transpose(0, 1))
 
     def store_sliding_window(self, x: Tensor, cache: Tensor, slices: SliceTable) -> None:
         """Copies each slice's source cache to its target, and writes its rows of x at position % length."""
@@ -134,14 +139,15 @@ def _attend(
     for start in range(seq.past, end, QUERY_CHUNK):
         positions = range(start, min(start + QUERY_CHUNK, end))
         starts = torch.tensor([_window_start(position, params) for position in positions])[:, None]
-        seen = torch.arange(int(starts[0]), positions.stop)
-        mask = (seen >= starts) & (seen <= seen[-len(positions) :, None])
+        rows = slice(seq.row + start - seq.past, seq.row + positions.stop - seq.past)
+        lasts = torch.tensor(positions) if params.last_visible is None else params.last_visible[rows]
+        seen = torch.arange(int(starts[0]), int(lasts[-1]) + 1)
+        mask = (seen >= starts) & (seen <= lasts[:, None])
         keys, values = (x[len(x) - end + int(starts[0]) :][: len(seen)].transpose(0, 1) for x in (k, v))
         if params.sinks is not None:  # an extra key of zeros, whose logit comes from the mask
             keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
             mask = F.pad(mask.to(k.dtype).log(), (0, 1)).repeat(len(params.sinks), 1, 1)
             mask[..., -1] = params.sinks[:, None]
-        rows = slice(seq.row + start - seq.past, seq.row + positions.stop - seq.past)
         queries = precise(q[rows], out).transpose(0, 1)
         output = F.scaled_dot_product_attention(
             queries[None], keys[None], values[None], mask, scale=params.scale, enable_gqa=True

@@ -44,6 +44,13 @@ class ElementwiseKernels:
         """x = cap * tanh(x / cap)"""
         x.div_(cap).tanh_().mul_(cap)
 
+    def clamp(self, x: Tensor, low: float, high: float) -> None:
+        x.clamp_(low, high)
+
+    def gelu(self, x: Tensor, *, exact: bool) -> None:
+        """In place, by the error function or else by tanh."""
+        torch.ops.aten.gelu_(x, approximate="none" if exact else "tanh")
+
     def scale_by_position(self, x: Tensor, positions: Tensor, period: int, gain: float, offset: int) -> None:
         """x [tokens, heads, size] *= 1 + gain * ln(1 + (position + offset) // period)"""
         periods = precise((positions + offset) // period, x)

@@ -32,16 +32,18 @@ class SparseAttentionKernels:
         biases: Tensor | None,
         block: int,
         slices: SliceTable,
+        positions: Tensor,
         out: Tensor,
         starts: Tensor,
     ) -> None:
         """Writes the mean of a block's `keys`, of one head, for its last token, and zeros for the others.
 
         With `biases` [block, size], each key is followed by its logits, and the mean is weighted by
-        softmax(logits + biases). `starts` receives the first position of each token's block.
+        softmax(logits + biases). `starts` receives the position of each block's first token, counting
+        back from the RoPE `positions`.
         """
         for row, kv_start, position in _tokens_of(slices):
-            starts[row] = start = position - position % block
+            start, starts[row] = position - position % block, positions[row] - position % block
             block_keys = precise(keys.values[kv_start + start :][:block, 0], out)
             if position != start + block - 1:
                 out[row] = 0

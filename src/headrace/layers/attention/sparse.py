@@ -100,8 +100,10 @@ class BlockIndexer(TopKSelector):
         own, pooled = entries[:, 0].split(self.size, 1)
         self.key.into(ops, x, own)
         self.cache.write(ops, entries, batch)
-        ops.kernels.pool_keys(cached.head_prefix(self.size), None, self.block, batch.slices, pooled, starts)
-        self.rope(ops, self.k_norm(ops, pooled, out=pooled)[:, None], replace(batch, positions=starts))
+        keys = cached.head_prefix(self.size)
+        ops.kernels.pool_keys(keys, None, self.block, batch.slices, batch.positions, pooled, starts)
+        firsts = replace(batch, positions=starts, mrope=batch.mrope and batch.mrope.back(self.block - 1))
+        self.rope(ops, self.k_norm(ops, pooled, out=pooled)[:, None], firsts)
         self.cache.write(ops, entries, batch)
         return CompressedKV(cached.values[self.block - 1 :, 0, self.size :], self.block, cached.anchor)
 
@@ -189,7 +191,13 @@ class IndexerKeys:
             biases, starts = ops[self.gate_biases].view(-1, size), ops.scratch.alloc(torch.int64, len(x))
             pooled = entries[:, 0, -size:]
             ops.kernels.pool_keys(
-                cached.head_prefix(2 * size), biases, self.block, batch.slices, pooled, starts
+                cached.head_prefix(2 * size),
+                biases,
+                self.block,
+                batch.slices,
+                batch.positions,
+                pooled,
+                starts,
             )
         self.cache.write(ops, entries, batch)
         return CompressedKV(cached.values[self.block - 1 :, 0, -size:], self.block, cached.anchor)

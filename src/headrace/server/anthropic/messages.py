@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 from starlette.routing import Route
 
 from headrace import limits
@@ -62,7 +62,7 @@ class _Block(Nested):
 
     @model_validator(mode="before")
     @classmethod
-    def _normalize(cls, given: Any) -> Any:
+    def _normalize(cls, given: Any, info: ValidationInfo) -> Any:
         match given:
             case {"type": "tool_reference", "tool_name": name}:
                 return {"type": "reference", "name": name}
@@ -77,7 +77,7 @@ class _Block(Nested):
                     if given.get(name) is None:
                         raise ValueError(f"a block of type {kind} needs {name!r}")
                 return given
-        return {"type": "text", "text": protocol.content_text(given)}
+        return {"type": "text", "text": protocol.content_text(given, info)}
 
 
 class _BlockRenderer:

@@ -27,7 +27,7 @@ def adapt_messages(messages: Sequence[Message], tools: Sequence[Json], caps: Tem
         messages = [Message("system", f"You can call these tools:\n{listing}"), *messages]
     rounds = _pair_results(messages)
     messages = _merge_misplaced([message for one in rounds for message in one.messages(caps)], caps)
-    return [_fields(message, caps) for message in _with_user(messages, caps)]
+    return caps.adapt_content([_fields(message, caps) for message in _with_user(messages, caps)])
 
 
 @dataclass

@@ -11,18 +11,22 @@ import numpy as np
 
 from headrace import limits
 from headrace.errors import ContextError, HeadraceError
+from headrace.formats.image import ImageFile
 from headrace.kv_cache.entry import common_prefix_length
 from headrace.server.chat.conversation import Chat, Message
 from headrace.server.chat.history import adapt_messages
+from headrace.server.chat.images import put_images, take_images
 from headrace.server.chat.json_answer import is_looping, with_instruction
 from headrace.server.chat.template_caps import TemplateCaps
 from headrace.server.json_io import Json
+from headrace.server.media import MEDIA_MARKER
 from headrace.server.tokenization import check_context, encode_within, token_limit
 from headrace.text.chat_format.format import ChatFormat, Turn, detect_format
 from headrace.text.chat_format.parser import ReplyParser
 from headrace.text.escaping import unescape
 from headrace.text.reasoning import Phase, ReasoningMarkers
 from headrace.text.template import ChatTemplate
+from headrace.vision.tokens import ImageSpan, Prompt, Tile, text_tokens
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -41,6 +45,7 @@ class ChatPrompt:
     reasoning: ReasoningMarkers
     grammar: str | None
     boundaries: list[int]
+    images: Sequence[ImageSpan]
 
 
 class PromptBuilder:
@@ -48,17 +53,21 @@ class PromptBuilder:
 
     def __init__(self, engine: "Engine", template_kwargs: Json | None = None) -> None:
         """`template_kwargs` are the server's defaults."""
-        self._tokenizer, self._context = engine.tokenizer, engine.context
+        self._tokenizer, self._context, self._images = engine.tokenizer, engine.context, engine.images
         templates = engine.template, engine.template.for_tools
         renderers = {template: _Renderer(template, template_kwargs or {}) for template in set(templates)}
         self._plain, self._for_tools = (renderers[template] for template in templates)
 
     def build(self, chat: Chat, context: int | None = None) -> ChatPrompt:
         """Raises if the prompt does not fit `context`, which defaults to the engine's."""
-        renderer = self._renderer(chat)
-        text, format, context = renderer.render(chat), renderer.format(chat), context or self._context
-        check_context(self._tokenizer, [unescape(text)], context)
-        ids = renderer.template.tokenize(text)
+        (chat, images), renderer, context = (
+            self._take_images(chat),
+            self._renderer(chat),
+            context or self._context,
+        )
+        parts, format = self._parts(chat, images, context), renderer.format(chat)
+        check_context(self._tokenizer, [unescape(text := _text_of(parts))], context)
+        ids, spans = self._tokenize(parts, renderer.template)
         if len(ids) >= context:
             raise ContextError(len(ids), context)
         schema = None if chat.toolset.mode == "required" else chat.schema
@@ -66,21 +75,42 @@ class PromptBuilder:
         turn = Turn(text, tools, schema, _continued_part(chat, text))
         grammar = format.grammar(turn, self._control_ids) if chat.has_grammar else None
         new_parser, reasoning = partial(format.parser, turn), format.reasoning_markers(turn)
-        return ChatPrompt(ids, new_parser, reasoning, grammar, self._boundaries(chat, text, ids))
+        return ChatPrompt(
+            ids, new_parser, reasoning, grammar, self._boundaries(chat, images, text, ids), spans
+        )
 
     def render(self, chat: Chat) -> str:
-        return unescape(self._renderer(chat).render(chat))
+        """An image shows as the marker that /completion takes."""
+        chat, images = self._take_images(chat)
+        parts = put_images(self._renderer(chat).render(chat), images)
+        return unescape("".join(part if isinstance(part, str) else MEDIA_MARKER for part in parts))
 
     def count_tokens(self, chat: Chat) -> int:
-        renderer = self._renderer(chat)
-        text, limit = renderer.render(chat), token_limit(self._context)
-        encode = partial(renderer.template.tokenize, text)
-        return len(encode_within(limit, "the prompt", self._tokenizer, [unescape(text)], encode))
+        parts = self._parts(*self._take_images(chat), limit := token_limit(self._context))
+        template, texts = self._renderer(chat).template, [unescape(_text_of(parts))]
+        return len(
+            encode_within(
+                limit, "the prompt", self._tokenizer, texts, lambda: self._tokenize(parts, template).ids
+            )
+        )
+
+    def _take_images(self, chat: Chat) -> tuple[Chat, list[ImageFile]]:
+        return take_images(chat) if self._images else (chat, [])
+
+    def _parts(self, chat: Chat, images: list[ImageFile], most: int) -> list[str | Tile]:
+        """The escaped prompt, cut at its images' tiles."""
+        text = self._renderer(chat).render(chat)
+        return self._images.expand(put_images(text, images), most) if self._images and images else [text]
+
+    def _tokenize(self, parts: list[str | Tile], template: ChatTemplate) -> Prompt:
+        if self._images:
+            return self._images.tokenize(parts, template.tokenize, self._tokenizer.encode_escaped)
+        return Prompt(template.tokenize(_text_of(parts)))
 
     def _renderer(self, chat: Chat) -> "_Renderer":
         return self._for_tools if chat.toolset.listed else self._plain
 
-    def _boundaries(self, chat: Chat, text: str, ids: list[int]) -> list[int]:
+    def _boundaries(self, chat: Chat, images: list[ImageFile], text: str, ids: list[int]) -> list[int]:
         """Finds where another conversation would diverge from this one, and where the user's next turn may.
 
         Only the template knows: one that drops old reasoning rewrites many messages. It is asked about the
@@ -94,7 +124,8 @@ class PromptBuilder:
         question, answer = Message("user", _SENTINEL), Message("assistant", _SENTINEL)
 
         def render(messages: list[Message]) -> bytes:
-            return self.render(replace(chat, messages=messages, continue_final=False)).encode()
+            parts = self._parts(replace(chat, messages=messages, continue_final=False), images, len(ids))
+            return unescape(_text_of(parts)).encode()
 
         whole = unescape(text).encode()
         try:
@@ -110,15 +141,22 @@ class PromptBuilder:
             turn = found + len(unchanged)
         else:  # Mistral's moves the tools to each new turn
             return []
-        ends = self._tokenizer.ends(ids)  # an added BOS or space makes a boundary early, which is safe
+        # An added BOS or space makes a boundary early, which is safe.
+        places = [place for place, token in enumerate(ids) if token >= 0] if images else range(len(ids))
+        ends = self._tokenizer.ends(text_tokens(ids))
         # Minus one, since the last common token may merge with what follows.
-        return sorted({bisect_right(ends, offset) - 1 for offset in (system_end, turn)})
+        indices = {bisect_right(ends, offset) - 1 for offset in (system_end, turn)}
+        return sorted(places[index] if index > 0 else index for index in indices)
 
     @cached_property
     def _control_ids(self) -> dict[str, int]:
         """Control tokens by their text. A grammar can name one like Mistral's `[TOOL_CALLS]` only by id."""
         texts = filter(None, self._tokenizer.control_texts)
         return {text: self._tokenizer.encode(text, add_special=False)[0] for text in texts}
+
+
+def _text_of(parts: list[str | Tile]) -> str:
+    return "".join(part for part in parts if isinstance(part, str))
 
 
 def _continued_part(chat: Chat, prompt: str) -> Phase | None:

@@ -16,12 +16,14 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    PlainSerializer,
     ValidationInfo,
     model_validator,
 )
 
 from headrace import limits
 from headrace.errors import HeadraceError
+from headrace.server.chat import images
 from headrace.server.chat.conversation import Chat, Effort, Message, ToolSet
 from headrace.server.json_io import Items, Json, JsonBudget, without_nulls
 from headrace.server.protocol import CompletionBody
@@ -35,13 +37,13 @@ _TEXT_KEYS = dict.fromkeys(_TEXT_TYPES, "text") | {"refusal": "refusal"}
 _MEDIA = re.compile(r"(?:input_|output_|computer_)?(image|screenshot|audio|video|file|document)(?:_url)?")
 
 
-def content_text(content: object) -> str:
+def content_text(content: object, info: ValidationInfo) -> str:
     """Returns the text of a string, a content part of any API, or a list of those."""
     match content:
         case str():
             return content
         case list():
-            return "\n".join(map(content_text, content))
+            return "\n".join(content_text(part, info) for part in content)
         case {"type": str(kind), **fields} if kind in _TEXT_KEYS:
             if isinstance(text := fields.get(_TEXT_KEYS[kind]), str):
                 return text
@@ -50,15 +52,25 @@ def content_text(content: object) -> str:
             "type": "document",
             "source": {"type": "text", "data": inner} | {"type": "content", "content": inner},
         }:
-            return content_text(inner)
+            return content_text(inner, info)
         case {"type": str(kind)} if media := _MEDIA.fullmatch(kind):
+            sees = isinstance(info.context, JsonBudget) and info.context.images
+            if sees and media[1] in ("image", "screenshot"):
+                return images.inline(_image_source(content))
             # Agents send their whole history with each request, so a refusal would end the conversation.
-            return f"[The {media[1]} here was left out: this model reads only text.]"
+            return f"[The {media[1]} here was left out: this model reads only text{' and images' * sees}.]"
         case {"type": "encrypted_content" | "container_upload"}:
             return "[The content here was left out: only the API's vendor can read it.]"
         case {"type": str(kind)}:
-            raise HeadraceError(f"content of type {kind!r} is not supported: this server reads only text")
+            raise HeadraceError(f"content of type {kind!r} is not supported")
     raise ValueError("Input should be a string or a list of parts, each with a type")
+
+
+def _image_source(part: object) -> str:
+    match part:
+        case {"image_url": {"url": str(source)} | str(source)} | {"source": {"data": str(source)}}:
+            return source
+    return ""  # a link or a file's id, which is refused once the image has its number
 
 
 def _parse_arguments(given: object, info: ValidationInfo) -> object:
@@ -76,7 +88,7 @@ def shorthand(expand: Callable[[str], object]) -> BeforeValidator:
     return BeforeValidator(lambda given: expand(given) if isinstance(given, str) else given)
 
 
-Content = Annotated[str, BeforeValidator(content_text)]
+Content = Annotated[str, BeforeValidator(content_text), PlainSerializer(images.as_parts)]
 Arguments = Annotated[Json, BeforeValidator(_parse_arguments)]
 NameOrEmpty = Annotated[str, Field(max_length=limits.NAME_CHARACTERS)]
 Name = Annotated[NameOrEmpty, Field(min_length=1)]

@@ -28,8 +28,12 @@ class TemplateCaps:
         # Some templates need a list of tools, or an assistant's reasoning, even if it is empty.
         self.no_tools: list[Json] | None = None
         self.no_reasoning: Json = {}
+        self.text_parts = False  # content must be a list of parts
         if not self._renders(_turns("user")):
             self.no_tools = []
+        if not self._renders(_turns("user")):
+            self.no_tools, self.text_parts = None, True
+            self.text_parts = self._renders(_turns("user"))
         if not self._renders(_turns("user", "assistant", "user")):
             self.no_reasoning = {"reasoning_content": ""}
         self._probe_calls()
@@ -106,6 +110,13 @@ class TemplateCaps:
         forms = (_plain_tool(tool, kind) if kind else tool for kind in (None, "any", "string"))
         return next((form for form in forms if self._render(_turns("user"), tools=[form])), tool)
 
+    def adapt_content(self, messages: list[Json]) -> list[Json]:
+        def as_parts(message: Json) -> Json:
+            is_text = isinstance(text := message["content"], str)
+            return message | {"content": [{"type": "text", "text": text}]} if is_text else message
+
+        return list(map(as_parts, messages)) if self.text_parts else messages
+
     def _tool_round(self, fields: Json | None = None, count: int = 1, id: str = "abcdefgh") -> list[Json]:
         """Makes a sample: a question, an assistant message with calls and `fields`, and the results."""
         calls, results = [], []
@@ -126,7 +137,9 @@ class TemplateCaps:
     def _render(self, messages: list[Json], tools: list[Json] | None = None, **kwargs: Any) -> str:
         messages = [self.no_reasoning | one if one["role"] == "assistant" else one for one in messages]
         try:
-            return self._template.prompt(messages, kwargs | {"tools": tools or self.no_tools})
+            return self._template.prompt(
+                self.adapt_content(messages), kwargs | {"tools": tools or self.no_tools}
+            )
         except HeadraceError:
             return ""
 

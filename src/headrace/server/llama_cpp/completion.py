@@ -28,6 +28,7 @@ from headrace.server.protocol import (
 )
 from headrace.server.sse import ResponseWriter
 from headrace.text.tokenizer import Tokenizer
+from headrace.vision.tokens import text_tokens
 
 _Body = TypeVar("_Body", bound=RawBody)
 _Result = TypeVar("_Result")
@@ -50,7 +51,7 @@ async def complete(
     engine, options = async_engine.engine, ServerOptions.of(http)
 
     def make_requests() -> list[Request]:
-        return body.requests(body.encode(engine.tokenizer, async_engine.context), engine.tokenizer)
+        return body.requests(body.encode(engine, async_engine.context), engine.tokenizer)
 
     async with parsed_body(http, body_type) as body:
         body.set_defaults(options.model_name(engine), options.defaults(engine))
@@ -119,7 +120,7 @@ class CompletionWriter(ResponseWriter[RawBody], Choice):
         # Detokenizing a long prompt takes milliseconds, so it is done as soon as the GPU is busy.
         gpu_idle = isinstance(event, PrefillProgress) and event.done == event.cached
         if self._prompt_text is None and not gpu_idle:
-            self._prompt_text = self.engine.tokenizer.decode(self.prompt, special=True)
+            self._prompt_text = self.engine.tokenizer.decode(text_tokens(self.prompt), special=True)
 
     def _chunk(self, tokens: list[Token]) -> Json:
         chunk = {

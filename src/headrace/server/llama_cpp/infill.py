@@ -1,7 +1,7 @@
 """/infill: writes the code between a prefix and a suffix, with a prompt laid out as llama-server's is."""
 
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, BeforeValidator, Field
 from starlette.exceptions import HTTPException
@@ -13,7 +13,10 @@ from headrace.server.json_io import Items, post
 from headrace.server.llama_cpp.completion import CompletionWriter, complete
 from headrace.server.protocol import PromptParts, RawBody, as_list
 from headrace.server.tokenization import encode_parts, encode_within, token_limit
-from headrace.text.tokenizer import Tokenizer
+from headrace.vision.tokens import Prompt
+
+if TYPE_CHECKING:
+    from headrace.engine.engine import Engine
 
 WINDOW = 2048  # tokens around the cursor, three quarters of them before it: llama-server's default batch
 _REPLY_TOKENS = 128  # that the other files leave room for, if the request sets no limit
@@ -34,9 +37,9 @@ class InfillBody(RawBody):
     input_extra: Items[_File] = Field([], max_length=limits.INFILL_FILES, exclude=True)
     prompt: str = Field("", exclude=True)  # the end of the prefix, which is never cut
 
-    def encode(self, tokenizer: Tokenizer, context: int) -> list[list[int]]:
+    def encode(self, engine: "Engine", context: int) -> list[Prompt]:
         """The other files, then the prefix and suffix. What does not fit is cut, furthest from the cursor."""
-        roles = tokenizer.roles
+        tokenizer, roles = engine.tokenizer, engine.tokenizer.roles
         if missing := [role for role in ("fim_pre", "fim_suf", "fim_mid") if role not in roles]:
             raise HTTPException(501, f"this model cannot fill in: its vocabulary has no {missing[0]} token")
 
@@ -51,7 +54,7 @@ class InfillBody(RawBody):
         own = [*bos, roles["fim_pre"], *prefix, *typed, roles["fim_suf"], *suffix, roles["fim_mid"]]
         reply = self.n_predict if self.n_predict >= 0 else _REPLY_TOKENS
         room = min(context - WINDOW - 2 * reply, context - len(own) - 1)
-        return [_last(ids("input_extra", self._repository(roles)), room) + own]
+        return [Prompt(_last(ids("input_extra", self._repository(roles)), room) + own)]
 
     def _repository(self, roles: dict[str, int]) -> list[int | str]:
         """The other files, and the heading of this one. The fixed names are those that llama-server uses."""

@@ -73,6 +73,8 @@ class SlotActions:
             return write_slot(path, self._codec.encode(state, self._layout), durable=True, origin=origin)
 
         state, origin = await result_of(self._async_engine.schedule(copy_latest, id))
+        if min(state.tokens, default=0) < 0:
+            raise HeadraceError("a slot file cannot hold a conversation with images; --cache-dir keeps those")
         return {"n_saved": len(state.tokens), "n_written": await result_of(self._threads.submit(write))}
 
     async def _restore(self, id: int, path: Path) -> Json:

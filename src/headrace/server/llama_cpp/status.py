@@ -9,6 +9,7 @@ from headrace.engine.output import RequestState
 from headrace.engine.request import PrefillProgress
 from headrace.server.auth import HEALTH_PATHS
 from headrace.server.json_io import Json, json_response
+from headrace.server.media import MEDIA_MARKER
 from headrace.server.options import ServerOptions
 from headrace.version import build_info
 
@@ -34,7 +35,8 @@ def routes(async_engine: AsyncEngine) -> list[Route]:
             "bos_token": "",
             "eos_token": "",
             **engine.template.end_tokens,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": bool(engine.images), "audio": False},
+            "media_marker": MEDIA_MARKER,
             "build_info": build,
             "is_sleeping": False,
             "device": engine.device_name,

@@ -30,6 +30,7 @@ from headrace.server.options import ServerOptions
 from headrace.server.protocol import as_probabilities
 from headrace.text.parts import Reasoning, Text
 from headrace.text.tokenizer import Tokenizer
+from headrace.vision.tokens import Prompt
 
 if TYPE_CHECKING:
     from headrace.engine.engine import Engine
@@ -56,8 +57,7 @@ class ChatHandler:
     async def generate(
         self, body_type: type[_Body], writer_type: type[PartWriter[_Body]], http: HttpRequest
     ) -> Response:
-        self._async_engine.check_ready()
-        async with parsed_body(http, body_type) as body:
+        async with parsed_body(http, body_type, images=bool(self.engine.images)) as body:
             writers, replies = await self.submit(body, writer_type, http)
         return await respond_together(writers, replies)
 
@@ -83,14 +83,12 @@ class ChatHandler:
         return writers, await submit_choices(first, request, body.n, new_generation)
 
     async def count_tokens(self, body_type: type[ChatBody], http: HttpRequest) -> Response:
-        self._async_engine.check_ready()
-        async with parsed_body(http, body_type) as body:
+        async with parsed_body(http, body_type, images=bool(self.engine.images)) as body:
             count = await in_thread(lambda: self._builder(http).count_tokens(body.chat()))
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def apply_template(self, http: HttpRequest) -> Response:
-        self._async_engine.check_ready()
-        async with parsed_body(http, ChatCompletionBody) as body:
+        async with parsed_body(http, ChatCompletionBody, images=bool(self.engine.images)) as body:
             return await in_thread(lambda: json_response({"prompt": self._builder(http).render(body.chat())}))
 
     def _builder(self, http: HttpRequest) -> PromptBuilder:
@@ -101,7 +99,7 @@ def chat_request(body: ChatBody, chat: Chat, prompt: ChatPrompt, tokenizer: Toke
     """The engine's request for a chat whose prompt has been built."""
     if chat.reasoning_budget is not None:
         body.reasoning_budget_tokens = chat.reasoning_budget
-    (request,) = body.requests([prompt.ids], tokenizer)
+    (request,) = body.requests([Prompt(prompt.ids, prompt.images)], tokenizer)
     grammar = prompt.grammar or request.grammar
     return replace(
         request, special=True, grammar=grammar, reasoning=prompt.reasoning, boundaries=prompt.boundaries

@@ -20,6 +20,7 @@ from headrace.server.llama_cpp.completion import complete, generation_settings
 from headrace.server.protocol import PromptsBody, timings
 from headrace.text.parts import Reasoning, Text
 from headrace.version import build_info
+from headrace.vision.tokens import text_tokens
 
 
 def routes(async_engine: AsyncEngine) -> list[Route]:
@@ -45,7 +46,11 @@ class TextBody(ChoiceBody, PromptsBody):
     def _check_prompt(self) -> Self:
         if self.echo and self.logprobs is not None:
             raise HeadraceError("echo with logprobs is not supported: the prompt's tokens are not scored")
-        if any(len(parts) > 1 and str in set(map(type, parts)) for parts in self.prompts):
+        if any(
+            len(parts) > 1 and str in set(map(type, parts))
+            for parts in self.prompts
+            if isinstance(parts, list)
+        ):
             raise HeadraceError("prompt: give text or token ids, not both")
         return self
 
@@ -116,7 +121,7 @@ class ChoiceWriter(PartWriter[_Body], Choice):
         if self.body.verbose:
             tokenizer = self.engine.tokenizer
             text, settings = (
-                tokenizer.decode(writers[0].prompt, special=True),
+                tokenizer.decode(text_tokens(writers[0].prompt), special=True),
                 generation_settings(self.body, tokenizer),
             )
             totals["__verbose"] = {"prompt": text, "generation_settings": settings}
@@ -144,7 +149,7 @@ class TextWriter(ChoiceWriter[TextBody]):
 
     def on_start(self) -> Iterator[Json]:
         if self.body.echo:
-            yield from self.on_part(Text(self.engine.tokenizer.decode(self.prompt)))
+            yield from self.on_part(Text(self.engine.tokenizer.decode(text_tokens(self.prompt))))
 
     def on_part(self, part: Text | Reasoning) -> Iterator[Json]:
         assert isinstance(part, Text)

@@ -17,6 +17,7 @@ from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.server.chat import conversation, protocol
 from headrace.server.chat.conversation import Chat, Effort, Message, ToolMode, ToolSet
+from headrace.server.chat.images import as_parts
 from headrace.server.chat.protocol import Content, Messages, NameOrEmpty, Nested, Tools, shorthand
 from headrace.server.json_io import Items, Json, JsonBudget, without_nulls
 from headrace.server.openai.response_store import ResponseStore
@@ -219,13 +220,17 @@ class ResponsesBody(protocol.ChatBody):
             fields[name] = _ECHOED[name] | without_nulls(
                 fields[name] if isinstance(fields[name], dict) else {}
             )
-        return fields | self.model_dump(include=_ECHOED_AS_READ) | {"instructions": self.instructions or None}
+        return (
+            fields
+            | self.model_dump(include=_ECHOED_AS_READ)
+            | {"instructions": as_parts(self.instructions) or None}
+        )
 
     def remember(self, response_id: str, output: list[Json]) -> None:
         """Stores each item of a response, and the conversation that it ends, without `instructions`."""
         if not self.store:
             return
-        # As they were read, so that an image takes no room.
+        # As they were read, so that an image takes no room unless the model sees it.
         said = [_Item.model_validate(item).model_dump(exclude_defaults=True) for item in output]
         asked = [item.model_dump(exclude_defaults=True) for item in self.input]
         self.responses.add(response_id, pydantic_core.to_json(asked + said))

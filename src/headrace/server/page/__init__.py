@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from headrace.server.page import markdown
 
-_SCRIPTS = ("page.js", "chat.js", "markdown.js", "status.js", "common.js")
+_SCRIPTS = ("page.js", "chat.js", "attachments.js", "markdown.js", "status.js", "common.js")
 _FILES = {"/": "index.html"} | {f"/{name}": name for name in ("page.css", *_SCRIPTS)}
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {

@@ -1,5 +1,6 @@
 // The chat. The tab keeps it, so it survives a reload and no more.
 
+import { attach, picture, takeAttached } from "./attachments.js";
 import { $, copyButton, count, element, explain, listed, post, rate, stored } from "./common.js";
 import { MarkdownView } from "./markdown.js";
 
@@ -16,14 +17,15 @@ class Turn {
   #fold = element("details", { className: "reasoning", hidden: true }, this.#summary, this.#thoughts.node);
   #note = element("p", { className: "note" });
 
-  constructor({ question, reasoning = "", content = "", note = "", failed = false }) {
-    Object.assign(this, { question, reasoning: "", content: "" });
+  constructor({ question, images = [], reasoning = "", content = "", note = "", failed = false }) {
+    Object.assign(this, { question, images, reasoning: "", content: "" });
     const button = (name, onclick) => element("button", { type: "button", className: "quiet last", onclick }, name);
     const actions = [copyButton("Copy the reply", () => this.content), button("Retry", retry), button("Edit", edit)];
     this.node = element(
       "article",
       {},
-      element("p", { className: "user plain" }, question),
+      element("div", { className: "images" }, ...images.map(picture)),
+      element("p", { className: "user plain" }, ...[question].filter(Boolean)),
       this.#fold,
       element("div", { className: "answer" }, this.#answer.node),
       element("footer", {}, this.#note, element("div", { className: "actions" }, ...actions)),
@@ -33,10 +35,15 @@ class Turn {
     this.setNote(note, failed);
   }
 
+  get asked() {
+    const parts = this.images.map((url) => ({ type: "image_url", image_url: { url } }));
+    return { role: "user", content: parts.length ? [...parts, { type: "text", text: this.question }] : this.question };
+  }
+
   /** What the model is sent of it. A message that got no reply is left out. */
   get messages() {
     const reply = { role: "assistant", content: this.content, reasoning_content: this.reasoning };
-    return this.content || this.reasoning ? [{ role: "user", content: this.question }, reply] : [];
+    return this.content || this.reasoning ? [this.asked, reply] : [];
   }
 
   add({ reasoning_content, content }) {
@@ -62,8 +69,8 @@ class Turn {
   }
 
   toJSON() {
-    const { question, reasoning, content, note, failed } = this;
-    return { question, reasoning, content, note: this.node.ariaBusy === "true" ? "Stopped" : note, failed };
+    const { question, images, reasoning, content, note, failed } = this;
+    return { question, images, reasoning, content, note: this.node.ariaBusy === "true" ? "Stopped" : note, failed };
   }
 }
 
@@ -106,9 +113,9 @@ async function stream(turn, messages, signal) {
   }
 }
 
-async function send(question) {
-  const messages = [...turns.flatMap((turn) => turn.messages), { role: "user", content: question }];
-  const turn = addTurn({ question });
+async function send({ question, images }) {
+  const turn = addTurn({ question, images });
+  const messages = [...turns.flatMap(({ messages }) => messages), turn.asked];
   const { signal } = (running = new AbortController());
   const showBusy = (busy) => {
     turn.node.ariaBusy = busy;
@@ -133,12 +140,12 @@ function addTurn(fields) {
   return turn;
 }
 
-/** Removes the last turn, and returns its message. */
+/** Removes the last turn, and returns it. */
 function takeBack() {
-  const { node, question } = turns.pop();
-  node.remove();
+  const turn = turns.pop();
+  turn.node.remove();
   focusText();
-  return question;
+  return turn;
 }
 
 function retry() {
@@ -146,7 +153,9 @@ function retry() {
 }
 
 function edit() {
-  $("text").value = [takeBack(), $("text").value].filter(Boolean).join("\n\n");
+  const { question, images } = takeBack();
+  attach(...images);
+  $("text").value = [question, $("text").value].filter(Boolean).join("\n\n");
 }
 
 // On a touch screen, focus would raise the keyboard, and Enter is the only way to start a line.
@@ -156,8 +165,9 @@ const focusText = () => touch.matches || $("text").focus();
 $("form").onsubmit = (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  if (!$("text").value.trim()) return;
-  send($("text").value);
+  const images = takeAttached();
+  if (!$("text").value.trim() && !images.length) return;
+  send({ question: $("text").value, images });
   $("form").reset();
   focusText();
 };
@@ -186,5 +196,11 @@ $("chat").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => 
 $("chat").onclick = ({ target }) => void (following &&= !target.matches("summary"));
 new ResizeObserver(() => following && $("chat").scrollTo(0, $("chat").scrollHeight)).observe($("turns"));
 
-addEventListener("visibilitychange", () => storage.save(turns)); // a phone may discard a hidden tab unannounced
+/** A browser keeps only a few megabytes. The text matters most. */
+function save() {
+  const withoutImages = (turn) => (turn.images.length ? { ...turn.toJSON(), images: [], note: "Its images were too large to keep" } : turn);
+  if (storage.save(turns) === null) storage.save(turns.map(withoutImages));
+}
+
+addEventListener("visibilitychange", save); // a phone may discard a hidden tab unannounced
 storage.load()?.forEach(addTurn);

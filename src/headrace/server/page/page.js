@@ -38,6 +38,7 @@ async function refresh() {
   const query = chosen ? `?${new URLSearchParams({ model: chosen.id, autoload: false })}` : ""; // looking loads nothing
   await call(`health${query}`);
   const props = await (await call(`props${query}`)).json();
+  $("attach").hidden = !props.modalities.vision;
   if ($("status").offsetParent) await showStatus(props, query);
   say(listed(!chosen && props.model_alias, `${count(props.default_generation_settings.n_ctx)} tokens of context`));
 }

@@ -37,7 +37,12 @@ class RemoteGeneration(Generation):
         return super().context(True) if has_grammar else self._dispatcher.connector.info.context
 
     async def submit(self, request: Request) -> None:
-        if request.grammar is not None or request.post_sampling_probs or request.infill_sampler:
+        if (
+            request.grammar is not None
+            or request.post_sampling_probs
+            or request.infill_sampler
+            or request.images
+        ):
             _log.info("Headrace decodes this reply itself: the decode server cannot follow its settings")
             await super().submit(request)
             return

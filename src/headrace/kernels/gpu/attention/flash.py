@@ -180,13 +180,14 @@ def fold_keys(
     return total, row_max, row_sum
 
 
-@kernel(varying=["skip", "splits"], unaligned=["slices"])
+@kernel(varying=["skip", "splits"], unaligned=["slices", "last_visible"])
 def attend_kernel(
     queries: tensor, keys: tensor, key_scales: tensor, key_anchor: tl.tuple, key_scales_anchor: tl.tuple,
     values: tensor, value_scales: tensor, value_anchor: tl.tuple, value_scales_anchor: tl.tuple,
     key_cache: tensor, value_cache: tensor, out: tensor, slices: tensor,
-    scale: tensor, WINDOW: constexpr, CHUNKED: constexpr, sinks: tensor, skip: tensor, lse: tensor,
-    splits: tensor, CACHE_LEN: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr,
+    scale: tensor, WINDOW: constexpr, CHUNKED: constexpr, sinks: tensor, last_visible: tensor,
+    skip: tensor, lse: tensor, splits: tensor,
+    CACHE_LEN: constexpr, KV_HEADS: constexpr, GROUP: constexpr, SIZE: constexpr,
     LANES: constexpr, REST: constexpr, VALUE_SIZE: constexpr, VALUE_STRIDE: constexpr, VALUE_LANES: constexpr,
     ROWS: constexpr, KEYS: constexpr,
 ) -> None:  # fmt: skip
@@ -222,6 +223,8 @@ def attend_kernel(
     position, first_key = past + token, tl.zeros_like(token)
     if WINDOW:
         first_key = position - position % WINDOW if CHUNKED else tl.maximum(position + 1 - WINDOW, 0)
+    if last_visible is not None:
+        position = tl.load(last_visible + first_row + token).to(position.dtype)
     unmasked = skip + (past - skip + tile * ROWS // GROUP + 1) // KEYS * KEYS  # the mask starts here
     split_keys = tl.cdiv(tl.maximum(tl.cdiv(unmasked - skip, splits), MIN_SPLIT_KEYS), KEYS) * KEYS
     start, valid, out_row = skip + split * split_keys, row < count * GROUP, out_row * splits + split
@@ -258,6 +261,8 @@ def attend_kernel(
             KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, 0, False, 0,
         )  # fmt: skip
     last = tl.where(split == 0, past + tl.minimum(count, tl.cdiv((tile + 1) * ROWS, GROUP)), 0)
+    if last_visible is not None:
+        last = tl.max(position, 0) + 1
     total, row_max, row_sum = fold_keys(
         softmax, query, first, last, keys, key_scales, key_at, values, value_scales, value_at,
         KV_HEADS, SIZE, VALUE_STRIDE, VALUE_SIZE, KEYS, 0, True, WINDOW,

@@ -29,12 +29,13 @@ KEYS, SCORES = 64, 2048  # blocks per step of `score_kernel` and of `select_kern
 
 
 def pool_keys(
-    keys: KVTensor, biases: Tensor | None, block: int, slices: SliceTable, out: Tensor, starts: Tensor
-) -> None:
+    keys: KVTensor, biases: Tensor | None, block: int, slices: SliceTable, positions: Tensor, out: Tensor,
+    starts: Tensor,
+) -> None:  # fmt: skip
     size = out.shape[1]
     pool_keys_kernel[slices.longest, len(slices.table)](
-        keys.values, keys.anchor, biases, out, starts, slices.table, keys.values.stride(0), out.stride(0),
-        block, next_pow2(block), size, next_pow2(size), warps=1,
+        keys.values, keys.anchor, biases, positions, out, starts, slices.table, keys.values.stride(0),
+        out.stride(0), block, next_pow2(block), size, next_pow2(size), warps=1,
     )  # fmt: skip
 
 
@@ -76,10 +77,10 @@ def select_blocks(
             )  # fmt: skip
 
 
-@kernel(unaligned=["slices"])
+@kernel(unaligned=["positions", "slices"])
 def pool_keys_kernel(
-    keys: tensor, anchor: tl.tuple, biases: tensor, out: tensor, starts: tensor, slices: tensor,
-    STRIDE: constexpr, OUT_STRIDE: constexpr, BLOCK: constexpr, MEMBERS: constexpr,
+    keys: tensor, anchor: tl.tuple, biases: tensor, positions: tensor, out: tensor, starts: tensor,
+    slices: tensor, STRIDE: constexpr, OUT_STRIDE: constexpr, BLOCK: constexpr, MEMBERS: constexpr,
     SIZE: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens of the longest slice, slices."""
@@ -97,7 +98,7 @@ def pool_keys_kernel(
     p = tl.exp(logit - tl.max(logit, 0, keep_dims=True))
     total = tl.sum(p * tl.load(keys, inside, 0.0), 0, keep_dims=True) / tl.sum(p, 0, keep_dims=True)
     tl.store(out + (row + token) * OUT_STRIDE + lane, total, lane < SIZE)
-    tl.store(starts + row + token, start)
+    tl.store(starts + row + token, tl.load(positions + row + token) - (past + token - start))
 
 
 @kernel(varying=["first", "last"], unaligned=["slices"])
