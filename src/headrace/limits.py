@@ -39,6 +39,13 @@ IMAGE_BYTES = 32 * MIB
 IMAGE_PIXELS = 2**26  # more than a 50-megapixel photograph
 REQUEST_PIXELS = 2**30  # of all the images in one request
 
+# Image generation
+IMAGE_PROMPT_CHARACTERS = 2**15
+GENERATED_IMAGES = 10  # in one response, as at OpenAI
+GENERATED_SIDE, GENERATED_PIXELS = 4096, 2048 * 2048
+DIFFUSION_STEPS = 150
+GUIDANCE = 100
+
 # Replies
 CHOICES = 64  # in one response: its prompts times `n`
 LOGIT_BIAS_CHARACTERS = 2**16

@@ -15,7 +15,8 @@ from headrace.models.removal import plan_removal
 from headrace.models.resolver import resolve
 
 SHARDS = ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"]
-FILES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q8_0.gguf", "m-Q8_0-imat.gguf", "mmproj-F16.gguf", *SHARDS]
+FILES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q8_0.gguf", "m-Q8_0-imat.gguf", *SHARDS]
+PROJECTOR = "mmproj-F16.gguf"
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +65,8 @@ def test_pull_refuses_a_small_disk_at_the_start(cli, hub, tmp_path, monkeypatch)
 
 
 def test_each_listed_name_loads_and_removes_its_own_file(hub):
-    for name in FILES:
+    hub.serve([*FILES, PROJECTOR])
+    for name in (*FILES, PROJECTOR):
         huggingface_hub.hf_hub_download(REPOSITORY, name)
     ready = dict.fromkeys([":Q4_K_M", ":UD-Q4_K_M", ":Q6_K", ":Q8_0", ":m-Q8_0-imat.gguf"], "ready")
     assert listed() == ready | {":mmproj-F16.gguf": "companion"}
@@ -167,3 +169,13 @@ def test_only_the_conversion_of_a_folder_is_removed(folder, tmp_path, by_folder)
 def test_listing_imports_nothing_slow():
     script = "import sys, headrace.models.catalog; print(*{'numpy', 'httpx', 'filelock'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "\n"
+
+
+def test_a_projector_comes_with_the_first_model_and_goes_with_the_last(hub, tmp_path):
+    hub.serve([*FILES, "mmproj-F32.gguf", PROJECTOR])
+    assert resolve(f"{REPOSITORY}:Q6_K", mmproj=False) and listed() == {":Q6_K": "ready"}
+    assert resolve(REPOSITORY).with_name(PROJECTOR).read_text() == PROJECTOR
+    plan_removal(REPOSITORY).run()
+    assert listed() == {":Q6_K": "ready", f":{PROJECTOR}": "companion"}
+    plan_removal(f"{REPOSITORY}:Q6_K").run()
+    assert not stored(tmp_path / "hub")

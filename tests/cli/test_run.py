@@ -10,6 +10,7 @@ import pytest
 from support import llama_cpp
 from support.dictation import dictate, with_template
 from support.gguf_edit import rewrite
+from support.vision_models import picture, seeing
 
 from headrace.cli import chat, run
 from headrace.engine.engine import Engine
@@ -269,3 +270,17 @@ def test_text_streams_and_an_early_end_is_quiet(tiny_gguf, ending, status):
 def test_rates_under_a_limit_are_marked_as_emulated(cli, tiny_gguf):
     flags = "--device cpu -c 64 --raw -p hi -n 1 --link-limit 6GB/s"
     assert "] (emulated)\n" in cli("run", tiny_gguf, *flags.split()).err
+
+
+def test_an_image_goes_before_the_prompt(cli, tmp_path):
+    model, (image, damaged) = seeing("qwen35"), (tmp_path / "a.png", tmp_path / "b.png")
+    image.write_bytes(data := picture((96, 64)))
+    damaged.write_bytes(data[:200])
+    with model.load(image_min_tokens=None) as llm:
+        right = llm.chat("SAY", images=[data], temperature=0, max_tokens=12).text
+        assert right != llm.chat("SAY", temperature=0, max_tokens=12).text
+    assert cli("run", model.path, *GREEDY, "-n", 12, "--image", image, "SAY").out.strip() == right.strip()
+    assert f"{damaged} is damaged" in cli("run", "never-loaded.gguf", "--image", damaged, "SAY").err
+    assert (
+        "no vision projector" in cli("run", model.path, *GREEDY, "--no-mmproj", "--image", image, "SAY").err
+    )

@@ -172,8 +172,8 @@ def test_the_quant_is_downloaded_once(hub, tag, wanted):
     reports = []
     path = resolve(REPOSITORY + tag, lambda *report: reports.append(report))
     assert path.read_text() == wanted[0]
-    assert hub.downloads == wanted
-    size = sum(map(len, wanted))
+    assert hub.downloads == [*wanted, "mmproj-F16.gguf"]
+    size = sum(map(len, hub.downloads))
     assert reports[-1] == (f"Downloading {size}B", size, size)
 
     hub.requests = 0

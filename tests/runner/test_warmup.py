@@ -105,7 +105,7 @@ def test_passes_that_need_the_host_are_captured_piecewise_or_not_at_all(
 )
 def test_no_request_waits_for_a_kernel_to_compile(gpu, heavy_gguf, name, share):
     with load_with(heavy_gguf if name == "heavy" else golden(name).path, gpu.backend, share, 64) as engine:
-        at_first_launch = {"update_cache", "plan_prefetch", "fetch"} if name == "heavy" else set()
+        at_first_launch = {"update_cache", "fetch"} if name == "heavy" else set()
         assert gpu.compiled_late == at_first_launch
         assert "topk" in gpu.compiled  # which only a server uses
         engine.runner.graphs._by_shape.clear()

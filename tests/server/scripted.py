@@ -37,6 +37,7 @@ class ScriptedEngine:
 
     file = SimpleNamespace(path=Path("scripted.gguf"), metadata=metadata({}))
     bytes_moved = device_bytes = draft_states = 0
+    images = image_encoder = None
     drafts, spare_ram, using_threads = False, 1 << 30, nullcontext
     device_name, embeddings, ngrams = "GeForce", (), None
     plan = SimpleNamespace(state_bytes=1 << 28, footprint=SimpleNamespace(weights=1 << 30))

@@ -114,7 +114,7 @@ def test_a_client_that_leaves_cancels_them_all(two_slots):
         ({"prompt": [">"] * 65}, "prompt: more than the limit of 64"),
         ({"prompt": [">", [1, 1.5]]}, "prompt.1.1:"),
         ({"prompt": [">", ""]}, "the prompt is empty"),
-        ({"prompt": {"prompt_string": ">", "multimodal_data": "AA=="}}, "reads only text"),
+        ({"prompt": {"prompt_string": ">", "multimodal_data": "AA=="}}, "should be a valid list"),
         ({"logit_bias": {"999": 1}}, "token id 999 is outside the vocabulary"),
         ({"logit_bias": [[1, True]]}, "logit_bias.0.1:"),
         ({"logit_bias": [[1, 1e30]]}, "logit_bias must be from"),

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 import httpx
 import pytest
 from server.scripted import ChatEngine, running
+from support.vision_models import picture, prompt_of, seeing
 
 from headrace import limits
 from headrace.engine.async_engine import AsyncEngine
@@ -282,3 +283,33 @@ def test_a_model_is_picked_and_only_a_message_loads_it(browser, expect, tiny_ggu
         expect(page.locator(".note")).to_contain_text("Cut off")
         expect(page.locator("#model")).to_have_text("256 tokens of context")
         expect(page.locator("#requests")).to_contain_text("/chat/completions")
+
+
+def test_an_image_is_attached_sent_and_kept(browser, expect, monkeypatch):
+    async_engine, requests, image = AsyncEngine(), [], picture((96, 64))
+    submit = async_engine.submit
+    monkeypatch.setattr(
+        async_engine, "submit", lambda own, deliver: requests.append(own) or submit(own, deliver)
+    )
+    options = ServerOptions(fields={"n_predict": 3})
+    with (
+        listening(async_engine, "127.0.0.1", 0, options=options) as url,
+        running(async_engine, seeing("qwen35").load),
+        opened(browser, url) as page,
+    ):
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files(
+            [{"name": f"{n}.png", "mimeType": "image/png", "buffer": image} for n in "ab"]
+        )
+        expect(page.locator("#attached img")).to_have_count(2)
+        page.get_by_label("Remove this image").first.click()
+        page.get_by_label("Message").fill("SAY")
+        page.get_by_label("Message").press("Enter")
+        expect(page.locator("article .note")).to_contain_text("Generated 3")
+        assert list(requests[0].prompt) == prompt_of(async_engine.engine, "USER:", image, "SAY;A:").ids
+        page.screenshot(path="/tmp/env/page.png")
+        page.reload()
+        expect(page.locator("article img")).to_have_count(1)
+        page.get_by_role("button", name="Edit").click()
+        expect(page.locator("#attached img")).to_have_count(1)

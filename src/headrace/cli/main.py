@@ -15,6 +15,7 @@ from headrace.cli.command import Command, Group, ServeCommand
 from headrace.cli.console import LogHandler, say
 from headrace.cli.doctor import doctor
 from headrace.cli.handoff import prefill, receive
+from headrace.cli.image import image
 from headrace.cli.launch import launch
 from headrace.cli.models import list_models, pull, remove
 from headrace.cli.options import Version
@@ -63,7 +64,7 @@ def build_app(first_word: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_root)
-    daily = run, serve, launch, pull, list_models, remove, plan, doctor
+    daily = run, serve, launch, image, pull, list_models, remove, plan, doctor
     commands = {
         {list_models: "list", remove: "rm"}.get(command, command.__name__): command
         for command in (*daily, prefill, receive, bench, ab, soak, perplexity, synth, check)

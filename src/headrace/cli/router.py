@@ -22,6 +22,7 @@ from headrace.server.router import RESPONSES_VARIABLE
 from headrace.server.router.presets import Preset
 from headrace.sizes import MIB
 
+FOLDER_MODELS = ("config.json", "model_index.json")  # by which a checkpoint and a pipeline are known
 FREE_DISK_SHARE = 0.25  # the most that the temporary prefix cache takes by default
 
 
@@ -85,7 +86,7 @@ class RouterOptions:
         folder, file, model = self.models_dir, self.models_preset, Path(load.name)
         if not load.name:
             return folder, file
-        if not folder and model.is_dir() and not (model / "config.json").exists():
+        if not folder and model.is_dir() and not any((model / name).exists() for name in FOLDER_MODELS):
             return model, file
         if not file and model.suffix.lower() == ".ini":
             return folder, model

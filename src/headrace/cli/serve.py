@@ -18,6 +18,7 @@ from headrace.cli import llama_server
 from headrace.cli.access import AccessOptions
 from headrace.cli.console import LogOptions
 from headrace.cli.handoff import HandoffOptions
+from headrace.cli.image import ImageModelOptions
 from headrace.cli.options import Context, Version, errors_prefixed, option_group
 from headrace.cli.replies import ReplyOptions
 from headrace.cli.request_defaults import RequestDefaults
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 
 @option_group(llama_server.UnusedOptions)
+@option_group(ImageModelOptions)
 @option_group(HandoffOptions)
 @option_group(LogOptions)
 @option_group(AccessOptions)
@@ -50,6 +52,7 @@ def serve(
     access: AccessOptions,
     log: LogOptions,
     handoff: HandoffOptions,
+    image_model: ImageModelOptions,
     unused: llama_server.UnusedOptions,
     slots: Annotated[
         int,
@@ -80,6 +83,7 @@ def serve(
         load = replace(load, device=f"cuda:{main_gpu}")
 
     from headrace.engine.async_engine import AsyncEngine, CacheLimits
+    from headrace.formats.image_models import image_family
     from headrace.server.app import serve
     from headrace.text.template import ChatTemplate
 
@@ -90,6 +94,10 @@ def serve(
     options, template = replies.server_options(sampling, defaults, load.hf_repo), replies.read_template()
     if router.is_needed(load):
         router.serve(ctx, load, access, disk)
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if image_family(Path(load.name)):
+        image_model.serve(load.name, load.device, load.vram, options.aliases, access)
         return
     handoff_routes = handoff.build_routes(async_engine, load.device)
 
@@ -113,7 +121,6 @@ def serve(
             _on_first(signal.SIGHUP, async_engine.stop)
         return engine
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     serve(async_engine, load_engine, access.host, access.port, policy, handoff_routes.routes, options)
 
 

@@ -96,14 +96,14 @@ def read_tensors(folder: Path) -> dict[str, CheckpointTensor]:
     for name in weight_files(folder):
         if not (folder / name).is_file():
             raise ModelError(f"{folder} lacks {name}; a checkpoint needs all its weights, as safetensors")
-        for tensor in _tensors_in(folder / name):
+        for tensor in tensors_in(folder / name):
             if tensor.name in tensors:
                 raise ModelError(f"{folder}: tensor {tensor.name} is in two of the weight files")
             tensors[tensor.name] = tensor
     return tensors
 
 
-def _tensors_in(path: Path) -> list[CheckpointTensor]:
+def tensors_in(path: Path) -> list[CheckpointTensor]:
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # `safe_open` checks the header for us
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -31,6 +31,10 @@ def quant_of(name: str) -> str | None:
     return quants[-1] if quants else None
 
 
+def is_projector(name: str) -> bool:
+    return "mmproj" in name.lower()
+
+
 def model_stem(name: str) -> str:
     """What the names of a model's quants, shards and vision projector have in common."""
     plain = _QUANT.sub("", re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name)).lower()
@@ -76,7 +80,7 @@ class GgufIndex:
         """
         stems = {name: model_stem(PurePosixPath(name).name) for name in (model, *self.sizes)}
         alone = one_model or len({stems[name] for name in (model, *self.models)}) == 1
-        projectors = (name for name in self.sizes if "mmproj" in name.lower() and "/" not in name)
+        projectors = (name for name in self.sizes if is_projector(name) and "/" not in name)
         own = [name for name in projectors if (stems[name] in stems[model] if stems[name] else alone)]
         return sorted(own, key=lambda name: (-len(stems[name]), "f16" not in name.lower(), name))
 

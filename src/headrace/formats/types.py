@@ -92,6 +92,7 @@ class Type(IntEnum):
 
 
 IK_TYPES = frozenset(type for type in Type if type >= Type.Q6_0)
+UNKNOWN_TO_GGUF = IK_TYPES | {Type.F8_E4M3}  # the `gguf` package can neither read nor make them
 
 # What ik_llama.cpp makes of other types for its own CPU kernels. These names serve only to refuse them.
 CPU_REPACKINGS = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from headrace.formats.gguf_names import GgufIndex, quant_of, shard_names
+from headrace.formats.gguf_names import GgufIndex, is_projector, quant_of, shard_names
 from headrace.formats.hub_cache import RepositoryCache, cached_repositories, disk_size
 from headrace.models.convert.folders import conversion_folder, conversions_root
 
@@ -88,7 +88,7 @@ class CachedGgufs:
 
     def name_of(self, file: str) -> HubName:
         """Names a file by its quant, unless that would find another."""
-        is_companion = file in self.whole and file not in self.index.models
+        is_companion = is_projector(file) or (file in self.whole and file not in self.index.models)
         name = HubName(self.cache.name, file if is_companion else quant_of(file) or file)
         found = self.find(name) or next(other for other in self.files if name.tag in other)
         return name if found == file else HubName(self.cache.name, file)

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.formats import checkpoint
+from headrace.formats.gguf_names import is_projector
 from headrace.formats.hub_cache import RepositoryCache, disk_size, open_cache
 from headrace.models.catalog import CachedGgufs, HubName, checkpoint_files, parse_hub_name
 from headrace.models.convert.config import GENERATION_CONFIG
@@ -74,6 +75,7 @@ def plan_removal(name: str) -> Removal:
 
 
 def _in_cache(cache: RepositoryCache, name: HubName) -> Removal:
+    """Vision projectors go with a repository's last model."""
     if name.is_bare and (checkpoint_files(cache) or conversion_folder(cache.name).exists()):
         return Removal(cache.name, conversion_folder(cache.name), cache, list(_own_checkpoint_files(cache)))
     ggufs = CachedGgufs(cache)
@@ -81,7 +83,12 @@ def _in_cache(cache: RepositoryCache, name: HubName) -> Removal:
     for file, listed in names.items():
         spellings = {listed.tag.lower(), file.lower()}
         if file in (cache.tagged(name.tag), ggufs.index.named(name.tag)) or name.tag.lower() in spellings:
-            return Removal(str(listed), None, cache, ggufs.files[file])
+            others = ggufs.files.keys() - {file}
+            projectors = [other for other in others if is_projector(other)]
+            going = (
+                [file, *projectors] if len(projectors) == len(others) and not is_projector(file) else [file]
+            )
+            return Removal(str(listed), None, cache, [path for own in going for path in ggufs.files[own]])
     choices = ", ".join(sorted(map(str, names.values())))
     advice = f"choose among {choices}" if choices else "`headrace list` shows the names"
     raise ModelError(f"there is no model {name}; {advice}")

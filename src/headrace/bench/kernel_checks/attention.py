@@ -39,6 +39,17 @@ def attend_after_prefix(rig: Rig, size: int, tokens: int, past: int, sinks: bool
     return out, rig.dtype
 
 
+def attend_within_images(rig: Rig) -> Result:
+    """Two sequences, each with an image whose tokens see each other. The first is longer than the window."""
+    slices, last_visible = ((0, 150, 3, 40, 0, 0), (150, 9, 400, 0, 0, 0)), np.r_[40:190, 0:9]
+    last_visible[20:140], last_visible[151:157] = 179, 6
+    keys, values = (rig.moved_kv(filled_kv(rig, np.r_[3:193, 400:409], 2, 64, "f16")) for _ in "kv")
+    q, out = rig.normal(rig.dtype, 159, 4, 64), rig.poisoned(rig.dtype, 159, 4, 64)
+    params = AttentionParams(0.25, 100, last_visible=rig.tensor(last_visible, torch.int64))
+    rig.kernels.attend(q, keys, values, rig.slices(*slices), params, out)
+    return out, rig.dtype
+
+
 def attend_sliding_window(rig: Rig, size: int, tokens: int, chunked: bool, value_size: int = 0) -> Result:
     """One sequence has wrapped around its cache, one has filled part of it, and one is new."""
     slices = (0, tokens, 0, 530, 1, 0), (tokens, 1, 0, 40, 2, 0), (tokens + 1, 2, 0, 0, 0, 0)

@@ -117,6 +117,7 @@ CASES = [
     _case(sparse.attend_sparse, size=96, group=20, tokens=2, cache="q8_0"),
     _case(sparse.attend_by_head, tokens=9, past=635, block=128, local=1),
     _case(sparse.attend_by_head, tokens=1, past=4300, block=16, local=2),
+    _case(attention.attend_within_images),
     _case(attention.gather_kv),
     _case(attention.previous_rows),
     _case(sparse.attend_sparse, size=576, group=40, tokens=7, latent=512),

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from headrace.bench.synthetic import random_rows
-from headrace.formats.types import Type, quantize
+from headrace.formats.types import UNKNOWN_TO_GGUF, Type, quantize
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import (
     FLOAT_TYPES,
@@ -102,7 +102,7 @@ class Rig:
         return tiling
 
     def _weights(self, layout: Layout) -> np.ndarray:
-        if layout.type in random_rows.TYPES:
+        if layout.type in UNKNOWN_TO_GGUF:
             return random_rows.random_rows(self.random, layout, 1 / 16).ravel()
         count = layout.rows * layout.width // layout.type.block_values
         if layout.type in FLOAT_TYPES.values():

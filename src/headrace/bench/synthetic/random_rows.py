@@ -3,11 +3,10 @@
 import numpy as np
 import torch
 
-from headrace.formats.types import IK_TYPES, Type
+from headrace.formats.types import Type
 from headrace.kernels.operands import Layout
 from headrace.kernels.quant.reference import dequantize
 
-TYPES = IK_TYPES | {Type.F8_E4M3}
 SAMPLE_ROWS = 64
 
 

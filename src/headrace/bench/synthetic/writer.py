@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from gguf import TokenType
 
-from headrace.bench.synthetic import random_rows
 from headrace.bench.synthetic.counting import Counting, mtp_projection
 from headrace.bench.synthetic.presets import SHAPES
 from headrace.bench.synthetic.shape import Keys, Shape, Tensor, in_layer
@@ -19,8 +18,8 @@ from headrace.formats.atomic import FileKind
 from headrace.formats.gguf import GgufFile
 from headrace.formats.gguf_header import stored_size
 from headrace.formats.gguf_writer import PlannedTensor, write_gguf
+from headrace.formats.types import UNKNOWN_TO_GGUF
 from headrace.formats.types import Type as Q
-from headrace.kernels.operands import Layout
 from headrace.progress import Progress, silent
 
 NAME_SUFFIX = " stand-in"  # ends `general.name`; it identifies the files that `synth` has ever written
@@ -32,7 +31,7 @@ OVERCONFIDENCE = 50.0  # multiplies the logits of a head that is sure even when 
 POOL_BYTES = 48 << 20
 # For types with one scale per block: the standard deviation of random bytes' values at a scale of 1.
 SINGLE_SCALE_STD = {Q.Q5_0: 9.25, Q.Q8_0: 74, Q.IQ4_NL: 67.5, Q.IQ3_XXS: 142, Q.IQ2_XXS: 53, Q.Q4_0: 4.64}
-EXPERT_TYPES = {*SINGLE_SCALE_STD, Q.Q2_K, Q.Q4_K, Q.Q6_K, Q.MXFP4, *random_rows.TYPES}
+EXPERT_TYPES = {*SINGLE_SCALE_STD, Q.Q2_K, Q.Q4_K, Q.Q6_K, Q.MXFP4, *UNKNOWN_TO_GGUF}
 FIXED_TOKENS = (
     ("<unk>", TokenType.UNKNOWN),
     ("<s>", TokenType.CONTROL),
@@ -155,7 +154,7 @@ class _RandomWeights:
             first, step = self._random.integers(experts, size=(2, tokens, 1), dtype=np.int32)
             yield (first + (1 + step % (experts // top_k)) * np.arange(top_k, dtype=np.int32)) % experts
             return
-        by_row = tensor.type in random_rows.TYPES
+        by_row = tensor.type in UNKNOWN_TO_GGUF
         key = tensor.type, tensor.std, tensor.shape[-1] if by_row else 0
         if key not in self._pools:
             self._pools[key] = self._rows(*key) if by_row else self._blocks(tensor.type, tensor.std)
@@ -168,9 +167,12 @@ class _RandomWeights:
 
     def _rows(self, type: Q, std: float, width: int) -> np.ndarray:
         """Returns [count, bytes], each with as many rows as the type interleaves."""
+        from headrace.bench.synthetic.random_rows import random_rows  # these import PyTorch
+        from headrace.kernels.operands import Layout
+
         count = POOL_BYTES // type.row_bytes(width) // type.interleaved_rows
         layout = Layout(type, count * type.interleaved_rows, width)
-        return random_rows.random_rows(self._random, layout, std).reshape(count, -1)
+        return random_rows(self._random, layout, std).reshape(count, -1)
 
     def _floats(self, tensor: Tensor) -> np.ndarray:
         values = self._random.standard_normal(tensor.shape, np.float32)

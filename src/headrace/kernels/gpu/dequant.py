@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from headrace.kernels.gpu.context import Block, GpuContext
+from headrace.kernels.gpu.context import GpuContext
 from headrace.kernels.gpu.int8 import store_quantized
 from headrace.kernels.gpu.launcher import INTERPRETED, cdiv, kernel, pdl_wait, sm_major
 from headrace.kernels.gpu.primitives import aligned_word, as_float, as_half, half, permute
+from headrace.kernels.gpu.tiles import Block
 from headrace.kernels.operands import ExpertMatrices, Layout, Matrix
 
 

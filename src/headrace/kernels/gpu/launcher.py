@@ -20,7 +20,6 @@ from triton.language.target_info import current_target
 from headrace.kernels.gpu import binaries
 from headrace.kernels.gpu.binaries import Binary
 from headrace.kernels.gpu.compile_pool import STAGE, compile_in_processes
-from headrace.kernels.gpu.tiles import Block
 from headrace.platforms.cuda_function import CudaFunction
 from headrace.progress import Progress
 
@@ -169,8 +168,9 @@ def kernel(
 
 def pack_args(*values: object) -> tuple[object, ...]:
     """Packs several kernel arguments into one. All but tensors become constants."""
-    # Triton hashes only bare functions, and its interpreter reads the fields only of a bare block.
-    bare = Tensor | (Block if INTERPRETED else triton.KernelInterface)
+    if INTERPRETED:  # which does not unwrap constants as the compiler does
+        return tuple(constexpr(value) if isinstance(value, int) else value for value in values)
+    bare = Tensor | triton.KernelInterface  # Triton hashes only bare functions
     return tuple(value if isinstance(value, bare) else constexpr(value) for value in values)
 
 

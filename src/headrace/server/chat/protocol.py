@@ -88,7 +88,7 @@ def shorthand(expand: Callable[[str], object]) -> BeforeValidator:
     return BeforeValidator(lambda given: expand(given) if isinstance(given, str) else given)
 
 
-Content = Annotated[str, BeforeValidator(content_text), PlainSerializer(images.as_parts)]
+Content = Annotated[str, BeforeValidator(content_text), PlainSerializer(images.as_parts, Any)]
 Arguments = Annotated[Json, BeforeValidator(_parse_arguments)]
 NameOrEmpty = Annotated[str, Field(max_length=limits.NAME_CHARACTERS)]
 Name = Annotated[NameOrEmpty, Field(min_length=1)]

@@ -38,7 +38,11 @@ async function refresh() {
   const query = chosen ? `?${new URLSearchParams({ model: chosen.id, autoload: false })}` : ""; // looking loads nothing
   await call(`health${query}`);
   const props = await (await call(`props${query}`)).json();
-  $("attach").hidden = !props.modalities.vision;
+  $("attach").hidden = !props.modalities?.vision;
+  if (props.default_image_settings) {
+    say("This model makes pictures, and cannot chat");
+    return clearStatus();
+  }
   if ($("status").offsetParent) await showStatus(props, query);
   say(listed(!chosen && props.model_alias, `${count(props.default_generation_settings.n_ctx)} tokens of context`));
 }

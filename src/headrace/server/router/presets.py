@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from headrace.errors import HeadraceError
 from headrace.formats.gguf_names import GgufIndex
+from headrace.formats.image_models import MODEL_INDEX
 
 GLOBAL = "*"  # the section that applies to every model
 STOP_SECONDS = 120.0  # to save the prefix cache and exit
@@ -62,7 +63,7 @@ def parse_ini(text: str, path: Path) -> dict[str, list[Setting]]:
 
 
 def scan_folder(folder: Path) -> dict[str, Path]:
-    """Names each GGUF by its file, or by its subfolder if it is alone there. A checkpoint is a model too."""
+    """Names each GGUF by its file, or by its subfolder if it is alone there. Other models are folders."""
     if not folder.is_dir():
         raise HeadraceError(f"--models-dir: {folder} is not a folder")
     models = _ggufs(folder)
@@ -70,7 +71,7 @@ def scan_folder(folder: Path) -> dict[str, Path]:
         found = _ggufs(subfolder)
         if len(found) > 1:
             models |= {f"{subfolder.name}/{name}": path for name, path in found.items()}
-        elif found or os.access(subfolder / "config.json", os.R_OK):
+        elif found or any(os.access(subfolder / name, os.R_OK) for name in ("config.json", MODEL_INDEX)):
             name = f"{subfolder.name}/" if subfolder.name in models else subfolder.name
             models[name] = next(iter(found.values()), subfolder)
     return models
