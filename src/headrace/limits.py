@@ -37,6 +37,7 @@ TOOL_SCHEMA_STEPS = 500_000  # `$ref`, `anyOf`, `enum` and `type` multiply each 
 IMAGES = 512  # in one request
 IMAGE_BYTES = 32 * MIB
 IMAGE_PIXELS = 2**26  # more than a 50-megapixel photograph
+IMAGE_SIDE = 2**16 - 1  # as in JPEG. Scaling a longer one takes gigabytes
 REQUEST_PIXELS = 2**30  # of all the images in one request
 
 # Image generation

@@ -1,5 +1,7 @@
 """Tiny random pipelines, against plain `diffusers` on the expanded weights."""
 
+import mmap
+
 import numpy as np
 import pytest
 import torch
@@ -109,6 +111,7 @@ def test_special_tokens_in_a_prompt_stay_text(pipelines, source):
         ("z-turbo", {"size": (50, 32)}, "multiples of 4, not 50x32"),
         ("z-turbo", {"size": (4096, 4096)}, "the size: more than the limit of 4,194,304 pixels"),
         ("z-turbo", {"guidance": float("nan")}, "the guidance must be from 0 to 100"),
+        ("sd", {"prompt": "a\ud800"}, "not valid Unicode"),
         ("z-turbo", {"steps": 0}, "from 1 to 150 steps"),
     ],
 )
@@ -153,3 +156,23 @@ def test_a_gpu_makes_the_cpus_picture_and_repeats_it(pipelines, source):
         right = made(model)
     with load(pipelines, source, "cuda") as model:
         assert abs((ours := made(model)) - right).mean() < 2 and (made(model) == ours).all()
+
+
+def test_a_picture_that_the_models_checker_withholds_is_an_error(pipelines):
+    with load(pipelines, "sd") as model, pytest.raises(HeadraceError, match="safety checker withheld"):
+        model.pipeline.run_safety_checker = lambda picture, *_: (0 * picture, [True])
+        made(model)
+
+
+def test_no_page_is_pinned_twice():
+    from headrace.diffusion.streaming import page_runs
+
+    memory = np.frombuffer(mmap.mmap(-1, 10 * (page := mmap.PAGESIZE), access=mmap.ACCESS_READ), np.uint8)
+    parts = [(3 * page, 4 * page), (10, page + 5), (page + 9, 2 * page + 1), (4 * page, 5 * page + 1)]
+    runs = list(page_runs([memory[start:stop] for start, stop in parts]))
+    assert [(run.ctypes.data - memory.ctypes.data, len(run)) for run in runs] == [
+        (10, 2 * page - 9),
+        (3 * page, page),
+        (4 * page, page + 1),
+    ]
+    assert not any(run.flags.writeable for run in runs)

@@ -49,6 +49,7 @@ FILES = {
     "jpeg": saved(half_red(), "JPEG"),
     "cmyk": saved(half_red("CMYK"), "JPEG"),
     "exif": turned(),
+    "damaged exif": saved(half_red(), "PNG", exif=b"Exif\0\0nonsense"),
     "webp": saved(half_red(), "WEBP"),
     "bmp": saved(half_red(), "BMP"),
     "animated gif": saved(half_red("P"), "GIF", save_all=True, append_images=[Image.new("P", (32, 16))]),
@@ -84,9 +85,10 @@ def test_base64_as_clients_write_it():
         (FILES["png"][:60], "it is damaged: image file is truncated"),
         (png_of_size(8193, 8192), "it: more than the limit of 67,108,864 pixels"),
         (png_of_size(100000, 100000), "it: more than the limit of 67,108,864 pixels"),
+        (png_of_size(2**26, 1), "it: more than the limit of 65,535 pixels on a side"),
         (bytes(limits.IMAGE_BYTES + 1), "it: more than the limit of 33,554,432 bytes"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_files_are_named(data, message):
     with pytest.raises(HeadraceError, match=message):

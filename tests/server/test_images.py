@@ -3,6 +3,7 @@
 import base64
 
 import httpx
+import pydantic_core
 import pytest
 from server.scripted import PATIENCE, running
 from support.vision_models import picture, prompt_of, seeing
@@ -10,6 +11,9 @@ from support.vision_models import picture, prompt_of, seeing
 from headrace.engine.async_engine import AsyncEngine
 from headrace.errors import HeadraceError
 from headrace.server.app import listening
+from headrace.server.chat.images import take_images
+from headrace.server.openai.response_store import ResponseStore
+from headrace.server.proxy.routes import Proxy
 
 FIRST, SECOND = picture((96, 64)), picture((64, 96), 1, "JPEG")
 
@@ -163,3 +167,18 @@ def test_python_takes_files_and_bytes(tmp_path):
         pytest.raises(HeadraceError, match="no vision projector"),
     ):
         llm.chat("SAY", images=[path])
+
+
+def test_the_store_holds_an_image_once():
+    store, part = ResponseStore(), {"type": "input_image", "image_url": url(FIRST)}
+    turns = [pydantic_core.to_json([{"content": [part] * count}]) for count in (1, 2, 3)]
+    for id, data in enumerate(turns):
+        store.add(str(id), data)
+    assert [store.get("it", str(id)) for id in range(3)] == turns
+    assert sum(map(len, store.entries().values())) < 1.2 * len(url(FIRST))
+
+
+def test_a_proxy_keeps_the_images_of_a_chat_that_it_answers_itself(server):
+    messages = [{"role": "user", "content": [text("<|vision_end|>"), chat_part(url(FIRST))]}]
+    chat = Proxy(server[1])._own_chat({"messages": messages}).chat()
+    assert [image.data for image in take_images(chat)[1]] == [FIRST]

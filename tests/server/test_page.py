@@ -308,7 +308,6 @@ def test_an_image_is_attached_sent_and_kept(browser, expect, monkeypatch):
         page.get_by_label("Message").press("Enter")
         expect(page.locator("article .note")).to_contain_text("Generated 3")
         assert list(requests[0].prompt) == prompt_of(async_engine.engine, "USER:", image, "SAY;A:").ids
-        page.screenshot(path="/tmp/env/page.png")
         page.reload()
         expect(page.locator("article img")).to_have_count(1)
         page.get_by_role("button", name="Edit").click()

@@ -1,19 +1,25 @@
 """Images in the engine: passes, caches, drafts and memory. Replies are checked against a plain prefill."""
 
+import threading
 from contextlib import contextmanager
 
 import pytest
 import torch
-from server.scripted import running
+from server.scripted import PATIENCE, running
+from support.fake_gpu import FakeGpu
 from support.logits import error, tolerance
 from support.serving import Client, together, watch_passes
 from support.vision_models import all_logits, picture, prompt_of, seeing
 
+from headrace.config import EngineConfig, ModelConfig, OffloadConfig, VisionConfig
+from headrace.engine import loader
 from headrace.engine.async_engine import AsyncEngine, CacheLimits
 from headrace.engine.request import Finished, Token
 from headrace.engine.sampler import SamplingParams
 from headrace.errors import HeadraceError
 from headrace.kv_cache.entry import common_prefix_length
+from headrace.planner.memory import Budget
+from headrace.progress import silent
 from headrace.runner.image_encoder import ImageEncoder
 from headrace.vision.tokens import Prompt
 
@@ -173,3 +179,31 @@ def test_a_negative_id_is_no_image():
 def test_images_whose_first_ids_collide_do_not_match():
     assert common_prefix_length([5, 6, -9, -8, -7, 4], [5, 6, -9, -8, -1, 4]) == 2
     assert common_prefix_length([5, 6, -9, -8, 3], [5, 6, -9, -8, 4]) == 4
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma4v"])
+def test_on_a_fake_gpu_the_encoder_waits_for_its_weights_and_no_graph_skips_an_image(name, monkeypatch):
+    model, gpu = seeing(name), FakeGpu(monkeypatch)
+    monkeypatch.setattr(loader, "budgets", lambda *_: [Budget("the test", 1 << 26)])
+    vision = VisionConfig(True, *model.variant.tokens)
+    config = EngineConfig(model=ModelConfig(128), offload=OffloadConfig(cpu_share=0), vision=vision)
+    with loader.load_file(model.path, gpu.backend, config, silent) as engine:
+        engine.logits(range(3, 3 + len(model.ids)))  # a graph of the same shape
+        replays = gpu.replays
+        assert replays and error(all_logits(engine, model.prompt(engine)), model.logits) < tolerance("cpu")
+        assert gpu.replays == replays
+
+
+def test_replies_go_on_while_an_image_is_decoded(monkeypatch):
+    with serving("qwen35", slots=2) as server:
+        processor, decoded = server.engine.images, threading.Event()
+        pixels = processor.pixels
+        monkeypatch.setattr(processor, "pixels", lambda tile: decoded.wait(PATIENCE) and pixels(tile))
+        talker = Viewer(server, "TEXT", tokens=300)
+        while not isinstance(talker.events.get(timeout=PATIENCE), Token):
+            pass
+        viewer = Viewer(server, "A", FIRST, "B")
+        talker.end()
+        assert not viewer.state.output.generated
+        decoded.set()
+        viewer.end()

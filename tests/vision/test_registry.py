@@ -19,6 +19,7 @@ from headrace.formats.types import Type
         ("mmproj-model-f16", "mmproj-model-f16"),
         ("mmproj-F16 Qwen3.5-35B-Q8_0", None),  # it may be either's, and both have the same sizes
         ("mmproj-Qwen3.5-35B-f16", None),
+        ("mmproj-Qwen3.6-f16 Qwen3.6-Q8_0", None),
         (
             "mmproj-F16 Qwen3.6-35B.mmproj-Q8_0 mmproj-Qwen3.5-35B-f16 Qwen3.5-35B-Q8_0",
             "Qwen3.6-35B.mmproj-Q8_0",

@@ -21,7 +21,7 @@ import headrace
 pytestmark = pytest.mark.granite
 
 REPOSITORY = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = "What color is the shape, and what shape is it?"
+QUESTION = "Describe this image briefly."
 FEW_TILES = "--image-max-tokens", 64
 
 

@@ -116,14 +116,14 @@ class ImageModel:
         try:
             with torch.no_grad():
                 progress("Denoising", 0, request.steps)
-                (picture,) = self.pipeline(
+                result = self.pipeline(
                     **self._conditions(request),
                     width=request.size[0],
                     height=request.size[1],
                     num_inference_steps=request.steps,
                     generator=torch.Generator().manual_seed(request.seed),  # the same noise on any device
                     callback_on_step_end=after_step,
-                ).images
+                )
         except torch.OutOfMemoryError:
             room = format_size(self.streamer.budget or 0)
             raise BudgetError(
@@ -131,7 +131,9 @@ class ImageModel:
             ) from None
         finally:
             self.streamer.release()
-        assert isinstance(picture, Image.Image)
+        if any(getattr(result, "nsfw_content_detected", None) or ()):  # the picture is then all black
+            raise HeadraceError("this model's own safety checker withheld the picture; try another seed")
+        picture: Image.Image = result.images[0]
         return picture
 
     def close(self) -> None:
@@ -176,7 +178,7 @@ class ImageModel:
         for tile in VAE_TILES:
             try:
                 return decode(latents.to(vae.dtype), **options)
-            except torch.OutOfMemoryError:
+            except RuntimeError:  # for want of memory, which cuDNN reports as having found no engine
                 log.info("The picture is decoded in tiles of %d pixels, to fit in memory", tile)
                 vae.tile_sample_min_size, vae.tile_latent_min_size = (
                     tile,
@@ -192,7 +194,7 @@ def _load_stable_diffusion(
     if config.vae or config.text_encoder:
         raise HeadraceError(f"--vae and --text-encoder are for Z-Image; {path} has its own")
     kind = getattr(diffusers, next(name for name, own in PIPELINES.items() if own == family))
-    options: dict[str, Any] = {"torch_dtype": backend.dtype} | (
+    options: dict[str, Any] = {"dtype": backend.dtype} | (
         {"add_watermarker": False} if family == "sdxl" else {}
     )
     if path.is_dir():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from headrace import limits
 from headrace.errors import HeadraceError
 from headrace.formats.image_models import Family
+from headrace.text.escaping import check_unicode
 
 SEEDS = 2**63
 
@@ -44,6 +45,7 @@ class ImageRequest:
             raise HeadraceError("the prompt is empty")
         for name, text in (("the prompt", self.prompt), ("the negative prompt", self.negative_prompt)):
             limits.check(name, len(text), limits.IMAGE_PROMPT_CHARACTERS, "characters")
+            check_unicode(text)
         if not 0 <= self.seed < SEEDS:
             raise HeadraceError(f"the seed must be from 0 to {SEEDS - 1}, not {self.seed}")
         if self.steps is not None and not 1 <= self.steps <= limits.DIFFUSION_STEPS:

@@ -5,14 +5,17 @@ called again, keeps as many as fit in the rest. The others' copies hide behind t
 """
 
 import logging
+import mmap
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor, nn
 
 from headrace.diffusion.weights import StreamedLinear
@@ -62,7 +65,7 @@ class Streamer:
 
     def pin(self, model: nn.Module, limit: int) -> None:
         """Pins up to so many bytes of its matrices where they lie. The others move more slowly."""
-        for data in (linear.stored.data for linear in _linears(model)):
+        for data in page_runs([linear.stored.data for linear in _linears(model)]):
             if (limit := limit - data.nbytes) < 0:
                 return
             try:
@@ -176,6 +179,18 @@ class Streamer:
             return torch.cuda.max_memory_reserved(self._device) + ALLOCATOR_SLACK
         buffers = chain(self._free, (buffer for _, buffer in self._arriving))
         return sum(len(buffer.memory) for buffer in buffers) + sum(own.nbytes for _, own in self._on_host)
+
+
+def page_runs(arrays: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Views that join the arrays which share a page, since the driver refuses to pin any page twice."""
+    runs: list[tuple[np.ndarray, int]] = []  # the first array of each, and the address of its end
+    for array in sorted(arrays, key=lambda array: array.ctypes.data):
+        start, stop = array.ctypes.data, array.ctypes.data + array.nbytes
+        if runs and start // mmap.PAGESIZE <= (runs[-1][1] - 1) // mmap.PAGESIZE:
+            runs[-1] = runs[-1][0], max(stop, runs[-1][1])
+        else:
+            runs.append((array, stop))
+    return (as_strided(first, [stop - first.ctypes.data]) for first, stop in runs)
 
 
 def _linears(model: nn.Module) -> list[StreamedLinear]:

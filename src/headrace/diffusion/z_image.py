@@ -74,7 +74,7 @@ def load_z_image(
 
 
 def _pretrained(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
-    return kind.from_pretrained(folder, torch_dtype=dtype, use_safetensors=True, local_files_only=True)
+    return kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, local_files_only=True)
 
 
 def _transformer(path: Path, dtype: torch.dtype) -> Any:

@@ -170,7 +170,7 @@ class Scheduler:
         decode = self._decode_batch()
         self._prefilled_last = len(decode) < len(self._running) and not (self._prefilled_last and decode)
         if self._prefilled_last:
-            if not self._encode_an_image(batch := self._prefill_batch(decode)):
+            if not self._encode_an_image(batch := self._prefill_batch(decode), wait=not decode):
                 self._launch(batch)
         elif decode := _without_mixing_isolated(decode):
             entries = self._proposer.propose({state.output.draft: entry for state, entry in decode.items()})
@@ -223,14 +223,19 @@ class Scheduler:
 
     # Running it.
 
-    def _encode_an_image(self, batch: Scheduled) -> bool:
-        """Returns False if the batch lacks none. One takes a whole turn, so that replies go on meanwhile."""
+    def _encode_an_image(self, batch: Scheduled, *, wait: bool) -> bool:
+        """Returns False if the batch lacks none. One takes a whole turn, so that replies go on meanwhile.
+
+        Unless it may `wait`, it passes up the turn while the image's file is being decoded.
+        """
         for state, entry in batch.items():
             for span, embeddings in state.images.items():
                 if embeddings is None and span.overlap(entry.positions):
-                    assert self._runner.image_encoder
+                    encoder = self._runner.image_encoder
+                    assert encoder
                     try:
-                        state.images[span] = self._runner.image_encoder(span.tile)
+                        if wait or encoder.decoding(span.tile).done():
+                            state.images[span] = encoder(span.tile)
                     except Exception as error:
                         self._fail(state, error)
                     return True

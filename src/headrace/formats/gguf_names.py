@@ -79,9 +79,11 @@ class GgufIndex:
         One with no name of its own counts only if all the models here are quants of `one_model`.
         """
         stems = {name: model_stem(PurePosixPath(name).name) for name in (model, *self.sizes)}
-        alone = one_model or len({stems[name] for name in (model, *self.models)}) == 1
+        others = {stems[name] for name in self.models} - {stems[model]}
+        alone = one_model or not others
         projectors = (name for name in self.sizes if is_projector(name) and "/" not in name)
         own = [name for name in projectors if (stems[name] in stems[model] if stems[name] else alone)]
+        own = [name for name in own if not stems[name] or stems[name] not in others]
         return sorted(own, key=lambda name: (-len(stems[name]), "f16" not in name.lower(), name))
 
     def _is_companion(self, name: str) -> bool:

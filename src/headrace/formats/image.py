@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -29,6 +29,7 @@ class ImageFile:
         with self._opened() as image:
             self.pixels, self._media_type = image.width * image.height, image.get_format_mimetype()
         limits.check(name, self.pixels, limits.IMAGE_PIXELS, "pixels")
+        limits.check(name, max(image.size), limits.IMAGE_SIDE, "pixels on a side")
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
@@ -62,7 +63,10 @@ class ImageFile:
         from PIL import Image, ImageOps
 
         with self._opened() as stored:
-            image = ImageOps.exif_transpose(stored)
+            stored.load()
+            image: Image.Image = stored
+            with suppress(Exception):  # viewers too show a picture whose EXIF is damaged
+                image = ImageOps.exif_transpose(stored)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
                 image = image.point(lambda value: value / 256).convert("L")
             if image.has_transparency_data:

@@ -1,10 +1,12 @@
 """Runs a vision projector between passes, in memory that it borrows as a long pass does."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from headrace.errors import HeadraceError
@@ -38,12 +40,25 @@ class ImageEncoder:
         self.processor, self.projector, self._plan = processor, processor.projector, plan
         self._arena, self._kv, self._transfers = arena, kv, transfers
         self._compiled = plan.backend.device.type != "cuda"
+        self._decoder = ThreadPoolExecutor(1, "headrace-images")
+        self._decoding: tuple[Tile, Future[Image]] | None = None
+
+    def decoding(self, tile: Tile) -> Future[Image]:
+        """Starts to decode and scale its image on another thread, unless that has begun."""
+        if not self._decoding or self._decoding[0] != tile:
+            self._decoding = tile, self._decoder.submit(self.processor.pixels, tile)
+        return self._decoding[1]
+
+    def close(self) -> None:
+        self._decoder.shutdown(cancel_futures=True)
+        self.projector.loader.file.close()
 
     def __call__(self, tile: Tile) -> Tensor:
         """Returns float32 [1 + deepstack, tokens, width], on the host. No pass may be under way."""
         self._plan.backend.activate()
         self._transfers.reset()
-        pixels = self.processor.pixels(tile)
+        decoding, self._decoding = self.decoding(tile), None
+        pixels = decoding.result()
         with self._transfers.drives.leased():
             patches, vectors = self.projector.patches(pixels), self._vectors
         memory = self._arena.plan

@@ -140,7 +140,7 @@ class ModelRunner:
 
     def close(self) -> None:
         if self.image_encoder:
-            self.image_encoder.projector.loader.file.close()
+            self.image_encoder.close()
         self.copier.close()
         self.workers.close()
         self.streamer.transfers.close()

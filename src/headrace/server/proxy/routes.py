@@ -56,7 +56,9 @@ class Proxy:
         the reasoning, which it may if only it can do what the request asks.
         """
         if self._spells_tokens(body):
-            return validate(body, ChatCompletionBody, JsonBudget())
+            return validate(
+                body, ChatCompletionBody, JsonBudget(images=bool(self._async_engine.engine.images))
+            )
         with suppress(HeadraceError):
             if body.get("stop"):
                 own = validate(body, ChatCompletionBody, JsonBudget())
