@@ -1,6 +1,7 @@
 """Slot files to and from a real llama-server, which is the oracle for both directions."""
 
 import pytest
+from support.gguf_edit import rewrite
 from support.golden import FURTHER, NAMES, RECENT
 from support.handoff import TWINS, decode_server, subject
 from support.logits import BFLOAT16, GAIN, LAYERS, error, tolerance
@@ -46,6 +47,12 @@ USUAL = [
 ]
 # Their heads make no whole blocks of q8_0.
 ODD_HEADS = ("llama-biased", "granite", "granite4", "granitemoe", "granitemoeshared")
+UNCOMPARABLE = {
+    *((name, layout) for name in ODD_HEADS for layout in ("q8_0", "q4_0")),
+    # Without flash attention, llama.cpp attends to every token and keeps no keys for the indexer.
+    *(("minimax-m3", layout) for layout in FLAGS if "-fa off" in FLAGS[layout]),
+}
+WHOLE_PROMPT = {"glm-dsa": 256, "deepseek32": 256, "minimax-m3": 16}  # as an indexer's top-k
 UNKNOWN_TO_CI = [*RECENT, *(name for name in FURTHER if FURTHER[name].recent)]
 OTHERS = [
     pytest.param(
@@ -53,7 +60,7 @@ OTHERS = [
     )
     for name in [*VARIANTS, *NAMES, *FURTHER, *TWINS]
     for layout in FLAGS
-    if (name, layout, "f16") not in USUAL and not (layout in ("q8_0", "q4_0") and name in ODD_HEADS)
+    if (name, layout, "f16") not in USUAL and (name, layout) not in UNCOMPARABLE
 ]
 
 
@@ -63,6 +70,10 @@ def test_each_side_continues_from_the_others_state(
 ):
     monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 64)  # so that a short prompt wraps around the window
     model, prompt = subject(name, tiny, tmp_path)
+    if layout in ("q8_0", "q4_0") and name in WHOLE_PROMPT:  # rounded keys could select other tokens
+        model = rewrite(
+            model, tmp_path / "dense.gguf", {f"{name}.attention.indexer.top_k": WHOLE_PROMPT[name]}
+        )
     context, types = 4 * len(prompt), {"cache_type_k": cache_type, "cache_type_v": cache_type}
     roundings = sum(2 * ROUNDINGS.get(type, 0) ** 2 for type in (layout, cache_type))
     limit = (2 * tolerance(device) ** 2 + GAIN**2 * LAYERS * roundings) ** 0.5

@@ -89,8 +89,7 @@ def test_triton_kernels_run_it(name, triton_backend):
     [
         ("deepseek-v3", {"attention.temperature_scale": 0.5, "attention.temperature_length": 16}),
         ("afmoe", {"rope.freq_base_swa": 70.0}),
-        pytest.param("exaone-moe", {"rope.freq_base_swa": 70.0}, marks=pytest.mark.recent),
-        pytest.param("cohere2moe", {"rope.freq_base_swa": 70.0}, marks=pytest.mark.recent),
+        pytest.param("maple", {"rope.freq_base_swa": 70.0}, marks=pytest.mark.recent),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
@@ -101,6 +100,14 @@ def test_keys_that_transformers_has_no_setting_for(name, keys, tmp_path):
     right = llama_cpp.logits(edited, prompt := model.prompt[:40])
     assert error(logits_of(edited, "cpu", prompt), right) < tolerance("cpu")
     assert error(model.by_transformers[:40], right) > 10 * tolerance("cpu")
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize("name", ["exaone-moe", "cohere2moe"])
+def test_the_windows_own_rope_base_is_ignored_as_in_llama_cpp(name, tmp_path):
+    edited = rewrite(golden(name).path, tmp_path / "edited.gguf", {f"{name}.rope.freq_base_swa": 70.0})
+    right = llama_cpp.logits(edited, prompt := golden(name).prompt[:40])
+    assert error(logits_of(edited, "cpu", prompt), right) < tolerance("cpu")
 
 
 @pytest.mark.recent

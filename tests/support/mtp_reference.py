@@ -36,8 +36,9 @@ DONORS = {
     "glm-dsa": Donors(2, 2),
     "nemotron_h_moe": Donors(2, 3),
     "nemotron_h_moe-latent": Donors(2, 3),
-    **dict.fromkeys(["step35", "mimo2", "mellum", "hy_v3", "bailingmoe2"], Donors(1, 1)),
-    "cohere2moe": Donors(0, 0),  # the first has RoPE and no window
+    **dict.fromkeys(["step35", "mellum", "hy_v3", "bailingmoe2"], Donors(1, 1)),
+    "cohere2moe": Donors(0, 1),  # the first has RoPE and no window, but is dense
+    "mimo2": Donors(1, 0),  # its head is dense
     "bailingmoe3": Donors(2, 2),
     "deepseek32": Donors(1, 1),
 }
@@ -71,6 +72,8 @@ def write_head(name, out, *, with_model=False):
             head[tensor.replace("output_hc", "nextn.hc_head")] = array
     if name.startswith("nemotron"):
         head["post_attention_norm.weight"] = values[f"blk.{donors.experts}.attn_norm.weight"]
+    if name == "mimo2":  # llama.cpp takes this head's projections only fused
+        head["attn_qkv.weight"] = np.vstack([head.pop(f"attn_{part}.weight") for part in "qkv"])
     head |= {f"nextn.{tensor}.weight": array for tensor, array in own_weights(name).items()}
     tensors = {f"blk.{layers}.{tensor}": array for tensor, array in head.items()}
     if name.startswith("bailingmoe"):
@@ -110,7 +113,7 @@ class Reference:
             rows.append(
                 F.linear(normed, self.weights.get("shared_head_head", self.model.lm_head.weight))[0, -1]
             )
-        return torch.stack(rows)
+        return torch.stack(rows) * getattr(self.model, "logit_scale", 1)
 
     def _trunk(self, ids):
         """The hidden states that the head reads, and the masks and positions that its attention needs."""
@@ -139,9 +142,7 @@ class Reference:
 
     def _layer(self, x, keywords):
         first, second = (self.trunk.layers[index] for index in self.donors)
-        if self.name == "qwen4exp" or self.name in ATTENTION_VARIANTS:
-            return first(x, **keywords)
-        if self.name == "deepseek4":
+        if self.name in ("qwen4exp", "deepseek4", *ATTENTION_VARIANTS):
             with patch.object(first, "mlp", second.mlp):
                 return first(x, **keywords)
         if self.name.startswith("nemotron"):

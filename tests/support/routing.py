@@ -65,7 +65,7 @@ def untied(weight, loss_of):
 
 def index_tie_loss(scores, k):
     """Zero if each row's best stand clear of the rest. Many may be close, so all of those are pushed."""
-    scores = scores[scores.isfinite().sum(-1) > k]
+    scores = scores[(scores > -torch.inf).sum(-1) > k]
     last, next = scores.detach().topk(k + 1).values[:, -2:].T
     if (last - next).min() >= ROUTING_MARGIN:
         return 0

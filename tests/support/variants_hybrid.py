@@ -20,13 +20,15 @@ def _without(settings, *keys):
     return {key: value for key, value in settings.items() if key not in keys}
 
 
+# As in the published models. llama.cpp takes `mscale` to be 1 in every architecture but `deepseek2`.
+_UNIT_MSCALE = {**_DEEPSEEK["rope_parameters"], "mscale": 1.0, "mscale_all_dim": 1.0}
 _MISTRAL4 = {
     **_without(_DEEPSEEK, "scoring_func", "head_dim"),
     "first_k_dense_replace": 0,
     "kv_lora_rank": 256,
-    "rope_parameters": {**_DEEPSEEK["rope_parameters"], "llama_4_scaling_beta": 0.1},
+    "rope_parameters": {**_UNIT_MSCALE, "llama_4_scaling_beta": 0.1},
 }
-_DEEPSEEK_V32 = {**_DEEPSEEK_V3, **_GLM_INDEXER, "num_hidden_layers": 2}
+_DEEPSEEK_V32 = {**_DEEPSEEK_V3, **_GLM_INDEXER, "num_hidden_layers": 2, "rope_parameters": _UNIT_MSCALE}
 
 _HY_V4 = {
     **_without(_LATENT, "scoring_func"),
@@ -105,7 +107,7 @@ _MINIMAX_M3 = {
     "moe_layer_freq": [0, 1, 1],
     "sparse_attention_config": {
         "sparse_num_index_heads": 2,
-        "sparse_index_dim": 48,
+        "sparse_index_dim": 96,
         "sparse_topk_blocks": 4,
         "sparse_block_size": 16,
         "sparse_local_block": 2,

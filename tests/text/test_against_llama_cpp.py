@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import re
 import subprocess
@@ -54,7 +55,8 @@ def write(tmp_path, keys):
 def run_llama_cpp(path, text, *flags):
     """Its ids for `text`, and its stop tokens."""
     command = [llama_cpp.tool("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape", *flags]
-    done = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+    verbose = os.environ | {"LLAMA_ARG_LOG_VERBOSITY": "4"}  # a current build lists them only then
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=True, env=verbose)
     return json.loads(done.stdout), {int(id) for id in re.findall(rb"EOG token += (\d+)", done.stderr)}
 
 

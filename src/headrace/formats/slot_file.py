@@ -11,7 +11,7 @@ All numbers are little-endian. "Cell" (a KV entry) and "stream" (a sequence's ca
     if there are recurrent layers:
         u32 1, i32 last position, u32 0, u32 0, u32 layers of the whole model
         each one's convolution history, then each one's matrices; a layer's second history has no type
-    if there is an indexer, a cache of its keys, with no values
+    if there is an indexer, a cache of its keys; only MiniMax's has values, which are unused
     from version 4, checkpoints may follow: "SCKP", u32 1, u32 count, and for each:
         i64 tokens, i32 first and last position, u64 bytes, u32 0xaf143cd8, i32 sequence,
         the window's cache or the recurrent part as they were then, u64 0, u64 0

@@ -20,6 +20,7 @@ from headrace.handoff.sections import (
     rewind_limit,
     saved_positions,
     stored_type,
+    unused_bytes,
 )
 from headrace.kv_cache.disk_cache import model_fingerprint
 from headrace.kv_cache.host_state import HostState
@@ -126,6 +127,11 @@ class SlotCodec:
             rotations = self.sections.rotations(keys, values, layout)
             key_rows = [rows(record, rotations[0]) for record in keys]
             value_rows = [rows(record, rotations[1]) for record in values]
+            value_rows += [
+                Rows(layout.values, np.zeros((tokens, size), np.uint8))
+                for record in keys
+                if (size := unused_bytes(record, layout))
+            ]
             return Cache(len(key_rows[0].data) if keys else tokens, key_rows, value_rows, rotations)
 
         parts = [cache(*records) for records in caches], list(map(rows, self.sections.recurrent))
@@ -147,7 +153,8 @@ class SlotCodec:
                 raise SlotError(
                     name, f"its keys and values are rotated by {cache.rotations}, not {rotations}"
                 )
-            parts += zip((keys, values), (cache.keys, cache.values), rotations, strict=True)
+            used_values = [] if keys and keys[0].unused_values else cache.values
+            parts += zip((keys, values), (cache.keys, used_values), rotations, strict=True)
         for records, stored, rotation in parts:
             if len(records) != len(stored):
                 raise SlotError(name, f"a cache has {len(stored)} layers, and the model's {len(records)}")

@@ -54,7 +54,9 @@ class Sections:
         )
         if index := select("index"):  # its KV entries have extra positions only for n-grams
             self.caches.append((index, []))
-            indexer = self.schema._replace(values=False, mrope=loader.has_key("ple.layers"))
+            indexer = self.schema._replace(
+                values=bool(index[0].unused_values), mrope=loader.has_key("ple.layers")
+            )
             self.schema = self.schema._replace(indexer=indexer)
 
     def native_layout(self, version: int) -> SlotLayout:
@@ -74,13 +76,15 @@ class Sections:
         size = head_size(keys[0])
         if head_size(first) % MIN_HADAMARD_SIZE:
             return 0, 0
-        quantized = layout.keys in QUANTIZED, layout.values in QUANTIZED and bool(values)
+        has_values = bool(values or keys[0].unused_values)
+        quantized = layout.keys in QUANTIZED, layout.values in QUANTIZED and has_values
         return (size & -size) * quantized[0], MIN_HADAMARD_SIZE * quantized[1]
 
     def nbytes(self, tokens: int, layout: SlotLayout) -> int:
         """The size of a file's arrays."""
         return sum(
-            len(saved_positions(each, tokens)) * row_bytes(each, stored_type(each, layout))
+            len(saved_positions(each, tokens))
+            * (row_bytes(each, stored_type(each, layout)) + unused_bytes(each, layout))
             for each in self.records
         )
 
@@ -88,6 +92,10 @@ class Sections:
 def stored_type(record: SlotRecord, layout: SlotLayout) -> Type:
     types = dict.fromkeys(("keys", "latents", "index", "entries"), layout.keys) | {"values": layout.values}
     return types.get(record.role, Type.F32)
+
+
+def unused_bytes(record: SlotRecord, layout: SlotLayout) -> int:
+    return record.unused_values // layout.values.block_values * layout.values.block_bytes
 
 
 def applied_rotation(record: SlotRecord, stated: int) -> int:

@@ -110,6 +110,9 @@ class Hyperparameters:
             self.refuse(f"{key} must list {count or 'only'} whole numbers, none negative")
         return values.astype(np.uint64)
 
+    def ignore_key(self, key: str) -> None:
+        self._use_key(key)
+
     def has_key(self, key: str) -> bool:
         return f"{self.architecture}.{key}" in self.file.metadata
 

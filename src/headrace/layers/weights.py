@@ -81,6 +81,7 @@ class SlotRecord:
     chunked: bool = False
     appended: bool = False  # follows another history of its layer in the file, and shares its type
     rotated: RotationRule = "if_quantized"  # when the file's rows are rotated
+    unused_values: int = 0  # in each row of zeros that the file has beside an indexer's keys
     compression: Compression | None = None  # of "entries" and "unfinished"
     size: int = 0  # of a compressed entry
     biases: Vector | None = None  # [block, width]; the file adds them to the logits of unfinished blocks

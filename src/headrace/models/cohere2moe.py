@@ -9,14 +9,13 @@ from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import SIGMOID, Routing, load_feed_forward, load_gating
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Batch, Ops
-from headrace.layers.rope import Rope, window_rope
+from headrace.layers.rope import Rope
 from headrace.models.model import Model
 
 
 def cohere2moe(loader: WeightLoader) -> Model:
-    global_rope = Rope(loader, head_size(loader), interleaved=True)
-    local_rope = window_rope(loader, head_size(loader), interleaved=True)
-    gating = load_gating(loader, SIGMOID)
+    rope, gating = Rope(loader, head_size(loader), interleaved=True), load_gating(loader, SIGMOID)
+    loader.ignore_key("rope.freq_base_swa")  # as llama.cpp does
     has_rms_norms = loader.real("attention.layer_norm_rms_epsilon", 0.0) > 0
 
     def of_its_kind(norm: Norm) -> Norm:
@@ -24,9 +23,8 @@ def cohere2moe(loader: WeightLoader) -> Model:
 
     def layer(view: WeightLoader) -> ParallelLayer:
         window = 0 if view.is_mtp else sliding_window(view, 4, full_first=True)
-        rotates = view.is_mtp or view.index < view.count("leading_dense_block_count", 0)
-        rope = local_rope if window else global_rope if rotates else None
-        parallel = ParallelLayer(view, Attention(view, rope, window=window), gating)
+        rotates = window or view.is_mtp or view.index < view.count("leading_dense_block_count", 0)
+        parallel = ParallelLayer(view, Attention(view, rope if rotates else None, window=window), gating)
         parallel.attn_norm = of_its_kind(parallel.attn_norm)
         return parallel
 

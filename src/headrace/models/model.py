@@ -72,7 +72,10 @@ class Model:
         return self.norm(ops, x[:, : self.loader.width] if isinstance(self.norm, Norm) else x)
 
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
-        logits = self.output(ops, self.norm(ops, x))
+        return self.scaled(ops, self.output(ops, self.norm(ops, x)))
+
+    def scaled(self, ops: Ops, logits: Tensor) -> Tensor:
+        """Scales and caps an output matrix's product, in place."""
         if self._logit_scale != 1:
             ops.kernels.scale(logits, self._logit_scale)
         if self._logit_cap:

@@ -96,7 +96,7 @@ class MtpDrafter:
         layer.route(ops, x, batch, routing)
         run_experts(ops, plan.workspace, weights, index, spec, layer.experts, routing, out)
         layer.finish(ops, x, batch, out)
-        return (head.output or model.output)(ops, head.outputs(ops, x, batch))[0]
+        return model.scaled(ops, (head.output or model.output)(ops, head.outputs(ops, x, batch)))[0]
 
     def _launch(
         self, plan: ExecutionPlan, workspace: Workspace, weights: WeightSource, aux: AuxStream | None = None

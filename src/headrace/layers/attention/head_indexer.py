@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.operands import MAX_GEMV_TOKENS, KVTensor
-from headrace.layers.attention.gqa import head_counts
+from headrace.layers.attention.gqa import head_counts, head_size
 from headrace.layers.attention.kv_cache import KVStore
 from headrace.layers.linear import Linear
 from headrace.layers.loader import WeightLoader
@@ -32,7 +32,11 @@ class HeadIndexer:
         self.key = Linear.load(loader, "indexer.k_proj", size, loader.width)
         self.q_norm, self.k_norm = (Norm.load(loader, f"indexer.{x}_norm", size) for x in "qk")
         self.cache = KVStore(loader, 1, size)
-        loader.records.append(SlotRecord("index", loader.index, self.cache.values, rotated="never"))
+        loader.records.append(
+            SlotRecord(
+                "index", loader.index, self.cache.values, rotated="never", unused_values=head_size(loader)
+            )
+        )
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         """Returns int32 [tokens, KV heads, length]: the KV entries that each attends to."""
