@@ -1,7 +1,7 @@
 """Headrace runs GGUF mixture-of-experts models that do not fit on the GPU."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from headrace.config import MAX_DRAFT_TOKENS, EngineConfig
@@ -19,14 +19,14 @@ __all__ = ["HeadraceError", "load"]
 def load(
     model: str | os.PathLike[str],
     *,
-    device: str = "auto",
+    device: str | Sequence[str] = "auto",
     context: int | None = None,
-    vram: str | int | None = None,
+    vram: str | int | Sequence[str | int] | None = None,
     ram: str | int | None = None,
     pin: str = "auto",
     pin_limit: str | int | None = None,
     mirrors: Iterable[str | os.PathLike[str]] = (),
-    link_limit: str | int | None = None,
+    link_limit: str | int | Sequence[str | int] | None = None,
     disk_limit: str | int | None = None,
     cache_type_k: str = "f16",
     cache_type_v: str = "f16",
@@ -41,6 +41,9 @@ def load(
     mmproj: str | os.PathLike[str] | bool = True,
     image_min_tokens: int | None = None,
     image_max_tokens: int | None = None,
+    rpc: str | Sequence[str] | None = None,
+    split_mode: str = "auto",
+    tensor_split: str | Sequence[float] | None = None,
     slots: int = 1,
     progress: Progress = silent,
 ) -> "LLM":
@@ -64,6 +67,8 @@ def load(
     A decode step verifies up to `spec_draft_n_max` of them.
     `mmproj` is the file of a vision projector, True for the one beside the model if any, or False for none.
     Images are scaled to between `image_min_tokens` and `image_max_tokens`, by default the projector's own.
+    `device` may list several, with a `vram` and a `link_limit` for each, and `rpc` the addresses of workers.
+    `split_mode` divides each "layer" or each "expert" among them, in the proportions of `tensor_split`.
     Recurrent state is planned for so many `slots`: sequences that a server answers at once.
     """
     check_platform()

@@ -1,10 +1,13 @@
 """All of `load`'s options, validated. This module does not import PyTorch."""
 
+import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from headrace.errors import HeadraceError
 from headrace.sizes import parse_rate, parse_size
@@ -18,7 +21,7 @@ MAX_IMAGE_TOKENS = 16384
 MAX_DRAFT_TOKENS = 7  # with the token before them, as many as the batch-invariant GEMV takes
 MIN_CHUNK_LENGTH = 3  # for perplexity: the shortest that has a token to score
 CACHE_TYPES, PIN_MODES = ("f16", "q8_0", "q4_0"), ("auto", "copy")
-SIZES, RATES = ("vram", "ram", "pin_limit"), ("link_limit", "disk_limit")  # of the options
+SPLIT_MODES, MAX_DEVICES, WORKER_PORT = ("auto", "none", "layer", "expert"), 16, 50052
 NGRAM, MTP, DRAFT_MODEL = "ngram-simple", "draft-mtp", "draft-simple"
 
 Pooling = Literal["none", "mean", "cls", "last", "rank"]
@@ -118,13 +121,78 @@ class VisionConfig:
             raise HeadraceError("--image-min-tokens is more than --image-max-tokens")
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @staticmethod
+    def parse(text: str) -> "Address":
+        match = re.fullmatch(r"(?:([\w.-]{1,253})|\[([0-9a-fA-F:.]+)\])(?::([0-9]{1,5}))?", text, re.ASCII)
+        if not match or not 0 < (port := int(match[3] or WORKER_PORT)) < 1 << 16:
+            raise HeadraceError(f"--rpc {text!r} is not an address like 192.168.1.20:{WORKER_PORT}")
+        return Address(match[1] or match[2], port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class DeviceConfig(NamedTuple):
+    name: str
+    vram: int | None
+    link_limit: int | None
+
+
+@dataclass(frozen=True)
+class SplitConfig:
+    """The devices beyond the first, and how the model is divided among all."""
+
+    devices: tuple[DeviceConfig, ...] = ()
+    workers: tuple[Address, ...] = ()
+    mode: str = "auto"
+    proportions: tuple[float, ...] = ()  # for the first device, the `devices` and the `workers`
+
+    @classmethod
+    def parse(cls, devices: Sequence[DeviceConfig], options: Mapping[str, Any]) -> "SplitConfig":
+        """With one device, the mode and proportions are ignored, as in llama.cpp."""
+        workers, mode = tuple(map(Address.parse, _listed(options["rpc"]))), options["split_mode"]
+        if mode == "none" or (count := len(devices) + len(workers)) == 1:
+            return cls()
+        if mode not in SPLIT_MODES:
+            raise HeadraceError(f"--split-mode {mode!r} is not implemented; use {', '.join(SPLIT_MODES)}")
+        if count > MAX_DEVICES or len(set(workers)) < len(workers):
+            raise HeadraceError(f"name at most {MAX_DEVICES} devices and workers, and each worker once")
+        names = [own.name.replace("cuda:0", "cuda") for own in devices]
+        if len(devices) > 1 and "auto" in names:
+            raise HeadraceError("--device takes auto only by itself; name each GPU, as in cuda:0,cuda:1")
+        if len(set(names)) < len(names) and any(own.vram is None for own in devices):
+            raise HeadraceError("a device that is named twice needs --vram")
+        given = _proportions(options["tensor_split"], count)  # llama.cpp lists its workers first
+        return cls(tuple(devices[1:]), workers, mode, given[len(workers) :] + given[: len(workers)])
+
+
 @dataclass(frozen=True)
 class EngineConfig:
-    device: str = "auto"
+    device: str = "auto"  # the first
     products: str = "auto"
     model: ModelConfig = field(default_factory=ModelConfig)
     offload: OffloadConfig = field(default_factory=OffloadConfig)
     vision: VisionConfig = field(default_factory=VisionConfig)
+    split: SplitConfig = field(default_factory=SplitConfig)
+
+    @property
+    def offloads(self) -> list[OffloadConfig]:
+        """For each of this machine's devices."""
+        further = self.split.devices
+        return [
+            self.offload,
+            *(replace(self.offload, vram=own.vram, link_limit=own.link_limit) for own in further),
+        ]
+
+    @property
+    def device_names(self) -> list[str]:
+        """Of this machine's. Those that are named twice get numbers."""
+        names = [self.device, *(own.name for own in self.split.devices)]
+        return [f"{name} #{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> "EngineConfig":
@@ -142,10 +210,18 @@ class EngineConfig:
             options["context"], *cache_types, options["slots"], options["experts_used"], drafts
         )
 
-        sizes = {name: parse_size(options[name]) for name in SIZES if options[name] is not None}
-        limits: Any = sizes | {name: parse_rate(options[name]) for name in RATES if options[name] is not None}
+        names = _listed(options["device"]) or [""]
+        vrams = _for_each(names, "--vram", options["vram"], parse_size)
+        links = _for_each(names, "--link-limit", options["link_limit"], parse_rate)
+        first, *_ = devices = list(map(DeviceConfig, names, vrams, links))
+        parsers = {"ram": parse_size, "pin_limit": parse_size, "disk_limit": parse_rate}
+        limits: Any = {
+            name: parse(options[name]) for name, parse in parsers.items() if options[name] is not None
+        }
         mirrors = options["mirrors"] or ()
         offload = OffloadConfig(
+            vram=first.vram,
+            link_limit=first.link_limit,
             pin=options["pin"],
             mirrors=tuple(map(Path, [mirrors] if isinstance(mirrors, str | os.PathLike) else mirrors)),
             cpu_share=0 if options["deterministic"] else options["cpu_share"],
@@ -154,7 +230,35 @@ class EngineConfig:
         )
         mmproj = options["mmproj"] if isinstance(options["mmproj"], bool) else Path(options["mmproj"])
         vision = VisionConfig(mmproj, options["image_min_tokens"], options["image_max_tokens"])
-        return cls(str(options["device"]), options["products"], model, offload, vision)
+        return cls(
+            first.name, options["products"], model, offload, vision, SplitConfig.parse(devices, options)
+        )
+
+
+def _listed(value: object) -> list[str]:
+    """The entries of a list or tuple, or of a string with commas."""
+    entries = value if isinstance(value, list | tuple) else str(value).split(",") if value is not None else ()
+    return [str(entry).strip() for entry in entries]
+
+
+def _for_each(devices: list[str], flag: str, value: object, parse: Callable[[str], int]) -> list[int | None]:
+    """One value serves all the devices."""
+    entries = _listed(value)
+    if len(entries) not in (0, 1, len(devices)):
+        raise HeadraceError(f"{flag} {value!r} has {len(entries)} values, and --device names {len(devices)}")
+    values: list[int | None] = [parse(entry) for entry in entries] or [None]
+    return values * (len(devices) // len(values))
+
+
+def _proportions(value: object, count: int) -> tuple[float, ...]:
+    entries = _listed(value.replace("/", ",") if isinstance(value, str) else value)
+    with suppress(ValueError):
+        given = tuple(map(float, entries))
+        if not given or (len(given) == count and min(given) >= 0 and 0 < sum(given) < math.inf):
+            return given
+    raise HeadraceError(
+        f"--tensor-split {value!r} must be {count} proportions, one for each worker and device"
+    )
 
 
 def _check_count(count: object, least: int, most: int, rule: str) -> None:

@@ -13,6 +13,10 @@ class BudgetError(HeadraceError):
     """A memory budget too small for the model and context."""
 
 
+class WorkerError(HeadraceError):
+    """A worker cannot be reached, or cannot do what it was asked."""
+
+
 class ContextError(HeadraceError):
     """More tokens than the context holds."""
 

@@ -22,7 +22,7 @@ class AllowedHosts:
         """`address` is the one that the server listens on, as `--host` gives it."""
         self._listed = frozenset(map(_parse_entry, names))
         self._own = {"localhost", address.lower()}
-        self._any = "*" in self._listed or not (self._listed or _resolves_to_loopback(address))
+        self._any = "*" in self._listed or not (self._listed or resolves_to_loopback(address))
 
     def rejection(self, header: str | None) -> str | None:
         """Returns why this `Host` is refused, or None. No browser leaves the header out."""
@@ -60,7 +60,7 @@ def _is_loopback(name: str) -> bool:
         return False
 
 
-def _resolves_to_loopback(address: str) -> bool:
+def resolves_to_loopback(address: str) -> bool:
     try:
         found = socket.getaddrinfo(address or None, 0, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError):  # listening on it fails too, and says why

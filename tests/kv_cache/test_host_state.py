@@ -15,7 +15,7 @@ from headrace.runner.batch import BatchEntry
 @pytest.fixture
 def gpu(monkeypatch):
     """A real one if there is one."""
-    monkeypatch.setattr("headrace.engine.loader.capture_graphs", lambda *_: None)
+    monkeypatch.setattr("headrace.runner.startup.capture_graphs", lambda *_: None)
     return "cuda" if torch.cuda.is_available() else FakeGpu(monkeypatch).backend
 
 
@@ -28,7 +28,7 @@ def test_a_checkpoint_is_copied_behind_the_reply_and_leaves_the_gpu_at_once(gpu,
         sequence = manager.open()
         run(engine, BatchEntry(sequence, ids[:110], checkpoints={100}))
         (checkpoint := sequence.recurrent_states[100]).backup.result()
-        monkeypatch.setattr(manager.copier, "download", Mock(side_effect=AssertionError))
+        monkeypatch.setattr(engine.runner.copier, "download", Mock(side_effect=AssertionError))
         run(engine, BatchEntry(sequence, ids[110:140], checkpoints={130}))
         assert checkpoint.state_index is None
         assert manager.rewind(sequence, 120) == 100

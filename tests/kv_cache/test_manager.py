@@ -7,6 +7,7 @@ from headrace.errors import ContextError
 from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.kv_cache.storage import KVStorage
+from headrace.kv_cache.store import DeviceStore
 from headrace.layers.weights import State
 from headrace.offload.copier import Copier
 
@@ -19,7 +20,7 @@ changes = st.lists(st.tuples(st.integers(0, 3), st.integers(-1500, 1500)), max_s
 def test_sequences_keep_their_kv_entries_and_can_fill_the_whole_context(changes):
     kv = torch.full((CONTEXT,), -1)
     arrays = {State("token", (), torch.int64): kv}
-    manager = KVCacheManager(KVStorage(CONTEXT, arrays), arrays, Copier())
+    manager = KVCacheManager(DeviceStore(KVStorage(CONTEXT, arrays), arrays, Copier()))
     sequences, serial = [manager.open() for _ in range(4)], 0
     for index, change in [*changes, (0, None)]:
         sequence, free = sequences[index], CONTEXT - sum(len(s.tokens) for s in sequences)

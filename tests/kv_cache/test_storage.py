@@ -34,7 +34,7 @@ def conversations(engine):
     logits, offloaded = [], []
     for seed, (session, count) in enumerate([*turns, (first, 1), (first, 3), (second, 1), (second, 40)]):
         logits.append(session.prefill(random_ids(count, seed, 264)))
-        offloaded.append(len(getattr(engine.kv_cache.storage, "offloaded", ())))
+        offloaded.append(len(getattr(engine.runner.kv, "offloaded", ())))
     stored = second.host_state()
     second.close()
     continue_from(second, restore_sequence(engine.kv_cache, stored))
@@ -51,7 +51,7 @@ def compare(path, device, monkeypatch, **options):
     overflow(monkeypatch, DEVICE_TOKENS)
     with load_with(path, device, 99, CONTEXT, **options) as engine:
         logits, offloaded = conversations(engine)
-        assert offloaded[0] == 0 < offloaded[-2] and not engine.kv_cache.storage.offloaded
+        assert offloaded[0] == 0 < offloaded[-2] and not engine.runner.kv.offloaded
     assert torch.equal(logits, right)
 
 

@@ -18,6 +18,7 @@ from headrace.kernels.reference import Kernels
 from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.kv_cache.storage import KVStorage
+from headrace.kv_cache.store import DeviceStore
 from headrace.offload.copier import Copier
 from headrace.offload.stats import ExpertUses, Tiers
 from headrace.runner.logits import Logits
@@ -48,7 +49,7 @@ class ScriptedEngine:
         self.engine = self.model = self
         self.tokenizer = Tokenizer(metadata(byte_pairs(merges=[])))
         self.context, self.slots = context, slots
-        self.kv_cache = KVCacheManager(KVStorage(context, {}), {}, Copier())
+        self.kv_cache = KVCacheManager(DeviceStore(KVStorage(context, {}), {}, Copier()))
         self.memory_plan = SimpleNamespace(longest_pass=context, passes=lambda tokens: 1, footprint=self)
         self.reply = self.tokenizer.encode(reply)
         self.passes = []  # the texts that each one computed

@@ -203,7 +203,7 @@ def test_a_slot_file_has_none_of_its_state_and_needs_none(headed):
         assert len(saved) == len(arrays) - 3  # its keys, values and hidden states
         right = list(session.generate(6, seed=1))
         session.rewind(0)
-        for kv in manager.storage.views(slice(None)).values():
+        for kv in engine.runner.kv.views(slice(None)).values():
             kv.fill_(torch.nan)
         continue_from(session, restore_sequence(manager, HostState.of(PROMPT, saved)))
         session.prefill(right[:1])

@@ -41,7 +41,7 @@ class FakeGpu:
         self.compute = Stream(self)
         self.compute.stalled = False
         self.driver = Driver(self)
-        self.backend = Backend(DEVICE, _Kernels(self), torch.float32, torch.float32, tensor_cores=True)
+        self.backend, self._thread = self.open(DEVICE), threading.local()
         self.graphs = []  # all that have been captured
         self.capturing = None  # the graph
         self.compiled, self.compiled_late = set(), set()  # kernels' names: by `compile_only`, or at a launch
@@ -54,7 +54,8 @@ class FakeGpu:
             "stream": self._on_stream,
             "current_stream": lambda device=None: self._current,
             "synchronize": self.synchronize,
-            "set_device": lambda device: None,
+            "set_device": partial(setattr, self._thread, "device"),
+            "current_device": lambda: getattr(self._thread, "device", None),
             "graph_pool_handle": object,
             "get_device_properties": lambda device: SimpleNamespace(multi_processor_count=4, major=8),
         }
@@ -70,6 +71,11 @@ class FakeGpu:
             monkeypatch.setattr(module, "Driver", lambda: self.driver)
         monkeypatch.setattr(transfer.CudaTransferQueue, "BUFFER_BYTES", 8 * BLOCK)
         monkeypatch.setattr(copier, "BUFFER_BYTES", 3 * BLOCK)
+
+    def open(self, device=None):
+        """Another GPU, which shares the streams. Its kernels fail unless it is the current one."""
+        device = device or _Device("cpu")
+        return Backend(device, _Kernels(self, device), torch.float32, torch.float32, tensor_cores=True)
 
     @property
     def replays(self):
@@ -243,11 +249,16 @@ class Driver:
 
 
 class _Kernels:
-    def __init__(self, gpu):
-        self._gpu, self._reference = gpu, Kernels()
+    def __init__(self, gpu, device):
+        self._gpu, self._device, self._reference = gpu, device, Kernels()
 
     def __getattr__(self, name):
-        return partial(self._gpu.launch, name, getattr(self._reference, name))
+        return partial(self._launch, name, getattr(self._reference, name))
+
+    def _launch(self, name, *arguments, **keywords):
+        current = torch.cuda.current_device()
+        assert (current or DEVICE) is self._device, f"{name} was launched on another GPU"
+        self._gpu.launch(name, *arguments, **keywords)
 
 
 def _followed(operand):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from headrace.distributed import cluster, stage
 from headrace.engine import loader
 from headrace.kv_cache import manager, storage
 from headrace.planner.kv_memory import KVSpec
@@ -23,7 +24,8 @@ def overflow(monkeypatch, device_tokens):
         limited = resident(spec, rows, min(room, spec.nbytes(device_tokens)), staged=staged)
         return spec.fixed if limited is None else limited
 
-    monkeypatch.setattr(loader, "fit", fit_with_overflow)
+    for module in (loader, cluster, stage):
+        monkeypatch.setattr(module, "fit", fit_with_overflow)
     monkeypatch.setattr(KVSpec, "resident", fewer)
     monkeypatch.setattr(MemoryPlan, "idle_tokens", device_tokens)
     monkeypatch.setattr(storage, "KV_PAGE", PAGE)

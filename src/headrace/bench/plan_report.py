@@ -149,9 +149,8 @@ def build_scenario(file: GgufFile, config: ModelConfig, hardware: Hardware) -> S
     else:
         limits = partial(budgets, device := find_device(hardware.device), offload.vram, ram)
     if machine.gpu:
-        int8 = machine.integers if hardware.products == "auto" else backend.int8_gemm
-        backend = replace(
-            backend, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True, int8_gemm=int8
+        backend = backend.as_gpu(
+            int8_gemm=machine.integers if hardware.products == "auto" else backend.int8_gemm
         )
     free = ram + GROWTH_BYTES + LEAST_CACHE_BYTES if hardware.gpu and ram is not None else None
     model, plan = fit(unplanned, backend, limits, host_memory(device, offload, free=free))

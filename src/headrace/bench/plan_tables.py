@@ -17,6 +17,8 @@ _LEAST_GAIN = 1.05  # in decode. Replays of the expert cache differ by a few per
 
 def plan_text(report: Report) -> str:
     sections = [_placement(report), _times(report), _decode(report)] if "model" in report else []
+    if "splits" in report:
+        sections.append(_splits(report["splits"]))
     if "quants" in report:
         sections.append(_quants(report["quants"]))
     return "\n\n".join("\n".join(map(one_line, lines)) for lines in sections)
@@ -73,6 +75,21 @@ def _decode(report: Report) -> Iterator[str]:
         rows.append([*row, *(_rate(other) if other > _LEAST_GAIN * rate else "same" for other in doubled)])
     yield "Decode; then with twice of one part:"
     yield from _aligned(rows)
+
+
+def _splits(splits: Sequence[Report]) -> Iterator[str]:
+    lengths = sorted({prompt["tokens"] for split in splits for prompt in split.get("prompts", ())})
+    rows = [[*(f"pp{tokens}" for tokens in lengths), "Decode"]]
+    for split in splits:
+        rates = [own["tokens_per_s"] for own in (*split["prompts"], split)] if "prompts" in split else []
+        rows.append(list(map(_rate, rates)) or ["-"] * len(rows[0]))
+    notes = ["", *(f"{'*' if own['chosen'] else ' '} {own['description']}" for own in splits)]
+    yield "On several devices, in tokens a second; * is the split that would be used:"
+    yield from (f"{row}  {note}".rstrip() for row, note in zip(_aligned(rows), notes, strict=True))
+    yield from (f"{split['description']}: {split['problem']}" for split in splits if split["problem"])
+    for name, traffic in next(own for own in splits if own["chosen"]).get("per_token", {}).items():
+        trips, size = traffic["trips"], format_size(round(traffic["nbytes"]))
+        yield f"A decode step exchanges {size} with {name}; round trips: {trips:.3g}"
 
 
 def _quants(quants: Sequence[Report]) -> Iterator[str]:

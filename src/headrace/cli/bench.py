@@ -15,7 +15,6 @@ from headrace.cli.ledger import AddTo, Settings, recorder
 from headrace.cli.options import CONTEXT_FLAGS, AsJson, Loader, loads_a_model, option_group
 from headrace.config import MAX_THREADS
 from headrace.errors import HeadraceError
-from headrace.sizes import parse_size
 
 SERVER = "A URL, or a command in quotes that starts a server."
 
@@ -83,9 +82,10 @@ def bench(
 
     from headrace.bench.throughput import BenchConfig, HardwareBaseline, bench
 
-    limits = {"vram_limit": parse_size(load.vram or 0), "ram_limit": parse_size(load.ram or 0)}
+    first = load.config(None)  # of the devices
+    limits = {"vram_limit": first.offload.vram or 0, "ram_limit": first.offload.ram or 0}
     config = BenchConfig(repetitions, not no_warmup, delay, thread_counts, limits)
-    baseline = HardwareBaseline(load.device)
+    baseline = HardwareBaseline(first.device)
     with load(largest.context if context is None else context) as engine, Display() as display:
         _check_fits(largest, engine.context)
         records = bench(engine, workloads, config, baseline, display)

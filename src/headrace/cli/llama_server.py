@@ -18,7 +18,7 @@ _IGNORED = {
     "the planner decides placement and batching": """
         -ngl,--gpu-layers,--n-gpu-layers= -ot,--override-tensor= -cmoe,--cpu-moe -ncmoe,--n-cpu-moe=
         -ncffn,--n-cpu-ffn= --moe-cache-mib= -fit,--fit= -fitt,--fit-target= -fitc,--fit-ctx=
-        -sm,--split-mode= -ts,--tensor-split= --rpc= --numa= --op-offload/--no-op-offload --no-host
+        --numa= --op-offload/--no-op-offload --no-host
         -kvo,--kv-offload/-nkvo,--no-kv-offload --repack/-nr,--no-repack --mlock --mmap/--no-mmap
         -dio,--direct-io/-ndio,--no-direct-io -lm,--load-mode= -lzm,--lazy-mode= --models-memory-margin=
         -b,--batch-size= -ub,--ubatch-size= -fa,--flash-attn= -cb,--cont-batching/-nocb,--no-cont-batching

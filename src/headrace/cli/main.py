@@ -24,6 +24,7 @@ from headrace.cli.plan import plan
 from headrace.cli.run import run
 from headrace.cli.serve import serve
 from headrace.cli.synth import synth
+from headrace.cli.worker import worker
 from headrace.errors import HeadraceError
 
 
@@ -67,7 +68,7 @@ def build_app(first_word: str | None = None) -> typer.Typer:
     daily = run, serve, launch, image, pull, list_models, remove, plan, doctor
     commands = {
         {list_models: "list", remove: "rm"}.get(command, command.__name__): command
-        for command in (*daily, prefill, receive, bench, ab, soak, perplexity, synth, check)
+        for command in (*daily, worker, prefill, receive, bench, ab, soak, perplexity, synth, check)
     }
     for name, command in commands.items():
         if first_word == name or first_word not in (*commands, "ledger"):

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +37,7 @@ def _print_version(asked: bool) -> None:
 
 def _device_name(name: str) -> str:
     """Also reads llama.cpp's names."""
-    return "cpu" if name == "none" else re.sub(r"^CUDA([0-9]+)$", r"cuda:\1", name)
+    return "cpu" if name == "none" else re.sub(r"\bCUDA([0-9]+)\b", r"cuda:\1", name)
 
 
 Version = Annotated[
@@ -82,7 +82,28 @@ class Loader:
         str | None, Option("-hft", "--hf-token", metavar="TOKEN", help="For the hub. Default: HF_TOKEN.")
     ] = None
     offline: Annotated[bool, Option("--offline", help="Use only what has been downloaded.")] = False
-    device: Device = "auto"
+    device: Annotated[
+        str,
+        Option(
+            "-dev",
+            "--device",
+            metavar="LIST",
+            callback=_device_name,
+            help="auto, cpu, cuda, or cuda:0,cuda:1.",
+        ),
+    ] = "auto"
+    rpc: Annotated[
+        str | None, Option(metavar="LIST", help="Workers on other machines, each as HOST:PORT.")
+    ] = None
+    split_mode: Annotated[
+        str, Option("-sm", "--split-mode", metavar="MODE", help="Among devices: auto, none, layer or expert.")
+    ] = "auto"
+    tensor_split: Annotated[
+        str | None,
+        Option(
+            "-ts", "--tensor-split", metavar="LIST", help="Their proportions, as in 3,1. Default: fastest."
+        ),
+    ] = None
     vram: Annotated[
         str | None, Option(metavar="SIZE", help="Most GPU memory to take, as in 8GiB. Default: what is free.")
     ] = None
@@ -170,9 +191,9 @@ class Loader:
             ("--link-limit", self.link_limit, parse_rate),
             ("--disk-limit", self.disk_limit, parse_rate),
         ):
-            if text is not None:
-                with errors_prefixed(flag):
-                    parse(text)
+            with errors_prefixed(flag):
+                for entry in () if text is None else text.split(",") if "," in self.device else [text]:
+                    parse(entry)
         self.config(None)
         # The hub's client reads these when it is imported, which is later.
         os.environ |= {"HF_TOKEN": self.hf_token} if self.hf_token else {}
@@ -221,10 +242,13 @@ def errors_prefixed(flag: str) -> Iterator[None]:
         raise HeadraceError(f"{flag} {error}") from None
 
 
-def option_group(group: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def option_group(
+    group: type, only: Collection[str] | None = None
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Shows Typer the fields of a dataclass in place of the command's parameter of that type.
 
-    A field keeps its default if the command has a parameter of the same name. The class's `heading`, if it
+    A field keeps its default if the command has a parameter of the same name, or if it is not among `only`.
+    The class's `heading`, if it
     has one, goes above its flags in the help.
     """
 
@@ -233,7 +257,9 @@ def option_group(group: type) -> Callable[[Callable[..., None]], Callable[..., N
         grouped = next(name for name, parameter in own.items() if parameter.annotation is group)
         del own[grouped]
         shared = {
-            name: field for name, field in inspect.signature(group).parameters.items() if name not in own
+            name: field
+            for name, field in inspect.signature(group).parameters.items()
+            if name not in own and (only is None or name in only)
         }
 
         @functools.wraps(command)

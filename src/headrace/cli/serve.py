@@ -24,6 +24,7 @@ from headrace.cli.replies import ReplyOptions
 from headrace.cli.request_defaults import RequestDefaults
 from headrace.cli.router import OptionalLoader, RouterOptions
 from headrace.cli.sampling import SamplingOptions
+from headrace.cli.worker import under_torchrun, with_other_ranks
 from headrace.config import AUTO_SLOTS, MAX_SLOTS
 from headrace.errors import HeadraceError
 from headrace.sizes import MIB, parse_size
@@ -81,6 +82,10 @@ def serve(
     llama_server.report(unused)
     if main_gpu and load.device == "auto":
         load = replace(load, device=f"cuda:{main_gpu}")
+    if under_torchrun():
+        if router.is_needed(load):
+            raise HeadraceError("under torchrun, serve takes one model, and keeps it loaded")
+        load = with_other_ranks(load)
 
     from headrace.engine.async_engine import AsyncEngine, CacheLimits
     from headrace.formats.image_models import image_family
@@ -99,7 +104,7 @@ def serve(
     if image_family(Path(load.name)):
         image_model.serve(load.name, load.device, load.vram, options.aliases, access)
         return
-    handoff_routes = handoff.build_routes(async_engine, load.device)
+    handoff_routes = handoff.build_routes(async_engine, load.config(context).device)
 
     def load_model() -> "Engine":
         engine = load(context, slots or 1)

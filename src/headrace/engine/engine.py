@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple, Self
 
 import torch
@@ -15,7 +15,7 @@ from headrace.errors import HeadraceError
 from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.prefix_cache import PrefixCache
 from headrace.models.model import Model
-from headrace.offload.stats import ExpertUses, Tiers
+from headrace.offload.stats import Tiers
 from headrace.planner.memory import MemoryPlan
 from headrace.progress import Progress, silent
 from headrace.runner.model_runner import ModelRunner
@@ -78,7 +78,7 @@ class Engine:
 
     @property
     def model(self) -> Model:
-        return self.runner.model
+        return self.runner.model.whole
 
     @property
     def plan(self) -> MemoryPlan:
@@ -94,22 +94,19 @@ class Engine:
 
     @property
     def device_bytes(self) -> int:
-        """What PyTorch holds on the GPU, the arena included. Any thread may ask."""
-        return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+        """What PyTorch holds on this machine's GPUs, the arenas included. Any thread may ask."""
+        devices = {own.backend.device for own in self.runner.local_runners}
+        return sum(torch.cuda.memory_reserved(device) for device in devices if device.type == "cuda")
 
     @property
     def bytes_moved(self) -> int:
         """Bytes of experts that have been sent to the device since loading."""
-        return self.runner.arena.cache.bytes_moved
+        return sum(own.arena.cache.bytes_moved for own in self.runner.local_runners)
 
     @property
     def tiers(self) -> Tiers:
         """Where the experts are, what has been read from disk, and any limits. Any thread may ask."""
-        cache, streamer, on_cpu = self.runner.arena.cache, self.runner.streamer, self.runner.workers.experts
-        placement, transfers = streamer.placement, streamer.transfers
-        sizes = placement.gpu_bytes, placement.ram_bytes, placement.disk_bytes
-        uses = ExpertUses(cache.hits, cache.misses, on_cpu.computed if on_cpu else 0)
-        return Tiers(*sizes, transfers.drives.bytes_read, transfers.limit, transfers.drives.limit, uses)
+        return reduce(Tiers.plus, (own.tiers for own in self.runner.local_runners))
 
     @property
     def threads(self) -> int:
@@ -127,11 +124,11 @@ class Engine:
 
     def waited(self) -> float:
         """Seconds that the device has stood still for experts since the last call. Ignore the first."""
-        return self.runner.streamer.transfers.stalled()
+        return sum(own.streamer.transfers.stalled() for own in self.runner.local_runners)
 
     def warm_up_further(self) -> bool:
         """Does a little of the work that loading left for first use. Returns False if none is left."""
-        return capture_deferred_graph(self.runner)
+        return any(map(capture_deferred_graph, self.runner.local_runners))
 
     def session(self) -> Session:
         return Session(self)

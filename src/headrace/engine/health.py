@@ -5,6 +5,7 @@ import logging
 import torch
 
 from headrace.errors import HeadraceError, ModelError
+from headrace.kv_cache.store import StateStore
 from headrace.offload.streamer import WeightStreamer
 
 _log = logging.getLogger(__name__)
@@ -13,18 +14,21 @@ _log = logging.getLogger(__name__)
 FILE_CHANGED = "the model's file was changed while in use; restart the server"
 FILE_UNREADABLE = "the model's file cannot be read"
 GPU_FAILED = "the GPU has failed; restart the server"
+WORKER_LOST = "a worker that computes some layers is not connected"
 
 
 class Health:
     """The engine's thread updates it. Any thread may read `fault`."""
 
-    def __init__(self, streamer: WeightStreamer) -> None:
-        self._streamer = streamer
+    def __init__(self, streamer: WeightStreamer, store: StateStore) -> None:
+        self._streamer, self._store = streamer, store
         self._faults: set[str] = set()
 
     @property
     def fault(self) -> str | None:
         """Why every request would fail."""
+        if not self._store.reachable:
+            return WORKER_LOST
         return next(
             (each for each in (GPU_FAILED, FILE_CHANGED, FILE_UNREADABLE) if each in self._faults), None
         )

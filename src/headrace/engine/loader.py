@@ -2,9 +2,10 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,28 +18,25 @@ from headrace.kv_cache.manager import KVCacheManager
 from headrace.models.model import Model
 from headrace.models.registry import build
 from headrace.models.resolver import resolve
-from headrace.offload.arena import Arena
 from headrace.offload.budgets import budgets, host_memory
-from headrace.offload.cpu_workers import CpuWorkers
-from headrace.offload.disk import Drives
-from headrace.offload.streamer import WeightStreamer
-from headrace.offload.transfer import CudaTransferQueue, TransferQueue
 from headrace.planner.draft_model import DraftModel, open_draft_model, plan_draft_model
 from headrace.planner.fit import fit
 from headrace.planner.memory import MemoryPlan
-from headrace.planner.placement import Placement, place_experts
+from headrace.planner.placement import place_experts
 from headrace.platforms.cpu import usable_cores
 from headrace.progress import Progress
-from headrace.runner.graphs import CudaGraphs
 from headrace.runner.image_encoder import ImageEncoder
 from headrace.runner.model_runner import ModelRunner
-from headrace.runner.warmup import capture_graphs, compile_kernels
-from headrace.sizes import format_rate, format_size
+from headrace.runner.startup import log_offload, open_drives, start_runner
+from headrace.sizes import format_size
 from headrace.spec_decode.draft_model import ModelDrafter
 from headrace.spec_decode.drafter import Drafter
 from headrace.spec_decode.mtp import MtpDrafter
 from headrace.spec_decode.proposer import Proposer
 from headrace.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from headrace.distributed.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -49,25 +47,25 @@ def load_engine(name: str | os.PathLike[str], config: EngineConfig, progress: Pr
 
 
 def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Progress) -> Engine:
-    offload, device, on_gpu = config.offload, backend.device, backend.device.type == "cuda"
-    threads = offload.threads or min(torch.get_num_threads(), usable_cores())
+    offload, device = config.offload, backend.device
+    threads = thread_count(offload)
     with ExitStack() as on_failure, torch_threads(threads):
         file = on_failure.enter_context(GgufFile(path))
         model, tokenizer = build(file, config.model), Tokenizer(file.metadata)
         if tokenizer.size != model.vocabulary_size:
             model.loader.refuse(f"it has {tokenizer.size} tokens but embeddings for {model.vocabulary_size}")
-        drives = on_failure.enter_context(
-            closing(Drives(_shards(file), offload.mirrors, offload.disk_limit, progress))
-        )
+        drives = open_drives(file, offload, on_failure, progress)
 
         backend.activate()
-        host = host_memory(device, offload)
-        model, plan = fit(model, backend, partial(budgets, device, offload.vram, offload.ram), host)
+        if cluster := _open_cluster(model, backend, config, on_failure):
+            (model, plan), offload, host = cluster.fit(), cluster.offload, cluster.host
+        else:
+            host = host_memory(device, offload)
+            model, plan = fit(model, backend, partial(budgets, device, offload.vram, offload.ram), host)
         plan, vision = plan_vision(model, tokenizer, plan, backend, config.vision, on_failure)
         placement, spare_ram = host(model, plan)
-        drives.add({weight.tensor.shard.path for weight in model.loader.matrices})
         _log_plan(model, backend, plan, config)
-        _log_offload(plan, placement, drives, config, on_gpu)
+        log_offload(plan, placement, drives, offload, backend)
 
         drafter: Drafter | None = None
         if draft_file := open_draft_model(model.loader):
@@ -76,17 +74,34 @@ def load_file(path: Path, backend: Backend, config: EngineConfig, progress: Prog
                 *_start_draft(draft, backend, offload, on_failure, progress), model.vocabulary_size
             )
             plan = draft.taken_from(plan)
-        runner, kv_cache = _start(model, plan, placement, backend, drives, offload, on_failure, progress)
+        make = cluster.start(progress) if cluster else ModelRunner
+        runner = start_runner(model, plan, placement, backend, drives, offload, on_failure, progress, make)
+        kv_cache = KVCacheManager(runner.whole_store())
         if vision:
-            drives.add(set(_shards(vision.processor.projector.loader.file)))
+            drives.add(vision.processor.projector.loader.file.shards)
             runner.image_encoder = ImageEncoder(*vision, runner.arena, runner.kv, runner.streamer.transfers)
         if model.mtp_head:
             drafter = MtpDrafter(runner, model.mtp_head, kv_cache.state_pool)
         proposer = Proposer(config.model.speculation, plan.footprint.draft_tokens, drafter)
-        runner.arena.cache.hits = runner.arena.cache.misses = runner.arena.cache.bytes_moved = 0
+        for cache in (own.arena.cache for own in runner.local_runners):
+            cache.hits = cache.misses = cache.bytes_moved = 0
         engine = Engine(runner, kv_cache, proposer, tokenizer, threads, spare_ram - plan.host_kv_bytes)
         on_failure.pop_all()
     return engine
+
+
+def thread_count(offload: OffloadConfig) -> int:
+    return offload.threads or min(torch.get_num_threads(), usable_cores())
+
+
+def _open_cluster(
+    model: Model, backend: Backend, config: EngineConfig, on_failure: ExitStack
+) -> "Cluster | None":
+    if not (config.split.devices or config.split.workers):
+        return None
+    from headrace.distributed.cluster import Cluster  # which one device should not have to wait for
+
+    return Cluster(model, backend, config, on_failure)
 
 
 def _start_draft(
@@ -94,49 +109,10 @@ def _start_draft(
 ) -> tuple[ModelRunner, KVCacheManager]:
     model, plan = draft
     log.info("The draft model %s takes %s", model.loader.file.path.name, format_size(plan.arena_bytes))
-    drives = on_failure.enter_context(closing(Drives(_shards(model.loader.file))))
-    runner, kv_cache = _start(
-        model, plan, place_experts(plan, 0), backend, drives, offload, on_failure, progress
-    )
+    drives = open_drives(model.loader.file, OffloadConfig(), on_failure, progress)
+    runner = start_runner(model, plan, place_experts(plan, 0), backend, drives, offload, on_failure, progress)
     runner.streamer.transfers.pinner.close()  # none of its weights will move, so the target may pin it all
-    return runner, kv_cache
-
-
-def _start(
-    model: Model, plan: MemoryPlan, placement: Placement, backend: Backend, drives: Drives,
-    offload: OffloadConfig, on_failure: ExitStack, progress: Progress,
-) -> tuple[ModelRunner, KVCacheManager]:  # fmt: skip
-    """Takes the memory, and fills it."""
-    arena, on_gpu = Arena(model, plan, backend.device), backend.device.type == "cuda"
-    transfers = (CudaTransferQueue if on_gpu else TransferQueue)(arena.memory, drives, offload)
-    on_failure.callback(transfers.close)
-    workers = CpuWorkers(model, arena, transfers, placement, offload, backend.cpu_int8)
-    on_failure.callback(workers.close)
-    runner = ModelRunner(model, backend, arena, WeightStreamer(arena, transfers, placement), workers)
-    arrays = {state: arena.places.arrays[state] for state in model.loader.states}
-    kv_cache = KVCacheManager(runner.kv, arrays, runner.copier)
-    _warm_up(runner, kv_cache, progress)
-    return runner, kv_cache
-
-
-def _shards(file: GgufFile) -> list[Path]:
-    return sorted({tensor.shard.path for tensor in file.tensors.values()})
-
-
-def _warm_up(runner: ModelRunner, kv_cache: KVCacheManager, progress: Progress) -> None:
-    """Kernels compile while other threads fill RAM."""
-    streamer, graphs = runner.streamer, runner.graphs
-    runner.arena.offloaded.load(streamer.transfers.drives, streamer.transfers.pinner)
-    streamer.start_loading()
-    runner.arena.load_weights(streamer.transfers)
-    if runner.backend.device.type == "cuda":
-        compile_kernels(runner, kv_cache, progress)
-    streamer.finish_loading(runner.backend.kernels, progress)
-    if streamer.fetch and streamer.fetch.stager:
-        runner.workers.add_stager(streamer.fetch.stager)
-    if isinstance(graphs, CudaGraphs):
-        capture_graphs(runner, graphs, kv_cache, progress)
-    runner.workers.calibrate()
+    return runner, KVCacheManager(runner.store)
 
 
 def _log_plan(model: Model, backend: Backend, plan: MemoryPlan, config: EngineConfig) -> None:
@@ -175,19 +151,3 @@ def _log_plan(model: Model, backend: Backend, plan: MemoryPlan, config: EngineCo
             "memory is tight: prompts are prefilled %d tokens at a time, and experts move for each part",
             plan.longest_pass,
         )
-
-
-def _log_offload(
-    plan: MemoryPlan, placement: Placement, drives: Drives, config: EngineConfig, on_gpu: bool
-) -> None:
-    if plan.offloads and not placement.diskless:
-        sizes = map(format_size, (placement.ram_bytes, placement.disk_bytes))
-        log.info("RAM holds %s of experts, and a long prompt reads %s from disk", *sizes)
-        if on_gpu:
-            lacking = format_size(plan.footprint.expert_bytes - plan.kept_bytes - placement.ram_bytes)
-            log.info("With %s more of RAM, decode would need no disk, and be much faster", lacking)
-        for folder in dict.fromkeys(file.path.parent for file in drives.files if not file.is_direct):
-            log.warning("the file system of %s has no O_DIRECT, so reads go through the page cache", folder)
-    for name, limit in (("a link", config.offload.link_limit), ("drives", config.offload.disk_limit)):
-        if limit:
-            log.warning("speeds are emulated: those of %s of %s", name, format_rate(limit))

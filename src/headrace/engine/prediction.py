@@ -13,14 +13,14 @@ from headrace.planner.machine import Machine
 def cost_model_of(engine: Engine, machine: Machine) -> CostModel:
     """Get the `machine` from `this_machine` before loading, while the GPU has room for a probe.
 
-    Any thread may use the result.
+    Any thread may use the result. Of a model that is split, it covers only the first device's layers.
     """
-    tiers, unpinned = engine.tiers, engine.runner.streamer.transfers.ram.pinning.unpinned
+    tiers, unpinned = engine.runner.tiers, engine.runner.streamer.transfers.ram.pinning.unpinned
     mirrors = [Path(folder) for folder in tiers.read_by_drive][1:]
     disk = measure_disk_rate(engine.file, mirrors, tiers.disk_limit) if tiers.disk_bytes else None
     machine, workers = machine.with_rates(disk=disk).limited(tiers.link_limit), engine.runner.workers
     if not workers.share:  # a fixed share is never timed, so it keeps the profile's rates
         machine = machine.with_cpu_rates(workers.rates)
     pinned = tiers.ram_bytes - unpinned if unpinned else math.inf
-    costs = LayerCosts(engine.model, engine.backend, machine)
+    costs = LayerCosts(engine.runner.model, engine.backend, machine)
     return CostModel(costs, machine, engine.plan, tiers.ram_bytes, pinned, workers.share)

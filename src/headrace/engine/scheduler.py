@@ -10,7 +10,7 @@ from headrace.engine.admission import Admission, pools
 from headrace.engine.health import Health
 from headrace.engine.output import RequestState
 from headrace.engine.request import Token, Totals
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, WorkerError
 from headrace.kernels.operands import TOP_LOGITS
 from headrace.kv_cache.host_state import SLOT_FILE_STATES, to_host_state
 from headrace.kv_cache.manager import KVCacheManager, Sequence
@@ -49,7 +49,7 @@ class Scheduler:
         cache: PrefixCache,
         slots: int,
     ) -> None:
-        self.cache, self.totals, self.health = cache, Totals(), Health(runner.streamer)
+        self.cache, self.totals, self.health = cache, Totals(), Health(runner.streamer, kv_cache.store)
         self._runner, self._kv_cache, self._proposer = runner, kv_cache, proposer
         self._admission = admission = Admission(kv_cache, cache, self.health, slots)
         self.slots, self.latest = admission.slots, admission.latest
@@ -82,6 +82,8 @@ class Scheduler:
         try:
             self._drop_cancelled()
             if not self._passes:
+                if self.busy and self._kv_cache.recover():
+                    self.cache.drop_lost()
                 self._admit()
                 self._schedule()
             elif self._decode_due:
@@ -347,9 +349,12 @@ class Scheduler:
         state.send(state.progress)
 
     def _retry_or_fail(self, batch: Scheduled, error: Exception) -> None:
-        """Only the request at fault is to fail. A time-out, as after Ctrl-Z, may be nobody's."""
+        """Only the request at fault is to fail. A time-out, as after Ctrl-Z, may be nobody's.
+
+        A pass that has lost a worker's experts does without them the second time.
+        """
         for state in batch:
-            if len(batch) > 1 or (isinstance(error, CpuTimeoutError) and not state.isolated):
+            if len(batch) > 1 or (isinstance(error, CpuTimeoutError | WorkerError) and not state.isolated):
                 state.isolated = True
             else:
                 self._fail(state, error)

@@ -56,6 +56,11 @@ class GgufFile:
             self.tensors = _gather_tensors(shards)
             self._files = files.pop_all()
 
+    @property
+    def shards(self) -> list[Path]:
+        """The files that hold tensors."""
+        return sorted({tensor.shard.path for tensor in self.tensors.values()})
+
     def companion(self, path: Path) -> "GgufFile":
         """Opens another file, which is closed with this one."""
         return self._files.enter_context(GgufFile(path))

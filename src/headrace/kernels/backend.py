@@ -1,8 +1,9 @@
 """Selects a device, with its kernels and activation dtypes."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -30,6 +31,12 @@ class Backend:
         """Whether a long pass multiplies these weights in int8. Float weights, like routers', never are."""
         return self.int8_gemm and not any(layout.type in FLOAT_DTYPES for layout in layouts)
 
+    def as_gpu(self, *, int8_gemm: bool) -> "Backend":
+        """One that plans as a GPU's does, but cannot compute."""
+        return replace(
+            self, dtype=torch.float16, ffn_dtype=torch.bfloat16, tensor_cores=True, int8_gemm=int8_gemm
+        )
+
     def forward_scope(self, tokens: int) -> AbstractContextManager[None]:
         """Wraps a forward pass, so that the CPU's thread pool stays awake during a decode step."""
         if isinstance(self.kernels, CpuKernels) and tokens <= MAX_GEMV_TOKENS:
@@ -40,6 +47,17 @@ class Backend:
         """Makes this the calling thread's current GPU, which is where Triton launches."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """`activate`, until the block ends."""
+        before = torch.cuda.current_device() if self.device.type == "cuda" else None
+        self.activate()
+        try:
+            yield
+        finally:
+            if before is not None:
+                torch.cuda.set_device(before)
 
 
 def find_device(name: str) -> torch.device:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.kv_cache.manager import KVCacheManager, Sequence
 from headrace.kv_cache.recurrent_state import RecurrentState
+from headrace.kv_cache.storage import Move
 from headrace.layers.weights import State
 from headrace.vision.tokens import position_delta
 
@@ -36,7 +37,7 @@ class HostState:
 def to_host_state(manager: KVCacheManager, sequence: Sequence, max_states: int | None = None) -> HostState:
     """Copies the KV entries and the last `max_states` recurrent states."""
     latest = sorted(sequence.recurrent_states.keys() - {0}, reverse=True)[:max_states]
-    kv = manager.copier.download(manager.kv_views(sequence))
+    kv = manager.store.read_kv(sequence.kv_rows)
     states = {at: manager.state_pool.copy(sequence.recurrent_states[at]) for at in reversed(latest)}
     return HostState(list(sequence.tokens), kv, states)
 
@@ -55,9 +56,8 @@ def restore_sequence(
     sequence.reserved = 0  # it has no KV range yet
     manager.reserve({sequence: max(length, capacity)})
     sequence.reserved = length
-    kv = source.kv if isinstance(source, HostState) else manager.kv_views(source)
-    views = manager.kv_views(sequence)
-    manager.copier.copy((kv[state][:length], view) for state, view in views.items() if state in kv)
-    for state in views.keys() - kv.keys():  # an MTP head's, which slot files leave out
-        views[state].zero_()
+    if isinstance(source, HostState):  # from a slot file, it lacks an MTP head's arrays
+        manager.store.write_kv(sequence.kv_rows, {state: kv[:length] for state, kv in source.kv.items()})
+    else:
+        manager.store.copy_kv(Move(source.kv_start, sequence.kv_start, length))
     return sequence

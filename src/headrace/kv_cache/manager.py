@@ -7,13 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from torch import Tensor
-
 from headrace.errors import ContextError
 from headrace.kv_cache.recurrent_state import RecurrentState, RecurrentStatePool
-from headrace.kv_cache.storage import KVStorage, Move
-from headrace.layers.weights import State
-from headrace.offload.copier import Copier
+from headrace.kv_cache.storage import Move, elastic_rows
+from headrace.kv_cache.store import StateStore
 from headrace.planner.memory import SHORT_PASS
 from headrace.vision.tokens import position_delta
 
@@ -39,6 +36,11 @@ class Sequence:
         # reserved, so they are valid only until the next allocation.
         self.pending_drafts: list[tuple[int, RecurrentState]] = []
 
+    @property
+    def kv_rows(self) -> slice:
+        """Where its tokens' KV entries are, until the next `reserve`."""
+        return slice(self.kv_start, self.kv_start + len(self.tokens))
+
 
 _BySequence = Mapping[Sequence, int]
 
@@ -46,11 +48,11 @@ _BySequence = Mapping[Sequence, int]
 class KVCacheManager:
     """Shares `context` KV entries among sequences, and moves sequences to keep each contiguous."""
 
-    def __init__(self, storage: KVStorage, arrays: Mapping[State, Tensor], copier: Copier) -> None:
-        """`arrays` has every state of the model, in its order."""
-        self.storage, self.context, self.states = storage, storage.context, list(arrays)
-        recurrent = {state: array for state, array in arrays.items() if state.per == "sequence"}
-        self.state_pool, self.copier = RecurrentStatePool(recurrent, copier), copier
+    def __init__(self, store: StateStore) -> None:
+        self.store, self.context, self.states = store, store.sizes.context, list(store.states)
+        self.state_pool, self._losses = RecurrentStatePool(store), 0
+        self._rows = elastic_rows(0, 0, self.context) if store.sizes.elastic else self.context
+        store.rearrange(self._rows, [])
         self._sequences: WeakSet[Sequence] = WeakSet()
         self._freed = False  # entries, since the size of the arrays was last reviewed
 
@@ -63,9 +65,16 @@ class KVCacheManager:
         self._sequences.add(sequence)
         return sequence
 
-    def kv_views(self, sequence: Sequence) -> dict[State, Tensor]:
-        """Views [tokens, ...] of the sequence's KV entries, valid until the next `reserve` or pass."""
-        return self.storage.views(slice(sequence.kv_start, sequence.kv_start + len(sequence.tokens)))
+    def recover(self) -> bool:
+        """If the store has lost its contents, empties every sequence and returns True. Between passes."""
+        if not self.store.recover():
+            return False
+        self._losses += 1
+        for sequence in self._sequences:
+            sequence.recurrent_states = {0: RecurrentState()}
+            self.rewind(sequence, 0)
+        self.store.rearrange(self._rows, [])
+        return True
 
     def output_states(
         self, sequence: Sequence, lengths: set[int], num_drafts: int = 0
@@ -131,10 +140,12 @@ class KVCacheManager:
     @contextmanager
     def rollback_on_error(self, sequence: Sequence) -> Iterator[None]:
         """If the body raises, undoes the passes that it committed."""
-        length, states = len(sequence.tokens), sequence.recurrent_states
+        length, states, losses = len(sequence.tokens), sequence.recurrent_states, self._losses
         try:
             yield
         except BaseException:
+            if losses != self._losses:
+                length, states = 0, {0: RecurrentState()}
             sequence.recurrent_states = states
             self.rewind(sequence, length)
             raise
@@ -148,7 +159,7 @@ class KVCacheManager:
     def reserve(self, lengths: _BySequence) -> None:
         """Allocates KV entries up to these lengths. Sequences may move, and the arrays grow or shrink."""
         fit = all(sequence.reserved and length <= sequence.capacity for sequence, length in lengths.items())
-        if not fit or (self._freed and self._rows_for(self._sizes(lengths)) != self.storage.rows):
+        if not fit or (self._freed and self._rows_for(self._sizes(lengths)) != self._rows):
             self._rearrange(lengths)
         for sequence, length in lengths.items():
             sequence.reserved, sequence.pending_drafts = length, []
@@ -158,9 +169,9 @@ class KVCacheManager:
 
     def _rows_for(self, sizes: _BySequence) -> int:
         if any(sequence.reserved > len(sequence.tokens) for sequence in sizes):  # a pass is under way
-            return self.storage.rows
-        self._freed = False
-        return self.storage.rows_for(sum(sizes.values()) + ROOM_TO_GROW * len(sizes))
+            return self._rows
+        self._freed, needed = False, sum(sizes.values()) + ROOM_TO_GROW * len(sizes)
+        return elastic_rows(needed, self._rows, self.context) if self.store.sizes.elastic else self._rows
 
     def _rearrange(self, lengths: _BySequence) -> None:
         self.check_capacity(lengths)
@@ -173,11 +184,12 @@ class KVCacheManager:
         for sequence in new:  # in the middle of the widest gap, so that the one before it can grow as much
             start, stop = max(_gaps(starts, sizes, rows), key=lambda gap: gap[1] - gap[0])
             starts[sequence] = start + max(0, stop - start - sizes[sequence]) // 2 if start else 0
-        if rows != self.storage.rows or any(stop < start for start, stop in _gaps(starts, sizes, rows)):
+        if rows != self._rows or any(stop < start for start, stop in _gaps(starts, sizes, rows)):
             starts = _spread([*placed, *new], sizes, rows)
             if any(own.reserved > len(own.tokens) and starts[own] != own.kv_start for own in placed):
                 raise RuntimeError("a sequence cannot be moved during its forward pass")
-            self.storage.rearrange(rows, [Move(own.kv_start, starts[own], own.reserved) for own in placed])
+            self.store.rearrange(rows, [Move(own.kv_start, starts[own], own.reserved) for own in placed])
+            self._rows = rows
         stop = rows
         for sequence in sorted(filter(sizes.get, starts), key=starts.__getitem__, reverse=True):
             sequence.kv_start, sequence.capacity = starts[sequence], stop - starts[sequence]

@@ -111,6 +111,11 @@ class PrefixCache:
             return 0
         return len(entry.tokens)
 
+    def drop_lost(self) -> None:
+        """Forgets the GPU tier, whose state is gone."""
+        self._gpu.clear()
+        self._transient.clear()
+
     def match_prefix(
         self, prompt: list[int], reuse: bool, running: Collection[Sequence], slot: int | None = None
     ) -> PrefixMatch:
@@ -209,7 +214,7 @@ class PrefixCache:
         """Before `tokens` more are used, leaves the GPU to the experts, as far as RAM has room to spare."""
         manager = self._manager
         for entry in [entry for entry in self._gpu if entry is not protected]:
-            crowded = manager.context - manager.free + tokens > manager.storage.idle_limit
+            crowded = manager.context - manager.free + tokens > manager.store.sizes.idle_limit
             if crowded and sum(map(self._nbytes, (*self._ram, entry))) <= self._ram_bytes:
                 self._evict(entry)
 

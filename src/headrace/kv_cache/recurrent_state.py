@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from headrace.errors import HeadraceError
+from headrace.kv_cache.store import StateStore
 from headrace.layers.weights import State
-from headrace.offload.copier import Copier
 
 
 @dataclass(eq=False)
@@ -40,14 +40,14 @@ def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class RecurrentStatePool:
-    """Device arrays [count, ...] with a row for each state.
+    """Gives states the store's `count` rows.
 
     To make room, it offloads one that has a backup, or else the least recently used.
     """
 
-    def __init__(self, arrays: Mapping[State, Tensor], copier: Copier) -> None:
-        self._arrays, self._copier = arrays, copier
-        self.count = min(map(len, arrays.values()), default=0)
+    def __init__(self, store: StateStore) -> None:
+        self._store, self.count = store, store.sizes.state_count
+        self._arrays = arrays = {state for state in store.states if state.per == "sequence"}
         self._owners: WeakValueDictionary[int, RecurrentState] = WeakValueDictionary()  # in LRU order
         self._users: Counter[int] = Counter()  # running passes, by state index
         self.slack = min((state.slack for state in arrays), default=math.inf)  # tokens that can be rewound
@@ -64,16 +64,16 @@ class RecurrentStatePool:
         """A copy on the host."""
         if state.state_index is None:
             # A stored state may lack an MTP head's arrays.
-            lacking = self._arrays.keys() - state.host_arrays.keys() if state.host_arrays else ()
+            lacking = self._arrays - state.host_arrays.keys() if state.host_arrays else ()
             zeros = {spec: host_zeros(spec.shape, spec.dtype) for spec in lacking}
             return RecurrentState(state.min_length, host_arrays={**state.host_arrays, **zeros})
-        arrays = state.saved or self._copier.download(self._row(state.state_index))
+        arrays = state.saved or self._store.read_state(state.state_index)
         return RecurrentState(state.min_length, host_arrays=arrays)
 
     def back_up(self, state: RecurrentState) -> None:
         """Copies it to the host behind the computation, so that it can later give up its row at once."""
         if self._arrays and state.state_index is not None and not state.backup:
-            state.backup = self._copier.download_later(self._row(state.state_index))
+            state.backup = self._store.read_state_later(state.state_index)
 
     def offload(self, state: RecurrentState) -> None:
         """Moves it to the host. No pass may be using it."""
@@ -94,13 +94,10 @@ class RecurrentStatePool:
         finally:
             self._users.subtract(indices)
 
-    def _row(self, index: int) -> dict[State, Tensor]:
-        return {spec: array[index] for spec, array in self._arrays.items()}
-
     def _load(self, state: RecurrentState) -> int:
         if state.state_index is None:
             index = self._allocate() if self._arrays else 0
-            self._copier.copy((own, self._arrays[spec][index]) for spec, own in state.host_arrays.items())
+            self._store.write_state(index, state.host_arrays)
             state.state_index, state.host_arrays = index, {}
         state.backup = None  # the pass may write it in place
         self._owners.pop(state.state_index, None)

@@ -53,10 +53,6 @@ class KVStorage:
         """Valid until entries move."""
         return {state: array[rows] for state, array in self._arrays.items()}
 
-    def rows_for(self, needed: int) -> int:
-        """The size that the arrays should have, to hold so many entries."""
-        return self.rows
-
     def rearrange(self, rows: int, moves: Sequence[Move]) -> None:
         """Resizes the arrays, and keeps only the entries of `moves`, which must not change their order."""
         _copy_in_order([pair for array in self._arrays.values() for pair in _pairs(array, array, moves)])
@@ -93,7 +89,7 @@ class ElasticStorage(KVStorage):
         self._addresses = torch.zeros(len(self._states) + 1, 2, dtype=torch.int64, device=self._memory.device)
         self._resident, self._staging = len(self._states), False
         self._lent, self._borrowed = 0, 0  # bytes: to these arrays, and to the latest pass's workspace
-        self._lay_out(self.rows_for(0), [])
+        self._lay_out(elastic_rows(0, 0, plan.context), [])
 
     @property
     def offloaded(self) -> list[State]:
@@ -102,13 +98,6 @@ class ElasticStorage(KVStorage):
     def views(self, rows: slice) -> dict[State, Tensor]:
         self._wait_for_offloaded()
         return super().views(rows)
-
-    def rows_for(self, needed: int) -> int:
-        """A change moves every entry, so long arrays take larger steps, and shrink only by several."""
-        step = max(1, needed // (GROWTH_STEPS * KV_PAGE)) * KV_PAGE
-        rows = min(self.context, max(1, -(-needed // step)) * step)
-        stays = self._arrays and min(needed, self.context) <= self.rows <= rows + 2 * step
-        return self.rows if stays else rows
 
     def rearrange(self, rows: int, moves: Sequence[Move]) -> None:
         self._lay_out(rows, moves)
@@ -212,6 +201,16 @@ class ElasticStorage(KVStorage):
         """A cancelled pass may still be writing to RAM."""
         if self.offloaded and self._memory.is_cuda:
             torch.cuda.current_stream(self._memory.device).synchronize()
+
+
+def elastic_rows(needed: int, rows: int, context: int) -> int:
+    """The size that arrays of `rows`, or new ones if that is 0, should have to hold so many entries.
+
+    A change moves every entry, so long arrays take larger steps, and shrink only by several.
+    """
+    step = max(1, needed // (GROWTH_STEPS * KV_PAGE)) * KV_PAGE
+    fitting = min(context, max(1, -(-needed // step)) * step)
+    return rows if rows and min(needed, context) <= rows <= fitting + 2 * step else fitting
 
 
 def open_storage(arena: Arena, states: Sequence[State], pinner: Pinner) -> KVStorage:

@@ -109,6 +109,10 @@ class Routing:
             ops.scratch.alloc(torch.float32, tokens, experts.top_k),
         )
 
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.inputs, self.experts, self.weights
+
     def __getitem__(self, rows: slice) -> "Routing":
         return Routing(self.inputs[rows], self.experts[rows], self.weights[rows])
 

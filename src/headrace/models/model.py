@@ -1,6 +1,7 @@
 """A language model: embeddings, layers, and an output head."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,14 @@ from headrace.layers.ngram_embedding import NgramTable
 from headrace.layers.norm import Norm
 from headrace.layers.ops import Ops
 from headrace.layers.weights import Vector, Weight
+
+
+class Part(NamedTuple):
+    """How a model relates to the one that `planner.parts` took it from."""
+
+    whole: "Model"
+    layer_indices: Sequence[int]
+    select: Callable[["Model"], "Model"]  # takes the same part of another build
 
 
 class Model:
@@ -34,6 +43,7 @@ class Model:
         head = "output" if loader.has("output.weight") else "token_embd"
         self.loader, self.layers = loader, layers
         self.hidden_shape: tuple[int, ...] = (width,)  # of one token's hidden state, between layers
+        self.blank_word = 0  # an int32 that makes a harmless hidden state, for a pass that only warms up
         self.vocabulary_size = table.shape[0]
         self.trained_context = loader.count("context_length")
         self.embeddings = [Weight(table, self.vocabulary_size)]  # they stay on the host
@@ -46,8 +56,18 @@ class Model:
         self.experts = [layer.experts for layer in layers]  # and then the MTP head's, cached like a layer's
         self.expert_width = max(experts.width for experts in self.experts)  # of the widest expert output
         self.mtp_head: MtpHead | None = None
+        self.part: Part | None = None  # if this is only one device's share
         if mtp_layer:
             self.add_mtp_head(lambda view: PlainMtpHead.of(view, mtp_layer(view), self.norm))
+
+    @property
+    def whole(self) -> "Model":
+        return self.part.whole if self.part else self
+
+    @property
+    def layer_indices(self) -> Sequence[int]:
+        """Of its layers, among those of the whole model."""
+        return self.part.layer_indices if self.part else range(len(self.layers))
 
     def add_mtp_head(self, build: Callable[[WeightLoader], MtpHead]) -> None:
         """Builds the head from a view of its layer, if one is wanted. Its states follow the model's."""

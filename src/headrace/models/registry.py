@@ -130,3 +130,9 @@ def build(file: GgufFile, options: ModelConfig, mtp_file: GgufFile | None = None
     if options.experts_used and all(layer.experts.count == 1 for layer in model.layers):
         loader.refuse("it is dense, so --experts-used has nothing to choose between")
     return model
+
+
+def rebuild(model: Model, options: ModelConfig, mtp_file: GgufFile | None = None) -> Model:
+    """Builds the same model, or the same part of one, with other options."""
+    whole = build(model.loader.file, options, mtp_file)
+    return model.part.select(whole) if model.part else whole

@@ -5,7 +5,7 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -83,9 +83,9 @@ class Drives:
             self._closing = closing.pop_all()
         self.files = [file for drive in self._drives for file in drive.files.values()]
 
-    def add(self, paths: Set[Path]) -> None:
+    def add(self, paths: Iterable[Path]) -> None:
         """Opens files that have no mirrors, like an MTP head's. Every drive reads the original."""
-        added = {path: File(path, self._closing) for path in paths - self._originals.keys()}
+        added = {path: File(path, self._closing) for path in paths if path not in self._originals}
         self._originals = self._originals | added
         self.files += added.values()
         for drive in self._drives:

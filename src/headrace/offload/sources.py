@@ -1,7 +1,7 @@
 """The three ways in which a forward pass gets its experts' weights, one for each transfer mode."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -25,8 +25,8 @@ WeightGroup = tuple[range, list[ExpertMatrices]]
 
 
 class WeightSource(Protocol):
-    def prefetch(self, layers: Iterable[int]) -> None:
-        """Starts the transfers that need not wait for a router."""
+    def prefetch(self, layers: Iterable[int], elsewhere: Mapping[int, Iterable[int]] | None = None) -> None:
+        """Starts the transfers that need not wait for a router. Other devices compute those `elsewhere`."""
         return
 
     def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
@@ -89,9 +89,9 @@ class HostStreamer(WeightSource):
             if self._cache.layers[0].ram:  # a prefill that this pass interrupts may be writing to RAM
                 transfers.wait(transfers.latest)
 
-    def prefetch(self, layers: Iterable[int]) -> None:
+    def prefetch(self, layers: Iterable[int], elsewhere: Mapping[int, Iterable[int]] | None = None) -> None:
         for layer in layers if self._plan.transfer is TransferMode.PREFETCH else ():
-            self._enqueue(layer)
+            self._enqueue(layer, skipped=(elsewhere or {}).get(layer, ()))
 
     def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
         cache = self._cache.layers[layer]
@@ -124,11 +124,16 @@ class HostStreamer(WeightSource):
             ram.confirm()
 
     def _enqueue(
-        self, layer: int, routed: np.ndarray | None = None, on_cpu: np.ndarray | bool = False
+        self,
+        layer: int,
+        routed: np.ndarray | None = None,
+        on_cpu: np.ndarray | bool = False,
+        skipped: Iterable[int] = (),
     ) -> None:
-        """Queues the transfers of the experts in the mask `routed`, or of all."""
+        """Queues the transfers of the experts in the mask `routed`, or of all that are not `skipped`."""
         cache, spec = self._cache.layers[layer], self._specs[layer]
         wanted = np.ones(spec.count, bool) if routed is None else routed
+        wanted[list(skipped)] = False
         missed = np.flatnonzero(wanted & ~cache.present)
         if routed is not None:
             self._cache.hits += int(np.count_nonzero(routed)) - len(missed)

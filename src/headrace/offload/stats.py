@@ -46,3 +46,15 @@ class Tiers:
     def emulated(self) -> bool:
         """Whether times are those of a slower machine than this one."""
         return bool(self.link_limit or self.disk_limit)
+
+    def plus(self, other: "Tiers") -> "Tiers":
+        """With those of another device, which reads from the same drives."""
+        return Tiers(
+            self.card_bytes + other.card_bytes,
+            self.ram_bytes + other.ram_bytes,
+            self.disk_bytes + other.disk_bytes,
+            {drive: read + other.read_by_drive[drive] for drive, read in self.read_by_drive.items()},
+            self.link_limit or other.link_limit,
+            self.disk_limit,
+            ExpertUses(*map(operator.add, self.uses, other.uses)),
+        )

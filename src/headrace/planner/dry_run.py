@@ -35,17 +35,18 @@ class DryRun:
         self._backend = replace(backend, kernels=KernelRecorder(self._calls))
         self._matrices = _Watched[Weight, Matrix]({w: Matrix(w.layout, _meta(0)) for w in loader.matrices})
         self._bindings = Bindings(self._matrices, arrays)
-        self.matrices_after_experts: set[Weight] = set()  # that any layer's `finish` uses
-        self.matrices_before_experts: list[set[Weight]] = []  # that each one's `mix` and `route` use
+        self.matrices_before_experts: list[set[Weight]] = []  # that each layer's `mix` and `route` use
+        self.matrices_after_experts: list[set[Weight]] = []  # that each one's `finish` uses
         first_of_kind: dict[object, int] = {}
         # For each layer, the index of the first that calls the same kernels with the same shapes.
         self.first_alike: list[int] = []
         self.arrays_used: list[set[Vector | State]] = []  # by each layer
         for index, layer in enumerate(model.layers):
-            arrays.used, self._matrices.used = set(), set()
+            arrays.used, self._matrices.used, self._finishing = set(), set(), set[Weight]()
             self.first_alike.append(first_of_kind.setdefault(self._kind(layer), index))
             self.arrays_used.append(set(arrays.used))
             self.matrices_before_experts.append(set(self._matrices.used))
+            self.matrices_after_experts.append(set(self._finishing))
         self.distinct_layers = tuple(first_of_kind.values())
 
     def chunk_bytes(self, tokens: int) -> int:
@@ -54,7 +55,8 @@ class DryRun:
         return max(self._peak(lambda ops: self._embed(ops, tokens)), *peaks)
 
     def head_bytes(self, rows: int) -> int:
-        model = self._model
+        if not (model := self._model).embeddings:  # a part of a model has both ends or neither
+            return 0
         return self._peak(
             lambda ops: model.logits(ops, ops.scratch.alloc(torch.float32, rows, *model.hidden_shape))
         )
@@ -91,7 +93,8 @@ class DryRun:
         tables = filter(None, (*self._model.embeddings, self._model.ngrams))
         layouts = [table.layout._replace(rows=tokens) for table in tables]
         rows = [Matrix(layout, ops.scratch.alloc(torch.uint8, layout.nbytes)) for layout in layouts]
-        self._model.embed(ops, rows, _meta(tokens, *self._model.hidden_shape))
+        if rows:
+            self._model.embed(ops, rows, _meta(tokens, *self._model.hidden_shape))
 
     def _layer(self, ops: Ops, layer: Layer, tokens: int) -> None:
         x, index = _meta(tokens, *self._model.hidden_shape), _meta(tokens, dtype=torch.int64)
@@ -102,7 +105,7 @@ class DryRun:
             layer.mix(ops, x, batch)
         with ops.scratch.scope():
             layer.route(ops, x, batch, routing)
-        before, self._matrices.used = self._matrices.used, self.matrices_after_experts
+        before, self._matrices.used = self._matrices.used, self._finishing
         with ops.scratch.scope():
             layer.finish(ops, x, batch, _meta(tokens, layer.experts.width))
         self._matrices.used = before

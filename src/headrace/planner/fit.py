@@ -18,7 +18,7 @@ from headrace.layers.loader import WeightLoader
 from headrace.layers.scratch import aligned
 from headrace.layers.weights import Weight
 from headrace.models.model import Model
-from headrace.models.registry import build
+from headrace.models.registry import build, rebuild
 from headrace.planner.draft_model import open_draft_model, plan_draft_model
 from headrace.planner.footprint import GRAPH_BYTES, MIN_STATES, Footprint, measure
 from headrace.planner.memory import Budget, MemoryPlan, plan_default_context, plan_memory
@@ -57,7 +57,7 @@ class _Fitter:
     def __init__(
         self, model: Model, options: ModelConfig, backend: Backend, budgets: Budgets, host: HostMemory
     ) -> None:
-        self._file, self._options = model.loader.file, options
+        self._model, self._options = model, options
         self._draft_file = open_draft_model(model.loader)
         self._backend, self._budgets, self._host = backend, cache(budgets), host
         for each in (model, *([build(self._draft_file, ModelConfig())] if self._draft_file else [])):
@@ -182,7 +182,7 @@ class _Fitter:
     def _measure(self, context: int) -> tuple[Model, Footprint]:
         """The model is built for a context, by which a sliding-window layer picks its kind of cache."""
         if context not in self._measured:
-            model = build(self._file, replace(self._options, context=context))
+            model = rebuild(self._model, replace(self._options, context=context))
             footprint = measure(model, self._backend)
             if self._draft_file:
                 draft = plan_draft_model(self._draft_file, self._options, context, self._backend)

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain
 from typing import NamedTuple
 
 from headrace.formats.types import Type
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import Layout, SequenceSlice
 from headrace.kernels.quant import DEQUANTIZE_FROM, QUANT_FORMATS
+from headrace.layers.loader import WeightLoader
 from headrace.layers.moe import Experts
 from headrace.layers.scratch import ALIGNMENT, aligned
 from headrace.layers.weights import Weight
@@ -125,10 +126,7 @@ def measure(model: Model, backend: Backend) -> Footprint:
     width = model.expert_width
     residual, inputs, output = 4 * math.prod(model.hidden_shape), backend.dtype.itemsize * width, 4 * width
     routing = 8 * max(spec.top_k for spec in moe_specs)
-    # A sliding-window cache can be rewound a little in place. A recurrent state needs a checkpoint.
-    fewest = MIN_STATES + any(state.per == "sequence" and not state.slack for state in loader.states)
-    states = min(max(fewest, STATES_BYTES // max(1, size["sequence"])), MAX_STATES)
-    states += MIN_STATES * (loader.options.slots - 1)
+    states = _state_count(model.whole.loader)
     dry_run, graphs = DryRun(model, backend), loader.options.slots + PREFILL_GRAPHS
     return Footprint(
         weights,
@@ -148,16 +146,28 @@ def measure(model: Model, backend: Backend) -> Footprint:
     )
 
 
+def _state_count(loader: WeightLoader) -> int:
+    """A sliding-window cache can be rewound a little in place. A recurrent state needs a checkpoint."""
+    recurrent = [state for state in loader.states if state.per == "sequence"]
+    fewest, nbytes = (
+        MIN_STATES + any(not own.slack for own in recurrent),
+        sum(own.nbytes for own in recurrent),
+    )
+    return min(max(fewest, STATES_BYTES // max(1, nbytes)), MAX_STATES) + MIN_STATES * (
+        loader.options.slots - 1
+    )
+
+
 def _dense_layers(model: Model, dry_run: DryRun) -> tuple[DenseLayer, ...]:
     """An MTP head's matrices stay on the device, though it may hook into a layer."""
     places = {weight: place for place, weight in enumerate(model.loader.matrices)}
-    users = Counter(chain(*dry_run.matrices_before_experts, dry_run.matrices_after_experts))
+    users = Counter(chain(*dry_run.matrices_before_experts, *dry_run.matrices_after_experts))
 
     def layer(index: int, used: set[Weight]) -> DenseLayer:
         own = [w for w in used if users[w] == 1 and w.tensor.name.startswith(f"blk.{index}.")]
         return DenseLayer(tuple(sorted(places[w] for w in own)), sum(aligned(w.layout.nbytes) for w in own))
 
-    return tuple(starmap(layer, enumerate(dry_run.matrices_before_experts)))
+    return tuple(map(layer, model.layer_indices, dry_run.matrices_before_experts))
 
 
 def _kv_spec(model: Model, dry_run: DryRun) -> KVSpec:

@@ -8,7 +8,7 @@ from headrace.errors import BudgetError, HeadraceError
 from headrace.kernels.backend import Backend
 from headrace.kernels.operands import MAX_GEMV_TOKENS
 from headrace.models.model import Model
-from headrace.models.registry import build
+from headrace.models.registry import rebuild
 from headrace.planner.footprint import GRAPH_BYTES, Footprint, measure
 from headrace.planner.memory import Budget, MemoryPlan, plan_memory
 
@@ -65,7 +65,7 @@ def _with_mtp_head(model: Model) -> Model | None:
         if speculation.draft_path or (not loader.mtp_layer(file) and beside.exists()):
             file = file.companion(speculation.draft_path or beside)
         if loader.mtp_layer(file):
-            with_head = build(loader.file, loader.options, file)
+            with_head = rebuild(model, loader.options, file)
             if not with_head.mtp_head:
                 loader.refuse(f"the draft head of {loader.architecture} is not implemented")
             return with_head
@@ -82,7 +82,8 @@ def _with_draft_steps(model: Model, footprint: Footprint, tokens: int) -> Footpr
     """Add a graph for each token count and, as recurrent state cannot be rewound, a state per token."""
     recurrent = [state for state in model.loader.states if state.per == "sequence"]
     needed = tokens + min(model.loader.options.slots, tokens - 1)
-    states = max(0, needed - footprint.state_count) if any(not state.slack for state in recurrent) else 0
+    rewinds = all(state.slack for state in model.whole.loader.states if state.per == "sequence")
+    states = 0 if rewinds else max(0, needed - footprint.state_count)
     graphs = max(footprint.decode_graphs, tokens)
     layers = (graphs - footprint.decode_graphs) * len(footprint.moe_specs) + 2 * bool(model.mtp_head)
     return replace(

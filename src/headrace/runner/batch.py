@@ -45,6 +45,13 @@ class BatchEntry:
     # What the pass writes, by length.
     recurrent_states: dict[int, RecurrentState] = field(default_factory=dict, init=False)
 
+    @staticmethod
+    def stateless(tokens: int) -> "BatchEntry":
+        """So many tokens that need no `Allocation`, for a pass that will write no state."""
+        entry = BatchEntry(manager.Sequence(), [0] * tokens)
+        entry.recurrent_states[tokens] = RecurrentState()
+        return entry
+
     @property
     def positions(self) -> range:
         return range(len(self.sequence.tokens), len(self.sequence.tokens) + len(self.tokens))
@@ -73,7 +80,7 @@ class ForwardBatch:
     ) -> None:
         """No chunk ends within the rows that are to be `unbroken`."""
         self.entries, self.rows = entries, rows
-        real = sum(len(entry.tokens) for entry in entries)
+        self.tokens = real = sum(len(entry.tokens) for entry in entries)
         firsts = _chunk_starts(real, unbroken)
         segments, ids, positions, kv_indices = list[SequenceSlice](), array("q"), array("q"), array("q")
         for entry in entries:

@@ -1,11 +1,12 @@
 """What the images of a batch add to its forward pass: embeddings, M-RoPE's positions and a mask."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from headrace.layers.ops import Batch, MropePositions
@@ -19,39 +20,57 @@ def needs_images(entries: Sequence[BatchEntry], lookback: int) -> bool:
     return any(any(_reached(entry, lookback)) for entry in entries if entry.images)
 
 
+@dataclass(frozen=True)
 class BatchImages:
-    def __init__(self, entries: Sequence[BatchEntry], rows: int, projector: Projector, lookback: int) -> None:
-        self.deepstack = projector.deepstack
-        self._rows = list[tuple[slice, Tensor]]()  # with their embeddings
-        # The padding rows are as the first.
-        last_visible, columns, tables = np.zeros(rows, np.int64), np.zeros(rows, np.int64), list[np.ndarray]()
-        for entry, row in zip(entries, accumulate((len(e.tokens) for e in entries), initial=0), strict=False):
+    """Every layer needs the first three fields. The embeddings stay with the model's first layers."""
+
+    unbroken: Sequence[slice]  # rows that see each other, and so must share a chunk
+    last_visible: Tensor | None  # int64 [tokens]
+    mrope: MropePositions | None
+    placed: Sequence[tuple[slice, Tensor]] = ()  # rows, with their embeddings
+    deepstack: int = 0
+
+    @staticmethod
+    def of(entries: Sequence[BatchEntry], projector: Projector, lookback: int) -> "BatchImages":
+        placed, tables = list[tuple[slice, Tensor]](), list[np.ndarray]()
+        *firsts, tokens = accumulate((len(entry.tokens) for entry in entries), initial=0)
+        last_visible, columns = np.zeros((2, tokens), np.int64)
+        for entry, row in zip(entries, firsts, strict=True):
             own, count = entry.positions, len(entry.tokens)
             last_visible[row : row + count] = own
             for span in _reached(entry, 0):
                 part, embeddings = span.overlap(own), entry.images[span]
                 assert embeddings is not None
                 place = slice(row + part.start - own.start, row + part.stop - own.start)
-                self._rows.append((place, embeddings[:, part.start - span.start : part.stop - span.start]))
+                placed.append((place, embeddings[:, part.start - span.start : part.stop - span.start]))
                 last_visible[place] = part[-1]
             tables.append(_mrope_positions(entry, lookback))
             columns[row : row + count] = np.arange(-count, 0) + sum(table.shape[1] for table in tables)
-        self.unbroken = [place for place, _ in self._rows if projector.bidirectional]
-        self._last_visible = torch.from_numpy(last_visible) if projector.bidirectional else None
-        self._mrope = (
-            (torch.from_numpy(np.hstack(tables)), torch.from_numpy(columns)) if projector.mrope else None
+        mrope = MropePositions(torch.from_numpy(np.hstack(tables)), torch.from_numpy(columns))
+        return BatchImages(
+            [place for place, _ in placed if projector.bidirectional],
+            torch.from_numpy(last_visible) if projector.bidirectional else None,
+            mrope if projector.mrope else None,
+            placed,
+            projector.deepstack,
         )
 
+    def without_embeddings(self) -> "BatchImages":
+        return replace(self, placed=(), deepstack=0)
+
     def added_to(self, chunks: list[Chunk]) -> list[Chunk]:
-        """These few bytes for each token lie outside the arena."""
+        """These few bytes for each token lie outside the arena. The padding rows are as the first."""
         device = chunks[0].batch.ids.device
-        mrope = self._mrope and [part.to(device) for part in self._mrope]
+        table = self.mrope.table.to(device) if self.mrope else None
+
+        def part(values: Tensor, rows: slice) -> Tensor:
+            return F.pad(values[rows], (0, max(0, rows.stop - len(values)))).to(device)
 
         def extended(batch: Batch, rows: slice) -> Batch:
-            if mrope:
-                return replace(batch, mrope=MropePositions(mrope[0], mrope[1][rows]))
-            if self._last_visible is not None:
-                return replace(batch, last_visible=self._last_visible[rows].to(device))
+            if self.mrope and table is not None:
+                return replace(batch, mrope=MropePositions(table, part(self.mrope.columns, rows)))
+            if self.last_visible is not None:
+                return replace(batch, last_visible=part(self.last_visible, rows))
             return batch
 
         return [Chunk(chunk.rows, extended(chunk.batch, chunk.rows)) for chunk in chunks]
@@ -59,7 +78,7 @@ class BatchImages:
     def embeddings(self, chunk: slice, level: int) -> list[tuple[slice, Tensor]]:
         """Rows of the chunk, with their input embeddings at level 0, or with what is added after a layer."""
         found = []
-        for place, embeddings in self._rows:
+        for place, embeddings in self.placed:
             if (start := max(place.start, chunk.start)) < (stop := min(place.stop, chunk.stop)):
                 own = embeddings[level, start - place.start : stop - place.start]
                 found.append((slice(start - chunk.start, stop - chunk.start), own))

@@ -1,6 +1,6 @@
 """The work of one forward pass: embeddings, the loop over the layers, and logits or hidden states."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import accumulate
@@ -37,6 +37,26 @@ class Buffers(NamedTuple):
     batch_data: Tensor
 
 
+class Block(NamedTuple):
+    """Layers that a device runs before another takes over."""
+
+    layers: Sequence[int]
+    first: bool = True  # of its pass on this device, so it begins by reading the inputs
+
+
+class Dispatcher:
+    """Has other devices compute some experts, by the host's doing. This class leaves all to this device."""
+
+    def dispatch(self, layer: int, routing: Routing) -> None:
+        """Takes their share out of the routing, and starts them."""
+
+    def combine(self, out: Tensor) -> None:
+        """Adds their weighted outputs to `out` [tokens, width]."""
+
+
+HostStep = Callable[["ForwardPass"], None]
+
+
 class ForwardPass:
     """Layers see the tokens in chunks, which bounds their scratch memory. Experts see them all at once."""
 
@@ -58,8 +78,10 @@ class ForwardPass:
         self.plan, self.weights, self.inputs = plan, weights, inputs
         self._model, self._backend, self._arena, self._scratch = model, backend, arena, scratch
         self._executor, self._activations, self._sizes = executor, activations, plan.workspace
-        self._staged_kv, self._images = staged_kv, images
-        self.all_layers = range(len(model.layers))
+        self._staged_kv, self.images = staged_kv, images
+        self.dispatched: Collection[int] = ()  # the layers that call the `dispatcher`
+        self.dispatcher = Dispatcher()
+        self.on_host: Callable[[ForwardPass, HostStep], None] = _at_once  # a capture ends its graph instead
         self._padded = arena.plan.footprint.pads and 2 < self._sizes.tokens <= CHUNK_TOKENS
         unbroken = images.unbroken if images else ()
         self.batch = ForwardBatch(entries, self._sizes.tokens, padded=self._padded, unbroken=unbroken)
@@ -80,15 +102,24 @@ class ForwardPass:
             alloc(torch.uint8, len(self.batch.data)),
         )
 
-    def start(self, layers: Sequence[int]) -> Iterator[int]:
-        """Embeds the tokens now, while the first experts travel. The layers run as the result is consumed."""
-        self.weights.prefetch(layers)
-        self.buffers.batch_data.copy_(self.inputs.data(self.batch), non_blocking=True)
-        for (chunk, x), tables in zip(self._residuals(), self.inputs.embeddings(self.batch), strict=True):
-            self.buffers.ops.image_rows = self._images.embeddings(chunk.rows, 0) if self._images else ()
-            with self._scratch.scope():
-                self._model.embed(self.buffers.ops, [self._upload(*table) for table in tables], x)
-        return self._run_layers(layers)
+    def start(self, block: Block) -> Iterator[int]:
+        """Embeds the tokens now, if that is due. The layers run as the result is consumed."""
+        if block.first:
+            self.buffers.batch_data.copy_(self.inputs.data(self.batch), non_blocking=True)
+        if block.first and self._model.embeddings:
+            for (chunk, x), tables in zip(self._residuals(), self.inputs.embeddings(self.batch), strict=True):
+                self.buffers.ops.image_rows = self.images.embeddings(chunk.rows, 0) if self.images else ()
+                with self._scratch.scope():
+                    self._model.embed(self.buffers.ops, [self._upload(*table) for table in tables], x)
+        return self._run_layers(block.layers)
+
+    def residual(self, *, incoming: bool = False) -> Iterator[Tensor]:
+        """The tokens' hidden states between two blocks, a chunk at a time, to read or to write."""
+        for chunk, x in self._residuals():
+            real = self.batch.tokens - chunk.rows.start
+            if incoming and real < len(x):  # the padding must be finite
+                x[real:].zero_()
+            yield x[:real]
 
     def logits(self, top_k_only: bool = False) -> Logits:
         """Those of each entry's last `outputs` tokens, on the host. This waits for the device."""
@@ -156,9 +187,13 @@ class ForwardPass:
                 routing.experts[self._chunks[-1].rows], self._chunks[-1].batch.kv_indices
             )
         executor = self._executor if self._executor and index in self._executor.layers else None
+        out, spec = self._expert_output(layer), self._arena.plan.footprint.moe_specs[index]
+        if index in self.dispatched:
+            self.on_host(self, lambda own: own.dispatcher.dispatch(index, routing[: own.batch.tokens]))
         with scratch.scope():
-            out, spec = self._expert_output(layer), self._arena.plan.footprint.moe_specs[index]
             run_experts(ops, self._sizes, self.weights, index, spec, layer.experts, routing, out, executor)
+        if index in self.dispatched:
+            self.on_host(self, lambda own: own.dispatcher.combine(out[: own.batch.tokens]))
 
     def _finish(self, index: int | None, chunk: Chunk, x: Tensor) -> None:
         if index is None:
@@ -166,8 +201,8 @@ class ForwardPass:
         ops, layer = self.buffers.ops, self._model.layers[index]
         with self._scratch.scope():
             layer.finish(ops, x, chunk.batch, self._expert_output(layer)[chunk.rows])
-        if self._images and index < self._images.deepstack:
-            for rows, added in self._images.embeddings(chunk.rows, 1 + index):
+        if self.images and index < self.images.deepstack:
+            for rows, added in self.images.embeddings(chunk.rows, 1 + index):
                 with self._scratch.scope():
                     ops.kernels.add(x[rows], ops.cast(added, torch.float32))
 
@@ -192,8 +227,12 @@ class ForwardPass:
     @cached_property
     def _chunks(self) -> list[Chunk]:
         chunks = self.batch.chunks(self.buffers.batch_data)
-        return self._images.added_to(chunks) if self._images else chunks
+        return self.images.added_to(chunks) if self.images else chunks
 
     @cached_property
     def _offloaded(self) -> OffloadedResidual:
         return OffloadedResidual(self._activations, self.buffers.x, [chunk.rows for chunk in self._chunks])
+
+
+def _at_once(forward: ForwardPass, step: HostStep) -> None:
+    step(forward)

@@ -6,7 +6,7 @@ A pass's size is one of a few, its addresses follow from its size, and its posit
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -31,36 +31,39 @@ from headrace.planner.execution import ExecutionPlan, GraphMode
 from headrace.planner.footprint import INDEX_BYTES
 from headrace.planner.workspace import CHUNK_TOKENS
 from headrace.runner.batch import BatchEntry, InputReader
-from headrace.runner.forward import ForwardPass
+from headrace.runner.forward import Block, ForwardPass, HostStep
 
 log = logging.getLogger(__name__)
 
 LAYERS_AHEAD = 3  # of the GPU: enough to hide the host's hiccups, and few enough to cancel promptly
 
 
-_Routing = tuple[ExpertTiling, Tensor]  # as `WeightSource.request` takes it
+# The host's work between two graphs. The second is launched when this yields.
+_Break = Callable[[ForwardPass], Iterable[object]]
 
 
 class Graphs(Protocol):
     def backend_for(self, plan: ExecutionPlan) -> Backend:
         """What such a pass must be built on."""
 
-    def run(self, forward: ForwardPass) -> Iterator[int]:
-        """Replays the pass if it was captured, or else runs it. Yields the count of layers launched."""
+    def run(self, forward: ForwardPass, block: Block) -> Iterator[int]:
+        """Replays the block if it was captured, or else runs it. Yields the count of layers launched."""
 
 
 class _Capture(NamedTuple):
     mode: GraphMode
     graphs: list[CUDAGraph]
-    routings: list[_Routing]  # where each router's choices are, if the graphs end there
+    breaks: list[_Break]
 
 
 class CudaGraphs:
     """They begin by copying their inputs from fixed places on the host."""
 
-    def __init__(self, backend: Backend, model: Model, transfers: TransferQueue) -> None:
-        self._backend, self._transfers = backend, transfers
-        self._by_shape: dict[tuple[object, ...], _Capture] = {}
+    def __init__(
+        self, backend: Backend, model: Model, transfers: TransferQueue, blocks: Sequence[Block]
+    ) -> None:
+        self._backend, self._transfers, self._blocks = backend, transfers, blocks
+        self._by_shape: dict[tuple[object, ...], dict[Block, _Capture]] = {}
         # A batch of each shape that has memory set aside, and is captured at first use unless sooner.
         self.deferred: dict[tuple[object, ...], list[BatchEntry]] = {}
         sizes = [INDEX_BYTES, *(table.layout.row_bytes for table in model.embeddings)]
@@ -74,18 +77,19 @@ class CudaGraphs:
     def backend_for(self, plan: ExecutionPlan) -> Backend:
         return self._backend
 
-    def run(self, forward: ForwardPass) -> Iterator[int]:
+    def run(self, forward: ForwardPass, block: Block) -> Iterator[int]:
         shape, sole = forward.batch.shape, forward.batch.sole
         # The host hands a long prefix to cuDNN, in calls that depend on its length.
         can_replay = forward.plan.graph is not GraphMode.EAGER and not (sole and any(prefix.key_blocks(sole)))
-        if can_replay and shape in self.deferred:
+        if can_replay and block.first and shape in self.deferred:
             self.capture_deferred(forward)
-        if can_replay and (capture := self._by_shape.get(shape)) and capture.mode is forward.plan.graph:
-            self._replay(forward, capture)
-            yield len(forward.all_layers)
+        capture = self._by_shape.get(shape, {}).get(block) if can_replay else None
+        if capture and capture.mode is forward.plan.graph:
+            self._replay(forward, block, capture)
+            yield len(block.layers)
             return
         marks: deque[Marker] = deque()
-        for done in forward.start(forward.all_layers):
+        for done in forward.start(block):
             marks.append(self._transfers.mark())
             if len(marks) > LAYERS_AHEAD and (mark := marks.popleft()):
                 mark.synchronize()
@@ -93,21 +97,8 @@ class CudaGraphs:
 
     def capture(self, forward: ForwardPass) -> None:
         """Nothing is computed, and the pass can still be run."""
-        capture, own = _Capture(forward.plan.graph, [], []), (forward.inputs, forward.weights)
         self._replayed.synchronize()  # as in `_replay`
-        forward.inputs = self._inputs
-        if isinstance(forward.weights, HostStreamer):
-            forward.weights = _GraphBreaks(
-                forward.weights, capture.routings, partial(self._begin, capture.graphs)
-            )
-        elif forward.plan.workspace.tokens <= MAX_GEMV_TOKENS:
-            forward.buffers.ops.aux = self.aux
-        try:
-            with self._input_memory.scope(), self._capturing(capture.graphs):
-                deque(forward.start(forward.all_layers), 0)
-        finally:
-            (forward.inputs, forward.weights), forward.buffers.ops.aux = own, None
-        self._by_shape[forward.batch.shape] = capture
+        self._by_shape[forward.batch.shape] = {block: self._capture(forward, block) for block in self._blocks}
 
     def capture_deferred(self, forward: ForwardPass) -> None:
         """Another program may have taken its memory since loading. The passes can do without graphs."""
@@ -123,18 +114,41 @@ class CudaGraphs:
             launch()
         return graphs[0]
 
-    def _replay(self, forward: ForwardPass, capture: _Capture) -> None:
-        self._replayed.synchronize()  # a cancelled pass may not have taken its inputs yet
-        with self._input_memory.scope():
-            self._inputs.data(forward.batch)
-            deque(self._inputs.embeddings(forward.batch), 0)
+    def _capture(self, forward: ForwardPass, block: Block) -> _Capture:
+        capture, own = (
+            _Capture(forward.plan.graph, [], []),
+            (forward.inputs, forward.weights, forward.on_host),
+        )
+
+        def add_break(work: _Break) -> None:
+            capture.breaks.append(work)
+            self._begin(capture.graphs)
+
+        forward.inputs = self._inputs
+        forward.on_host = lambda _, step: add_break(partial(_take_step, step))
+        if isinstance(forward.weights, HostStreamer):
+            forward.weights = _GraphBreaks(forward.weights, add_break)
+        elif forward.plan.workspace.tokens <= MAX_GEMV_TOKENS and not forward.dispatched:
+            forward.buffers.ops.aux = self.aux  # a fork cannot span a break
+        try:
+            with self._input_memory.scope(), self._capturing(capture.graphs):
+                deque(forward.start(block), 0)
+        finally:
+            (forward.inputs, forward.weights, forward.on_host), forward.buffers.ops.aux = own, None
+        return capture
+
+    def _replay(self, forward: ForwardPass, block: Block, capture: _Capture) -> None:
+        if block.first:
+            self._replayed.synchronize()  # a cancelled pass may not have taken its inputs yet
+            with self._input_memory.scope():
+                self._inputs.data(forward.batch)
+                deque(self._inputs.embeddings(forward.batch), 0)
         capture.graphs[0].replay()
-        self._replayed.record()
-        forward.weights.prefetch(range(len(capture.routings)))
-        for layer, routing in enumerate(capture.routings):
-            forward.weights.request(layer, *routing)
-            for _ in forward.weights.groups(layer):
-                capture.graphs[layer + 1].replay()
+        if block.first:
+            self._replayed.record()
+        for work, graph in zip(capture.breaks, capture.graphs[1:], strict=True):
+            for _ in work(forward):
+                graph.replay()
 
     @contextmanager
     def _capturing(self, graphs: list[CUDAGraph]) -> Iterator[None]:
@@ -176,19 +190,28 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
+def _take_step(step: HostStep, forward: ForwardPass) -> Iterator[None]:
+    step(forward)
+    yield
+
+
+def _send_experts(layer: int, tiling: ExpertTiling, counts: Tensor, forward: ForwardPass) -> Iterable[object]:
+    forward.weights.request(layer, tiling, counts)
+    return forward.weights.groups(layer)
+
+
 class _GraphBreaks(WeightSource):
     """Takes the host's place in a capture, and starts a new graph after each router. A layer is one group."""
 
-    def __init__(self, host: HostStreamer, routings: list[_Routing], begin: Callable[[], None]) -> None:
-        self._host, self._routings, self._begin = host, routings, begin
+    def __init__(self, host: HostStreamer, add_break: Callable[[_Break], None]) -> None:
+        self._host, self._add_break, self._experts = host, add_break, range(0)
 
     def request(self, layer: int, tiling: ExpertTiling, counts: Tensor) -> None:
-        self._routings.append((tiling, counts))
-        self._begin()
+        self._experts = range(len(counts))
+        self._add_break(partial(_send_experts, layer, tiling, counts))
 
     def groups(self, layer: int) -> Iterator[WeightGroup]:
-        experts = range(len(self._routings[layer][1]))
-        yield experts, self._host.table.matrices(layer, experts)
+        yield self._experts, self._host.table.matrices(layer, self._experts)
 
 
 class CpuGraphs:
@@ -204,17 +227,17 @@ class CpuGraphs:
             return replace(self._backend, kernels=cast(Kernels, self._recorder))
         return self._backend
 
-    def run(self, forward: ForwardPass) -> Iterator[int]:
-        layers = forward.start(forward.all_layers)
+    def run(self, forward: ForwardPass, block: Block) -> Iterator[int]:
+        layers, key = forward.start(block), (*forward.batch.shape, block)
         if not self._recorder or forward.plan.graph is GraphMode.EAGER:
             yield from layers
-        elif graph := self._by_shape.get(forward.batch.shape):
+        elif graph := self._by_shape.get(key):
             for done, calls in enumerate(graph[:-1], 1):
                 run_calls(calls)
                 yield done
             run_calls(graph[-1])
         else:
-            self._by_shape[forward.batch.shape] = yield from self._recorder.record(layers)
+            self._by_shape[key] = yield from self._recorder.record(layers)
 
 
 class _Recorder:

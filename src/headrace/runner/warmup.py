@@ -1,14 +1,16 @@
 """Compiles every kernel at load, so that no request waits for one, and captures the CUDA graphs."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+import torch
 
 from headrace.kernels.backend import gpu_spec
 from headrace.kernels.gpu.attention.prefix import KEY_BLOCKS, QUERY_BLOCK
 from headrace.kernels.gpu.tiles import MANY_TOKENS, GpuSpec, linear_tile
 from headrace.kernels.operands import TOP_LOGITS, Layout
-from headrace.kv_cache.manager import KVCacheManager, Sequence
+from headrace.kv_cache.manager import KVCacheManager
 from headrace.kv_cache.recurrent_state import RecurrentState
 from headrace.layers.ops import should_dequantize
 from headrace.planner.execution import GraphMode
@@ -18,7 +20,7 @@ from headrace.planner.workspace import CHUNK_TOKENS, HEAD_ROWS, dequantizes, pad
 from headrace.progress import Progress
 from headrace.runner.allocation import Allocation
 from headrace.runner.batch import BatchEntry, ForwardBatch
-from headrace.runner.forward import ForwardPass
+from headrace.runner.forward import Block, ForwardPass
 from headrace.runner.graphs import CudaGraphs
 from headrace.runner.model_runner import ModelRunner
 
@@ -34,7 +36,9 @@ def compile_kernels(runner: ModelRunner, kv_cache: KVCacheManager, progress: Pro
     with compile_only(progress):
         for past, length in shapes:
             with _dummy_pass(runner, kv_cache, _dummy_entries(runner, kv_cache, [length]), past) as forward:
-                deque(forward.start(plan.footprint.distinct_layers), 0)
+                _launch(runner, forward, plan.footprint.distinct_layers)
+                if not runner.model.embeddings:  # so it has no output head either
+                    continue
                 forward.logits()
                 if length == 1 and runner.model.vocabulary_size >= TOP_LOGITS:
                     forward.logits(top_k_only=True)
@@ -48,7 +52,7 @@ def capture_graphs(
     A resident model has room for so many prompts' graphs that they would double the time to start, so those
     are deferred. With offloading, a capture depends on the state of the expert cache and the CPU's threads.
     """
-    plan, layers = runner.memory_plan, range(len(runner.model.layers))
+    plan, layers = runner.memory_plan, runner.layers
     prompts = {padded(length): length for length in range(min(CHUNK_TOKENS, plan.context), 1, -1)}
     steps = [[1] * count for count in range(1, min(plan.footprint.decode_graphs, plan.context) + 1)]
     shapes = steps + [[length] for length in sorted(prompts.values())]
@@ -57,14 +61,14 @@ def capture_graphs(
     del batches[len(steps) + PREFILL_GRAPHS + plan.spare_bytes // (GRAPH_BYTES * len(layers)) :]
     if not plan.offloads:
         for entries in batches[len(steps) :]:
-            _defer(graphs, runner, entries[0].tokens)
+            _defer(graphs, runner, len(entries[0].tokens))
         del batches[len(steps) :]
     for done, entries in enumerate(batches, 1):
         # Some kernels compile at their first launch, which must not be inside a capture.
         if (lengths := [len(entry.tokens) for entry in entries]) in ([1], [SHORT_PASS + 1]):
             eager = _dummy_entries(runner, kv_cache, lengths)
             with _dummy_pass(runner, kv_cache, eager, read_only=True) as forward:
-                deque(forward.start(layers), 0)
+                _launch(runner, forward, layers)
         with _dummy_pass(runner, kv_cache, entries) as forward:
             if forward.plan.graph is not GraphMode.EAGER:  # as it is if KV entries are staged
                 graphs.capture(forward)
@@ -76,15 +80,21 @@ def capture_deferred_graph(runner: ModelRunner) -> bool:
     graphs = runner.graphs
     if not (isinstance(graphs, CudaGraphs) and graphs.deferred):
         return False
-    with runner.open(next(iter(graphs.deferred.values()))) as forward:
+    with runner.backend.current(), runner.open(next(iter(graphs.deferred.values()))) as forward:
         graphs.capture_deferred(forward)
     return True
 
 
-def _defer(graphs: CudaGraphs, runner: ModelRunner, tokens: list[int]) -> None:
+def _launch(runner: ModelRunner, forward: ForwardPass, layers: Iterable[int]) -> None:
+    for x in () if runner.model.embeddings else forward.residual(incoming=True):
+        x.view(torch.int32).fill_(runner.model.blank_word)
+    forward.weights.prefetch(layers := tuple(layers))
+    deque(forward.start(Block(layers)), 0)
+
+
+def _defer(graphs: CudaGraphs, runner: ModelRunner, tokens: int) -> None:
     """A capture writes nothing, so its sequence has no place in the KV cache, which may be full by then."""
-    entries = [BatchEntry(Sequence(), tokens)]
-    entries[0].recurrent_states[len(tokens)] = RecurrentState()
+    entries = [BatchEntry.stateless(tokens)]
     graphs.deferred[ForwardBatch(entries, runner.plan(entries).workspace.tokens, padded=True).shape] = entries
 
 

@@ -5,7 +5,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from headrace.engine.async_engine import UnavailableError
-from headrace.errors import ContextError, HeadraceError
+from headrace.errors import ContextError, HeadraceError, WorkerError
 from headrace.server.json_io import Json, json_response
 
 _MAX_MESSAGE_LENGTH = 2000
@@ -21,7 +21,7 @@ def error_details(error: Exception) -> Json:
             return {"code": 400, "message": str(error), **counts}
         case HTTPException():
             code, message = error.status_code, error.detail
-        case UnavailableError():
+        case UnavailableError() | WorkerError():
             code, message = 503, str(error)
         case HeadraceError() | ClientDisconnect():
             code, message = 400, str(error)

@@ -1,0 +1,1 @@
+"""Runs a model on several devices: this machine's, and those of workers on other machines."""

@@ -1,0 +1,72 @@
+"""Expert parallelism: further devices compute some of each layer's routed experts, and keep no state.
+
+The first device still has the whole model. So a pass can do without a device that is lost, or too slow.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.distributed.stage import ExpertsPass, LocalStage, Stage
+from headrace.kernels.operands import NO_EXPERT
+from headrace.layers.moe import Routing
+from headrace.runner.forward import Dispatcher, ForwardPass
+from headrace.runner.model_runner import ModelRunner
+
+
+class ExpertStage(NamedTuple):
+    stage: Stage
+    experts: Mapping[int, range]  # by layer
+    longest_pass: int
+
+
+class ExpertParallelRunner(ModelRunner):
+    """The first device's runner. `pays` says whether the `stages` speed up a pass of so many tokens."""
+
+    def __init__(self, *parts: Any, stages: Sequence[ExpertStage], pays: Callable[[int], bool]) -> None:
+        super().__init__(*parts, dispatched={layer for own in stages for layer in own.experts})
+        self._stages, self._pays = stages, pays
+
+    @property
+    def local_runners(self) -> list[ModelRunner]:
+        stages = (own.stage for own in self._stages)
+        return [self, *(own.runner for own in stages if isinstance(own, LocalStage) and own.runner)]
+
+    def close(self) -> None:
+        for own in self._stages:
+            own.stage.close()
+        super().close()
+
+    def _launch(self, forward: ForwardPass) -> Iterator[int]:
+        tokens, elsewhere = forward.batch.tokens, dict[int, set[int]]()
+        able = [own for own in self._stages if own.stage.available and tokens <= own.longest_pass]
+        with ExitStack() as stack:
+            passes = []
+            for own in able if self._pays(tokens) else ():
+                passes.append((own.experts, stack.enter_context(own.stage.open_experts(tokens))))
+                for layer, experts in own.experts.items():
+                    elsewhere.setdefault(layer, set()).update(experts)
+            forward.dispatcher = _Dispatcher(passes)
+            forward.weights.prefetch(self.layers, elsewhere)
+            yield from self.graphs.run(forward, self.blocks[0])
+
+
+class _Dispatcher(Dispatcher):
+    def __init__(self, passes: Sequence[tuple[Mapping[int, range], ExpertsPass]]) -> None:
+        self._passes, self._submitted = passes, list[ExpertsPass]()
+
+    def dispatch(self, layer: int, routing: Routing) -> None:
+        for experts, device in self._passes:
+            if own := experts.get(layer):
+                there = (routing.experts >= own.start) & (routing.experts < own.stop)
+                chosen = torch.where(there, routing.experts - own.start, NO_EXPERT)
+                routing.experts.masked_fill_(there, NO_EXPERT)
+                device.submit(list(experts).index(layer), Routing(routing.inputs, chosen, routing.weights))
+                self._submitted.append(device)
+
+    def combine(self, out: Tensor) -> None:
+        while self._submitted:
+            self._submitted.pop(0).collect(out)

@@ -1,0 +1,177 @@
+"""A worker's process is killed, stopped and delayed in the middle of a request."""
+
+import signal
+import socket
+import threading
+from contextlib import contextmanager
+
+import pytest
+import torch
+from server.scripted import running
+from support.gguf_edit import planned, rewrite, values_of
+from support.golden import golden
+from support.serving import Asker, ids
+from support.workers import wait_for, worker_process, worker_thread
+
+import headrace
+from headrace.config import Address
+from headrace.distributed import connection, link, protocol, worker
+from headrace.distributed.protocol import Kind
+from headrace.engine.async_engine import AsyncEngine, UnavailableError
+from headrace.errors import WorkerError
+from headrace.server.errors import error_details
+
+WORK = (Kind.LAYERS, Kind.EXPERTS)
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(link, "TIMEOUT", 2.5)
+    monkeypatch.setattr(connection, "PING_SECONDS", 0.1)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return golden("qwen35moe")
+
+
+@contextmanager
+def split_server(model, address, mode):
+    options = {"rpc": address, "split_mode": mode, "tensor_split": "1,1", "spec_type": "none"}
+    with running(
+        server := AsyncEngine(), lambda: headrace.load(model.path, device="cpu", context=512, **options)
+    ):
+        own = server.engine.runner._stages[0]
+        server.connection = getattr(own, "stage", own).connection
+        yield server
+
+
+def in_mid_request(server, act):
+    """Does it just before the worker's third piece of work from now."""
+    request, calls = server.connection.request, []
+
+    def spy(kind, *arrays):
+        calls.extend([kind] * (kind in WORK))
+        if len(calls) == 3:
+            server.connection.request = request
+            act()
+        return request(kind, *arrays)
+
+    server.connection.request = spy
+
+
+def delay(process):
+    process.send_signal(signal.SIGSTOP)
+    threading.Timer(0.5, process.send_signal, [signal.SIGCONT]).start()
+
+
+def test_a_worker_with_layers(model, tmp_path):
+    def assert_fails(server, reason):
+        *_, failure = Asker(server, model.prompt[:30], tokens=9).wait()
+        assert isinstance(failure, WorkerError) and f"{process.address} {reason}" in str(failure)
+        assert error_details(failure)["code"] == 503
+        with pytest.raises(UnavailableError, match="a worker"):
+            server.check_health()
+
+    def assert_is_back(server):
+        wait_for(lambda: server.connection.link)
+        server.check_health()
+        turn = Asker(server, [*turns[-1].history, 5])
+        assert turn.checked().cached == 0  # the worker may have lost its part
+        turns.append(Asker(server, [*turn.history, 5]))
+        assert turns[-1].checked().cached > 0
+
+    with (
+        worker_process(model.path, tmp_path) as process,
+        split_server(model, process.address, "layer") as server,
+    ):
+        in_mid_request(server, lambda: delay(process))
+        (turns := [Asker(server, model.prompt[30:60], tokens=9)])[0].checked()
+        assert server.connection.losses == 0
+
+        in_mid_request(server, lambda: process.send_signal(signal.SIGSTOP))
+        assert_fails(server, "has stopped answering")
+        assert_fails(server, "")
+        process.send_signal(signal.SIGCONT)
+        assert_is_back(server)
+
+        in_mid_request(server, process.kill)
+        assert_fails(server, "")
+        with worker_process(model.path, tmp_path, Address.parse(process.address).port):
+            assert_is_back(server)
+
+
+def test_a_worker_with_experts(model, tmp_path):
+    with (
+        worker_process(model.path, tmp_path) as process,
+        split_server(model, process.address, "expert") as server,
+    ):
+        for losses, act in enumerate([lambda: process.send_signal(signal.SIGSTOP), process.kill], 1):
+            wait_for(lambda: server.connection.link)
+            in_mid_request(server, act)
+            Asker(server, model.prompt[: 30 * losses], tokens=9).checked()
+            assert server.connection.losses == losses
+            server.check_health()
+            process.send_signal(signal.SIGCONT)
+
+
+def test_a_session_computes_its_tokens_again(model, monkeypatch):
+    options = {"device": "cpu", "context": 512, "split_mode": "layer", "tensor_split": "1,1"}
+    with worker_thread(model.path) as address, headrace.load(model.path, rpc=address, **options) as engine:
+        own, right = engine.runner._stages[0].connection, engine.logits(model.prompt[:21])[-1]
+        (session := engine.session()).prefill(model.prompt[:20])
+        with monkeypatch.context() as patch, pytest.raises(WorkerError, match="has failed: out of memory"):
+            patch.setattr(
+                worker.Worker, "_layers", lambda *_: (_ for _ in ()).throw(MemoryError("out of memory"))
+            )
+            session.prefill(model.prompt[20:21])
+        wait_for(lambda: own.link)
+        with pytest.raises(WorkerError, match="was lost"):
+            session.host_state()
+        assert torch.allclose(session.prefill(model.prompt[20:21]), right, atol=1e-5)
+
+
+def test_a_long_layer_is_waited_for_and_a_hung_one_is_not(model, monkeypatch):
+    monkeypatch.setattr(link, "TIMEOUT", 1)
+    monkeypatch.setattr(worker, "BUSY_SECONDS", 0.1)
+    options = {"device": "cpu", "context": 512, "split_mode": "layer", "tensor_split": "1,1"}
+    layers, released = worker.Worker._layers, threading.Event()
+    with worker_thread(model.path) as address, headrace.load(model.path, rpc=address, **options) as engine:
+        monkeypatch.setattr(worker.Worker, "_layers", lambda *own: released.wait(1.5) or layers(*own))
+        engine.logits(ids(3, 1))
+        monkeypatch.setattr(worker, "LAYER_SECONDS", 0)
+        monkeypatch.setattr(worker.Worker, "_layers", lambda *own: released.wait() and layers(*own))
+        with pytest.raises(WorkerError, match="has stopped answering"):
+            engine.logits(ids(3, 1))
+        released.set()
+        wait_for(lambda: engine.runner._stages[0].available)
+
+
+def test_an_idle_link_outlasts_the_workers_patience(model, monkeypatch):
+    monkeypatch.setattr(link, "PATIENCE", 1)
+    with worker_thread(model.path) as address, split_server(model, address, "layer") as server:
+        sent = (own := server.connection.link).messages
+        wait_for(lambda: own.messages > sent + 15)
+        assert server.connection.link is own
+
+
+def test_another_model_or_version_is_refused_before_any_work(model, tmp_path, monkeypatch):
+    name, values = "blk.1.ffn_down_exps.weight", values_of(model.path)
+    tuned = rewrite(model.path, tmp_path / "tuned.gguf", add=[planned(name, values[name] * 1.01)])
+    with worker_thread(model.path) as address:
+        with pytest.raises(WorkerError, match=f"{address} has another model"):
+            headrace.load(tuned, device="cpu", rpc=address)
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(WorkerError, match=r"runs Headrace .* this is 9\.9"),
+        ):
+            patch.setattr(protocol, "VERSION", "9.9")
+            headrace.load(model.path, device="cpu", rpc=address)
+        headrace.load(model.path, device="cpu", rpc=address).close()
+
+
+def test_a_worker_that_is_not_there_is_named(model, monkeypatch):
+    monkeypatch.setattr(connection, "START_SECONDS", 0.3)
+    with socket.socket() as unused, pytest.raises(WorkerError, match=r"127\.0\.0\.1:\d+ cannot be reached"):
+        unused.bind(("127.0.0.1", 0))
+        headrace.load(model.path, device="cpu", rpc=f"127.0.0.1:{unused.getsockname()[1]}")
