@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import logging
+import os
 import sys
 
 import typer
@@ -33,6 +34,7 @@ def main() -> None:
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or a worker's link warns of each unnamed address
     logger = logging.getLogger("headrace")
     logger.addHandler(LogHandler())
     logger.setLevel(logging.INFO)

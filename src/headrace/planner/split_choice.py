@@ -61,13 +61,15 @@ class _Chooser:
         self._model, self._devices, self._config, self._cpu = model, devices, config, cpu
         self._groups, self._tried = layer_groups(model, cpu), dict[Split, Candidate]()
         self._insists = config.mode != "auto" or bool(config.proportions)
-        self._alone: Candidate | None = None
         self._alone = self._candidate(Split.none(len(model.layers), len(devices)))
+        self._on_gpu, self._on_disk = (0,) * len(model.layers), 0  # experts by layer, and bytes, if alone
+        if self._alone.costs:
+            placement = place_experts(self._alone.costs.parts[0].plan, self._alone.costs.parts[0].room)
+            self._on_gpu, self._on_disk = placement.on_gpu, placement.disk_bytes
 
     def choose(self) -> Choice:
         """Starts from all devices, and leaves out the slowest for as long as that helps."""
         used, alone = list(range(len(self._devices))), self._alone
-        assert alone
         best = last = self._best_on(used)
         while len(used) > 2 and not self._insists:
             used.remove(max(used[1:], key=self._slowness))
@@ -83,19 +85,15 @@ class _Chooser:
 
     def _splits(self, used: list[int]) -> Iterator[Split]:
         mode, given, devices = self._config.mode, self._config.proportions, self._devices
-        weights = given or self._balanced(used)
-        if mode != "expert":
-            yield split_layers(self._groups, weights, [False] * len(devices))
-            yield split_layers(self._groups, weights, [not device.network for device in devices])
-        if mode == "expert" or (mode == "auto" and not given):  # as in llama.cpp, -ts alone means layers
-            assert self._alone
-            kept, on_disk = [0] * len(self._model.layers), 0.0
-            if costs := self._alone.costs:
-                placement = place_experts(costs.parts[0].plan, costs.parts[0].room)
-                kept, on_disk = list(placement.on_gpu), placement.disk_bytes
-            yield split_experts(self._model, weights, kept)
-            if on_disk and not given and any(devices[n].network for n in used):
-                yield split_experts(self._model, self._instead_of_disk(used, on_disk), kept)
+        choices = [given or self._balanced(used)]
+        if not given and self._on_disk and any(devices[n].network for n in used):
+            choices.append(self._instead_of_disk(used))
+        for weights in choices:
+            if mode != "expert":
+                yield split_layers(self._groups, weights, [False] * len(devices))
+                yield split_layers(self._groups, weights, [not device.network for device in devices])
+            if mode == "expert" or not self._insists:  # as in llama.cpp, -ts alone means layers
+                yield split_experts(self._model, weights, self._on_gpu)
 
     def _balanced(self, used: list[int]) -> list[float]:
         """Each device gets what its memory holds. The rest goes by their links, to arrive together."""
@@ -107,16 +105,17 @@ class _Chooser:
             max(own + link * seconds, n == 0) for n, (own, link) in enumerate(zip(held, links, strict=True))
         ]
 
-    def _instead_of_disk(self, used: list[int], on_disk: float) -> list[float]:
-        """Workers get only the experts that the first device would read from disk."""
+    def _instead_of_disk(self, used: list[int]) -> list[float]:
+        """Workers get only as many experts as the first device would read from disk."""
         held = [self._capacity(n) * (n in used and bool(own.network)) for n, own in enumerate(self._devices)]
-        taken = [own * min(1, on_disk / max(1, sum(held))) for own in held[1:]]
+        taken = [own * min(1, self._on_disk / max(1, sum(held))) for own in held[1:]]
         return [self._expert_bytes - sum(taken), *taken]
 
     def _capacity(self, index: int) -> float:
-        """A worker's GPU has its own RAM behind it."""
+        """The bytes of experts that it could hold. A worker's GPU has its own RAM behind it."""
         device = self._devices[index]
-        return CACHE_SHARE * device.arena_bytes + device.ram * bool(device.network and device.machine.gpu)
+        behind = device.ram if device.network and device.machine.gpu else 0
+        return min(self._expert_bytes, CACHE_SHARE * device.arena_bytes + behind)
 
     def _slowness(self, index: int) -> tuple[float, float]:
         device = self._devices[index]
@@ -129,8 +128,7 @@ class _Chooser:
 
     def _candidate(self, split: Split) -> Candidate:
         if split not in self._tried:
-            optional = self._alone and split.mode == "expert" and not self._insists
-            without = self._alone.costs if self._alone and optional else None
+            without = self._alone.costs if split.mode == "expert" and not self._insists else None
             try:
                 costs, problem = SplitCosts(self._model, split, self._devices, self._cpu), ""
             except BudgetError as error:
