@@ -116,7 +116,9 @@ def bench(
                 "test_time": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
                 **summary,
                 "floor_ns": round(1e9 * floor),
-                "predicted_ns": round(1e9 * planned_seconds(costs, workload)),
+                "predicted_ns": 0
+                if engine.runner.is_split
+                else round(1e9 * planned_seconds(costs, workload)),
                 "link_bytes_per_s": round(baseline.rates.pcie),
                 "disk_bytes_per_s": round(costs.machine.rates.get("disk", 0)),
                 "flops": round(baseline.rates.flops),

@@ -75,7 +75,9 @@ def _markdown(records: Iterable[Record]) -> Iterator[str]:
             f"{record['avg_waited_ns'] / 1e6:.0f} ms",
             _size(record["peak_bytes"]),
             f"{1e9 * (record['n_prompt'] + record['n_gen']) / record['floor_ns']:.0f}",
-            f"{1e9 * (record['n_prompt'] + record['n_gen']) / record['predicted_ns']:.0f}",
+            f"{1e9 * (record['n_prompt'] + record['n_gen']) / record['predicted_ns']:.0f}"
+            if record["predicted_ns"]
+            else "-",
             f"agent, {figure(record['avg_ns'] / 1e9)} s" if record["n_turns"] else test.name,
             f"{record['avg_ts']:.2f} ± {record['stddev_ts']:.2f}",
         ]

@@ -86,6 +86,11 @@ class ModelRunner:
         self._active: list[ForwardPass] = []
 
     @property
+    def is_split(self) -> bool:
+        """Whether other devices compute some of the model."""
+        return bool(self.model.part or self._dispatched)
+
+    @property
     def local_runners(self) -> list["ModelRunner"]:
         """This one, and those that it drives on this machine's other devices."""
         return [self]
