@@ -29,7 +29,8 @@ def test_version_names_the_release_and_the_commit(tmp_path):
 
 
 def test_every_flag_is_in_the_help_and_the_manual(cli):
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    pages = ("cli.md", "image-generation.md")  # the first refers to the second for one command's
+    manual = "".join((Path(__file__).parents[2] / "docs" / page).read_text() for page in pages)
     commands = dict(typer.main.get_command(build_app()).commands)
     commands |= {f"ledger {name}": command for name, command in commands["ledger"].commands.items()}
     for name, command in commands.items():
@@ -94,7 +95,7 @@ def test_a_mistake_is_one_line(cli, tmp_path, monkeypatch, line, message):
     assert re.fullmatch(f"Error: .*{re.escape(message)}.*\n", result.err)
 
 
-@pytest.mark.parametrize("flags", ["-ngl 99", "-fa", "-ub 512", "-sm=none"])
+@pytest.mark.parametrize("flags", ["-ngl 99", "-fa", "-ub 512", "-ot=exps"])
 def test_a_flag_of_llama_cpp_alone_is_named_not_split(cli, flags):
     flag = re.split("[ =]", flags)[0]
     assert f"No such option: {flag}\n" in cli("run", "a.gguf", *flags.split(), status=2).err

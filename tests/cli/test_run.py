@@ -280,7 +280,7 @@ def test_an_image_goes_before_the_prompt(cli, tmp_path):
         right = llm.chat("SAY", images=[data], temperature=0, max_tokens=12).text
         assert right != llm.chat("SAY", temperature=0, max_tokens=12).text
     assert cli("run", model.path, *GREEDY, "-n", 12, "--image", image, "SAY").out.strip() == right.strip()
-    assert f"{damaged} is damaged" in cli("run", "never-loaded.gguf", "--image", damaged, "SAY").err
+    assert f"{damaged} is damaged" in cli("run", "never-loaded.gguf", "--image", damaged, "SAY", status=1).err
     assert (
         "no vision projector" in cli("run", model.path, *GREEDY, "--no-mmproj", "--image", image, "SAY").err
     )

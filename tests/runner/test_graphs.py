@@ -63,7 +63,7 @@ def test_a_step_cancelled_while_it_is_recorded_or_replayed_leaves_no_trace():
             for token in (5, 6, 7):
                 if cancelling:
                     forward = Forward(engine, BatchEntry(sequence, [9]))
-                    assert next(forward) == 1
+                    next(forward)
                     forward.close()
                 yield run(engine, BatchEntry(sequence, [token]))
 

@@ -19,10 +19,9 @@ from headrace.cli.options import Loader, split_commas
 from headrace.cli.presets import IDLE_SECONDS, SOURCES, PresetReader, Values
 from headrace.errors import HeadraceError
 from headrace.server.router import RESPONSES_VARIABLE
-from headrace.server.router.presets import Preset
+from headrace.server.router.presets import FOLDER_MODELS, Preset
 from headrace.sizes import MIB
 
-FOLDER_MODELS = ("config.json", "model_index.json")  # by which a checkpoint and a pipeline are known
 FREE_DISK_SHARE = 0.25  # the most that the temporary prefix cache takes by default
 
 

@@ -220,7 +220,7 @@ class CpuGraphs:
     def __init__(self, backend: Backend) -> None:
         self._backend, kernels = backend, backend.kernels
         self._recorder = _Recorder(kernels) if isinstance(kernels, CpuKernels) else None
-        self._by_shape: dict[tuple[object, ...], list[list[Call]]] = {}
+        self._by_shape: dict[tuple[object, ...], list[Call]] = {}
 
     def backend_for(self, plan: ExecutionPlan) -> Backend:
         if self._recorder and plan.graph is GraphMode.FULL:
@@ -232,10 +232,8 @@ class CpuGraphs:
         if not self._recorder or forward.plan.graph is GraphMode.EAGER:
             yield from layers
         elif graph := self._by_shape.get(key):
-            for done, calls in enumerate(graph[:-1], 1):
-                run_calls(calls)
-                yield done
-            run_calls(graph[-1])
+            run_calls(graph)
+            yield len(block.layers)
         else:
             self._by_shape[key] = yield from self._recorder.record(layers)
 
@@ -244,22 +242,21 @@ class _Recorder:
     """Stands in for the kernels."""
 
     def __init__(self, kernels: CpuKernels) -> None:
-        self._kernels, self._calls = kernels, list[list[Call]]()
+        self._kernels = kernels
+        self._calls: list[Call] | None = None
 
-    def record(self, layers: Iterator[int]) -> Generator[int, None, list[list[Call]]]:
-        """Returns the calls of each layer, and then those that finish the last."""
+    def record(self, layers: Iterator[int]) -> Generator[int, None, list[Call]]:
         try:
-            self._calls = [[]]
-            for done in layers:
-                yield done
-                self._calls.append([])
-            return self._calls
+            self._calls = calls = []
+            yield from layers
+            return self._kernels.launcher.joined(calls)
         finally:
-            self._calls = []
+            self._calls = None
 
     def __getattr__(self, kernel: str) -> Any:
-        return partial(self._record, kernel) if self._calls else getattr(self._kernels, kernel)
+        calls = self._calls
+        return getattr(self._kernels, kernel) if calls is None else partial(self._record, calls, kernel)
 
-    def _record(self, kernel: str, *arguments: Any, **keywords: Any) -> None:
+    def _record(self, recorded: list[Call], kernel: str, *arguments: Any, **keywords: Any) -> None:
         run_calls(calls := self._kernels.calls_for(kernel, *arguments, **keywords))
-        self._calls[-1] += calls
+        recorded += calls

@@ -22,6 +22,12 @@ def norm_of_heads(rig, weighted):
     return out, torch.float32
 
 
+def add_strided_rows(rig):
+    x, y = rig.normal(torch.float32, 3, 50)[:, :21], rig.normal(torch.float32, 3, 24)[:, 3:]
+    rig.kernels.add(x, y, 0.22)
+    return x, torch.float32
+
+
 def store_float32(rig):
     kv = attention.filled_kv(rig, np.arange(710), 3, 20, "f16")
     x = rig.normal(torch.float32, 3, 3, 32)[..., :20]
@@ -39,6 +45,7 @@ def attend_across_a_chunks_edge(rig):
 
 
 CASES = [
+    ("add", Case(add_strided_rows, {})),
     *(("rms_norm", Case(norm_of_heads, {"weighted": weighted})) for weighted in (False, True)),
     *(
         ("rope", Case(elementwise.rope, {"size": 64, "pairs": 24, "adjacent": pairs}))

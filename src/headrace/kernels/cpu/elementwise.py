@@ -1,4 +1,4 @@
-"""Activation functions, RMS norm and RoPE."""
+"""Activation functions, residual sums, RMS norm and RoPE."""
 
 import math
 
@@ -13,11 +13,12 @@ from headrace.kernels.cpu.jit.values import (
     clamp,
     exp,
     float_argument,
+    fma,
     lanes_for,
     reduce_add,
 )
 from headrace.kernels.cpu.launcher import Call, Launcher, are_f32_rows, pitch
-from headrace.kernels.operands import Activation, formula_and_limits
+from headrace.kernels.operands import MAX_GEMV_TOKENS, Activation, formula_and_limits
 
 
 def times_sigmoid(x: Values, logit: Values) -> Values:
@@ -50,6 +51,12 @@ def apply_activation(activation: Activation, gate: Values, up: Values) -> Values
     return clamp(up, 0, math.inf) * up
 
 
+def add(launcher: Launcher, x: Tensor, y: Tensor, scale: float = 1.0) -> list[Call]:
+    if not (are_f32_rows(x, y) and x.shape == y.shape and x.dim() == 2 and len(x) <= MAX_GEMV_TOKENS):
+        return []
+    return [launcher.serial(_add(lanes_for(x.shape[1])), x, pitch(x), y, pitch(y), *x.shape, float(scale))]
+
+
 def rms_norm(
     launcher: Launcher, x: Tensor, weight: Tensor | None, epsilon: float, out: Tensor,
     before: Tensor | None = None, after: Tensor | None = None,
@@ -71,6 +78,16 @@ def rope(
     spacing = (2, 1) if adjacent else (1, pairs)
     rows = x, pitch(x), pitch(x, 1), tokens, heads
     return [launcher.serial(_rope(), *rows, positions, frequencies, pairs, float(gain), *spacing)]
+
+
+@jit
+def _add(
+    lanes: int, code: Builder, x: Word, x_pitch: Word, y: Word, y_pitch: Word, rows: Word, width: Word,
+    scale: Word,
+) -> None:  # fmt: skip
+    with code.loop(rows) as row, code.loop(width, lanes) as column:
+        sums, terms = Floats(x + row * x_pitch, lanes), Floats(y + row * y_pitch, lanes)
+        sums[column] = fma(terms[column], float_argument(scale), sums[column])
 
 
 @jit

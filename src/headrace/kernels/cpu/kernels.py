@@ -21,6 +21,7 @@ DEQUANT_VALUES = 1 << 20  # dequantized at a time, so that they stay in the CPU'
 
 # Each takes a launcher and the kernel's arguments. It returns no calls to fall back to the reference.
 NATIVE_KERNELS: dict[str, Callable[..., list[Call]]] = {
+    "add": elementwise.add,
     "rms_norm": elementwise.rms_norm,
     "rope": elementwise.rope,
     "store_kv": attention.store_kv,

@@ -4,7 +4,8 @@ import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,25 @@ class Arguments:
 
 
 Argument = int | float | Tensor | JitFunction | Arguments | None
+
+
+MAX_ARGUMENTS = 16  # of a function in a `joined` call
+
+
+class NativeCall(NamedTuple):
+    """A function that runs `on_pool` takes the pool before its arguments."""
+
+    function: JitFunction
+    arguments: Arguments
+    on_pool: "Launcher | None" = None
+
+    def __call__(self) -> None:
+        if not (launcher := self.on_pool):
+            self.function.call(*self.arguments.values)
+            return
+        pool = launcher.pool
+        with nullcontext() if launcher.decoding else pool.awake():
+            self.function.call(pool.address, *self.arguments.values)
 
 
 class Launcher:
@@ -64,8 +84,7 @@ class Launcher:
 
     def serial(self, function: JitFunction, *arguments: Argument) -> Call:
         """A call on the caller's thread."""
-        words = Arguments(arguments)
-        return lambda: function.call(*words.values)
+        return NativeCall(function, Arguments(arguments))
 
     def parallel(self, task: JitFunction, record: Arguments, count: int) -> Call:
         """A call of `task(record, index)` on the pool, for each index below `count`."""
@@ -73,12 +92,35 @@ class Launcher:
 
     def on_pool(self, function: JitFunction, *arguments: Argument) -> Call:
         """A call of `function(pool, *arguments)`, which hands out tasks itself."""
-        return partial(self._run_on_pool, function, Arguments(arguments))
+        return NativeCall(function, Arguments(arguments), self)
 
-    def _run_on_pool(self, function: JitFunction, arguments: Arguments) -> None:
-        pool = self.pool
-        with nullcontext() if self.decoding else pool.awake():
-            function.call(pool.address, *arguments.values)
+    def joined(self, calls: Iterable[Call]) -> list[Call]:
+        """Make one call of each run of native ones. Python takes longer over a small one than it does."""
+        result = list[Call]()
+        for is_native, run in groupby(calls, lambda call: isinstance(call, NativeCall)):
+            if is_native:
+                records = [_record(call) for call in run if isinstance(call, NativeCall)]
+                result.append(self.on_pool(_call_each(), Arguments(records), len(records)))
+            else:
+                result += run
+        return result
+
+
+def _record(call: NativeCall) -> Arguments:
+    """The function, whether it takes the pool, and its arguments. The last word only keeps those alive."""
+    values = [0] * bool(call.on_pool) + list(call.arguments.values)
+    assert len(values) <= MAX_ARGUMENTS
+    padding = [0] * (MAX_ARGUMENTS - len(values))
+    return Arguments([call.function, bool(call.on_pool), *values, *padding, call.arguments])
+
+
+@jit
+def _call_each(code: Builder, pool: Word, records: Word, count: Word) -> None:
+    """The C calling convention lets a function ignore the arguments that it has no use for."""
+    with code.loop(count) as number:
+        record = records[number]
+        first, *rest = (record[2 + index] for index in range(MAX_ARGUMENTS))
+        code.call_at(record[0], (record[1] > 0).select(pool, first), *rest)
 
 
 @jit

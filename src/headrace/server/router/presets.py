@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from headrace.errors import HeadraceError
 from headrace.formats.gguf_names import GgufIndex
-from headrace.formats.image_models import MODEL_INDEX
 
 GLOBAL = "*"  # the section that applies to every model
 STOP_SECONDS = 120.0  # to save the prefix cache and exit
@@ -19,6 +18,7 @@ _SECTION = re.compile(rf"\[(?P<name>[^]]+)\]{_COMMENT}")
 _SETTING = re.compile(
     rf"""-*(?P<key>[A-Za-z_][\w.-]*)\s*=\s*(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>[^;#]*)){_COMMENT}"""
 )
+FOLDER_MODELS = ("config.json", "model_index.json")  # by which a checkpoint and a pipeline are known
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def scan_folder(folder: Path) -> dict[str, Path]:
         found = _ggufs(subfolder)
         if len(found) > 1:
             models |= {f"{subfolder.name}/{name}": path for name, path in found.items()}
-        elif found or any(os.access(subfolder / name, os.R_OK) for name in ("config.json", MODEL_INDEX)):
+        elif found or any(os.access(subfolder / name, os.R_OK) for name in FOLDER_MODELS):
             name = f"{subfolder.name}/" if subfolder.name in models else subfolder.name
             models[name] = next(iter(found.values()), subfolder)
     return models
