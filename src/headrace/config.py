@@ -128,7 +128,12 @@ class Address(NamedTuple):
     @staticmethod
     def parse(text: str) -> "Address":
         match = re.fullmatch(r"(?:([\w.-]{1,253})|\[([0-9a-fA-F:.]+)\])(?::([0-9]{1,5}))?", text, re.ASCII)
-        if not match or not 0 < (port := int(match[3] or WORKER_PORT)) < 1 << 16:
+        labels = match[1].removesuffix(".").split(".") if match and match[1] else []
+        if (
+            not match
+            or not all(0 < len(label) < 64 for label in labels)
+            or not 0 < (port := int(match[3] or WORKER_PORT)) < 1 << 16
+        ):
             raise HeadraceError(f"--rpc {text!r} is not an address like 192.168.1.20:{WORKER_PORT}")
         return Address(match[1] or match[2], port)
 

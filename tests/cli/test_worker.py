@@ -49,7 +49,10 @@ def test_one_device_ignores_the_split_as_in_llama_cpp():
         ({"device": "auto,cpu"}, "auto only by itself"),
         ({"rpc": "box", "split_mode": "row"}, "'row' is not implemented"),
         ({"rpc": "box,box:50052"}, "each worker once"),
-        *(({"rpc": text}, "is not an address") for text in ("http://box", "box:0", "box:99999", "a,,b")),
+        *(
+            ({"rpc": text}, "is not an address")
+            for text in ("http://box", "box:0", "box:99999", "a,,b", "192.168..20")
+        ),
         *(
             ({"rpc": "box", "tensor_split": text}, "must be 2")
             for text in ("1", "1,x", "0,0", "-1,2", "nan,1")
@@ -66,6 +69,7 @@ def test_plan_predicts_described_gpus(cli, monkeypatch):
 
     def decode(count):
         flags = "--gpu", f"{count}x rtx-4060", "--link", "6GB/s", "--ram", "99G", "--cpu-share", 0, "-p", 512
+        flags += "--vram", ",".join(["7GiB"] * count)
         splits = json.loads(cli("plan", "gpt-oss-120b", *flags, "--json").out)["splits"]
         return next(own["tokens_per_s"] for own in splits if own["chosen"])
 

@@ -1,6 +1,7 @@
 """Divided experts differ from one device's only by the order of their sums."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,9 +15,9 @@ from support.workers import ROOM, conversation, describe_untimed, load_on_fake_g
 
 import headrace
 from headrace.config import DeviceConfig, OffloadConfig, SplitConfig
-from headrace.distributed import connection
+from headrace.distributed import connection, stage
 from headrace.planner.split import Share, Split
-from headrace.planner.split_costs import SplitCosts
+from headrace.planner.split_costs import Network, SplitCosts
 from headrace.runner import batch
 
 load = partial(headrace.load, context=512, split_mode="expert", products="fp16")
@@ -84,7 +85,10 @@ def test_trips_and_bytes_are_as_the_planner_predicts(heavy_gguf, proportions, mo
         measured = (np.array([link.messages, link.nbytes]) - before) / steps
         ranges = tuple((layer, experts.start, experts.stop) for layer, experts in own.experts.items())
         split = Split("expert", (Share(tuple(range(LAYERS))), Share(experts=ranges)))
-        devices = [describe_untimed("cpu", None, OffloadConfig())] * 2
+        devices = [
+            here := describe_untimed("cpu", None, OffloadConfig()),
+            replace(here, network=Network(1, 1)),
+        ]
         predicted = SplitCosts(engine.model, split, devices, engine.backend).traffic(1, 1)
     assert measured == pytest.approx(tuple(predicted), rel=0.25)
 
@@ -100,3 +104,12 @@ def test_simulated_gpus_break_their_graphs_around_the_experts(deep, share, monke
         launches, replays = gpu.launches, gpu.replays
         session.prefill([5])
         assert gpu.replays - replays == 1 + 3 * 9 and gpu.launches - launches < 5  # those of the output head
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_reaches_a_workers_cpu_experts(heavy_gguf, deterministic, monkeypatch):
+    shares, start = [], stage.start_runner
+    monkeypatch.setattr(stage, "start_runner", lambda *own: shares.append(own[5].cpu_share) or start(*own))
+    with worker_thread(heavy_gguf, cpu_share=0.5) as address:
+        load(heavy_gguf, device="cpu", rpc=address, deterministic=deterministic).close()
+    assert shares == [0 if deterministic else 0.5]

@@ -4,6 +4,7 @@ import signal
 import socket
 import threading
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from headrace.distributed import connection, link, protocol, worker
 from headrace.distributed.protocol import Kind
 from headrace.engine.async_engine import AsyncEngine, UnavailableError
 from headrace.errors import WorkerError
+from headrace.offload.cpu_workers import CpuTimeoutError
 from headrace.server.errors import error_details
 
 WORK = (Kind.LAYERS, Kind.EXPERTS)
@@ -106,8 +108,9 @@ def test_a_worker_with_experts(model, tmp_path):
         worker_process(model.path, tmp_path) as process,
         split_server(model, process.address, "expert") as server,
     ):
+        stage = server.engine.runner._stages[0].stage
         for losses, act in enumerate([lambda: process.send_signal(signal.SIGSTOP), process.kill], 1):
-            wait_for(lambda: server.connection.link)
+            wait_for(lambda: stage.has_answered_since(server.engine.runner._failed_at))
             in_mid_request(server, act)
             Asker(server, model.prompt[: 30 * losses], tokens=9).checked()
             assert server.connection.losses == losses
@@ -115,15 +118,60 @@ def test_a_worker_with_experts(model, tmp_path):
             process.send_signal(signal.SIGCONT)
 
 
+def fail_once(monkeypatch, method, error):
+    """On any worker of this process."""
+    work, left = getattr(worker.Worker, method), [error]
+
+    def failing(*arguments):
+        if left:
+            raise left.pop()
+        return work(*arguments)
+
+    monkeypatch.setattr(worker.Worker, method, failing)
+
+
+def test_two_workers_with_experts_may_be_lost_together(model, monkeypatch):
+    monkeypatch.setattr(connection, "PING_SECONDS", 0.5)
+    with headrace.load(model.path, device="cpu", context=512) as alone:
+        right = alone.logits(model.prompt[:20])
+    with worker_thread(model.path) as first, worker_thread(model.path) as second:
+        options = {"rpc": [first, second], "split_mode": "expert", "tensor_split": "1,1,1"}
+        with headrace.load(model.path, device="cpu", context=512, **options) as engine:
+            stages = [own.stage for own in engine.runner._stages]
+            for own in stages:  # each finds out only when it next sends
+                own.connection.link.send = Mock(side_effect=WorkerError("has closed its connection"))
+            assert torch.equal(engine.logits(model.prompt[:20]), right)
+            wait_for(lambda: all(own.connection.losses and own.connection.link for own in stages))
+
+
+def test_a_request_fails_even_if_the_worker_is_back_before_its_next_pass(model):
+    """Or its sequence would begin again, beside what its earlier passes gave."""
+    with worker_thread(model.path) as address, split_server(model, address, "layer") as server:
+        talker = Asker(server, model.prompt[:20], tokens=400)
+        talker.events.get(timeout=60)
+        server.schedule(lambda _: setattr(server.connection, "losses", 1)).result()
+        assert f"{address} was lost" in str(talker.wait()[-1])
+
+        Asker(server, model.prompt[:20]).checked()
+        state = server.schedule(lambda own: own.cache.copy(own.latest[0])).result()
+        server.connection.losses = 2
+        assert len(server.schedule(lambda own: own.cache.adopt(state, None)).result().tokens) >= 20
+
+
+def test_a_worker_runs_a_pass_again_that_its_cpu_was_too_slow_for(model, monkeypatch):
+    with worker_thread(model.path) as address, split_server(model, address, "layer") as server:
+        fail_once(monkeypatch, "_layers", CpuTimeoutError())
+        Asker(server, model.prompt[:20]).checked()
+        assert server.connection.losses == 0
+
+
 def test_a_session_computes_its_tokens_again(model, monkeypatch):
     options = {"device": "cpu", "context": 512, "split_mode": "layer", "tensor_split": "1,1"}
     with worker_thread(model.path) as address, headrace.load(model.path, rpc=address, **options) as engine:
         own, right = engine.runner._stages[0].connection, engine.logits(model.prompt[:21])[-1]
         (session := engine.session()).prefill(model.prompt[:20])
-        with monkeypatch.context() as patch, pytest.raises(WorkerError, match="has failed: out of memory"):
-            patch.setattr(
-                worker.Worker, "_layers", lambda *_: (_ for _ in ()).throw(MemoryError("out of memory"))
-            )
+        fail_once(monkeypatch, "_layers", MemoryError("out of memory"))
+        with pytest.raises(WorkerError, match="has failed: out of memory"):
             session.prefill(model.prompt[20:21])
         wait_for(lambda: own.link)
         with pytest.raises(WorkerError, match="was lost"):
@@ -144,7 +192,7 @@ def test_a_long_layer_is_waited_for_and_a_hung_one_is_not(model, monkeypatch):
         with pytest.raises(WorkerError, match="has stopped answering"):
             engine.logits(ids(3, 1))
         released.set()
-        wait_for(lambda: engine.runner._stages[0].available)
+        wait_for(lambda: engine.runner._stages[0].connection.link)
 
 
 def test_an_idle_link_outlasts_the_workers_patience(model, monkeypatch):

@@ -11,6 +11,7 @@ from support.placement import Forward, load_with, run
 import headrace
 from headrace.errors import BudgetError
 from headrace.planner import fit
+from headrace.planner.footprint import measure
 from headrace.runner.batch import BatchEntry
 from headrace.sizes import parse_size
 
@@ -22,10 +23,11 @@ def conversation(engine, prompt):
 
 @pytest.fixture
 def offloading_all(monkeypatch):
-    def offload(fitter, footprint, context):
+    def offload(model, backend):
+        footprint = measure(model, backend)
         return footprint.offloading(len(footprint.dense_layers))
 
-    return lambda: monkeypatch.setattr(fit._Fitter, "_with_dense_offloaded", offload)
+    return lambda: monkeypatch.setattr(fit, "measure", offload)
 
 
 @pytest.mark.parametrize("name", [case(name) for name in NAMES])

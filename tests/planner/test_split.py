@@ -72,3 +72,9 @@ def test_a_worker_replaces_a_slow_disk_in_decode_but_not_in_long_prompts():
         choose(replace(first, ram=64 * GIB), replace(worker, network=Network(5e-3, 1e7))).best.split.mode
         == "none"
     )
+
+
+def test_a_first_device_that_offloads_dense_weights_is_still_a_candidate():
+    slow = gpu("rtx-3090", 25e9, ram=500, network=Network(1e-2, 1e6))
+    best = choose(gpu("rtx-4060", 12e9, ram=500), slow, model="glm53-flash").best
+    assert best.split.mode == "none" and best.costs.parts[0].plan.footprint.offloaded

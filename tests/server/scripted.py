@@ -42,6 +42,7 @@ class ScriptedEngine:
     drafts, spare_ram, using_threads = False, 1 << 30, nullcontext
     device_name, embeddings, ngrams = "GeForce", (), None
     plan = SimpleNamespace(state_bytes=1 << 28, footprint=SimpleNamespace(weights=1 << 30))
+    local_runners = (SimpleNamespace(backend=SimpleNamespace(device=SimpleNamespace(type="cuda"))),)
     streamer = SimpleNamespace(check_files=lambda idle: None)
     tiers = Tiers(3 << 30, 1 << 29, 0, {}, None, None, ExpertUses(0, 0, 0))
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +12,7 @@ from typer import Option
 from headrace.bench.plan_tables import plan_text
 from headrace.bench.workloads import parse_counts
 from headrace.cli.console import Display, say
-from headrace.cli.options import AsJson, Context, Loader, errors_prefixed, loads_a_model, split_commas
+from headrace.cli.options import AsJson, Context, Loader, errors_prefixed, option_group, split_commas
 from headrace.config import EngineConfig
 from headrace.errors import HeadraceError, ModelError
 from headrace.sizes import parse_rate
@@ -21,9 +21,28 @@ if TYPE_CHECKING:
     from headrace.bench.plan_report import Hardware
 
 
-@loads_a_model
+@dataclass(frozen=True)
+class PlanLoader(Loader):
+    """GPUs that are described take the place of `--device`'s."""
+
+    gpu: Annotated[
+        list[str] | None,
+        Option(metavar="GPU", help="Estimate for a GPU such as rtx-3090, or a description. May be repeated."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if len(self.gpus) > 1:
+            object.__setattr__(self, "device", ",".join(f"cuda:{n}" for n in range(len(self.gpus))))
+        super().__post_init__()
+
+    @property
+    def gpus(self) -> list[str]:
+        return [name for text in self.gpu or () for name in _repeated(text)]
+
+
+@option_group(PlanLoader)
 def plan(
-    load: Loader,
+    load: PlanLoader,
     prompts: Annotated[
         list[str] | None,
         Option("-p", "--n-prompt", metavar="LIST", help="Prompt lengths. Default: 512 to 32768."),
@@ -38,10 +57,6 @@ def plan(
     micro_batch: Annotated[
         int, Option("-ub", "--ubatch-size", min=1, metavar="N", help="The micro-batch to compare with.")
     ] = 2048,
-    gpu: Annotated[
-        list[str] | None,
-        Option(metavar="GPU", help="Estimate for a GPU such as rtx-3090, or a description. May be repeated."),
-    ] = None,
     link: Annotated[
         str | None, Option(metavar="LIST", help="Estimate for links such as pcie4, thunderbolt or 6GB/s.")
     ] = None,
@@ -56,8 +71,6 @@ def plan(
     lengths = parse_counts("-p", prompts or [])
     if 0 in lengths:
         raise HeadraceError("-p 0 is not a prompt; give lengths of 1 or more")
-    gpus = [name for text in gpu or () for name in _repeated(text)]
-    load = replace(load, device=",".join(f"cuda:{n}" for n in range(len(gpus)))) if len(gpus) > 1 else load
     config = load.config(context, slots)
     replace(config.model, context=depth + max(lengths, default=1))  # validates that context
     with errors_prefixed("--disk"):
@@ -67,7 +80,7 @@ def plan(
     from headrace.bench.quant_report import quant_reports, whole_repository
     from headrace.models.resolver import resolve_header
 
-    hardware, *further = local = _hardware(config, gpus, split_commas("--link", link), probe, disk_rate)
+    hardware, *further = local = _hardware(config, load.gpus, split_commas("--link", link), probe, disk_rate)
     hardware.machine  # noqa: B018  # its errors are no quant's
     quants, unlisted = [], None
     try:
@@ -113,7 +126,7 @@ def _hardware(
     devices = list(
         zip([config.device, *(own.name for own in config.split.devices)], config.offloads, strict=True)
     )
-    if len(links) > 1 and len(links) != len(devices):
+    if len(links) not in (0, 1, len(gpus) or len(devices)):
         raise HeadraceError(f"--link names {len(links)} links, for {len(devices)} devices")
     described = zip(devices, cycle(gpus or [None]), cycle(links or [None]))
     return [

@@ -72,8 +72,8 @@ def _work(load: Loader, address: Address, announce: Callable[[Address], object],
         own = Worker(stage, describe(stage.name, backend, config.offload))
         try:
             listener = Listener(address)
-        except OSError as error:
-            raise HeadraceError(f"cannot listen on {address}: {error.strerror}") from None
+        except (OSError, UnicodeError) as error:
+            raise HeadraceError(f"cannot listen on {address}: {getattr(error, 'strerror', error)}") from None
         if not resolves_to_loopback(address.host):
             log.warning("anyone who can reach this address can use the worker, and read what it is sent")
         log.info("Waiting for a server on %s", listener.address)

@@ -115,7 +115,9 @@ class Cluster:
 
     def _plan_stages(self, options: ModelConfig) -> None:
         for index, stage in self._stages.items():
-            self._capacities[index] = stage.plan(Assignment.of(self.split.shares[index], options))
+            self._capacities[index] = stage.plan(
+                Assignment.of(self.split.shares[index], options, deterministic=self.offload.cpu_share == 0)
+            )
 
     def _pays(self) -> Callable[[int], bool]:
         used = {tokens: self._choice.best.is_used(tokens) for tokens in PASSES}

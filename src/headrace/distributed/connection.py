@@ -1,6 +1,7 @@
 """A server's connection to one worker. A thread keeps it alive, and makes it anew after a failure."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,7 @@ class Connection:
         self.name, self._address, self._identity = str(address), address, identity
         self.restore: Callable[[Call], None] | None = None
         self.link: Link | None = None
+        self.answered_at = -math.inf
         self.losses = 0  # of the link, since the first was made
         self._problem, self._refused = "has not answered", False
         self._device: Device | None = None
@@ -84,6 +86,7 @@ class Connection:
             raise self.error()
         try:
             yield own
+            self.answered_at = time.monotonic()
         except BaseException as error:
             self._problem = str(error) if isinstance(error, WorkerError) else "was interrupted"
             self.link, self.losses = None, self.losses + 1
@@ -111,7 +114,7 @@ class Connection:
             if restore := self.restore:
                 restore(lambda kind, *arrays: _call(own, kind, *arrays))
                 log.info("The worker %s is back", self.name)
-        except WorkerError as error:
+        except Exception as error:  # of any kind, or this thread would never try again
             if self.restore and own and str(error) != self._problem:
                 log.warning("the worker %s %s", self.name, error)
             self._problem, self._refused = str(error), own is not None

@@ -3,6 +3,8 @@
 The first device still has the whole model. So a pass can do without a device that is lost, or too slow.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from headrace.distributed.stage import ExpertsPass, LocalStage, Stage
+from headrace.errors import WorkerError
 from headrace.kernels.operands import NO_EXPERT
 from headrace.layers.moe import Routing
 from headrace.runner.forward import Dispatcher, ForwardPass
@@ -28,7 +31,7 @@ class ExpertParallelRunner(ModelRunner):
 
     def __init__(self, *parts: Any, stages: Sequence[ExpertStage], pays: Callable[[int], bool]) -> None:
         super().__init__(*parts, dispatched={layer for own in stages for layer in own.experts})
-        self._stages, self._pays = stages, pays
+        self._stages, self._pays, self._failed_at = stages, pays, -math.inf
 
     @property
     def local_runners(self) -> list[ModelRunner]:
@@ -41,8 +44,18 @@ class ExpertParallelRunner(ModelRunner):
         super().close()
 
     def _launch(self, forward: ForwardPass) -> Iterator[int]:
+        """Workers may be lost together, so after one is, the others must answer again to be used."""
+        try:
+            yield from self._launch_with(
+                forward, [own for own in self._stages if own.stage.has_answered_since(self._failed_at)]
+            )
+        except WorkerError:
+            self._failed_at = time.monotonic()
+            raise
+
+    def _launch_with(self, forward: ForwardPass, stages: Sequence[ExpertStage]) -> Iterator[int]:
         tokens, elsewhere = forward.batch.tokens, dict[int, set[int]]()
-        able = [own for own in self._stages if own.stage.available and tokens <= own.longest_pass]
+        able = [own for own in stages if tokens <= own.longest_pass]
         with ExitStack() as stack:
             passes = []
             for own in able if self._pays(tokens) else ():

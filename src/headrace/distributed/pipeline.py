@@ -72,7 +72,8 @@ class SplitStore(StateStore):
         for model, store in parts:
             ours = dict(zip(model.whole.loader.states, states, strict=False))  # an MTP head's come last
             self._parts.append((store, {theirs: ours[theirs] for theirs in store.states}))
-        sizes, self._lost = [store.sizes for _, store in parts], False
+        self._lost: Exception | None = None
+        sizes = [store.sizes for _, store in parts]
         self.sizes = StoreSizes(
             min(own.context for own in sizes),
             min(own.idle_limit for own in sizes),
@@ -84,10 +85,10 @@ class SplitStore(StateStore):
     def reachable(self) -> bool:
         return all(store.reachable for store, _ in self._parts)
 
-    def recover(self) -> bool:
+    def recover(self) -> Exception | None:
         for store, _ in self._parts:  # one's loss is remembered if the next raises
-            self._lost |= store.recover()
-        lost, self._lost = self._lost, False
+            self._lost = store.recover() or self._lost
+        lost, self._lost = self._lost, None
         return lost
 
     def rearrange(self, rows: int, moves: Sequence[Move]) -> None:

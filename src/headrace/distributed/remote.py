@@ -18,7 +18,7 @@ from headrace.distributed.protocol import (
     to_json,
     unpack,
 )
-from headrace.distributed.stage import Assignment, Capacity, ExpertsPass, LayersPass, Stage
+from headrace.distributed.stage import Assignment, Capacity, ExpertsPass, LayersPass, Stage, pieces
 from headrace.errors import WorkerError
 from headrace.formats.gguf import GgufFile
 from headrace.kernels.backend import Backend
@@ -28,7 +28,6 @@ from headrace.kv_cache.store import Arrays, StateStore, StoreSizes
 from headrace.layers.moe import Routing
 from headrace.layers.weights import State
 from headrace.planner.split import runs
-from headrace.planner.workspace import CHUNK_TOKENS
 from headrace.progress import Progress
 from headrace.runner.forward import ForwardPass
 
@@ -42,9 +41,8 @@ class RemoteStage(Stage):
         self.name, self.connection, self._file, self._backend = connection.name, connection, file, backend
         self._assignment: Assignment
 
-    @property
-    def available(self) -> bool:
-        return self.connection.link is not None
+    def has_answered_since(self, moment: float) -> bool:
+        return self.connection.link is not None and self.connection.answered_at > moment
 
     def plan(self, assignment: Assignment) -> Capacity:
         self._assignment, self.model = assignment, assignment.model(self._file, self._backend)
@@ -116,8 +114,8 @@ class _RemoteExperts(ExpertsPass):
     def collect(self, out: Tensor) -> None:
         if self._reply:
             outputs = _shaped(self._wait(), self._expected, self._connection.name)
-            for rows, part in zip(self._rows.split(CHUNK_TOKENS), outputs.split(CHUNK_TOKENS), strict=True):
-                out.index_add_(0, rows.to(out.device), part.to(out.device))
+            for part in pieces(outputs):
+                out.index_add_(0, self._rows[part].to(out.device), outputs[part].to(out.device))
 
     def discard(self) -> None:
         """Takes the reply that a failed pass has left, so that the link lasts."""
@@ -145,11 +143,11 @@ class RemoteStore(StateStore):
     def reachable(self) -> bool:
         return self._connection.link is not None
 
-    def recover(self) -> bool:
+    def recover(self) -> Exception | None:
         if not self.reachable:
             raise self._connection.error()
         lost, self._losses = self._losses != (losses := self._connection.losses), losses
-        return lost
+        return self._loss() if lost else None
 
     def call(self, kind: Kind, *arrays: Tensor, limit: int = 0) -> Sequence[Tensor]:
         """A request that relies on the worker's state."""
@@ -157,9 +155,7 @@ class RemoteStore(StateStore):
             reply = self._connection.call(kind, *arrays, limit=limit)
             if self._losses == self._connection.losses:
                 return reply
-        if self.reachable:
-            raise WorkerError(f"the worker {self._connection.name} was lost, and with it some state")
-        raise self._connection.error()
+        raise self._loss() if self.reachable else self._connection.error()
 
     def rearrange(self, rows: int, moves: Sequence[Move]) -> None:
         self.call(Kind.REARRANGE, numbers(rows), integers(moves, 3))
@@ -187,6 +183,9 @@ class RemoteStore(StateStore):
     def write_state(self, index: int, arrays: Mapping[State, Tensor]) -> None:
         if arrays:
             self.call(Kind.WRITE_STATE, numbers(index), pack(self._recurrent, dict(arrays), 1))
+
+    def _loss(self) -> WorkerError:
+        return WorkerError(f"the worker {self._connection.name} was lost, and with it some state")
 
     def _pieces(self, rows: slice) -> list[tuple[int, int]]:
         if not self._kv:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -32,6 +33,9 @@ from headrace.runner.batch_images import BatchImages
 from headrace.runner.forward import Block, ForwardPass
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.startup import log_offload, open_drives, start_runner
+from headrace.sizes import MIB
+
+PIECE_BYTES = 8 * MIB
 
 
 class Assignment(NamedTuple):
@@ -44,16 +48,26 @@ class Assignment(NamedTuple):
     slots: int
     experts_used: int | None
     drafts: bool  # whether steps may verify draft tokens
+    deterministic: bool  # so the CPU may compute no experts for a GPU
 
     @staticmethod
-    def of(share: Share, options: ModelConfig) -> "Assignment":
+    def of(share: Share, options: ModelConfig, *, deterministic: bool = False) -> "Assignment":
         types, drafts = (options.cache_type_k, options.cache_type_v), options.speculation.max_drafts > 0
-        return Assignment(share, options.context, *types, options.slots, options.experts_used, drafts)
+        return Assignment(
+            share, options.context, *types, options.slots, options.experts_used, drafts, deterministic
+        )
 
     def model(self, file: GgufFile, backend: Backend) -> Model:
         """The drafts are made on the first device, so any kind of them will do here."""
         drafts = SpeculativeConfig(ngram=True, max_drafts=MAX_DRAFT_TOKENS, explicit=True)
-        options = ModelConfig(*self[1:-1], drafts if self.drafts else SpeculativeConfig())
+        options = ModelConfig(
+            self.context,
+            self.cache_type_k,
+            self.cache_type_v,
+            self.slots,
+            self.experts_used,
+            drafts if self.drafts else SpeculativeConfig(),
+        )
         return self.share.of(build(file, options), backend)
 
 
@@ -103,8 +117,8 @@ class Stage(Protocol):
     model: Model
     store: StateStore
 
-    @property
-    def available(self) -> bool:
+    def has_answered_since(self, moment: float) -> bool:
+        """And is still there. The `moment` is by `time.monotonic`."""
         return True
 
     def plan(self, assignment: Assignment) -> Capacity:
@@ -136,10 +150,11 @@ class LocalStage(Stage):
         self.runner: ModelRunner | None = None
         self._caller = parent[0] if parent else backend
         self._host = parent[1] if parent else None
-        self._planned: tuple[MemoryPlan, HostMemory]
+        self._planned: tuple[MemoryPlan, HostMemory, OffloadConfig]
 
     def plan(self, assignment: Assignment) -> Capacity:
-        backend, offload = self.backend, self._offload
+        backend = self.backend
+        offload = replace(self._offload, cpu_share=0) if assignment.deterministic else self._offload
         self.unload()
         host = self._host or host_memory(backend.device, offload)
         try:
@@ -148,11 +163,11 @@ class LocalStage(Stage):
                 self.model, plan = fit(assignment.model(self.file, backend), backend, limits, host)
         except BudgetError as error:
             raise BudgetError(f"on {self.name}, {error}") from None
-        self._planned = plan, host
+        self._planned = plan, host, offload
         return Capacity.of(self.model, plan)
 
     def start(self, needed: Capacity, progress: Progress) -> None:
-        (plan, host), model, backend, offload = self._planned, self.model, self.backend, self._offload
+        (plan, host, offload), model, backend = self._planned, self.model, self.backend
         each = [range(n, n + 1) for n in range(len(model.layers))]
         parts = each if isinstance(model.layers[0], ExpertsOnlyLayer) else runs(model.layer_indices)
         blocks = [Block(layers, first=not self._host or not layers.start) for layers in parts]
@@ -223,9 +238,10 @@ class LocalPass(LayersPass, ExpertsPass):
         assert isinstance(own, ExpertsOnlyLayer)
         self._layer = own
         for x in self.residual(incoming=True):
-            for source, target in zip(
-                routing[first : first + len(x)].parts, own.routing_in(x).parts, strict=True
-            ):
+            (inputs, *choices), places = routing[first : first + len(x)].parts, own.routing_in(x).parts
+            for part in pieces(places[0]):
+                copy_across(inputs[part], places[0][part])
+            for source, target in zip(choices, places[1:], strict=True):
                 copy_across(source, target)
             first += len(x)
         for _ in self.run(layer):
@@ -234,7 +250,9 @@ class LocalPass(LayersPass, ExpertsPass):
     def collect(self, out: Tensor) -> None:
         first = 0
         for x in self.residual():
-            out[first : first + len(x)] += self._layer.routing_in(x).inputs.to(out.device)
+            outputs, sums = self._layer.routing_in(x).inputs, out[first : first + len(x)]
+            for part in pieces(outputs):
+                sums[part] += outputs[part].to(out.device)
             first += len(x)
 
 
@@ -276,6 +294,12 @@ class _OnItsDevice(StateStore):
     def write_state(self, index: int, arrays: Mapping[State, Tensor]) -> None:
         with self._current():
             self._store.write_state(index, arrays)
+
+
+def pieces(rows: Tensor) -> Iterator[slice]:
+    """Slices to copy it by. A strided or converting copy makes temporaries, which lie outside the arenas."""
+    step = max(1, PIECE_BYTES // rows[0].nbytes)
+    return (slice(start, start + step) for start in range(0, len(rows), step))
 
 
 def copy_across(source: Tensor, target: Tensor) -> None:

@@ -4,8 +4,9 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from headrace.kernels.operands import NO_EXPERT
 from headrace.kv_cache.storage import Move
 from headrace.layers.moe import Routing
 from headrace.layers.weights import Scope, State
+from headrace.offload.cpu_workers import CpuTimeoutError
 from headrace.planner.split_costs import Device
 from headrace.progress import silent
 from headrace.runner.batch import BatchEntry
@@ -128,9 +130,9 @@ class Worker:
         _require(self._stage.runner is not None, "nothing is loaded")
         where = arrays[0][0].tolist()
         if kind is Kind.LAYERS:
-            return [self._layers(*where, *arrays[1:])]
+            return [_twice_if_timed_out(partial(self._layers, where[0], *arrays[1:]))]
         if kind is Kind.EXPERTS:
-            return [self._experts(where[0], Routing(*arrays[1:]))]
+            return [_twice_if_timed_out(partial(self._experts, where[0], Routing(*arrays[1:])))]
         return self._access_state(kind, where, arrays[1:])
 
     def _plan(self, assignment: Assignment) -> Capacity:
@@ -168,8 +170,8 @@ class Worker:
             self._copy(x, own.residual(incoming=True), incoming=True)
             for _ in own.run(block):
                 self._allow(len(x))
-            self._copy(x, own.residual(), incoming=False)
-        return x
+            self._copy(out := torch.empty_like(x), own.residual(), incoming=False)
+        return out
 
     def _experts(self, layer: int, routing: Routing) -> Tensor:
         count, out = self._stage.model.experts[layer].count, torch.zeros(routing.inputs.shape)
@@ -234,6 +236,14 @@ class Worker:
         for chunk in chunks:
             rows, first = x[first : first + len(chunk)].view(chunk.shape), first + len(chunk)
             (chunk if incoming else rows).copy_(rows if incoming else chunk)
+
+
+def _twice_if_timed_out(compute: Callable[[], Tensor]) -> Tensor:
+    """Such a pass has left no trace, and a failure would cost the server all its conversations."""
+    try:
+        return compute()
+    except CpuTimeoutError:
+        return compute()
 
 
 def _require(condition: bool, problem: str) -> None:

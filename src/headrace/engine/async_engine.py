@@ -189,6 +189,7 @@ class AsyncEngine:
         for result, call in calls.items():
             if result.set_running_or_notify_cancel():
                 try:
+                    scheduler.recover()
                     result.set_result(call(scheduler))
                 except Exception as error:
                     scheduler.health.failed(error)
@@ -196,6 +197,7 @@ class AsyncEngine:
 
     def _idle(self, engine: "Engine", scheduler: "Scheduler") -> None:
         try:
+            scheduler.recover()
             scheduler.cache.tidy()
         except Exception as error:  # as when the host has no memory for a copy. A request may still fit
             _log.warning("The prefix cache was not tidied: %s", error)

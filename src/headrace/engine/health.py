@@ -6,7 +6,7 @@ import torch
 
 from headrace.errors import HeadraceError, ModelError
 from headrace.kv_cache.store import StateStore
-from headrace.offload.streamer import WeightStreamer
+from headrace.runner.model_runner import ModelRunner
 
 _log = logging.getLogger(__name__)
 
@@ -20,8 +20,8 @@ WORKER_LOST = "a worker that computes some layers is not connected"
 class Health:
     """The engine's thread updates it. Any thread may read `fault`."""
 
-    def __init__(self, streamer: WeightStreamer, store: StateStore) -> None:
-        self._streamer, self._store = streamer, store
+    def __init__(self, runner: ModelRunner, store: StateStore) -> None:
+        self._runner, self._store = runner, store
         self._faults: set[str] = set()
 
     @property
@@ -36,7 +36,7 @@ class Health:
     def check_files(self) -> bool:
         """Whether the model's files are as they were loaded."""
         try:
-            self._streamer.check_files(idle=False)
+            self._runner.streamer.check_files(idle=False)
         except HeadraceError as error:
             self._note(FILE_CHANGED, error)
             return False
@@ -49,7 +49,9 @@ class Health:
             self._note(FILE_UNREADABLE, error)
         try:
             if torch.cuda.is_initialized():
-                torch.cuda.synchronize()  # after a sticky error, every CUDA call in the process fails
+                for device in (own.backend.device for own in self._runner.local_runners):
+                    if device.type == "cuda":
+                        torch.cuda.synchronize(device)  # after a sticky error, every call on that GPU fails
         except RuntimeError as sticky:
             self._note(GPU_FAILED, sticky)
 

@@ -49,7 +49,7 @@ class Scheduler:
         cache: PrefixCache,
         slots: int,
     ) -> None:
-        self.cache, self.totals, self.health = cache, Totals(), Health(runner.streamer, kv_cache.store)
+        self.cache, self.totals, self.health = cache, Totals(), Health(runner, kv_cache.store)
         self._runner, self._kv_cache, self._proposer = runner, kv_cache, proposer
         self._admission = admission = Admission(kv_cache, cache, self.health, slots)
         self.slots, self.latest = admission.slots, admission.latest
@@ -82,8 +82,8 @@ class Scheduler:
         try:
             self._drop_cancelled()
             if not self._passes:
-                if self.busy and self._kv_cache.recover():
-                    self.cache.drop_lost()
+                if self.busy:
+                    self.recover()
                 self._admit()
                 self._schedule()
             elif self._decode_due:
@@ -95,6 +95,13 @@ class Scheduler:
             self.cancel_passes()
             for state in [*self._running] or [*self._waiting]:
                 self._fail(state, error)
+
+    def recover(self) -> None:
+        """Gives up whatever relied on state that a worker has lost. Raises until that worker is back."""
+        if lost := self._kv_cache.recover():
+            self.cache.drop_lost()
+            for state in list(self._running):
+                self._fail(state, lost)
 
     def cancel_passes(self) -> None:
         """Their requests stay, and are scheduled again."""

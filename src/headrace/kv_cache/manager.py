@@ -65,16 +65,16 @@ class KVCacheManager:
         self._sequences.add(sequence)
         return sequence
 
-    def recover(self) -> bool:
-        """If the store has lost its contents, empties every sequence and returns True. Between passes."""
-        if not self.store.recover():
-            return False
+    def recover(self) -> Exception | None:
+        """If the store has lost its contents, empties every sequence and returns why. Between passes."""
+        if not (lost := self.store.recover()):
+            return None
         self._losses += 1
         for sequence in self._sequences:
             sequence.recurrent_states = {0: RecurrentState()}
             self.rewind(sequence, 0)
         self.store.rearrange(self._rows, [])
-        return True
+        return lost
 
     def output_states(
         self, sequence: Sequence, lengths: set[int], num_drafts: int = 0

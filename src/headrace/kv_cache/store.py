@@ -31,9 +31,9 @@ class StateStore(Protocol):
         """Any thread may ask."""
         return True
 
-    def recover(self) -> bool:
-        """Returns True once after the contents have been lost. Raises while it is not `reachable`."""
-        return False
+    def recover(self) -> Exception | None:
+        """Returns the cause, once, after the contents have been lost. Raises while it is not `reachable`."""
+        return None
 
     def rearrange(self, rows: int, moves: Sequence[Move]) -> None:
         """Resizes the KV arrays, and keeps only the entries of `moves`, which must not change their order."""

@@ -187,28 +187,11 @@ class _Fitter:
             if self._draft_file:
                 draft = plan_draft_model(self._draft_file, self._options, context, self._backend)
                 footprint = draft.beside(footprint)
-            self._measured[context] = model, self._with_dense_offloaded(footprint, context)
+            # A CPU's arena is in RAM too, unless it stands in for a GPU's.
+            if self._backend.tensor_cores or any(each.name == "--vram" for each in self._budgets(0)):
+                footprint = with_dense_offloaded(footprint, context, self._plan)
+            self._measured[context] = model, footprint
         return self._measured[context]
-
-    def _with_dense_offloaded(self, footprint: Footprint, context: int) -> Footprint:
-        """Every step reads all of the dense weights, so they are the last to leave the device."""
-
-        def longest_pass(layers: int, tokens: int) -> float:
-            try:
-                plan = self._plan(footprint.offloading(layers), min(tokens, context))
-            except BudgetError:
-                return 0
-            return plan.longest_pass if plan.longest_pass < plan.context else math.inf
-
-        # A CPU's arena is in RAM too, unless it stands in for a GPU's.
-        is_device = self._backend.tensor_cores or any(each.name == "--vram" for each in self._budgets(0))
-        worthwhile = is_device and sum(layer.nbytes for layer in footprint.dense_layers) >= MIN_DENSE_OFFLOAD
-        if not worthwhile or longest_pass(0, DEFAULT_CONTEXTS[-1]) >= TOLERABLE_PASS:
-            return footprint
-        counts = range(len(footprint.dense_layers))
-        return footprint.offloading(
-            bisect_left(counts, True, key=lambda n: longest_pass(n, OFFLOADED_PASS) >= OFFLOADED_PASS)
-        )
 
     def _plan(self, footprint: Footprint, context: int) -> MemoryPlan:
         try:
@@ -216,6 +199,27 @@ class _Fitter:
         except BudgetError as error:
             hint = "; less without its draft model (-md)" if self._draft_file else ""
             raise BudgetError(f"{error}{hint}") from None
+
+
+def with_dense_offloaded(
+    footprint: Footprint, context: int, plan_for: Callable[[Footprint, int], MemoryPlan]
+) -> Footprint:
+    """Every step reads all of the dense weights, so they are the last to leave the device."""
+
+    def longest_pass(layers: int, tokens: int) -> float:
+        try:
+            plan = plan_for(footprint.offloading(layers), min(tokens, context))
+        except BudgetError:
+            return 0
+        return plan.longest_pass if plan.longest_pass < plan.context else math.inf
+
+    worthwhile = sum(layer.nbytes for layer in footprint.dense_layers) >= MIN_DENSE_OFFLOAD
+    if not worthwhile or longest_pass(0, DEFAULT_CONTEXTS[-1]) >= TOLERABLE_PASS:
+        return footprint
+    counts = range(len(footprint.dense_layers))
+    return footprint.offloading(
+        bisect_left(counts, True, key=lambda n: longest_pass(n, OFFLOADED_PASS) >= OFFLOADED_PASS)
+    )
 
 
 def check_widths(loader: WeightLoader, weights: list[Weight], backend: Backend) -> None:

@@ -6,6 +6,7 @@ Nothing here has been fitted to runs on several GPUs.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from headrace.config import DEFAULT_CONTEXTS
@@ -13,6 +14,7 @@ from headrace.errors import BudgetError
 from headrace.kernels.backend import Backend
 from headrace.models.model import Model
 from headrace.planner.cost_model import CostModel, Prediction
+from headrace.planner.fit import with_dense_offloaded
 from headrace.planner.footprint import MoESpec, measure
 from headrace.planner.kernel_costs import LayerCosts, Slices
 from headrace.planner.machine import Machine
@@ -83,12 +85,15 @@ class SplitCosts:
             blocks = len(runs(share.layers))
             return Traffic(blocks, blocks * tokens * 2 * 4 * math.prod(self._model.hidden_shape))
         trips, nbytes = 0.0, 0.0
-        for layer, own in share.expert_ranges.items():  # only tokens with an expert there go
+        for layer, own in share.expert_ranges.items():
             experts = self._model.experts[layer]
-            stays = math.comb(experts.count - len(own), experts.top_k) / math.comb(
-                experts.count, experts.top_k
-            )
-            each = experts.width * (self._input_bytes + 4) + 8 * experts.top_k
+            stays, input_bytes = 0.0, 4
+            if self._devices[device].network:  # a worker gets only the tokens that have an expert there
+                stays = math.comb(experts.count - len(own), experts.top_k) / math.comb(
+                    experts.count, experts.top_k
+                )
+                input_bytes = self._input_bytes
+            each = experts.width * (input_bytes + 4) + 8 * experts.top_k
             trips, nbytes = trips + 1 - stays**tokens, nbytes + tokens * (1 - stays) * each
         return Traffic(trips, nbytes)
 
@@ -138,6 +143,8 @@ class SplitCosts:
         loose = footprint.outside_arena * bool(device.machine.gpu)
         budgets = [replace(budget, overhead=budget.overhead + loose) for budget in device.budgets]
         wanted = min(part.loader.options.context or part.trained_context, DEFAULT_CONTEXTS[0])
+        if device.machine.gpu:
+            footprint = with_dense_offloaded(footprint, wanted, partial(plan_memory, budgets=budgets))
         try:
             plan = plan_default_context(lambda context: plan_memory(footprint, context, budgets), wanted)
         except BudgetError as error:

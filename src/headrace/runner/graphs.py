@@ -247,7 +247,7 @@ class _Recorder:
 
     def record(self, layers: Iterator[int]) -> Generator[int, None, list[Call]]:
         try:
-            self._calls = calls = []
+            self._calls = calls = list[Call]()
             yield from layers
             return self._kernels.launcher.joined(calls)
         finally:

@@ -4,8 +4,8 @@ import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,7 +32,8 @@ Argument = int | float | Tensor | JitFunction | Arguments | None
 MAX_ARGUMENTS = 16  # of a function in a `joined` call
 
 
-class NativeCall(NamedTuple):
+@dataclass(frozen=True)
+class NativeCall:
     """A function that runs `on_pool` takes the pool before its arguments."""
 
     function: JitFunction
