@@ -41,7 +41,8 @@ class Session:
 
     def prefill(self, ids: Iterable[int], progress: Progress = silent) -> Tensor:
         """Appends the tokens, and returns the logits after the last. If it fails, nothing is appended."""
-        return self.logits(ids, 1, progress)[0].clone()
+        # PyTorch would copy it on several threads, which then spin on the cores that the next step needs.
+        return torch.from_numpy(self.logits(ids, 1, progress).numpy()[0].copy())
 
     def logits(self, ids: Iterable[int], count: int, progress: Progress = silent) -> Tensor:
         """As `prefill`, but returns the logits [count, vocabulary] after each of the last tokens."""
