@@ -1,5 +1,6 @@
 """Divides a model's layers or its experts among devices. The first device is the one that samples."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
@@ -52,11 +53,14 @@ def split_layers(groups: Sequence[set[int]], weights: Sequence[float], in_turn: 
     for device in (device for device in range(1, len(weights)) if not in_turn[device]):
         while rest and len(dealt[device]) + len(rest[0]) / 2 <= owed[device]:
             dealt[device] |= rest.pop(0)
-    takers = [0, *(device for device in range(1, len(weights)) if in_turn[device] and owed[device])]
-    for group in rest:  # to the one that is furthest behind
-        dealt[
-            min(takers, key=lambda device: (len(dealt[device]) - (not device) + 0.5) / (owed[device] or 1e-9))
-        ] |= group
+    takers = [0, *(device for device in range(1, len(weights)) if in_turn[device])]
+
+    def progress(device: int) -> float:
+        """The first device's last layer is dealt already, but comes after all these."""
+        return (len(dealt[device]) - (device == 0) + 0.5) / owed[device] if owed[device] else math.inf
+
+    for group in rest:
+        dealt[min(takers, key=progress)] |= group
     shares = tuple(Share(tuple(sorted(layers))) for layers in dealt)
     return Split("layer" if len(dealt[0]) < total else "none", shares)
 
