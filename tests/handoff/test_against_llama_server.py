@@ -1,7 +1,7 @@
 """Slot files to and from a real llama-server, which is the oracle for both directions."""
 
 import pytest
-from support.gguf_edit import rewrite
+from support.gguf_edit import keys_of, rewrite
 from support.golden import FURTHER, NAMES, RECENT
 from support.handoff import TWINS, decode_server, subject
 from support.logits import BFLOAT16, GAIN, LAYERS, error, tolerance
@@ -43,6 +43,7 @@ USUAL = [
     ("qwen35", "transposed", "f16"),
     ("qwen3next", "streams", "f16"),
     ("nemotron_h", "plain", "f16"),
+    ("lfm2moe", "plain", "f16"),
     ("nemotron_h_moe", "transposed", "f16"),
 ]
 # Their heads make no whole blocks of q8_0.
@@ -52,7 +53,13 @@ UNCOMPARABLE = {
     # Without flash attention, llama.cpp attends to every token and keeps no keys for the indexer.
     *(("minimax-m3", layout) for layout in FLAGS if "-fa off" in FLAGS[layout]),
 }
-WHOLE_PROMPT = {"glm-dsa": 256, "deepseek32": 256, "minimax-m3": 16}  # as an indexer's top-k
+# A quantized cache tips these models' choices of tokens or of experts, so with one they choose all.
+CHOOSING_ALL = {
+    "glm-dsa": {"glm-dsa.attention.indexer.top_k": 256},
+    "deepseek32": {"deepseek32.attention.indexer.top_k": 256},
+    "minimax-m3": {"minimax-m3.attention.indexer.top_k": 16},
+    "mixtral": {"llama.expert_used_count": "llama.expert_count"},
+}
 UNKNOWN_TO_CI = [*RECENT, *(name for name in FURTHER if FURTHER[name].recent)]
 OTHERS = [
     pytest.param(
@@ -70,10 +77,9 @@ def test_each_side_continues_from_the_others_state(
 ):
     monkeypatch.setattr(kv_cache, "WINDOW_SLACK", 64)  # so that a short prompt wraps around the window
     model, prompt = subject(name, tiny, tmp_path)
-    if layout in ("q8_0", "q4_0") and name in WHOLE_PROMPT:  # rounded keys could select other tokens
-        model = rewrite(
-            model, tmp_path / "dense.gguf", {f"{name}.attention.indexer.top_k": WHOLE_PROMPT[name]}
-        )
+    if layout in ("q8_0", "q4_0") and name in CHOOSING_ALL:
+        keys = {key: keys_of(model).get(value, value) for key, value in CHOOSING_ALL[name].items()}
+        model = rewrite(model, tmp_path / "dense.gguf", keys)
     context, types = 4 * len(prompt), {"cache_type_k": cache_type, "cache_type_v": cache_type}
     roundings = sum(2 * ROUNDINGS.get(type, 0) ** 2 for type in (layout, cache_type))
     limit = (2 * tolerance(device) ** 2 + GAIN**2 * LAYERS * roundings) ** 0.5

@@ -10,7 +10,8 @@ All numbers are little-endian. "Cell" (a KV entry) and "stream" (a sequence's ca
             each layer's keys, then each layer's values
     if there are recurrent layers:
         u32 1, i32 last position, u32 0, u32 0, u32 layers of the whole model
-        each one's convolution history, then each one's matrices; a layer's second history has no type
+        each one's convolution history, then each one's matrices, even if they are empty;
+        a layer's second history has no type
     if there is an indexer, a cache of its keys; only MiniMax's has values, which are unused
     from version 4, checkpoints may follow: "SCKP", u32 1, u32 count, and for each:
         i64 tokens, i32 first and last position, u64 bytes, u32 0xaf143cd8, i32 sequence,
@@ -65,6 +66,7 @@ class SlotSchema(NamedTuple):
     layers: int
     draft_layers: int  # MTP layers, which version 2 counts among the layers
     untyped: tuple[int, ...] = ()  # indices of the recurrent arrays that are stored without a type
+    empty_arrays: int = 0  # after those: the matrices of layers that have only a convolution
     indexer: "SlotSchema | None" = None  # the schema of the indexer's cache
     compressors: tuple[tuple[Compression, tuple[int, ...]], ...] = ()  # each kind, and its layers
 
@@ -124,6 +126,7 @@ def _state(slot: SlotFile, schema: SlotSchema, *, whole: bool) -> Iterator[bytes
         yield struct.pack("<II", 0, schema.layers + schema.draft_layers * (slot.version < 4))
         for index, rows in enumerate(slot.recurrent):
             yield from _by_row(rows, typed=index not in schema.untyped)
+        yield struct.pack("<iQ", Type.F32, 0) * schema.empty_arrays
     for cache in slot.caches[schema.caches :]:
         assert schema.indexer
         yield from _cache(slot, cache, schema.indexer)
@@ -251,10 +254,11 @@ class SlotReader:
         if self._numbers("<I" + "iI" * count) != ((1, len(self.tokens) - 1, 0) if count else (0,)):
             self._refuse("it has no recurrent state for its last token")
         self._numbers("<II")
-        return [
+        arrays = [
             self._rows(count, slice(None), typed=index not in schema.untyped)
-            for index in range(schema.recurrent_arrays)
+            for index in range(schema.recurrent_arrays + schema.empty_arrays)
         ]
+        return arrays[: schema.recurrent_arrays]
 
     def _entries(self, schema: SlotSchema) -> Iterator[Rows]:
         for kind, layers in schema.compressors:

@@ -47,6 +47,7 @@ class Sections:
             layers=loader.count("block_count") - (0 if kinds else draft_layers),
             draft_layers=draft_layers,
             untyped=tuple(index for index, each in enumerate(self.recurrent) if each.appended),
+            empty_arrays=0 if select("matrices") else len(select("history")),
             compressors=tuple(
                 (kind, tuple(each.layer or 0 for each in self.entries if each.compression == kind))
                 for kind in kinds
