@@ -281,6 +281,5 @@ def test_an_image_goes_before_the_prompt(cli, tmp_path):
         assert right != llm.chat("SAY", temperature=0, max_tokens=12).text
     assert cli("run", model.path, *GREEDY, "-n", 12, "--image", image, "SAY").out.strip() == right.strip()
     assert f"{damaged} is damaged" in cli("run", "never-loaded.gguf", "--image", damaged, "SAY", status=1).err
-    assert (
-        "no vision projector" in cli("run", model.path, *GREEDY, "--no-mmproj", "--image", image, "SAY").err
-    )
+    refused = cli("run", model.path, *GREEDY, "--no-mmproj", "--image", image, "SAY", status=1)
+    assert "no vision projector" in refused.err
