@@ -169,7 +169,11 @@ class Mistral4(Shape):
 
 class MiniMaxM2(Shape):
     def keys(self) -> Keys:
-        return super().keys() | {"rope.dimension_count": ROPE_DIM, "expert_gating_func": SIGMOID}
+        return super().keys() | {
+            "feed_forward_length": self.expert_ffn,  # llama.cpp takes the experts' width from it
+            "rope.dimension_count": ROPE_DIM,
+            "expert_gating_func": SIGMOID,
+        }
 
     def layer(self, i: int) -> Tensors:
         yield from super().layer(i)
