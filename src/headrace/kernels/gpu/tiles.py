@@ -48,6 +48,7 @@ MMA_ROWS = 16  # the fewest that tensor cores take
 # Each step waits for memory, so a launch of fewer warps than this gives more of them to each row.
 MIN_WARPS, MAX_WARPS, LAUNCH_WARPS = 4, 16, 2048
 EXPERT_REGISTERS = 128  # experts are not prefetched, so all of a step's loads must be under way at once
+F32_EXPERT_REGISTERS = 168  # these loads are twice as large, and would spill
 TALL_FROM = 8192  # rows of a token's routed experts, from which a program takes twice as many
 
 # GEMMs of 128 tokens with 16-bit weights, by whether the GPU is a Hopper.
@@ -119,7 +120,7 @@ def expert_tile(
     if tile_rows < 16:
         tall = top_k > 1 and top_k * layout.rows >= TALL_FROM
         tile = gemv_tile(layout, MIN_WARPS if top_k > 1 else gemv_warps(layout), MMA_ROWS * (1 + tall))
-        return tile._replace(registers=EXPERT_REGISTERS)
+        return tile._replace(registers=F32_EXPERT_REGISTERS if layout.type is Type.F32 else EXPERT_REGISTERS)
     if layout.type is Type.I8:
         return INT8[gated]
     if tile_rows < 128 or layout.type.block_values > 1:
