@@ -1,3 +1,6 @@
+import sys
+from itertools import count
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -37,3 +40,18 @@ def test_sequences_keep_their_kv_entries_and_can_fill_the_whole_context(changes)
             manager.commit(sequence, tokens, {length + change: RecurrentState()}, set())
         for each in sequences:
             assert kv[each.kv_start :][: len(each.tokens)].tolist() == each.tokens
+
+
+@pytest.mark.parametrize("moment", range(1, 40))
+def test_a_state_may_be_freed_at_any_moment_while_another_gets_a_row(moment):
+    """As by another thread, or by the garbage collector."""
+    arrays = {State("sequence", (1,), torch.float32): torch.zeros(2, 1)}
+    pool = KVCacheManager(DeviceStore(KVStorage(CONTEXT, {}), arrays, Copier())).state_pool
+    with pool.on_device(held := [RecurrentState(), RecurrentState()]):
+        new, events = RecurrentState(), count(1)
+    sys.setprofile(lambda *_: next(events) == moment and held.clear())
+    try:
+        with pool.on_device([new]):
+            assert new.state_index in (0, 1) and not held
+    finally:
+        sys.setprofile(None)

@@ -105,7 +105,7 @@ class RecurrentStatePool:
         return state.state_index
 
     def _allocate(self) -> int:
-        owners = dict(self._owners)
+        owners = dict(self._owners.items())  # by its keys, one could be freed before it is looked up
         taken = sorted(owners, key=lambda index: not owners[index].saved)
         for index in [*(set(range(self.count)) - set(owners)), *taken]:
             if not self._users[index]:
