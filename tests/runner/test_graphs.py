@@ -63,7 +63,8 @@ def test_a_step_cancelled_while_it_is_recorded_or_replayed_leaves_no_trace():
             for token in (5, 6, 7):
                 if cancelling:
                     forward = Forward(engine, BatchEntry(sequence, [9]))
-                    next(forward)
+                    # The first step is recorded layer by layer. A replay is one call.
+                    assert next(forward) == (1 if token == 5 else len(engine.model.layers))
                     forward.close()
                 yield run(engine, BatchEntry(sequence, [token]))
 
