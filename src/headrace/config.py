@@ -194,9 +194,14 @@ class EngineConfig:
         ]
 
     @property
+    def devices(self) -> list[str]:
+        """This machine's, as they were given."""
+        return [self.device, *(own.name for own in self.split.devices)]
+
+    @property
     def device_names(self) -> list[str]:
         """Of this machine's. Those that are named twice get numbers."""
-        names = [self.device, *(own.name for own in self.split.devices)]
+        names = self.devices
         return [f"{name} #{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
     @classmethod

@@ -139,9 +139,10 @@ class ChatEngine(ScriptedEngine):
 
 def wait_until(condition, patience=PATIENCE):
     deadline = time.monotonic() + patience
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+    return result
 
 
 @contextmanager

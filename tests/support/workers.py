@@ -4,11 +4,12 @@ import re
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
+from server.scripted import wait_until
 
 from headrace.config import Address, EngineConfig, ModelConfig, OffloadConfig, SplitConfig
 from headrace.distributed import cluster, stage
@@ -34,6 +35,7 @@ from support.placement import continue_from
 
 PATIENCE = 60
 ROOM = "64MiB"
+wait_for = partial(wait_until, patience=PATIENCE)
 
 
 def describe_untimed(name, backend, offload):
@@ -117,14 +119,6 @@ def deepened(model, out, times):
     lists = (key for key, own in keys.items() if isinstance(own, list) and len(own) == count)
     changes = {key: [keys[key][source] for source in sources] for key in lists if "sections" not in key}
     return rewrite(model, out, changes | {f"{prefix}.block_count": len(sources)}, tensors)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
 
 
 def conversation(engine, prompt):

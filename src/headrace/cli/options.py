@@ -248,8 +248,7 @@ def option_group(
     """Shows Typer the fields of a dataclass in place of the command's parameter of that type.
 
     A field keeps its default if the command has a parameter of the same name, or if it is not among `only`.
-    The class's `heading`, if it
-    has one, goes above its flags in the help.
+    The class's `heading`, if it has one, goes above its flags in the help.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

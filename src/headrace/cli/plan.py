@@ -123,9 +123,7 @@ def _hardware(
     """One for each of this machine's devices. One link serves them all."""
     from headrace.bench.plan_report import Hardware
 
-    devices = list(
-        zip([config.device, *(own.name for own in config.split.devices)], config.offloads, strict=True)
-    )
+    devices = list(zip(config.devices, config.offloads, strict=True))
     if len(links) not in (0, 1, len(gpus) or len(devices)):
         raise HeadraceError(f"--link names {len(links)} links, for {len(devices)} devices")
     described = zip(devices, cycle(gpus or [None]), cycle(links or [None]))

@@ -21,7 +21,7 @@ from headrace.offload.budgets import budgets, free_ram, host_memory
 from headrace.offload.host_experts import try_pinning
 from headrace.planner.fit import fit
 from headrace.planner.memory import SHORT_PASS, MemoryPlan
-from headrace.planner.split_choice import PASSES, PROMPT, Choice, choose_split
+from headrace.planner.split_choice import PASSES, PROMPT, Choice, choose_split, tried_length
 from headrace.planner.split_costs import Device, expert_bytes
 from headrace.platforms.cpu import WORKER_SHARE, usable_cores
 from headrace.progress import Progress
@@ -123,7 +123,7 @@ class Cluster:
         used = {tokens: self._choice.best.is_used(tokens) for tokens in PASSES}
         if left_out := [str(tokens) for tokens in PASSES if not used[tokens]]:
             log.info("Passes of about %s tokens are quicker on the first device alone", ", ".join(left_out))
-        return lambda tokens: next((used[length] for length in PASSES if length >= tokens), used[PASSES[-1]])
+        return lambda tokens: used[tried_length(tokens)]
 
     def _ram_fractions(self, devices: list[Device], offload: OffloadConfig) -> dict[int, float]:
         """By local device in use. The first has the divided experts too, at no cost in the file's pages."""

@@ -5,14 +5,15 @@ The first device still has the whole model. So a pass can do without a device th
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headrace.distributed.stage import ExpertsPass, LocalStage, Stage
+from headrace.distributed.stage import ExpertsPass, Stage
 from headrace.errors import WorkerError
 from headrace.kernels.operands import NO_EXPERT
 from headrace.layers.moe import Routing
@@ -35,8 +36,7 @@ class ExpertParallelRunner(ModelRunner):
 
     @property
     def local_runners(self) -> list[ModelRunner]:
-        stages = (own.stage for own in self._stages)
-        return [self, *(own.runner for own in stages if isinstance(own, LocalStage) and own.runner)]
+        return [self, *(own.stage.runner for own in self._stages if own.stage.runner)]
 
     def close(self) -> None:
         for own in self._stages:
@@ -54,14 +54,14 @@ class ExpertParallelRunner(ModelRunner):
             raise
 
     def _launch_with(self, forward: ForwardPass, stages: Sequence[ExpertStage]) -> Iterator[int]:
-        tokens, elsewhere = forward.batch.tokens, dict[int, set[int]]()
+        tokens, elsewhere = forward.batch.tokens, dict[int, Iterable[int]]()
         able = [own for own in stages if tokens <= own.longest_pass]
         with ExitStack() as stack:
             passes = []
             for own in able if self._pays(tokens) else ():
                 passes.append((own.experts, stack.enter_context(own.stage.open_experts(tokens))))
-                for layer, experts in own.experts.items():
-                    elsewhere.setdefault(layer, set()).update(experts)
+                for layer, experts in own.experts.items():  # lazily, since no decode step reads them
+                    elsewhere[layer] = chain(elsewhere.get(layer, ()), experts)
             forward.dispatcher = _Dispatcher(passes)
             forward.weights.prefetch(self.layers, elsewhere)
             yield from self.graphs.run(forward, self.blocks[0])

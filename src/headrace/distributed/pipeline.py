@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from headrace.distributed.stage import LayersPass, LocalPass, LocalStage, Stage, copy_across
+from headrace.distributed.stage import LayersPass, LocalPass, Stage, copy_across
 from headrace.kv_cache.storage import Move
 from headrace.kv_cache.store import Arrays, StateStore, StoreSizes
 from headrace.layers.weights import State
@@ -37,7 +37,7 @@ class PipelineRunner(ModelRunner):
 
     @property
     def local_runners(self) -> list[ModelRunner]:
-        return [self, *(own.runner for own in self._stages if isinstance(own, LocalStage) and own.runner)]
+        return [self, *(own.runner for own in self._stages if own.runner)]
 
     def whole_store(self) -> StateStore:
         parts = [(self.model, self.store), *((stage.model, stage.store) for stage in self._stages)]

@@ -116,6 +116,7 @@ class Stage(Protocol):
     name: str
     model: Model
     store: StateStore
+    runner: ModelRunner | None = None  # if it is in this process
 
     def has_answered_since(self, moment: float) -> bool:
         """And is still there. The `moment` is by `time.monotonic`."""
@@ -147,7 +148,6 @@ class LocalStage(Stage):
         parent: tuple[Backend, HostMemory] | None = None,
     ) -> None:  # fmt: skip
         self.name, self.file, self.backend, self._offload = name, GgufFile(path), backend, offload
-        self.runner: ModelRunner | None = None
         self._caller = parent[0] if parent else backend
         self._host = parent[1] if parent else None
         self._planned: tuple[MemoryPlan, HostMemory, OffloadConfig]
@@ -222,6 +222,10 @@ class LocalPass(LayersPass, ExpertsPass):
     def residual(self, *, incoming: bool = False) -> Iterator[Tensor]:
         return self._forward.residual(incoming=incoming)
 
+    def chunks(self, *, incoming: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        """As `residual`, with each chunk's rows in the pass."""
+        return zip(self._forward.batch.chunk_rows, self.residual(incoming=incoming), strict=True)
+
     def run(self, block: int) -> Iterator[int]:
         runner = self._runner
         with runner.backend.current():
@@ -234,26 +238,23 @@ class LocalPass(LayersPass, ExpertsPass):
             yield done
 
     def submit(self, layer: int, routing: Routing) -> None:
-        own, first = self._runner.model.layers[layer], 0
+        own = self._runner.model.layers[layer]
         assert isinstance(own, ExpertsOnlyLayer)
         self._layer = own
-        for x in self.residual(incoming=True):
-            (inputs, *choices), places = routing[first : first + len(x)].parts, own.routing_in(x).parts
+        for rows, x in self.chunks(incoming=True):
+            (inputs, *choices), places = routing[rows].parts, own.routing_in(x).parts
             for part in pieces(places[0]):
                 copy_across(inputs[part], places[0][part])
             for source, target in zip(choices, places[1:], strict=True):
                 copy_across(source, target)
-            first += len(x)
         for _ in self.run(layer):
             pass
 
     def collect(self, out: Tensor) -> None:
-        first = 0
-        for x in self.residual():
-            outputs, sums = self._layer.routing_in(x).inputs, out[first : first + len(x)]
+        for rows, x in self.chunks():
+            outputs, sums = self._layer.routing_in(x).inputs, out[rows]
             for part in pieces(outputs):
                 sums[part] += outputs[part].to(out.device)
-            first += len(x)
 
 
 class _OnItsDevice(StateStore):

@@ -167,10 +167,13 @@ class Worker:
         self._check_pass(int(sequences[:, 3].sum()))
         self._allow(len(x))
         with stage.open(*read_batch(batch), block) as own:
-            self._copy(x, own.residual(incoming=True), incoming=True)
+            for rows, chunk in own.chunks(incoming=True):
+                chunk.copy_(x[rows].view(chunk.shape))
             for _ in own.run(block):
                 self._allow(len(x))
-            self._copy(out := torch.empty_like(x), own.residual(), incoming=False)
+            out = torch.empty_like(x)
+            for rows, chunk in own.chunks():
+                out[rows].view(chunk.shape).copy_(chunk)
         return out
 
     def _experts(self, layer: int, routing: Routing) -> Tensor:
@@ -229,13 +232,6 @@ class Worker:
         _require(
             self._planned is not None and 0 < tokens <= self._planned[1].longest_pass, "the pass is too long"
         )
-
-    @staticmethod
-    def _copy(x: Tensor, chunks: Iterator[Tensor], *, incoming: bool) -> None:
-        first = 0
-        for chunk in chunks:
-            rows, first = x[first : first + len(chunk)].view(chunk.shape), first + len(chunk)
-            (chunk if incoming else rows).copy_(rows if incoming else chunk)
 
 
 def _twice_if_timed_out(compute: Callable[[], Tensor]) -> Tensor:

@@ -149,13 +149,9 @@ def measure(model: Model, backend: Backend) -> Footprint:
 def _state_count(loader: WeightLoader) -> int:
     """A sliding-window cache can be rewound a little in place. A recurrent state needs a checkpoint."""
     recurrent = [state for state in loader.states if state.per == "sequence"]
-    fewest, nbytes = (
-        MIN_STATES + any(not own.slack for own in recurrent),
-        sum(own.nbytes for own in recurrent),
-    )
-    return min(max(fewest, STATES_BYTES // max(1, nbytes)), MAX_STATES) + MIN_STATES * (
-        loader.options.slots - 1
-    )
+    fewest = MIN_STATES + any(not state.slack for state in recurrent)
+    fitting = STATES_BYTES // max(1, sum(state.nbytes for state in recurrent))
+    return min(max(fewest, fitting), MAX_STATES) + MIN_STATES * (loader.options.slots - 1)
 
 
 def _dense_layers(model: Model, dry_run: DryRun) -> tuple[DenseLayer, ...]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from headrace.config import SplitConfig
@@ -19,6 +20,11 @@ PASSES = (1, 8, 64, 512, 2048, 8192, 32768)  # the lengths at which divided expe
 CACHE_SHARE = 0.75  # of an arena, that is taken to hold experts while the shares are worked out
 # Of a split over the first device alone, or of leaving a device out. Less is within the predictions' error.
 LEAST_GAIN = 1.05
+
+
+def tried_length(tokens: int) -> int:
+    """The one of `PASSES` that stands for a pass of so many tokens."""
+    return next((length for length in PASSES if length >= tokens), PASSES[-1])
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,10 @@ class Candidate:
         """Whether a pass of that length involves the further devices."""
         if not (self.costs and self.without):
             return True
-        tried = next((length for length in PASSES if length >= tokens), PASSES[-1])
+        tried = tried_length(tokens)
         return self.costs.seconds(tried) < self.without.seconds(tried)
 
-    @property
+    @cached_property
     def turn_seconds(self) -> float:
         return self.seconds(PROMPT) + REPLY * self.seconds(1, PROMPT)
 
@@ -122,7 +128,7 @@ class _Chooser:
         rate = device.network.rate if device.network else device.machine.rate("link")
         return -rate, -device.machine.rate("memory")
 
-    @property
+    @cached_property
     def _expert_bytes(self) -> float:
         return expert_bytes(self._model, Split.none(len(self._model.layers), 1), 0)
 
